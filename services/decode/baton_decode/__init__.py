@@ -1,0 +1,1 @@
+"""The decode worker: judges the KV that arrives, and does all sampling."""

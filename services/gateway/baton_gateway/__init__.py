@@ -1,0 +1,1 @@
+"""The gateway: OpenAI's API, text, and routing to workers."""

@@ -1,0 +1,1 @@
+"""The prefill worker: turns tokens into KV blocks and ships them."""

@@ -1,0 +1,205 @@
+"""Every message that crosses a socket.
+
+An *attempt* is one choice of one request on one decode worker; a failover starts a new one. A *transfer* is
+one range of blocks that an attempt asks for. Both are named by strings that are never used twice.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from baton_wire.metadata import BlockMetadata, Fingerprint, Regime
+
+HEARTBEAT_SECONDS = 0.2
+SILENCE_SECONDS = 6.0  # a peer that says nothing for this long counts as frozen
+MAX_TOP_LOGPROBS = 20
+
+Role = Literal["prefill", "decode"]
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Ping:
+    """Gateway to worker, every heartbeat. A worker drops the requests of a gateway that falls silent."""
+
+
+@dataclass(frozen=True, slots=True)
+class Heartbeat:
+    """Worker to gateway: at first contact before anything else, then every heartbeat, in long steps too."""
+
+    protocol: int
+    role: Role
+    # New when the worker restarts or has dropped this gateway. Whatever an earlier session held is gone.
+    session: str
+    pid: int
+    state: Literal["ready", "draining"]
+    fingerprint: Fingerprint
+    context_limit: int
+    vocab_size: int
+    steps: int
+    running: int
+    waiting: int
+    blocks_in_use: int
+    blocks_total: int
+    counters: dict[str, int]  # totals since boot, such as `computed_tokens`
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    max_tokens: int  # counted from the end of the prompt; 0 only scores it
+    seed: int = 0  # from 0 to 2**64 - 1
+    choice: int = 0
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps all
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0
+    stop_tokens: tuple[int, ...] = ()  # the model's EOS ids too, unless they are ignored
+    logprobs: int | None = None  # how many alternatives; None also leaves out the token's own
+    grammar: str | None = None  # in llguidance's form
+
+
+@dataclass(frozen=True, slots=True)
+class Generate:
+    """Gateway to decode."""
+
+    request: str  # for logs
+    attempt: str
+    tokens: list[int]  # the prompt, and after a failover the output so far
+    prompt_length: int
+    sampling: Sampling
+    salt: str = ""
+    score_from: int | None = None  # also report the given tokens from this index on (1 or more)
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    """Gateway to decode: end the attempt. To prefill: drop its transfers and its warming."""
+
+    attempt: str
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    """Decode to gateway: blocks are reserved for tokens [start, end). Answered by `Prefill` or `Abandon`."""
+
+    attempt: str
+    transfer: str
+    start: int
+    end: int
+    regime: Regime
+
+
+@dataclass(frozen=True, slots=True)
+class Nearing:
+    """Decode to gateway: the attempt will soon need tokens [0, end) in another regime. Leads to `Warm`."""
+
+    attempt: str
+    end: int
+    regime: Regime
+
+
+@dataclass(frozen=True, slots=True)
+class Prefill:
+    """Gateway to prefill: ship the blocks of `tokens[start:]` to `address`."""
+
+    request: str
+    attempt: str
+    transfer: str
+    tokens: list[int]  # [0, end) of the `Need`
+    start: int
+    regime: Regime
+    salt: str
+    address: str
+    fingerprint: str  # digest of decode's; a prefill worker with another one only makes its offer
+
+
+@dataclass(frozen=True, slots=True)
+class Warm:
+    """Gateway to prefill: when idle, compute these tokens into the prefix cache. Nothing is sent back."""
+
+    request: str
+    attempt: str
+    tokens: list[int]
+    regime: Regime
+    salt: str
+
+
+@dataclass(frozen=True, slots=True)
+class Abandon:
+    """A transfer will not complete. Either worker tells the gateway, which tells the other.
+
+    Decode then computes the rest, and counts a recompute under `reason`. Without a reason nothing is
+    counted: no prefill worker was alive, or decode itself withdrew.
+    """
+
+    attempt: str
+    transfer: str
+    reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """Prefill to decode, before it computes: the metadata of the whole range."""
+
+    metadata: BlockMetadata
+
+
+@dataclass(frozen=True, slots=True)
+class Blocks:
+    """Prefill to decode. The blocks' bytes follow in a frame of their own."""
+
+    metadata: BlockMetadata
+
+
+@dataclass(frozen=True, slots=True)
+class Pending:
+    """Prefill to decode, every heartbeat: these transfers are queued or under way."""
+
+    transfers: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Judged:
+    """Decode to gateway, once a transfer. Unless it was accepted, the gateway sends prefill an `Abandon`."""
+
+    attempt: str
+    transfer: str
+    verdict: Literal["accepted", "recomputed", "rejected"]
+    reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    attempt: str
+    index: int  # in the whole sequence, so a scored prompt token has one below the prompt's length
+    id: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()  # likeliest first
+    finish: FinishReason | None = None  # set on an attempt's last token
+    cached_tokens: int = 0  # of the prompt, found in decode's prefix cache
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """Decode to gateway, once a step."""
+
+    tokens: list[Token]
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    """Decode to gateway: the attempt is over, and another would end the same way."""
+
+    attempt: str
+    code: Literal["invalid_request", "kv_mismatch", "not_finite"]
+    message: str  # for the client
+
+
+Message = (
+    Ping | Heartbeat | Generate | Cancel | Need | Nearing | Prefill | Warm | Abandon
+    | Offer | Blocks | Pending | Judged | Tokens | Failed
+)  # fmt: skip

@@ -1,0 +1,102 @@
+"""What every message of KV blocks says about itself."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+PROTOCOL = 1
+
+Regime = Literal["short", "long", "fixed"]
+
+
+def digest(value: Any) -> str:
+    """A digest of JSON-like data that is the same in every process."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True, slots=True)
+class Rope:
+    policy: str
+    boundary: int | None  # the longest `short` sequence, where the regime depends on length
+    frequencies: str  # digest of every regime's resolved frequencies and attention factor
+
+
+@dataclass(frozen=True, slots=True)
+class KVFormat:
+    dtype: str
+    scales: str
+    block_size: int
+    layout: str
+    layers: int
+    heads: int
+    head_size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Numerics:
+    dtype: str
+    quantization: str
+    backend: str
+    device: str  # instruction set or GPU
+    revision: int  # of kernels and sampler
+
+
+@dataclass(frozen=True, slots=True)
+class Fingerprint:
+    """Everything but the request that the bits of an answer depend on."""
+
+    model: str
+    rope: Rope
+    kv_format: KVFormat
+    numerics: Numerics
+
+    @property
+    def digest(self) -> str:
+        return digest(dataclasses.asdict(self))
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    transfer: str
+    start: int
+    end: int
+    tokens: str  # the chained hash of tokens [0, end)
+
+
+@dataclass(frozen=True, slots=True)
+class BlockMetadata:
+    protocol: int
+    fingerprint: Fingerprint
+    regime: Regime
+    position: Position
+    checksum: str  # of the payload, data and scales; empty in an offer
+
+
+@dataclass(frozen=True, slots=True)
+class Mismatch:
+    field: str  # dotted, such as `kv_format.dtype`
+    offered: str
+    expected: str
+
+    @property
+    def reason(self) -> str:
+        """The name under which `/status` counts it."""
+        return self.field.partition(".")[0]
+
+    def __str__(self) -> str:
+        return f"{self.field} is {self.offered} at prefill and {self.expected} at decode"
+
+
+def differences(offered: Any, expected: Any, field: str = "") -> Iterator[Mismatch]:
+    """Every leaf in which two values of one type differ, in the order of declaration."""
+    if offered == expected:
+        return
+    if not dataclasses.is_dataclass(expected):
+        yield Mismatch(field, str(offered), str(expected))
+        return
+    for part in dataclasses.fields(expected):
+        name = f"{field}.{part.name}" if field else part.name
+        yield from differences(getattr(offered, part.name), getattr(expected, part.name), name)

@@ -1,0 +1,116 @@
+"""ZeroMQ sockets as Baton uses them: workers listen, everyone else connects, and no send blocks."""
+
+import hashlib
+import hmac
+import ipaddress
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+import zmq
+from zmq.auth.thread import ThreadAuthenticator
+from zmq.utils import z85
+
+from baton_wire.settings import StartupError, TransportSettings
+
+# Messages queued for one gateway. One that falls this far behind is dropped whole, never in part.
+_GATEWAY_BACKLOG = 50_000
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        """Read `tcp://host:port`; the scheme may be left out."""
+        try:
+            parts = urlsplit(text if "://" in text else f"tcp://{text}")
+            if parts.scheme == "tcp" and parts.hostname and parts.port and parts.path in ("", "/"):
+                return cls(parts.hostname, parts.port)
+        except ValueError:
+            pass
+        raise ValueError(f"expected an address such as tcp://127.0.0.1:5601, got {text!r}")
+
+    @property
+    def is_ipv6(self) -> bool:
+        return ":" in self.host
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def __str__(self) -> str:
+        return f"tcp://[{self.host}]:{self.port}" if self.is_ipv6 else f"tcp://{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class _Keys:
+    public: bytes
+    secret: bytes
+
+    @classmethod
+    def derive(cls, shared_secret: str) -> "_Keys":
+        seed = hashlib.scrypt(shared_secret.encode(), salt=b"baton transport", n=2**12, r=8, p=1, dklen=32)
+        secret = z85.encode(seed)  # type: ignore[no-untyped-call]
+        return cls(zmq.curve_public(secret), secret)
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        """Answer ZAP. CURVE alone would admit any client that knows the server's public key."""
+        return hmac.compare_digest(key, self.public)
+
+
+def listen(context: zmq.Context[Any], address: Address, transport: TransportSettings) -> zmq.Socket[bytes]:
+    """Bind a worker's ROUTER socket."""
+    if not (address.is_loopback or transport.transport_secret or transport.insecure_transport):
+        raise StartupError(
+            f"{address} is reachable from other hosts. Give every service the same BATON_TRANSPORT_SECRET, "
+            "or pass --insecure-transport if the network is private."
+        )
+    socket: zmq.Socket[bytes] = context.socket(zmq.ROUTER)
+    socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
+    socket.setsockopt(zmq.LINGER, 0)
+    socket.setsockopt(zmq.SNDHWM, _GATEWAY_BACKLOG)
+    socket.setsockopt(zmq.RCVHWM, 64)  # a message may hold megabytes of blocks
+    socket.setsockopt(zmq.IPV6, address.is_ipv6)
+    if transport.transport_secret:
+        keys = _Keys.derive(transport.transport_secret)
+        authenticator = ThreadAuthenticator(context)
+        authenticator.start()
+        authenticator.configure_curve_callback(credentials_provider=keys)
+        socket.setsockopt(zmq.CURVE_SERVER, 1)
+        socket.setsockopt(zmq.CURVE_SECRETKEY, keys.secret)
+    try:
+        # ZeroMQ binds to interfaces and numbers, not to names.
+        socket.bind(str(Address("127.0.0.1", address.port) if address.host == "localhost" else address))
+    except zmq.ZMQError as error:
+        socket.close()
+        raise StartupError(
+            f"Cannot listen on {address}: {zmq.strerror(error.errno or 0)}. Choose another with --listen."
+        ) from None
+    return socket
+
+
+def connect(
+    context: zmq.Context[Any], address: Address, transport: TransportSettings, backlog: int
+) -> zmq.Socket[bytes]:
+    """Open a DEALER socket to a worker, which need not be up yet. It queues `backlog` messages at most."""
+    socket: zmq.Socket[bytes] = context.socket(zmq.DEALER)
+    socket.setsockopt(zmq.LINGER, 0)
+    socket.setsockopt(zmq.SNDHWM, backlog)
+    socket.setsockopt(zmq.IPV6, address.is_ipv6)
+    if transport.transport_secret:
+        keys = _Keys.derive(transport.transport_secret)
+        socket.setsockopt(zmq.CURVE_SERVERKEY, keys.public)
+        socket.setsockopt(zmq.CURVE_PUBLICKEY, keys.public)
+        socket.setsockopt(zmq.CURVE_SECRETKEY, keys.secret)
+    try:
+        socket.connect(str(address))
+    except zmq.ZMQError:
+        socket.close()
+        raise
+    return socket
