@@ -1,0 +1,35 @@
+"""The gateway's flags."""
+
+from dataclasses import dataclass
+
+from baton_wire.settings import byte_size, setting, whole_number
+
+
+@dataclass(frozen=True)
+class GatewaySettings:
+    host: str = setting("127.0.0.1", "address to serve HTTP on; 0.0.0.0 admits other hosts")
+    port: int = setting(8000, "port to serve HTTP on", parse=whole_number(1, 65535))
+    served_model_name: str | None = setting(None, "the model's name in the API (default: MODEL as typed)")
+    api_key: str | None = setting(None, "require this bearer token everywhere but on /health", secret=True)
+    chat_template: str | None = setting(None, "a Jinja chat template, or its file (default: the model's)")
+    tool_call_parser: str | None = setting(
+        None,
+        "format of the model's tool calls (default: picked from the chat template)",
+        choices=("hermes", "llama3_json", "minimax_m2"),
+    )
+    reasoning_parser: str | None = setting(
+        None,
+        "format of the model's reasoning (default: picked from the chat template)",
+        choices=("qwen3", "minimax_m2"),
+    )
+    enable_auto_tool_choice: bool = setting(True, "let the model decide whether to call a tool")
+    max_concurrent_choices: int = setting(
+        4096, "choices running or queued at once; further requests get a 429", parse=whole_number(1)
+    )
+    max_body_size: int = setting(32 * 2**20, "largest request body, such as 32MiB", parse=byte_size)
+    worker_wait: int = setting(
+        30, "seconds that a request waits for a decode worker before a 503", parse=whole_number(0, 86_400)
+    )
+    drain_timeout: int = setting(
+        30, "seconds that running requests get to finish after SIGTERM", parse=whole_number(0, 86_400)
+    )
