@@ -1,0 +1,4 @@
+from baton.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""Flags, `BATON_*` variables and help, all built from the declarations of settings."""
+
+import argparse
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from baton_wire.settings import Declaration, StartupError, byte_size
+
+T = TypeVar("T")
+
+_SWITCH_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+    ("0", "false", "no", "off"), False
+)
+
+
+@dataclass(frozen=True)
+class Flag:
+    field: str
+    default: Any
+    declaration: Declaration
+
+    @property
+    def name(self) -> str:
+        return "--" + self.field.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return "BATON_" + self.field.upper()
+
+    @property
+    def is_switch(self) -> bool:
+        return isinstance(self.default, bool)
+
+    @property
+    def help(self) -> str:
+        if self.default in (None, "", ()):
+            return self.declaration.help
+        if self.is_switch:
+            shown = "on" if self.default else "off"
+        elif self.declaration.parse is byte_size and self.default % 2**20 == 0:
+            shown = f"{self.default >> 30}GiB" if self.default % 2**30 == 0 else f"{self.default >> 20}MiB"
+        else:
+            shown = str(self.default)
+        return f"{self.declaration.help} (default: {shown})"
+
+    def parse(self, text: str, source: str) -> Any:
+        """Read a value; `source` is the flag or variable that it came from."""
+        choices = tuple(_SWITCH_WORDS) if self.is_switch else self.declaration.choices
+        if self.is_switch:
+            text = text.lower()
+        if choices and text not in choices:
+            raise StartupError(f"{source}: expected one of {', '.join(choices)}, got {text!r}.")
+        if self.declaration.secret and not text:
+            # Usually an unset shell variable. Taking it would leave the server open, without a word.
+            raise StartupError(f"{source} is empty. Give it a value, or leave it out.")
+        try:
+            return _SWITCH_WORDS[text] if self.is_switch else self.declaration.parse(text)
+        except ValueError as error:
+            raise StartupError(f"{source}: {error}.") from None
+
+
+def flags_of(*groups: type[Any]) -> Iterator[Flag]:
+    for group in groups:
+        for field in dataclasses.fields(group):
+            yield Flag(field.name, field.default, field.metadata["setting"])
+
+
+def add_flags(parser: argparse.ArgumentParser, title: str, *groups: type[Any]) -> None:
+    """Values stay text until `read`, so that `baton serve` can hand them on as they were written."""
+    section = parser.add_argument_group(title)
+    for flag in flags_of(*groups):
+        text = flag.help.replace("%", "%%")
+        if flag.is_switch:
+            section.add_argument(flag.name, action=argparse.BooleanOptionalAction, help=text)
+        else:
+            choices = "|".join(flag.declaration.choices)
+            section.add_argument(
+                flag.name, metavar=choices or flag.field.rpartition("_")[2].upper(), help=text
+            )
+
+
+def read(group: type[T], arguments: argparse.Namespace) -> T:
+    """A flag wins over its variable, and that over the default. An empty variable counts as unset."""
+    values = {}
+    for flag in flags_of(group):
+        if (given := getattr(arguments, flag.field)) is not None:
+            values[flag.field] = flag.parse(str(given), flag.name)
+        elif text := os.environ.get(flag.variable):
+            values[flag.field] = flag.parse(text, flag.variable)
+    return group(**values)
+
+
+def hand_on(arguments: argparse.Namespace, *groups: type[Any]) -> tuple[list[str], dict[str, str]]:
+    """The flags that were given, for a child: its command line, and variables for what `ps` must not show."""
+    words, secrets = [], {}
+    for flag in flags_of(*groups):
+        given = getattr(arguments, flag.field)
+        if given is None:
+            continue
+        if flag.declaration.secret:
+            secrets[flag.variable] = given
+        elif flag.is_switch:
+            words.append(flag.name if given else f"--no-{flag.name[2:]}")
+        else:
+            words.append(f"{flag.name}={given}")
+    return words, secrets
+
+
+def argument_type(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """Make argparse show a parser's own message, which it otherwise replaces with "invalid value"."""
+
+    def checked(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return checked

@@ -1,0 +1,26 @@
+"""One log format for every process, on standard error."""
+
+import logging
+from dataclasses import dataclass
+
+from baton_wire.settings import setting
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    log_level: str = setting(
+        "info", "least severe messages to log", choices=("debug", "info", "warning", "error")
+    )
+
+
+def start_logging(process: str, settings: LogSettings) -> None:
+    level = logging.getLevelNamesMapping()[settings.log_level.upper()]
+    handler = logging.StreamHandler()
+    # Libraries narrate every HTTP request at these levels, so only their warnings get through.
+    handler.addFilter(lambda record: record.name.startswith("baton") or record.levelno >= logging.WARNING)
+    logging.basicConfig(
+        level=level,
+        format=f"%(asctime)s %(levelname)-7s {process:<7} %(message)s",
+        datefmt="%H:%M:%S",
+        handlers=[handler],
+    )

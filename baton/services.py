@@ -1,0 +1,38 @@
+"""`baton gateway`, `baton prefill` and `baton decode`. Each imports only the service that it runs."""
+
+import argparse
+
+from baton import models
+from baton.flags import read
+from baton_decode.settings import DecodeSettings
+from baton_engine.settings import EngineSettings
+from baton_gateway.settings import GatewaySettings
+from baton_wire.settings import TransportSettings
+
+
+def gateway(arguments: argparse.Namespace) -> None:
+    settings, transport = read(GatewaySettings, arguments), read(TransportSettings, arguments)
+    folder = models.without_weights(arguments.model)
+
+    from baton_gateway.main import run
+
+    run(folder, arguments.model, arguments.prefill, arguments.decode, settings, transport)
+
+
+def prefill(arguments: argparse.Namespace) -> None:
+    engine, transport = read(EngineSettings, arguments), read(TransportSettings, arguments)
+    folder = models.with_weights(arguments.model, engine)
+
+    from baton_prefill.worker import run
+
+    run(folder, arguments.listen, engine, transport)
+
+
+def decode(arguments: argparse.Namespace) -> None:
+    engine, transport = read(EngineSettings, arguments), read(TransportSettings, arguments)
+    settings = read(DecodeSettings, arguments)
+    folder = models.with_weights(arguments.model, engine)
+
+    from baton_decode.worker import run
+
+    run(folder, arguments.listen, engine, settings, transport)
