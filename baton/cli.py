@@ -8,18 +8,30 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from baton import lifeline, services
+from baton import lifeline, services, vllm_flags
 from baton.flags import add_flags, argument_type, flags_of, read
 from baton.logs import LogSettings, start_logging
+from baton.remote import RemoteError, RemoteSettings, server_url
+from baton.serve import DEFAULT_MODEL, ServeSettings, serve
+from baton.status import status
+from baton.verify.command import verify
 from baton_decode.settings import DecodeSettings
 from baton_engine.settings import EngineSettings
 from baton_gateway.settings import GatewaySettings
-from baton_wire.settings import StartupError, TransportSettings
+from baton_wire.settings import StartupError, TransportSettings, whole_number
 from baton_wire.sockets import Address
 
 log = logging.getLogger(__name__)
 
 _MODEL_HELP = "a hub id or a folder"
+_SERVE_GROUPS = (
+    ServeSettings,
+    GatewaySettings,
+    EngineSettings,
+    DecodeSettings,
+    TransportSettings,
+    LogSettings,
+)
 _VARIABLES = "Each flag under a heading is also a variable: --log-level is BATON_LOG_LEVEL."
 
 
@@ -42,6 +54,13 @@ def build_parser() -> argparse.ArgumentParser:
         child.set_defaults(run=run)
         return child
 
+    whole = command("serve", serve, "[MODEL]", "run a gateway and its workers on this host")
+    whole.add_argument("model", metavar="MODEL", nargs="?", help=f"{_MODEL_HELP} (default: {DEFAULT_MODEL})")
+    add_flags(whole, "workers", ServeSettings)
+    add_flags(whole, "gateway", GatewaySettings)
+    add_flags(whole, "engine", EngineSettings)
+    add_flags(whole, "decode", DecodeSettings)
+
     gateway = command(
         "gateway", services.gateway, "MODEL --prefill ADDRESS... --decode ADDRESS...", "run the HTTP API"
     )
@@ -63,14 +82,43 @@ def build_parser() -> argparse.ArgumentParser:
         add_flags(worker, "engine", EngineSettings)
     add_flags(decode, "decode", DecodeSettings)
 
-    for service in (gateway, prefill, decode):
+    for service in (whole, gateway, prefill, decode):
         add_flags(service, "transport and logs", TransportSettings, LogSettings)
+
+    url = argument_type(server_url)
+    show = command("status", status, "[URL]", "show a gateway's workers, and where they differ")
+    show.add_argument(
+        "url",
+        metavar="URL",
+        type=url,
+        nargs="?",
+        default="http://127.0.0.1:8000",
+        help="(default: %(default)s)",
+    )
+    check = command("verify", verify, "URL", "check any OpenAI-compatible server for five known faults")
+    check.add_argument("url", metavar="URL", type=url, help="such as http://127.0.0.1:8000")
+    check.add_argument("--model", help="which of the server's models (default: its first)")
+    check.add_argument(
+        "--boundary", metavar="TOKENS", type=argument_type(whole_number(2, 2**20)), default=4096,
+        help="length to cross: the model's original_max_position_embeddings (default: %(default)s)",
+    )  # fmt: skip
+    for client in (show, check):
+        add_flags(client, "access and logs", RemoteSettings, LogSettings)
     return parser
 
 
+def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Return the arguments, and notices about those that have no effect."""
+    notices: list[str] = []
+    if words and words[0] == "serve":
+        known = ["-h", "--help", *(name for flag in flags_of(*_SERVE_GROUPS) for name in flag.spellings)]
+        translated, notices = vllm_flags.translate(words[1:], known)
+        words = ["serve", *translated]
+    return build_parser().parse_args(words or ["--help"]), notices
+
+
 def _warn_of_misspelt_variables() -> None:
-    groups = (GatewaySettings, EngineSettings, DecodeSettings, TransportSettings, LogSettings)
-    known = [flag.variable for flag in flags_of(*groups)]
+    known = [flag.variable for flag in flags_of(*_SERVE_GROUPS)]
     for name in os.environ.keys() - known:
         if name.startswith("BATON_") and (near := difflib.get_close_matches(name, known, 1, 0.85)):
             log.warning("%s means nothing to Baton. Did you mean %s?", name, near[0])
@@ -81,11 +129,13 @@ def main(words: Sequence[str] | None = None) -> None:
     # numpy's BLAS would start a spinning thread a core, and nothing here uses it.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     try:
-        arguments = build_parser().parse_args(words)
+        arguments, notices = parse(sys.argv[1:] if words is None else words)
         start_logging(arguments.command, read(LogSettings, arguments))
+        for notice in notices:
+            log.warning(notice)
         _warn_of_misspelt_variables()
         arguments.run(arguments)
-    except StartupError as error:
+    except (StartupError, RemoteError) as error:
         lifeline.report_fault(str(error))
         sys.exit(1)
     except KeyboardInterrupt:

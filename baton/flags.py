@@ -35,6 +35,10 @@ class Flag:
         return isinstance(self.default, bool)
 
     @property
+    def spellings(self) -> tuple[str, ...]:
+        return (self.name, f"--no-{self.name[2:]}") if self.is_switch else (self.name,)
+
+    @property
     def help(self) -> str:
         if self.default in (None, "", ()):
             return self.declaration.help
@@ -103,7 +107,7 @@ def hand_on(arguments: argparse.Namespace, *groups: type[Any]) -> tuple[list[str
         if flag.declaration.secret:
             secrets[flag.variable] = given
         elif flag.is_switch:
-            words.append(flag.name if given else f"--no-{flag.name[2:]}")
+            words.append(flag.spellings[0 if given else 1])
         else:
             words.append(f"{flag.name}={given}")
     return words, secrets

@@ -1,0 +1,20 @@
+# One image for the gateway and both workers, on CPUs.
+FROM python:3.11-slim AS build
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ make
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+WORKDIR /src
+COPY constraints.txt .
+RUN python -m venv /opt/baton
+# The CPU build of torch first, in a layer of its own: the usual one brings gigabytes of CUDA.
+RUN /opt/baton/bin/pip install --no-cache-dir --no-deps --constraint constraints.txt --index-url "$TORCH_INDEX" torch
+COPY . .
+RUN /opt/baton/bin/pip install --no-cache-dir --constraint constraints.txt .
+
+FROM python:3.11-slim
+RUN useradd --uid 10001 --create-home baton && install --directory --owner baton /cache
+COPY --from=build /opt/baton /opt/baton
+ENV PATH=/opt/baton/bin:$PATH HF_HOME=/cache/huggingface XDG_CACHE_HOME=/cache
+USER 10001
+EXPOSE 8000
+ENTRYPOINT ["baton"]
+CMD ["serve", "--host", "0.0.0.0"]

@@ -1,0 +1,56 @@
+# make serve [MODEL=...] [ARGS=...]   set up .venv and serve a model
+# make install                        only set up, with the tools for development
+# make test | lint | loadtest | bench [ARGS=...]
+
+IS_RECENT := import sys; sys.exit(sys.version_info < (3, 11))
+PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$python -c '$(IS_RECENT)' 2>/dev/null && echo $$python && break; done)
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+TORCH := $(shell grep '^torch==' constraints.txt)
+BUILD_INPUTS := pyproject.toml constraints.txt $(shell find kernels/csrc -type f)
+
+.PHONY: install serve test lint loadtest bench
+
+install: .venv/.dev
+
+serve: .venv/.baton
+	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+loadtest: .venv/.dev
+	$(BIN)/python -m benchmarks.loadtest $(if $(MODEL),--model $(MODEL)) $(ARGS)
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks $(if $(MODEL),--model $(MODEL)) $(ARGS)
+
+$(BIN)/pip:
+	@test -n "$(PYTHON)" || { echo "Baton needs Python 3.11 or newer. Name one: make PYTHON=..." >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+
+# On Linux the usual torch brings gigabytes of CUDA. Take the CPU build from pip's own sources or from
+# TORCH_INDEX. If neither has it, the next step installs the usual one, which works too.
+.venv/.torch: constraints.txt | $(BIN)/pip
+ifeq ($(shell uname -s),Linux)
+	$(PIP) --no-deps $(TORCH)+cpu 2>/dev/null \
+		|| $(PIP) --no-deps --retries 1 --index-url $(TORCH_INDEX) $(TORCH)+cpu \
+		|| echo "Found no CPU build of torch, so the usual one follows."
+endif
+	@touch $@
+
+.venv/.baton: .venv/.torch $(BUILD_INPUTS)
+	$(PIP) --editable .
+	@touch $@
+
+.venv/.dev: .venv/.torch $(BUILD_INPUTS)
+	$(PIP) --editable '.[dev]'
+	@touch .venv/.baton $@

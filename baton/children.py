@@ -1,0 +1,55 @@
+"""The processes that `baton serve` starts."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+
+from baton import lifeline
+
+
+class Child:
+    """One `baton` service, which can be started again after it has ended."""
+
+    def __init__(self, name: str, words: Sequence[str], variables: Mapping[str, str]) -> None:
+        self.name = name
+        self._words = words
+        self._variables = variables
+        self._fault = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (lives as long as the supervisor)
+        self.start()
+
+    def start(self) -> None:
+        self._fault.seek(0)
+        self._fault.truncate()
+        ties = {lifeline.PARENT: str(os.getpid()), lifeline.FAULT_DESCRIPTOR: str(self._fault.fileno())}
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "baton", *self._words],  # -P: never import from the current folder
+            stdin=subprocess.DEVNULL,
+            env={**os.environ, **self._variables, **ties},
+            pass_fds=[self._fault.fileno()],
+            start_new_session=True,  # Ctrl-C reaches the supervisor alone, which stops the others in order
+        )
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def terminate(self) -> None:
+        self._process.terminate()
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def cause_of_death(self) -> str:
+        self._fault.seek(0)
+        if message := self._fault.read():
+            return message.decode(errors="replace")
+        code = self._process.returncode
+        if code == -signal.SIGKILL:
+            return f"The {self.name} was killed. If nobody did that, the machine may be out of memory."
+        if code < 0:
+            return f"The {self.name} ended on a signal: {signal.strsignal(-code)}."
+        return f"The {self.name} exited with status {code}."

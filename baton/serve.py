@@ -1,0 +1,96 @@
+"""`baton serve`: a gateway and its workers on this host."""
+
+import argparse
+import json
+import shlex
+import socket
+from dataclasses import dataclass
+
+from baton import models
+from baton.children import Child
+from baton.flags import hand_on, read
+from baton.logs import LogSettings
+from baton.ports import free_ports
+from baton.remote import Remote, RemoteError
+from baton.supervisor import Supervisor, Worker
+from baton_decode.settings import DecodeSettings
+from baton_engine.settings import EngineSettings
+from baton_gateway.settings import GatewaySettings
+from baton_wire.messages import Heartbeat
+from baton_wire.settings import StartupError, TransportSettings, setting, whole_number
+from baton_wire.sockets import Address
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+@dataclass(frozen=True)
+class ServeSettings:
+    prefill_workers: int = setting(
+        1, "prefill processes; with none, decode prefills by itself", parse=whole_number(0, 64)
+    )
+    decode_workers: int = setting(1, "decode processes", parse=whole_number(1, 64))
+
+
+def serve(arguments: argparse.Namespace) -> None:
+    counts, settings = read(ServeSettings, arguments), read(GatewaySettings, arguments)
+    engine, transport = read(EngineSettings, arguments), read(TransportSettings, arguments)
+    read(DecodeSettings, arguments)  # a bad value should not wait for a download
+    _check_port(settings)
+    model = DEFAULT_MODEL if arguments.model is None else arguments.model
+    folder = models.with_weights(model, engine)
+
+    def start(role: str, words: list[str], *groups: type) -> Child:
+        flags, secrets = hand_on(arguments, *groups, TransportSettings, LogSettings)
+        return Child(role if role == "gateway" else f"{role} worker", [role, *words, *flags], secrets)
+
+    roles = ["prefill"] * counts.prefill_workers + ["decode"] * counts.decode_workers
+    ports = [port for port in free_ports(len(roles) + 1) if port != settings.port]
+    places = [(role, Address("127.0.0.1", port)) for role, port in zip(roles, ports, strict=False)]
+    gateway = start("gateway", [model, *(f"--{role}={address}" for role, address in places)], GatewaySettings)
+    workers = []
+    for role, address in places:
+        groups = (EngineSettings, DecodeSettings) if role == "decode" else (EngineSettings,)
+        workers.append(Worker(start(role, [str(folder), f"--listen={address}"], *groups), address, transport))
+
+    remote = Remote(_url(settings), settings.api_key, timeout=2)
+    name = settings.served_model_name or model
+    Supervisor(gateway, workers, settings.drain_timeout).run(
+        lambda: _has_all_workers(remote, len(workers)),
+        lambda heartbeat: print(_welcome(name, settings, heartbeat), flush=True),
+    )
+
+
+def _check_port(settings: GatewaySettings) -> None:
+    """Find out before the download, and before another server there could be taken for this one."""
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        socket.create_server((settings.host, settings.port), family=family).close()
+    except (OSError, TypeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise StartupError(
+            f"Cannot serve on {settings.host} port {settings.port}: {cause}. Change --port or --host."
+        ) from None
+
+
+def _url(settings: GatewaySettings) -> str:
+    host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    return f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
+
+
+def _has_all_workers(remote: Remote, count: int) -> bool:
+    try:
+        return [worker["state"] for worker in remote.call("/status")["workers"]].count("ready") == count
+    except RemoteError:
+        return False
+
+
+def _welcome(name: str, settings: GatewaySettings, heartbeat: Heartbeat) -> str:
+    url = _url(settings)
+    body = json.dumps({"model": name, "messages": [{"role": "user", "content": "Hello!"}]})
+    key = ' -H "Authorization: Bearer $YOUR_KEY"' if settings.api_key else ""
+    return (
+        f"\nServing {name} at {url}/v1\n"
+        f"The context holds {heartbeat.context_limit:,} tokens. Ctrl-C stops it. Try:\n\n"
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
+        f"    -d {shlex.quote(body)}\n"
+    )

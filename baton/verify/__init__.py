@@ -1,0 +1,1 @@
+"""`baton verify`: look for five known ways of giving wrong text, in any OpenAI-compatible server."""

@@ -1,0 +1,49 @@
+"""Run every check, and print the table."""
+
+import argparse
+import logging
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from baton.flags import read
+from baton.remote import Remote, RemoteError, RemoteSettings
+from baton.table import table
+from baton.verify import checks
+from baton.verify.checks import Outcome
+from baton.verify.target import Target, Unsupported
+
+log = logging.getLogger(__name__)
+
+_ANSWER_SECONDS = 900  # thousands of tokens of a large model on a CPU
+
+
+def run_checks(target: Target, boundary: int) -> Iterator[tuple[str, Outcome]]:
+    named: dict[str, Callable[[], Outcome]] = {
+        "rope-crossing": lambda: checks.rope_crossing(target, boundary),
+        "fp8-long-context": lambda: checks.fp8_long_context(target, boundary),
+        "warm-cache-loop": lambda: checks.warm_cache_loop(target),
+        "batch-drift": lambda: checks.batch_drift(target),
+        "lost-prompt": lambda: checks.lost_prompt(target),
+    }
+    for name, check in named.items():
+        log.info("Checking %s", name)
+        try:
+            yield name, check()
+        except Unsupported as reason:
+            yield name, Outcome("skipped", str(reason))
+        except RemoteError as error:
+            yield name, Outcome("skipped" if error.is_refusal else "ERROR", str(error))
+
+
+def verify(arguments: argparse.Namespace) -> None:
+    target = Target(
+        Remote(arguments.url, read(RemoteSettings, arguments).api_key, _ANSWER_SECONDS), arguments.model
+    )
+    outcomes = dict(run_checks(target, arguments.boundary))
+    rows = [(name, each.result, each.difference, each.detail) for name, each in outcomes.items()]
+    print(table([("CHECK", "RESULT", "FIRST DIFFERING TOKEN", "DETAIL"), *rows]))
+    counts = Counter(each.result for each in outcomes.values())
+    print(f"\n{target.model}: {', '.join(f'{count} {result}' for result, count in counts.items())}")
+    if counts["FAILED"] or counts["ERROR"]:
+        sys.exit(1)

@@ -1,0 +1,90 @@
+"""Measure Baton in alternating rounds. Linux only. Every server gets this process's cores: see `taskset`."""
+
+import argparse
+import platform
+import re
+import signal
+import sys
+from pathlib import Path
+
+from baton import models
+from baton.flags import argument_type
+from baton_engine.settings import EngineSettings
+from baton_wire.settings import StartupError, whole_number
+from benchmarks.client import BenchmarkError
+from benchmarks.limit import ModelCost, usable_cores
+from benchmarks.measures import MEASURES, plan
+from benchmarks.report import report
+from benchmarks.results import Results
+from benchmarks.rounds import Rounds
+from benchmarks.servers import read_peers
+from benchmarks.workloads import WORKLOADS
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("measures", nargs="*", metavar="MEASURE", help=f"any of {', '.join(MEASURES)} (default: all)")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="(default: %(default)s)")
+    add("--peers", type=Path, metavar="FILE", help="other servers; see benchmarks/peers.example.toml")
+    add("--servers", nargs="+", metavar="NAME", help="run only these, such as Baton or a peer's name")
+    add("--rounds", type=argument_type(whole_number(1)), default=3, help="(default: %(default)s)")
+    add("--smoke", action="store_true", help="shrink every workload, to check the set-up")
+    add(
+        "--out",
+        type=Path,
+        default=Path("build/benchmarks"),
+        help="for results and logs (default: %(default)s)",
+    )
+    return parser
+
+
+def _machine() -> str:
+    name = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return f"{usable_cores()} cores of {name[1] if name else platform.machine()}"
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    measures = arguments.measures or list(MEASURES)
+    if unknown := set(measures) - MEASURES.keys():
+        raise BenchmarkError(f"There is no measure {min(unknown)!r}. Choose from {', '.join(MEASURES)}.")
+    peers = read_peers(arguments.peers) if arguments.peers else []
+    runs = plan(measures, peers)
+    if arguments.servers:
+        names = {recipe.name for recipe, _ in runs}
+        if unknown := set(arguments.servers) - names:
+            raise BenchmarkError(f"These measures run no {min(unknown)!r}. Choose from {sorted(names)}.")
+        runs = [(recipe, workload) for recipe, workload in runs if recipe.name in arguments.servers]
+
+    folder = models.with_weights(arguments.model, EngineSettings())
+    workloads = {name: WORKLOADS[name].shrunk() if arguments.smoke else WORKLOADS[name] for _, name in runs}
+    machine = _machine() + (", with shrunken workloads" if arguments.smoke else "")
+    results = Results(
+        arguments.model, machine, ModelCost.read(folder), [peer.name for peer in peers], workloads
+    )
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    Rounds(results, folder, arguments.out).run(runs, arguments.rounds)
+
+    text = report(results, measures)
+    (arguments.out / "report.md").write_text(text)
+    print(text)
+    if compared := [name for name in measures if MEASURES[name].with_peers and name in workloads]:
+        from benchmarks.plot import plot  # only now: its pages would count as shared in a server's PSS
+
+        plot(results, compared, arguments.out / "plot.png")
+    print(f"Saved in {arguments.out}", file=sys.stderr)
+
+
+def main() -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):  # paused servers would otherwise stay for ever
+        signal.signal(number, signal.default_int_handler)
+    try:
+        _run(_parser().parse_args())
+    except (BenchmarkError, StartupError) as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""The machine's measured limit, and the least work that a model needs."""
+
+import json
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.workloads import Workload
+
+_BFLOAT16_BYTES = 2
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+@dataclass(frozen=True)
+class Limit:
+    bytes_per_second: float
+    flops_per_second: float
+    arithmetic: str
+
+
+class Roofline:
+    def __init__(self, folder: Path) -> None:
+        self._program = folder / "roofline"
+        flags = ["-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-pthread"]
+        source = Path(__file__).with_name("roofline.cpp")
+        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", self._program], check=True)
+
+    def measure(self) -> Limit:
+        return Limit(**json.loads(subprocess.check_output([self._program, str(usable_cores())])))
+
+
+@dataclass(frozen=True)
+class ModelCost:
+    """Of a dense model in bfloat16."""
+
+    layer_weights: int  # in the matrices of all layers
+    head_weights: int
+    embedding_weights: int  # none where the head's are used
+    query_width: int  # summed over heads and layers
+    key_width: int
+    vocabulary: int
+
+    @classmethod
+    def read(cls, folder: Path) -> "ModelCost":
+        config = json.loads((folder / "config.json").read_bytes())
+        hidden, layers, heads = (
+            config[key] for key in ("hidden_size", "num_hidden_layers", "num_attention_heads")
+        )
+        head_size = config.get("head_dim") or hidden // heads
+        queries = layers * heads * head_size
+        keys = layers * (config.get("num_key_value_heads") or heads) * head_size
+        matrices = hidden * (2 * queries + 2 * keys + 3 * layers * config["intermediate_size"])
+        head = hidden * config["vocab_size"]
+        embedding = 0 if config.get("tie_word_embeddings") else head
+        return cls(matrices, head, embedding, queries, keys, config["vocab_size"])
+
+    @property
+    def weight_bytes(self) -> int:
+        return _BFLOAT16_BYTES * (self.layer_weights + self.head_weights + self.embedding_weights)
+
+    def kv_bytes(self, tokens: float) -> float:
+        return 2 * _BFLOAT16_BYTES * self.key_width * tokens
+
+    def prefill_flops(self, tokens: int) -> float:
+        """Attention is causal, and only the last token goes through the head."""
+        attention = 4 * self.query_width * tokens * (tokens + 1) / 2
+        return 2 * self.layer_weights * tokens + attention + 2 * self.head_weights
+
+    def step_bytes(self, workload: Workload) -> float:
+        """Read in a decode step of average length."""
+        weights = _BFLOAT16_BYTES * (self.layer_weights + self.head_weights)
+        return weights + self.kv_bytes(workload.streams * workload.mean_context)
+
+    def best_rate(self, workload: Workload, limit: Limit) -> float:
+        """Output tokens a second, if prefill and then each decode step ran at the limit that binds it."""
+        row = 2 * (self.layer_weights + self.head_weights) + 4 * self.query_width * workload.mean_context
+        step = max(
+            self.step_bytes(workload) / limit.bytes_per_second,
+            workload.streams * row / limit.flops_per_second,
+        )
+        prefill = workload.streams * self.prefill_flops(workload.prompt) / limit.flops_per_second
+        return workload.streams * workload.output / (prefill + (workload.output - 1) * step)

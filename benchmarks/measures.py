@@ -1,0 +1,139 @@
+"""What can be measured: the runs that each measure needs, and the lines that it adds to the report."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import MappingProxyType
+
+from benchmarks.results import Results
+from benchmarks.servers import Recipe
+
+BATON = Recipe.baton("Baton")
+_UNSPLIT = Recipe.baton("Baton, no prefill worker", "--prefill-workers", "0")
+_EIGHT_BIT = tuple(Recipe.baton(f"Baton, {kind} KV", "--kv-cache-dtype", kind) for kind in ("int8", "fp8"))
+_GENERATE = Recipe("transformers", (sys.executable, "-m", "benchmarks.generate_server", "{folder}", "{port}"))
+
+COLD_WORKLOAD = "wave"  # runs on a server that was started for it, with no other to share pages with
+
+Lines = Iterator[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Measure:
+    runs: Sequence[tuple[Recipe, str]]
+    lines: Callable[[Results], Lines]
+    with_peers: bool = False
+
+
+def _against_peers(workload: str, results: Results) -> Lines:
+    peers = [name for name in results.peers if name in results.servers(workload)]
+    for figure, label, best in (
+        ("tokens_per_second", "output tokens/s", max),
+        ("first_token_ms", "time to the first token", min),
+        ("longest_gap_ms", "longest gap", min),
+    ):
+        if peers:
+            value, peer = best((results.median(name, workload, figure), name) for name in peers)
+            ratio = results.median(BATON.name, workload, figure) / value
+            yield f"`{workload}`, {label}, against the best peer", f"{ratio:.2f}x {peer}"
+
+
+def _generate(results: Results) -> Lines:
+    ours, theirs = (
+        results.median(each.name, "single", "stream_tokens_per_second") for each in (BATON, _GENERATE)
+    )
+    yield (
+        "Decode of one stream, against `generate`",
+        f"{ours / theirs:.2f}x ({ours:.0f} and {theirs:.0f} tokens/s)",
+    )
+
+
+def _decode(results: Results) -> Lines:
+    steps = results.median(BATON.name, "single", "stream_tokens_per_second")
+    rate = steps * results.cost.step_bytes(results.workloads["single"])
+    yield (
+        "Decode of one stream",
+        f"{rate / results.limit.bytes_per_second:.0%} of bandwidth ({rate / 1e9:.1f} GB/s)",
+    )
+
+
+def _prefill(results: Results) -> Lines:
+    for name in ("prefill-512", "prefill-3900"):
+        tokens = results.workloads[name].prompt
+        rate = results.cost.prefill_flops(tokens) / (
+            results.median(BATON.name, name, "first_token_ms") / 1000
+        )
+        share = rate / results.limit.flops_per_second
+        yield (
+            f"Prefill of {tokens:,} tokens, request to first token",
+            f"{share:.0%} of peak ({rate / 1e9:.0f} GFLOP/s)",
+        )
+
+
+def _sampling(results: Results) -> Lines:
+    sampled, greedy = (
+        results.median(BATON.name, name, "tokens_per_second") for name in ("batch-sampled", "batch")
+    )
+    yield "Temperature 1 with top-p against greedy, tokens/s", f"{sampled / greedy - 1:+.1%}"
+
+
+def _shipping(results: Results) -> Lines:
+    split, local = (results.median(each.name, "prefill-3900", "first_token_ms") for each in (BATON, _UNSPLIT))
+    yield "Shipping KV against prefilling in decode, time to the first token", f"{split / local - 1:+.1%}"
+
+
+def _eight_bit(results: Results) -> Lines:
+    plain = results.median(BATON.name, "long", "tokens_per_second")
+    for recipe in _EIGHT_BIT:
+        ratio = results.median(recipe.name, "long", "tokens_per_second") / plain
+        yield f"{recipe.name} against bfloat16 KV on `long`, tokens/s", f"{ratio:.2f}x"
+
+
+def _crowd(results: Results) -> Lines:
+    for figure, label in (("tokens_per_second", "tokens/s"), ("gateway_us_per_token", "gateway µs a token")):
+        many, few = (results.median(BATON.name, name, figure) for name in ("crowd", "batch"))
+        yield f"160 streams against 16, {label}", f"{many:,.0f} against {few:,.0f}"
+
+
+def _footprint(results: Results) -> Lines:
+    values = results.values(BATON.name, COLD_WORKLOAD, "start_seconds")
+    start = results.median(BATON.name, COLD_WORKLOAD, "start_seconds")
+    yield "Start to first answer, files cached", f"{start:.1f} s ({min(values):.1f} to {max(values):.1f})"
+    wave = results.workloads[COLD_WORKLOAD]
+    total = results.median(BATON.name, COLD_WORKLOAD, "memory_bytes") / 1e6
+    weights = results.cost.weight_bytes / 1e6
+    kv = (
+        results.cost.kv_bytes(wave.requests * (wave.prompt + wave.output)) / 1e6
+    )  # prefill's copy is "besides"
+    yield (
+        f"Memory after {wave.requests} streams, summed PSS",
+        f"{total:,.0f} MB: weights {weights:,.0f}, KV {kv:,.0f}, besides {total - weights - kv:,.0f}",
+    )
+
+
+MEASURES = MappingProxyType({
+    **{
+        name: Measure([(BATON, name)], partial(_against_peers, name), with_peers=True)
+        for name in ("single", "batch", "long")
+    },
+    "generate": Measure([(BATON, "single"), (_GENERATE, "single")], _generate),
+    "decode": Measure([(BATON, "single")], _decode),
+    "prefill": Measure([(BATON, "prefill-512"), (BATON, "prefill-3900")], _prefill),
+    "sampling": Measure([(BATON, "batch"), (BATON, "batch-sampled")], _sampling),
+    "shipping": Measure([(BATON, "prefill-3900"), (_UNSPLIT, "prefill-3900")], _shipping),
+    "8-bit": Measure([(each, "long") for each in (BATON, *_EIGHT_BIT)], _eight_bit),
+    "crowd": Measure([(BATON, "batch"), (BATON, "crowd")], _crowd),
+    "footprint": Measure([(BATON, COLD_WORKLOAD)], _footprint),
+})  # fmt: skip
+
+
+def plan(measures: Sequence[str], peers: Sequence[Recipe]) -> list[tuple[Recipe, str]]:
+    """Each server and workload once, however many measures use it, and what is compared side by side."""
+    runs = {}
+    for measure in (MEASURES[name] for name in measures):
+        for recipe, workload in measure.runs:
+            for each in (recipe, *peers) if measure.with_peers else (recipe,):
+                runs[each.name, workload] = (each, workload)
+    order = [workload for _, workload in runs]
+    return sorted(runs.values(), key=lambda run: order.index(run[1]))

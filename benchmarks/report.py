@@ -1,0 +1,57 @@
+"""Results as Markdown tables."""
+
+import contextlib
+import statistics
+from collections.abc import Iterable, Sequence
+from types import MappingProxyType
+
+from benchmarks.measures import COLD_WORKLOAD, MEASURES
+from benchmarks.results import Results
+
+FIGURES = MappingProxyType({
+    "tokens_per_second": "Output tokens/s",
+    "first_token_ms": "First token p50, ms",
+    "gap_ms": "Gap p50, ms",
+    "longest_gap_ms": "Longest gap, ms",
+})  # fmt: skip
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _spread(values: Sequence[float]) -> str:
+    if not values:
+        return ""
+    middle = statistics.median(values)
+    form = ",.0f" if middle >= 100 else ".1f"
+    return f"{middle:{form}}" + (
+        f" ({min(values):{form}} to {max(values):{form}})" if len(values) > 1 else ""
+    )
+
+
+def _row(results: Results, server: str, workload: str) -> list[str]:
+    best = results.cost.best_rate(results.workloads[workload], results.limit)
+    share = results.median(server, workload, "tokens_per_second") / best
+    cells = [_spread(results.values(server, workload, figure)) for figure in FIGURES]
+    return [f"`{workload}`", server, *cells, f"{share:.0%}"]
+
+
+def report(results: Results, measures: Sequence[str]) -> str:
+    limit = results.limit
+    rounds = 1 + max(run.round for run in results.runs)
+    parts = [
+        f"{results.model} on {results.machine}. Medians and ranges over {rounds} round{'s' * (rounds > 1)}.\n"
+        f"Measured limit: {limit.bytes_per_second / 1e9:.1f} GB/s, "
+        f"and {limit.flops_per_second / 1e9:.0f} GFLOP/s in {limit.arithmetic}."
+    ]
+    workloads = [name for name in results.workloads if name != COLD_WORKLOAD]
+    if rows := [_row(results, server, name) for name in workloads for server in results.servers(name)]:
+        parts.append(_table(["Workload", "Server", *FIGURES.values(), "Share of the limit"], rows))
+    lines: list[tuple[str, str]] = []
+    for name in measures:
+        with contextlib.suppress(statistics.StatisticsError):  # --servers left out one that it needs
+            lines.extend(MEASURES[name].lines(results))
+    if lines:
+        parts.append(_table(["Measure", "Baton"], lines))
+    return "\n\n".join(parts) + "\n"

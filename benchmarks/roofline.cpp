@@ -1,0 +1,117 @@
+// What this machine can do at best: how fast it reads memory, and how fast it multiplies and adds.
+// Usage: roofline THREADS. Prints JSON. Build it with -march=native.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <thread>
+#include <vector>
+
+#if defined(__AVX512F__)
+#include <immintrin.h>
+constexpr size_t kVectorBytes = 64;
+#elif defined(__AVX__)
+constexpr size_t kVectorBytes = 32;
+#else
+constexpr size_t kVectorBytes = 16;
+#endif
+
+using Floats = float __attribute__((vector_size(kVectorBytes)));
+using Words = unsigned __attribute__((vector_size(kVectorBytes)));
+
+constexpr size_t kLanes = kVectorBytes / sizeof(float);
+constexpr size_t kBufferBytes = size_t{1} << 30;  // far beyond any cache
+constexpr int kAccumulators = 14;                 // hides the latency, and fits in 16 registers
+constexpr long kIterations = 10'000'000;
+
+#if defined(__AVX512BF16__)
+constexpr const char *kArithmetic = "bfloat16";
+constexpr double kFlopsPerLane = 4;
+static Floats multiply_add(Floats sum, Floats x) { return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x); }
+#else
+constexpr const char *kArithmetic = "float32";
+constexpr double kFlopsPerLane = 2;
+static Floats multiply_add(Floats sum, Floats x) { return sum * x + x; }
+#endif
+
+// Makes the compiler believe that the value is read and changed.
+template <class T>
+static void escape(T &value) {
+  asm volatile("" : "+m"(value) : : "memory");
+}
+
+// The fastest of a few runs: noise only ever slows one down.
+template <class Work>
+static double best_seconds(int threads, Work work) {
+  double best = 1e9;
+  for (int run = 0; run < 4; ++run) {
+    const auto start = std::chrono::steady_clock::now();
+    std::vector<std::thread> team;
+    for (int thread = 0; thread < threads; ++thread) team.emplace_back(work, thread);
+    for (auto &member : team) member.join();
+    best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  }
+  return best;
+}
+
+// Processors differ in how many cursors, and how much prefetch, fill their memory pipeline.
+template <int kCursors, int kAhead>
+static double bytes_per_second(const Words *buffer, int threads) {
+  // An odd length keeps the cursors out of each other's cache sets.
+  const size_t length = (kBufferBytes / kVectorBytes / threads / kCursors - 1000) | 1;
+  const double seconds = best_seconds(threads, [=](int thread) {
+    const Words *first = buffer + length * kCursors * thread;
+    Words seen{};
+    for (size_t i = 0; i < length; ++i) {
+      for (int cursor = 0; cursor < kCursors; ++cursor) {
+        if (kAhead) __builtin_prefetch(first + cursor * length + i + kAhead / kVectorBytes);
+        seen ^= first[cursor * length + i];
+      }
+    }
+    Words result = seen;
+    escape(result);
+  });
+  return double(length) * kCursors * threads * kVectorBytes / seconds;
+}
+
+static double flops_per_second(int threads) {
+  const double seconds = best_seconds(threads, [](int) {
+    Floats seeds[kAccumulators + 1], sums[kAccumulators];
+    for (auto &seed : seeds) seed = Floats{} + 0.3f;
+    escape(seeds);
+    const Floats x = seeds[kAccumulators];
+#pragma GCC unroll 16
+    for (int k = 0; k < kAccumulators; ++k) sums[k] = seeds[k];
+    for (long i = 0; i < kIterations; ++i) {
+#pragma GCC unroll 16
+      for (int k = 0; k < kAccumulators; ++k) sums[k] = multiply_add(sums[k], x);
+    }
+#pragma GCC unroll 16
+    for (int k = 0; k < kAccumulators; ++k) seeds[k] = sums[k];
+    escape(seeds);
+  });
+  return kFlopsPerLane * kLanes * kAccumulators * kIterations * threads / seconds;
+}
+
+int main(int argc, char **argv) {
+  const int threads = argc == 2 ? std::atoi(argv[1]) : 0;
+  void *memory = std::aligned_alloc(size_t{2} << 20, kBufferBytes);
+  if (threads < 1 || !memory) return std::fputs("usage: roofline THREADS (needs 1 GiB)\n", stderr), 2;
+#ifdef MADV_HUGEPAGE
+  madvise(memory, kBufferBytes, MADV_HUGEPAGE);
+#endif
+  std::memset(memory, 0x5a, kBufferBytes);
+  const auto *buffer = static_cast<const Words *>(memory);
+  const double bandwidth = std::max({
+      bytes_per_second<1, 4096>(buffer, threads),
+      bytes_per_second<2, 2048>(buffer, threads),
+      bytes_per_second<4, 0>(buffer, threads),
+      bytes_per_second<4, 1024>(buffer, threads),
+      bytes_per_second<8, 0>(buffer, threads),
+  });
+  std::printf("{\"bytes_per_second\": %.0f, \"flops_per_second\": %.0f, \"arithmetic\": \"%s\"}\n", bandwidth,
+              flops_per_second(threads), kArithmetic);
+}

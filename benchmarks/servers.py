@@ -1,0 +1,149 @@
+"""The servers under test: how each is started, and how it is kept off the cores while another runs."""
+
+import contextlib
+import os
+import shlex
+import subprocess
+import sys
+import time
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from baton import lifeline
+from baton.ports import free_ports
+from baton.remote import Remote, RemoteError
+from benchmarks.client import BenchmarkError
+from benchmarks.limit import usable_cores
+from benchmarks.workloads import Workload
+
+_START_SECONDS = 900
+_SLOT_TOKENS = 256  # llama.cpp sizes a slot in multiples of this
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A command with placeholders, as peers.example.toml describes."""
+
+    name: str
+    command: tuple[str, ...]
+    env: Mapping[str, str] = field(default_factory=dict)
+    is_baton: bool = False
+
+    @classmethod
+    def baton(cls, name: str, *flags: str) -> "Recipe":
+        command = (sys.executable, "-P", "-m", "baton", "serve", "{model}", "--port", "{port}", *flags)
+        return cls(name, command, is_baton=True)
+
+    def fill(self, model: str, folder: Path, workload: Workload) -> tuple[str, ...]:
+        """Everything but the port, so that workloads which give the same command can share a server."""
+        slot = ((workload.prompt + workload.output) // _SLOT_TOKENS + 1) * _SLOT_TOKENS
+        values = {
+            "{model}": model,
+            "{name}": Path(model).name,
+            "{folder}": folder,
+            "{threads}": usable_cores(),
+            "{streams}": workload.streams,
+            "{tokens}": workload.streams * slot,
+        }
+        words = self.command
+        for placeholder, value in values.items():
+            words = tuple(word.replace(placeholder, str(value)) for word in words)
+        return words
+
+
+def read_peers(path: Path) -> list[Recipe]:
+    try:
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return [
+            Recipe(
+                name,
+                tuple(shlex.split(table["command"])),
+                {k: str(v) for k, v in table.get("env", {}).items()},
+            )
+            for name, table in tables.items()
+        ]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise BenchmarkError(f"Cannot read {path} ({error!r}). See benchmarks/peers.example.toml.") from None
+
+
+class Server:
+    def __init__(self, recipe: Recipe, command: tuple[str, ...], logs: Path) -> None:
+        (port,) = free_ports(1)
+        self.recipe = recipe
+        self.remote = Remote(f"http://127.0.0.1:{port}")
+        self.model = ""
+        self._log = logs / f"{recipe.name.replace('/', '-')}-{port}.log"
+        try:
+            with self._log.open("wb") as log:
+                self._process = subprocess.Popen(
+                    [word.replace("{port}", str(port)) for word in command],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    env={**os.environ, **recipe.env, lifeline.PARENT: str(os.getpid())},
+                    start_new_session=True,
+                )
+        except OSError as error:
+            raise BenchmarkError(f"Cannot start {recipe.name}: {error}") from None
+
+    def wait_ready(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while not self._is_ready():
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                tail = self._log.read_text(errors="replace")[-2000:]
+                raise BenchmarkError(f"{self.recipe.name} is not answering. {self._log} ends:\n{tail}")
+            time.sleep(0.05)
+
+    def _is_ready(self) -> bool:
+        try:
+            self.model = self.remote.call("/v1/models")["data"][0]["id"]
+            if not self.recipe.is_baton:
+                return True
+            # Decode would answer alone, and prefill by itself, before the prefill worker is up.
+            states = [worker["state"] for worker in self.remote.call("/status")["workers"]]
+        except RemoteError:
+            return False
+        return states.count("ready") == len(self._with_role("prefill", "decode")) > 0
+
+    def _family(self) -> list[psutil.Process]:
+        """Parents first."""
+        if self._process.poll() is not None:
+            return []
+        root = psutil.Process(self._process.pid)
+        return [root, *root.children(recursive=True)]
+
+    def _with_role(self, *roles: str) -> list[psutil.Process]:
+        try:
+            return [each for each in self._family() if not set(roles).isdisjoint(each.cmdline())]
+        except psutil.NoSuchProcess:
+            return []
+
+    def gateway_seconds(self) -> float:
+        """Processor time so far."""
+        return sum(sum(each.cpu_times()[:2]) for each in self._with_role("gateway"))
+
+    def memory(self) -> int:
+        """Summed PSS, which counts a shared page once."""
+        return sum(each.memory_full_info().pss for each in self._family())
+
+    def pause(self) -> None:
+        for each in self._family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.suspend()
+
+    def resume(self) -> None:
+        for each in reversed(self._family()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.resume()
+        time.sleep(0.5)  # its processes may have given each other up; let a few heartbeats pass
+        self.wait_ready()
+
+    def close(self) -> None:
+        for each in self._family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()
+        self._process.wait()
