@@ -26,7 +26,7 @@ class GatewaySettings:
     max_concurrent_choices: int = setting(
         4096, "choices running or queued at once; further requests get a 429", parse=whole_number(1)
     )
-    max_body_size: int = setting(32 * 2**20, "largest request body, such as 32MiB", parse=byte_size)
+    max_body_size: int = setting(16 * 2**20, "largest request body, such as 16MiB", parse=byte_size)
     worker_wait: int = setting(
         30, "seconds that a request waits for a decode worker before a 503", parse=whole_number(0, 86_400)
     )

@@ -1,0 +1,107 @@
+"""The routes."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from aiohttp import web
+
+from baton_gateway.api import openapi
+from baton_gateway.api.admission import Admission, shutting_down
+from baton_gateway.api.body import B
+from baton_gateway.api.chat import ChatBody, prepare_chat
+from baton_gateway.api.completions import CompletionBody, prepare_completion
+from baton_gateway.api.exchange import Exchange, S, json_response
+from baton_gateway.api.guards import require_key, shape_errors
+from baton_gateway.api.openapi import Route
+from baton_gateway.api.reply import Reply
+from baton_gateway.api.responses import ResponsesBody, prepare_response
+from baton_gateway.api.sampling import Context
+from baton_gateway.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from baton_gateway.errors import ApiError
+from baton_gateway.events import Events
+from baton_gateway.fleet.dispatcher import Capacity, Dispatcher
+from baton_gateway.model import ServedModel
+
+
+class Api:
+    def __init__(self, model: ServedModel, dispatcher: Dispatcher, admission: Admission, events: Events):
+        self._model = model
+        self._dispatcher = dispatcher
+        self._admission = admission
+        self._events = events
+        self._exchange = Exchange(model, dispatcher, admission)
+        self._started = int(time.time())
+        self._routes = [
+            self._generating("/v1/chat/completions", "Continue a chat", ChatBody, prepare_chat, "chatcmpl-"),
+            self._generating(
+                "/v1/completions", "Continue a text", CompletionBody, prepare_completion, "cmpl-"
+            ),
+            self._generating(
+                "/v1/responses", "Respond, without stored state", ResponsesBody, prepare_response, "resp_"
+            ),
+            self._computing("/tokenize", "Text or messages to token ids", TokenizeBody, tokenize),
+            self._computing("/detokenize", "Token ids to text", DetokenizeBody, detokenize),
+            Route("/v1/models", "The served model and its context limit", self._models),
+            Route("/v1/models/{model:.+}", "One model", self._one_model),
+            Route("/health", "200 once a request can be served, and 503 otherwise", self._health),
+            Route("/status", "The workers, and counts of transfers and failovers", self._status),
+            Route("/openapi.json", "This description", self._openapi),
+        ]
+
+    def application(self, api_key: str | None) -> web.Application:
+        app = web.Application(
+            middlewares=[shape_errors(self._events), *([require_key(api_key)] if api_key else [])]
+        )
+        app.add_routes(web.route(route.method, route.path, route.handler) for route in self._routes)
+        app.on_cleanup.append(self._close)
+        return app
+
+    def _generating(
+        self, path: str, summary: str, kind: type[S], prepare: Callable[[S, Context], Reply], id_prefix: str
+    ) -> Route:
+        return Route(
+            path,
+            summary,
+            partial(self._exchange.generate, kind=kind, prepare=prepare, id_prefix=id_prefix),
+            kind,
+        )
+
+    def _computing(
+        self, path: str, summary: str, kind: type[B], answer: Callable[[B, ServedModel, Capacity | None], Any]
+    ) -> Route:
+        return Route(path, summary, partial(self._exchange.compute, kind=kind, answer=answer), kind)
+
+    def _card(self) -> dict[str, Any]:
+        capacity = self._dispatcher.capacity
+        return {
+            "id": self._model.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "baton",
+            "max_model_len": capacity.context_limit if capacity else None,
+        }
+
+    async def _models(self, request: web.Request) -> web.Response:
+        return json_response({"object": "list", "data": [self._card()]})
+
+    async def _one_model(self, request: web.Request) -> web.Response:
+        self._exchange.check_model(request.match_info["model"])
+        return json_response(self._card())
+
+    async def _health(self, request: web.Request) -> web.Response:
+        if self._admission.draining:
+            raise shutting_down()
+        if not self._dispatcher.roster.ready("decode"):
+            raise ApiError(503, "No decode worker is ready.", code="no_decode_worker")
+        return json_response({"status": "ok"})
+
+    async def _status(self, request: web.Request) -> web.Response:
+        return json_response({"workers": self._dispatcher.roster.status()} | self._events.counts())
+
+    async def _openapi(self, request: web.Request) -> web.Response:
+        return json_response(openapi.describe(self._routes))
+
+    async def _close(self, app: web.Application) -> None:
+        self._exchange.close()

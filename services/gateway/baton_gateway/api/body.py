@@ -1,0 +1,111 @@
+"""From a request's bytes to checked fields."""
+
+import difflib
+import json
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+
+from baton_gateway.errors import ApiError, invalid, quoted
+from baton_gateway.limits import MAX_NESTING
+
+log = logging.getLogger(__name__)
+
+_MOST_WARNINGS = 256
+
+
+class Body(msgspec.Struct, kw_only=True):
+    # Fields of other servers that Baton cannot honour, with the values that ask for nothing.
+    REFUSED: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    # Fields that have no bearing on the answer.
+    IGNORED: ClassVar[frozenset[str]] = frozenset()
+
+    model: str | None = None
+
+
+B = TypeVar("B", bound=Body)
+
+
+def parse_object(text: str, param: str | None) -> dict[str, Any]:
+    subject = param or "The request body"
+    too_deep = invalid(param, f"{subject} is nested more than {MAX_NESTING} levels deep.", "invalid_json")
+    try:
+        value = msgspec.json.decode(text)
+    except RecursionError:
+        raise too_deep from None
+    except msgspec.DecodeError as error:
+        raise invalid(param, f"{subject} is not valid JSON: {error}.", "invalid_json") from None
+    if not isinstance(value, dict):
+        raise invalid(param, f"{subject} must be a JSON object.", "invalid_json")
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) in (dict, list)
+        ]
+        if not level:
+            return value
+    raise too_deep
+
+
+def _decode(data: bytes, charset: str | None) -> str:
+    """Windows tools write a byte-order mark, or UTF-16. A declared charset counts only if UTF-8 fails."""
+    latin = ("cp1252",) if (charset or "").lower() in ("iso-8859-1", "latin1", "windows-1252") else ()
+    position = 0
+    for encoding in (json.detect_encoding(data), *latin):
+        try:
+            return data.decode(encoding)
+        except UnicodeDecodeError as error:
+            position = error.start
+    raise invalid(
+        None, f"The request body is not UTF-8 (byte {position:,}). Encode it as UTF-8.", "invalid_json"
+    )
+
+
+def _field_error(error: msgspec.ValidationError) -> ApiError:
+    problem, _, place = str(error).rpartition(" - at ") if " - at `" in str(error) else (str(error), "", "")
+    path = place.rpartition("$")[2].strip(".`").replace("[...]", "")
+    if missing := re.fullmatch(r"Object missing required field `(.+)`", problem):
+        param = f"{path}.{missing[1]}".lstrip(".")
+        return invalid(param, f"{param} is required.", "missing_required_parameter")
+    return invalid(path or None, f"Invalid {path or 'request'}: {problem[:300].replace('`', '')}.")
+
+
+class BodyReader:
+    def __init__(self) -> None:
+        self._warned: set[str] = set()
+
+    def read(self, data: bytes, charset: str | None, kind: type[B]) -> B:
+        """A field that is `null` counts as left out."""
+        known = {}
+        for name, value in parse_object(_decode(data, charset), None).items():
+            if value is None:
+                continue
+            if name in kind.__struct_fields__:
+                known[name] = value
+            elif name in kind.IGNORED:
+                continue
+            elif name not in kind.REFUSED:
+                self._warn(name, kind)
+            elif value not in (neutral := kind.REFUSED[name]):
+                way_out = f", or set it to {json.dumps(neutral[0])}" if neutral else ""
+                raise invalid(
+                    name, f"Baton does not support {name}. Leave it out{way_out}.", "unsupported_parameter"
+                )
+        try:
+            return msgspec.convert(known, kind, strict=False)
+        except msgspec.ValidationError as error:
+            raise _field_error(error) from None
+
+    def _warn(self, name: str, kind: type[Body]) -> None:
+        name = name[:81]
+        if name not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(name)
+            nearest = difflib.get_close_matches(name, kind.__struct_fields__, n=1)
+            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+            log.warning("Ignoring the unknown request field %s.%s", quoted(name), hint)

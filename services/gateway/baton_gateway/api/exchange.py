@@ -1,0 +1,144 @@
+"""One HTTP request from its bytes to its response. Anything slow leaves the event loop."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from baton_gateway.api.admission import Admission, Ticket
+from baton_gateway.api.body import B, BodyReader
+from baton_gateway.api.choices import Step
+from baton_gateway.api.reply import Reply
+from baton_gateway.api.sampling import Context, SamplingBody
+from baton_gateway.errors import ApiError, invalid, quoted
+from baton_gateway.fleet.dispatcher import Capacity, Dispatcher
+from baton_gateway.model import ServedModel
+
+T = TypeVar("T")
+S = TypeVar("S", bound=SamplingBody)
+
+# Below these sizes the work takes less time than handing it to a thread would.
+_SMALL_BODY = 4096
+_FEW_TOKENS = 512
+# Huge bodies have threads of their own, so that ordinary requests never queue behind them.
+_HUGE_BODY = 256 * 1024
+_BODY_SILENCE_SECONDS = 60
+
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+
+
+def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
+    return web.Response(
+        body=msgspec.json.encode(value), status=status, headers=headers, content_type="application/json"
+    )
+
+
+class Exchange:
+    def __init__(self, model: ServedModel, dispatcher: Dispatcher, admission: Admission):
+        self._model = model
+        self._dispatcher = dispatcher
+        self._admission = admission
+        self._bodies = BodyReader()
+        self._threads = ThreadPoolExecutor(4, "text")
+        self._huge_threads = ThreadPoolExecutor(2, "huge-text")
+
+    def close(self) -> None:
+        for threads in (self._threads, self._huge_threads):
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def check_model(self, name: str | None) -> None:
+        if name and name != self._model.name:
+            message = f"The model {quoted(name)} is not served here. This server has {self._model.name!r}."
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    async def compute(
+        self, request: web.Request, kind: type[B], answer: Callable[[B, ServedModel, Capacity | None], Any]
+    ) -> web.Response:
+        """Serve a route that needs no worker."""
+        with self._admission.admit() as ticket:
+            body = await self._read(request, ticket, kind)
+            capacity = self._dispatcher.capacity
+            return await self._run(ticket.bytes, lambda: json_response(answer(body, self._model, capacity)))
+
+    async def generate(
+        self, request: web.Request, kind: type[S], prepare: Callable[[S, Context], Reply], id_prefix: str
+    ) -> web.StreamResponse:
+        with self._admission.admit() as ticket:
+            body = await self._read(request, ticket, kind)
+            context = Context(
+                id_prefix + secrets.token_hex(12), self._model, await self._dispatcher.wait_for_capacity()
+            )
+            reply = await self._run(ticket.bytes, lambda: prepare(body, context), slow=body.needs_grammar)
+            generation = reply.choices.generation
+            self._admission.hold_choices(ticket, len(generation.sequences))
+            headers = {"X-Request-Id": generation.request}
+            with self._dispatcher.running(generation):
+                # The status line waits for the first token, so that a refusal is not wrapped in a 200.
+                steps = await self._next_steps(reply)
+                if reply.streamed:
+                    return await self._stream(request, reply, steps, headers)
+                while reply.choices.unfinished:
+                    steps += await self._next_steps(reply)
+            slow = reply.weight(steps) > _FEW_TOKENS
+            return await self._run(0, lambda: json_response(reply.whole(steps), headers=headers), slow=slow)
+
+    async def _stream(
+        self, request: web.Request, reply: Reply, steps: list[Step], headers: dict[str, str]
+    ) -> web.StreamResponse:
+        response = web.StreamResponse(headers=_STREAM_HEADERS | headers)
+        await response.prepare(request)
+        try:
+            while True:
+                if reply.weight(steps) > _FEW_TOKENS:
+                    events = await asyncio.get_running_loop().run_in_executor(
+                        self._threads, reply.events, steps
+                    )
+                else:
+                    events = reply.events(steps)
+                if not reply.choices.unfinished:
+                    await response.write_eof(events + reply.last_events(None))
+                    return response
+                if events:
+                    await response.write(events)
+                steps = await self._next_steps(reply)
+        except ApiError as error:
+            await response.write_eof(reply.last_events(error))
+        return response
+
+    async def _next_steps(self, reply: Reply) -> list[Step]:
+        tokens = await self._dispatcher.take(reply.choices.generation)
+        return reply.choices.read(tokens, self._dispatcher.stop)
+
+    async def _read(self, request: web.Request, ticket: Ticket, kind: type[B]) -> B:
+        """The content type is not looked at: curl's default says that JSON is a form."""
+        self._admission.check_body_size(request.content_length or 0)
+        chunks = []
+        try:
+            while not request.content.at_eof():
+                async with asyncio.timeout(_BODY_SILENCE_SECONDS):
+                    chunks.append(await request.content.readany())
+                self._admission.hold_bytes(ticket, len(chunks[-1]))
+        except TimeoutError:
+            raise ApiError(408, "The request body stopped arriving.", code="body_timeout") from None
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise invalid(None, "The request body is cut short or wrongly encoded.", "invalid_body") from None
+        body = await self._run(
+            ticket.bytes, lambda: self._bodies.read(b"".join(chunks), request.charset, kind)
+        )
+        self.check_model(body.model)
+        return body
+
+    async def _run(self, size: int, work: Callable[[], T], *, slow: bool = False) -> T:
+        if size <= _SMALL_BODY and not slow:
+            return work()
+        threads = self._huge_threads if size > _HUGE_BODY else self._threads
+        return await asyncio.get_running_loop().run_in_executor(threads, work)

@@ -1,0 +1,64 @@
+"""Middleware: the API key, and one shape for every error."""
+
+import hashlib
+import hmac
+import logging
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from baton_gateway.api.exchange import json_response
+from baton_gateway.errors import ApiError, quoted
+from baton_gateway.events import Events
+
+log = logging.getLogger(__name__)
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
+
+def _digest(key: str) -> bytes:
+    """Compared in place of the key, so that not even its length shows in the time taken."""
+    return hashlib.sha256(key.strip().encode(errors="surrogateescape")).digest()
+
+
+def require_key(key: str) -> Middleware:
+    expected = _digest(key)
+
+    @web.middleware
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+        if request.path == "/health" or (
+            scheme.lower() == "bearer" and hmac.compare_digest(_digest(given), expected)
+        ):
+            return await handler(request)
+        message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+        raise ApiError(401, message, code="invalid_api_key")
+
+    return middleware
+
+
+def shape_errors(events: Events) -> Middleware:
+    @web.middleware
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+        headers = {}
+        try:
+            return await handler(request)
+        except ApiError as raised:
+            error = raised
+        except web.HTTPMethodNotAllowed as raised:
+            headers["Allow"] = allowed = ", ".join(sorted(raised.allowed_methods))
+            error = ApiError(405, f"{quoted(request.path)} takes {allowed}.", code="method_not_allowed")
+        except web.HTTPNotFound:
+            message = f"There is no route {quoted(request.path)}. /openapi.json lists them."
+            error = ApiError(404, message, code="unknown_route")
+        except ConnectionError:
+            return web.Response(status=499)  # the client has gone, so nobody reads this
+        except Exception:
+            if request.writer.output_size:  # too late for a status: aiohttp logs it and drops the connection
+                raise
+            log.exception("Failed to serve %s", quoted(request.path))
+            error = ApiError(500, "The gateway failed. Its log has the cause.", code="internal_error")
+        events.refused(error)
+        return json_response(error.body(), error.status, headers | _HEADERS.get(error.status, {}))
+
+    return middleware

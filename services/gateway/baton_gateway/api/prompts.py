@@ -1,0 +1,64 @@
+"""The rules for prompts: never empty, never beyond the context, and never cut to fit."""
+
+from collections.abc import Collection
+
+from baton_gateway.errors import ApiError, invalid
+from baton_gateway.text.tokenizer import Tokenizer
+
+
+def _too_long(param: str, size: str, context_limit: int) -> ApiError:
+    return invalid(
+        param,
+        f"{size}, but the context holds {context_limit:,} tokens, output included. "
+        "Shorten it, or raise --max-model-len.",
+        "context_length_exceeded",
+    )
+
+
+def check_ids(ids: Collection[int], vocab_size: int, param: str) -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+        wrong = str(min(ids) if min(ids) < 0 else max(ids))[:24]
+        raise invalid(param, f"{param} holds the token id {wrong}, but ids run from 0 to {vocab_size - 1:,}.")
+
+
+def encode_prompt(
+    text: str, tokenizer: Tokenizer, context_limit: int, param: str, *, add_special_tokens: bool
+) -> list[int]:
+    if len(text) > context_limit * tokenizer.longest_token:  # not worth tokenizing
+        raise _too_long(param, f"The prompt has {len(text):,} characters", context_limit)
+    ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    if tokenizer.special.issuperset(ids):
+        raise empty_prompt(param)
+    return ids
+
+
+def empty_prompt(param: str) -> ApiError:
+    message = (
+        f"There is no text in {param}: it is empty, or holds only special tokens. Did the client drop it?"
+    )
+    return invalid(param, message, "empty_prompt")
+
+
+def output_limit(
+    prompt_length: int,
+    asked: int | None,
+    default: int | None,
+    context_limit: int,
+    prompt_param: str,
+    asked_param: str,
+) -> int:
+    """How many tokens may follow. With no limit given and no default, the rest of the context."""
+    room = context_limit - prompt_length
+    if room < (0 if asked == 0 else 1):
+        raise _too_long(prompt_param, f"The prompt has {prompt_length:,} tokens", context_limit)
+    if asked is None:
+        return min(room, default or room)
+    if asked > room:
+        raise invalid(
+            asked_param,
+            f"The prompt has {prompt_length:,} tokens and {asked_param} is {asked:,}, but the context holds "
+            f"{context_limit:,}. Lower {asked_param} to {room:,}, "
+            "shorten the prompt, or raise --max-model-len.",
+            "context_length_exceeded",
+        )
+    return asked

@@ -1,0 +1,194 @@
+"""The fields that all generating routes share, and the `Generation` that they describe."""
+
+import re
+import secrets
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+from msgspec import Meta
+
+from baton_gateway import limits
+from baton_gateway.api.body import Body
+from baton_gateway.api.prompts import check_ids, output_limit
+from baton_gateway.errors import invalid, quoted
+from baton_gateway.fleet.dispatcher import Capacity
+from baton_gateway.fleet.generation import Generation
+from baton_gateway.model import Probability, RepetitionPenalty, ServedModel, Temperature, TopK
+from baton_wire.messages import MAX_TOP_LOGPROBS, Sampling
+
+Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+PositiveCount = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_LENGTH)]
+
+_TINY = 1e-5  # a temperature or top_p below this is greedy, and would only overflow the sampler
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class SamplingBody(Body, kw_only=True):
+    REFUSED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "add_special_tokens": (),
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "best_of": (1,),
+        "guided_choice": (),
+        "guided_grammar": (),
+        "guided_json": (),
+        "guided_regex": (),
+        "include_stop_str_in_output": (False,),
+        "kv_transfer_params": (),
+        "length_penalty": (1,),
+        "logits_processors": ([],),
+        "moderation": (),
+        "priority": (0,),
+        "prompt_logprobs": (),
+        "return_tokens_as_token_ids": (False,),
+        "skip_special_tokens": (True,),
+        "store": (False,),
+        "structured_outputs": ({},),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+    }
+    IGNORED: ClassVar[frozenset[str]] = frozenset(
+        {
+            "metadata", "prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
+            "request_id", "safety_identifier", "service_tier", "user",
+        }
+    )  # fmt: skip
+
+    stream: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    n: Annotated[int, Meta(ge=1, le=limits.MAX_N)] = 1
+    seed: int | None = None
+    temperature: Temperature | None = None
+    top_p: Probability | None = None
+    top_k: TopK | None = None
+    min_p: Probability | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] = msgspec.field(default_factory=dict)
+    min_tokens: Count = 0
+    stop: Stop | Annotated[list[Stop], Meta(max_length=limits.MAX_STOPS)] = msgspec.field(
+        default_factory=list
+    )
+    stop_token_ids: Annotated[list[int], Meta(max_length=limits.MAX_STOP_TOKENS)] = msgspec.field(
+        default_factory=list
+    )
+    ignore_eos: bool = False
+    cache_salt: Annotated[str, Meta(max_length=limits.MAX_SALT_LENGTH)] = ""
+    return_token_ids: bool = False
+
+    @property
+    def needs_grammar(self) -> bool:
+        """Whether preparing the request may have to compile one."""
+        return False
+
+    @property
+    def stops(self) -> list[str]:
+        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
+
+
+class Context(msgspec.Struct, frozen=True):
+    """What a route needs, besides the body, to prepare a request."""
+
+    request: str
+    model: ServedModel
+    capacity: Capacity
+
+
+def _seed(seed: int | None) -> int:
+    if seed is None:
+        return secrets.randbits(64)  # so that a failover can carry on with the same draws
+    if not -(2**63) <= seed < 2**64:
+        raise invalid("seed", "seed must fit in 64 bits.")
+    return seed % 2**64
+
+
+def _logit_bias(bias: dict[str, float], vocab_size: int) -> tuple[tuple[int, float], ...]:
+    by_id = {}
+    for key, value in bias.items():
+        if not re.fullmatch(r"-?[0-9]{1,18}", key):
+            raise invalid(
+                "logit_bias", f"The keys of logit_bias are token ids, and {quoted(key)} is not one."
+            )
+        by_id[int(key)] = value
+    check_ids(by_id, vocab_size, "logit_bias")
+    return tuple(sorted(by_id.items()))
+
+
+def _sampling(body: SamplingBody, context: Context, logprobs: int | None, grammar: str | None) -> Sampling:
+    def setting(name: str) -> Any:
+        value = getattr(body, name)
+        return getattr(context.model.defaults, name) if value is None else value
+
+    vocab_size = context.capacity.vocab_size
+    check_ids(body.stop_token_ids, vocab_size, "stop_token_ids")
+    # After a finished grammar nothing but the end of the turn can follow.
+    eos: Iterable[int] = () if body.ignore_eos and not grammar else context.model.eos_tokens
+    if grammar and body.min_tokens:
+        raise invalid(
+            "min_tokens", "min_tokens cannot be combined with a schema, which decides where a reply ends."
+        )
+    greedy = setting("temperature") < _TINY or setting("top_p") < _TINY
+    return Sampling(
+        max_tokens=0,
+        seed=_seed(body.seed),
+        temperature=0.0 if greedy else setting("temperature"),
+        top_p=1.0 if greedy else setting("top_p"),
+        top_k=setting("top_k") if 0 < setting("top_k") < vocab_size else 0,
+        min_p=setting("min_p"),
+        repetition_penalty=setting("repetition_penalty"),
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        logit_bias=_logit_bias(body.logit_bias, vocab_size),
+        min_tokens=body.min_tokens,
+        stop_tokens=tuple(
+            sorted({*body.stop_token_ids, *(token for token in eos if 0 <= token < vocab_size)})
+        ),
+        logprobs=logprobs,
+        grammar=grammar,
+    )
+
+
+def plan_generation(
+    body: SamplingBody,
+    context: Context,
+    prompts: list[list[int]],
+    *,
+    prompt_param: str,
+    max_tokens: int | None,
+    max_tokens_param: str,
+    default_max_tokens: int | None = None,
+    logprobs: int | None,
+    grammar: str | None,
+    score_prompts: bool = False,
+) -> Generation:
+    context_limit = context.capacity.context_limit
+    lengths = [
+        output_limit(
+            len(prompt), max_tokens, default_max_tokens, context_limit, prompt_param, max_tokens_param
+        )
+        for prompt in prompts
+    ]
+    for prompt in prompts:
+        check_ids(prompt, context.capacity.vocab_size, prompt_param)
+    if body.min_tokens > min(lengths):
+        raise invalid(
+            "min_tokens", f"min_tokens is {body.min_tokens:,}, but at most {min(lengths):,} can be generated."
+        )
+    return Generation(
+        context.request,
+        prompts,
+        lengths,
+        _sampling(body, context, logprobs, grammar),
+        n=body.n,
+        salt=body.cache_salt,
+        score_prompts=score_prompts,
+    )

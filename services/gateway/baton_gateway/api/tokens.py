@@ -1,0 +1,55 @@
+"""`/tokenize` and `/detokenize`."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import msgspec
+
+from baton_gateway.api.body import Body
+from baton_gateway.api.chat import Messages, Tools
+from baton_gateway.api.conversation import Conversation
+from baton_gateway.api.prompts import check_ids
+from baton_gateway.errors import invalid
+from baton_gateway.fleet.dispatcher import Capacity
+from baton_gateway.model import ServedModel
+
+
+class TokenizeBody(Body, kw_only=True):
+    REFUSED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "chat_template": (),
+        "continue_final_message": (False,),
+        "return_token_strs": (False,),
+    }
+
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool | None = None  # by default for a prompt, and not for messages
+    add_generation_prompt: bool = True
+    tools: Tools = msgspec.field(default_factory=list)
+    chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+
+
+class DetokenizeBody(Body, kw_only=True):
+    tokens: list[int]
+
+
+def tokenize(body: TokenizeBody, model: ServedModel, capacity: Capacity | None) -> dict[str, Any]:
+    if body.messages is not None and body.prompt is None:
+        conversation = Conversation(body.messages, body.tools, body.chat_template_kwargs)
+        text = conversation.render(model, add_generation_prompt=body.add_generation_prompt)
+    elif body.prompt is not None and body.messages is None:
+        text = body.prompt
+    else:
+        raise invalid("prompt", "Give either prompt or messages.")
+    special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
+    tokens = model.tokenizer.encode(text, add_special_tokens=special)
+    return {
+        "count": len(tokens),
+        "max_model_len": capacity.context_limit if capacity else None,
+        "tokens": tokens,
+    }
+
+
+def detokenize(body: DetokenizeBody, model: ServedModel, capacity: Capacity | None) -> dict[str, Any]:
+    check_ids(body.tokens, max(model.tokenizer.size, capacity.vocab_size if capacity else 0), "tokens")
+    return {"prompt": model.tokenizer.decode(body.tokens)}

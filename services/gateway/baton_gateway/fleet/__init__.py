@@ -1,0 +1,1 @@
+"""The workers as the gateway sees them. Only tokens pass here, never text."""

@@ -1,0 +1,82 @@
+"""One sequence on one decode worker, and the prefill work that is done for it."""
+
+from baton_gateway.fleet.generation import Sequence
+from baton_gateway.fleet.routing import choose
+from baton_gateway.fleet.worker import Worker
+from baton_wire.messages import Abandon, Cancel, Nearing, Need, Prefill, Warm
+
+
+class Attempt:
+    def __init__(self, sequence: Sequence, decode: Worker):
+        generate = sequence.begin_attempt()
+        self.id = generate.attempt
+        self.sequence = sequence
+        self.decode = decode
+        self._transfers: dict[str, Worker] = {}
+        self._warming: Worker | None = None
+        decode.work.add(self.id)
+        decode.send(generate)
+
+    def start_transfer(self, need: Need, prefill_workers: list[Worker]) -> Worker | None:
+        """Answer a `Need`. An incompatible worker is asked when there is no other: decode is the judge."""
+        generation = self.sequence.generation
+        tokens = self.sequence.tokens[: need.end]
+        if not prefill_workers or len(tokens) < need.end:
+            self.decode.send(Abandon(self.id, need.transfer))
+            return None
+        if self._warming and self._warming.is_ready:
+            prefill = self._warming
+        else:
+            prefill = choose(self._compatible(prefill_workers) or prefill_workers, tokens, generation.salt)
+        self._transfers[need.transfer] = prefill
+        prefill.work.add(need.transfer)
+        prefill.send(
+            Prefill(
+                request=generation.request,
+                attempt=self.id,
+                transfer=need.transfer,
+                tokens=tokens,
+                start=need.start,
+                regime=need.regime,
+                salt=generation.salt,
+                address=str(self.decode.address),
+                fingerprint=self.decode.fingerprint or "",
+            )
+        )
+        return prefill
+
+    def warm(self, nearing: Nearing, prefill_workers: list[Worker]) -> None:
+        generation = self.sequence.generation
+        tokens = self.sequence.tokens[: nearing.end]
+        if self._warming is None and (compatible := self._compatible(prefill_workers)):
+            self._warming = choose(compatible, tokens, generation.salt)
+        if self._warming:
+            self._warming.send(Warm(generation.request, self.id, tokens, nearing.regime, generation.salt))
+
+    def end_transfer(self, transfer: str) -> Worker | None:
+        prefill = self._transfers.pop(transfer, None)
+        if prefill:
+            prefill.work.discard(transfer)
+        return prefill
+
+    def relay(self, abandon: Abandon, sender: Worker) -> None:
+        if prefill := self.end_transfer(abandon.transfer):
+            (prefill if sender is self.decode else self.decode).send(abandon)
+
+    def lose_prefill(self, lost: Worker) -> None:
+        if self._warming is lost:
+            self._warming = None
+        for transfer in [transfer for transfer, prefill in self._transfers.items() if prefill is lost]:
+            self.relay(Abandon(self.id, transfer, "prefill_died"), lost)
+
+    def end(self, *, cancel: bool) -> None:
+        """`cancel` says that decode may still be running it."""
+        self.sequence.attempt = None
+        self.decode.work.discard(self.id)
+        holders = {self._warming, *(self.end_transfer(transfer) for transfer in list(self._transfers))}
+        for worker in (self.decode if cancel else None, *holders):
+            if worker:
+                worker.send(Cancel(self.id))
+
+    def _compatible(self, prefill_workers: list[Worker]) -> list[Worker]:
+        return [worker for worker in prefill_workers if worker.fingerprint == self.decode.fingerprint]

@@ -1,0 +1,104 @@
+"""The workers behind the configured addresses. Names are looked up again and again."""
+
+import asyncio
+import ipaddress
+import logging
+import socket
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from baton_gateway.fleet.worker import Listener, OpenLink, Worker, absent_status
+from baton_wire.messages import HEARTBEAT_SECONDS, Role
+from baton_wire.sockets import Address
+
+log = logging.getLogger(__name__)
+
+_LOOKUP_SECONDS = 2.0
+
+Resolver = Callable[[Address], Awaitable[set[Address]]]
+
+
+async def resolve(name: Address) -> set[Address]:
+    """Every address behind a name, of one family, so that a worker with both is not counted twice."""
+    found = await asyncio.get_running_loop().getaddrinfo(name.host, name.port, type=socket.SOCK_STREAM)
+    addresses = {Address(str(entry[4][0]), name.port) for entry in found}
+    return {address for address in addresses if not address.is_ipv6} or addresses
+
+
+def _is_numeric(address: Address) -> bool:
+    try:
+        ipaddress.ip_address(address.host)
+    except ValueError:
+        return False
+    return True
+
+
+class Roster:
+    def __init__(
+        self, names: Mapping[Role, Sequence[Address]], open_link: OpenLink, resolver: Resolver = resolve
+    ):
+        self._open_link = open_link
+        self._resolver = resolver
+        self._listed = {
+            (role, name): {name} if _is_numeric(name) else set() for role in names for name in names[role]
+        }
+        self._unresolved: set[tuple[Role, Address]] = set()
+        self._workers: dict[tuple[Role, Address], Worker] = {}
+
+    def __iter__(self) -> Iterator[Worker]:
+        return iter(list(self._workers.values()))
+
+    def ready(self, role: Role) -> list[Worker]:
+        return [worker for worker in self._workers.values() if worker.role == role and worker.is_ready]
+
+    def status(self) -> list[dict[str, Any]]:
+        unresolved = [
+            absent_status(role, name, "unresolved")
+            for (role, name), addresses in self._listed.items()
+            if not addresses
+        ]
+        return [worker.status() for worker in self] + unresolved
+
+    async def run(self, listener: Listener) -> None:
+        """Keep in touch with every worker until cancelled."""
+        try:
+            async with asyncio.TaskGroup() as lookups:
+                for role, name in self._listed:
+                    if not _is_numeric(name):
+                        lookups.create_task(self._follow(role, name))
+                while True:
+                    self._reconcile(listener)
+                    for worker in self:
+                        worker.tick()
+                    await asyncio.sleep(HEARTBEAT_SECONDS)
+        finally:
+            for worker in self:
+                worker.close()
+
+    async def _follow(self, role: Role, name: Address) -> None:
+        while True:
+            try:
+                self._listed[role, name] = await self._resolver(name)
+                self._unresolved.discard((role, name))
+            except (OSError, UnicodeError) as error:
+                if (role, name) not in self._unresolved:
+                    self._unresolved.add((role, name))
+                    log.warning("Cannot look up %s, and will keep trying: %s", name.host, error)
+                # A resolver's outage must not take away workers that still answer.
+                alive = {worker.address for worker in self if worker.role == role and worker.heartbeat}
+                self._listed[role, name] &= alive
+            await asyncio.sleep(_LOOKUP_SECONDS)
+
+    def _reconcile(self, listener: Listener) -> None:
+        wanted = [(role, address) for (role, _), addresses in self._listed.items() for address in addresses]
+        for role, address in wanted:
+            if (role, address) not in self._workers:
+                self._workers[role, address] = Worker(role, address, self._open_link, listener)
+        for key, worker in list(self._workers.items()):
+            if worker.retired != (key not in wanted):
+                worker.retired = not worker.retired
+                listener.on_state(worker)
+            if worker.retired and not worker.work:
+                log.info("The %s worker at %s is no longer listed", worker.role, worker.address)
+                worker.close()
+                del self._workers[key]

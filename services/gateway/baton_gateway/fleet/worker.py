@@ -1,0 +1,166 @@
+"""One worker's address, and whether anything is alive there."""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import zmq
+
+from baton_gateway.fleet.link import Link
+from baton_gateway.fleet.routing import PrefixMemory
+from baton_wire import codec
+from baton_wire.messages import SILENCE_SECONDS, Heartbeat, Message, Ping, Role
+from baton_wire.metadata import PROTOCOL
+from baton_wire.sockets import Address
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1.0  # after a worker hung up without a word
+
+OpenLink = Callable[[Address, Callable[[list[bytes]], None], Callable[[str], None]], Link]
+
+
+class Listener(Protocol):
+    def on_message(self, worker: "Worker", message: Message) -> None: ...
+    def on_malformed(self, worker: "Worker", problem: str) -> None: ...
+    def on_state(self, worker: "Worker") -> None: ...
+    def on_lost(self, worker: "Worker") -> None: ...
+
+
+def absent_status(role: Role, address: Address, state: str) -> dict[str, Any]:
+    unknown = dict.fromkeys(("pid", "backend", "fingerprint"))
+    return {
+        "role": role,
+        "address": str(address),
+        "state": state,
+        **unknown,
+        "running": 0,
+        "blocks_in_use": 0,
+    }
+
+
+class Worker:
+    def __init__(self, role: Role, address: Address, open_link: OpenLink, listener: Listener):
+        self.role = role
+        self.address = address
+        self.state = "connecting"  # then the heartbeat's, "incompatible" or "lost"
+        self.retired = False  # its name no longer resolves to it, so it only finishes what it has
+        self.heartbeat: Heartbeat | None = None
+        self.fingerprint: str | None = None
+        self.work: set[str] = set()  # this gateway's attempts or transfers
+        self.prefixes = PrefixMemory(0)
+        self.last_chosen = 0.0
+        self._other_work = 0
+        self._open_link = open_link
+        self._listener = listener
+        self._link: Link | None = None
+        self._heard = 0.0
+        self._retry_at = 0.0
+        self._complaint = ""
+
+    @property
+    def is_ready(self) -> bool:
+        return self.state == "ready" and not self.retired
+
+    @property
+    def load(self) -> int:
+        """This gateway's share is exact; that of other gateways is as old as the last heartbeat."""
+        return len(self.work) + self._other_work
+
+    def send(self, message: Message) -> None:
+        if self._link:
+            self._link.send(message)
+
+    def tick(self) -> None:
+        """Call once a heartbeat."""
+        if self._link is None:
+            self._connect()
+            return
+        self._link.drain()  # if the gateway itself was held up, the worker is not to blame
+        if time.monotonic() - self._heard <= SILENCE_SECONDS:
+            self.send(Ping())
+        elif self.heartbeat:
+            self._lose(f"silent for {SILENCE_SECONDS:g} s")
+        else:
+            self._complain("has not answered yet", logging.INFO)
+            self.close()
+            self._connect()
+
+    def close(self) -> None:
+        if self._link:
+            self._link.close()
+        self._link = None
+
+    def status(self) -> dict[str, Any]:
+        if self.heartbeat is None:
+            return absent_status(self.role, self.address, self.state)
+        fields = dataclasses.asdict(self.heartbeat)
+        return fields | {
+            "address": str(self.address),
+            "backend": self.heartbeat.fingerprint.numerics.backend,
+            "fingerprint": self.fingerprint,
+            "fingerprint_fields": fields["fingerprint"],
+        }
+
+    def _connect(self) -> None:
+        self._heard = time.monotonic()
+        if self._heard < self._retry_at:
+            return
+        try:
+            self._link = self._open_link(self.address, self._receive, self._lose)
+        except zmq.ZMQError as error:
+            self._retry_at = self._heard + _RETRY_SECONDS
+            self._complain(f"cannot be connected to: {error}")
+
+    def _receive(self, frames: list[bytes]) -> None:
+        try:
+            message = codec.decode(frames)
+        except codec.MalformedMessage as error:
+            self._listener.on_malformed(self, str(error))
+            return
+        self._heard = time.monotonic()
+        if isinstance(message, Heartbeat):
+            self._take_heartbeat(message)
+        elif self.heartbeat:
+            self._listener.on_message(self, message)
+
+    def _take_heartbeat(self, heartbeat: Heartbeat) -> None:
+        if self.heartbeat and heartbeat.session != self.heartbeat.session:
+            self._lose("it began a new session")
+            return
+        if heartbeat.role != self.role or heartbeat.protocol != PROTOCOL:
+            self.state = "incompatible"
+            self._complain(
+                f"is a {heartbeat.role} worker of protocol {heartbeat.protocol}, "
+                f"but was given as --{self.role} to a gateway of protocol {PROTOCOL}"
+            )
+            return
+        if self.heartbeat is None:
+            self.fingerprint = heartbeat.fingerprint.digest
+            self.prefixes = PrefixMemory(heartbeat.blocks_total * heartbeat.fingerprint.kv_format.block_size)
+            self._complaint = ""
+        self.heartbeat = heartbeat
+        self._other_work = max(0, heartbeat.running + heartbeat.waiting - len(self.work))
+        if heartbeat.state != self.state:
+            self.state = heartbeat.state
+            log.info("The %s worker at %s is %s", self.role, self.address, self.state)
+            self._listener.on_state(self)
+
+    def _lose(self, reason: str) -> None:
+        self.close()
+        if self.heartbeat is None:
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            if self.state == "connecting":
+                self._complain("hung up without an answer. Do both sides have the same transport secret?")
+            return
+        level = logging.INFO if self.state == "draining" else logging.WARNING
+        log.log(level, "Lost the %s worker at %s: %s", self.role, self.address, reason)
+        self.state, self.heartbeat, self.fingerprint = "lost", None, None
+        self._listener.on_lost(self)
+
+    def _complain(self, complaint: str, level: int = logging.WARNING) -> None:
+        if complaint != self._complaint:
+            self._complaint = complaint
+            log.log(level, "The worker at %s %s", self.address, complaint)

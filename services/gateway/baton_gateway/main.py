@@ -1,0 +1,61 @@
+"""The gateway as a process."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+
+import uvloop
+
+from baton_gateway.api.admission import Admission
+from baton_gateway.model import load_model
+from baton_gateway.server import serving
+from baton_gateway.settings import GatewaySettings
+from baton_wire.settings import TransportSettings
+from baton_wire.sockets import Address
+
+log = logging.getLogger(__name__)
+
+
+async def _serve_until_signalled(
+    server: AbstractAsyncContextManager[Admission], drain_timeout: float
+) -> None:
+    """SIGTERM lets running requests finish. SIGINT, even during that, stops at once."""
+    terminated, interrupted = asyncio.Event(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, terminated.set)
+    loop.add_signal_handler(signal.SIGINT, interrupted.set)
+
+    async def drain(admission: Admission) -> None:
+        await terminated.wait()
+        log.info("Draining: running requests have %g s to finish", drain_timeout)
+        try:
+            await asyncio.wait_for(admission.drain(), drain_timeout)
+        except TimeoutError:
+            log.warning("Ending the requests that are still running")
+
+    async with server as admission:
+        endings = [asyncio.create_task(drain(admission)), asyncio.create_task(interrupted.wait())]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        for ending in endings:
+            ending.cancel()
+
+
+def run(
+    folder: Path,
+    model: str,
+    prefill: Sequence[Address],
+    decode: Sequence[Address],
+    settings: GatewaySettings,
+    transport: TransportSettings,
+) -> None:
+    # Each text is tokenized alone, so a pool of threads would only take cores from the workers.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    served = load_model(folder, model, settings)
+    gc.freeze()  # or every full collection would walk all that was imported, and pause every stream
+    server = serving(served, prefill, decode, settings, transport)
+    uvloop.run(_serve_until_signalled(server, settings.drain_timeout))

@@ -1,0 +1,1 @@
+"""Between a model's text and a structured reply: reasoning, tool calls and grammars."""

@@ -1,0 +1,79 @@
+"""The gateway's parts put together, from the first connection to the last."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+
+import zmq
+from aiohttp import web
+
+from baton_gateway.api.admission import Admission, shutting_down
+from baton_gateway.api.app import Api
+from baton_gateway.events import Events
+from baton_gateway.fleet.dispatcher import Dispatcher
+from baton_gateway.fleet.link import Link
+from baton_gateway.fleet.roster import Resolver, Roster, resolve
+from baton_gateway.model import ServedModel
+from baton_gateway.settings import GatewaySettings
+from baton_wire.settings import StartupError, TransportSettings
+from baton_wire.sockets import Address
+
+log = logging.getLogger(__name__)
+
+_LAST_WORDS_SECONDS = 1.0  # for the error that ends an unfinished request to be written
+
+
+async def _listen(runner: web.AppRunner, host: str, port: int) -> None:
+    try:
+        await web.TCPSite(runner, host, port, backlog=4096).start()
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        cause = os.strerror(number) if number > 0 else error
+        raise StartupError(
+            f"Cannot serve HTTP on {host}:{port}: {cause}. Choose another --host or --port."
+        ) from None
+
+
+@asynccontextmanager
+async def serving(
+    model: ServedModel,
+    prefill: Sequence[Address],
+    decode: Sequence[Address],
+    settings: GatewaySettings,
+    transport: TransportSettings,
+    resolver: Resolver = resolve,
+) -> AsyncIterator[Admission]:
+    """Serve inside the block. Requests that are still running when it is left end with a 503."""
+    context = zmq.Context()
+    backlog = min(4 * settings.max_concurrent_choices + 1024, 2**31 - 1)  # a few messages for every choice
+
+    def open_link(
+        address: Address, on_frames: Callable[[list[bytes]], None], on_broken: Callable[[str], None]
+    ) -> Link:
+        return Link(context, address, transport, backlog, on_frames, on_broken)
+
+    events = Events()
+    roster = Roster({"prefill": prefill, "decode": decode}, open_link, resolver)
+    dispatcher = Dispatcher(roster, events, settings.worker_wait)
+    admission = Admission(settings.max_concurrent_choices, settings.max_body_size)
+    runner = web.AppRunner(
+        Api(model, dispatcher, admission, events).application(settings.api_key),
+        access_log=None,
+        handler_cancellation=True,  # a client that hangs up cancels its work
+        shutdown_timeout=_LAST_WORDS_SECONDS,
+    )
+    await runner.setup()
+    try:
+        await _listen(runner, settings.host, settings.port)
+        log.info("Serving %s on %s:%d", model.name, settings.host, settings.port)
+        async with asyncio.TaskGroup() as tasks:
+            contact = tasks.create_task(roster.run(dispatcher))
+            yield admission
+            admission.draining = True
+            dispatcher.fail_all(shutting_down())
+            contact.cancel()
+    finally:
+        await runner.cleanup()
+        context.destroy(linger=0)
