@@ -10,11 +10,24 @@ RUN /opt/baton/bin/pip install --no-cache-dir --no-deps --constraint constraints
 COPY . .
 RUN /opt/baton/bin/pip install --no-cache-dir --constraint constraints.txt .
 
-FROM python:3.11-slim
+FROM python:3.11-slim AS baton
 RUN useradd --uid 10001 --create-home baton && install --directory --owner baton /cache
 COPY --from=build /opt/baton /opt/baton
 ENV PATH=/opt/baton/bin:$PATH HF_HOME=/cache/huggingface XDG_CACHE_HOME=/cache
 USER 10001
+WORKDIR /home/baton
 EXPOSE 8000
 ENTRYPOINT ["baton"]
 CMD ["serve", "--host", "0.0.0.0"]
+
+# The load generator of Compose's `guidellm` profile.
+FROM baton AS guidellm
+USER root
+COPY constraints.txt /tmp/constraints.txt
+RUN pip install --no-cache-dir --constraint /tmp/constraints.txt guidellm
+USER 10001
+ENTRYPOINT ["guidellm"]
+CMD ["--help"]
+
+# A plain `docker build` takes the last stage.
+FROM baton

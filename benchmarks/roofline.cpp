@@ -1,5 +1,6 @@
 // What this machine can do at best: how fast it reads memory, and how fast it multiplies and adds.
 // Usage: roofline THREADS. Prints JSON. Build it with -march=native.
+#include <sched.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -43,6 +44,16 @@ static void escape(T &value) {
   asm volatile("" : "+m"(value) : : "memory");
 }
 
+// Left alone, the scheduler may keep two short-lived threads on one core, and halve the figures.
+static void move_to_own_core(int thread) {
+  cpu_set_t allowed, own;
+  sched_getaffinity(0, sizeof allowed, &allowed);
+  CPU_ZERO(&own);
+  for (int core = 0, seen = 0; core < CPU_SETSIZE; ++core)
+    if (CPU_ISSET(core, &allowed) && seen++ == thread) CPU_SET(core, &own);
+  sched_setaffinity(0, sizeof own, &own);
+}
+
 // The fastest of a few runs: noise only ever slows one down.
 template <class Work>
 static double best_seconds(int threads, Work work) {
@@ -50,7 +61,8 @@ static double best_seconds(int threads, Work work) {
   for (int run = 0; run < 4; ++run) {
     const auto start = std::chrono::steady_clock::now();
     std::vector<std::thread> team;
-    for (int thread = 0; thread < threads; ++thread) team.emplace_back(work, thread);
+    for (int thread = 0; thread < threads; ++thread)
+      team.emplace_back([=] { move_to_own_core(thread), work(thread); });
     for (auto &member : team) member.join();
     best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
@@ -100,9 +112,7 @@ int main(int argc, char **argv) {
   const int threads = argc == 2 ? std::atoi(argv[1]) : 0;
   void *memory = std::aligned_alloc(size_t{2} << 20, kBufferBytes);
   if (threads < 1 || !memory) return std::fputs("usage: roofline THREADS (needs 1 GiB)\n", stderr), 2;
-#ifdef MADV_HUGEPAGE
   madvise(memory, kBufferBytes, MADV_HUGEPAGE);
-#endif
   std::memset(memory, 0x5a, kBufferBytes);
   const auto *buffer = static_cast<const Words *>(memory);
   const double bandwidth = std::max({

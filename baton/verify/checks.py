@@ -52,7 +52,7 @@ def rope_crossing(target: Target, boundary: int) -> Outcome:
     crossed = running.tokens[lead:]
     parting = text_difference(fresh.tokens, crossed)
     difference = logprob_difference(fresh.tokens, crossed, _ROUNDING)
-    if difference is None and parting is not None and not _is_near_tie(parting):
+    if difference is None and parting is not None and not is_near_tie(parting):
         difference = parting
     if difference is not None:
         detail = f"past {boundary:,} tokens, a running sequence parts from the same text sent anew"
@@ -114,7 +114,7 @@ def batch_drift(target: Target) -> Outcome:
 
 def lost_prompt(target: Target) -> Outcome:
     """A server must not hide that a prompt is missing, cut or given a second BOS token."""
-    target.complete("Hello", 1)  # a server that refuses everything would otherwise pass
+    greeted = target.complete("Hello", 1)  # a server that refuses everything would otherwise pass
     answer = _unless_refused(target, "")
     if answer is not None:
         return Outcome("FAILED", f"an empty prompt was answered, with {answer.text!r}")
@@ -123,7 +123,7 @@ def lost_prompt(target: Target) -> Outcome:
         if tokens[0] == tokens[1]:
             return Outcome("FAILED", f"a chat prompt starts with token {tokens[0]} twice")
         shown.append("BOS is not doubled")
-    if target.context:
+    if target.context and greeted.prompt_tokens:
         refrain = Refrain.measure(target)
         sentences = refrain.sentences_within(target.context) + 2
         sent, answer = refrain.length(sentences), _unless_refused(target, refrain.prompt(sentences))
@@ -156,7 +156,7 @@ def _unless_refused(target: Target, prompt: str) -> Answer | None:
         raise
 
 
-def _is_near_tie(difference: Difference) -> bool:
+def is_near_tie(difference: Difference) -> bool:
     """Whether rounding could have tipped the choice, going by each side that had a token there."""
     expected, got = difference.expected, difference.got
     if expected is None or got is None:  # servers leave the end-of-text token out, so go by confidence

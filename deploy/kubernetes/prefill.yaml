@@ -1,0 +1,79 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: baton-prefill
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: baton, app.kubernetes.io/component: prefill}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: baton, app.kubernetes.io/component: prefill}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false # a Service named baton would otherwise set BATON_PORT
+      terminationGracePeriodSeconds: 45
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 10001
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: prefill
+          image: baton
+          args:
+            - prefill
+            - $(MODEL)
+            - --listen=tcp://0.0.0.0:5601
+          envFrom:
+            - configMapRef: {name: baton-settings}
+            - secretRef: {name: baton-secrets}
+          ports:
+            - containerPort: 5601
+          resources:
+            requests: {cpu: "2", memory: 4Gi}
+            limits: {cpu: "2"} # the worker sizes its thread pool by this
+          startupProbe:
+            tcpSocket: {port: 5601}
+            periodSeconds: 5
+            failureThreshold: 360 # a new pod downloads the model
+          livenessProbe:
+            tcpSocket: {port: 5601}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: cache, mountPath: /cache}
+      volumes:
+        - {name: cache, emptyDir: {}}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: baton-prefill
+spec:
+  clusterIP: None # headless: the name resolves to every pod, and gateways connect to each
+  selector: {app.kubernetes.io/name: baton, app.kubernetes.io/component: prefill}
+  ports:
+    - port: 5601
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: baton-prefill
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: baton, app.kubernetes.io/component: prefill}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: baton-prefill
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: baton-prefill}
+  minReplicas: 1
+  maxReplicas: 8
+  metrics:
+    - type: Resource
+      resource:
+        name: cpu
+        target: {type: Utilization, averageUtilization: 75}

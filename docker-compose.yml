@@ -1,0 +1,95 @@
+# docker compose up                        serve the default model at http://127.0.0.1:8000
+# MODEL=owner/name docker compose up       another one
+# docker compose up --scale decode=3       more workers
+name: baton
+
+x-model: &model ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
+
+x-service: &service
+  build: .
+  init: true
+  restart: unless-stopped
+  stop_grace_period: 45s # longer than the gateway's --drain-timeout
+  volumes:
+    - cache:/cache # models, packed weights, and the workers' claims on cores
+  # A name without a value passes through from your shell or .env file, if it is set there.
+  environment:
+    HF_TOKEN:
+    BATON_API_KEY:
+    BATON_BACKEND:
+    BATON_BLOCK_SIZE:
+    BATON_CHAT_TEMPLATE:
+    BATON_CPU_ISA:
+    BATON_DRAIN_TIMEOUT:
+    BATON_DTYPE:
+    BATON_ENABLE_AUTO_TOOL_CHOICE:
+    BATON_ENABLE_PREFIX_CACHING:
+    BATON_HF_OVERRIDES:
+    BATON_KV_CACHE_DTYPE:
+    BATON_KV_CACHE_MEMORY:
+    BATON_LOCAL_PREFILL_TOKENS:
+    BATON_LOG_LEVEL:
+    BATON_MAX_BODY_SIZE:
+    BATON_MAX_CONCURRENT_CHOICES:
+    BATON_MAX_MODEL_LEN:
+    BATON_MAX_NUM_BATCHED_TOKENS:
+    BATON_MAX_NUM_SEQS:
+    BATON_ON_MISMATCH:
+    BATON_REASONING_PARSER:
+    BATON_ROPE_POLICY:
+    BATON_SERVED_MODEL_NAME:
+    BATON_THREADS:
+    BATON_TOOL_CALL_PARSER:
+    BATON_TRANSPORT_SECRET:
+    BATON_WORKER_WAIT:
+
+x-health: &health
+  interval: 10s
+  timeout: 5s
+  start_period: 30m # the first start downloads the model
+
+services:
+  gateway:
+    <<: *service
+    command: [gateway, *model, --host=0.0.0.0, "--prefill=tcp://prefill:5601", "--decode=tcp://decode:5602"]
+    ports:
+      - ${BATON_HOST:-127.0.0.1}:${BATON_PORT:-8000}:8000
+    depends_on: [prefill, decode] # so that it stops first, and its last requests still have workers
+    healthcheck:
+      <<: *health
+      test: [CMD, python, -c, "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '/health'); exit(c.getresponse().status != 200)"]
+
+  # No worker port is published, so the workers may do without a transport secret.
+  prefill:
+    <<: *service
+    command: [prefill, *model, "--listen=tcp://0.0.0.0:5601", --insecure-transport]
+    healthcheck:
+      <<: *health
+      test: [CMD, bash, -c, ": < /dev/tcp/127.0.0.1/5601"]
+
+  decode:
+    <<: *service
+    command: [decode, *model, "--listen=tcp://0.0.0.0:5602", --insecure-transport]
+    healthcheck:
+      <<: *health
+      test: [CMD, bash, -c, ": < /dev/tcp/127.0.0.1/5602"]
+
+  # docker compose run --rm guidellm
+  guidellm:
+    profiles: [guidellm]
+    build: {context: ., target: guidellm}
+    volumes:
+      - cache:/cache
+    environment:
+      HF_TOKEN:
+    depends_on:
+      gateway: {condition: service_healthy}
+    command:
+      - run
+      - --backend=kind=openai_http,target=http://gateway:8000
+      - --profile=kind=concurrent,streams=16
+      - --data=kind=synthetic_text,prompt_tokens=256,output_tokens=128
+      - --constraint=kind=max_requests,count=100
+
+volumes:
+  cache:

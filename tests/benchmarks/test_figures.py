@@ -1,0 +1,91 @@
+"""The harness's arithmetic, and its refusal to time a server that did other work than was asked."""
+
+import json
+import math
+
+import pytest
+from safetensors import safe_open
+
+from benchmarks import client
+from benchmarks.client import BenchmarkError, Stream
+from benchmarks.limit import Limit, ModelCost
+from benchmarks.loadtest import summarize
+from benchmarks.report import report
+from benchmarks.results import Results, Run
+from benchmarks.workloads import WORKLOADS
+from tests.cli.json_server import json_server
+
+
+def test_figures_see_a_single_stall():
+    figures = client.figures([Stream(0, [1, 1.5, 2], 3), Stream(1, [4, 4.5, 10], 3)])
+    assert figures == pytest.approx({
+        "tokens_per_second": 0.6,
+        "first_token_ms": 2000,
+        "gap_ms": 500,
+        "longest_gap_ms": 5500,
+        "stream_tokens_per_second": 4 / 7,
+    })  # fmt: skip
+
+
+def test_prompts_are_the_same_within_a_round_and_fresh_in_the_next():
+    def starts(name, seed):
+        return {tuple(body["prompt"][:4]) for body in WORKLOADS[name].bodies("m", 49152, seed)}
+
+    assert starts("batch", "0") == starts("batch", "0")
+    assert len(starts("batch", "0") | starts("batch", "1") | starts("batch-sampled", "0")) == 96
+
+
+@pytest.mark.parametrize(
+    ("event", "message"),
+    [
+        ({"usage": {"prompt_tokens": 256, "completion_tokens": 5}}, "the server counted"),
+        (
+            {
+                "usage": {
+                    "prompt_tokens": 256,
+                    "completion_tokens": 128,
+                    "prompt_tokens_details": {"cached_tokens": 16},
+                }
+            },
+            "cache",
+        ),
+        ({"error": "out of memory"}, "out of memory"),
+    ],
+)
+def test_a_short_cached_or_failed_answer_gives_no_figure(event, message):
+    stream = f'data: {{"choices": [{{}}]}}\n\ndata: {json.dumps(event)}\n\n'.encode()
+    with json_server(lambda *_: (200, stream)) as url, pytest.raises(BenchmarkError, match=message):
+        client.drive(url, WORKLOADS["single"].bodies("m", 49152, "0"), 1)
+
+
+def test_the_cost_of_a_model_counts_every_matrix_in_its_checkpoint(smollm):
+    with safe_open(smollm / "model.safetensors", "numpy") as file:
+        shapes = [file.get_slice(name).get_shape() for name in file.keys()]  # noqa: SIM118 (not a dict)
+    assert ModelCost.read(smollm).weight_bytes == 2 * sum(
+        math.prod(shape) for shape in shapes if len(shape) == 2
+    )
+
+
+def test_each_ratio_is_of_medians_and_against_the_peer_that_is_best_at_that_figure():
+    results = Results(
+        "m", "a machine", ModelCost(10**8, 0, 0, 1, 1, 1), ["a", "b"], {"batch": WORKLOADS["batch"]}
+    )
+    results.limits.append(Limit(1e10, 1e11, "bfloat16"))
+    for server, rates, first in (
+        ("Baton", (10, 300, 310), 50),
+        ("a", (100, 100, 900), 100),
+        ("b", (200,) * 3, 400),
+    ):
+        for number, rate in enumerate(rates):
+            figures = {"tokens_per_second": rate, "first_token_ms": first, "longest_gap_ms": 1}
+            results.runs.append(Run(server, "batch", number, figures))
+    text = report(results, ["batch"])
+    assert "| Baton | 300 (10 to 310) |" in text
+    assert "output tokens/s, against the best peer | 1.50x b |" in text
+    assert "first token, against the best peer | 0.50x a |" in text
+
+
+@pytest.mark.parametrize("totals", [{"successful": 8, "errored": 1}, {"successful": 7, "errored": 0}])
+def test_the_load_test_fails_on_an_errored_or_missing_request(totals):
+    with pytest.raises(BenchmarkError, match="Not all 8"):
+        summarize({"benchmarks": [{"metrics": {"request_totals": totals}}]}, 8)

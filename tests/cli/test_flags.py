@@ -1,0 +1,95 @@
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from baton.cli import main, parse
+from baton.flags import hand_on, read
+from baton_engine.settings import EngineSettings
+from baton_gateway.settings import GatewaySettings
+from baton_wire.settings import StartupError
+
+
+def arguments(line):
+    return parse(shlex.split(line))[0]
+
+
+def test_a_flag_wins_over_its_variable_and_that_over_the_default(monkeypatch):
+    monkeypatch.setenv("BATON_BLOCK_SIZE", "32")
+    monkeypatch.setenv("BATON_MAX_NUM_SEQS", "5")
+    monkeypatch.setenv("BATON_ENABLE_PREFIX_CACHING", "False")
+    monkeypatch.setenv("BATON_DTYPE", "")
+    settings = read(EngineSettings, arguments("decode m --block-size 64"))
+    assert settings == EngineSettings(block_size=64, max_num_seqs=5, enable_prefix_caching=False)
+
+
+def test_children_read_what_serve_was_given():
+    given = arguments(
+        """serve m --kv-cache-memory 1.5GiB --no-enable-prefix-caching --hf-overrides '{"a": [1, "b c"]}'"""
+    )
+    words, _ = hand_on(given, EngineSettings)
+    settings = read(EngineSettings, parse(["prefill", "m", *words])[0])
+    assert settings == EngineSettings(
+        kv_cache_memory=3 << 29, enable_prefix_caching=False, hf_overrides={"a": [1, "b c"]}
+    )
+
+
+def test_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("BATON_PORT", "tcp://host:80")
+    with pytest.raises(StartupError, match="BATON_PORT: expected a whole number"):
+        read(GatewaySettings, arguments("serve"))
+
+
+def test_a_misspelt_variable_gets_a_warning(monkeypatch, caplog):
+    monkeypatch.setenv("BATON_APIKEY", "sesame")
+    with pytest.raises(SystemExit):
+        main(["decode", "./missing"])
+    assert "Did you mean BATON_API_KEY?" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("decode m --block-size 7", "--block-size: expected a multiple of 16"),
+        ("decode m --listen 5602", "expected an address such as"),
+        ("gateway m", "required: --decode"),
+        ("verify ftp://x", "expected a URL such as"),
+        ("serve m --api-key ''", "--api-key is empty"),
+        ("serve m --dtype half", "expected one of auto, bfloat16, float32"),
+        ("serve m --tensor-parallel-size 2", "no tensor parallelism"),
+        ("serve m -tp=4", "no tensor parallelism"),
+        ("serve m --max-model-length 9", "Did you mean --max-model-len?"),
+        ("serve m --enable-lora", "Baton has no --enable-lora. Remove it"),
+        ("serve m --download-dir /models", "HF_HUB_CACHE"),
+        ("serve m --swap-space", "--swap-space needs a value"),
+    ],
+)
+def test_bad_input_says_what_to_change(line, message, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(shlex.split(line))
+    assert stop.value.code != 0
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "start", ["m", "--model m", "vllm serve m", "python3 -m vllm.entrypoints.openai.api_server --model=m"]
+)
+def test_a_vllm_line_keeps_its_meaning(start):
+    line = f"""serve {start} --trust-remote-code --max_model_len 8192 --max-seq-len-to-capture 4096
+        --gpu-memory-utilization=0.9 --tensor-parallel-size 1 --kv-cache-dtype fp8_e5m2 --enforce-eager"""
+    given, notices = parse(shlex.split(line))
+    assert given.model == "m"
+    assert read(EngineSettings, given) == EngineSettings(max_model_len=8192, kv_cache_dtype="fp8_e5m2")
+    idle = ["--trust-remote-code", "--max-seq-len-to-capture", "--gpu-memory-utilization", "--enforce-eager"]
+    assert [notice.split()[0] for notice in notices] == idle
+
+
+@pytest.mark.parametrize("command", ["serve", "gateway", "prefill", "decode", "status", "verify"])
+def test_every_flag_in_the_help_is_in_the_docs(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    flags = set(re.findall(r"^  (--[a-z-]+)", capsys.readouterr().out, re.MULTILINE))
+    page = (Path(__file__).parents[2] / "docs/cli.md").read_text().replace("[no-]", "")
+    assert "--log-level" in flags
+    assert flags <= set(re.findall(r"--[a-z-]+", page))

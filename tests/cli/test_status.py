@@ -1,0 +1,41 @@
+import pytest
+
+from baton.cli import main
+from baton.ports import free_ports
+from tests.cli.json_server import json_server
+from tests.fleet import Fleet
+
+
+def test_status_names_the_field_in_which_workers_differ(tiny_llama, capsys):
+    with Fleet(tiny_llama, prefill=[["--block-size", "32"]], gateway=["--api-key", "sesame"]) as fleet:
+        fleet.client.completions.create(model=fleet.model, prompt=list(range(100, 300)), max_tokens=1)
+        main(["status", fleet.url, "--api-key", "sesame"])
+        output = capsys.readouterr().out
+        assert all(str(worker.pid) in output for worker in fleet.workers)
+        assert "0 accepted, 1 recomputed (kv_format 1)" in output
+        assert output.partition("Workers differ in ")[2].splitlines() == [
+            "kv_format.block_size:",
+            f"  32: prefill {fleet.prefills[0].address}",
+            f"  16: decode {fleet.decodes[0].address}",
+        ]
+
+        with pytest.raises(SystemExit, match="1"):
+            main(["status", fleet.url])
+        assert "--api-key" in capsys.readouterr().err
+
+        fleet.decodes[0].kill()
+        fleet.wait_for(lambda status: any(worker["state"] != "ready" for worker in status["workers"]))
+        with pytest.raises(SystemExit, match="No decode worker is ready"):
+            main(["status", fleet.url, "--api-key", "sesame"])
+
+
+def test_status_says_when_nothing_answers(capsys):
+    with pytest.raises(SystemExit, match="1"):
+        main(["status", f"127.0.0.1:{free_ports(1)[0]}"])
+    assert "No answer from http://127.0.0.1" in capsys.readouterr().err
+
+
+def test_status_says_when_another_kind_of_server_answers(capsys):
+    with json_server(lambda *_: (200, {"ok": True})) as url, pytest.raises(SystemExit, match="1"):
+        main(["status", url])
+    assert "not a Baton gateway" in capsys.readouterr().err

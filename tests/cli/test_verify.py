@@ -1,0 +1,90 @@
+import re
+
+import pytest
+
+from baton.cli import main
+from baton.verify.answer import Difference, Token
+from baton.verify.checks import is_near_tie
+from tests.cli.json_server import json_server
+from tests.cli.parrot import BOUNDARY, Parrot
+
+CHECKS = ("rope-crossing", "fp8-long-context", "warm-cache-loop", "batch-drift", "lost-prompt")
+
+
+def verify(url, capsys):
+    """The exit status, and each row that did not pass as its result and the rest of its line."""
+    status = 0
+    try:
+        main(["verify", f"{url}/v1", "--boundary", str(BOUNDARY)])
+    except SystemExit as stop:
+        status = stop.code
+    rows = re.findall(
+        r"^([a-z0-9-]+) +(passed|FAILED|skipped|ERROR) +(.*)", capsys.readouterr().out, re.MULTILINE
+    )
+    assert tuple(row[0] for row in rows) == CHECKS
+    return status, {name: (result, rest) for name, result, rest in rows if result != "passed"}
+
+
+def test_baton_passes_every_check(server, capsys):
+    assert verify(server.url, capsys) == (0, {})
+
+
+@pytest.mark.parametrize("traits", [(), ("rounds in decode",), ("logprobs as in chat",), ("no tokenizer",)])
+def test_a_sound_server_passes(traits, capsys):
+    with json_server(Parrot(*traits)) as url:
+        assert verify(url, capsys) == (0, {})
+
+
+@pytest.mark.parametrize(
+    ("fault", "check", "evidence"),
+    [
+        ("stale rope", "rope-crossing", "' !', not"),
+        ("unsure after crossing", "rope-crossing", "log-probability -2.1, not -0.1"),
+        ("bad when long", "fp8-long-context", "#0: ' !', not ' the'"),
+        ("loops when warm", "warm-cache-loop", "#0: ' !', not"),
+        ("rounds when warm", "warm-cache-loop", "only log-probabilities change"),
+        ("drifts in a batch", "batch-drift", "#3: ' !', not"),
+        ("answers nothing", "lost-prompt", "an empty prompt was answered"),
+        ("doubles BOS", "lost-prompt", "token 1 twice"),
+        ("truncates", "lost-prompt", "cut to 999"),
+    ],
+)
+def test_each_fault_fails_its_own_check_and_no_other(fault, check, evidence, capsys):
+    with json_server(Parrot(fault)) as url:
+        status, rows = verify(url, capsys)
+    assert (status, list(rows), rows[check][0]) == (1, [check], "FAILED")
+    assert evidence in rows[check][1]
+
+
+@pytest.mark.parametrize(
+    ("parrot", "skipped", "reason"),
+    [
+        (
+            Parrot("no cache", context=BOUNDARY),
+            CHECKS[:3],
+            "needs a context of|found nothing in a prefix cache",
+        ),
+        (Parrot("strict"), CHECKS[:1], "no log-probabilities"),
+        (Parrot("no usage", context=10**4), CHECKS[:2], "does not count prompt tokens"),
+        (Parrot("babbles"), CHECKS[:2], "the model"),
+        (Parrot("no cache"), CHECKS[2:3], "found nothing in a prefix cache"),
+        (Parrot("chat only"), CHECKS, "404: no such route"),
+    ],
+)
+def test_a_check_that_cannot_run_is_skipped_with_the_reason(parrot, skipped, reason, capsys):
+    with json_server(parrot) as url:
+        status, rows = verify(url, capsys)
+    assert (status, tuple(rows)) == (0, skipped)
+    assert all(result == "skipped" and re.search(reason, rest) for result, rest in rows.values())
+
+
+def test_a_crash_is_never_taken_for_a_skip(capsys):
+    with json_server(Parrot("crashes")) as url:
+        status, rows = verify(url, capsys)
+    assert (status, [result for result, _ in rows.values()]) == (1, ["ERROR"] * len(CHECKS))
+
+
+def test_a_choice_that_rounding_could_tip_is_no_evidence():
+    ours = Token("a", -0.7, {"a": -0.7, "b": -0.8})
+    assert is_near_tie(Difference(0, ours, Token("b", -0.7, {"a": -0.75, "b": -0.7})))
+    assert not is_near_tie(Difference(0, ours, Token("b", -0.1, {"a": -4.0, "b": -0.1})))

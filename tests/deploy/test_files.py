@@ -1,0 +1,92 @@
+"""The deployment files are valid, and say what the `baton` command understands."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from baton.cli import parse
+from baton.flags import flags_of
+from baton.logs import LogSettings
+from baton.serve import DEFAULT_MODEL
+from baton_decode.settings import DecodeSettings
+from baton_engine.settings import EngineSettings
+from baton_gateway.settings import GatewaySettings
+from baton_wire.settings import TransportSettings
+
+ROOT = Path(__file__).parents[2]
+ROLES = ("gateway", "prefill", "decode")
+
+
+def run(tool, *words, env=None):
+    if not shutil.which(tool):
+        pytest.skip(f"{tool} is not installed")
+    done = subprocess.run([tool, *words], cwd=ROOT, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def compose_services(**variables):
+    words = ["--env-file", os.devnull, "--profile", "guidellm", "config", "--format", "json"]
+    return json.loads(run("docker-compose", *words, env={"PATH": os.environ["PATH"], **variables}))[
+        "services"
+    ]
+
+
+def test_compose_publishes_only_the_gateway_and_only_on_loopback():
+    services = compose_services()
+    ports = [
+        (name, port["host_ip"], port["published"])
+        for name in services
+        for port in services[name].get("ports", ())
+    ]
+    assert ports == [("gateway", "127.0.0.1", "8000")]
+    assert [parse(services[role]["command"])[0].model for role in ROLES] == [DEFAULT_MODEL] * 3
+
+
+def test_compose_hands_the_model_and_variables_to_every_role():
+    services = compose_services(MODEL="owner/name", BATON_KV_CACHE_DTYPE="int8", HF_TOKEN="token")
+    for role in ROLES:
+        assert parse(services[role]["command"])[0].model == "owner/name"
+        given = {name: value for name, value in services[role]["environment"].items() if value is not None}
+        assert given == {"BATON_KV_CACHE_DTYPE": "int8", "HF_TOKEN": "token"}
+
+
+def test_compose_lists_every_setting():
+    groups = (GatewaySettings, EngineSettings, DecodeSettings, TransportSettings, LogSettings)
+    set_by_the_file = {"BATON_HOST", "BATON_PORT", "BATON_CACHE_DIR", "BATON_INSECURE_TRANSPORT"}
+    listed = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["x-service"]["environment"]
+    assert listed.keys() - {"HF_TOKEN"} == {flag.variable for flag in flags_of(*groups)} - set_by_the_file
+
+
+@pytest.fixture(scope="module")
+def manifests():
+    return list(yaml.safe_load_all(run("kubectl", "kustomize", "deploy/kubernetes")))
+
+
+def test_manifests_match_the_kubernetes_schemas(manifests):
+    assert len(manifests) > len(ROLES)
+    for manifest in manifests:
+        kubernetes_validate.validate(manifest, "1.33", strict=True)
+
+
+def test_the_gateway_looks_for_workers_where_they_listen(manifests):
+    named = {(each["kind"], each["metadata"]["name"]): each["spec"] for each in manifests if "spec" in each}
+    pods = {role: named["Deployment", f"baton-{role}"]["template"] for role in ROLES}
+    arguments = {role: parse(pod["spec"]["containers"][0]["args"])[0] for role, pod in pods.items()}
+    for role in ("prefill", "decode"):
+        (address,) = getattr(arguments["gateway"], role)
+        service, (rule,) = named["Service", address.host], named["NetworkPolicy", address.host]["ingress"]
+        assert service["clusterIP"] == "None"
+        assert service["selector"] == pods[role]["metadata"]["labels"]
+        assert address.port == arguments[role].listen.port == rule["ports"][0]["port"]
+        assert not arguments[role].insecure_transport
+
+
+def test_the_workflow_passes_actionlint():
+    assert run("actionlint", ".github/workflows/ci.yml") == ""
