@@ -1,2 +1,39 @@
 cmake_minimum_required(VERSION 3.18)
 project(baton_kernels LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+# A fused multiply-add is written out where it is wanted. One that the compiler chose could differ
+# between two instances of a template, and so between batch sizes.
+add_compile_options(-ffp-contract=off -fno-math-errno -fno-strict-aliasing)
+
+find_package(Threads REQUIRED)
+add_library(baton_core STATIC core_claims.cpp dispatch.cpp program.cpp thread_pool.cpp)
+target_link_libraries(baton_core PUBLIC Threads::Threads)
+
+# isa.cpp holds every kernel, and is compiled once for each instruction set.
+function(add_isa name)
+  string(TOUPPER ${name} upper)
+  add_library(isa_${name} OBJECT isa.cpp)
+  target_compile_definitions(isa_${name} PRIVATE BATON_ISA=${name} BATON_${upper})
+  target_compile_options(isa_${name} PRIVATE -Wall -Wextra ${ARGN})
+  target_sources(baton_core PRIVATE $<TARGET_OBJECTS:isa_${name}>)
+endfunction()
+
+add_isa(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_isa(avx2 -mavx2 -mfma -mf16c)
+  add_isa(avx512_bf16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vbmi -mavx512bf16 -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_isa(neon)
+endif()
+
+if(SKBUILD)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native module.cpp)
+  target_link_libraries(_native PRIVATE baton_core)
+  install(TARGETS _native DESTINATION baton_kernels/cpu)
+endif()

@@ -15,6 +15,7 @@ MAX_TOP_LOGPROBS = 20
 
 Role = Literal["prefill", "decode"]
 FinishReason = Literal["stop", "length"]
+FailureCode = Literal["invalid_request", "kv_mismatch", "not_finite"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,7 +196,7 @@ class Failed:
     """Decode to gateway: the attempt is over, and another would end the same way."""
 
     attempt: str
-    code: Literal["invalid_request", "kv_mismatch", "not_finite"]
+    code: FailureCode
     message: str  # for the client
 
 

@@ -1,0 +1,1 @@
+"""The native back end. Its arithmetic is in kernels/csrc."""

@@ -1,0 +1,69 @@
+"""The cores that this process may use, and its slot in the host's table of claims on them."""
+
+import contextlib
+import fcntl
+import math
+import mmap
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from baton_kernels.cache import Bytes
+from baton_kernels.cpu import _native
+
+_SLOTS = 64
+
+
+def allowed_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def quota(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int | None:
+    """The tightest CPU quota on this process, in whole cores."""
+    limits = [[cgroups / "cpu/cpu.cfs_quota_us", cgroups / "cpu/cpu.cfs_period_us"], [cgroups / "cpu.max"]]
+    with contextlib.suppress(OSError):
+        for line in membership.read_text().splitlines():
+            if line.startswith("0::/"):
+                group = Path(line.removeprefix("0::/"))
+                limits += [[cgroups / folder / "cpu.max"] for folder in (group, *group.parents)]
+    found = []
+    for files in limits:
+        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            allowance, period = map(int, " ".join(file.read_text() for file in files).split())
+            if allowance > 0:
+                found.append(math.ceil(allowance / period))
+    return min(found, default=None)
+
+
+def default_threads() -> int:
+    cores = len(allowed_cores())
+    return min(cores, quota() or cores)
+
+
+@dataclass(frozen=True)
+class ClaimSlot:
+    table: Bytes
+    index: int
+    lock: BinaryIO  # the slot is free again when this closes, however the process ends
+
+
+def take_slot(folder: Path) -> ClaimSlot | None:
+    """None when there is no slot to be had. That costs speed on shared cores, and nothing else."""
+    size = _SLOTS * _native.CLAIM_BYTES
+    with contextlib.suppress(OSError):
+        (folder / "cores").mkdir(parents=True, exist_ok=True)
+        with (folder / "cores/claims").open("a+b") as file:
+            file.truncate(size)
+            table = np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
+        for index in range(_SLOTS):
+            lock = (folder / f"cores/{index}.lock").open("ab")
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                lock.close()
+            else:
+                return ClaimSlot(table, index, lock)
+    return None

@@ -1,0 +1,35 @@
+"""Large arrays, in huge pages where the system has them: a step walks far more memory than the TLB covers."""
+
+import contextlib
+import mmap
+from pathlib import Path
+
+import numpy as np
+
+from baton_kernels.cache import Bytes
+
+_PAGE = 4096
+
+
+def _as_array(mapping: mmap.mmap) -> Bytes:
+    with contextlib.suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)
+
+
+def map_file(path: Path) -> Bytes:
+    with path.open("rb") as file:
+        mapped = _as_array(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+    mapped[::_PAGE].max()  # reads it in now, rather than during the first request
+    return mapped
+
+
+def zeros(size: int) -> Bytes:
+    """Page-aligned, and taken from the system only when touched."""
+    return _as_array(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+
+
+def block_pool(blocks: int, block_bytes: int) -> Bytes:
+    # Blocks an even number of pages apart would compete for the same cache sets.
+    stride = block_bytes + (_PAGE if block_bytes % (2 * _PAGE) == 0 and block_bytes > 16 * _PAGE else 0)
+    return zeros(blocks * stride).reshape(blocks, stride)[:, :block_bytes]

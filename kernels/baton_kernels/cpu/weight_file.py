@@ -1,0 +1,59 @@
+"""The file of packed weights, which one worker writes and all the workers of a host map."""
+
+import fcntl
+import hashlib
+import logging
+import os
+import time
+from collections.abc import Sequence
+from itertools import accumulate
+from pathlib import Path
+
+from baton_kernels.backend import BackendError
+from baton_kernels.cache import Bytes
+from baton_kernels.cpu.memory import map_file
+from baton_kernels.cpu.packing import LAYOUT, Packing
+
+logger = logging.getLogger(__name__)
+
+
+def map_packed(packings: Sequence[Packing], weights_digest: str, folder: Path) -> dict[Packing, Bytes]:
+    """The file is named by all that decides its bytes, so it is never stale, and may be deleted at any time."""
+    contents = [(packing.dtype, [(w.name, w.shape) for w in packing.weights]) for packing in packings]
+    name = hashlib.sha256(repr((LAYOUT, weights_digest, contents)).encode()).hexdigest()[:32]
+    path = folder / "weights" / name
+    ends = list(accumulate(packing.size for packing in packings))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.with_suffix(".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not path.exists() or path.stat().st_size != ends[-1]:
+                _write(packings, path, ends[-1])
+            mapped = map_file(path)
+    except OSError as error:
+        raise BackendError(
+            f"Cannot keep {ends[-1] / 1e6:,.0f} MB of packed weights in {path.parent}: {error.strerror}. "
+            "Make room there, or choose another folder with --cache-dir."
+        ) from None
+    return {packing: mapped[end - packing.size : end] for packing, end in zip(packings, ends, strict=True)}
+
+
+def _write(packings: Sequence[Packing], path: Path, size: int) -> None:
+    logger.info("Packing %s MB of weights; later starts reuse them", f"{size / 1e6:,.0f}")
+    partial = path.with_suffix(".partial")
+    reported = time.monotonic()
+    try:
+        with partial.open("wb") as file:
+            for packing in packings:
+                for piece in packing.pieces():
+                    file.write(piece.data)
+                if time.monotonic() > reported + 3:
+                    reported = time.monotonic()
+                    logger.info("Packed %d%%", 100 * file.tell() // size)
+            file.flush()
+            os.fsync(file.fileno())
+            if hasattr(os, "posix_fadvise"):  # so that it is read back in huge pages
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,56 @@
+"""The reference's KV cache. Inside a slab, keys and values are [token][dimension]."""
+
+from collections.abc import Sequence
+from types import MappingProxyType
+
+import torch
+from torch import Tensor
+
+from baton_kernels.cache import SLAB, CacheShape
+
+DTYPES = MappingProxyType(
+    {
+        "float32": torch.float32,
+        "bfloat16": torch.bfloat16,
+        "int8": torch.int8,
+        "fp8_e4m3": torch.float8_e4m3fn,
+        "fp8_e5m2": torch.float8_e5m2,
+    }
+)
+
+
+def quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Codes and one scale for each vector along the last axis, from that vector alone."""
+    largest = torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max
+    scale = (x.abs().amax(-1) / largest).clamp(min=1e-30)
+    scaled = (x / scale[..., None]).clamp(-largest, largest)
+    return (scaled if dtype.is_floating_point else scaled.round()).to(dtype), scale
+
+
+class Cache:
+    def __init__(self, shape: CacheShape, blocks: int) -> None:
+        self.shape = shape
+        self.pool = torch.empty(blocks, shape.block_bytes, dtype=torch.uint8)
+        slabs = self.pool.view(blocks, shape.layers, shape.heads, -1, shape.slab_bytes)
+        # Both are [block, layer, head, slab, key or value, token, ...]; data stays bytes, to index fp8.
+        self._data = slabs[..., : 2 * shape.key_bytes].unflatten(-1, (2, SLAB, -1))
+        if shape.scaled:
+            self._scales = slabs[..., 2 * shape.key_bytes :].view(torch.float32).unflatten(-1, (2, SLAB))
+
+    def _index(self, layer: int, blocks: Sequence[int], positions: Tensor) -> tuple[Tensor | slice, ...]:
+        block, within = positions // self.shape.block_size, positions % self.shape.block_size
+        layers = torch.full_like(positions, layer)
+        return torch.tensor(blocks)[block], layers, slice(None), within // SLAB, slice(None), within % SLAB
+
+    def write(self, layer: int, blocks: Sequence[int], positions: Tensor, kv: Tensor) -> None:
+        """`kv` is [token, head, 2, head size]."""
+        index, dtype = self._index(layer, blocks, positions), DTYPES[self.shape.dtype]
+        kv = torch.nn.functional.pad(kv, (0, self.shape.padded_head - self.shape.head_size))
+        if self.shape.scaled:
+            kv, self._scales[index] = quantize(kv, dtype)
+        self._data[index] = kv.to(dtype).contiguous().view(torch.uint8)
+
+    def read(self, layer: int, blocks: Sequence[int], positions: Tensor) -> Tensor:
+        index = self._index(layer, blocks, positions)
+        kv = self._data[index].contiguous().view(DTYPES[self.shape.dtype]).float()[..., : self.shape.head_size]
+        return kv * self._scales[index][..., None] if self.shape.scaled else kv

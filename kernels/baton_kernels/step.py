@@ -1,0 +1,42 @@
+"""What goes into one step of a model, and what comes out."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    tokens: Sequence[int]
+    position: int  # of the first
+    blocks: Sequence[int]  # the sequence's, from its start
+    rotation: int = 0  # index into the runner's rotations
+    outputs: int = 0  # how many of the last tokens get logits
+
+
+class Draw(NamedTuple):
+    """How one row of logits becomes a token: the adjustments in this order, then the filters in theirs."""
+
+    forced: int | None = None  # score this token instead
+    logprobs: int | None = None  # alternatives to report; None leaves out the token's own too
+    repeated: Sequence[int] = ()
+    repetition_penalty: float = 1.0
+    biased: Sequence[int] = ()
+    biases: Sequence[float] = ()
+    allowed: bytes = b""  # a bit a token, lowest first; empty allows all
+    temperature: float = 0.0
+    min_p: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    key: int = 0  # 64 bits that alone decide the draw
+
+
+class Pick(NamedTuple):
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]
+
+
+class StepResult(NamedTuple):
+    picks: list[Pick | None]  # for each output row; None where a logit was not finite
+    broken: list[bool]  # for each chunk, whether a key or value was not finite

@@ -1,0 +1,276 @@
+// Causal attention over the paged cache: one kernel for prefill and decode.
+//
+// Keys are cut into segments of 256 at absolute positions. For one query, each segment gives a partial result
+// of its own (peak score, sum of weights, weighted values), and the partials are folded in ascending order.
+// Within a segment the sums run as in tile.h, and a masked key has a weight of exactly 0. So a query has the
+// same bits alone or among thousands, and whether its segments ran on one thread or on many.
+#pragma once
+
+#include "tile.h"
+
+namespace baton::BATON_ISA {
+
+constexpr int kSegmentSlabs = 16, kSegment = kSegmentSlabs * kPanel;
+constexpr int kLargestHead = 256;
+constexpr float kNoPeak = -1e30f;  // finite, so that an empty partial folds without NaN
+
+// A partial is `width` weighted values, followed by this.
+struct Softmax {
+  float peak, total;
+};
+
+inline void clear_partial(float* partial, int width) {
+  std::memset(partial, 0, width * sizeof(float));
+  store(partial + width, Softmax{kNoPeak, 0});
+}
+
+BATON_INLINE void fold_partial(float* into, const float* partial, int width) {
+  auto old = load<Softmax>(into + width), added = load<Softmax>(partial + width);
+  float peak = std::max(old.peak, added.peak);
+  Vec keep = exp2(splat(old.peak - peak)), take = exp2(splat(added.peak - peak));
+  for (int at = 0; at < width; at += kLanes) store(into + at, fma(load(partial + at), take, load(into + at) * keep));
+  store(into + width, Softmax{peak, added.total * take[0] + old.total * keep[0]});
+}
+
+// One segment of one head. Pointers past the last slab repeat it, so that any tile may read them.
+struct Segment {
+  static constexpr int kPointers = kSegmentSlabs + 3;
+  const char *keys[kPointers], *values[kPointers];
+  const float* scales[kPointers];
+};
+
+// The partials of R queries over one segment. Query `row` sees its keys [from[row], to[row]).
+// While it reads keys it prefetches `soon`, and while it reads values, `later`.
+template <class Format, bool Scaled, int R>
+[[gnu::noinline]] void attend_segment(const typename Format::Act* queries, const Segment& segment, const int* from,
+                                      const int* to, const char* const* soon, const char* const* later, int width,
+                                      float* partials) {
+  using Act = typename Format::Act;
+  constexpr int P = tile_panels(R), kStep = kStepBytes<Format>;
+  constexpr int kStride = Segment::kPointers * kPanel;
+  const Format format;
+  alignas(64) float scores[R * kStride];
+  alignas(64) Act weights[R * kStride];
+  int first = from[0] / kPanel, last = ceil_div(to[R - 1], kPanel);
+
+  for (int slab = first; slab < last; slab += P) {
+    Tile<Format, R, P> tile;
+    tile.clear();
+    tile.template add<kLargestHead>(format, queries, segment.keys + slab, width / Format::kDepth, soon + slab, kStep);
+    tile.each([&](Vec& sum, int row, int key) {
+      Vec score = Scaled ? sum * load(segment.scales[slab + key / kPanel] + key % kPanel) : sum;
+      store(scores + row * kStride + slab * kPanel + key, score);
+    });
+  }
+
+  Vec peaks[R];
+  BATON_UNROLL for (int row = 0; row < R; row++) peaks[row] = splat(kNoPeak);
+  for (int key = first * kPanel; key < last * kPanel; key += kLanes) {
+    bool edge = key < from[R - 1] || key + kLanes > to[0];
+    BATON_UNROLL for (int row = 0; row < R; row++) {
+      Vec score = load(scores + row * kStride + key);
+      if (edge) {
+        Bits offset = Bits(lane_indices() + (key - from[row]));
+        score = offset < uint32_t(to[row] - from[row]) ? score : splat(-INFINITY);
+        store(scores + row * kStride + key, score);
+      }
+      peaks[row] = max(peaks[row], score);
+    }
+  }
+  Vec totals[R];
+  BATON_UNROLL for (int row = 0; row < R; row++) peaks[row] = splat(lane_max(peaks[row])), totals[row] = Vec{};
+  for (int key = first * kPanel; key < last * kPanel; key += kLanes) {
+    BATON_UNROLL for (int row = 0; row < R; row++) {
+      Vec weight = exp2<sizeof(Act) == 2>(load(scores + row * kStride + key) - peaks[row]);
+      totals[row] += weight;
+      if (Scaled) weight *= load(segment.scales[key / kPanel] + kPanel + key % kPanel);
+      Format::narrow(weights + row * kStride + key, weight);
+    }
+  }
+  BATON_UNROLL for (int row = 0; row < R; row++) {
+    store(partials + row * (width + kPanel) + width, Softmax{peaks[row][0], lane_sum(totals[row])});
+  }
+
+  cover_panels<P>(0, width / kPanel, [&]<int Panels>(int panel) {
+    constexpr int kSteps = kPanel / Format::kDepth;
+    Tile<Format, R, Panels> tile;
+    tile.clear();
+    for (int slab = first; slab < last; slab++) {
+      const char *values[Panels], *ahead[Panels];
+      BATON_UNROLL for (int at = 0; at < Panels; at++) {
+        values[at] = segment.values[slab] + (panel + at) * kSteps * kStep;
+        ahead[at] = later[slab] + (panel * kSteps + at) * kStep;
+      }
+      tile.template add<kStride>(format, weights + slab * kPanel, values, kSteps, ahead, Panels * kStep);
+    }
+    tile.each([&](Vec& sum, int row, int at) { store(partials + row * (width + kPanel) + panel * kPanel + at, sum); });
+  });
+}
+
+template <class Format>
+class AttentionKernel {
+  using Act = typename Format::Act;
+  static constexpr bool kScaled = Format::kBytes == 1;
+  static constexpr int kTaskRows = 96;  // queries that share one pass over the keys
+  static constexpr int kDecodeOnce = 2 * kTileRows;  // beyond this many, 8-bit slabs are decoded beforehand
+
+  // The queries of some tokens that share a KV head, against segments [first, last).
+  struct Task {
+    Span span;
+    int head, first, last;
+    float* partials;  // where to leave them when another task folds; otherwise none
+  };
+
+  const Attention& op;
+  const Cache& cache;
+  const int width = cache.padded_head(), partial_floats = width + kPanel;
+  const int group = op.queries.width / (cache.heads * cache.head_size);
+  const int task_tokens = std::max(1, kTaskRows / group), most_rows = task_tokens * group;
+  std::vector<Task> tasks;
+
+  int first_key(int position) const { return op.window ? std::max(0, position - op.window + 1) : 0; }
+  int column(const Task& task, int row) const { return (task.head * group + row % group) * cache.head_size; }
+
+  void locate(const Task& task, int index, Segment& segment) const {
+    int last = (task.span.position + task.span.count - 1) / kPanel;
+    last = std::min(last, (index + 1) * kSegmentSlabs - 1);
+    for (int at = 0; at < Segment::kPointers; at++) {
+      int slab = index * kSegmentSlabs + at;
+      segment.keys[at] = slab <= last ? cache.slab(task.span.blocks, op.layer, task.head, slab) : segment.keys[at - 1];
+      segment.values[at] = segment.keys[at] + cache.key_bytes();
+      segment.scales[at] = reinterpret_cast<const float*>(segment.values[at] + cache.key_bytes());
+      if (kScaled) __builtin_prefetch(segment.scales[at], 0, 2), __builtin_prefetch(segment.scales[at] + kPanel, 0, 2);
+    }
+  }
+
+  Segment decoded(Segment segment, char* to) const {
+    const Format format;
+    constexpr int kVecBytes = kStepBytes<Format> / kVecsPerPanel;
+    for (int slab = 0; slab < kSegmentSlabs; slab++) {
+      const char* from = std::exchange(segment.keys[slab], to);
+      for (int at = 0; at < 2 * cache.key_bytes(); at += kVecBytes, to += sizeof(Vec)) {
+        store(to, format.right(from + at, 0));
+      }
+      segment.values[slab] = to - cache.key_bytes() * sizeof(Act);
+    }
+    return segment;
+  }
+
+  template <class Stored>
+  void attend_rows(const Task& task, int index, const Act* queries, const Segment& segment, const Segment& next,
+                   float* folded, float* partials) const {
+    int rows = task.span.count * group, tiles = ceil_div(rows, kTileRows);
+    for (int tile = 0; tile < tiles; tile++) {
+      int row = rows * tile / tiles, count = rows * (tile + 1) / tiles - row;
+      int from[kTileRows], to[kTileRows];
+      for (int at = 0; at < count; at++) {
+        int position = task.span.position + (row + at) / group;
+        from[at] = std::clamp(first_key(position) - index * kSegment, 0, kSegment);
+        to[at] = std::clamp(position + 1 - index * kSegment, 0, kSegment);
+      }
+      float* results = task.partials ? task.partials + row * partial_floats : partials;
+      with_rows(count, [&]<int R>() {
+        attend_segment<Stored, kScaled, R>(queries + row * kLargestHead, segment, from, to,
+                                           tile == 0 ? segment.values : next.values, next.keys, width, results);
+      });
+      for (int at = 0; !task.partials && at < count; at++) {
+        fold_partial(folded + (row + at) * partial_floats, results + at * partial_floats, width);
+      }
+    }
+  }
+
+  void emit(const Task& task, int row, const float* folded) const {
+    float* out = op.out[task.span.row + row / group] + column(task, row);
+    float scale = 1 / load<Softmax>(folded + width).total;
+    for (int at = 0; at < cache.head_size; at += kLanes) {
+      store_first(out + at, load(folded + at) * scale, cache.head_size - at);
+    }
+  }
+
+  void run_task(const Task& task, const Task& following, char* scratch) const {
+    int rows = task.span.count * group;
+    float *folded = reinterpret_cast<float*>(scratch), *partials = folded + most_rows * partial_floats;
+    Act* queries = reinterpret_cast<Act*>(partials + kTileRows * partial_floats);
+    float scale = kLog2E / std::sqrt(float(cache.head_size));
+    for (int row = 0; row < rows; row++) {
+      const float* query = op.queries[task.span.row + row / group] + column(task, row);
+      for (int at = 0; at < width; at += kLanes) {
+        Format::narrow(queries + row * kLargestHead + at, load_first(query + at, cache.head_size - at) * scale);
+      }
+      clear_partial(folded + row * partial_floats, width);
+    }
+    Segment segments[2];
+    locate(task, task.first, segments[task.first % 2]);
+    for (int index = task.first; index < task.last; index++) {
+      Segment &segment = segments[index % 2], &next = segments[(index + 1) % 2];
+      index + 1 < task.last ? locate(task, index + 1, next) : locate(following, following.first, next);
+      if constexpr (kScaled) {
+        if (rows > kDecodeOnce) {
+          Segment wide = decoded(segment, reinterpret_cast<char*>(queries + most_rows * kLargestHead));
+          attend_rows<typename Format::Decoded>(task, index, queries, wide, next, folded, partials);
+          continue;
+        }
+      }
+      attend_rows<Format>(task, index, queries, segment, next, folded, partials);
+    }
+    for (int row = 0; !task.partials && row < rows; row++) emit(task, row, folded + row * partial_floats);
+  }
+
+  void run_tasks(ThreadPool& pool, const std::vector<Task>& list) const {
+    size_t bytes = (most_rows + kTileRows) * partial_floats * sizeof(float) +
+                   (most_rows * kLargestHead + (kScaled ? 2 * kSegment * width : 0)) * sizeof(Act);
+    pool.run(int(list.size()), bytes, [&](int task, Scratch& scratch) {
+      run_task(list[task], list[std::min(task + 1, int(list.size()) - 1)], scratch.data);
+    });
+  }
+
+  // Makes each segment a task of its own, and folds afterwards.
+  void run_split(ThreadPool& pool) const {
+    size_t floats = 0;
+    for (const Task& task : tasks) floats += size_t(task.last - task.first) * task.span.count * group * partial_floats;
+    float* partials = reinterpret_cast<float*>(pool.shared_scratch(floats * sizeof(float)));
+    std::vector<Task> pieces, wholes;
+    for (const Task& task : tasks) {
+      wholes.push_back({task.span, task.head, task.first, task.last, partials});
+      for (int index = task.first; index < task.last; index++) {
+        pieces.push_back({task.span, task.head, index, index + 1, partials});
+        partials += task.span.count * group * partial_floats;
+      }
+    }
+    run_tasks(pool, pieces);
+    pool.run(int(wholes.size()), partial_floats * sizeof(float), [&](int whole, Scratch& scratch) {
+      const Task& task = wholes[whole];
+      float* folded = reinterpret_cast<float*>(scratch.data);
+      for (int row = 0, rows = task.span.count * group; row < rows; row++) {
+        clear_partial(folded, width);
+        for (int piece = 0; piece < task.last - task.first; piece++) {
+          fold_partial(folded, task.partials + size_t(piece * rows + row) * partial_floats, width);
+        }
+        emit(task, row, folded);
+      }
+    });
+  }
+
+ public:
+  AttentionKernel(const Attention& op, const Cache& cache) : op(op), cache(cache) {}
+
+  void run(ThreadPool& pool, std::span<const Span> spans) {
+    for (const Span& span : spans) {
+      for (int head = 0; head < cache.heads; head++) {
+        for (int done = 0; done < span.count; done += task_tokens) {
+          Span part{span.row + done, std::min(task_tokens, span.count - done), span.position + done, span.blocks};
+          int first = first_key(part.position) / kSegment, last = ceil_div(part.position + part.count, kSegment);
+          tasks.push_back({part, head, first, last, nullptr});
+        }
+      }
+    }
+    bool too_few = pool.width() > 1 && int(tasks.size()) < 8 * pool.width();
+    too_few ? run_split(pool) : run_tasks(pool, tasks);
+  }
+};
+
+inline void attend(ThreadPool& pool, const Attention& op, const Cache& cache, std::span<const Span> spans) {
+  with_format(cache, [&]<class Format>(const Format&) { AttentionKernel<Format>(op, cache).run(pool, spans); });
+}
+
+}  // namespace baton::BATON_ISA

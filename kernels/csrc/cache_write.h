@@ -1,0 +1,132 @@
+// Normalizes and rotates queries and keys, and writes keys and values to the cache (layout in ops.h).
+//
+// A slab is cleared when its first token is written. Attention relies on that: it reads whole slabs, and what
+// an earlier owner left there could otherwise reach a sum as 0 * NaN. A task is one slab, so nothing races.
+#pragma once
+
+#include "formats.h"
+
+namespace baton::BATON_ISA {
+
+// Rounds to the nearest code, ties to even. `value` is already within the type's range.
+template <Type T>
+BATON_INLINE Bits byte_codes(Vec value) {
+  constexpr float kRounder = 12582912.f;  // adding it leaves the rounded integer in the low bits
+  if (T == Type::int8) return Bits(value + kRounder);
+  constexpr int kMantissa = T == Type::fp8_e4m3 ? 3 : 2, kBias = T == Type::fp8_e4m3 ? 7 : 15;
+  constexpr int kDropped = 23 - kMantissa;
+  Vec size = abs(value);
+  Bits rounded = (Bits(size) + ((1 << (kDropped - 1)) - 1) + (Bits(size) >> kDropped & 1)) >> kDropped;
+  Bits normal = rounded - ((127 - kBias) << kMantissa);
+  Bits subnormal = Bits(size * float(1 << (kBias - 1 + kMantissa)) + kRounder);
+  return ((size < 1.f / (1 << (kBias - 1)) ? subnormal : normal) & 0x7f) | (Bits(value) >> 24 & 0x80);
+}
+
+// Replaces one head of one token by its codes, one in the low bits of each float. Returns its scale.
+template <Type T>
+float quantize(float* x, int width) {
+  constexpr float kLargest = T == Type::int8 ? 127 : T == Type::fp8_e4m3 ? 448 : 57344;
+  Vec peak{};
+  for (int at = 0; at < width; at += kLanes) peak = max(peak, abs(load(x + at)));
+  float scale = std::max(lane_max(peak) / kLargest, 1e-30f);  // never zero, so that a zero shows damage
+  for (int at = 0; at < width; at += kLanes) {
+    store(x + at, byte_codes<T>(min(max(load(x + at) / scale, splat(-kLargest)), splat(kLargest))));
+  }
+  return scale;
+}
+
+inline float encode(Type type, float* x, int width) {
+  if (type == Type::int8) return quantize<Type::int8>(x, width);
+  if (type == Type::fp8_e4m3) return quantize<Type::fp8_e4m3>(x, width);
+  if (type == Type::fp8_e5m2) return quantize<Type::fp8_e5m2>(x, width);
+  for (int at = 0; type == Type::bfloat16 && at < width; at += kLanes) {
+    Bits bits = load<Bits>(x + at);
+    store(x + at, (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+  }
+  return 1;
+}
+
+inline void normalize(float* x, int width, const Norm& norm) {
+  for (float* part = x; norm.weight && part < x + width; part += norm.width) {
+    float scale = inverse_rms(part, norm.width, norm.eps);
+    for (int at = 0; at < norm.width; at++) part[at] = part[at] * scale * norm.weight[at];
+  }
+}
+
+inline void rotate(float* x, int width, int head_size, const float* angles, int pairs) {
+  for (float* head = x; head < x + width; head += head_size) {
+    for (int at = 0; at < pairs; at += kLanes) {
+      int left = pairs - at;
+      Vec a = load_first(head + at, left), b = load_first(head + pairs + at, left);
+      Vec cos = load_first(angles + at, left), sin = load_first(angles + pairs + at, left);
+      store_first(head + at, a * cos - b * sin, left);
+      store_first(head + pairs + at, b * cos + a * sin, left);
+    }
+  }
+}
+
+// Whether every value is finite, and stays so as bfloat16.
+inline bool storable(const float* x, int width) {
+  Vec probe{};
+  for (int at = 0; at < width; at += kLanes) probe += load_first(x + at, width - at) * 2.f * 0.f;
+  return lane_sum(probe) == 0;
+}
+
+template <class Format>
+void write_token(const Cache& cache, char* slab, int slot, const float* key, const float* value, float* codes) {
+  constexpr int kDepth = Format::kDepth, kBytes = Format::kBytes;
+  int width = cache.padded_head();
+  float* scales = reinterpret_cast<float*>(slab + 2 * cache.key_bytes());
+  auto write = [&](const float* x, char* panels, int scale_at, auto place) {
+    for (int at = 0; at < width; at += kLanes) store(codes + at, load_first(x + at, cache.head_size - at));
+    float scale = encode(cache.type, codes, width);
+    if (kBytes == 1) scales[scale_at] = scale;
+    for (unsigned at = 0; at < unsigned(width); at++) std::memcpy(panels + place(at) * kBytes, codes + at, kBytes);
+  };
+  auto in_panel = [](unsigned term, unsigned output) {
+    return (term / kDepth * kPanel + output) * kDepth + term % kDepth;
+  };
+  if (slot == 0) std::memset(slab, 0, cache.slab_bytes());
+  write(key, slab, slot, [&](unsigned at) { return in_panel(at, slot); });
+  write(value, slab + cache.key_bytes(), kPanel + slot,
+        [&](unsigned at) { return at / kPanel * kPanel * kPanel + in_panel(slot, at % kPanel); });
+}
+
+inline void write_cache(ThreadPool& pool, const CacheWrite& op, const Cache& cache, std::span<const Span> spans,
+                        char* row_broken) {
+  struct Run {
+    Span span;
+  };
+  std::vector<Run> runs;
+  for (const Span& span : spans) {
+    for (int done = 0, count; done < span.count; done += count) {
+      count = std::min(span.count - done, kPanel - (span.position + done) % kPanel);
+      runs.push_back({{span.row + done, count, span.position + done, span.blocks}});
+    }
+  }
+  int query_width = op.queries.width, key_width = cache.heads * cache.head_size, pairs = op.angles.width / 2;
+
+  pool.run(int(runs.size()), (key_width + cache.padded_head()) * sizeof(float), [&](int task, Scratch& scratch) {
+    const Span& run = runs[task].span;
+    float *codes = reinterpret_cast<float*>(scratch.data), *keys = codes + cache.padded_head();
+    for (int row = run.row, position = run.position; row < run.row + run.count; row++, position++) {
+      float* queries = op.queries[row];
+      const float* values = op.qkv[row] + query_width + key_width;
+      std::memcpy(queries, op.qkv[row], query_width * sizeof(float));
+      std::memcpy(keys, op.qkv[row] + query_width, key_width * sizeof(float));
+      normalize(queries, query_width, op.query_norm);
+      normalize(keys, key_width, op.key_norm);
+      rotate(queries, query_width, cache.head_size, op.angles[row], pairs);
+      rotate(keys, key_width, cache.head_size, op.angles[row], pairs);
+      if (!storable(keys, key_width) || !storable(values, key_width)) row_broken[row] = 1;
+      with_format(cache, [&]<class Format>(const Format&) {
+        for (int head = 0, at = 0; head < cache.heads; head++, at += cache.head_size) {
+          char* slab = cache.slab(run.blocks, op.layer, head, position / kPanel);
+          write_token<Format>(cache, slab, position % kPanel, keys + at, values + at, codes);
+        }
+      });
+    }
+  });
+}
+
+}  // namespace baton::BATON_ISA

@@ -1,0 +1,16 @@
+// Every kernel, for the instruction set that BATON_ISA names.
+//
+// The linker keeps one copy of a template that several objects share, and might keep this one for a
+// processor that cannot run it. So kernels instantiate containers only over types of their own namespace.
+#include "attention.h"
+#include "cache_write.h"
+#include "experts.h"
+#include "linear.h"
+#include "sampler.h"
+
+#define BATON_QUOTE(name) #name
+#define BATON_NAME(name) BATON_QUOTE(name)
+
+namespace baton::BATON_ISA {
+extern const Kernels kernels = {BATON_NAME(BATON_ISA), linear, experts, write_cache, attend, sample};
+}

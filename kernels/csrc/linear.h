@@ -1,0 +1,133 @@
+// out = residual + scale * activation(rms_norm(in) @ matrix + bias)
+//
+// A task is a block of rows times four panels. Long sums are cut into chunks, between which the accumulators
+// rest in memory as float32, so the order stays that of tile.h.
+#pragma once
+
+#include "tile.h"
+
+namespace baton::BATON_ISA {
+
+template <class Format>
+class LinearKernel {
+  using Act = typename Format::Act;
+  static constexpr int kChunk = 1024;  // terms, so that the panels in use and the next ones stay in L2
+  static constexpr int kStride = kChunk + 32;  // not a power of two, which would crowd a few cache sets
+  static constexpr int kGroup = 4;  // panels
+  static constexpr int kColumns = kGroup * kPanel;
+  static constexpr int kMostRows = 192, kFewestRows = 48;  // in a block, when there are several
+
+  const Linear& op;
+  const int rows;
+  const int chunks = ceil_div(op.matrix.inputs, kChunk);
+  const int chunk_terms = round_up(ceil_div(op.matrix.inputs, chunks), kPanel);
+  const size_t panel_bytes = op.matrix.panel_bytes();
+  int block_rows;
+
+  // Normalizes a block of rows and lays it out as [chunk][row][kStride].
+  void prepare(Act* left, int first, int count) const {
+    int width = op.matrix.inputs;
+    for (int row = 0; row < count; row++) {
+      const float* x = op.in[op.in_rows ? op.in_rows[first + row] : first + row];
+      float scale = op.norm.weight ? inverse_rms(x, width, op.norm.eps) : 1;
+      for (int chunk = 0; chunk < chunks; chunk++) {
+        Act* to = left + size_t(chunk * block_rows + row) * kStride;
+        for (int at = chunk * chunk_terms; at < std::min(width, (chunk + 1) * chunk_terms); at += kLanes) {
+          Vec value = load_first(x + at, width - at);
+          if (op.norm.weight) value = value * scale * load_first(op.norm.weight + at, width - at);
+          Format::narrow(to + at - chunk * chunk_terms, value);
+        }
+      }
+    }
+  }
+
+  template <int R, int P>
+  [[gnu::noinline]] void multiply_tile(const Act* left, const char* right, int steps, const char* next,
+                                       size_t next_bytes, float* sums, bool resume) const {
+    const char *panels[P], *ahead[P];
+    BATON_UNROLL for (int panel = 0; panel < P; panel++) {
+      panels[panel] = right + panel * panel_bytes;
+      ahead[panel] = next + panel * panel_bytes;
+    }
+    Tile<Format, R, P> tile;
+    tile.clear();
+    if (resume) tile.each([&](Vec& sum, int row, int column) { sum = load(sums + row * kColumns + column); });
+    tile.template add<kStride>(Format(), left, panels, steps, ahead, next_bytes);
+    tile.each([&](Vec& sum, int row, int column) { store(sums + row * kColumns + column, sum); });
+  }
+
+  // `then` is the group that this thread will probably take next.
+  void multiply(const Act* left, int count, int first_panel, int panels, int then, float* sums) const {
+    int tiles = ceil_div(count, kTileRows);
+    for (int chunk = 0; chunk < chunks; chunk++) {
+      int steps = ceil_div(std::min(chunk_terms, op.matrix.inputs - chunk * chunk_terms), Format::kDepth);
+      size_t chunk_bytes = size_t(chunk_terms / Format::kDepth) * kStepBytes<Format>;
+      const char* right = op.matrix.data + first_panel * panel_bytes + chunk * chunk_bytes;
+      const char* next = chunk + 1 < chunks ? right + chunk_bytes : op.matrix.data + then * panel_bytes;
+      size_t next_bytes = ceil_div(kStepBytes<Format>, tiles);  // each tile fetches its share
+      for (int tile = 0; tile < tiles; tile++) {
+        int row = count * tile / tiles;
+        with_rows(count * (tile + 1) / tiles - row, [&]<int R>() {
+          cover_panels<tile_panels(R)>(0, panels, [&]<int P>(int panel) {
+            multiply_tile<R, P>(left + size_t(chunk * block_rows + row) * kStride, right + panel * panel_bytes,
+                                steps, next + panel * panel_bytes + tile * next_bytes * steps, next_bytes,
+                                sums + row * kColumns + panel * kPanel, chunk > 0);
+          });
+        });
+      }
+    }
+  }
+
+  void finish(const float* sums, int first, int count, int first_panel, int panels) const {
+    int fold = op.matrix.gated ? 2 : 1;
+    int begin = first_panel / fold * kPanel, columns = panels / fold * kPanel;
+    for (int row = first; row < first + count; row++, sums += kColumns) {
+      int target = op.out_rows ? op.out_rows[row] : row;
+      float* out = op.out[target] + begin;
+      for (int at = 0; at < columns; at += kLanes) {
+        const float* sum = sums + at / kPanel * kPanel * fold + at % kPanel;
+        Vec value = load(sum);
+        if (op.matrix.gated) value = value * sigmoid(value) * load(sum + kPanel);
+        if (op.bias) value += load_first(op.bias + begin + at, op.matrix.outputs - begin - at);
+        if (op.row_scales) value *= op.row_scales[row];
+        if (op.residual.data) value += load(op.residual[target] + begin + at);
+        store(out + at, value);
+      }
+    }
+  }
+
+ public:
+  LinearKernel(const Linear& op, int rows) : op(op), rows(rows) {}
+
+  void run(ThreadPool& pool) {
+    // Many rows are divided among the threads, and few rows leave the panels to be divided.
+    int threads = pool.width();
+    int blocks = std::max(ceil_div(rows, kMostRows), std::min(threads, rows / kFewestRows));
+    block_rows = ceil_div(rows, blocks);
+    blocks = ceil_div(rows, block_rows);
+    int parts = ceil_div(threads, blocks), pairs = op.matrix.panels() / 2;
+    int groups = ceil_div(2 * ceil_div(pairs, parts), kGroup);
+    size_t sums_bytes = size_t(block_rows) * kColumns * sizeof(float);
+    size_t left_bytes = size_t(chunks) * block_rows * kStride * sizeof(Act);
+
+    pool.run(blocks * parts * groups, sums_bytes + left_bytes, [&](int task, Scratch& scratch) {
+      int block = task / groups / parts, part = task / groups % parts;
+      int begin = pairs * part / parts * 2 + task % groups * kGroup, end = pairs * (part + 1) / parts * 2;
+      if (begin >= end) return;
+      int first = block * block_rows, count = std::min(block_rows, rows - first);
+      int panels = std::min(kGroup, end - begin);
+      float* sums = reinterpret_cast<float*>(scratch.data);
+      Act* left = reinterpret_cast<Act*>(scratch.data + sums_bytes);
+      if (std::exchange(scratch.holds, block) != block) prepare(left, first, count);
+      multiply(left, count, begin, panels, begin + kGroup < end ? begin + kGroup : begin, sums);
+      finish(sums, first, count, begin, panels);
+    });
+  }
+};
+
+inline void linear(ThreadPool& pool, const Linear& op, int rows) {
+  if (op.matrix.type == Type::bfloat16) return LinearKernel<Bfloat16>(op, rows).run(pool);
+  LinearKernel<Float32>(op, rows).run(pool);
+}
+
+}  // namespace baton::BATON_ISA

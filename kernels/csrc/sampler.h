@@ -1,0 +1,173 @@
+// Turns a row of logits into a token and its log-probabilities. A task is one row.
+//
+// Sums run lane by lane over runs of 256 tokens, and the runs are added in order as float64. Tokens rank by
+// logit, and ties go to the lowest id. Log-probabilities are those of the logits as the model gave them.
+#pragma once
+
+#include "ops.h"
+#include "simd.h"
+
+namespace baton::BATON_ISA {
+
+class RowSampler {
+  static constexpr int kRun = 256;
+
+  struct Ranked {
+    float logit;
+    int token;
+    bool operator<(const Ranked& other) const {  // ranks before
+      return logit != other.logit ? logit > other.logit : token < other.token;
+    }
+  };
+
+  const int vocabulary, padded = round_up(vocabulary, kRun);
+  float *const logits, *const weights = logits + padded, *const run_sums = weights + padded;
+
+  float peak() const {
+    Vec peaks[4] = {load(logits), load(logits), load(logits), load(logits)};
+    for (int at = 0; at < padded; at += 4 * kLanes) {
+      BATON_UNROLL for (int chain = 0; chain < 4; chain++) {
+        peaks[chain] = max(peaks[chain], load(logits + at + chain * kLanes));
+      }
+    }
+    return lane_max(max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3])));
+  }
+
+  // Sets every weight to `weight_at(first token of the vector)`, and returns their sum.
+  template <class WeightAt>
+  double weigh(WeightAt weight_at) {
+    double total = 0;
+    for (int run = 0; run < padded; run += kRun) {
+      Vec sum{};
+      for (int at = run; at < run + kRun; at += kLanes) {
+        Vec weight = weight_at(at);
+        store(weights + at, weight);
+        sum += weight;
+      }
+      total += run_sums[run / kRun] = lane_sum(sum);
+    }
+    return total;
+  }
+
+  double keep_those_before(Ranked limit) {
+    return weigh([&](int at) {
+      Vec logit = load(logits + at), weight = load(weights + at);
+      Vec tied = lane_indices() < limit.token - at ? weight : Vec{};
+      return logit > limit.logit ? weight : logit == limit.logit ? tied : Vec{};
+    });
+  }
+
+  // The best `count` tokens, as a heap with the worst of them in front.
+  std::vector<Ranked> best(int count) const {
+    std::vector<Ranked> heap;
+    for (int token = 0; token < count; token++) heap.push_back({logits[token], token});
+    std::make_heap(heap.begin(), heap.end());
+    for (int at = 0; at < padded; at += 4 * kLanes) {
+      Vec most = max(max(load(logits + at), load(logits + at + kLanes)),
+                     max(load(logits + at + 2 * kLanes), load(logits + at + 3 * kLanes)));
+      if (lane_max(most) <= heap[0].logit) continue;
+      for (int token = std::max(at, count); token < at + 4 * kLanes; token++) {
+        if (logits[token] <= heap[0].logit) continue;
+        std::pop_heap(heap.begin(), heap.end());
+        heap.back() = {logits[token], token};
+        std::push_heap(heap.begin(), heap.end());
+      }
+    }
+    return heap;
+  }
+
+  void adjust(const Draw& draw) {
+    for (int token : draw.repeated) {
+      float logit = logits[token];
+      logit = logit > 0 ? logit / draw.repetition_penalty : logit * draw.repetition_penalty;
+      logits[token] = std::clamp(logit, -1e29f, 1e29f);
+    }
+    for (size_t at = 0; at < draw.biased.size(); at++) logits[draw.biased[at]] += draw.biases[at];
+    for (int token = 0; !draw.allowed.empty() && token < vocabulary; token++) {
+      if (!(draw.allowed[token / 8] >> token % 8 & 1)) logits[token] = -INFINITY;
+    }
+  }
+
+  // The SplitMix64 finalizer over (key, round), as a number in [0, 1).
+  static double uniform(uint64_t key, int round) {
+    uint64_t bits = key + 0x9e3779b97f4a7c15 * uint64_t(round + 1);
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+    return double((bits ^ bits >> 31) >> 11) * 0x1p-53;
+  }
+
+  // The index at which the running sum passes `target`, which is left as what remains of it there.
+  static int search(const float* masses, int count, double& target) {
+    int found = 0;
+    double before = 0, sum = 0;
+    for (int at = 0; at < count && sum <= target; at++) {
+      if (masses[at] > 0) found = at, before = sum, sum += masses[at];
+    }
+    target -= before;
+    return found;
+  }
+
+  int draw_token(const Draw& draw) {
+    adjust(draw);
+    if (draw.temperature == 0) return best(1)[0].token;
+    float top = peak(), scale = std::min(kLog2E / draw.temperature, 1e30f);
+    double total = weigh([&](int at) {
+      Vec weight = exp2((load(logits + at) - top) * scale);
+      return weight >= draw.min_p ? weight : Vec{};
+    });
+    if (draw.top_k > 0 && draw.top_k < vocabulary) total = keep_those_before(best(draw.top_k + 1)[0]);
+    // Top-p needs no sort. A token is in the nucleus when those before it weigh less than top_p. When it is
+    // not, the nucleus lies among them, so drawing again from them alone leaves the distribution exact.
+    double nucleus = total * draw.top_p;
+    for (int round = 0;; round++) {
+      double target = uniform(draw.key, round) * total;
+      int run = search(run_sums, padded / kRun, target) * kRun;
+      int token = run + search(weights + run, kRun, target);
+      if (draw.top_p >= 1) return token;
+      total = keep_those_before({logits[token], token});
+      if (total < nucleus || total == 0) return token;
+    }
+  }
+
+ public:
+  static size_t scratch_bytes(int vocabulary) { return 3 * size_t(round_up(vocabulary, kRun)) * sizeof(float); }
+
+  RowSampler(int vocabulary, char* scratch) : vocabulary(vocabulary), logits(reinterpret_cast<float*>(scratch)) {}
+
+  void pick(const float* given, const Draw& draw, Pick& pick) {
+    Bits probe{};
+    for (int at = 0; at < vocabulary; at += kLanes) {
+      Vec logit = load_first(given + at, vocabulary - at);
+      probe |= Bits(logit * 0.f) << 1;
+      store(logits + at, logit);
+    }
+    for (int lane = 0; lane < kLanes; lane++) {
+      if (probe[lane]) return;
+    }
+    for (int token = vocabulary; token < padded; token++) logits[token] = -INFINITY;
+
+    float top = 0, log_total = 0;
+    if (draw.logprobs >= 0) {
+      top = peak();
+      log_total = float(std::log(weigh([&](int at) { return exp2((load(logits + at) - top) * kLog2E); })));
+    }
+    if (draw.logprobs > 0) {
+      std::vector<Ranked> ranked = best(std::min(draw.logprobs, vocabulary));
+      std::sort_heap(ranked.begin(), ranked.end());
+      for (const Ranked& entry : ranked) {
+        pick.top_tokens[pick.alternatives] = entry.token;
+        pick.top_logprobs[pick.alternatives++] = entry.logit - top - log_total;
+      }
+    }
+    pick.token = draw.forced >= 0 ? draw.forced : draw_token(draw);
+    pick.logprob = given[pick.token] - top - log_total;
+  }
+};
+
+inline void sample(ThreadPool& pool, Rows logits, std::span<const Draw> draws, Pick* picks) {
+  pool.run(int(draws.size()), RowSampler::scratch_bytes(logits.width), [&](int row, Scratch& scratch) {
+    RowSampler(logits.width, scratch.data).pick(logits[row], draws[row], picks[row]);
+  });
+}
+
+}  // namespace baton::BATON_ISA

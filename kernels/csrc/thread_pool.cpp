@@ -1,0 +1,148 @@
+#include "thread_pool.h"
+
+#include <algorithm>
+#include <chrono>
+#include <new>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace baton {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Longer than the pause between two ops. The gateway and its clients need these cores too.
+constexpr auto kSpin = std::chrono::microseconds(300);
+constexpr std::align_val_t kLine{64};
+
+// One turn of a spin. Now and then it offers the core, which the awaited thread may be queued on.
+void relax(unsigned turn) {
+  if (turn % 128 == 0) return std::this_thread::yield();
+#if defined(__x86_64__)
+  _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// Takes a task from the front or the back of a share; -1 when it is empty.
+int take(std::atomic<uint64_t>& share, bool front) {
+  uint64_t seen = share.load(std::memory_order_relaxed);
+  while (uint32_t(seen) < seen >> 32) {
+    if (share.compare_exchange_weak(seen, front ? seen + 1 : seen - (1ull << 32), std::memory_order_acquire)) {
+      return front ? int(uint32_t(seen)) : int(seen >> 32) - 1;
+    }
+  }
+  return -1;
+}
+
+}  // namespace
+
+Scratch::~Scratch() { operator delete(data, kLine); }
+
+void Scratch::reserve(size_t wanted) {
+  if (wanted <= bytes) return;
+  operator delete(std::exchange(data, static_cast<char*>(operator new(wanted, kLine))), kLine);
+  bytes = wanted;
+}
+
+#if defined(__x86_64__)
+FlushDenormals::FlushDenormals() : saved(_mm_getcsr()) { _mm_setcsr(0x9fc0); }
+FlushDenormals::~FlushDenormals() { _mm_setcsr(unsigned(saved)); }
+#elif defined(__aarch64__)
+FlushDenormals::FlushDenormals() {
+  asm volatile("mrs %0, fpcr" : "=r"(saved));
+  asm volatile("msr fpcr, %0" : : "r"(uint64_t(1) << 24));
+}
+FlushDenormals::~FlushDenormals() { asm volatile("msr fpcr, %0" : : "r"(saved)); }
+#else
+FlushDenormals::FlushDenormals() : saved(0) {}
+FlushDenormals::~FlushDenormals() = default;
+#endif
+
+ThreadPool::ThreadPool(int threads) : lanes(std::max(1, threads)) {
+  for (int self = 1; self < threads; self++) helpers.emplace_back([this, self] { help(self); });
+}
+
+ThreadPool::~ThreadPool() {
+  stopping = true;
+  for (Lane& lane : lanes) wake(lane);
+  for (std::thread& helper : helpers) helper.join();
+}
+
+void ThreadPool::set_width(int wanted) {
+  wanted = std::clamp(wanted, 1, threads());
+  if (wanted != width()) active = wanted;
+}
+
+char* ThreadPool::shared_scratch(size_t bytes) {
+  shared.reserve(bytes);
+  return shared.data;
+}
+
+void ThreadPool::wake(Lane& lane) {
+  if (!lane.asleep.exchange(false)) return;
+  { std::lock_guard lock(lane.mutex); }  // so that the helper is either before its check or in its wait
+  lane.wake.notify_one();
+}
+
+void ThreadPool::dispatch(int tasks, size_t scratch_bytes, void* erased, Call function) {
+  for (Lane& lane : lanes) lane.scratch.reserve(scratch_bytes);
+  int used = std::min(width(), tasks);
+  if (used <= 1) {
+    lanes[0].scratch.holds = -1;
+    for (int task = 0; task < tasks; task++) function(erased, task, lanes[0].scratch);
+    return;
+  }
+  body = erased, call = function, op++;
+  unfinished.store(tasks, std::memory_order_relaxed);
+  for (int lane = 0; lane < used; lane++) {
+    uint64_t begin = uint64_t(tasks) * lane / used, end = uint64_t(tasks) * (lane + 1) / used;
+    lanes[lane].share.store(begin | end << 32, std::memory_order_release);
+  }
+  published = op;
+  for (int lane = 1; lane < used; lane++) {
+    if (lanes[lane].asleep) wake(lanes[lane]);
+  }
+  work(0);
+  for (unsigned turn = 1; unfinished.load(std::memory_order_acquire); turn++) relax(turn);
+}
+
+void ThreadPool::work(int self) {
+  Lane& mine = lanes[self];
+  int done = 0;
+  for (int offset = 0; offset < threads(); offset++) {
+    for (int task; (task = take(lanes[(self + offset) % threads()].share, offset == 0)) >= 0; done++) {
+      if (std::exchange(mine.last_op, op) != op) mine.scratch.holds = -1;
+      call(body, task, mine.scratch);
+    }
+  }
+  if (done) unfinished.fetch_sub(done, std::memory_order_release);
+}
+
+void ThreadPool::help(int self) {
+  FlushDenormals mode;
+  Lane& lane = lanes[self];
+  uint64_t seen = 0;
+  auto has_work = [&] { return published != seen && self < width(); };
+  while (!stopping) {
+    auto deadline = Clock::now() + kSpin;
+    for (unsigned turn = 1; !has_work() && self < width(); turn++) {
+      relax(turn);
+      if (turn % 128 == 0 && Clock::now() > deadline) break;
+    }
+    if (has_work()) {
+      seen = published;
+      work(self);
+      continue;
+    }
+    std::unique_lock lock(lane.mutex);
+    lane.asleep = true;
+    if (!has_work() && !stopping) lane.wake.wait(lock, [&] { return !lane.asleep; });
+    lane.asleep = false;
+  }
+}
+
+}  // namespace baton

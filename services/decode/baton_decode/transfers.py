@@ -1,0 +1,114 @@
+"""The transfers that decode waits for: asking for them, passing verdicts on, and giving up."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from baton_decode.attempt import Attempt
+from baton_decode.transfer import Transfer
+from baton_engine.engine import Engine
+from baton_wire.endpoint import Endpoint
+from baton_wire.messages import SILENCE_SECONDS, Abandon, Blocks, Judged, Need, Offer, Pending
+from baton_wire.metadata import Mismatch
+from baton_wire.verdict import Accept, MismatchPolicy, Recompute, Reject
+
+logger = logging.getLogger(__name__)
+
+
+class Transfers:
+    """However a transfer ends, its sequence keeps the blocks that were accepted and computes the rest."""
+
+    def __init__(
+        self, engine: Engine, endpoint: Endpoint, policy: MismatchPolicy, reject: Callable[[Attempt, Mismatch], None]
+    ) -> None:
+        self._engine = engine
+        self._endpoint = endpoint
+        self._policy = policy
+        self._reject = reject
+        self._open: dict[str, tuple[Attempt, Transfer]] = {}
+        self._heard: dict[bytes, float] = {}  # from each prefill worker
+        self._last_blocks = 0.0
+
+    def __bool__(self) -> bool:
+        return bool(self._open)
+
+    def ask(self, attempt: Attempt, end: int) -> None:
+        sequence = attempt.sequence
+        transfer = Transfer(sequence, end, self._engine, "recompute" if attempt.answered else self._policy)
+        self._open[transfer.id] = attempt, transfer
+        sequence.receiving = True
+        need = Need(attempt.request.attempt, transfer.id, sequence.computed, end, sequence.regime)
+        self._endpoint.send(attempt.gateway, need)
+
+    def withdraw(self, attempt: Attempt) -> None:
+        """Its blocks are gone, so whatever still arrives for it is late."""
+        for transfer in [transfer for owner, transfer in self._open.values() if owner is attempt]:
+            del self._open[transfer.id]
+            self._endpoint.send(attempt.gateway, Abandon(attempt.request.attempt, transfer.id))
+
+    def abandoned(self, message: Abandon) -> None:
+        if message.transfer in self._open and message.reason is None:
+            attempt, _ = self._open.pop(message.transfer)
+            attempt.sequence.receiving = False
+        elif message.transfer in self._open:
+            self._close(message.transfer, "recomputed", message.reason, "the transfer was abandoned")
+
+    def receive(self, peer: bytes, message: Offer | Blocks, payload: memoryview) -> None:
+        self._heard[peer] = time.monotonic()
+        if isinstance(message, Blocks):
+            self._last_blocks = self._heard[peer]
+        if message.metadata.position.transfer not in self._open:
+            self._engine.counters["late_messages"] += 1
+            return
+        attempt, transfer = self._open[message.metadata.position.transfer]
+        transfer.sender = peer
+        metadata = message.metadata
+        if transfer.start <= metadata.position.start < attempt.sequence.computed:  # a repeat
+            self._engine.counters["late_messages"] += 1
+            return
+        match transfer.consider(metadata) if isinstance(message, Offer) else transfer.take(metadata, payload):
+            case Accept() if transfer.complete:
+                self._close(transfer.id, "accepted")
+            case Recompute(mismatch):
+                self._close(transfer.id, "recomputed", mismatch.reason, str(mismatch))
+            case Reject(mismatch):
+                self._close(transfer.id, "rejected", mismatch.reason, str(mismatch))
+                self._reject(attempt, mismatch)
+
+    def pending(self, peer: bytes, message: Pending) -> None:
+        """Messages from one peer arrive in order, so a transfer that it no longer lists has lost its end."""
+        self._heard[peer] = time.monotonic()
+        listed = set(message.transfers)
+        for _, transfer in list(self._open.values()):
+            if transfer.id in listed:
+                transfer.sender = peer
+            elif transfer.sender == peer:
+                self._close(transfer.id, "recomputed", "incomplete", "prefill has ended it, and blocks are missing")
+
+    def give_up_on_stalled(self) -> None:
+        """Never because of queueing: a queued transfer is listed as pending, or waits behind others' blocks."""
+        overdue = time.monotonic() - SILENCE_SECONDS
+        self._heard = {peer: heard for peer, heard in self._heard.items() if heard > overdue}
+        for _, transfer in list(self._open.values()):
+            if transfer.sender is None:
+                stalled = max(transfer.asked, self._last_blocks) < overdue
+            else:
+                stalled = transfer.sender not in self._heard
+            if stalled:
+                self._close(transfer.id, "recomputed", "stalled", f"nothing came for {SILENCE_SECONDS:.0f} s")
+
+    def _close(
+        self,
+        transfer: str,
+        verdict: Literal["accepted", "recomputed", "rejected"],
+        reason: str | None = None,
+        detail: str = "",
+    ) -> None:
+        attempt, _ = self._open.pop(transfer)
+        attempt.sequence.receiving = False
+        self._endpoint.send(attempt.gateway, Judged(attempt.request.attempt, transfer, verdict, reason))
+        if verdict == "accepted":
+            logger.info("%s: accepted KV up to token %d", attempt.request.request, attempt.sequence.computed)
+        else:
+            logger.warning("%s: %s KV (%s): %.300s", attempt.request.request, verdict, reason, detail)

@@ -1,0 +1,165 @@
+"""The prefill worker's dealings with gateways and decode workers."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import zmq
+
+from baton_engine import loading
+from baton_engine.engine import Engine
+from baton_engine.sequence import Sequence
+from baton_engine.settings import EngineSettings
+from baton_prefill.link import Link
+from baton_prefill.shipment import Shipment
+from baton_wire.endpoint import Endpoint
+from baton_wire.messages import Abandon, Cancel, Heartbeat, Message, Pending, Prefill, Warm
+from baton_wire.settings import TransportSettings
+from baton_wire.sockets import Address
+
+logger = logging.getLogger(__name__)
+
+_IDLE_LINK_SECONDS = 60
+_RETRY_SECONDS = 0.001  # for a link that has no room
+
+
+def run(folder: Path, listen: Address, settings: EngineSettings, transport: TransportSettings) -> None:
+    endpoint = Endpoint(listen, transport)
+    worker = PrefillWorker(loading.load(folder, settings), endpoint, transport)
+    endpoint.serve(worker)
+    worker.close()
+
+
+@dataclass(frozen=True)
+class _Warming:
+    gateway: bytes
+    sequence: Sequence
+
+
+class PrefillWorker:
+    def __init__(self, engine: Engine, endpoint: Endpoint, transport: TransportSettings) -> None:
+        self._engine = engine
+        self._endpoint = endpoint
+        self._transport = transport
+        self._links: dict[str, Link] = {}
+        self._shipments: dict[str, Shipment] = {}  # by transfer
+        self._warmings: dict[str, _Warming] = {}  # by attempt
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._shipments)
+
+    def heartbeat(self, session: str, draining: bool) -> Heartbeat:
+        return self._engine.heartbeat("prefill", session, draining)
+
+    def receive(self, peer: bytes, message: Message, payload: memoryview) -> None:
+        match message:
+            case Prefill() if message.transfer not in self._shipments:
+                self._start(message, peer)
+            case Warm() if message.attempt not in self._warmings:
+                if self._engine.scheduler.pool.caching and self._computable(message):
+                    sequence = self._engine.add_prefix(message.tokens, message.regime, message.salt, background=True)
+                    self._warmings[message.attempt] = _Warming(peer, sequence)
+            case Abandon():
+                self._drop(lambda shipment: shipment.order.transfer == message.transfer)
+            case Cancel():
+                self._drop(lambda shipment: shipment.order.attempt == message.attempt)
+                self._stop_warming(message.attempt)
+
+    def _computable(self, order: Prefill | Warm) -> bool:
+        spec = self._engine.spec
+        return (
+            self._engine.knows(order.tokens)
+            and len(order.tokens) <= spec.context_limit
+            and len(order.tokens) % spec.cache.block_size == 0
+            and order.regime in spec.rope.rotations
+        )
+
+    def _start(self, order: Prefill, gateway: bytes) -> None:
+        starts = range(0, len(order.tokens), self._engine.spec.cache.block_size)
+        foreign = order.fingerprint != self._engine.fingerprint_digest
+        link = self._link(order.address) if foreign or (self._computable(order) and order.start in starts) else None
+        if link is None:
+            self._refuse(order, gateway, "refused")
+            return
+        if (warming := self._warmings.get(order.attempt)) and warming.sequence.regime == order.regime:
+            self._stop_warming(order.attempt)
+        logger.debug("%s: prefilling tokens %d to %d", order.request, order.start, len(order.tokens))
+        self._shipments[order.transfer] = Shipment(order, gateway, link, self._engine)
+        self._ship()
+
+    def _link(self, address: str) -> Link | None:
+        if address not in self._links:
+            try:
+                self._links[address] = Link(self._endpoint.context, Address.parse(address), self._transport)
+            except (ValueError, zmq.ZMQError):
+                return None
+        self._links[address].last_used = time.monotonic()
+        return self._links[address]
+
+    def _refuse(self, order: Prefill, gateway: bytes, reason: str) -> None:
+        logger.warning(
+            "%s: giving up on %d tokens (%s); the context limit here is %d",
+            *(order.request, len(order.tokens), reason, self._engine.spec.context_limit),
+        )
+        self._endpoint.send(gateway, Abandon(order.attempt, order.transfer, reason))
+
+    def _drop(self, chosen: Callable[[Shipment], bool]) -> None:
+        for shipment in [shipment for shipment in self._shipments.values() if chosen(shipment)]:
+            shipment.release()
+            del self._shipments[shipment.order.transfer]
+
+    def _stop_warming(self, attempt: str) -> None:
+        if warming := self._warmings.pop(attempt, None):
+            self._engine.remove(warming.sequence)
+
+    def forget(self, gateway: bytes) -> None:
+        self._drop(lambda shipment: shipment.gateway == gateway)
+        for attempt in [attempt for attempt, warming in self._warmings.items() if warming.gateway == gateway]:
+            self._stop_warming(attempt)
+
+    def beat(self) -> None:
+        now = time.monotonic()
+        for address, link in list(self._links.items()):
+            transfers = [transfer for transfer, shipment in self._shipments.items() if shipment.link is link]
+            if transfers:
+                link.last_used = now
+            if now - link.last_used > _IDLE_LINK_SECONDS and link.blocked_seconds == 0:
+                self._links.pop(address).close(linger_ms=1000 * _IDLE_LINK_SECONDS)
+            elif link.blocked_seconds > _IDLE_LINK_SECONDS and not transfers:
+                self._links.pop(address).close()
+            else:
+                link.send(Pending(transfers))
+
+    def work(self) -> float:
+        self._engine.admit()
+        plan = self._engine.scheduler.plan()
+        if plan and (failures := self._engine.step(plan, self._endpoint.computing()).failures):
+            self._discard([failure.sequence for failure in failures])
+        self._ship()
+        for attempt, warming in list(self._warmings.items()):
+            if warming.sequence.computed == warming.sequence.goal:
+                self._stop_warming(attempt)
+        if plan:
+            return 0
+        self._engine.runner.rest()
+        return _RETRY_SECONDS if self._shipments or self._warmings else math.inf
+
+    def _discard(self, broken: list[Sequence]) -> None:
+        for transfer, shipment in list(self._shipments.items()):
+            if shipment.sequence in broken:
+                self._refuse(shipment.order, shipment.gateway, "not_finite")
+                del self._shipments[transfer]
+        self._warmings = {key: value for key, value in self._warmings.items() if value.sequence not in broken}
+
+    def _ship(self) -> None:
+        for shipment in self._shipments.values():
+            shipment.advance()
+        self._drop(lambda shipment: shipment.done)
+
+    def close(self) -> None:
+        for link in self._links.values():
+            link.close(linger_ms=1000)

@@ -1,0 +1,190 @@
+"""A real gateway in a thread, talking over real sockets to workers that a test scripts."""
+
+import asyncio
+import json
+import queue
+import socket
+import threading
+import time
+import uuid
+from contextlib import contextmanager
+
+import httpx
+import openai
+import uvloop
+import zmq
+
+from baton_gateway.fleet.roster import resolve
+from baton_gateway.server import serving
+from baton_gateway.settings import GatewaySettings
+from baton_wire import codec, sockets
+from baton_wire.messages import Generate, Heartbeat, Ping, Token, Tokens
+from baton_wire.metadata import PROTOCOL, Fingerprint, KVFormat, Numerics, Rope
+from baton_wire.settings import TransportSettings
+
+PATIENCE = 20
+CONTEXT_LIMIT = 8192
+VOCAB_SIZE = 49216  # padded beyond the tokenizer's, as many models' are
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+    return value
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def tokens_for(generate, ids, finish=None):
+    """`ids` as the next tokens of an attempt that has sent none yet."""
+    return [
+        Token(
+            generate.attempt,
+            len(generate.tokens) + place,
+            token,
+            finish=finish if place == len(ids) - 1 else None,
+        )
+        for place, token in enumerate(ids)
+    ]
+
+
+class ScriptedWorker:
+    """Sends heartbeats, and queues what it gets. With `says` set, it answers each `Generate` with those ids."""
+
+    def __init__(self, role="decode", *, model="a", address=None, context_limit=CONTEXT_LIMIT, secret=None):
+        self.role = role
+        self.address = address or sockets.Address("127.0.0.1", free_port())
+        self.context_limit = context_limit
+        self.fingerprint = Fingerprint(
+            model,
+            Rope("exact", None, "0"),
+            KVFormat("float32", "none", 16, "plain", 1, 1, 64),
+            Numerics("float32", "none", "scripted", "none", 1),
+        )
+        self.session = uuid.uuid4().hex
+        self.state = "ready"
+        self.frozen = False
+        self.says = None
+        self.received = queue.Queue()
+        self._outbox = queue.Queue()
+        self._context = zmq.Context()
+        self._socket = sockets.listen(self._context, self.address, TransportSettings(secret))
+        self._alive = True
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def send(self, message):
+        self._outbox.put(message if isinstance(message, list) else codec.encode(message))
+
+    def expect(self, kind):
+        """The next message, which must be of this kind."""
+        message = self.received.get(timeout=PATIENCE)
+        assert isinstance(message, kind), message
+        return message
+
+    def forget(self):
+        self.received = queue.Queue()
+
+    def die(self):
+        if self._alive:
+            self._alive = False
+            self._thread.join()
+            self._socket.close()
+            self._context.term()
+
+    def _run(self):
+        gateway = None
+        while self._alive:
+            if self._socket.poll(2):
+                peer, *frames = self._socket.recv_multipart()
+                gateway = peer
+                self._take(codec.decode(frames))
+            while gateway and not self.frozen and not self._outbox.empty():
+                try:
+                    self._socket.send_multipart([gateway, *self._outbox.get()], zmq.NOBLOCK)
+                except zmq.ZMQError:
+                    gateway = None
+
+    def _take(self, message):
+        if isinstance(message, Ping):
+            self.send(
+                Heartbeat(
+                    PROTOCOL, self.role, self.session, 1, self.state, self.fingerprint, self.context_limit,
+                    VOCAB_SIZE, 0, 0, 0, 0, 4096, {},
+                )
+            )  # fmt: skip
+            return
+        self.received.put(message)
+        if isinstance(message, Generate) and self.says:
+            done = len(message.tokens) - message.prompt_length
+            ids = self.says[: message.sampling.max_tokens]
+            finish = "stop" if ids[-1] in message.sampling.stop_tokens else "length"
+            self.send(Tokens(tokens_for(message, ids[done:], finish)))
+
+
+class RunningGateway:
+    def __init__(self, port, api_key):
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
+        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self.http = httpx.Client(
+            base_url=self.url, headers=headers, timeout=PATIENCE, trust_env=False, verify=False
+        )
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key or "none", max_retries=0)
+
+    def status(self):
+        return self.http.get("/status").json()
+
+    def states(self):
+        return [worker["state"] for worker in self.status()["workers"]]
+
+    def complete(self, **fields):
+        return self.http.post(
+            "/v1/completions", json={"prompt": [5, 6, 7], "return_token_ids": True} | fields
+        )
+
+    def chat(self, **fields):
+        return self.http.post(
+            "/v1/chat/completions", json={"messages": [{"role": "user", "content": "Hi"}]} | fields
+        )
+
+
+def events_of(response):
+    return [json.loads(line[6:]) for line in response.text.split("\n") if line.startswith("data: {")]
+
+
+@contextmanager
+def gateway_for(model, workers, *, names=None, resolver=resolve, transport=None, ready=True, **flags):
+    """`names` are decode addresses to use in place of the workers' own. The workers die with the gateway."""
+    settings = GatewaySettings(port=free_port(), **flags)
+    prefill = [worker.address for worker in workers if worker.role == "prefill"]
+    decode = names or [worker.address for worker in workers if worker.role == "decode"]
+    stopper = queue.Queue()
+
+    async def serve():
+        async with serving(model, prefill, decode, settings, transport or TransportSettings(), resolver):
+            stop = asyncio.Event()
+            stopper.put((asyncio.get_running_loop(), stop))
+            await stop.wait()
+
+    thread = threading.Thread(target=lambda: uvloop.run(serve()), daemon=True)
+    thread.start()
+    loop, stop = stopper.get(timeout=PATIENCE)
+    gateway = RunningGateway(settings.port, settings.api_key)
+    try:
+        if ready:
+            wait_until(lambda: gateway.states() == ["ready"] * len(workers))
+        yield gateway
+    finally:
+        loop.call_soon_threadsafe(stop.set)
+        thread.join()
+        gateway.http.close()
+        gateway.openai.close()
+        for worker in workers:
+            worker.die()

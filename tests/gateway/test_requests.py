@@ -1,0 +1,269 @@
+"""What is accepted, and how the rest is refused."""
+
+import copy
+import gzip
+import json
+import logging
+import random
+
+import pytest
+
+from baton_gateway.api.chat import ChatBody
+from baton_gateway.api.completions import CompletionBody
+from baton_gateway.api.responses import ResponsesBody
+from baton_wire.messages import Generate
+from tests.gateway.scripted import CONTEXT_LIMIT, VOCAB_SIZE, ScriptedWorker, gateway_for
+
+HI = [{"role": "user", "content": "Hi"}]
+TOOL = {
+    "type": "function",
+    "function": {"name": "f", "parameters": {"properties": {"n": {"type": "integer"}}}},
+}
+
+
+def refusal(response, status=400):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return error
+
+
+@pytest.mark.parametrize(
+    ("field", "inside", "beyond"),
+    [
+        ("temperature", [0, 1e-300, 2], [-0.1, 2.1, "hot", "nan", [1]]),
+        ("top_p", [0, 1], [-0.1, 1.1]),
+        ("top_k", [-1, 0, 2**31 - 1], [-2, 2**31, 1.5]),
+        ("min_p", [0, 1], [-0.1, 1.1]),
+        ("presence_penalty", [-2, 2], [-2.1, 2.1]),
+        ("frequency_penalty", [-2, 2], [-2.1, 10**400]),
+        ("repetition_penalty", [0.01, 100], [0, 101]),
+        ("seed", [-(2**63), 2**64 - 1], [-(2**63) - 1, 2**64, "x"]),
+        ("n", [1, 128], [0, 129, True]),
+        ("max_tokens", [1, CONTEXT_LIMIT - 3], [0, -1, CONTEXT_LIMIT - 2, 10**30]),
+        ("min_tokens", [0, 16], [-1, 17]),
+        ("logprobs", [0, 20], [-1, 21]),
+        (
+            "logit_bias",
+            [{"0": -100, str(VOCAB_SIZE - 1): 100}],
+            [{"-1": 1}, {str(VOCAB_SIZE): 1}, {"a": 1}, {"1": 101}],
+        ),
+        ("stop_token_ids", [[0, VOCAB_SIZE - 1]], [[-1], [VOCAB_SIZE], [10**30], [1] * 1025]),
+        ("stop", ["", ["x" * 1024] * 64], ["x" * 1025, ["x"] * 65, 7]),
+        ("cache_salt", ["x" * 1024], ["x" * 1025]),
+        (
+            "prompt",
+            [[0, VOCAB_SIZE - 1], [1] * (CONTEXT_LIMIT - 1), " "],
+            [[-1], [VOCAB_SIZE], [1, "a"], [[1]] * 1025],
+        ),
+        ("suffix", [""], ["end"]),
+        ("best_of", [1], [2]),
+    ],
+)
+def test_every_value_is_taken_at_its_limits_and_refused_by_name_beyond(parrot, field, inside, beyond):
+    for value in inside:
+        assert parrot.complete(**{field: value}).status_code == 200, value
+    for value in beyond:
+        error = refusal(parrot.complete(**{field: value}, stream=True))
+        assert error["param"] == field and field in error["message"], error
+
+
+@pytest.mark.parametrize("prompt", ["", "<|im_start|>", "<|im_start|><|im_end|>", [], [[]], ["a", ""]])
+def test_lost_prompt_is_refused(parrot, prompt):
+    assert refusal(parrot.complete(prompt=prompt))["code"] == "empty_prompt"
+
+
+def test_special_token_ids_are_taken_as_they_are(parrot):
+    parrot.will_say("Hello")
+    parrot.complete(prompt=[1, 1])
+    assert parrot.worker.expect(Generate).tokens == [1, 1]
+
+
+@pytest.mark.parametrize("prompt", [[5] * CONTEXT_LIMIT, "word " * CONTEXT_LIMIT, "x" * 4_000_000], ids=len)
+def test_a_prompt_beyond_the_context_is_refused_before_any_stream(parrot, prompt):
+    error = refusal(parrot.complete(prompt=prompt, stream=True))
+    assert error["code"] == "context_length_exceeded" and "8,192" in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"messages": None}, "messages"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "user", "content": ""}]}, "messages"),
+        ({"messages": [{"role": "user", "content": "<|im_start|>"}]}, "messages"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
+        ({"messages": [{"role": "robot", "content": "a"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0]"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"max_completion_tokens": CONTEXT_LIMIT}, "max_completion_tokens"),
+        ({"tools": [TOOL]}, "tool_choice"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice"),
+        ({"tools": [TOOL, TOOL], "tool_choice": "required"}, "tools"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}},
+            "response_format",
+        ),
+        ({"response_format": {"type": "json_object"}, "min_tokens": 9}, "min_tokens"),
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
+        ({"modalities": ["audio"]}, "modalities"),
+    ],
+)
+def test_a_bad_chat_is_refused_by_field(parrot, fields, param):
+    assert refusal(parrot.chat(stream=True, **fields))["param"] == param
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"",
+        b"{",
+        b"[]",
+        b"\xff\x80{",
+        b'{"prompt": "\\ud800"}',
+        b'{"a":' * 101 + b"1" + b"}" * 101,
+        b"[" * 100_000,
+    ],
+    ids=len,
+)
+def test_a_broken_body_is_a_400(parrot, body):
+    assert refusal(parrot.http.post("/v1/completions", content=body))["code"] == "invalid_json"
+
+
+def test_wrong_model_path_method_and_state_have_their_statuses(parrot):
+    assert refusal(parrot.chat(model="other"), 404)["code"] == "model_not_found"
+    assert refusal(parrot.http.post("/v1/embeddings"), 404)["code"] == "unknown_route"
+    assert refusal(parrot.http.get("/v1/completions"), 405)["code"] == "method_not_allowed"
+    stateful = parrot.http.post("/v1/responses", json={"input": "a", "previous_response_id": "resp_1"})
+    assert refusal(stateful)["param"] == "previous_response_id"
+    assert refusal(parrot.http.post("/v1/completions", content=b"{}", headers={"Content-Encoding": "gzip"}))
+
+
+@pytest.mark.parametrize(
+    ("path", "kind", "needed"),
+    [
+        ("/v1/chat/completions", ChatBody, {"messages": HI}),
+        ("/v1/completions", CompletionBody, {"prompt": "a"}),
+        ("/v1/responses", ResponsesBody, {"input": "a"}),
+    ],
+)
+def test_null_is_accepted_for_every_optional_field(parrot, path, kind, needed):
+    nulls = dict.fromkeys([*kind.__struct_fields__, *kind.REFUSED, *kind.IGNORED])
+    assert parrot.http.post(path, json=nulls | needed).status_code == 200
+
+
+def test_bodies_as_people_save_them_work_like_clean_ones(parrot):
+    text = json.dumps({"prompt": "café", "user": "x" * 2_000_000}, indent=1, ensure_ascii=False)
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    sent = [
+        (text.encode(), form),
+        (text.replace("\n", "\r\n").encode("utf-8-sig"), form),
+        (text.encode("utf-16"), {}),
+        (text.encode("cp1252"), {"Content-Type": "application/json; charset=ISO-8859-1"}),
+        (gzip.compress(text.encode()), {"Content-Encoding": "gzip"}),
+    ]
+    parrot.will_say("Hello")
+    for content, headers in sent:
+        assert parrot.http.post("/v1/completions", content=content, headers=headers).status_code == 200
+    assert len({tuple(parrot.worker.expect(Generate).tokens) for _ in sent}) == 1
+
+
+def test_an_unknown_field_is_ignored_with_one_warning_and_prompts_stay_out_of_the_log(parrot, caplog):
+    caplog.set_level(logging.DEBUG, "baton_gateway")
+    for _ in range(2):
+        assert parrot.complete(prompt="a private matter", **{"temprature\n": 0}).status_code == 200
+    warnings = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+    assert warnings == [r"Ignoring the unknown request field 'temprature\n'. Did you mean 'temperature'?"]
+    assert "private" not in caplog.text
+
+
+def test_a_body_beyond_the_limit_is_refused_however_it_is_sent(model):
+    big = json.dumps({"prompt": "a", "user": "x" * 5000}).encode()
+    with gateway_for(model, [ScriptedWorker()], max_body_size=1000) as gateway:
+        for content, headers in (
+            (big, {}),
+            (iter([big]), {}),
+            (gzip.compress(big), {"Content-Encoding": "gzip"}),
+        ):
+            response = gateway.http.post("/v1/completions", content=content, headers=headers)
+            assert refusal(response, 413)["code"] == "body_too_large"
+
+
+def test_the_api_key_guards_everything_but_health(model):
+    with gateway_for(model, [ScriptedWorker()], api_key="sesame") as gateway:
+        assert gateway.openai.models.list().data[0].id == "m"
+        for key in (b"", b"Bearer sesam", b"sesame", b"Bearer s\xe9same"):
+            for path in ("/status", "/v1/models", "/openapi.json", "/tokenize", "/nowhere"):
+                refusal(gateway.http.get(path, headers={b"Authorization": key}), 401)
+            assert gateway.http.get("/health", headers={b"Authorization": key}).status_code == 200
+
+
+ODD_VALUES = [
+    None, True, 0, -1, 2**31, 2**64, -(10**30), 1e308, 0.5, "", " ", "\x00", "<think>", "function", "x" * 2000,
+    [], [None], [[]], [1], ["a"], [{}], {}, {"type": "text"}, {"": {}}, {"$ref": "#"},
+]  # fmt: skip
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"n": 1}'}}
+SHARED = {
+    "model": "m",
+    "stream": True,
+    "seed": 1,
+    "stop": ["x"],
+    "logit_bias": {"5": 1},
+    "stream_options": {"include_usage": True},
+}
+SCHEMA = {"type": "object", "properties": {"a": {"type": "array", "items": {"enum": [1]}, "maxItems": 2}}}
+SEEDS = {
+    "/v1/completions": SHARED | {"prompt": [[5, 6], "a"], "echo": True, "n": 2, "max_tokens": 4},
+    "/v1/chat/completions": SHARED | {
+        "messages": [
+            {"role": "user", "content": [{"type": "text", "text": "a"}]},
+            {"role": "assistant", "content": None, "tool_calls": [CALL]},
+            {"role": "tool", "content": "7", "tool_call_id": "1"},
+        ],
+        "tools": [TOOL], "tool_choice": "auto", "chat_template_kwargs": {"enable_thinking": False},
+        "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}},
+    },
+    "/v1/responses": SHARED | {
+        "input": [
+            {"role": "user", "content": "a"},
+            {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "b"}]},
+            {"type": "function_call", "name": "f", "arguments": "{}", "call_id": "1"},
+            {"type": "function_call_output", "output": "7", "call_id": "1"},
+        ],
+        "tools": [{"type": "function", "name": "f", "parameters": SCHEMA}],
+        "tool_choice": {"type": "function", "name": "f"}, "text": {"format": {"type": "json_object"}},
+    },
+    "/tokenize": {"messages": HI, "tools": [TOOL], "add_special_tokens": True},
+    "/detokenize": {"tokens": [5, 6]},
+}  # fmt: skip
+
+
+def places(value):
+    for key in list(value) if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places(value[key])
+
+
+def mutate(body, draw):
+    body = copy.deepcopy(body)
+    parent, key = draw.choice(list(places(body)))
+    if draw.random() < 0.15:
+        del parent[key]
+    else:
+        parent[key] = draw.choice(ODD_VALUES)
+    data = bytearray(json.dumps(body).encode())
+    if draw.random() < 0.15:
+        data[draw.randrange(len(data))] = draw.randrange(256)
+    return bytes(data)
+
+
+@pytest.mark.parametrize("path", SEEDS)
+def test_fuzzed_bodies_never_crash_the_gateway(thinking_parrot, path):
+    assert thinking_parrot.http.post(path, json=SEEDS[path]).status_code == 200
+    draw = random.Random(path)
+    for _ in range(400):
+        body = mutate(SEEDS[path], draw)
+        assert thinking_parrot.http.post(path, content=body).status_code in (200, 400, 404), body

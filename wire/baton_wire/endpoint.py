@@ -1,0 +1,150 @@
+"""A worker's socket and main loop.
+
+The main thread serves the socket between steps. During a step it lets go of a lock, and a second thread serves
+the socket in its place. So a long step delays no heartbeat, and a short one pays for no hand-over.
+"""
+
+import contextlib
+import logging
+import os
+import signal
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import zmq
+
+from baton_wire import codec, sockets
+from baton_wire.messages import HEARTBEAT_SECONDS, SILENCE_SECONDS, Blocks, Heartbeat, Message, Offer, Pending
+from baton_wire.settings import TransportSettings
+
+logger = logging.getLogger(__name__)
+
+_STAND_IN_SECONDS = 0.05
+_MOST_MESSAGES = 1000  # between two steps, so that a flood cannot stop them
+
+
+class Worker(Protocol):
+    @property
+    def busy(self) -> bool: ...
+
+    def receive(self, peer: bytes, message: Message, payload: memoryview) -> None: ...
+
+    def forget(self, gateway: bytes) -> None:
+        """Drop all that this gateway asked for."""
+
+    def beat(self) -> None:
+        """Called once every heartbeat."""
+
+    def heartbeat(self, session: str, draining: bool) -> Heartbeat: ...
+
+    def work(self) -> float:
+        """Take a step if there is one. Returns how many seconds may pass before the next call."""
+
+
+@dataclass
+class _Gateway:
+    session: str
+    heard: float
+    reachable: bool = True
+
+
+class Endpoint:
+    def __init__(self, address: sockets.Address, transport: TransportSettings) -> None:
+        self.context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self.counters: Counter[str] = Counter()
+        self._address = address
+        self._socket = sockets.listen(self.context, address, transport)
+        self._gateways: dict[bytes, _Gateway] = {}
+        self._lock = threading.Lock()
+        self._next_beat = 0.0
+        self._draining = False
+
+    def send(self, gateway: bytes, message: Message) -> None:
+        """A gateway that misses one message is dropped whole, so that it never sees a stream with a hole."""
+        known = self._gateways.get(gateway)
+        if known is None or not known.reachable:
+            return
+        try:
+            self._socket.send_multipart([gateway, *codec.encode(message)], zmq.NOBLOCK)
+        except zmq.ZMQError:
+            known.reachable = False
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        self._lock.release()
+        try:
+            yield
+        finally:
+            self._lock.acquire()
+
+    def serve(self, worker: Worker) -> None:
+        """Returns after SIGTERM, once the work in hand is done."""
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_draining", True))
+        self._lock.acquire()  # never released here, so the stand-in cannot touch a closed socket
+        threading.Thread(target=self._stand_in, args=[worker], daemon=True).start()
+        logger.info("Ready on %s", self._address)
+        drained_beats = 0
+        # Two beats give gateways time to hear of the drain, and what they sent meanwhile time to arrive.
+        while drained_beats < 2:
+            beaten = self._service(worker)
+            drained_beats = drained_beats + beaten if self._draining and not worker.busy else 0
+            if (pause := min(worker.work(), self._next_beat - time.monotonic())) > 0:
+                self._socket.poll(1 + int(pause * 1000))
+        self._socket.close(linger=1000)
+        logger.info("Drained")
+
+    def _stand_in(self, worker: Worker) -> None:
+        try:
+            while True:
+                time.sleep(_STAND_IN_SECONDS)
+                with self._lock:
+                    self._service(worker)
+        except Exception:
+            # Carrying on would leave a worker that looks frozen in every long step.
+            logger.exception("Failed while serving the socket")
+            os._exit(1)
+
+    def _service(self, worker: Worker) -> bool:
+        for _ in range(_MOST_MESSAGES):
+            if not self._socket.get(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+                break
+            peer, *frames = self._socket.recv_multipart(copy=False)
+            self._dispatch(worker, peer.bytes, [frame.buffer for frame in frames])
+        now = time.monotonic()
+        if now < self._next_beat:
+            return False
+        self._next_beat = now + HEARTBEAT_SECONDS
+        worker.beat()
+        for peer, gateway in list(self._gateways.items()):
+            if gateway.reachable and now - gateway.heard < SILENCE_SECONDS:
+                self._send_heartbeat(worker, peer)
+            else:
+                logger.info("Lost a gateway; dropping its requests")
+                del self._gateways[peer]
+                worker.forget(peer)
+        return True
+
+    def _dispatch(self, worker: Worker, peer: bytes, frames: list[memoryview]) -> None:
+        try:
+            message = codec.decode(frames)
+        except codec.MalformedMessage as error:
+            self.counters["malformed_messages"] += 1
+            if self.counters["malformed_messages"].bit_count() == 1:  # ever more rarely
+                logger.warning("Dropped a malformed message: %.200r", str(error))
+            return
+        if not isinstance(message, Offer | Blocks | Pending):  # those come from a prefill worker
+            if peer not in self._gateways:
+                self._gateways[peer] = _Gateway(uuid.uuid4().hex, 0)
+                self._send_heartbeat(worker, peer)
+            self._gateways[peer].heard = time.monotonic()
+        worker.receive(peer, message, frames[2] if len(frames) == 3 else memoryview(b""))
+
+    def _send_heartbeat(self, worker: Worker, peer: bytes) -> None:
+        heartbeat = worker.heartbeat(self._gateways[peer].session, self._draining)
+        heartbeat.counters.update(self.counters)
+        self.send(peer, heartbeat)
