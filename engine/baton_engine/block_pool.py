@@ -58,7 +58,7 @@ class BlockPool:
         return block
 
     def publish(self, block: int, block_hash: bytes) -> None:
-        """Offer a full block to later sequences. Of two with one hash the first stays: their bytes are equal."""
+        """Offer a full block to later sequences. Of two with one hash, and so equal, the first stays."""
         if self.caching and block_hash not in self._by_hash:
             self._by_hash[block_hash] = block
             self._hash_of[block] = block_hash

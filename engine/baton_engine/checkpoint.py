@@ -35,7 +35,9 @@ class _Tensor:
 
     def rows(self, start: int, stop: int) -> Floats:
         stored, width = np.dtype(_STORED_AS[self.dtype]), math.prod(self.shape[1:])
-        raw = np.fromfile(self.path, stored, (stop - start) * width, offset=self.offset + start * width * stored.itemsize)
+        raw = np.fromfile(
+            self.path, stored, (stop - start) * width, offset=self.offset + start * width * stored.itemsize
+        )
         raw = raw.reshape(-1, *self.shape[1:])
         if self.dtype == "BF16":
             return (raw.astype(np.uint32) << 16).view(np.float32)
@@ -53,7 +55,9 @@ def _files(folder: Path) -> list[Path]:
         return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
     if found := sorted(folder.glob("*.safetensors")):
         return found
-    raise StartupError(f"{folder} has no .safetensors file. Baton loads no other format: convert the weights.")
+    raise StartupError(
+        f"{folder} has no .safetensors file. Baton loads no other format: convert the weights."
+    )
 
 
 def _tensors(path: Path) -> dict[str, _Tensor]:
@@ -82,9 +86,13 @@ class Checkpoint:
     def weight(self, name: str, *shape: int) -> Weight:
         tensor = self._tensors.get(name)
         if tensor is None:
-            raise StartupError(f"The weights in {self._folder} lack {name}, which the model's config calls for.")
+            raise StartupError(
+                f"The weights in {self._folder} lack {name}, which the model's config calls for."
+            )
         if tensor.shape != shape:
-            raise StartupError(f"{name} has the shape {tensor.shape}, but the model's config calls for {shape}.")
+            raise StartupError(
+                f"{name} has the shape {tensor.shape}, but the model's config calls for {shape}."
+            )
         if tensor.dtype not in _STORED_AS or (tensor.dtype == "F8_E4M3" and not self._scale_block):
             raise StartupError(f"{name} is {tensor.dtype}, which Baton cannot read. Use unquantized weights.")
         if tensor.dtype == "F8_E4M3" and self._scale_block:
@@ -106,7 +114,9 @@ class Checkpoint:
             content.update(json.dumps([name, tensor.dtype, tensor.shape]).encode())
             with tensor.path.open("rb") as file:
                 for done in range(0, tensor.size, 1 << 20):
-                    content.update(os.pread(file.fileno(), min(1 << 20, tensor.size - done), tensor.offset + done))
+                    content.update(
+                        os.pread(file.fileno(), min(1 << 20, tensor.size - done), tensor.offset + done)
+                    )
         with contextlib.suppress(OSError):
             note.parent.mkdir(parents=True, exist_ok=True)
             note.write_text(content.hexdigest())

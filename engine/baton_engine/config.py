@@ -59,9 +59,14 @@ class Dimensions:
     @classmethod
     def read(cls, fields: Fields) -> "Dimensions":
         hidden, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
-        kv_heads, head_size = fields.count("num_key_value_heads", heads), fields.count("head_dim", hidden // heads)
+        kv_heads, head_size = (
+            fields.count("num_key_value_heads", heads),
+            fields.count("head_dim", hidden // heads),
+        )
         if heads % kv_heads:
-            raise StartupError(f"The model's {heads} attention heads cannot share {kv_heads} KV heads evenly.")
+            raise StartupError(
+                f"The model's {heads} attention heads cannot share {kv_heads} KV heads evenly."
+            )
         if head_size > LARGEST_HEAD:
             raise StartupError(f"The model's heads are {head_size} wide; Baton runs up to {LARGEST_HEAD}.")
         return cls(

@@ -61,11 +61,20 @@ class Engine:
         self.scheduler.add(sequence)
         return sequence
 
-    def add_generation(self, tokens: list[int], cursor: int, final: int, salt: str, sampler: Sampler) -> Sequence:
+    def add_generation(
+        self, tokens: list[int], cursor: int, final: int, salt: str, sampler: Sampler
+    ) -> Sequence:
         """Report tokens [cursor, final): those that are given are scored, and the rest are drawn."""
         rope, size = self.spec.rope, self.spec.cache.block_size
         sequence = Sequence(
-            list(tokens), size, self.fingerprint_digest, salt, rope.regime(cursor), cursor, final, rope.boundary
+            list(tokens),
+            size,
+            self.fingerprint_digest,
+            salt,
+            rope.regime(cursor),
+            cursor,
+            final,
+            rope.boundary,
         )
         self.scheduler.add(sequence)
         self._samplers[sequence] = sampler
@@ -86,10 +95,20 @@ class Engine:
     def step(self, plan: list[Work], computing: AbstractContextManager[None] | None = None) -> Outcome:
         """Inside `computing`, another thread may add and remove sequences."""
         chunks = [
-            Chunk(sequence.tokens[start:end], start, sequence.blocks, self._rotations.index(sequence.regime), outputs)
+            Chunk(
+                sequence.tokens[start:end],
+                start,
+                sequence.blocks,
+                self._rotations.index(sequence.regime),
+                outputs,
+            )
             for sequence, start, end, outputs in plan
         ]
-        draws = [self._draw(work.sequence, work.end - back) for work in plan for back in reversed(range(work.outputs))]
+        draws = [
+            self._draw(work.sequence, work.end - back)
+            for work in plan
+            for back in reversed(range(work.outputs))
+        ]
         with computing or nullcontext():
             result = self.runner.run(chunks, draws)
         self._steps += 1
@@ -113,12 +132,18 @@ class Engine:
             return Failure(sequence, "not_finite", "The model produced NaN or infinity for this request.")
         if sequence in self._samplers and (error := self._samplers[sequence].error):
             # Only the first line: the rest quotes the text.
-            return Failure(sequence, "invalid_request", f"The grammar broke down: {error.splitlines()[0]:.200}")
+            return Failure(
+                sequence, "invalid_request", f"The grammar broke down: {error.splitlines()[0]:.200}"
+            )
         return None
 
     def _draw(self, sequence: Sequence, position: int) -> Draw:
         sampler = self._samplers[sequence]
-        return sampler.score(sequence.tokens[position]) if position < len(sequence.tokens) else sampler.draw(position)
+        return (
+            sampler.score(sequence.tokens[position])
+            if position < len(sequence.tokens)
+            else sampler.draw(position)
+        )
 
     def _settle(self, sequence: Sequence, pick: Pick) -> Output:
         position, sampler = sequence.silent + 1, self._samplers[sequence]

@@ -16,7 +16,9 @@ from baton_wire.settings import StartupError
 
 logger = logging.getLogger(__name__)
 
-_FEWEST_OUTPUTS = 64  # rows of logits in a step, so that scoring a prompt is not slowed by a small batch limit
+_FEWEST_OUTPUTS = (
+    64  # rows of logits in a step, so that scoring a prompt is not slowed by a small batch limit
+)
 
 
 def load(folder: Path, settings: EngineSettings) -> Engine:
@@ -49,7 +51,8 @@ def load(folder: Path, settings: EngineSettings) -> Engine:
         raise StartupError(str(error)) from None
     except (OSError, MemoryError) as error:
         raise StartupError(
-            f"Cannot allocate the KV pool and buffers: {error}. Lower --kv-cache-memory or --max-num-batched-tokens."
+            f"Cannot allocate the KV pool and buffers: {error}. "
+            "Lower --kv-cache-memory or --max-num-batched-tokens."
         ) from None
 
     cache = spec.cache
@@ -72,8 +75,12 @@ def load(folder: Path, settings: EngineSettings) -> Engine:
         numerics=metadata.Numerics(spec.dtype, "none", name, runner.device, backend.REVISION),
     )
     logger.info(
-        "Context limit %s tokens (the model allows %s, the pool holds %s); %s KV; %s back end on %s; fingerprint %s",
-        *(f"{tokens:,}" for tokens in (spec.context_limit, spec.rope.positions, spec.blocks * cache.block_size)),
+        "Context limit %s tokens (the model allows %s, the pool holds %s); "
+        "%s KV; %s back end on %s; fingerprint %s",
+        *(
+            f"{tokens:,}"
+            for tokens in (spec.context_limit, spec.rope.positions, spec.blocks * cache.block_size)
+        ),
         *(cache.dtype, name, runner.device, fingerprint.digest),
     )
     return Engine(spec, runner, fingerprint, limits, settings.enable_prefix_caching)
@@ -82,7 +89,12 @@ def load(folder: Path, settings: EngineSettings) -> Engine:
 def _architecture(spec: ModelSpec, model: Decoder) -> list[object]:
     """What the config adds to the weights: whatever of it changes the arithmetic, and nothing else."""
     layers = [
-        (layer.attention.window, getattr(layer.mlp, "chosen", None), layer.qkv_bias is None, layer.out_bias is None)
+        (
+            layer.attention.window,
+            getattr(layer.mlp, "chosen", None),
+            layer.qkv_bias is None,
+            layer.out_bias is None,
+        )
         for layer in model.layers
     ]
     return [spec.family, dataclasses.astuple(spec.size), model.head.name, layers]

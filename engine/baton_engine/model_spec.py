@@ -31,12 +31,14 @@ class ModelSpec:
         family = values.get("model_type")
         if not isinstance(family, str) or family not in FAMILIES:
             raise StartupError(
-                f"Baton cannot run models of type {family!r}. Choose one of these types: {', '.join(FAMILIES)}."
+                f"Baton cannot run models of type {family!r}. Choose one of: {', '.join(FAMILIES)}."
             )
         config = Fields({**FAMILIES[family].defaults, **values})
         for key, usual in (("hidden_act", "silu"), ("mlp_bias", False)):
             if config.get(key, usual) != usual:
-                raise StartupError(f"Baton cannot run a model whose {key} is {config.get(key)!r}, only {usual!r}.")
+                raise StartupError(
+                    f"Baton cannot run a model whose {key} is {config.get(key)!r}, only {usual!r}."
+                )
         size = Dimensions.read(config)
         rotary = rope.resolve(config, size.head_size, settings.rope_policy)
 
@@ -69,7 +71,9 @@ def _scale_block(config: Fields) -> tuple[int, int] | None:
     match config.get("quantization_config"):
         case None:
             return None
-        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if (
+            min(rows, columns) > 0
+        ):
             return rows, columns
         case quantization:
             method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
@@ -86,8 +90,9 @@ def _context_limit(settings: EngineSettings, positions: int, cache: CacheShape, 
     if held < (wanted or 1):
         needed = -(-(wanted or 1) // cache.block_size) * cache.block_bytes
         raise StartupError(
-            f"A KV pool of {settings.kv_cache_memory:,} bytes holds {held:,} tokens, too few for a context of "
-            f"{wanted or cache.block_size:,}. Raise --kv-cache-memory to {-(-needed // 2**20)}MiB or more"
+            f"A KV pool of {settings.kv_cache_memory:,} bytes holds {held:,} tokens, too few for "
+            f"a context of {wanted or cache.block_size:,}. "
+            f"Raise --kv-cache-memory to {-(-needed // 2**20)}MiB or more"
             + (", or lower --max-model-len." if wanted else ".")
         )
     return wanted or min(positions, held)

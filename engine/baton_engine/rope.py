@@ -49,7 +49,9 @@ def resolve(config: Fields, head_size: int, policy: str) -> Rope:
 
     kind = given.get("rope_type") or given.get("type") or "default"
     if kind in ("longrope", "su") or (kind == "yarn" and "long_factor" in given):  # Phi-3's earlier names
-        short, long = (_longrope(rope, key, periods, original, positions) for key in ("short_factor", "long_factor"))
+        short, long = (
+            _longrope(rope, key, periods, original, positions) for key in ("short_factor", "long_factor")
+        )
         if policy == "long":
             return Rope({"long": long}, positions)
         return Rope({"short": short, "long": long}, positions, boundary=original)
@@ -67,10 +69,12 @@ def resolve(config: Fields, head_size: int, policy: str) -> Rope:
         case "dynamic":
             raise StartupError(
                 "Rope type 'dynamic' changes its frequencies with every token and with earlier requests, so no "
-                'KV could be reused. Turn it off with --hf-overrides \'{"rope_scaling": null}\', or use yarn.'
+                "KV could be reused. Turn it off with --hf-overrides '{\"rope_scaling\": null}', or use yarn."
             )
         case _:
-            raise StartupError(f"Unknown rope type {kind!r}. Baton has default, linear, llama3, yarn and longrope.")
+            raise StartupError(
+                f"Unknown rope type {kind!r}. Baton has default, linear, llama3, yarn and longrope."
+            )
     return Rope({"fixed": rotation}, positions)
 
 
@@ -81,7 +85,9 @@ def _rotation(frequencies: Floats, factor: float = 1.0) -> Rotation:
 def _longrope(rope: Fields, key: str, periods: Floats, original: int, positions: int) -> Rotation:
     listed = rope.get(key)
     if not isinstance(listed, list) or len(listed) != len(periods):
-        raise StartupError(f"LongRoPE needs a list of {len(periods)} numbers for {key!r} in the model's config.")
+        raise StartupError(
+            f"LongRoPE needs a list of {len(periods)} numbers for {key!r} in the model's config."
+        )
     stretches = np.array([Fields({key: value}).number(key) for value in listed], np.float32)
     extension = rope.number("factor", positions / original)
     usual = math.sqrt(1 + math.log(extension) / math.log(original)) if extension > 1 else 1.0

@@ -53,7 +53,11 @@ def faults(settings: Sampling, vocabulary: int) -> Iterator[str]:
 
 class Sampler:
     def __init__(
-        self, settings: Sampling, tokens: Sequence[int], prompt_length: int, constraint: Constraint | None = None
+        self,
+        settings: Sampling,
+        tokens: Sequence[int],
+        prompt_length: int,
+        constraint: Constraint | None = None,
     ) -> None:
         self._settings = settings
         self._constraint = constraint

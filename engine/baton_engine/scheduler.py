@@ -101,7 +101,9 @@ class Scheduler:
             return False
         end = (index + 1) * waiter.block_size
         return any(
-            other.blocks and other.computed < end <= other.goal and other.hashes(index + 1)[index] == block_hash
+            other.blocks
+            and other.computed < end <= other.goal
+            and other.hashes(index + 1)[index] == block_hash
             for other in self._line[: self._line.index(waiter)]
         )
 
@@ -111,7 +113,8 @@ class Scheduler:
             (sequence, behind)
             for sequence in self._line[: self._limits.sequences]
             if not sequence.receiving
-            and (behind := min(sequence.goal, len(sequence.blocks) * sequence.block_size) - sequence.computed) > 0
+            and (behind := min(sequence.goal, len(sequence.blocks) * sequence.block_size) - sequence.computed)
+            > 0
         ]
         rows, outputs = self._limits.rows, self._limits.outputs
         plan: list[Work] = []
@@ -129,6 +132,8 @@ class Scheduler:
         """Record that its KV now reaches this far, and publish the blocks that this fills."""
         first, last = sequence.computed // sequence.block_size, computed // sequence.block_size
         if last > first:
-            for block, block_hash in zip(sequence.blocks[first:last], sequence.hashes(last)[first:], strict=True):
+            for block, block_hash in zip(
+                sequence.blocks[first:last], sequence.hashes(last)[first:], strict=True
+            ):
                 self.pool.publish(block, block_hash)
         sequence.computed = computed

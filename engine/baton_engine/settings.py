@@ -28,7 +28,9 @@ class EngineSettings:
         choices=("auto", "fp8", "fp8_e4m3", "fp8_e5m2", "int8"),
     )
     kv_cache_memory: int = setting(
-        2 * 1024**3, "size of each worker's KV pool, such as 2GiB; memory is taken as it fills", parse=byte_size
+        2 * 1024**3,
+        "size of each worker's KV pool, such as 2GiB; memory is taken as it fills",
+        parse=byte_size,
     )
     max_model_len: int | None = setting(
         None,
@@ -56,7 +58,9 @@ class EngineSettings:
         choices=("auto", "avx512_bf16", "avx2", "neon", "portable"),
     )
     threads: int | None = setting(
-        None, "most threads that a worker uses (default: the cores it may run on)", parse=whole_number(1, 1024)
+        None,
+        "most threads that a worker uses (default: the cores it may run on)",
+        parse=whole_number(1, 1024),
     )
     cache_dir: Path | None = setting(
         None, "folder for packed weights and claims on cores (default: ~/.cache/baton)", parse=Path

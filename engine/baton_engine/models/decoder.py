@@ -72,5 +72,7 @@ class Family:
             embedding=embedding,
             layers=tuple(self.layer(Parts(config, size, index, source)) for index in range(size.layers)),
             norm=Norm(source("model.norm.weight", size.hidden), size.norm_eps),
-            head=embedding if config.get("tie_word_embeddings") else source("lm_head.weight", *embedding.shape),
+            head=embedding
+            if config.get("tie_word_embeddings")
+            else source("lm_head.weight", *embedding.shape),
         )

@@ -7,7 +7,9 @@ from baton_kernels.ops import Attention, FeedForward
 
 def layer(parts: Parts) -> Layer:
     size, wide = parts.size, parts.size.intermediate
-    qkv = parts.weight("self_attn.qkv_proj.weight", (size.heads + 2 * size.kv_heads) * size.head_size, size.hidden)
+    qkv = parts.weight(
+        "self_attn.qkv_proj.weight", (size.heads + 2 * size.kv_heads) * size.head_size, size.hidden
+    )
     gate_up = parts.weight("mlp.gate_up_proj.weight", 2 * wide, size.hidden)
     down = parts.weight("mlp.down_proj.weight", size.hidden, wide)
     mlp = FeedForward(gate_up.part(0, wide), gate_up.part(wide, 2 * wide), down)

@@ -23,5 +23,10 @@ def layer(parts: Parts) -> Layer:
 
 FAMILY = Family(
     layer,
-    {"rms_norm_eps": 1e-6, "max_position_embeddings": 32_768, "num_key_value_heads": 32, "sliding_window": 4096},
+    {
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": 32_768,
+        "num_key_value_heads": 32,
+        "sliding_window": 4096,
+    },
 )

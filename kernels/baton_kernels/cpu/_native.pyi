@@ -29,7 +29,15 @@ class Matrix:
 
 class Cache:
     def __init__(
-        self, pool: Bytes, type: Type, compute: Type, layers: int, block_size: int, heads: int, head_size: int, /
+        self,
+        pool: Bytes,
+        type: Type,
+        compute: Type,
+        layers: int,
+        block_size: int,
+        heads: int,
+        head_size: int,
+        /,
     ) -> None: ...
 
 class Program:
@@ -41,7 +49,13 @@ class Program:
     def add_embedding(self, table: Matrix, out: Rows, /) -> None: ...
     def add_angles(self, rotations: Sequence[tuple[Sequence[float], float]], out: Rows, /) -> None: ...
     def add_linear(
-        self, x: Rows, norm: Norm | None, matrix: Matrix, bias: Floats | None, residual: Rows | None, out: Rows
+        self,
+        x: Rows,
+        norm: Norm | None,
+        matrix: Matrix,
+        bias: Floats | None,
+        residual: Rows | None,
+        out: Rows,
     ) -> None: ...
     def add_logits(self, x: Rows, norm: Norm | None, matrix: Matrix, out: Rows) -> None: ...
     def add_experts(

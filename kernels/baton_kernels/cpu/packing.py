@@ -54,8 +54,12 @@ class Packing:
         height = max(1, _SLICE_VALUES // self.inputs // (2 * PANEL)) * 2 * PANEL
         for start in range(0, self._padded_outputs, height):
             stop = min(start + height, self._padded_outputs)
-            words = [self._words(weight, start, stop).reshape(-1, PANEL, self._steps) for weight in self.weights]
-            yield np.ascontiguousarray(np.stack(words, axis=1).swapaxes(2, 3))  # [panel, weight, step, output]
+            words = [
+                self._words(weight, start, stop).reshape(-1, PANEL, self._steps) for weight in self.weights
+            ]
+            yield np.ascontiguousarray(
+                np.stack(words, axis=1).swapaxes(2, 3)
+            )  # [panel, weight, step, output]
 
     def _words(self, weight: Weight, start: int, stop: int) -> NDArray[np.uint32]:
         values = np.zeros((stop - start, self._steps * self._depth), np.float32)

@@ -74,4 +74,6 @@ class Recorder:
         return self._call("add_attention", queries, attention.layer, attention.window or 0, out=Value(width))
 
     def logits(self, x: Value, weight: Weight, *, norm: Norm | None = None) -> Value:
-        return self._call("add_logits", x, norm, self._packed(weight), out=Value(len(weight), outputs_only=True))
+        return self._call(
+            "add_logits", x, norm, self._packed(weight), out=Value(len(weight), outputs_only=True)
+        )

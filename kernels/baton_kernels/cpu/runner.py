@@ -37,7 +37,9 @@ def _assign_buffers(calls: Sequence[Call], blueprint: Blueprint) -> dict[Value, 
                 continue
             rows = blueprint.most_outputs if value.outputs_only else blueprint.most_rows
             stride = (-(-value.width // (2 * PANEL)) | 1) * 2 * PANEL  # odd, to spread rows over cache sets
-            buffers[value] = memory.zeros(rows * stride * 4).view(np.float32).reshape(rows, -1)[:, : value.width]
+            buffers[value] = (
+                memory.zeros(rows * stride * 4).view(np.float32).reshape(rows, -1)[:, : value.width]
+            )
         for value in values:
             if last_use[value] is call:
                 spare[value.width, value.outputs_only].append(buffers[value])
@@ -66,9 +68,13 @@ class CpuRunner:
 
         shape = blueprint.cache
         types = (_native.Type[shape.dtype], _native.Type[blueprint.dtype])
-        cache = _native.Cache(self._pool, *types, shape.layers, shape.block_size, shape.heads, shape.head_size)
+        cache = _native.Cache(
+            self._pool, *types, shape.layers, shape.block_size, shape.heads, shape.head_size
+        )
         threads = blueprint.threads or cores.default_threads()
-        self._program = _native.Program(self.device, cache, blueprint.most_rows, blueprint.most_outputs, threads)
+        self._program = _native.Program(
+            self.device, cache, blueprint.most_rows, blueprint.most_outputs, threads
+        )
         for call in recorder.calls:
             getattr(self._program, call.method)(*map(self._bind, call.arguments))
         if self._slot is not None:

@@ -52,5 +52,7 @@ class Cache:
 
     def read(self, layer: int, blocks: Sequence[int], positions: Tensor) -> Tensor:
         index = self._index(layer, blocks, positions)
-        kv = self._data[index].contiguous().view(DTYPES[self.shape.dtype]).float()[..., : self.shape.head_size]
+        kv = (
+            self._data[index].contiguous().view(DTYPES[self.shape.dtype]).float()[..., : self.shape.head_size]
+        )
         return kv * self._scales[index][..., None] if self.shape.scaled else kv

@@ -24,7 +24,9 @@ class _Weights(dict[Weight, Tensor]):
 
 
 class _Step:
-    def __init__(self, blueprint: Blueprint, weights: _Weights, cache: Cache, chunks: Sequence[Chunk]) -> None:
+    def __init__(
+        self, blueprint: Blueprint, weights: _Weights, cache: Cache, chunks: Sequence[Chunk]
+    ) -> None:
         self._rotations = blueprint.rotations
         self._weights = weights
         self._cache = cache
@@ -119,7 +121,9 @@ class ReferenceRunner:
     def run(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
         step = _Step(self._blueprint, self._weights, self._cache, chunks)
         self._logits = self._blueprint.model(step)
-        return StepResult([sampler.pick(self._logits[row], draw) for row, draw in enumerate(draws)], step.broken)
+        return StepResult(
+            [sampler.pick(self._logits[row], draw) for row, draw in enumerate(draws)], step.broken
+        )
 
     def logits(self, rows: int) -> Floats:
         return self._logits[:rows].numpy()

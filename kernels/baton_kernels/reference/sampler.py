@@ -34,7 +34,9 @@ def pick(logits: Tensor, draw: Draw) -> Pick | None:
         return None
     token = draw.forced
     if token is None:
-        token = int(distribution(logits, draw).multinomial(1, generator=torch.Generator().manual_seed(draw.key)))
+        token = int(
+            distribution(logits, draw).multinomial(1, generator=torch.Generator().manual_seed(draw.key))
+        )
     logprobs = logits.log_softmax(0)
     top = _ranked(logits)[: draw.logprobs].tolist() if draw.logprobs else []
     return Pick(token, float(logprobs[token]), tuple((id, float(logprobs[id])) for id in top))

@@ -34,6 +34,8 @@ def fault(request: Generate, engine: Engine) -> str | None:
     if length + (request.sampling.max_tokens > 0) > limit:
         return f"The prompt has {length:,} tokens, but the context holds {limit:,}. Shorten it."
     reported = token_range(request, limit)
-    if not (reported and 1 <= reported.start <= length <= reported.stop and 1 <= request.prompt_length <= length):
+    if not (
+        reported and 1 <= reported.start <= length <= reported.stop and 1 <= request.prompt_length <= length
+    ):
         return "The request leaves no token to score or to generate."
     return None

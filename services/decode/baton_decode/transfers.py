@@ -20,7 +20,11 @@ class Transfers:
     """However a transfer ends, its sequence keeps the blocks that were accepted and computes the rest."""
 
     def __init__(
-        self, engine: Engine, endpoint: Endpoint, policy: MismatchPolicy, reject: Callable[[Attempt, Mismatch], None]
+        self,
+        engine: Engine,
+        endpoint: Endpoint,
+        policy: MismatchPolicy,
+        reject: Callable[[Attempt, Mismatch], None],
     ) -> None:
         self._engine = engine
         self._endpoint = endpoint
@@ -84,7 +88,9 @@ class Transfers:
             if transfer.id in listed:
                 transfer.sender = peer
             elif transfer.sender == peer:
-                self._close(transfer.id, "recomputed", "incomplete", "prefill has ended it, and blocks are missing")
+                self._close(
+                    transfer.id, "recomputed", "incomplete", "prefill has ended it, and blocks are missing"
+                )
 
     def give_up_on_stalled(self) -> None:
         """Never because of queueing: a queued transfer is listed as pending, or waits behind others' blocks."""

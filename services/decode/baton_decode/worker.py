@@ -34,15 +34,23 @@ _NEARING_TOKENS = 512  # this close to the rope boundary, a crossing is likely e
 
 
 def run(
-    folder: Path, listen: Address, settings: EngineSettings, decode: DecodeSettings, transport: TransportSettings
+    folder: Path,
+    listen: Address,
+    settings: EngineSettings,
+    decode: DecodeSettings,
+    transport: TransportSettings,
 ) -> None:
     endpoint = Endpoint(listen, transport)
     engine = loading.load(folder, settings)
-    endpoint.serve(DecodeWorker(engine, endpoint, decode, GrammarCompiler(folder, engine.spec.size.vocabulary)))
+    endpoint.serve(
+        DecodeWorker(engine, endpoint, decode, GrammarCompiler(folder, engine.spec.size.vocabulary))
+    )
 
 
 class DecodeWorker:
-    def __init__(self, engine: Engine, endpoint: Endpoint, settings: DecodeSettings, grammars: GrammarCompiler) -> None:
+    def __init__(
+        self, engine: Engine, endpoint: Endpoint, settings: DecodeSettings, grammars: GrammarCompiler
+    ) -> None:
         self._engine = engine
         self._endpoint = endpoint
         self._settings = settings
@@ -65,7 +73,9 @@ class DecodeWorker:
 
     def receive(self, peer: bytes, message: Message, payload: memoryview) -> None:
         match message:
-            case Generate(attempt=attempt) if attempt not in self._attempts and attempt not in self._compiling:
+            case Generate(attempt=attempt) if (
+                attempt not in self._attempts and attempt not in self._compiling
+            ):
                 if reason := fault(message, self._engine):
                     self._endpoint.send(peer, Failed(attempt, "invalid_request", reason))
                 elif message.sampling.grammar is None:
@@ -89,7 +99,9 @@ class DecodeWorker:
     def _start(self, request: Generate, gateway: bytes, grammar: Grammar | None) -> None:
         reported = token_range(request, self._engine.spec.context_limit)
         sampler = Sampler(request.sampling, request.tokens, request.prompt_length, grammar)
-        sequence = self._engine.add_generation(request.tokens, reported.start, reported.stop, request.salt, sampler)
+        sequence = self._engine.add_generation(
+            request.tokens, reported.start, reported.stop, request.salt, sampler
+        )
         attempt = Attempt(request, gateway, sequence, answered=len(request.tokens) > request.prompt_length)
         self._attempts[request.attempt] = self._owners[sequence] = attempt
         logger.debug("%s: generating after %d tokens", request.request, len(request.tokens))
@@ -138,7 +150,10 @@ class DecodeWorker:
         if attempt.cached_tokens is None:
             attempt.cached_tokens = min(sequence.computed, attempt.request.prompt_length)
         end = sequence.silent // sequence.block_size * sequence.block_size
-        if end > sequence.computed and sequence.silent + 1 - sequence.computed > self._settings.local_prefill_tokens:
+        if (
+            end > sequence.computed
+            and sequence.silent + 1 - sequence.computed > self._settings.local_prefill_tokens
+        ):
             self._transfers.ask(attempt, end)
 
     def _pause_before(self, plan: list[Work]) -> float:
@@ -157,7 +172,9 @@ class DecodeWorker:
             attempt.answered = True
             score = None if attempt.request.sampling.logprobs is None else logprob
             tokens[attempt.gateway].append(
-                Token(attempt.request.attempt, position, token, score, top, finish, attempt.cached_tokens or 0)
+                Token(
+                    attempt.request.attempt, position, token, score, top, finish, attempt.cached_tokens or 0
+                )
             )
             if finish:
                 self._end(attempt)

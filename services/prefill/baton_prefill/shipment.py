@@ -38,7 +38,9 @@ class Shipment:
         if not self._offered:
             tokens = "" if self.sequence is None else self.sequence.hash_through(self._end)
             self._offered = self.link.send(Offer(self._metadata(len(order.tokens), tokens, "")))
-        while self._offered and self.sequence is not None and self.link.writable() and self._send(self.sequence):
+        while (
+            self._offered and self.sequence is not None and self.link.writable() and self._send(self.sequence)
+        ):
             pass
 
     def _send(self, sequence: Sequence) -> bool:

@@ -61,7 +61,9 @@ class PrefillWorker:
                 self._start(message, peer)
             case Warm() if message.attempt not in self._warmings:
                 if self._engine.scheduler.pool.caching and self._computable(message):
-                    sequence = self._engine.add_prefix(message.tokens, message.regime, message.salt, background=True)
+                    sequence = self._engine.add_prefix(
+                        message.tokens, message.regime, message.salt, background=True
+                    )
                     self._warmings[message.attempt] = _Warming(peer, sequence)
             case Abandon():
                 self._drop(lambda shipment: shipment.order.transfer == message.transfer)
@@ -81,7 +83,11 @@ class PrefillWorker:
     def _start(self, order: Prefill, gateway: bytes) -> None:
         starts = range(0, len(order.tokens), self._engine.spec.cache.block_size)
         foreign = order.fingerprint != self._engine.fingerprint_digest
-        link = self._link(order.address) if foreign or (self._computable(order) and order.start in starts) else None
+        link = (
+            self._link(order.address)
+            if foreign or (self._computable(order) and order.start in starts)
+            else None
+        )
         if link is None:
             self._refuse(order, gateway, "refused")
             return

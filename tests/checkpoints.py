@@ -1,0 +1,52 @@
+"""Small seeded checkpoints, written by transformers."""
+
+import shutil
+
+BOUNDARY = 100  # of the small LongRoPE model, and no multiple of a block
+
+SMALL = {
+    "vocab_size": 1000,
+    "hidden_size": 64,
+    "intermediate_size": 112,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 8192,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+
+
+def longrope(pairs, boundary):
+    return {
+        "original_max_position_embeddings": boundary,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 10_000.0,
+            "short_factor": [1 + pair / 50 for pair in range(pairs)],
+            "long_factor": [1.3 + pair for pair in range(pairs)],
+        },
+    }
+
+
+def write(folder, family, *, dtype="bfloat16", seed=0, tokenizer=None, shard="1GB", **fields):
+    """`tokenizer` is SmolLM2's folder, for a model that a gateway serves."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    if tokenizer:
+        fields = {"vocab_size": 49_152, "tie_word_embeddings": True} | fields
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SMALL | fields))
+    # Far larger than the usual start, so that attention is sharp and a fault in it changes the logits.
+    generator = torch.Generator().manual_seed(seed)
+    for name, tensor in model.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        if tensor.dim() > 1:
+            tensor.copy_(noise * 1.5 / tensor.shape[-1] ** 0.5)
+        else:
+            tensor.copy_(0.2 * noise + ("norm" in name))
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
+    for file in tokenizer.glob("tokenizer*") if tokenizer else ():
+        shutil.copyfile(file, folder / file.name)
+    return folder

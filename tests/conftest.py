@@ -1,0 +1,47 @@
+import pytest
+
+from baton import models
+from baton_engine.settings import EngineSettings
+from tests import checkpoints
+from tests.fleet import Fleet
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_folder(tmp_path_factory):
+    """Keeps the packed weights of test models out of the user's cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BATON_CACHE_DIR", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return models.with_weights("HuggingFaceTB/SmolLM2-135M-Instruct", EngineSettings())
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(smollm, tmp_path_factory):
+    """Random weights and SmolLM2's tokenizer."""
+    return checkpoints.write(tmp_path_factory.mktemp("tiny-llama"), "llama", tokenizer=smollm)
+
+
+@pytest.fixture(scope="session")
+def tiny_longrope(smollm, tmp_path_factory):
+    """Likewise, as a Phi-3 whose boundary is `checkpoints.BOUNDARY`."""
+    rope = checkpoints.longrope(8, checkpoints.BOUNDARY)
+    return checkpoints.write(tmp_path_factory.mktemp("tiny-longrope"), "phi3", tokenizer=smollm, **rope)
+
+
+@pytest.fixture(scope="session")
+def server(smollm):
+    """Shared by many tests, which must leave it as they found it."""
+    with Fleet(smollm) as fleet:
+        yield fleet
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny_llama):
+    """Likewise."""
+    with Fleet(tiny_llama) as fleet:
+        yield fleet

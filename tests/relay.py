@@ -1,0 +1,101 @@
+"""Stands in front of a decode worker, and lets a test hold, drop, repeat or alter the blocks on their way.
+
+It relays TCP and reads ZeroMQ's framing itself, so that a worker's death still closes the connection.
+
+with Relay() as relay, Fleet(model, route=relay.route) as fleet:
+    relay.tamper = lambda frames: []   # drops every message of blocks
+"""
+
+import contextlib
+import socket
+import threading
+
+from baton_wire.sockets import Address
+
+_GREETING_BYTES = 64
+_MORE, _LONG = 1, 2
+
+
+def _read_message(stream):
+    """The frames of one message, and its bytes as they came."""
+    frames, raw = [], b""
+    while head := stream.read(1):
+        size = stream.read(8 if head[0] & _LONG else 1)
+        frames.append(stream.read(int.from_bytes(size)))
+        raw += head + size + frames[-1]
+        if not head[0] & _MORE:
+            return frames, raw
+    raise ConnectionError
+
+
+def _framed(frames):
+    flags = [_LONG | _MORE] * (len(frames) - 1) + [_LONG]
+    return b"".join(bytes([flag]) + len(f).to_bytes(8) + f for flag, f in zip(flags, frames, strict=True))
+
+
+def _in_background(function, *arguments):
+    def run():
+        with contextlib.suppress(OSError):
+            function(*arguments)
+
+    threading.Thread(target=run, daemon=True).start()
+
+
+class Relay:
+    def __init__(self):
+        self.tamper = None  # given the frames of a `Blocks` message, returns the messages to send instead
+        self._listeners = []
+        self._blocks_go_to = None
+        self._sending = threading.Lock()
+
+    def route(self, role, address):
+        if role != "decode":
+            return address
+        listener = socket.create_server(("127.0.0.1", 0))
+        self._listeners.append(listener)
+        _in_background(self._accept, listener, Address.parse(address))
+        return f"tcp://127.0.0.1:{listener.getsockname()[1]}"
+
+    def deliver(self, frames):
+        """Send a message on the connection that last carried blocks."""
+        with self._sending:
+            self._blocks_go_to.sendall(_framed(frames))
+
+    def _accept(self, listener, address):
+        while True:
+            _in_background(self._connect, listener.accept()[0], address)
+
+    def _connect(self, client, address):
+        with client, socket.create_connection((address.host, address.port)) as worker:
+            for end in (client, worker):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            _in_background(self._inward, client, worker)
+            try:
+                while data := worker.recv(1 << 16):
+                    client.sendall(data)
+            finally:
+                client.shutdown(socket.SHUT_RDWR)
+
+    def _inward(self, client, worker):
+        try:
+            for _ in range(_GREETING_BYTES):  # both sides send it in parts, and wait for each other
+                worker.sendall(client.recv(1))
+            with client.makefile("rb") as stream:
+                while True:
+                    frames, raw = _read_message(stream)
+                    if frames[0] == b"Blocks" and (tamper := self.tamper):
+                        self._blocks_go_to = worker
+                        raw = b"".join(map(_framed, tamper(frames)))
+                    with self._sending if worker is self._blocks_go_to else contextlib.nullcontext():
+                        worker.sendall(raw)
+        finally:
+            worker.shutdown(socket.SHUT_RDWR)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for listener in self._listeners:
+            with contextlib.suppress(OSError):
+                listener.shutdown(socket.SHUT_RDWR)
+            listener.close()
