@@ -4,6 +4,7 @@ import argparse
 import difflib
 import logging
 import os
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -11,6 +12,7 @@ from typing import NoReturn
 from baton import lifeline, services, vllm_flags
 from baton.flags import add_flags, argument_type, flags_of, read
 from baton.logs import LogSettings, start_logging
+from baton.ping import ping
 from baton.remote import RemoteError, RemoteSettings, server_url
 from baton.serve import DEFAULT_MODEL, ServeSettings, serve
 from baton.status import status
@@ -104,6 +106,10 @@ def build_parser() -> argparse.ArgumentParser:
     )  # fmt: skip
     for client in (show, check):
         add_flags(client, "access and logs", RemoteSettings, LogSettings)
+
+    probe = command("ping", ping, "ADDRESS", "exit with 0 if a worker has loaded its model and answers")
+    probe.add_argument("address", metavar="ADDRESS", type=address, help="such as tcp://127.0.0.1:5602")
+    add_flags(probe, "transport and logs", TransportSettings, LogSettings)
     return parser
 
 
@@ -114,7 +120,12 @@ def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
         known = ["-h", "--help", *(name for flag in flags_of(*_SERVE_GROUPS) for name in flag.spellings)]
         translated, notices = vllm_flags.translate(words[1:], known)
         words = ["serve", *translated]
-    return build_parser().parse_args(words or ["--help"]), notices
+    parser = build_parser()
+    arguments, extra = parser.parse_known_args(words or ["--help"])
+    if extra:
+        hint = "" if extra[0].startswith("-") else " A flag takes one value here, and a command one MODEL."
+        raise StartupError(f"Remove {shlex.join(extra)}.{hint} See `baton {arguments.command} --help`.")
+    return arguments, notices
 
 
 def _warn_of_misspelt_variables() -> None:

@@ -1,6 +1,7 @@
 """`baton gateway`, `baton prefill` and `baton decode`. Each imports only the service that it runs."""
 
 import argparse
+from pathlib import Path
 
 from baton import models
 from baton.flags import read
@@ -19,9 +20,18 @@ def gateway(arguments: argparse.Namespace) -> None:
     run(folder, arguments.model, arguments.prefill, arguments.decode, settings, transport)
 
 
+def _runnable(model: str, engine: EngineSettings) -> Path:
+    """Weights that are on disk already can be too large as well, and packing them would take minutes."""
+    from baton_engine.preflight import check
+
+    folder = models.with_weights(model, engine)
+    check(folder, engine)
+    return folder
+
+
 def prefill(arguments: argparse.Namespace) -> None:
     engine, transport = read(EngineSettings, arguments), read(TransportSettings, arguments)
-    folder = models.with_weights(arguments.model, engine)
+    folder = _runnable(arguments.model, engine)
 
     from baton_prefill.worker import run
 
@@ -31,7 +41,7 @@ def prefill(arguments: argparse.Namespace) -> None:
 def decode(arguments: argparse.Namespace) -> None:
     engine, transport = read(EngineSettings, arguments), read(TransportSettings, arguments)
     settings = read(DecodeSettings, arguments)
-    folder = models.with_weights(arguments.model, engine)
+    folder = _runnable(arguments.model, engine)
 
     from baton_decode.worker import run
 

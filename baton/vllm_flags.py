@@ -58,6 +58,8 @@ _REFUSED: MappingProxyType[str, tuple[tuple[str, ...], str]] = MappingProxyType(
     "--hf-token": ((), "Set the variable HF_TOKEN instead"),
     "--rope-scaling": ((), _OVERRIDES),
     "--rope-theta": ((), _OVERRIDES),
+    "--quantization": ((), "Remove the flag: fp8 checkpoints load without it, and no other quantized ones do"),
+    "--config": ((), "Give its settings as flags, or as BATON_* variables"),
     "--kv-transfer-config": ((), "Remove the flag: prefill and decode are always separate here"),
 })  # fmt: skip
 
@@ -68,7 +70,15 @@ _RENAMED = MappingProxyType({
     "-q": "--quantization",
     "--kv-cache-memory-bytes": "--kv-cache-memory",
 })  # fmt: skip
+_TOKEN_COUNTS = ("--max-model-len", "--max-num-batched-tokens")
+_SUFFIXES = MappingProxyType({"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20})
 _LAUNCHER = re.compile(r"vllm serve|python[\d.]* -m vllm\.entrypoints\.openai\.api_server")
+
+
+def _spelt_out(count: str) -> str:
+    """vLLM reads 32k as 32,000 and 32K as 32,768."""
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,3})?)([kKmM])", count)
+    return str(round(float(match[1]) * _SUFFIXES[match[2]])) if match else count
 
 
 def translate(words: Sequence[str], known: Collection[str]) -> tuple[list[str], list[str]]:
@@ -91,7 +101,13 @@ def translate(words: Sequence[str], known: Collection[str]) -> tuple[list[str], 
         flag, equals, attached = word.partition("=")
         flag = flag.replace("_", "-")
         flag = _RENAMED.get(flag, flag)
-        if flag in known:
+        if flag in _TOKEN_COUNTS:
+            value = value_of(flag, attached)
+            if (flag, value) in (("--max-model-len", "auto"), ("--max-model-len", "-1")):
+                notices.append(f"{flag} {value} has no effect: the longest context that fits is the default.")
+            else:
+                kept.append(f"{flag}={_spelt_out(value)}")
+        elif flag in known:
             kept.append(flag + equals + attached)
         elif flag == "--model":
             kept.append(value_of(flag, attached))

@@ -1,3 +1,4 @@
+import os
 import re
 import shlex
 from pathlib import Path
@@ -9,6 +10,12 @@ from baton.flags import hand_on, read
 from baton_engine.settings import EngineSettings
 from baton_gateway.settings import GatewaySettings
 from baton_wire.settings import StartupError
+
+
+@pytest.fixture(autouse=True)
+def no_variables(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("BATON_")]:
+        monkeypatch.delenv(name)
 
 
 def arguments(line):
@@ -62,6 +69,10 @@ def test_a_misspelt_variable_gets_a_warning(monkeypatch, caplog):
         ("serve m --max-model-length 9", "Did you mean --max-model-len?"),
         ("serve m --enable-lora", "Baton has no --enable-lora. Remove it"),
         ("serve m --download-dir /models", "HF_HUB_CACHE"),
+        ("serve m -q awq", "fp8 checkpoints load without it"),
+        ("serve m --served-model-name a b", "Remove b. A flag takes one value"),
+        ("decode m --port 1", "Remove --port 1. See `baton decode --help`"),
+        ("serve m --max-model-len 8x", "--max-model-len: expected a whole number"),
         ("serve m --swap-space", "--swap-space needs a value"),
     ],
 )
@@ -85,7 +96,14 @@ def test_a_vllm_line_keeps_its_meaning(start):
     assert [notice.split()[0] for notice in notices] == idle
 
 
-@pytest.mark.parametrize("command", ["serve", "gateway", "prefill", "decode", "status", "verify"])
+@pytest.mark.parametrize(
+    ("text", "tokens"), [("32k", 32_000), ("32K", 32_768), ("25.6k", 25_600), ("auto", None), ("-1", None)]
+)
+def test_lengths_are_read_as_vllm_reads_them(text, tokens):
+    assert read(EngineSettings, arguments(f"serve m --max-model-len {text}")).max_model_len == tokens
+
+
+@pytest.mark.parametrize("command", ["serve", "gateway", "prefill", "decode", "status", "verify", "ping"])
 def test_every_flag_in_the_help_is_in_the_docs(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from baton import models
+from baton.cli import main
 from baton_wire.settings import StartupError
 from tests.cli.json_server import json_server
 
@@ -85,6 +86,13 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(tmp_path
     hub = Hub({"config.json": json.dumps(config).encode(), "model.safetensors": b"1"})
     assert "mamba" in hub.resolve(tmp_path).lower()
     assert not [path for path in hub.asked if path.endswith(".safetensors")]
+
+
+def test_a_model_on_disk_that_is_too_large_for_memory_is_refused_before_it_is_read(tiny_llama, capsys):
+    sizes = {"hidden_size": 10**6, "intermediate_size": 10**9, "head_dim": 16}
+    with pytest.raises(SystemExit, match="1"):
+        main(["decode", str(tiny_llama), "--hf-overrides", json.dumps(sizes)])
+    assert "GB of memory" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

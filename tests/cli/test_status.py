@@ -8,7 +8,8 @@ from tests.fleet import Fleet
 
 def test_status_names_the_field_in_which_workers_differ(tiny_llama, capsys):
     with Fleet(tiny_llama, prefill=[["--block-size", "32"]], gateway=["--api-key", "sesame"]) as fleet:
-        fleet.client.completions.create(model=fleet.model, prompt=list(range(100, 300)), max_tokens=1)
+        body = {"model": fleet.model, "prompt": list(range(100, 300)), "max_tokens": 1}
+        fleet.post("/v1/completions", body).raise_for_status()
         main(["status", fleet.url, "--api-key", "sesame"])
         output = capsys.readouterr().out
         assert all(str(worker.pid) in output for worker in fleet.workers)

@@ -25,7 +25,10 @@ def verify(url, capsys):
     return status, {name: (result, rest) for name, result, rest in rows if result != "passed"}
 
 
-def test_baton_passes_every_check(server, capsys):
+def test_baton_passes_every_check(server, capsys, monkeypatch):
+    monkeypatch.setattr(
+        "secrets.randbelow", lambda _: 31415926
+    )  # the same prompts, and so answers, each time
     assert verify(server.url, capsys) == (0, {})
 
 
@@ -59,11 +62,7 @@ def test_each_fault_fails_its_own_check_and_no_other(fault, check, evidence, cap
 @pytest.mark.parametrize(
     ("parrot", "skipped", "reason"),
     [
-        (
-            Parrot("no cache", context=BOUNDARY),
-            CHECKS[:3],
-            "needs a context of|found nothing in a prefix cache",
-        ),
+        (Parrot(context=BOUNDARY), CHECKS[:3], "needs a context of|400: bad request"),
         (Parrot("strict"), CHECKS[:1], "no log-probabilities"),
         (Parrot("no usage", context=10**4), CHECKS[:2], "does not count prompt tokens"),
         (Parrot("babbles"), CHECKS[:2], "the model"),
