@@ -1,12 +1,14 @@
 # One image for the gateway and both workers, on CPUs.
 FROM python:3.11-slim AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ make
+# Empty takes pip's usual torch, which on Linux is a CUDA build.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 WORKDIR /src
 COPY constraints.txt .
 RUN python -m venv /opt/baton
-# The CPU build of torch first, in a layer of its own: the usual one brings gigabytes of CUDA.
-RUN /opt/baton/bin/pip install --no-cache-dir --no-deps --constraint constraints.txt --index-url "$TORCH_INDEX" torch
+# torch first, in a layer of its own. The CPU build saves gigabytes.
+RUN /opt/baton/bin/pip install --no-cache-dir --no-deps --constraint constraints.txt \
+    ${TORCH_INDEX:+--index-url $TORCH_INDEX} torch
 COPY . .
 RUN /opt/baton/bin/pip install --no-cache-dir --constraint constraints.txt .
 

@@ -47,10 +47,15 @@ ifeq ($(shell uname -s),Linux)
 endif
 	@touch $@
 
-.venv/.baton: .venv/.torch $(BUILD_INPUTS)
-	$(PIP) --editable .
+# With the build tools in .venv, and not in a new temporary folder each time, CMake compiles only what changed.
+.venv/.tools: constraints.txt | $(BIN)/pip
+	$(PIP) scikit-build-core nanobind cmake ninja
 	@touch $@
 
-.venv/.dev: .venv/.torch $(BUILD_INPUTS)
-	$(PIP) --editable '.[dev]'
+.venv/.baton: .venv/.torch .venv/.tools $(BUILD_INPUTS)
+	$(PIP) --no-build-isolation --editable .
+	@touch $@
+
+.venv/.dev: .venv/.torch .venv/.tools $(BUILD_INPUTS)
+	$(PIP) --no-build-isolation --editable '.[dev]'
 	@touch .venv/.baton $@

@@ -1,6 +1,7 @@
 # docker compose up                        serve the default model at http://127.0.0.1:8000
 # MODEL=owner/name docker compose up       another one
 # docker compose up --scale decode=3       more workers
+# docker compose --profile monitoring up   with Prometheus, and a dashboard at http://127.0.0.1:3000
 name: baton
 
 x-model: &model ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
@@ -45,7 +46,7 @@ x-service: &service
 
 x-health: &health
   interval: 10s
-  timeout: 5s
+  timeout: 10s
   start_period: 30m # the first start downloads the model
 
 services:
@@ -65,14 +66,14 @@ services:
     command: [prefill, *model, "--listen=tcp://0.0.0.0:5601", --insecure-transport]
     healthcheck:
       <<: *health
-      test: [CMD, bash, -c, ": < /dev/tcp/127.0.0.1/5601"]
+      test: [CMD, baton, ping, "tcp://127.0.0.1:5601"]
 
   decode:
     <<: *service
     command: [decode, *model, "--listen=tcp://0.0.0.0:5602", --insecure-transport]
     healthcheck:
       <<: *health
-      test: [CMD, bash, -c, ": < /dev/tcp/127.0.0.1/5602"]
+      test: [CMD, baton, ping, "tcp://127.0.0.1:5602"]
 
   # docker compose run --rm guidellm
   guidellm:
@@ -90,6 +91,34 @@ services:
       - --profile=kind=concurrent,streams=16
       - --data=kind=synthetic_text,prompt_tokens=256,output_tokens=128
       - --constraint=kind=max_requests,count=100
+
+  prometheus:
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    restart: unless-stopped
+    volumes:
+      - ./deploy/monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+    configs:
+      - {source: api_key, target: /run/secrets/api_key}
+
+  grafana:
+    profiles: [monitoring]
+    image: grafana/grafana:12.1.0
+    restart: unless-stopped
+    ports:
+      - 127.0.0.1:3000:3000
+    environment: # anyone on this host may look, and nobody can log in
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/baton.json
+    volumes:
+      - ./deploy/monitoring/grafana/provisioning:/etc/grafana/provisioning:ro
+      - ./deploy/monitoring/grafana/dashboards:/etc/grafana/dashboards:ro
+
+configs:
+  api_key: # a secret would do, but Compose refuses one whose variable is unset
+    content: "${BATON_API_KEY:-}\n"
 
 volumes:
   cache:

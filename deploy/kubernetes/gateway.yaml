@@ -40,6 +40,9 @@ spec:
             httpGet: {path: /health, port: 8000}
           livenessProbe:
             tcpSocket: {port: 8000}
+          lifecycle:
+            preStop: # new requests still arrive until every node has heard that this pod is going
+              sleep: {seconds: 5}
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}

@@ -32,11 +32,16 @@ spec:
             requests: {cpu: "2", memory: 4Gi}
             limits: {cpu: "2"} # the worker sizes its thread pool by this
           startupProbe:
-            tcpSocket: {port: 5601}
+            exec:
+              command: [baton, ping, "tcp://127.0.0.1:5601"]
+            timeoutSeconds: 10
             periodSeconds: 5
             failureThreshold: 360 # a new pod downloads the model
           livenessProbe:
-            tcpSocket: {port: 5601}
+            exec:
+              command: [baton, ping, "tcp://127.0.0.1:5601"]
+            timeoutSeconds: 10
+            periodSeconds: 20
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}

@@ -85,6 +85,12 @@ def test_a_stream_outlives_its_decode_worker_as_the_fleet_is_scaled(smollm, tmp_
         assert http.get("/status").json()["transfers"]["accepted"] == 1
 
         containers = {each.process.pid: each for each in (first, up("decode"))}
+        replica = up("gateway")
+        wait_until(replica.is_healthy, "a second gateway to be healthy")
+        url = f"http://{replica.host.address}:8000/v1/completions"
+        opening = http.post(url, json=request | {"max_tokens": 8}).json()["choices"][0]["text"]
+        assert opening and reference.startswith(opening)
+
         wait_until(
             lambda: (
                 decoders(lambda each: each["state"] == "ready" and not each["running"]) == containers.keys()

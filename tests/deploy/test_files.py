@@ -31,26 +31,57 @@ def run(tool, *words, env=None):
     return done.stdout
 
 
-def compose_services(**variables):
-    words = ["--env-file", os.devnull, "--profile", "guidellm", "config", "--format", "json"]
-    return json.loads(run("docker-compose", *words, env={"PATH": os.environ["PATH"], **variables}))[
-        "services"
-    ]
+def compose(*flags, **variables):
+    words = ["--env-file", os.devnull, *flags, "config", "--format", "json"]
+    return json.loads(run("docker-compose", *words, env={"PATH": os.environ["PATH"], **variables}))
+
+
+def published(services):
+    ports = ((name, port) for name, service in services.items() for port in service.get("ports", ()))
+    return {(name, port["host_ip"], port["published"]) for name, port in ports}
 
 
 def test_compose_publishes_only_the_gateway_and_only_on_loopback():
-    services = compose_services()
-    ports = [
-        (name, port["host_ip"], port["published"])
-        for name in services
-        for port in services[name].get("ports", ())
-    ]
-    assert ports == [("gateway", "127.0.0.1", "8000")]
+    services = compose("--profile", "guidellm")["services"]
+    assert published(services) == {("gateway", "127.0.0.1", "8000")}
     assert [parse(services[role]["command"])[0].model for role in ROLES] == [DEFAULT_MODEL] * 3
 
 
+@pytest.mark.parametrize("variables", [{}, {"BATON_API_KEY": "sesame"}])
+def test_the_monitoring_profile_mounts_what_its_files_refer_to(variables):
+    project = compose("--profile", "monitoring", **variables)
+    services = project["services"]
+    assert published(services) == {("gateway", "127.0.0.1", "8000"), ("grafana", "127.0.0.1", "3000")}
+    mounts = {
+        mount["target"]: Path(mount["source"])
+        for name in ("prometheus", "grafana")
+        for mount in services[name]["volumes"]
+    }
+
+    (job,) = yaml.safe_load(mounts["/etc/prometheus/prometheus.yml"].read_text())["scrape_configs"]
+    (key,) = services["prometheus"]["configs"]
+    assert key["target"] == job["authorization"]["credentials_file"]
+    assert project["configs"][key["source"]]["content"].strip() == variables.get("BATON_API_KEY", "")
+
+    (listing,) = mounts["/etc/grafana/provisioning"].glob("dashboards/*")
+    (provider,) = yaml.safe_load(listing.read_text())["providers"]
+    folder, _, name = services["grafana"]["environment"][
+        "GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"
+    ].rpartition("/")
+    assert folder == provider["options"]["path"]
+    assert (mounts[folder] / name).is_file()
+
+
+def test_the_gpu_file_gives_a_device_and_the_usual_torch_to_the_workers_alone():
+    services = compose("--file", "docker-compose.yml", "--file", "docker-compose.gpu.yml")["services"]
+    assert "deploy" not in services["gateway"]
+    for role in ("prefill", "decode"):
+        assert services[role]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+        assert services[role]["build"]["args"] == {"TORCH_INDEX": ""}
+
+
 def test_compose_hands_the_model_and_variables_to_every_role():
-    services = compose_services(MODEL="owner/name", BATON_KV_CACHE_DTYPE="int8", HF_TOKEN="token")
+    services = compose(MODEL="owner/name", BATON_KV_CACHE_DTYPE="int8", HF_TOKEN="token")["services"]
     for role in ROLES:
         assert parse(services[role]["command"])[0].model == "owner/name"
         given = {name: value for name, value in services[role]["environment"].items() if value is not None}
@@ -86,6 +117,9 @@ def test_the_gateway_looks_for_workers_where_they_listen(manifests):
         assert service["selector"] == pods[role]["metadata"]["labels"]
         assert address.port == arguments[role].listen.port == rule["ports"][0]["port"]
         assert not arguments[role].insecure_transport
+        for probe in ("startupProbe", "livenessProbe"):
+            _, *words = pods[role]["spec"]["containers"][0][probe]["exec"]["command"]
+            assert parse(words)[0].address.port == address.port
 
 
 def test_the_workflow_passes_actionlint():
