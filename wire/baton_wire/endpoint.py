@@ -1,7 +1,7 @@
 """A worker's socket and main loop.
 
-The main thread serves the socket between steps. During a step it lets go of a lock, and a second thread serves
-the socket in its place. So a long step delays no heartbeat, and a short one pays for no hand-over.
+The main thread serves the socket between steps. During a step it lets go of a lock, and a second thread
+serves the socket in its place. So a long step delays no heartbeat, and a short one pays for no hand-over.
 """
 
 import contextlib

@@ -14,6 +14,7 @@ SILENCE_SECONDS = 6.0  # a peer that says nothing for this long counts as frozen
 MAX_TOP_LOGPROBS = 20
 
 Role = Literal["prefill", "decode"]
+Phase = Literal["queue", "prefill", "transfer"]
 FinishReason = Literal["stop", "length"]
 FailureCode = Literal["invalid_request", "kv_mismatch", "not_finite"]
 
@@ -174,6 +175,17 @@ class Judged:
 
 
 @dataclass(frozen=True, slots=True)
+class Entered:
+    """Either worker to gateway, for metrics: what the attempt's first token now waits for.
+
+    Computing its prompt is `prefill`. `transfer` begins when a prefill worker has only sending left to do.
+    """
+
+    attempt: str
+    phase: Phase
+
+
+@dataclass(frozen=True, slots=True)
 class Token:
     attempt: str
     index: int  # in the whole sequence, so a scored prompt token has one below the prompt's length
@@ -202,5 +214,5 @@ class Failed:
 
 Message = (
     Ping | Heartbeat | Generate | Cancel | Need | Nearing | Prefill | Warm | Abandon
-    | Offer | Blocks | Pending | Judged | Tokens | Failed
+    | Offer | Blocks | Pending | Judged | Entered | Tokens | Failed
 )  # fmt: skip

@@ -1,14 +1,15 @@
 """ZeroMQ sockets as Baton uses them: workers listen, everyone else connects, and no send blocks."""
 
+import contextlib
 import hashlib
 import hmac
 import ipaddress
+import threading
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
 import zmq
-from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils import z85
 
 from baton_wire.settings import StartupError, TransportSettings
@@ -59,9 +60,24 @@ class _Keys:
         secret = z85.encode(seed)  # type: ignore[no-untyped-call]
         return cls(zmq.curve_public(secret), secret)
 
-    def callback(self, domain: str, key: bytes) -> bool:
-        """Answer ZAP. CURVE alone would admit any client that knows the server's public key."""
-        return hmac.compare_digest(key, self.public)
+
+def _admit_only(context: zmq.Context[Any], public_key: bytes) -> None:
+    """Answer ZAP (ZeroMQ RFC 27). CURVE alone would admit any client that knows the server's public key.
+
+    pyzmq's own authenticator would keep the context from ever terminating.
+    """
+    admitted = z85.decode(public_key)  # type: ignore[no-untyped-call]
+    socket: zmq.Socket[bytes] = context.socket(zmq.REP)
+    socket.bind("inproc://zeromq.zap.01")
+
+    def answer() -> None:
+        with socket, contextlib.suppress(zmq.ZMQError):
+            while True:
+                version, request, _domain, _address, _identity, mechanism, *key = socket.recv_multipart()
+                known = mechanism == b"CURVE" and hmac.compare_digest(b"".join(key), admitted)
+                socket.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
+
+    threading.Thread(target=answer, name="zap", daemon=True).start()
 
 
 def listen(context: zmq.Context[Any], address: Address, transport: TransportSettings) -> zmq.Socket[bytes]:
@@ -79,9 +95,8 @@ def listen(context: zmq.Context[Any], address: Address, transport: TransportSett
     socket.setsockopt(zmq.IPV6, address.is_ipv6)
     if transport.transport_secret:
         keys = _Keys.derive(transport.transport_secret)
-        authenticator = ThreadAuthenticator(context)
-        authenticator.start()
-        authenticator.configure_curve_callback(credentials_provider=keys)
+        _admit_only(context, keys.public)
+        socket.setsockopt(zmq.ZAP_DOMAIN, b"baton")
         socket.setsockopt(zmq.CURVE_SERVER, 1)
         socket.setsockopt(zmq.CURVE_SECRETKEY, keys.secret)
     try:

@@ -1,4 +1,4 @@
-"""The one place that hears what happens to requests. It logs, and keeps the counts that `/status` shows."""
+"""The one place that hears what happens to requests. It logs, and counts for `/status` and `/metrics`."""
 
 import logging
 import time
@@ -7,14 +7,16 @@ from typing import Any
 
 from baton_gateway.errors import ApiError
 from baton_gateway.fleet.generation import Generation, Sequence
-from baton_wire.messages import Judged, Need
+from baton_gateway.metrics.traffic import Traffic
+from baton_wire.messages import Judged, Need, Role
 from baton_wire.sockets import Address
 
 log = logging.getLogger(__name__)
 
 
 class Events:
-    def __init__(self) -> None:
+    def __init__(self, traffic: Traffic) -> None:
+        self._traffic = traffic
         self._accepted = 0
         self._refused: dict[str, Counter[str]] = {"recomputed": Counter(), "rejected": Counter()}
         self._resumed = 0
@@ -27,6 +29,9 @@ class Events:
             "malformed_messages": self._malformed,
         }
 
+    def began(self) -> None:
+        self._traffic.in_flight.inc()
+
     def placed(self, sequence: Sequence, decode: Address) -> None:
         log.debug("%s: choice %d goes to %s", sequence.generation.request, sequence.index, decode)
 
@@ -36,15 +41,34 @@ class Events:
 
     def judged(self, judged: Judged) -> None:
         if judged.verdict == "accepted":
+            reason = ""
             self._accepted += 1
         else:
-            self._refused[judged.verdict][judged.reason or "unknown"] += 1
+            reason = judged.reason or "unknown"
+            self._refused[judged.verdict][reason] += 1
+        self._traffic.transfers.labels(judged.verdict, reason).inc()
 
-    def first_token(self, generation: Generation) -> None:
-        log.debug("%s: first token after %.3f s", generation.request, time.monotonic() - generation.arrived)
+    def first_token(self, sequence: Sequence) -> None:
+        """Called once a request, with the choice that was the first to answer."""
+        phases = sequence.stopwatch.read()
+        for phase, seconds in phases.items():
+            self._traffic.phase.labels(phase).observe(seconds)
+        self._traffic.first_token.observe(waited := sum(phases.values()))
+        log.debug("%s: first token after %.3f s", sequence.generation.request, waited)
+
+    def generated(self, sequence: Sequence) -> None:
+        now = time.monotonic()
+        if sequence.last_token_at is not None:
+            self._traffic.token_gap.observe(now - sequence.last_token_at)
+        sequence.last_token_at = now
+        self._traffic.generated_tokens.inc()
+
+    def lost(self, role: Role) -> None:
+        self._traffic.lost_workers.labels(role).inc()
 
     def resumed(self, sequence: Sequence, decode: Address) -> None:
         self._resumed += 1
+        self._traffic.resumes.inc()
         request = sequence.generation.request
         log.warning(
             "%s: choice %d resumes on %s after %d tokens",
@@ -56,23 +80,34 @@ class Events:
 
     def ended(self, generation: Generation) -> None:
         if generation.error:
-            outcome = f"failed ({generation.error.code})"
+            outcome = "failed"
         else:
             outcome = "finished" if all(sequence.done for sequence in generation.sequences) else "cancelled"
+        prompt_tokens, seconds = sum(map(len, generation.prompts)), time.monotonic() - generation.arrived
+        self._traffic.in_flight.dec()
+        self._traffic.requests.labels(outcome).inc()
+        if outcome == "finished":
+            self._traffic.duration.observe(seconds)
+        if generation.started:
+            firsts = generation.sequences[:: generation.n]
+            self._traffic.prompt_tokens.inc(prompt_tokens)
+            self._traffic.cached_tokens.inc(sum(max(0, first.cached_tokens) for first in firsts))
         log.info(
             "%s %s: %d tokens in, %d out, %.2f s",
             generation.request,
-            outcome,
-            sum(len(prompt) for prompt in generation.prompts),
+            f"failed ({generation.error.code})" if generation.error else outcome,
+            prompt_tokens,
             sum(len(sequence.output) for sequence in generation.sequences),
-            time.monotonic() - generation.arrived,
+            seconds,
         )
 
     def refused(self, error: ApiError) -> None:
+        self._traffic.errors.labels(error.status, error.code or "").inc()
         # The message may quote the prompt.
         log.debug("Answered %d (%s)", error.status, error.code)
 
     def malformed(self, worker: Address, problem: str) -> None:
         self._malformed += 1
+        self._traffic.malformed.inc()
         if self._malformed.bit_count() == 1:  # ever more rarely, so that a flood cannot fill the log
             log.warning("Dropped a message from %s (%d so far): %r", worker, self._malformed, problem)

@@ -15,6 +15,7 @@ from baton_gateway.events import Events
 from baton_gateway.fleet.dispatcher import Dispatcher
 from baton_gateway.fleet.link import Link
 from baton_gateway.fleet.roster import Resolver, Roster, resolve
+from baton_gateway.metrics.exposition import Metrics
 from baton_gateway.model import ServedModel
 from baton_gateway.settings import GatewaySettings
 from baton_wire.settings import StartupError, TransportSettings
@@ -54,12 +55,13 @@ async def serving(
     ) -> Link:
         return Link(context, address, transport, backlog, on_frames, on_broken)
 
-    events = Events()
     roster = Roster({"prefill": prefill, "decode": decode}, open_link, resolver)
+    metrics = Metrics(roster)
+    events = Events(metrics.traffic)
     dispatcher = Dispatcher(roster, events, settings.worker_wait)
     admission = Admission(settings.max_concurrent_choices, settings.max_body_size)
     runner = web.AppRunner(
-        Api(model, dispatcher, admission, events).application(settings.api_key),
+        Api(model, dispatcher, admission, events, metrics).application(settings.api_key),
         access_log=None,
         handler_cancellation=True,  # a client that hangs up cancels its work
         shutdown_timeout=_LAST_WORDS_SECONDS,

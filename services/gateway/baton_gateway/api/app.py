@@ -22,11 +22,19 @@ from baton_gateway.api.tokens import DetokenizeBody, TokenizeBody, detokenize, t
 from baton_gateway.errors import ApiError
 from baton_gateway.events import Events
 from baton_gateway.fleet.dispatcher import Capacity, Dispatcher
+from baton_gateway.metrics.exposition import Metrics
 from baton_gateway.model import ServedModel
 
 
 class Api:
-    def __init__(self, model: ServedModel, dispatcher: Dispatcher, admission: Admission, events: Events):
+    def __init__(
+        self,
+        model: ServedModel,
+        dispatcher: Dispatcher,
+        admission: Admission,
+        events: Events,
+        metrics: Metrics,
+    ):
         self._model = model
         self._dispatcher = dispatcher
         self._admission = admission
@@ -47,6 +55,7 @@ class Api:
             Route("/v1/models/{model:.+}", "One model", self._one_model),
             Route("/health", "200 once a request can be served, and 503 otherwise", self._health),
             Route("/status", "The workers, and counts of transfers and failovers", self._status),
+            Route("/metrics", "Prometheus metrics", metrics.serve),
             Route("/openapi.json", "This description", self._openapi),
         ]
 

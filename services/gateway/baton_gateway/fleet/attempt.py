@@ -3,7 +3,7 @@
 from baton_gateway.fleet.generation import Sequence
 from baton_gateway.fleet.routing import choose
 from baton_gateway.fleet.worker import Worker
-from baton_wire.messages import Abandon, Cancel, Nearing, Need, Prefill, Warm
+from baton_wire.messages import Abandon, Cancel, Nearing, Need, Phase, Prefill, Warm
 
 
 class Attempt:
@@ -57,7 +57,13 @@ class Attempt:
         prefill = self._transfers.pop(transfer, None)
         if prefill:
             prefill.work.discard(transfer)
+            self.sequence.stopwatch.enter("queue")
         return prefill
+
+    def enter(self, phase: Phase, sender: Worker) -> None:
+        """Prefill's word may arrive after decode's verdict, and is then out of date."""
+        if sender is self.decode or sender in self._transfers.values():
+            self.sequence.stopwatch.enter(phase)
 
     def relay(self, abandon: Abandon, sender: Worker) -> None:
         if prefill := self.end_transfer(abandon.transfer):
@@ -72,6 +78,7 @@ class Attempt:
     def end(self, *, cancel: bool) -> None:
         """`cancel` says that decode may still be running it."""
         self.sequence.attempt = None
+        self.sequence.stopwatch.enter("queue")
         self.decode.work.discard(self.id)
         holders = {self._warming, *(self.end_transfer(transfer) for transfer in list(self._transfers))}
         for worker in (self.decode if cancel else None, *holders):

@@ -14,7 +14,7 @@ from baton_gateway.fleet.generation import Generation, Sequence
 from baton_gateway.fleet.roster import Roster
 from baton_gateway.fleet.routing import choose
 from baton_gateway.fleet.worker import Worker
-from baton_wire.messages import Abandon, Failed, Judged, Message, Nearing, Need, Token, Tokens
+from baton_wire.messages import Abandon, Entered, Failed, Judged, Message, Nearing, Need, Token, Tokens
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +56,7 @@ class Dispatcher:
     def running(self, generation: Generation) -> Iterator[None]:
         """Whatever still runs when the block is left is cancelled."""
         self._generations.add(generation)
+        self._events.began()
         try:
             self._place(generation)
             yield
@@ -84,7 +85,7 @@ class Dispatcher:
                 attempt = self._attempts.get(token.attempt)
                 if attempt is not None and attempt.decode is worker:
                     self._take_token(attempt.sequence, token)
-        elif isinstance(message, Need | Nearing | Abandon | Judged | Failed):
+        elif isinstance(message, Need | Nearing | Abandon | Judged | Entered | Failed):
             if isinstance(message, Judged):
                 self._events.judged(message)
             if attempt := self._attempts.get(message.attempt):
@@ -108,7 +109,9 @@ class Dispatcher:
             for generation in list(self._waiting):
                 self._place(generation)
 
-    def on_lost(self, worker: Worker) -> None:
+    def on_lost(self, worker: Worker, drained: bool) -> None:
+        if not drained:
+            self._events.lost(worker.role)
         if worker.role == "prefill":
             for attempt in self._attempts.values():
                 attempt.lose_prefill(worker)
@@ -125,11 +128,12 @@ class Dispatcher:
         sequence.next_index += 1
         if token.index >= len(sequence.prompt):
             sequence.output.append(token.id)
+            self._events.generated(sequence)
         if token.cached_tokens and sequence.attempts == 1:
             sequence.cached_tokens = token.cached_tokens
         if not generation.started:
             generation.started = True
-            self._events.first_token(generation)
+            self._events.first_token(sequence)
         generation.deliver(sequence, token)
         if token.finish:
             sequence.done = True
@@ -145,6 +149,8 @@ class Dispatcher:
                 self._events.needed(attempt.sequence, message, prefill.address if prefill else None)
             case Nearing():
                 attempt.warm(message, self.roster.ready("prefill"))
+            case Entered():
+                attempt.enter(message.phase, worker)
             case Abandon():
                 attempt.relay(message, worker)
             case Judged(verdict="accepted"):

@@ -5,6 +5,7 @@ import dataclasses
 import time
 
 from baton_gateway.errors import ApiError
+from baton_gateway.fleet.stopwatch import Stopwatch
 from baton_wire.messages import Generate, Sampling, Token
 
 
@@ -24,6 +25,8 @@ class Sequence:
         self.failovers = 0
         self.interrupted = False  # lost its worker, and has no other yet
         self.done = False
+        self.stopwatch = Stopwatch(generation.arrived)
+        self.last_token_at: float | None = None
 
     @property
     def tokens(self) -> list[int]:
@@ -66,12 +69,12 @@ class Generation:
         self.n = n
         self.salt = salt
         self.score_prompts = score_prompts
+        self.arrived = time.monotonic()
         self.sequences = [
             Sequence(self, number * n + choice, prompt, choice, limit)
             for number, (prompt, limit) in enumerate(zip(prompts, max_tokens, strict=True))
             for choice in range(n)
         ]
-        self.arrived = time.monotonic()
         self.fingerprint: str | None = None  # digest of the workers that may run it
         self.started = False  # a token has arrived, so the fingerprint can no longer change
         self.paused = False

@@ -26,7 +26,7 @@ class Listener(Protocol):
     def on_message(self, worker: "Worker", message: Message) -> None: ...
     def on_malformed(self, worker: "Worker", problem: str) -> None: ...
     def on_state(self, worker: "Worker") -> None: ...
-    def on_lost(self, worker: "Worker") -> None: ...
+    def on_lost(self, worker: "Worker", drained: bool) -> None: ...
 
 
 def absent_status(role: Role, address: Address, state: str) -> dict[str, Any]:
@@ -155,10 +155,11 @@ class Worker:
             if self.state == "connecting":
                 self._complain("hung up without an answer. Do both sides have the same transport secret?")
             return
-        level = logging.INFO if self.state == "draining" else logging.WARNING
+        drained = self.state == "draining" and not (self.role == "decode" and self.work)
+        level = logging.INFO if drained else logging.WARNING
         log.log(level, "Lost the %s worker at %s: %s", self.role, self.address, reason)
         self.state, self.heartbeat, self.fingerprint = "lost", None, None
-        self._listener.on_lost(self)
+        self._listener.on_lost(self, drained)
 
     def _complain(self, complaint: str, level: int = logging.WARNING) -> None:
         if complaint != self._complaint:

@@ -1,0 +1,1 @@
+"""`/metrics`. The names are public. No label ever holds anything that a client sent."""

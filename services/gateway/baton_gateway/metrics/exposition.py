@@ -1,0 +1,23 @@
+"""All the metrics of one gateway, in Prometheus's text format."""
+
+import prometheus_client
+from aiohttp import web
+
+from baton_gateway.fleet.roster import Roster
+from baton_gateway.metrics.traffic import Traffic
+from baton_gateway.metrics.workers import WorkerCollector
+
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class Metrics:
+    def __init__(self, roster: Roster) -> None:
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = prometheus_client.CollectorRegistry()
+        self._registry.register(WorkerCollector(roster))
+        prometheus_client.ProcessCollector(registry=self._registry)
+        self.traffic = Traffic(self._registry)
+
+    async def serve(self, request: web.Request) -> web.Response:
+        text = prometheus_client.generate_latest(self._registry)
+        return web.Response(body=text, headers={"Content-Type": _CONTENT_TYPE})

@@ -1,0 +1,61 @@
+"""The workers' own figures, from their last heartbeats. Every gateway shows the same ones."""
+
+from collections.abc import Callable, Iterator
+from types import MappingProxyType
+
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from baton_gateway.fleet.roster import Roster
+from baton_wire.messages import Heartbeat
+
+_LABELS = ("role", "worker")
+
+_GAUGES: tuple[tuple[str, str, Callable[[Heartbeat], int]], ...] = (
+    ("running_sequences", "Sequences that hold blocks", lambda beat: beat.running),
+    ("waiting_sequences", "Sequences that wait for blocks", lambda beat: beat.waiting),
+    ("blocks_in_use", "KV blocks held, leaving out those only cached", lambda beat: beat.blocks_in_use),
+    ("pool_blocks", "KV blocks in the pool", lambda beat: beat.blocks_total),
+)
+
+# Listed here, so that a worker's new counter does not become a public name by accident.
+_COUNTERS = MappingProxyType(
+    {
+        "steps": "Steps of the model",
+        "computed_tokens": "Tokens run through the model",
+        "cached_tokens": "Tokens found in the prefix cache",
+        "sent_tokens": "Tokens whose KV was sent",
+        "received_tokens": "Tokens whose KV was received and accepted",
+        "crossings": "Sequences that crossed the LongRoPE boundary",
+        "preemptions": "Sequences that lost their blocks to an older one",
+        "late_messages": "Messages of blocks dropped as late or repeated",
+        "malformed_messages": "Messages dropped as malformed",
+    }
+)
+
+
+class WorkerCollector(Collector):
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+
+    def collect(self) -> Iterator[Metric]:
+        ready = GaugeMetricFamily("baton_worker_ready", "1 if the worker takes new work", labels=_LABELS)
+        info = GaugeMetricFamily("baton_worker_info", "Always 1", labels=(*_LABELS, "backend", "fingerprint"))
+        alive = []
+        for worker in self._roster:
+            labels = [worker.role, str(worker.address)]
+            ready.add_metric(labels, worker.is_ready)
+            if beat := worker.heartbeat:
+                info.add_metric([*labels, beat.fingerprint.numerics.backend, worker.fingerprint or ""], 1)
+                alive.append((labels, beat))
+        yield from (ready, info)
+        for name, meaning, read in _GAUGES:
+            gauge = GaugeMetricFamily(f"baton_worker_{name}", meaning, labels=_LABELS)
+            for labels, beat in alive:
+                gauge.add_metric(labels, read(beat))
+            yield gauge
+        for name, meaning in _COUNTERS.items():
+            counter = CounterMetricFamily(f"baton_worker_{name}", meaning, labels=_LABELS)
+            for labels, beat in alive:
+                counter.add_metric(labels, beat.steps if name == "steps" else beat.counters.get(name, 0))
+            yield counter
