@@ -24,6 +24,7 @@ from baton_gateway.events import Events
 from baton_gateway.fleet.dispatcher import Capacity, Dispatcher
 from baton_gateway.metrics.exposition import Metrics
 from baton_gateway.model import ServedModel
+from baton_gateway.page.document import Page
 
 
 class Api:
@@ -40,6 +41,7 @@ class Api:
         self._admission = admission
         self._events = events
         self._exchange = Exchange(model, dispatcher, admission)
+        self._page = Page()
         self._started = int(time.time())
         self._routes = [
             self._generating("/v1/chat/completions", "Continue a chat", ChatBody, prepare_chat, "chatcmpl-"),
@@ -56,12 +58,13 @@ class Api:
             Route("/health", "200 once a request can be served, and 503 otherwise", self._health),
             Route("/status", "The workers, and counts of transfers and failovers", self._status),
             Route("/metrics", "Prometheus metrics", metrics.serve),
+            Route("/", "A page with the fleet, plots and a chat box", self._page.serve),
             Route("/openapi.json", "This description", self._openapi),
         ]
 
     def application(self, api_key: str | None) -> web.Application:
         app = web.Application(
-            middlewares=[shape_errors(self._events), *([require_key(api_key)] if api_key else [])]
+            middlewares=[shape_errors(self._events), *([require_key(api_key, self._page)] if api_key else [])]
         )
         app.add_routes(web.route(route.method, route.path, route.handler) for route in self._routes)
         app.on_cleanup.append(self._close)

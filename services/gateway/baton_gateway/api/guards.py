@@ -10,6 +10,7 @@ from aiohttp.typedefs import Handler, Middleware
 from baton_gateway.api.exchange import json_response
 from baton_gateway.errors import ApiError, quoted
 from baton_gateway.events import Events
+from baton_gateway.page.document import Page
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.strip().encode(errors="surrogateescape")).digest()
 
 
-def require_key(key: str) -> Middleware:
+def require_key(key: str, page: Page) -> Middleware:
     expected = _digest(key)
 
     @web.middleware
@@ -31,6 +32,10 @@ def require_key(key: str) -> Middleware:
             scheme.lower() == "bearer" and hmac.compare_digest(_digest(given), expected)
         ):
             return await handler(request)
+        if request.path == "/" and "text/html" in request.headers.get("Accept", ""):
+            response = page.response(401)  # it holds no data, and asks for the key
+            response.headers.update(_HEADERS[401])
+            return response
         message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
         raise ApiError(401, message, code="invalid_api_key")
 

@@ -1,0 +1,34 @@
+// Requests to the gateway. Paths are relative, so the page also works under a proxy's prefix.
+"use strict";
+
+class Refusal extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+const apiKey = {
+  get: () => sessionStorage.getItem("baton-key"),
+  set: (key) => sessionStorage.setItem("baton-key", key),
+};
+
+async function call(path, options = { signal: AbortSignal.timeout(10_000) }) {
+  const headers = { "Content-Type": "application/json" };
+  // A header is bytes, and the gateway reads them as UTF-8.
+  if (apiKey.get()) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(apiKey.get()))}`;
+  const response = await fetch(path, { ...options, headers, cache: "no-store" });
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null);
+  throw new Refusal(response.status, body?.error?.message ?? `The server answered ${response.status}.`);
+}
+
+async function* serverSentEvents(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let part = await reader.read(); !part.done; part = await reader.read()) {
+    const lines = (unfinished + part.value).split("\n");
+    unfinished = lines.pop();
+    for (const line of lines) if (line.startsWith("data: {")) yield JSON.parse(line.slice("data: ".length));
+  }
+}

@@ -1,0 +1,79 @@
+// Polls the gateway, and asks for the key when it wants one.
+"use strict";
+
+const POLL_MILLISECONDS = 1000;
+
+const phase = (name) => (interval) => interval.mean("baton_first_token_phase_seconds", `{phase="${name}"}`);
+const gap = (share) => (interval) => interval.quantile("baton_token_gap_seconds", share);
+const plots = [
+  new Plot(byId("throughput"), rounded, 10, { all: (interval) => interval.rate("baton_generated_tokens_total") }),
+  new Plot(byId("first-token"), duration, 0.01, {
+    prefill: phase("prefill"),
+    queue: phase("queue"),
+    transfer: phase("transfer"),
+  }),
+  new Plot(byId("token-gap"), duration, 0.01, { "median": gap(0.5), "99th percentile": gap(0.99) }),
+];
+
+function showHealth(text, tone) {
+  Object.assign(byId("health"), { textContent: text, className: `badge ${tone}` });
+}
+
+async function refresh(previous) {
+  const [status, models, scrape] = await Promise.all([
+    call("status").then((response) => response.json()),
+    call("v1/models").then((response) => response.json()),
+    call("metrics").then(async (response) => new Scrape(await response.text())),
+  ]);
+  const [{ id, max_model_len }] = models.data;
+  byId("model").textContent = max_model_len ? `${id} · ${count(max_model_len)} tokens of context` : id;
+  const ready = status.workers.filter((worker) => worker.state === "ready");
+  if (!ready.some((worker) => worker.role === "decode")) showHealth("no decode worker", "bad");
+  else if (ready.length === status.workers.length) showHealth("serving", "good");
+  else showHealth(`serving with ${ready.length} of ${status.workers.length} workers`, "warn");
+  showFleet(status, scrape);
+  if (previous) for (const plot of plots) plot.add(new Interval(previous, scrape));
+  return scrape;
+}
+
+function askForKey() {
+  const [form, box] = [byId("login"), byId("key")];
+  showHealth("locked", "warn");
+  byId("login-note").textContent = apiKey.get() ? "That key is wrong." : "It is kept until this tab is closed.";
+  form.hidden = false;
+  box.focus();
+  return new Promise((resolve) => {
+    form.onsubmit = (event) => {
+      event.preventDefault();
+      apiKey.set(box.value.trim());
+      box.value = "";
+      form.hidden = true;
+      resolve();
+    };
+  });
+}
+
+async function watch() {
+  const main = document.querySelector("main");
+  let scrape = null;
+  for (;;) {
+    try {
+      scrape = await refresh(scrape);
+      main.hidden = false;
+    } catch (error) {
+      scrape = null;
+      if (error.status === 401) {
+        main.hidden = true;
+        await askForKey();
+        continue;
+      }
+      showHealth("the gateway does not answer", "bad");
+      console.warn(error);
+    }
+    main.classList.toggle("stale", !scrape);
+    await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
+  }
+}
+
+new Chat();
+watch();

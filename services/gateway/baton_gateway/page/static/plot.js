@@ -1,0 +1,61 @@
+// A line plot of the last two minutes.
+"use strict";
+
+const WINDOW_SECONDS = 120;
+const FRAME = { width: 360, height: 160, left: 50, right: 354, top: 8, bottom: 138 };
+
+function roundUp(value) {
+  const power = 10 ** Math.floor(Math.log10(value));
+  return power * [1, 2, 4, 6, 8, 10].find((step) => step * power >= value);
+}
+
+class Plot {
+  // `series` maps each line's name to the function that reads it from an Interval. `least` is the lowest top.
+  constructor(figure, format, least, series) {
+    Object.assign(this, { format, least, series, points: [] });
+    const label = figure.querySelector("h2").textContent;
+    this.picture = svg("svg", { viewBox: `0 0 ${FRAME.width} ${FRAME.height}`, role: "img", "aria-label": label });
+    this.legend = html("figcaption", {});
+    figure.append(this.picture, this.legend);
+    this.draw(0);
+  }
+
+  add(interval) {
+    const now = interval.after.seconds;
+    this.points = this.points.filter((point) => point.seconds > now - WINDOW_SECONDS);
+    this.points.push({ seconds: now, values: Object.values(this.series).map((read) => read(interval)) });
+    this.draw(now);
+  }
+
+  draw(now) {
+    const top = roundUp(Math.max(this.least, ...this.points.flatMap((point) => point.values).filter(Number.isFinite)));
+    const x = (seconds) => FRAME.right - ((now - seconds) / WINDOW_SECONDS) * (FRAME.right - FRAME.left);
+    const y = (value) => FRAME.bottom - (value / top) * (FRAME.bottom - FRAME.top);
+    const axes = [0, top / 2, top].flatMap((value) => [
+      svg("line", { x1: FRAME.left, x2: FRAME.right, y1: y(value), y2: y(value) }),
+      svg("text", { x: FRAME.left - 6, y: y(value) + 4, "text-anchor": "end" }, this.format(value)),
+    ]);
+    axes.push(
+      svg("text", { x: FRAME.left, y: FRAME.height - 6 }, `${WINDOW_SECONDS / 60} min ago`),
+      svg("text", { x: FRAME.right, y: FRAME.height - 6, "text-anchor": "end" }, "now"),
+    );
+
+    const [lines, captions] = [[], []];
+    Object.keys(this.series).forEach((name, index) => {
+      const values = this.points.map((point) => point.values[index]);
+      let [line, dots] = ["", ""];
+      values.forEach((value, place) => {
+        if (!Number.isFinite(value)) return;
+        const spot = `${x(this.points[place].seconds).toFixed(1)} ${y(value).toFixed(1)}`;
+        const [joined, continued] = [values[place - 1], values[place + 1]].map(Number.isFinite);
+        line += (joined ? "L" : "M") + spot;
+        if (!joined && !continued) dots += `M${spot}h0`;
+      });
+      const [tone, last] = [`series-${index}`, values.findLast(Number.isFinite)];
+      lines.push(svg("path", { class: tone, d: line }), svg("path", { class: `${tone} dots`, d: dots }));
+      captions.push(html("span", { class: tone }, `${name} ${last === undefined ? "–" : this.format(last)}`));
+    });
+    this.picture.replaceChildren(...axes, ...lines);
+    show(this.legend, captions);
+  }
+}
