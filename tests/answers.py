@@ -5,6 +5,8 @@ import secrets
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from tests.fleet import wait_until
+
 
 class Answer(NamedTuple):
     tokens: list[int]
@@ -40,3 +42,13 @@ def ask(fleet, prompt, **fields):
 def at_once(function, items):
     with ThreadPoolExecutor(len(items)) as pool:
         return list(pool.map(function, items))
+
+
+def counter(fleet, role, name):
+    """Summed over the workers of a role, as of a heartbeat that they sent while idle."""
+    workers = fleet.wait_idle()["workers"]
+    return sum(each["counters"].get(name, 0) for each in workers if each["role"] == role)
+
+
+def wait_for_counter(fleet, role, name, least):
+    return wait_until(lambda: (value := counter(fleet, role, name)) >= least and value, f"{least} {name}")

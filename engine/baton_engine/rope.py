@@ -68,7 +68,7 @@ def resolve(config: Fields, head_size: int, policy: str) -> Rope:
             positions = max(positions, int(original * factor))
         case "dynamic":
             raise StartupError(
-                "Rope type 'dynamic' changes its frequencies with every token and with earlier requests, so no "
+                "Rope type 'dynamic' changes its frequencies with every token and earlier requests, so no "
                 "KV could be reused. Turn it off with --hf-overrides '{\"rope_scaling\": null}', or use yarn."
             )
         case _:

@@ -1,7 +1,7 @@
 """Decides which sequences hold blocks, and which tokens a step computes.
 
-There are no phases: each sequence's computed length catches up with its goal. Only `admit` hands out blocks, so
-everything else may be called while a step is running.
+There are no phases: each sequence's computed length catches up with its goal. Only `admit` hands out blocks,
+so everything else may be called while a step is running.
 """
 
 from dataclasses import dataclass
@@ -96,7 +96,7 @@ class Scheduler:
         return next((sequence for sequence in reversed(younger) if sequence in self._resident), None)
 
     def _on_its_way(self, block_hash: bytes, index: int, waiter: Sequence) -> bool:
-        """Whether an older sequence is about to publish this block, so that equal prompts are computed once."""
+        """Whether an older sequence is about to publish this block, so that a prompt is computed once."""
         if not self.pool.caching:
             return False
         end = (index + 1) * waiter.block_size

@@ -41,7 +41,7 @@ class Sequence:
         return -(-self.goal // self.block_size)
 
     def hashes(self, blocks: int) -> list[bytes]:
-        """Of the first full blocks. Each covers every token up to its end, and all that their KV depends on."""
+        """Of the first full blocks. Each covers the tokens to its end, and all that their KV depends on."""
         while (done := len(self._hashes)) < blocks:
             if done:
                 parent = b"block:" + self._hashes[-1]

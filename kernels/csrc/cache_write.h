@@ -65,6 +65,32 @@ inline void rotate(float* x, int width, int head_size, const float* angles, int 
   }
 }
 
+template <int Distance = 1>
+BATON_INLINE Vec mix_lanes(Vec value, int run) {
+  if constexpr (Distance < kLanes) {
+    if (Distance >= run) return value;
+    Vec own = (lane_indices() & Distance) != 0 ? -value : value;
+    return mix_lanes<2 * Distance>(swap_lanes<Distance>(value) + own, run);
+  }
+  return value;
+}
+
+// A Hadamard transform of each `run` values, a power of two. Applied to queries and keys alike it changes no
+// score, and it spreads the few large dimensions of a key, which would otherwise decide its scale.
+inline void spread(float* x, int width, int run) {
+  float scale = 1 / std::sqrt(float(run));
+  for (int at = 0; at < width; at += kLanes) {
+    store_first(x + at, mix_lanes(load_first(x + at, width - at) * scale, run), width - at);
+  }
+  for (int distance = kLanes; distance < run; distance *= 2) {
+    for (int at = 0; at < width; at += kLanes) {
+      if (at & distance) continue;
+      Vec a = load(x + at), b = load(x + at + distance);
+      store(x + at, a + b), store(x + at + distance, a - b);
+    }
+  }
+}
+
 // Whether every value is finite, and stays so as bfloat16.
 inline bool storable(const float* x, int width) {
   Vec probe{};
@@ -107,9 +133,9 @@ inline void write_cache(ThreadPool& pool, const CacheWrite& op, const Cache& cac
   int query_width = op.queries.width, key_width = cache.heads * cache.head_size, pairs = op.angles.width / 2;
 
   pool.run(int(runs.size()), (key_width + cache.padded_head()) * sizeof(float), [&](int task, Scratch& scratch) {
-    const Span& run = runs[task].span;
+    const Span& part = runs[task].span;
     float *codes = reinterpret_cast<float*>(scratch.data), *keys = codes + cache.padded_head();
-    for (int row = run.row, position = run.position; row < run.row + run.count; row++, position++) {
+    for (int row = part.row, position = part.position; row < part.row + part.count; row++, position++) {
       float* queries = op.queries[row];
       const float* values = op.qkv[row] + query_width + key_width;
       std::memcpy(queries, op.qkv[row], query_width * sizeof(float));
@@ -118,10 +144,14 @@ inline void write_cache(ThreadPool& pool, const CacheWrite& op, const Cache& cac
       normalize(keys, key_width, op.key_norm);
       rotate(queries, query_width, cache.head_size, op.angles[row], pairs);
       rotate(keys, key_width, cache.head_size, op.angles[row], pairs);
+      if (cache.scaled()) {
+        int run = cache.head_size & -cache.head_size;
+        spread(queries, query_width, run), spread(keys, key_width, run);
+      }
       if (!storable(keys, key_width) || !storable(values, key_width)) row_broken[row] = 1;
       with_format(cache, [&]<class Format>(const Format&) {
         for (int head = 0, at = 0; head < cache.heads; head++, at += cache.head_size) {
-          char* slab = cache.slab(run.blocks, op.layer, head, position / kPanel);
+          char* slab = cache.slab(part.blocks, op.layer, head, position / kPanel);
           write_token<Format>(cache, slab, position % kPanel, keys + at, values + at, codes);
         }
       });

@@ -59,7 +59,7 @@ struct BytesAsFloat : FloatArithmetic {
       return T == Type::fp8_e5m2 ? codes << 8 : (codes << 7) & int16_t(0xbf80);
     };
     [[maybe_unused]] auto rescaled = [](Vec value) { return T == Type::fp8_e5m2 ? value : value * 256.f; };
-#if defined(BATON_AVX512_BF16)
+#if defined(BATON_AVX512)
     __m128i codes = load<__m128i>(from);
     if (T == Type::int8) return __builtin_convertvector(Ints(_mm512_maskz_cvtepi8_epi32(0xffff, codes)), Vec);
     return rescaled(_mm512_maskz_cvtph_ps(0xffff, __m256i(as_halves(__v16hi(_mm256_cvtepi8_epi16(codes))))));

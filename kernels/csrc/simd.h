@@ -8,7 +8,11 @@
 #include <cstdint>
 #include <cstring>
 
-#if defined(BATON_AVX512_BF16) || defined(BATON_AVX2)
+#if defined(BATON_AVX512_BF16)
+#define BATON_AVX512
+#endif
+
+#if defined(BATON_AVX512) || defined(BATON_AVX2)
 #include <immintrin.h>
 #elif defined(BATON_NEON)
 #include <arm_neon.h>
@@ -19,7 +23,7 @@
 
 namespace baton::BATON_ISA {
 
-#if defined(BATON_AVX512_BF16)
+#if defined(BATON_AVX512)
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(BATON_AVX2)
 constexpr int kLanes = 8, kRegisters = 16;
@@ -69,7 +73,7 @@ BATON_INLINE Ints lane_indices() {
 }
 
 BATON_INLINE Vec fma(Vec a, Vec b, Vec c) {
-#if defined(BATON_AVX512_BF16)
+#if defined(BATON_AVX512)
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(BATON_AVX2)
   return _mm256_fmadd_ps(a, b, c);
@@ -82,7 +86,7 @@ BATON_INLINE Vec fma(Vec a, Vec b, Vec c) {
 
 // Both give `b` where either is NaN.
 BATON_INLINE Vec max(Vec a, Vec b) {
-#if defined(BATON_AVX512_BF16)
+#if defined(BATON_AVX512)
   return _mm512_maskz_max_ps(0xffff, a, b);
 #elif defined(BATON_AVX2)
   return _mm256_max_ps(a, b);
@@ -94,20 +98,25 @@ BATON_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
 BATON_INLINE Vec abs(Vec value) { return Vec(Bits(value) & 0x7fffffff); }
 
+// Exchanges each lane with the one whose index differs in the bit `Distance`.
+template <int Distance>
+BATON_INLINE Vec swap_lanes(Vec value) {
+  return [&]<size_t... Lane>(std::index_sequence<Lane...>) -> Vec {
+#if defined(__clang__)
+    return __builtin_shufflevector(value, value, (Lane ^ Distance)...);
+#else
+    return __builtin_shuffle(value, Ints{(Lane ^ Distance)...});
+#endif
+  }(std::make_index_sequence<kLanes>());
+}
+
 // Folds the upper half of the lanes onto the lower until one is left.
 template <int Half = kLanes / 2, class Combine>
 BATON_INLINE float reduce(Vec value, Combine combine) {
   if constexpr (Half == 0) {
     return value[0];
   } else {
-    Vec other = [&]<size_t... Lane>(std::index_sequence<Lane...>) -> Vec {
-#if defined(__clang__)
-      return __builtin_shufflevector(value, value, (Lane ^ Half)...);
-#else
-      return __builtin_shuffle(value, Ints{(Lane ^ Half)...});
-#endif
-    }(std::make_index_sequence<kLanes>());
-    return reduce<Half / 2>(combine(value, other), combine);
+    return reduce<Half / 2>(combine(value, swap_lanes<Half>(value)), combine);
   }
 }
 BATON_INLINE float lane_sum(Vec value) {

@@ -19,9 +19,7 @@ def _as_array(mapping: mmap.mmap) -> Bytes:
 
 def map_file(path: Path) -> Bytes:
     with path.open("rb") as file:
-        mapped = _as_array(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
-    mapped[::_PAGE].max()  # reads it in now, rather than during the first request
-    return mapped
+        return _as_array(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
 
 
 def zeros(size: int) -> Bytes:

@@ -1,5 +1,9 @@
-"""The file of packed weights, which one worker writes and all the workers of a host map."""
+"""The file of packed weights, which one worker writes and all the workers of a host map.
 
+It holds the packed matrices one after another, and then their checksum.
+"""
+
+import errno
 import fcntl
 import hashlib
 import logging
@@ -9,6 +13,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
 
+import xxhash
+
 from baton_kernels.backend import BackendError
 from baton_kernels.cache import Bytes
 from baton_kernels.cpu.memory import map_file
@@ -16,9 +22,11 @@ from baton_kernels.cpu.packing import LAYOUT, Packing
 
 logger = logging.getLogger(__name__)
 
+_CHECKSUM_BYTES = 16
+
 
 def map_packed(packings: Sequence[Packing], weights_digest: str, folder: Path) -> dict[Packing, Bytes]:
-    """The file is named by all that decides its bytes, so it is never stale, and may be deleted at any time."""
+    """Named by all that decides its bytes, the file is never stale, and may be deleted at any time."""
     contents = [(packing.dtype, [(w.name, w.shape) for w in packing.weights]) for packing in packings]
     name = hashlib.sha256(repr((LAYOUT, weights_digest, contents)).encode()).hexdigest()[:32]
     path = folder / "weights" / name
@@ -27,9 +35,11 @@ def map_packed(packings: Sequence[Packing], weights_digest: str, folder: Path) -
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.with_suffix(".lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not path.exists() or path.stat().st_size != ends[-1]:
+            if (mapped := _map_if_sound(path, ends[-1])) is None:
                 _write(packings, path, ends[-1])
-            mapped = map_file(path)
+                mapped = _map_if_sound(path, ends[-1])
+            if mapped is None:
+                raise OSError(errno.EIO, "what was written there reads back changed")
     except OSError as error:
         raise BackendError(
             f"Cannot keep {ends[-1] / 1e6:,.0f} MB of packed weights in {path.parent}: {error.strerror}. "
@@ -38,18 +48,28 @@ def map_packed(packings: Sequence[Packing], weights_digest: str, folder: Path) -
     return {packing: mapped[end - packing.size : end] for packing, end in zip(packings, ends, strict=True)}
 
 
+def _map_if_sound(path: Path, size: int) -> Bytes | None:
+    """The check also reads it in, which the first request would otherwise wait for."""
+    if not path.exists() or path.stat().st_size != size + _CHECKSUM_BYTES:
+        return None
+    mapped = map_file(path)
+    return mapped if xxhash.xxh3_128_digest(mapped[:size].data) == mapped[size:].tobytes() else None
+
+
 def _write(packings: Sequence[Packing], path: Path, size: int) -> None:
     logger.info("Packing %s MB of weights; later starts reuse them", f"{size / 1e6:,.0f}")
     partial = path.with_suffix(".partial")
-    reported = time.monotonic()
+    reported, checksum = time.monotonic(), xxhash.xxh3_128()
     try:
         with partial.open("wb") as file:
             for packing in packings:
                 for piece in packing.pieces():
                     file.write(piece.data)
+                    checksum.update(piece.data)
                 if time.monotonic() > reported + 3:
                     reported = time.monotonic()
                     logger.info("Packed %d%%", 100 * file.tell() // size)
+            file.write(checksum.digest())
             file.flush()
             os.fsync(file.fileno())
             if hasattr(os, "posix_fadvise"):  # so that it is read back in huge pages

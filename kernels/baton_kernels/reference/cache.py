@@ -27,6 +27,17 @@ def quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return (scaled if dtype.is_floating_point else scaled.round()).to(dtype), scale
 
 
+def spread(x: Tensor) -> Tensor:
+    """A Hadamard transform along the last axis, in runs of the largest power of two that divides it.
+
+    Queries and keys get it when the cache is 8-bit. It changes no score, and evens out a key's dimensions.
+    """
+    run, matrix = x.shape[-1] & -x.shape[-1], torch.ones(1, 1)
+    while len(matrix) < run:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return (x.unflatten(-1, (-1, run)) @ matrix * run**-0.5).flatten(-2)
+
+
 class Cache:
     def __init__(self, shape: CacheShape, blocks: int) -> None:
         self.shape = shape

@@ -10,7 +10,7 @@ from baton_kernels.backend import Blueprint
 from baton_kernels.cache import Bytes
 from baton_kernels.ops import Attention, Floats, Mixture, Norm, Weight
 from baton_kernels.reference import sampler
-from baton_kernels.reference.cache import DTYPES, Cache
+from baton_kernels.reference.cache import DTYPES, Cache, spread
 from baton_kernels.step import Chunk, Draw, StepResult
 
 
@@ -99,7 +99,8 @@ class _Step:
         angles = positions[:, None, None].float() * torch.tensor(rotation.frequencies)
         cos, sin, pairs = angles.cos() * rotation.factor, angles.sin() * rotation.factor, angles.shape[-1]
         a, b, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
-        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+        x = torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+        return spread(x) if self._cache.shape.scaled else x
 
     def logits(self, x: Tensor, weight: Weight, *, norm: Norm | None = None) -> Tensor:
         parts = zip(x.split(self._lengths), self._chunks, strict=True)

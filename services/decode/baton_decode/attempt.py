@@ -25,7 +25,7 @@ def token_range(request: Generate, context_limit: int) -> range:
 
 
 def fault(request: Generate, engine: Engine) -> str | None:
-    """Why it cannot be served. A gateway checks all this too, but may have another tokenizer or an old limit."""
+    """Why it cannot be served. A gateway checks this too, but its tokenizer or its limit may differ."""
     limit, length = engine.spec.context_limit, len(request.tokens)
     if not engine.knows(request.tokens):
         return f"The prompt must be token ids from 0 to {engine.spec.size.vocabulary - 1:,}."

@@ -93,7 +93,7 @@ class Transfers:
                 )
 
     def give_up_on_stalled(self) -> None:
-        """Never because of queueing: a queued transfer is listed as pending, or waits behind others' blocks."""
+        """Never because of queueing: a queued transfer is listed as pending, or waits behind blocks."""
         overdue = time.monotonic() - SILENCE_SECONDS
         self._heard = {peer: heard for peer, heard in self._heard.items() if heard > overdue}
         for _, transfer in list(self._open.values()):

@@ -26,7 +26,7 @@ from baton_wire.sockets import Address
 
 logger = logging.getLogger(__name__)
 
-# While a prefill worker computes our prompts on our own cores, running streams pause this long between tokens.
+# While a prefill worker computes our prompts on our own cores, running streams pause this long a token.
 # The prompts are done sooner, and the steps that follow read the weights once for more sequences.
 _PAUSE_SECONDS = 0.08
 _COMPILE_POLL_SECONDS = 0.002

@@ -1,0 +1,77 @@
+"""Runs an engine in this process, and transformers as its oracle."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from baton_engine import loading
+from baton_engine.sampling import Sampler
+from baton_engine.settings import EngineSettings
+from baton_kernels.step import Chunk
+from baton_wire.messages import Sampling
+
+GREEDY = Sampling(max_tokens=12, temperature=0, logprobs=5)
+
+
+def load(folder, **settings):
+    usual = {"cache_dir": Path(os.environ["BATON_CACHE_DIR"]), "kv_cache_memory": 2**29}
+    return loading.load(folder, EngineSettings(**usual | settings))
+
+
+def generate(engine, prompts, *, salt="", scored=False, **settings):
+    """All at once. For each prompt, its picks or its failure; if `scored`, picks for the prompt's tokens too."""
+    sampling, results = replace(GREEDY, **settings), {}
+    for prompt in prompts:
+        sampler = Sampler(sampling, prompt, len(prompt))
+        first, final = 1 if scored else len(prompt), len(prompt) + sampling.max_tokens
+        results[engine.add_generation(prompt, first, final, salt, sampler)] = []
+    while engine.scheduler.running or engine.scheduler.waiting:
+        engine.admit()
+        outcome = engine.step(engine.scheduler.plan())
+        for output in outcome.outputs:
+            results[output.sequence].append(output.pick)
+        results |= {failure.sequence: failure for failure in outcome.failures}
+    assert engine.scheduler.pool.audit() == {}
+    return list(results.values())
+
+
+def all_logprobs(engine, tokens):
+    """[token, vocabulary], in the engine's first rope regime."""
+    rows, blocks = [], list(range(len(tokens) // engine.spec.cache.block_size + 1))
+    for start in range(0, len(tokens), 256):
+        chunk = tokens[start : start + 256]
+        engine.runner.run([Chunk(chunk, start, blocks, 0, len(chunk))], [])
+        rows.append(engine.runner.logits(len(chunk)))
+    return torch.tensor(np.concatenate(rows)).log_softmax(-1)
+
+
+class Oracle:
+    def __init__(self, folder, dtype=torch.float32):
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        self._boundary = getattr(self.model.config, "original_max_position_embeddings", None)
+
+    def all_logprobs(self, tokens, last=0):
+        """Of one uncached pass."""
+        with torch.no_grad():
+            logits = self.model(torch.tensor([tokens]), use_cache=False, logits_to_keep=last).logits
+        return logits[0].float().log_softmax(-1)
+
+    def error(self, prompt, picks):
+        """The largest, over the picks and their alternatives, against a pass over each pick's own prefix.
+
+        Attention is causal, so one pass serves all the prefixes on one side of the boundary.
+        """
+        tokens = prompt + [pick.token for pick in picks[:-1]]
+        ends = {len(tokens)} | ({self._boundary} & set(range(len(prompt), len(tokens))))
+        rows = []
+        for end in sorted(ends):
+            rows += self.all_logprobs(tokens[:end], last=end - len(prompt) + 1 - len(rows))
+        return max(
+            abs(logprob - float(row[token]))
+            for row, pick in zip(rows, picks, strict=True)
+            for token, logprob in [(pick.token, pick.logprob), *pick.top]
+        )

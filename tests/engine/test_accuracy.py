@@ -1,0 +1,59 @@
+"""SmolLM2-135M against transformers in float32, on the first 512 tokens of the GPL."""
+
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+
+from tests.engine import driving
+
+GPL = Path("/usr/share/common-licenses/GPL-3")
+
+# The mean error when transformers' own keys and values are rounded, with a scale for each token and head.
+SIMULATED = {"int8": 0.026, "fp8_e4m3": 0.064, "fp8_e5m2": 0.137}
+
+
+@pytest.fixture(scope="module")
+def tokens(smollm):
+    text = (GPL if GPL.exists() else Path(__file__).parents[2] / "LICENSE").read_text()
+    return tokenizers.Tokenizer.from_file(str(smollm / "tokenizer.json")).encode(text).ids[:512]
+
+
+@pytest.fixture(scope="module")
+def truth(smollm, tokens):
+    return driving.Oracle(smollm).all_logprobs(tokens)
+
+
+@pytest.fixture
+def distance(truth, tokens):
+    def measure(logprobs):
+        """Mean KL divergence, and mean error in the log-probability of the text's own tokens."""
+        divergence = (truth.exp() * (truth - logprobs)).sum(-1).mean()
+        error = (truth - logprobs)[range(len(tokens) - 1), tokens[1:]].abs().mean()
+        print(f"KL {divergence:.5f}, error {error:.4f}")
+        return float(divergence), float(error)
+
+    return measure
+
+
+def test_float32_is_within_a_thousandth_on_every_logprob(smollm, tokens, truth):
+    largest = (driving.all_logprobs(driving.load(smollm, dtype="float32"), tokens) - truth).abs().max()
+    print(f"largest error {largest:.5f}")
+    assert largest < 0.001
+
+
+def test_bfloat16_is_no_further_from_float32_than_that_of_transformers(smollm, tokens, distance):
+    ours = distance(driving.all_logprobs(driving.load(smollm), tokens))
+    theirs = distance(driving.Oracle(smollm, torch.bfloat16).all_logprobs(tokens))
+    assert ours[0] <= theirs[0]
+    assert ours[1] <= theirs[1]
+
+
+@pytest.mark.skipif(not GPL.exists(), reason=f"the figures are for {GPL}")
+@pytest.mark.parametrize("kv", SIMULATED)
+def test_eight_bit_kv_loses_little_more_than_its_rounding(smollm, tokens, distance, kv):
+    _, error = distance(
+        driving.all_logprobs(driving.load(smollm, dtype="float32", kv_cache_dtype=kv), tokens)
+    )
+    assert error <= 1.3 * SIMULATED[kv]

@@ -1,0 +1,88 @@
+"""What the workers of one host share: packed weights, and cores."""
+
+import errno
+import os
+
+import numpy as np
+import pytest
+
+from baton_kernels.backend import BackendError
+from baton_kernels.cpu import cores
+from baton_kernels.cpu.packing import Packing
+from baton_kernels.cpu.weight_file import map_packed
+from baton_kernels.step import Chunk
+from tests.fleet import wait_until
+from tests.kernels import toys
+
+PACKING = Packing((toys.random(300, 70),), "bfloat16")
+
+
+def packed(folder):
+    return np.array(map_packed([PACKING], "digest", folder)[PACKING])
+
+
+def packed_file(folder):
+    return max((folder / "weights").iterdir(), key=lambda path: path.stat().st_size)
+
+
+def test_packed_weights_are_written_once(tmp_path):
+    packed(tmp_path)
+    first = packed_file(tmp_path).stat()
+    packed(tmp_path)
+    assert packed_file(tmp_path).stat().st_mtime_ns == first.st_mtime_ns
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-1], lambda data: data[:999] + bytes(4096) + data[999 + 4096 :]],
+    ids=["emptied", "truncated", "a page lost"],
+)
+def test_damaged_packed_weights_are_packed_again(tmp_path, damage):
+    sound, path = packed(tmp_path), packed_file(tmp_path)
+    path.write_bytes(damage(path.read_bytes()))
+    np.testing.assert_array_equal(packed(tmp_path), sound)
+
+
+def test_a_full_disk_is_named_and_leaves_nothing_to_trust(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(BackendError, match=r"No space left.*--cache-dir"):
+        packed(tmp_path)
+    assert packed_file(tmp_path).stat().st_size == 0
+
+
+def test_a_claim_on_cores_ends_when_it_is_released_or_no_longer_renewed(tmp_path, monkeypatch):
+    monkeypatch.setenv("BATON_CACHE_DIR", str(tmp_path))
+    table = toys.random(2, 2)
+    one, other = (toys.runner(lambda ops: ops.logits(ops.embed(table), table), "portable") for _ in range(2))
+
+    def claimed():
+        one.run([Chunk([0], 0, [0], outputs=1)], [])
+        return other.contended()
+
+    wait_until(claimed, "the claim")
+    assert not one.contended()
+    one.rest()
+    assert not other.contended()
+    wait_until(claimed, "the claim")
+    wait_until(lambda: not other.contended(), "the claim to expire", timeout=10)
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, None),
+        ({"cpu.max": "max 100000"}, None),
+        ({"cpu.max": "150000 100000"}, 2),
+        ({"a/cpu.max": "300000 100000", "a/b/cpu.max": "800000 100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+    ],
+)
+def test_the_tightest_cgroup_quota_counts(tmp_path, files, expected):
+    for name, text in (files | {"membership": "0::/a/b\n"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cores.quota(tmp_path, tmp_path / "membership") == expected

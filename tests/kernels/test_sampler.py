@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+import torch
+
+from baton_kernels.reference import sampler as reference
+from baton_kernels.step import Draw
+from tests.kernels import toys
+from tests.kernels.toys import every_isa
+
+VOCABULARY = 1003
+DRAWS = 4000
+LOGITS = np.round(3 * np.random.default_rng(0).standard_normal(VOCABULARY, np.float32) * 2) / 2  # many ties
+BEST = np.argsort(-LOGITS, kind="stable")[:3].tolist()
+
+SETTINGS = {
+    "plain": Draw(temperature=1),
+    "cold": Draw(temperature=0.3),
+    "top_k through a tie": Draw(temperature=2, top_k=9),
+    "top_p": Draw(temperature=1.5, top_p=0.6),
+    "top_p of 0": Draw(temperature=1, top_p=0),
+    "min_p": Draw(temperature=1, min_p=0.1),
+    "all filters": Draw(temperature=3, min_p=0.05, top_k=40, top_p=0.8),
+    "penalties": Draw(temperature=1, repeated=BEST, repetition_penalty=1.5, biased=[7, 7], biases=[4.0, 5.0]),
+    "mask": Draw(temperature=1, allowed=bytes([0b101] * 4 + [0] * 122)),
+    "greedy": Draw(biased=BEST[:1], biases=[-100.0]),
+}
+
+
+def sample(isa, logits, draws, threads=2):
+    table = toys.random(2, 2)
+    runner = toys.runner(lambda ops: ops.logits(ops.embed(table), table), isa, threads=threads)
+    return runner.sample(np.tile(logits, (len(draws), 1)) if logits.ndim == 1 else logits, draws)
+
+
+@every_isa
+@pytest.mark.parametrize("draw", SETTINGS.values(), ids=SETTINGS)
+def test_draws_follow_the_reference_distribution(isa, draw):
+    expected = DRAWS * reference.distribution(torch.tensor(LOGITS), draw).numpy()
+    picks = sample(isa, LOGITS, [draw._replace(key=key) for key in range(DRAWS)])
+    counts = np.bincount([pick.token for pick in picks], minlength=VOCABULARY)
+    assert not counts[expected == 0].any()
+    assert (np.abs(counts - expected) <= 4.5 * np.sqrt(expected) + 2).all()
+
+
+@every_isa
+def test_logprobs_come_before_every_adjustment_and_ties_go_to_the_lowest_id(isa):
+    draws = [draw._replace(logprobs=20) for draw in SETTINGS.values()] + [Draw(forced=1002, logprobs=20)]
+    for pick in sample(isa, LOGITS, draws):
+        expected = reference.pick(torch.tensor(LOGITS), Draw(forced=pick.token, logprobs=20))
+        assert pick.logprob == pytest.approx(expected.logprob, abs=1e-5)
+        assert [token for token, _ in pick.top] == [token for token, _ in expected.top]
+        assert dict(pick.top) == pytest.approx(dict(expected.top), abs=1e-5)
+    assert pick.token == 1002
+    assert sample(isa, np.zeros(VOCABULARY, np.float32), [Draw()])[0].token == 0
+
+
+@every_isa
+def test_a_pick_is_the_same_alone_and_in_a_batch(isa):
+    logits = np.random.default_rng(1).standard_normal((len(SETTINGS), VOCABULARY), np.float32)
+    draws = [draw._replace(logprobs=5, key=2**64 - 1 - n) for n, draw in enumerate(SETTINGS.values())]
+    alone = [sample(isa, row, [draw], threads=1)[0] for row, draw in zip(logits, draws, strict=True)]
+    assert sample(isa, logits, draws, threads=3) == alone
+
+
+@every_isa
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_a_row_that_is_not_finite_gets_no_pick(isa, value):
+    logits = np.stack([LOGITS, LOGITS])
+    logits[0, -1] = value
+    broken, sound = sample(isa, logits, [Draw(), Draw()])
+    assert (broken, sound.token) == (None, BEST[0])

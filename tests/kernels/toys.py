@@ -1,0 +1,72 @@
+"""Models of one or two ops on seeded weights. Their inputs are the rows of an embedding table."""
+
+import itertools
+import os
+import uuid
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from baton_kernels import backend
+from baton_kernels.cache import CacheShape
+from baton_kernels.cpu import _native
+from baton_kernels.ops import Norm, Weight
+from baton_kernels.step import Chunk
+
+every_isa = pytest.mark.parametrize("isa", _native.instruction_sets())
+every_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+
+
+def given(values):
+    values = np.asarray(values, np.float32)
+    return Weight(uuid.uuid4().hex, values.shape, lambda start, stop: values[start:stop])
+
+
+def random(*shape, scale=None, seed=0):
+    scale = scale or (shape[-1] ** -0.5 if len(shape) == 2 else 1)
+    return given(np.random.default_rng([seed, *shape]).standard_normal(shape) * scale)
+
+
+def norm(width, seed=0):
+    return Norm(given(1 + random(width, scale=0.2, seed=seed).read()), 1e-5)
+
+
+def runner(model, isa, dtype="float32", *, cache=None, pairs=1, threads=2, blocks=128):
+    """`isa` may also be "reference". There are two rotations, which turn `pairs` pairs."""
+    frequencies = np.float32(100.0) ** -np.linspace(0, 1, pairs, dtype=np.float32)
+    blueprint = backend.Blueprint(
+        model=model,
+        weights_digest="",
+        dtype=dtype,
+        cache=cache or CacheShape(dtype, 16, 1, 1, 16),
+        blocks=blocks,
+        rotations=tuple(backend.Rotation(tuple((frequencies / n).tolist()), n**0.25) for n in (1, 4)),
+        most_rows=1024,
+        most_outputs=1024,
+        folder=Path(os.environ["BATON_CACHE_DIR"]),
+        threads=threads,
+        device=isa,
+    )
+    return backend.build("reference" if isa == "reference" else "cpu", blueprint)
+
+
+def outputs(runner, length, *, steps=(1024,), blocks=range(64), rotation=0):
+    """The output rows for tokens 0 to `length`, computed in chunks whose sizes cycle through `steps`."""
+    rows, sizes = [], itertools.cycle(steps)
+    while (done := sum(map(len, rows))) < length:
+        tokens = list(range(done, min(length, done + next(sizes))))
+        runner.run([Chunk(tokens, done, list(blocks), rotation, len(tokens))], [])
+        rows.append(runner.logits(len(tokens)))
+    return np.concatenate(rows)
+
+
+def assert_close(actual, expected, isa, dtype):
+    """One instruction set rounds the left operand of a product to bfloat16: 2**-9 of each term."""
+    share = 2e-2 if (isa, dtype) == ("avx512_bf16", "bfloat16") else 2e-5
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=share * np.abs(expected).max())
+
+
+def assert_same_bits(actual, expected):
+    assert np.isfinite(expected).all()
+    np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))
