@@ -58,7 +58,7 @@ _REFUSED: MappingProxyType[str, tuple[tuple[str, ...], str]] = MappingProxyType(
     "--hf-token": ((), "Set the variable HF_TOKEN instead"),
     "--rope-scaling": ((), _OVERRIDES),
     "--rope-theta": ((), _OVERRIDES),
-    "--quantization": ((), "Remove the flag: fp8 checkpoints load without it, and no other quantized ones do"),
+    "--quantization": ((), "Remove the flag: fp8 checkpoints load without it, and other kinds not at all"),
     "--config": ((), "Give its settings as flags, or as BATON_* variables"),
     "--kv-transfer-config": ((), "Remove the flag: prefill and decode are always separate here"),
 })  # fmt: skip

@@ -16,6 +16,9 @@ _GENERATE = Recipe("transformers", (sys.executable, "-m", "benchmarks.generate_s
 
 COLD_WORKLOAD = "wave"  # runs on a server that was started for it, with no other to share pages with
 
+# A workload, and one whose prompts are as long and meet an idle fleet.
+_SIZED = (("batch", "single"), ("long", "prefill-3900"))
+
 Lines = Iterator[tuple[str, str]]
 
 
@@ -112,6 +115,20 @@ def _footprint(results: Results) -> Lines:
     )
 
 
+def _sizing(results: Results) -> Lines:
+    """The median gap is a step that had the cores to itself, as on a host that only decodes."""
+    for name, alone in _SIZED:
+        load = results.workloads[name]
+        prefill = 1000 * load.prompt / results.median(BATON.name, alone, "first_token_ms")
+        decode = 1000 * load.streams / results.median(BATON.name, name, "gap_ms")
+        ratio = (load.prompt / prefill) / (load.output / decode)
+        yield (
+            f"Sizing for {load.prompt:,} in and {load.output:,} out, {load.streams} streams a decode worker",
+            f"prefill {prefill:,.0f} tokens/s, decode {decode:,.0f} tokens/s, {ratio:.1f} prefill workers a "
+            f"decode worker, {results.cost.kv_bytes(prefill) / 1e6:,.0f} MB/s from each",
+        )
+
+
 MEASURES = MappingProxyType({
     **{
         name: Measure([(BATON, name)], partial(_against_peers, name), with_peers=True)
@@ -124,6 +141,7 @@ MEASURES = MappingProxyType({
     "shipping": Measure([(BATON, "prefill-3900"), (_UNSPLIT, "prefill-3900")], _shipping),
     "8-bit": Measure([(each, "long") for each in (BATON, *_EIGHT_BIT)], _eight_bit),
     "crowd": Measure([(BATON, "batch"), (BATON, "crowd")], _crowd),
+    "sizing": Measure([(BATON, name) for pair in _SIZED for name in pair], _sizing),
     "footprint": Measure([(BATON, COLD_WORKLOAD)], _footprint),
 })  # fmt: skip
 

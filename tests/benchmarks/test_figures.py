@@ -10,6 +10,7 @@ from benchmarks import client
 from benchmarks.client import BenchmarkError, Stream
 from benchmarks.limit import Limit, ModelCost
 from benchmarks.loadtest import summarize
+from benchmarks.measures import MEASURES
 from benchmarks.report import report
 from benchmarks.results import Results, Run
 from benchmarks.workloads import WORKLOADS
@@ -83,6 +84,21 @@ def test_each_ratio_is_of_medians_and_against_the_peer_that_is_best_at_that_figu
     assert "| Baton | 300 (10 to 310) |" in text
     assert "output tokens/s, against the best peer | 1.50x b |" in text
     assert "first token, against the best peer | 0.50x a |" in text
+
+
+def test_sizing_weighs_a_request_by_its_time_in_each_worker():
+    figures = {
+        "single": {"first_token_ms": 256},
+        "batch": {"gap_ms": 40},
+        "prefill-3900": {"first_token_ms": 7800},
+        "long": {"gap_ms": 20},
+    }
+    results = Results("m", "a machine", ModelCost(1, 0, 0, 1, 5000, 1), [], dict(WORKLOADS))
+    results.runs.extend(Run("Baton", name, 0, values) for name, values in figures.items())
+    assert [line for _, line in MEASURES["sizing"].lines(results)] == [
+        "prefill 1,000 tokens/s, decode 400 tokens/s, 0.8 prefill workers a decode worker, 20 MB/s from each",
+        "prefill 500 tokens/s, decode 200 tokens/s, 3.1 prefill workers a decode worker, 10 MB/s from each",
+    ]
 
 
 @pytest.mark.parametrize("totals", [{"successful": 8, "errored": 1}, {"successful": 7, "errored": 0}])
