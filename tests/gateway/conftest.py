@@ -1,22 +1,14 @@
-import json
-import shutil
 from pathlib import Path
 
 import pytest
-import tokenizers
 
 from baton_gateway.model import load_model
 from baton_gateway.settings import GatewaySettings
+from tests.gateway import thinking
 from tests.gateway.scripted import ScriptedWorker, gateway_for
 
 # The publishers' own templates keep their licences, so they lie beside the repository and not in it.
 TEMPLATES = Path(__file__).parents[3] / "shared" / "models" / "templates"
-
-THINKING_TEMPLATE = (
-    "{% for tool in tools or [] %}{{ tool | tojson }} goes in <tool_call>\n{% endfor %}"
-    "{% for message in messages %}{{ message | tojson }}\n{% endfor %}"
-    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
-)
 
 
 @pytest.fixture(scope="session")
@@ -36,17 +28,7 @@ def model(smollm):
 
 @pytest.fixture(scope="session")
 def thinker_folder(smollm, tmp_path_factory):
-    """Like Qwen3: tags are added tokens, and there are two EOS ids and sampling defaults."""
-    folder = tmp_path_factory.mktemp("thinker")
-    shutil.copy(Path(smollm, "tokenizer_config.json"), folder)
-    tokenizer = tokenizers.Tokenizer.from_file(str(Path(smollm, "tokenizer.json")))
-    tokenizer.add_tokens(["<think>", "</think>"])
-    tokenizer.add_special_tokens(["<tool_call>", "</tool_call>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(THINKING_TEMPLATE)
-    defaults = {"eos_token_id": [2, 0], "temperature": 0.6, "top_k": 20, "top_p": 0.95, "max_new_tokens": 3}
-    (folder / "generation_config.json").write_text(json.dumps(defaults))
-    return folder
+    return thinking.write(tmp_path_factory.mktemp("thinker"), smollm)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """A real gateway in a thread, talking over real sockets to workers that a test scripts."""
 
 import asyncio
+import dataclasses
 import json
 import queue
 import socket
@@ -55,7 +56,7 @@ def tokens_for(generate, ids, finish=None):
 
 
 class ScriptedWorker:
-    """Sends heartbeats, and queues what it gets. With `says` set, it answers each `Generate` with those ids."""
+    """Sends heartbeats, and queues what it gets. With `says` set, a `Generate` is answered with those."""
 
     def __init__(self, role="decode", *, model="a", address=None, context_limit=CONTEXT_LIMIT, secret=None):
         self.role = role
@@ -124,8 +125,11 @@ class ScriptedWorker:
         if isinstance(message, Generate) and self.says:
             done = len(message.tokens) - message.prompt_length
             ids = self.says[: message.sampling.max_tokens]
-            finish = "stop" if ids[-1] in message.sampling.stop_tokens else "length"
-            self.send(Tokens(tokens_for(message, ids[done:], finish)))
+            finish = "stop" if ids and ids[-1] in message.sampling.stop_tokens else "length"
+            scored = range(message.score_from or len(message.tokens), len(message.tokens))
+            tokens = [Token(message.attempt, index, message.tokens[index], -1.0) for index in scored]
+            tokens += tokens_for(message, ids[done:])
+            self.send(Tokens([*tokens[:-1], dataclasses.replace(tokens[-1], finish=finish)]))
 
 
 class RunningGateway:

@@ -37,6 +37,11 @@ def accepts(request, model, smollm, thinker, thinker_folder):
     ("thinking", "text", "allowed"),
     [
         ("closed", '{"n": 1}', True),
+        ("closed", '{"n":1}', True),
+        ("closed", '{\n    "n": 1\n}', True),
+        ("closed", '{\n\n"n": 1}', False),
+        ("closed", '{"n":  1}', False),
+        ("closed", '{"n": 1}\n', False),
         ("closed", '{"n": "1"}', False),
         ("closed", '{"n": 1} and', False),
         ("closed", '<think>a</think>{"n": 1}', False),
@@ -62,7 +67,16 @@ def test_forced_calls_follow_their_own_tools_schema(accepts):
     assert not accepts(Shape(tools=tools), "closed", f"{CALL}\n{CALL}")
     assert accepts(Shape(tools=tools, many_calls=True), "closed", f"{CALL}\n{CALL}")
     assert not accepts(Shape(tools=tools), "closed", '{"n": 1}')
-    assert accepts(Shape(COUNT, tools), "closed", '{"n": 1}')
+
+
+@pytest.mark.parametrize("key", ["n", "name", "names"])
+def test_an_answer_may_begin_as_a_call_does(accepts, key):
+    shape = Shape(
+        {"type": "object", "properties": {key: {"type": "string"}}, "required": [key]}, {"f": COUNT}
+    )
+    for text in (f'{{"{key}": "f"}}', f'{{"{key}": "f", "a": 1}}', f'{{\n "{key}":"fine"}}', CALL):
+        assert accepts(shape, "closed", text), text
+    assert not accepts(shape, "closed", f'{{"{key}": 1}}')
 
 
 @pytest.mark.parametrize(
@@ -74,6 +88,8 @@ def test_forced_calls_follow_their_own_tools_schema(accepts):
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"enum": ["x" * 600_000]}, "the limit is 524,288"),
+        ({"properties": dict.fromkeys(map(str, range(2049)), True)}, "the limit is 2,048"),
+        ({"allOf": [{"required": list(map(str, range(2000)))}] * 17}, "the limit is 32,768"),
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(schema, complaint):

@@ -100,8 +100,9 @@ def test_a_reply_is_the_same_at_every_split(format_name, text, expected):
 
 
 FRAGMENTS = [
-    "<think>", "</think>", "<tool_call>", "</tool_call>", '{"name": "g"}', '{"name": ', "{", "}", '"', "\\", "\n",
-    " ", ";", "a", "<", minimax(count=1), "<minimax:tool_call>", "</minimax:tool_call>", '<parameter name="k">',
+    "<think>", "</think>", "<tool_call>", "</tool_call>", '{"name": "g"}', '{"name": ', "{", "}", '"',
+    "\\", "\n", " ", ";", "a", "<", minimax(count=1), "<minimax:tool_call>", "</minimax:tool_call>",
+    '<parameter name="k">',
 ]  # fmt: skip
 
 

@@ -10,7 +10,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 
 from baton_wire.messages import Generate, Token, Tokens
-from tests.gateway.scripted import CONTEXT_LIMIT, ScriptedWorker, events_of, gateway_for
+from tests.gateway.scripted import CONTEXT_LIMIT, ScriptedWorker, events_of, gateway_for, tokens_for
 
 HI = [{"role": "user", "content": "Hi"}]
 FUNCTION = {"name": "f", "parameters": {"type": "object", "properties": {"n": {"type": "integer"}}}}
@@ -62,6 +62,15 @@ def test_a_stop_token_counts_but_gives_no_text(parrot):
     assert (choice["text"], choice["token_ids"], choice["finish_reason"]) == ("one", ids[:2], "stop")
 
 
+def test_the_token_that_completes_a_grammar_keeps_its_text(model):
+    worker = ScriptedWorker()
+    with gateway_for(model, [worker]) as gateway, ThreadPoolExecutor() as pool:
+        reply = pool.submit(gateway.complete, response_format={"type": "json_object"})
+        ids = model.tokenizer.encode('{"n": 1}', add_special_tokens=False)
+        worker.send(Tokens(tokens_for(worker.expect(Generate), ids, "stop")))
+        assert reply.result().json()["choices"][0]["text"] == '{"n": 1}'
+
+
 def test_usage_is_streamed_only_when_asked(parrot):
     ids = parrot.will_say("one two")
     assert not any(
@@ -69,7 +78,7 @@ def test_usage_is_streamed_only_when_asked(parrot):
     )
     response = parrot.chat(stream=True, stream_options={"include_usage": True})
     *body, last = events_of(response)
-    assert not any(chunk.get("usage") for chunk in body)
+    assert all(chunk["usage"] is None for chunk in body)
     assert (last["choices"], last["usage"]["completion_tokens"]) == ([], len(ids))
     assert response.text.endswith("data: [DONE]\n\n")
     running = events_of(
@@ -80,7 +89,8 @@ def test_usage_is_streamed_only_when_asked(parrot):
 
 def test_log_probabilities_keep_their_bits_and_bytes(model):
     emoji = model.tokenizer.encode("😀", add_special_tokens=False)
-    values = [struct.unpack("f", struct.pack("I", bits))[0] for bits in (0xBE99999A, 0x80000001)]
+    finishes = [None] * (len(emoji) - 1) + ["length"]
+    values = [struct.unpack("f", struct.pack("I", bits))[0] for bits in (0xBE99999A, 0x80000001, 0xC2C80001)]
     worker = ScriptedWorker()
     with gateway_for(model, [worker]) as gateway, ThreadPoolExecutor() as pool:
         reply = pool.submit(gateway.chat, logprobs=True, top_logprobs=1)
@@ -96,9 +106,7 @@ def test_log_probabilities_keep_their_bits_and_bytes(model):
                         ((token, value),),
                         finish,
                     )
-                    for place, (token, value, finish) in enumerate(
-                        zip(emoji, values, (None, "length"), strict=True)
-                    )
+                    for place, (token, value, finish) in enumerate(zip(emoji, values, finishes, strict=True))
                 ]
             )
         )

@@ -1,24 +1,19 @@
 """What is accepted, and how the rest is refused."""
 
-import copy
 import gzip
 import json
 import logging
 import random
 
 import pytest
+from openai.types import chat, completion_create_params, responses
 
 from baton_gateway.api.chat import ChatBody
 from baton_gateway.api.completions import CompletionBody
 from baton_gateway.api.responses import ResponsesBody
 from baton_wire.messages import Generate
+from tests.gateway.fuzzing import HI, SEEDS, TOOL, mutate
 from tests.gateway.scripted import CONTEXT_LIMIT, VOCAB_SIZE, ScriptedWorker, gateway_for
-
-HI = [{"role": "user", "content": "Hi"}]
-TOOL = {
-    "type": "function",
-    "function": {"name": "f", "parameters": {"properties": {"n": {"type": "integer"}}}},
-}
 
 
 def refusal(response, status=400):
@@ -138,7 +133,24 @@ def test_wrong_model_path_method_and_state_have_their_statuses(parrot):
     assert refusal(parrot.http.get("/v1/completions"), 405)["code"] == "method_not_allowed"
     stateful = parrot.http.post("/v1/responses", json={"input": "a", "previous_response_id": "resp_1"})
     assert refusal(stateful)["param"] == "previous_response_id"
-    assert refusal(parrot.http.post("/v1/completions", content=b"{}", headers={"Content-Encoding": "gzip"}))
+
+
+def test_a_wrongly_encoded_body_spoils_no_later_request(parrot):
+    response = parrot.http.post("/v1/completions", content=b"{}", headers={"Content-Encoding": "gzip"})
+    assert refusal(response)["code"] == "invalid_body"
+    assert parrot.complete().status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("declared", "kind"),
+    [
+        (chat.completion_create_params.CompletionCreateParamsBase, ChatBody),
+        (completion_create_params.CompletionCreateParamsBase, CompletionBody),
+        (responses.response_create_params.ResponseCreateParamsBase, ResponsesBody),
+    ],
+)
+def test_every_field_of_the_openai_package_is_known(declared, kind):
+    assert set(declared.__annotations__) <= {*kind.__struct_fields__, *kind.REFUSED, *kind.IGNORED}
 
 
 @pytest.mark.parametrize(
@@ -152,6 +164,8 @@ def test_wrong_model_path_method_and_state_have_their_statuses(parrot):
 def test_null_is_accepted_for_every_optional_field(parrot, path, kind, needed):
     nulls = dict.fromkeys([*kind.__struct_fields__, *kind.REFUSED, *kind.IGNORED])
     assert parrot.http.post(path, json=nulls | needed).status_code == 200
+    inner = {"stream_options": {"include_usage": None}, "structured_outputs": {"json": None}}
+    assert parrot.http.post(path, json=inner | needed).status_code == 200
 
 
 def test_bodies_as_people_save_them_work_like_clean_ones(parrot):
@@ -198,66 +212,6 @@ def test_the_api_key_guards_everything_but_health(model):
             for path in ("/status", "/v1/models", "/openapi.json", "/tokenize", "/nowhere"):
                 refusal(gateway.http.get(path, headers={b"Authorization": key}), 401)
             assert gateway.http.get("/health", headers={b"Authorization": key}).status_code == 200
-
-
-ODD_VALUES = [
-    None, True, 0, -1, 2**31, 2**64, -(10**30), 1e308, 0.5, "", " ", "\x00", "<think>", "function", "x" * 2000,
-    [], [None], [[]], [1], ["a"], [{}], {}, {"type": "text"}, {"": {}}, {"$ref": "#"},
-]  # fmt: skip
-CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"n": 1}'}}
-SHARED = {
-    "model": "m",
-    "stream": True,
-    "seed": 1,
-    "stop": ["x"],
-    "logit_bias": {"5": 1},
-    "stream_options": {"include_usage": True},
-}
-SCHEMA = {"type": "object", "properties": {"a": {"type": "array", "items": {"enum": [1]}, "maxItems": 2}}}
-SEEDS = {
-    "/v1/completions": SHARED | {"prompt": [[5, 6], "a"], "echo": True, "n": 2, "max_tokens": 4},
-    "/v1/chat/completions": SHARED | {
-        "messages": [
-            {"role": "user", "content": [{"type": "text", "text": "a"}]},
-            {"role": "assistant", "content": None, "tool_calls": [CALL]},
-            {"role": "tool", "content": "7", "tool_call_id": "1"},
-        ],
-        "tools": [TOOL], "tool_choice": "auto", "chat_template_kwargs": {"enable_thinking": False},
-        "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}},
-    },
-    "/v1/responses": SHARED | {
-        "input": [
-            {"role": "user", "content": "a"},
-            {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "b"}]},
-            {"type": "function_call", "name": "f", "arguments": "{}", "call_id": "1"},
-            {"type": "function_call_output", "output": "7", "call_id": "1"},
-        ],
-        "tools": [{"type": "function", "name": "f", "parameters": SCHEMA}],
-        "tool_choice": {"type": "function", "name": "f"}, "text": {"format": {"type": "json_object"}},
-    },
-    "/tokenize": {"messages": HI, "tools": [TOOL], "add_special_tokens": True},
-    "/detokenize": {"tokens": [5, 6]},
-}  # fmt: skip
-
-
-def places(value):
-    for key in list(value) if isinstance(value, dict) else range(len(value)):
-        yield value, key
-        if isinstance(value[key], dict | list):
-            yield from places(value[key])
-
-
-def mutate(body, draw):
-    body = copy.deepcopy(body)
-    parent, key = draw.choice(list(places(body)))
-    if draw.random() < 0.15:
-        del parent[key]
-    else:
-        parent[key] = draw.choice(ODD_VALUES)
-    data = bytearray(json.dumps(body).encode())
-    if draw.random() < 0.15:
-        data[draw.randrange(len(data))] = draw.randrange(256)
-    return bytes(data)
 
 
 @pytest.mark.parametrize("path", SEEDS)

@@ -154,6 +154,19 @@ def test_a_message_that_the_template_would_skip_is_refused():
         template.render([*HI, {"role": "tool", "content": "7"}], None, {})
 
 
+@pytest.mark.parametrize("otherwise", ["", "{{ raise_exception('Roles must alternate') }}"])
+def test_a_template_that_takes_one_system_message_gets_the_opening_ones_joined(otherwise):
+    source = (
+        "{% for message in messages %}{% if loop.first or message.role != 'system' %}[{{ message.content }}]"
+        "{% else %}" + otherwise + "{% endif %}{% endfor %}"
+    )
+    template = ChatTemplate({"default": source}, {})
+    first, second = ({"role": "system", "content": text} for text in "ab")
+    assert template.render([first, second, *HI], None, {}) == "[a\n\nb][Hi]"
+    with pytest.raises(ApiError):
+        template.render([first, *HI, second], None, {})
+
+
 def test_the_date_in_llamas_template_is_announced_and_can_be_fixed(real_template, caplog):
     template = ChatTemplate({"default": real_template("Llama-3.2-1B-Instruct")}, {"bos_token": "<s>"})
     assert "prints the date" in caplog.text

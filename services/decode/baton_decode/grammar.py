@@ -1,11 +1,18 @@
 """Structured output: which tokens a grammar allows next."""
 
+import json
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
 from pathlib import Path
 
 import llguidance
+import msgspec
 
-from baton_wire.messages import Generate
+from baton_wire.messages import Generate, Sampling
+
+_KEPT_GRAMMARS = 8
+_STACK_BYTES = 512 * 2**20  # llguidance recurses along `$ref`s; only the pages that it touches take memory
 
 
 class GrammarError(Exception):
@@ -40,25 +47,53 @@ class Grammar:
         self._matcher.consume_token(token)
 
 
+class _AddedToken(msgspec.Struct):
+    id: int
+    special: bool = False
+
+
+class _Outline(msgspec.Struct):
+    added_tokens: list[_AddedToken] = []
+
+
+def _read_tokenizer(path: Path, vocabulary: int) -> llguidance.LLTokenizer:
+    data = path.read_bytes()
+    source = data.decode(json.detect_encoding(data)).strip()
+    # Left to guess, llguidance may take token 0 for its EOS, and text could then never hold that token.
+    special = [token.id for token in msgspec.json.decode(source, type=_Outline).added_tokens if token.special]
+    return llguidance.LLTokenizer(source, vocabulary, eos_token=min(special, default=None))
+
+
 class GrammarCompiler:
     """Works on a thread of its own, so that running streams never wait for a grammar."""
 
     def __init__(self, folder: Path, vocabulary: int) -> None:
-        self._path = folder / "tokenizer.json"
-        self._vocabulary = vocabulary
-        self._tokenizer: llguidance.LLTokenizer | None = None
-        self._thread = ThreadPoolExecutor(1)
+        self._tokenizer: llguidance.LLTokenizer | GrammarError
+        try:
+            # This holds the GIL throughout, so it cannot wait for the first request.
+            self._tokenizer = _read_tokenizer(folder / "tokenizer.json", vocabulary)
+        except (OSError, ValueError) as error:
+            self._tokenizer = GrammarError(f"Structured output needs the model's tokenizer.json: {error}")
+        self._unused_matcher = lru_cache(_KEPT_GRAMMARS)(self._new_matcher)
+        self._thread = ThreadPoolExecutor(1, "grammar")
+        usual = threading.stack_size(_STACK_BYTES)
+        self._thread.submit(int).result()  # starts the thread
+        threading.stack_size(usual)
 
     def compile(self, request: Generate) -> Future[Grammar]:
-        return self._thread.submit(self._compile, request)
+        return self._thread.submit(self._compile, request.sampling)
 
-    def _compile(self, request: Generate) -> Grammar:
-        try:
-            if self._tokenizer is None:
-                self._tokenizer = llguidance.LLTokenizer(self._path.read_text("utf-8-sig"), self._vocabulary)
-            matcher = llguidance.LLMatcher(self._tokenizer, request.sampling.grammar or "", log_level=0)
-        except (OSError, ValueError) as error:
-            raise GrammarError(f"Structured output needs the model's tokenizer.json: {error}") from None
+    def _compile(self, sampling: Sampling) -> Grammar:
+        if isinstance(self._tokenizer, GrammarError):
+            raise self._tokenizer.with_traceback(None)
+        matcher = self._unused_matcher(self._tokenizer, sampling.grammar or "")
         if matcher.is_error():
-            raise GrammarError(f"The grammar cannot be compiled: {matcher.get_error():.500}")
-        return Grammar(matcher, request.sampling.stop_tokens, self._tokenizer.eos_token)
+            raise GrammarError(f"The schema cannot be enforced: {matcher.get_error().splitlines()[0]:.500}")
+        # A deep copy shares no state, so what one request explores cannot spend another's limits.
+        return Grammar(matcher.deep_copy(), sampling.stop_tokens, self._tokenizer.eos_token)
+
+    @staticmethod
+    def _new_matcher(tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
+        matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0)
+        matcher.compute_bitmask()  # the first mask is the slowest, and shows a grammar that admits nothing
+        return matcher

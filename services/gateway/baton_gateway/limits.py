@@ -9,4 +9,7 @@ MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
 MAX_SALT_LENGTH = 1024
 MAX_TOOLS = 512
-MAX_SCHEMA_BYTES = 512 * 1024  # all the schemas of one grammar together
+# All the schemas of one grammar together. Members are the keys and list items outside `enum` lists.
+MAX_SCHEMA_BYTES = 512 * 1024
+MAX_SCHEMA_MEMBERS = 32_768
+MAX_SCHEMA_WIDTH = 2048  # members of one object or list: compiling takes time in their square

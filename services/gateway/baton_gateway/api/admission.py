@@ -52,7 +52,7 @@ class Admission:
 
     def check_body_size(self, size: int) -> None:
         if size > self._max_body_size:
-            message = f"The request body is larger than {self._max_body_size:,} bytes, the limit of --max-body-size."
+            message = f"The request body is larger than --max-body-size, {self._max_body_size:,} bytes."
             raise ApiError(413, message, code="body_too_large")
 
     def hold_bytes(self, ticket: Ticket, more: int) -> None:

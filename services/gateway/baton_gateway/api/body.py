@@ -76,6 +76,10 @@ def _field_error(error: msgspec.ValidationError) -> ApiError:
     return invalid(path or None, f"Invalid {path or 'request'}: {problem[:300].replace('`', '')}.")
 
 
+def _without_nulls(value: Any) -> Any:
+    return {key: item for key, item in value.items() if item is not None} if type(value) is dict else value
+
+
 class BodyReader:
     def __init__(self) -> None:
         self._warned: set[str] = set()
@@ -92,7 +96,7 @@ class BodyReader:
                 continue
             elif name not in kind.REFUSED:
                 self._warn(name, kind)
-            elif value not in (neutral := kind.REFUSED[name]):
+            elif _without_nulls(value) not in (neutral := kind.REFUSED[name]):
                 way_out = f", or set it to {json.dumps(neutral[0])}" if neutral else ""
                 raise invalid(
                     name, f"Baton does not support {name}. Leave it out{way_out}.", "unsupported_parameter"

@@ -53,7 +53,8 @@ class ChatBody(SamplingBody, kw_only=True):
 
     @property
     def needs_grammar(self) -> bool:
-        return self.response_format is not None or self.tool_choice not in ("none", "auto")
+        constrained = self.response_format is not None and self.response_format.type != "text"
+        return constrained or self.tool_choice not in ("none", "auto")
 
 
 def new_call_id() -> str:
@@ -105,7 +106,11 @@ class ChatReply(ChoicesReply):
         said = self._parse(steps[-1], "".join([step.text for step in steps]))
         for call in said.get("tool_calls", ()):
             del call["index"]
-        message = {"role": "assistant", "content": None if "tool_calls" in said else ""} | said
+        message = {
+            "role": "assistant",
+            "content": None if "tool_calls" in said else "",
+            "refusal": None,
+        } | said
         return self._choice(steps, "message", message)
 
     def _chunk_choice(self, step: Step) -> dict[str, Any]:
@@ -144,7 +149,8 @@ class ChatReply(ChoicesReply):
         logprobs = None
         if self._logprobs:
             logprobs = {
-                "content": [logprob_entry(self._model.tokenizer, step.token) for step in steps if step.token]
+                "content": [logprob_entry(self._model.tokenizer, step.token) for step in steps if step.token],
+                "refusal": None,
             }
         finish = "tool_calls" if last.finish == "stop" and self._calls[last.choice.index] else last.finish
         return {"index": last.choice.index, key: said, "logprobs": logprobs, "finish_reason": finish}

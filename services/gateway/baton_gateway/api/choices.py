@@ -21,13 +21,15 @@ class Choice:
         self.characters = 0
         self.finished = False
         self._min_tokens = sequence.sampling.min_tokens
+        self._stop_tokens = sequence.sampling.stop_tokens
         self._text = text
         self._stops = stops
 
     def read(self, token: Token) -> tuple[str, FinishReason | None]:
         self.length += 1
         finish = token.finish
-        text = "" if finish == "stop" else self._text.push(token.id)
+        # A grammar can also stop a choice, and then the last token is part of the text.
+        text = "" if finish == "stop" and token.id in self._stop_tokens else self._text.push(token.id)
         if finish:
             text += self._text.flush()
         self.characters += len(text)

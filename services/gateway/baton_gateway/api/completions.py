@@ -34,7 +34,7 @@ class CompletionBody(SamplingBody, kw_only=True):
 
     @property
     def needs_grammar(self) -> bool:
-        return self.response_format is not None
+        return self.response_format is not None and self.response_format.type != "text"
 
 
 def _prompts(body: CompletionBody) -> list[str | list[int]]:

@@ -25,7 +25,7 @@ S = TypeVar("S", bound=SamplingBody)
 # Below these sizes the work takes less time than handing it to a thread would.
 _SMALL_BODY = 4096
 _FEW_TOKENS = 512
-# Huge bodies have threads of their own, so that ordinary requests never queue behind them.
+# Huge bodies and grammars have threads of their own, so that ordinary requests never queue behind them.
 _HUGE_BODY = 256 * 1024
 _BODY_SILENCE_SECONDS = 60
 
@@ -50,9 +50,10 @@ class Exchange:
         self._bodies = BodyReader()
         self._threads = ThreadPoolExecutor(4, "text")
         self._huge_threads = ThreadPoolExecutor(2, "huge-text")
+        self._grammar_threads = ThreadPoolExecutor(2, "grammar")
 
     def close(self) -> None:
-        for threads in (self._threads, self._huge_threads):
+        for threads in (self._threads, self._huge_threads, self._grammar_threads):
             threads.shutdown(wait=False, cancel_futures=True)
 
     def check_model(self, name: str | None) -> None:
@@ -67,7 +68,9 @@ class Exchange:
         with self._admission.admit() as ticket:
             body = await self._read(request, ticket, kind)
             capacity = self._dispatcher.capacity
-            return await self._run(ticket.bytes, lambda: json_response(answer(body, self._model, capacity)))
+            return await _run(
+                self._threads_for(ticket), lambda: json_response(answer(body, self._model, capacity))
+            )
 
     async def generate(
         self, request: web.Request, kind: type[S], prepare: Callable[[S, Context], Reply], id_prefix: str
@@ -77,7 +80,8 @@ class Exchange:
             context = Context(
                 id_prefix + secrets.token_hex(12), self._model, await self._dispatcher.wait_for_capacity()
             )
-            reply = await self._run(ticket.bytes, lambda: prepare(body, context), slow=body.needs_grammar)
+            threads = self._grammar_threads if body.needs_grammar else self._threads_for(ticket)
+            reply = await _run(threads, lambda: prepare(body, context))
             generation = reply.choices.generation
             self._admission.hold_choices(ticket, len(generation.sequences))
             headers = {"X-Request-Id": generation.request}
@@ -88,8 +92,8 @@ class Exchange:
                     return await self._stream(request, reply, steps, headers)
                 while reply.choices.unfinished:
                     steps += await self._next_steps(reply)
-            slow = reply.weight(steps) > _FEW_TOKENS
-            return await self._run(0, lambda: json_response(reply.whole(steps), headers=headers), slow=slow)
+            threads = self._threads if reply.weight(steps) > _FEW_TOKENS else None
+            return await _run(threads, lambda: json_response(reply.whole(steps), headers=headers))
 
     async def _stream(
         self, request: web.Request, reply: Reply, steps: list[Step], headers: dict[str, str]
@@ -131,14 +135,17 @@ class Exchange:
             raise ApiError(408, "The request body stopped arriving.", code="body_timeout") from None
         except (web.RequestPayloadError, HttpProcessingError):
             raise invalid(None, "The request body is cut short or wrongly encoded.", "invalid_body") from None
-        body = await self._run(
-            ticket.bytes, lambda: self._bodies.read(b"".join(chunks), request.charset, kind)
+        body = await _run(
+            self._threads_for(ticket), lambda: self._bodies.read(b"".join(chunks), request.charset, kind)
         )
         self.check_model(body.model)
         return body
 
-    async def _run(self, size: int, work: Callable[[], T], *, slow: bool = False) -> T:
-        if size <= _SMALL_BODY and not slow:
-            return work()
-        threads = self._huge_threads if size > _HUGE_BODY else self._threads
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
+    def _threads_for(self, ticket: Ticket) -> ThreadPoolExecutor | None:
+        if ticket.bytes <= _SMALL_BODY:
+            return None
+        return self._huge_threads if ticket.bytes > _HUGE_BODY else self._threads
+
+
+async def _run(threads: ThreadPoolExecutor | None, work: Callable[[], T]) -> T:
+    return await asyncio.get_running_loop().run_in_executor(threads, work) if threads else work()

@@ -79,7 +79,7 @@ class ChoicesReply(Reply):
             if self._running_usage:
                 parts += [b'],"usage":', msgspec.json.encode(self.choices.usage(step.generated)), b"}\n\n"]
             else:
-                parts.append(b"]}\n\n")
+                parts.append(b'],"usage":null}\n\n' if self._final_usage else b"]}\n\n")
         return b"".join(parts)
 
     def last_events(self, error: ApiError | None) -> bytes:

@@ -63,13 +63,17 @@ class TextOptions(msgspec.Struct):
 class ResponsesBody(SamplingBody, kw_only=True):
     REFUSED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **SamplingBody.REFUSED,
+        "access_programs": (),
         "background": (False,),
+        "background_options": (),
         "context_management": ([],),
         "conversation": (),
+        "image": (),
         "max_tool_calls": (),
         "previous_response_id": (),
         "prompt": (),
         "reasoning": ({},),
+        "storage_routing": (),
         "truncation": ("disabled",),
     }
 
@@ -91,7 +95,8 @@ class ResponsesBody(SamplingBody, kw_only=True):
 
     @property
     def needs_grammar(self) -> bool:
-        return self.text.format is not None or self.tool_choice not in ("none", "auto")
+        constrained = self.text.format is not None and self.text.format.type != "text"
+        return constrained or self.tool_choice not in ("none", "auto")
 
 
 def _required(item: Item, field: str, param: str) -> Any:

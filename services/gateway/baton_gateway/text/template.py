@@ -3,6 +3,7 @@
 import logging
 import os
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,15 @@ def find_sources(folder: Path, flag: str | None) -> dict[str, str]:
     return {}
 
 
+def _join_opening_system_messages(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Clients often send two: `instructions` or a system message, and then a developer message."""
+    opening = list(takewhile(lambda message: message["role"] == "system", messages))
+    if len(opening) < 2:
+        return messages
+    text = "\n\n".join(message["content"] for message in opening)
+    return [{"role": "system", "content": text}, *messages[len(opening) :]]
+
+
 class ChatTemplate:
     def __init__(self, sources: dict[str, str], named_tokens: dict[str, str]):
         self._sources = sources
@@ -56,7 +66,9 @@ class ChatTemplate:
                 raise StartupError(
                     f"The chat template is broken at line {error.lineno}: {error.message}"
                 ) from None
-        self._dropped_roles = {role for role in ("system", "tool") if self._drops(role)}
+        shown = {role: self._shows(role) for role in ("system", "tool")}
+        self._dropped_roles = {role for role in shown if shown[role] is False}
+        self._takes_one_system_message = not shown["system"]
         if "strftime_now" in self.source:
             log.warning(
                 "The chat template prints the date, so the same messages make another prompt tomorrow. "
@@ -74,6 +86,8 @@ class ChatTemplate:
     ) -> str:
         if reserved := _RESERVED.intersection(variables):
             raise invalid("chat_template_kwargs", f"chat_template_kwargs cannot set {min(reserved)}.")
+        if self._takes_one_system_message:
+            messages = _join_opening_system_messages(messages)
         if dropped := self._dropped_roles.intersection(message["role"] for message in messages[1:]):
             raise invalid(
                 param,
@@ -109,8 +123,8 @@ class ChatTemplate:
             raise invalid(param, f"The chat template refused these messages: {str(error)[:500]}") from None
         return rendered[0][0]  # of the texts and their masks, the first text
 
-    def _drops(self, role: str) -> bool:
-        """Some templates skip, without a word, a role that they do not expect in mid-conversation."""
+    def _shows(self, role: str) -> bool | None:
+        """Some templates skip a role that they do not expect in mid-conversation. Others refuse: `None`."""
         call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
         messages: list[dict[str, Any]] = [
             {"role": "user", "content": "a"},
@@ -118,5 +132,5 @@ class ChatTemplate:
             {"role": role, "content": "NEEDLE", "tool_call_id": call["id"]},
         ]
         with suppress(ApiError):
-            return "NEEDLE" not in self._render(messages, None, {}, True, "messages")
-        return False
+            return "NEEDLE" in self._render(messages, None, {}, True, "messages")
+        return None
