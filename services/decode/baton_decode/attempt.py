@@ -14,6 +14,7 @@ class Attempt:
     gateway: bytes
     sequence: Sequence
     cached_tokens: int | None = None  # known once it has been admitted
+    begun: bool = False  # a step has computed some of it
     answered: bool = False  # the client has had a token, here or before a failover
     warned_of_crossing: bool = False
 

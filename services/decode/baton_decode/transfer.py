@@ -19,6 +19,7 @@ class Transfer:
         self.id = uuid.uuid4().hex
         self.start, self.end = sequence.computed, end
         self.asked = time.monotonic()
+        self.held_up = self.asked  # when blocks last came that its offer may be queued behind
         self.sender: bytes | None = None
         self._sequence = sequence
         self._engine = engine

@@ -1,6 +1,7 @@
 """The transfers that decode waits for: asking for them, passing verdicts on, and giving up."""
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from typing import Literal
@@ -14,6 +15,8 @@ from baton_wire.metadata import Mismatch
 from baton_wire.verdict import Accept, MismatchPolicy, Recompute, Reject
 
 logger = logging.getLogger(__name__)
+
+_REORDERING_SECONDS = 1.0  # by which one gateway's order may overtake another's on the way to prefill
 
 
 class Transfers:
@@ -32,7 +35,6 @@ class Transfers:
         self._reject = reject
         self._open: dict[str, tuple[Attempt, Transfer]] = {}
         self._heard: dict[bytes, float] = {}  # from each prefill worker
-        self._last_blocks = 0.0
 
     def __bool__(self) -> bool:
         return bool(self._open)
@@ -61,7 +63,7 @@ class Transfers:
     def receive(self, peer: bytes, message: Offer | Blocks, payload: memoryview) -> None:
         self._heard[peer] = time.monotonic()
         if isinstance(message, Blocks):
-            self._last_blocks = self._heard[peer]
+            self._excuse_those_behind(message.metadata.position.transfer)
         if message.metadata.position.transfer not in self._open:
             self._engine.counters["late_messages"] += 1
             return
@@ -79,6 +81,14 @@ class Transfers:
             case Reject(mismatch):
                 self._close(transfer.id, "rejected", mismatch.reason, str(mismatch))
                 self._reject(attempt, mismatch)
+
+    def _excuse_those_behind(self, arriving: str) -> None:
+        """Blocks that were asked for much later hold up no offer, or steady traffic would hide a lost one."""
+        asked = self._open[arriving][1].asked if arriving in self._open else -math.inf
+        now = time.monotonic()
+        for _, transfer in self._open.values():
+            if asked < transfer.asked + _REORDERING_SECONDS:
+                transfer.held_up = now
 
     def pending(self, peer: bytes, message: Pending) -> None:
         """Messages from one peer arrive in order, so a transfer that it no longer lists has lost its end."""
@@ -98,7 +108,7 @@ class Transfers:
         self._heard = {peer: heard for peer, heard in self._heard.items() if heard > overdue}
         for _, transfer in list(self._open.values()):
             if transfer.sender is None:
-                stalled = max(transfer.asked, self._last_blocks) < overdue
+                stalled = transfer.held_up < overdue
             else:
                 stalled = transfer.sender not in self._heard
             if stalled:

@@ -104,7 +104,7 @@ class DecodeWorker:
         )
         attempt = Attempt(request, gateway, sequence, answered=len(request.tokens) > request.prompt_length)
         self._attempts[request.attempt] = self._owners[sequence] = attempt
-        logger.debug("%s: generating after %d tokens", request.request, len(request.tokens))
+        logger.info("%s: generating after %d tokens", request.request, len(request.tokens))
 
     def _start_compiled(self) -> None:
         for name in [name for name, (_, _, grammar) in self._compiling.items() if grammar.done()]:
@@ -141,6 +141,7 @@ class DecodeWorker:
         if (pause := self._pause_before(plan)) > 0:
             self._engine.runner.rest()
             return min(pause, _COMPILE_POLL_SECONDS) if self._compiling else pause
+        self._announce(plan)
         self._report(self._engine.step(plan, self._endpoint.computing()))
         self._last_step = time.monotonic()
         return 0
@@ -164,6 +165,12 @@ class DecodeWorker:
         if any(work.end - work.start > 1 or not self._owners[work.sequence].answered for work in plan):
             return 0
         return self._last_step + _PAUSE_SECONDS - time.monotonic()
+
+    def _announce(self, plan: list[Work]) -> None:
+        for work in plan:
+            if not (attempt := self._owners[work.sequence]).begun:
+                attempt.begun = True
+                self._endpoint.send(attempt.gateway, messages.Entered(attempt.request.attempt, "prefill"))
 
     def _report(self, outcome: Outcome) -> None:
         tokens: defaultdict[bytes, list[Token]] = defaultdict(list)

@@ -4,7 +4,7 @@ from baton_engine.engine import Engine
 from baton_engine.sequence import Sequence
 from baton_prefill.link import MESSAGE_BYTES, Link
 from baton_wire import codec
-from baton_wire.messages import Blocks, Offer, Prefill
+from baton_wire.messages import Blocks, Offer, Phase, Prefill
 from baton_wire.metadata import PROTOCOL, BlockMetadata, Position
 
 _PATIENCE_SECONDS = 0.5
@@ -16,6 +16,7 @@ class Shipment:
         self.gateway = gateway
         self.link = link
         self.sequence: Sequence | None = None
+        self.phase: Phase = "queue"  # as its gateway last heard
         self._engine = engine
         self._offered = False
         self._sent = order.start

@@ -16,7 +16,7 @@ from baton_engine.settings import EngineSettings
 from baton_prefill.link import Link
 from baton_prefill.shipment import Shipment
 from baton_wire.endpoint import Endpoint
-from baton_wire.messages import Abandon, Cancel, Heartbeat, Message, Pending, Prefill, Warm
+from baton_wire.messages import Abandon, Cancel, Entered, Heartbeat, Message, Pending, Phase, Prefill, Warm
 from baton_wire.settings import TransportSettings
 from baton_wire.sockets import Address
 
@@ -93,7 +93,7 @@ class PrefillWorker:
             return
         if (warming := self._warmings.get(order.attempt)) and warming.sequence.regime == order.regime:
             self._stop_warming(order.attempt)
-        logger.debug("%s: prefilling tokens %d to %d", order.request, order.start, len(order.tokens))
+        logger.info("%s: prefilling tokens %d to %d", order.request, order.start, len(order.tokens))
         self._shipments[order.transfer] = Shipment(order, gateway, link, self._engine)
         self._ship()
 
@@ -143,6 +143,10 @@ class PrefillWorker:
     def work(self) -> float:
         self._engine.admit()
         plan = self._engine.scheduler.plan()
+        planned = {work.sequence for work in plan}
+        for shipment in self._shipments.values():
+            if shipment.sequence in planned:
+                self._announce(shipment, "prefill")
         if plan and (failures := self._engine.step(plan, self._endpoint.computing()).failures):
             self._discard([failure.sequence for failure in failures])
         self._ship()
@@ -161,8 +165,15 @@ class PrefillWorker:
                 del self._shipments[transfer]
         self._warmings = {key: value for key, value in self._warmings.items() if value.sequence not in broken}
 
+    def _announce(self, shipment: Shipment, phase: Phase) -> None:
+        if shipment.phase != phase:
+            shipment.phase = phase
+            self._endpoint.send(shipment.gateway, Entered(shipment.order.attempt, phase))
+
     def _ship(self) -> None:
         for shipment in self._shipments.values():
+            if shipment.sequence and shipment.sequence.computed == shipment.sequence.goal:
+                self._announce(shipment, "transfer")
             shipment.advance()
         self._drop(lambda shipment: shipment.done)
 
