@@ -19,12 +19,23 @@ from typing import Protocol
 import zmq
 
 from baton_wire import codec, sockets
-from baton_wire.messages import HEARTBEAT_SECONDS, SILENCE_SECONDS, Blocks, Heartbeat, Message, Offer, Pending
+from baton_wire.messages import (
+    HEARTBEAT_SECONDS,
+    SILENCE_SECONDS,
+    Blocks,
+    Heartbeat,
+    Message,
+    Offer,
+    Pending,
+    Ping,
+)
+from baton_wire.pulse import Pulse
 from baton_wire.settings import TransportSettings
 
 logger = logging.getLogger(__name__)
 
 _STAND_IN_SECONDS = 0.05
+_HUNG_CHECKS = round(2.5 / _STAND_IN_SECONDS)  # with the silence that follows, under 10 s
 _MOST_MESSAGES = 1000  # between two steps, so that a flood cannot stop them
 
 
@@ -51,6 +62,7 @@ class _Gateway:
     session: str
     heard: float
     reachable: bool = True
+    has_asked: bool = False  # a health check only pings
 
 
 class Endpoint:
@@ -86,7 +98,7 @@ class Endpoint:
         """Returns after SIGTERM, once the work in hand is done."""
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_draining", True))
         self._lock.acquire()  # never released here, so the stand-in cannot touch a closed socket
-        threading.Thread(target=self._stand_in, args=[worker], daemon=True).start()
+        threading.Thread(target=self._stand_in, args=[worker, Pulse(_HUNG_CHECKS)], daemon=True).start()
         logger.info("Ready on %s", self._address)
         drained_beats = 0
         # Two beats give gateways time to hear of the drain, and what they sent meanwhile time to arrive.
@@ -98,12 +110,18 @@ class Endpoint:
         self._socket.close(linger=1000)
         logger.info("Drained")
 
-    def _stand_in(self, worker: Worker) -> None:
+    def _stand_in(self, worker: Worker, pulse: Pulse) -> None:
+        """Falls silent while the step hangs, so that everyone treats the worker as frozen."""
+        hung = False
         try:
             while True:
                 time.sleep(_STAND_IN_SECONDS)
                 with self._lock:
-                    self._service(worker)
+                    was_hung, hung = hung, not pulse.is_beating()
+                    if not hung:
+                        self._service(worker)
+                    elif not was_hung:
+                        logger.warning("A step has stopped using the processor; silent until it moves again")
         except Exception:
             # Carrying on would leave a worker that looks frozen in every long step.
             logger.exception("Failed while serving the socket")
@@ -124,7 +142,8 @@ class Endpoint:
             if gateway.reachable and now - gateway.heard < SILENCE_SECONDS:
                 self._send_heartbeat(worker, peer)
             else:
-                logger.info("Lost a gateway; dropping its requests")
+                if gateway.has_asked:
+                    logger.info("Lost a gateway; dropping its requests")
                 del self._gateways[peer]
                 worker.forget(peer)
         return True
@@ -142,6 +161,7 @@ class Endpoint:
                 self._gateways[peer] = _Gateway(uuid.uuid4().hex, 0)
                 self._send_heartbeat(worker, peer)
             self._gateways[peer].heard = time.monotonic()
+            self._gateways[peer].has_asked |= not isinstance(message, Ping)
         worker.receive(peer, message, frames[2] if len(frames) == 3 else memoryview(b""))
 
     def _send_heartbeat(self, worker: Worker, peer: bytes) -> None:
