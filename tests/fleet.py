@@ -58,7 +58,7 @@ class Service:
             environment[lifeline.PARENT] = str(os.getpid())
         with self._log_path.open("ab") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "baton", self.role, *map(str, words)],
+                [sys.executable, "-P", *self._fleet.launcher, self.role, *map(str, words)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -102,10 +102,21 @@ class Service:
 
 
 class Fleet:
-    def __init__(self, model, *, prefill=((),), decode=((),), gateway=(), route=None, env=None):
+    def __init__(
+        self,
+        model,
+        *,
+        prefill=((),),
+        decode=((),),
+        gateway=(),
+        route=None,
+        env=None,
+        launcher=("-m", "baton"),
+    ):
         """`route(role, address)` gives the address that the gateway is told, such as a relay's."""
         self.source = str(model)
         self.env = env or {}
+        self.launcher = launcher
         self._logs = tempfile.TemporaryDirectory(prefix="baton-fleet-")
         ports = free_ports(len(prefill) + len(decode) + 1)
 
@@ -150,6 +161,10 @@ class Fleet:
 
     def status(self):
         return self.http.get("/status").raise_for_status().json()
+
+    def entry(self, worker, status=None):
+        """What `/status` says of one worker."""
+        return next(each for each in (status or self.status())["workers"] if each["address"] == worker.routed)
 
     def wait_for(self, predicate, timeout=PATIENCE_SECONDS):
         """Return the first status for which `predicate(status)` holds."""

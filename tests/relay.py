@@ -44,6 +44,7 @@ def _in_background(function, *arguments):
 class Relay:
     def __init__(self):
         self.tamper = None  # given the frames of a `Blocks` message, returns the messages to send instead
+        self.kinds = {b"Blocks"}  # to let `tamper` see other messages too
         self._listeners = []
         self._blocks_go_to = None
         self._sending = threading.Lock()
@@ -83,7 +84,7 @@ class Relay:
             with client.makefile("rb") as stream:
                 while True:
                     frames, raw = _read_message(stream)
-                    if frames[0] == b"Blocks" and (tamper := self.tamper):
+                    if frames[0] in self.kinds and (tamper := self.tamper):
                         self._blocks_go_to = worker
                         raw = b"".join(map(_framed, tamper(frames)))
                     with self._sending if worker is self._blocks_go_to else contextlib.nullcontext():

@@ -6,7 +6,7 @@ const POLL_MILLISECONDS = 1000;
 const phase = (name) => (interval) => interval.mean("baton_first_token_phase_seconds", `{phase="${name}"}`);
 const gap = (share) => (interval) => interval.quantile("baton_token_gap_seconds", share);
 const plots = [
-  new Plot(byId("throughput"), rounded, 10, { all: (interval) => interval.rate("baton_generated_tokens_total") }),
+  new Plot(byId("throughput"), rounded, 10, { tokens: (interval) => interval.rate("baton_generated_tokens_total") }),
   new Plot(byId("first-token"), duration, 0.01, {
     prefill: phase("prefill"),
     queue: phase("queue"),

@@ -1,0 +1,74 @@
+"""The `baton` command, with a brake on a worker's steps that a test can pull.
+
+A tiny model is so quick that a fault would otherwise miss the moment that it is meant for.
+"""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+FOLDER = "_BRAKES"
+LAUNCHER = (__file__,)
+
+
+class Brake:
+    def __init__(self, folder, pid):
+        self._order = Path(folder, f"{pid}.order")
+        self._held = Path(folder, f"{pid}.held")
+        self._pipe = Path(folder, f"{pid}.pipe")
+        self._steps = 0
+
+    def slow(self, after=0):
+        """Let that many steps pass, and make the next one compute until it is released."""
+        draft = self._order.with_suffix(".draft")
+        draft.write_text(str(after))
+        draft.replace(self._order)
+
+    def hang(self):
+        """Make the next step block for good."""
+        os.mkfifo(self._pipe)
+        self.slow()
+
+    def release(self):
+        self._order.unlink(missing_ok=True)
+
+    def holds(self):
+        return self._held.exists()
+
+    def obey(self):
+        """Called by the worker, in each step."""
+        try:
+            allowed = int(self._order.read_text())
+        except FileNotFoundError:
+            self._steps = 0
+            return
+        self._steps += 1
+        if self._steps > allowed:
+            self._held.touch()
+            if self._pipe.exists():
+                self._pipe.read_bytes()  # nobody ever writes
+            while self._order.exists():
+                pass
+            self._steps = 0
+            self._held.unlink()
+
+
+def main():
+    from baton import cli
+    from baton_wire.endpoint import Endpoint
+
+    brake, computing = Brake(os.environ[FOLDER], os.getpid()), Endpoint.computing
+
+    @contextlib.contextmanager
+    def braked(endpoint):
+        with computing(endpoint):
+            brake.obey()
+            yield
+
+    Endpoint.computing = braked
+    sys.exit(cli.main())
+
+
+if __name__ == "__main__":
+    main()

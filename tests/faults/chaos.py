@@ -1,0 +1,185 @@
+"""A seeded run of mixed requests on two workers of each role, under kills, freezes and damaged blocks.
+
+    python -m tests.faults.chaos --requests 2000 --faults 100
+
+The seed fixes the requests and the faults. What each fault hits depends on timing too.
+"""
+
+import argparse
+import json
+import os
+import random
+import sys
+import tempfile
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from baton import models
+from tests import checkpoints
+from tests.answers import Answer, ask, random_prompt
+from tests.faults.clients import Stream
+from tests.faults.rig import SMALL_POOL, Rig
+from tests.fleet import wait_until
+
+_FAULTS = (
+    ("kill", "decode"),
+    ("kill", "prefill"),
+    ("freeze", "decode"),
+    ("freeze", "prefill"),
+    ("damage", "blocks"),
+    ("damage", "blocks"),
+)
+_DAMAGE = (
+    lambda kind, fields, data: [[kind, fields, bytes([data[0] ^ 1]) + data[1:]]],
+    lambda kind, fields, data: [[kind, fields, data[:-1]]],
+    lambda kind, fields, data: [[kind, fields[:-1], data]],
+    lambda kind, fields, data: [[kind, fields]],
+    lambda *frames: [],
+    lambda *frames: [frames, frames],
+)
+_PAIR = {"a": {"type": "integer"}, "b": {"type": "array", "items": {"type": "boolean"}}}
+_SCHEMA = {"type": "object", "properties": _PAIR, "required": ["a", "b"]}
+_STYLES = (
+    {},
+    {"temperature": 1, "top_p": 0.9},
+    {"temperature": 0.8, "repetition_penalty": 1.3, "presence_penalty": 0.5, "min_tokens": 5},
+    {
+        "temperature": 1,
+        "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": _SCHEMA}},
+    },
+)
+
+
+@dataclass
+class Report:
+    requests: int = 0
+    cancelled: int = 0
+    lost: list[str] = field(default_factory=list)  # failed, hung, or differed from its reference
+    faults: Counter = field(default_factory=Counter)
+    resumed: int = 0
+    transfers: dict = field(default_factory=dict)
+    resident_mib: dict = field(
+        default_factory=dict
+    )  # of the services that are never killed, by requests done
+
+
+def _request(rng):
+    """Prompts that decode prefills, that will cross the boundary, and that begin beyond it."""
+    length = rng.choice([rng.randrange(1, 64), rng.randrange(70, 101), rng.randrange(101, 300)])
+    prompt = random_prompt(300, rng.randrange(4))[:length]
+    return prompt, {"max_tokens": rng.randrange(10, 50), "seed": rng.randrange(2**32), **rng.choice(_STYLES)}
+
+
+class _Run:
+    def __init__(self, rig, seed, distinct):
+        self.report = Report()
+        self._rig = rig
+        self._rng = random.Random(seed)
+        requests = [_request(self._rng) for _ in range(distinct)]
+        self._catalogue = [(prompt, fields, ask(rig, prompt, **fields)) for prompt, fields in requests]
+        self._deck = []
+        self._damage = []
+        self._frozen = []
+        rig.relay.tamper = self._tamper
+
+    def round(self, requests, faults):
+        """Faults strike when seeded numbers of the round's tokens have arrived, so they may overlap."""
+        rng, started = self._rng, []
+        for prompt, fields, reference in rng.choices(self._catalogue, k=requests):
+            leave_after = rng.randrange(1, 10) if rng.random() < 0.1 else None
+            salt = f"tenant {rng.randrange(8)}"
+            stream = Stream(self._rig, prompt, leave_after=leave_after, cache_salt=salt, **fields)
+            started.append((stream, leave_after, reference))
+        streams = [stream for stream, _, _ in started]
+        for moment in sorted(rng.randrange(1, 5 * requests) for _ in range(faults)):
+            self._wait(streams, moment)
+            self._strike()
+        self._wait(streams, sys.maxsize)
+        while self._frozen:
+            self._frozen.pop().thaw()
+        self._rig.wait_ready()
+        self._rig.wait_idle()
+        for outcome in started:
+            self._check(*outcome)
+
+    def _wait(self, streams, tokens):
+        def reached():
+            for worker in [each for each in self._frozen if self._rig.entry(each)["state"] == "lost"]:
+                self._frozen.remove(worker)
+                worker.thaw()
+            return sum(len(each.so_far.tokens) for each in streams) >= tokens or all(s.ended for s in streams)
+
+        wait_until(reached, "streams that seem to hang")
+
+    def _strike(self):
+        self._deck = self._deck or self._rng.sample(_FAULTS, len(_FAULTS))
+        action, target = self._deck.pop()
+        self.report.faults[f"{action} {target}"] += 1
+        if action == "damage":
+            self._damage += self._rng.sample(_DAMAGE, 4)
+            return
+        # One worker of each role lives throughout, or a leak would go with it.
+        survivor, mortal = self._rig.decodes if target == "decode" else self._rig.prefills
+        if action == "kill":
+            mortal.restart(wait=False)
+        elif survivor not in self._frozen:
+            survivor.freeze()
+            self._frozen.append(survivor)
+
+    def _tamper(self, frames):
+        try:
+            return self._damage.pop()(*frames)
+        except IndexError:
+            return [frames]
+
+    def _check(self, stream, leave_after, reference):
+        self.report.requests += 1
+        self.report.cancelled += bool(leave_after)
+        expected = Answer(reference.tokens[:leave_after], reference.logprobs[:leave_after])
+        try:
+            if (answer := stream.answer()) != expected:
+                self.report.lost.append(f"{answer} is not {expected}")
+        except Exception as failure:
+            self.report.lost.append(repr(failure))
+
+    def weigh(self):
+        self.report.resident_mib[self.report.requests] = {
+            service.role: round(psutil.Process(service.pid).memory_info().rss / 2**20, 1)
+            for service in (self._rig.gateway, self._rig.prefills[0], self._rig.decodes[0])
+        }
+
+
+def run(model, requests, faults, seed=0):
+    """Raises if a stream hangs, a service exits unasked, or a pool is not empty after a round."""
+    rounds = max(1, faults // 2)
+    with Rig(model, prefill=[SMALL_POOL] * 2, decode=[SMALL_POOL] * 2, gateway=["--worker-wait=90"]) as rig:
+        chaos = _Run(rig, seed, distinct=max(1, requests // 4))
+        for number in range(rounds):
+            chaos.round(len(range(number, requests, rounds)), len(range(number, faults, rounds)))
+            if (number + 1) % max(1, rounds // 10) == 0:
+                chaos.weigh()
+        status = rig.status()
+    chaos.report.resumed, chaos.report.transfers = status["resumed"], status["transfers"]
+    return chaos.report
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    for flag, default in (("--requests", 2000), ("--faults", 100), ("--seed", 0)):
+        parser.add_argument(flag, type=int, default=default)
+    arguments = parser.parse_args()
+    tokenizer = models.without_weights("HuggingFaceTB/SmolLM2-135M-Instruct")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["BATON_CACHE_DIR"] = str(Path(folder, "cache"))
+        rope = checkpoints.longrope(8, checkpoints.BOUNDARY)
+        model = checkpoints.write(Path(folder, "model"), "phi3", tokenizer=tokenizer, **rope)
+        report = run(model, arguments.requests, arguments.faults, arguments.seed)
+    print(json.dumps(vars(report), indent=1))
+    sys.exit(bool(report.lost))
+
+
+if __name__ == "__main__":
+    main()
