@@ -99,9 +99,10 @@ template <class Format, bool Scaled, int R>
       const char *values[Panels], *ahead[Panels];
       BATON_UNROLL for (int at = 0; at < Panels; at++) {
         values[at] = segment.values[slab] + (panel + at) * kSteps * kStep;
-        ahead[at] = later[slab] + (panel * kSteps + at) * kStep;
+        // A few slabs side by side, each in ascending order, is what memory serves fastest.
+        ahead[at] = later[slab / Panels * Panels + at] + (panel + slab % Panels) * kSteps * kStep;
       }
-      tile.template add<kStride>(format, weights + slab * kPanel, values, kSteps, ahead, Panels * kStep);
+      tile.template add<kStride>(format, weights + slab * kPanel, values, kSteps, ahead, kStep);
     }
     tile.each([&](Vec& sum, int row, int at) { store(partials + row * (width + kPanel) + panel * kPanel + at, sum); });
   });

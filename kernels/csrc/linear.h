@@ -17,6 +17,9 @@ class LinearKernel {
   static constexpr int kColumns = kGroup * kPanel;
   static constexpr int kMostRows = 192, kFewestRows = 48;  // in a block, when there are several
 
+  // Widening bfloat16 takes turns from the multipliers, and a taller tile does it once for more rows.
+  static constexpr int kRows = Format::kPasses == 2 && kLanes == kPanel ? 2 * kTileRows : kTileRows;
+
   const Linear& op;
   const int rows;
   const int chunks = ceil_div(op.matrix.inputs, kChunk);
@@ -58,7 +61,7 @@ class LinearKernel {
 
   // `then` is the group that this thread will probably take next.
   void multiply(const Act* left, int count, int first_panel, int panels, int then, float* sums) const {
-    int tiles = ceil_div(count, kTileRows);
+    int tiles = ceil_div(count, kRows);
     for (int chunk = 0; chunk < chunks; chunk++) {
       int steps = ceil_div(std::min(chunk_terms, op.matrix.inputs - chunk * chunk_terms), Format::kDepth);
       size_t chunk_bytes = size_t(chunk_terms / Format::kDepth) * kStepBytes<Format>;
@@ -67,7 +70,7 @@ class LinearKernel {
       size_t next_bytes = ceil_div(kStepBytes<Format>, tiles);  // each tile fetches its share
       for (int tile = 0; tile < tiles; tile++) {
         int row = count * tile / tiles;
-        with_rows(count * (tile + 1) / tiles - row, [&]<int R>() {
+        with_rows<kRows>(count * (tile + 1) / tiles - row, [&]<int R>() {
           cover_panels<tile_panels(R)>(0, panels, [&]<int P>(int panel) {
             multiply_tile<R, P>(left + size_t(chunk * block_rows + row) * kStride, right + panel * panel_bytes,
                                 steps, next + panel * panel_bytes + tile * next_bytes * steps, next_bytes,

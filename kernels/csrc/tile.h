@@ -45,7 +45,7 @@ struct Tile {
     constexpr int kVecBytes = kStepBytes<Format> / kVecsPerPanel;
     size_t fetched = 0;
     for (size_t at = 0, end = size_t(steps) * kStepBytes<Format>; at < end; at += kStepBytes<Format>) {
-      BATON_UNROLL for (int panel = 0; panel < P; panel++) __builtin_prefetch(ahead[panel] + fetched, 0, 2);
+      BATON_UNROLL for (int panel = 0; panel < P; panel++) __builtin_prefetch(ahead[panel] + fetched);
       BATON_UNROLL for (int pass = 0; pass < Format::kPasses; pass++) {
         Vec right[kVecs];
         BATON_UNROLL for (int vec = 0; vec < kVecs; vec++) {
@@ -64,7 +64,7 @@ struct Tile {
   }
 };
 
-// Calls `use.operator()<rows>()`, for 1 to kTileRows rows.
+// Calls `use.operator()<rows>()`, for 1 to R rows.
 template <int R = kTileRows, class Use>
 BATON_INLINE void with_rows(int rows, Use use) {
   if constexpr (R > 1) {

@@ -10,12 +10,9 @@ from baton_kernels.ops import Attention
 from baton_kernels.reference.cache import DTYPES, quantize
 from baton_kernels.step import Chunk
 from tests.kernels import toys
-from tests.kernels.toys import every_isa
+from tests.kernels.toys import EIGHT_BIT, every_cache, every_isa
 
 LENGTH = 555  # three segments of keys, the last of them ending inside a slab
-EIGHT_BIT = ("int8", "fp8_e4m3", "fp8_e5m2")
-CACHES = [(dtype, kv) for dtype in ("float32", "bfloat16") for kv in (dtype, *EIGHT_BIT)]
-every_cache = pytest.mark.parametrize(("dtype", "kv"), CACHES)
 
 
 @dataclass(frozen=True)
@@ -58,14 +55,7 @@ every_shape = pytest.mark.parametrize("heads", SHAPES.values(), ids=SHAPES)
 def test_attention_matches_the_reference(heads, isa, dtype, kv):
     expected = toys.outputs(heads.runner("reference", dtype, kv), LENGTH, rotation=1)
     actual = toys.outputs(heads.runner(isa, dtype, kv), LENGTH, rotation=1)
-    if kv == "float32":
-        return toys.assert_close(actual, expected, isa, dtype)
-    # A key that differs in its last bit now and then rounds to the next code, which moves the rows that weigh
-    # it most. The rest must agree closely, and none may be far off.
-    errors = np.abs(actual - expected).max(axis=1)
-    usual = np.argsort(errors)[: LENGTH // 2]
-    toys.assert_close(actual[usual], expected[usual], isa, dtype)
-    assert errors.max() < 0.03 * np.abs(expected).max()
+    toys.assert_close_through_cache(actual, expected, isa, dtype, kv)
 
 
 @every_isa

@@ -14,6 +14,9 @@ from baton_kernels.cpu import _native
 from baton_kernels.ops import Norm, Weight
 from baton_kernels.step import Chunk
 
+EIGHT_BIT = ("int8", "fp8_e4m3", "fp8_e5m2")
+CACHES = [(dtype, kv) for dtype in ("float32", "bfloat16") for kv in (dtype, *EIGHT_BIT)]
+every_cache = pytest.mark.parametrize(("dtype", "kv"), CACHES)
 every_isa = pytest.mark.parametrize("isa", _native.instruction_sets())
 every_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 
@@ -65,6 +68,17 @@ def assert_close(actual, expected, isa, dtype):
     """One instruction set rounds the left operand of a product to bfloat16: 2**-9 of each term."""
     share = 2e-2 if (isa, dtype) == ("avx512_bf16", "bfloat16") else 2e-5
     np.testing.assert_allclose(actual, expected, rtol=0, atol=share * np.abs(expected).max())
+
+
+def assert_close_through_cache(actual, expected, isa, dtype, kv):
+    if kv == "float32":
+        return assert_close(actual, expected, isa, dtype)
+    # A key that differs in its last bit now and then rounds to the next code, which moves the rows that weigh
+    # it most. The rest must agree closely, and none may be far off.
+    errors = np.abs(actual - expected).max(axis=1)
+    usual = np.argsort(errors)[: len(errors) // 2]
+    assert_close(actual[usual], expected[usual], isa, dtype)
+    assert errors.max() < 0.03 * np.abs(expected).max()
 
 
 def assert_same_bits(actual, expected):
