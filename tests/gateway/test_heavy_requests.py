@@ -34,6 +34,18 @@ def test_a_prompt_of_128k_tokens_fits_as_ids_as_text_and_as_a_chat(roomy, model)
     )
 
 
+@pytest.mark.parametrize("path", ["/v1/completions", "/tokenize"])
+def test_a_text_beyond_any_context_is_not_tokenized(roomy, path):
+    error = roomy.http.post(path, json={"prompt": "a" * 4_000_001}).json()["error"]
+    assert error["param"] == "prompt" and "the limit is 4,000,000" in error["message"]
+
+
+def test_brackets_count_against_the_limit_only_outside_strings(roomy):
+    assert roomy.complete(user=["\\", '"' + "[{" * 200_000]).status_code == 200
+    refused = roomy.complete(user=["\\", '"', [[]] * 262_144])
+    assert "262,144 objects and lists" in refused.json()["error"]["message"]
+
+
 def overtaken(gateway, send, monkeypatch, owner, name):
     """Send a heavy request, and require a whole stream to pass while it is inside the named function."""
     entered, left, slow = threading.Event(), threading.Event(), getattr(owner, name)

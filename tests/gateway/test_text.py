@@ -17,7 +17,9 @@ from baton_gateway.text.stops import StopStrings
 from baton_gateway.text.stream import TextStream
 from baton_gateway.text.template import ChatTemplate
 from baton_gateway.text.tokenizer import Tokenizer
+from baton_wire.messages import Generate
 from baton_wire.settings import StartupError
+from tests.gateway.scripted import ScriptedWorker, events_of, gateway_for
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -64,6 +66,20 @@ def test_sentencepiece_keeps_a_leading_space_only_where_text_goes_before(sentenc
     ids = tokenizer.encode("hi hi é😀", add_special_tokens=True)
     assert streamed(tokenizer, ids, starts_text=True) == "hi hi é😀"
     assert streamed(tokenizer, ids, starts_text=False) == " hi hi é😀"
+
+
+def test_a_client_gets_the_leading_space_in_a_completion_and_not_in_a_chat(sentencepiece_folder):
+    model = load_model(sentencepiece_folder, "m", GatewaySettings(chat_template="<s>{{ bos_token }}hi"))
+    worker = ScriptedWorker()
+    worker.says = model.tokenizer.encode("hi é</s>", add_special_tokens=False)
+    with gateway_for(model, [worker]) as gateway:
+        chunks = gateway.openai.chat.completions.create(model="m", messages=HI, stream=True)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "hi é"
+        assert worker.expect(Generate).tokens == [1, 263]
+        assert gateway.chat().json()["choices"][0]["message"]["content"] == "hi é"
+        chunks = events_of(gateway.complete(prompt="hi", stream=True))
+        assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == " hi é"
+        assert gateway.complete(prompt="hi", echo=True).json()["choices"][0]["text"] == "hi hi é"
 
 
 def test_bos_is_added_once_and_never_doubled(sentencepiece_folder):

@@ -1,6 +1,8 @@
 """Fixed limits on one request. Each is far above real use; those that depend on the host are settings."""
 
 MAX_NESTING = 100
+MAX_CONTAINERS = 262_144  # objects and lists: making each holds the GIL, and so every stream
+MAX_TEXT_LENGTH = 4_000_000  # characters of one prompt: the tokenizer takes over 100 bytes for each
 MAX_N = 128
 MAX_CHOICES = 1024  # prompts times `n`
 MAX_MESSAGES = 16_384

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 import msgspec
 
 from baton_gateway.errors import ApiError, invalid, quoted
-from baton_gateway.limits import MAX_NESTING
+from baton_gateway.limits import MAX_CONTAINERS, MAX_NESTING
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +29,17 @@ class Body(msgspec.Struct, kw_only=True):
 B = TypeVar("B", bound=Body)
 
 
+def _has_too_many_containers(text: str) -> bool:
+    if text.count("[") + text.count("{") <= MAX_CONTAINERS:
+        return False
+    outside_strings = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
+    return outside_strings.count("[") + outside_strings.count("{") > MAX_CONTAINERS
+
+
 def parse_object(text: str, param: str | None) -> dict[str, Any]:
     subject = param or "The request body"
+    if _has_too_many_containers(text):
+        raise invalid(param, f"{subject} has more than {MAX_CONTAINERS:,} objects and lists.", "invalid_json")
     too_deep = invalid(param, f"{subject} is nested more than {MAX_NESTING} levels deep.", "invalid_json")
     try:
         value = msgspec.json.decode(text)

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from baton_gateway.errors import ApiError, invalid
+from baton_gateway.limits import MAX_TEXT_LENGTH
 from baton_gateway.text.tokenizer import Tokenizer
 
 
@@ -21,11 +22,19 @@ def check_ids(ids: Collection[int], vocab_size: int, param: str) -> None:
         raise invalid(param, f"{param} holds the token id {wrong}, but ids run from 0 to {vocab_size - 1:,}.")
 
 
+def check_text_length(text: str, param: str) -> None:
+    if len(text) > MAX_TEXT_LENGTH:
+        raise invalid(
+            param, f"The text of {param} has {len(text):,} characters, but the limit is {MAX_TEXT_LENGTH:,}."
+        )
+
+
 def encode_prompt(
     text: str, tokenizer: Tokenizer, context_limit: int, param: str, *, add_special_tokens: bool
 ) -> list[int]:
     if len(text) > context_limit * tokenizer.longest_token:  # not worth tokenizing
         raise _too_long(param, f"The prompt has {len(text):,} characters", context_limit)
+    check_text_length(text, param)
     ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
     if tokenizer.special.issuperset(ids):
         raise empty_prompt(param)

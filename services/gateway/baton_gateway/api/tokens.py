@@ -8,7 +8,7 @@ import msgspec
 from baton_gateway.api.body import Body
 from baton_gateway.api.chat import Messages, Tools
 from baton_gateway.api.conversation import Conversation
-from baton_gateway.api.prompts import check_ids
+from baton_gateway.api.prompts import check_ids, check_text_length
 from baton_gateway.errors import invalid
 from baton_gateway.fleet.dispatcher import Capacity
 from baton_gateway.model import ServedModel
@@ -41,6 +41,7 @@ def tokenize(body: TokenizeBody, model: ServedModel, capacity: Capacity | None) 
         text = body.prompt
     else:
         raise invalid("prompt", "Give either prompt or messages.")
+    check_text_length(text, "prompt" if body.messages is None else "messages")
     special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
     tokens = model.tokenizer.encode(text, add_special_tokens=special)
     return {

@@ -1,0 +1,47 @@
+"""Decode's side of a grammar, on tokenizers that differ from SmolLM2's."""
+
+import pytest
+import tokenizers
+from llguidance import LLMatcher
+
+from baton_decode.grammar import GrammarCompiler, GrammarError
+from baton_wire.messages import Generate, Sampling
+
+PADDED_VOCABULARY = 320
+STOP = 256
+
+
+def request(pattern):
+    sampling = Sampling(max_tokens=9, stop_tokens=(STOP,), grammar=LLMatcher.grammar_from_regex(pattern))
+    return Generate("request", "attempt", [1], 1, sampling)
+
+
+def allowed(grammar):
+    mask = int.from_bytes(grammar.allowed(), "little")
+    return {token for token in range(PADDED_VOCABULARY) if mask >> token & 1}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_token_zero_is_ordinary_text_when_the_eos_has_an_unusual_name(tmp_path, encoding):
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({piece: at for at, piece in enumerate(alphabet)}, [])
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["[e~["])  # MiniMax-M2's
+    assert (backend.token_to_id("!"), backend.token_to_id("[e~[")) == (0, STOP)
+    (tmp_path / "tokenizer.json").write_text(backend.to_str(pretty=True), encoding=encoding, newline="\r\n")
+
+    compiler = GrammarCompiler(tmp_path, PADDED_VOCABULARY)
+    for _ in range(2):  # the second is a copy of a kept matcher
+        grammar = compiler.compile(request("!+")).result()
+        assert allowed(grammar) == {0}
+        grammar.consume(0)
+        assert allowed(grammar) == {0, STOP}
+
+
+def test_without_a_tokenizer_only_requests_with_a_grammar_fail(tmp_path):
+    compiler = GrammarCompiler(tmp_path, PADDED_VOCABULARY)
+    with pytest.raises(GrammarError, match="needs the model's tokenizer"):
+        compiler.compile(request("a")).result()
