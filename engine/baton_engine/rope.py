@@ -57,11 +57,11 @@ def resolve(config: Fields, head_size: int, policy: str) -> Rope:
         return Rope({"short": short, "long": long}, positions, boundary=original)
     match kind:
         case "default":
-            rotation = _rotation(1 / periods)
+            rotation = _rotation(np.reciprocal(periods))
         case "linear":
-            rotation = _rotation(1 / periods / rope.number("factor"))
+            rotation = _rotation(np.reciprocal(periods) / rope.number("factor"))
         case "llama3":
-            rotation = _llama3(rope, 1 / periods, original)
+            rotation = _llama3(rope, np.reciprocal(periods), original)
         case "yarn":
             factor = rope.number("factor", positions / original)
             rotation = _yarn(rope, periods, theta, factor, original)

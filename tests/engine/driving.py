@@ -23,7 +23,7 @@ def load(folder, **settings):
 
 
 def generate(engine, prompts, *, salt="", scored=False, **settings):
-    """All at once. For each prompt, its picks or its failure; if `scored`, picks for the prompt's tokens too."""
+    """All at once. For each prompt, its picks or its failure. `scored` adds picks for the prompt's tokens."""
     sampling, results = replace(GREEDY, **settings), {}
     for prompt in prompts:
         sampler = Sampler(sampling, prompt, len(prompt))

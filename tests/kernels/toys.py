@@ -72,7 +72,8 @@ def assert_close(actual, expected, isa, dtype):
 
 def assert_close_through_cache(actual, expected, isa, dtype, kv):
     if kv == "float32":
-        return assert_close(actual, expected, isa, dtype)
+        assert_close(actual, expected, isa, dtype)
+        return
     # A key that differs in its last bit now and then rounds to the next code, which moves the rows that weigh
     # it most. The rest must agree closely, and none may be far off.
     errors = np.abs(actual - expected).max(axis=1)

@@ -131,7 +131,7 @@ def test_reject_fails_the_request_by_name_before_any_stream_but_still_recomputes
             "recomputed": {},
             "rejected": {"kv_format": 2},
         }
-        # This prompt is computed in decode, so the mismatch shows only at the crossing, after the first token.
+        # Decode computes this prompt, so the mismatch shows only at the crossing, after the first token.
         assert len(ask(fleet, PROMPT[:50], max_tokens=60).tokens) == 60
         assert fleet.status()["transfers"]["recomputed"] == {"kv_format": 1}
 

@@ -129,10 +129,10 @@ class Endpoint:
 
     def _service(self, worker: Worker) -> bool:
         for _ in range(_MOST_MESSAGES):
-            if not self._socket.get(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+            if not sockets.is_ready(self._socket, zmq.POLLIN):
                 break
-            peer, *frames = self._socket.recv_multipart(copy=False)
-            self._dispatch(worker, peer.bytes, [frame.buffer for frame in frames])
+            sender, *frames = self._socket.recv_multipart(copy=False)
+            self._dispatch(worker, sender.bytes, [frame.buffer for frame in frames])
         now = time.monotonic()
         if now < self._next_beat:
             return False

@@ -57,7 +57,7 @@ class _Keys:
     @classmethod
     def derive(cls, shared_secret: str) -> "_Keys":
         seed = hashlib.scrypt(shared_secret.encode(), salt=b"baton transport", n=2**12, r=8, p=1, dklen=32)
-        secret = z85.encode(seed)  # type: ignore[no-untyped-call]
+        secret = z85.encode(seed)
         return cls(zmq.curve_public(secret), secret)
 
 
@@ -66,7 +66,7 @@ def _admit_only(context: zmq.Context[Any], public_key: bytes) -> None:
 
     pyzmq's own authenticator would keep the context from ever terminating.
     """
-    admitted = z85.decode(public_key)  # type: ignore[no-untyped-call]
+    admitted = z85.decode(public_key)
     socket: zmq.Socket[bytes] = context.socket(zmq.REP)
     socket.bind("inproc://zeromq.zap.01")
 
@@ -78,6 +78,11 @@ def _admit_only(context: zmq.Context[Any], public_key: bytes) -> None:
                 socket.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
 
     threading.Thread(target=answer, name="zap", daemon=True).start()
+
+
+def is_ready(socket: zmq.Socket[bytes], event: int) -> bool:
+    """For `zmq.POLLIN` or `zmq.POLLOUT`. It is far cheaper than a poll."""
+    return bool(int(socket.get(zmq.EVENTS)) & int(event))
 
 
 def listen(context: zmq.Context[Any], address: Address, transport: TransportSettings) -> zmq.Socket[bytes]:

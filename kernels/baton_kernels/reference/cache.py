@@ -1,5 +1,6 @@
 """The reference's KV cache. Inside a slab, keys and values are [token][dimension]."""
 
+import math
 from collections.abc import Sequence
 from types import MappingProxyType
 
@@ -35,7 +36,7 @@ def spread(x: Tensor) -> Tensor:
     run, matrix = x.shape[-1] & -x.shape[-1], torch.ones(1, 1)
     while len(matrix) < run:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return (x.unflatten(-1, (-1, run)) @ matrix * run**-0.5).flatten(-2)
+    return (torch.unflatten(x, -1, (-1, run)) @ matrix / math.sqrt(run)).flatten(-2)
 
 
 class Cache:
@@ -44,9 +45,11 @@ class Cache:
         self.pool = torch.empty(blocks, shape.block_bytes, dtype=torch.uint8)
         slabs = self.pool.view(blocks, shape.layers, shape.heads, -1, shape.slab_bytes)
         # Both are [block, layer, head, slab, key or value, token, ...]; data stays bytes, to index fp8.
-        self._data = slabs[..., : 2 * shape.key_bytes].unflatten(-1, (2, SLAB, -1))
+        self._data = torch.unflatten(slabs[..., : 2 * shape.key_bytes], -1, (2, SLAB, -1))
         if shape.scaled:
-            self._scales = slabs[..., 2 * shape.key_bytes :].view(torch.float32).unflatten(-1, (2, SLAB))
+            self._scales = torch.unflatten(
+                slabs[..., 2 * shape.key_bytes :].view(torch.float32), -1, (2, SLAB)
+            )
 
     def _index(self, layer: int, blocks: Sequence[int], positions: Tensor) -> tuple[Tensor | slice, ...]:
         block, within = positions // self.shape.block_size, positions % self.shape.block_size
@@ -63,7 +66,6 @@ class Cache:
 
     def read(self, layer: int, blocks: Sequence[int], positions: Tensor) -> Tensor:
         index = self._index(layer, blocks, positions)
-        kv = (
-            self._data[index].contiguous().view(DTYPES[self.shape.dtype]).float()[..., : self.shape.head_size]
-        )
-        return kv * self._scales[index][..., None] if self.shape.scaled else kv
+        kv: Tensor = self._data[index].contiguous().view(DTYPES[self.shape.dtype]).float()
+        kv = kv[..., : self.shape.head_size]
+        return torch.mul(kv, self._scales[index][..., None]) if self.shape.scaled else kv

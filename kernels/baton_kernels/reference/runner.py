@@ -37,7 +37,7 @@ class _Step:
     def _norm(self, x: Tensor, norm: Norm | None) -> Tensor:
         if norm is None:
             return x
-        runs = x.unflatten(-1, (-1, len(norm.weight)))
+        runs = torch.unflatten(x, -1, (-1, len(norm.weight)))
         runs = runs * (runs.square().mean(-1, keepdim=True) + norm.eps).rsqrt()
         return (runs * self._weights[norm.weight]).flatten(-2)
 
@@ -72,15 +72,17 @@ class _Step:
         return out
 
     def attention(self, qkv: Tensor, attention: Attention) -> Tensor:
-        parts = enumerate(qkv.split(self._lengths))
+        parts = enumerate(torch.split(qkv, self._lengths))
         return torch.cat([self._attend(index, part, attention) for index, part in parts])
 
     def _attend(self, index: int, qkv: Tensor, attention: Attention) -> Tensor:
         chunk, shape = self._chunks[index], self._cache.shape
         width = shape.heads * shape.head_size
-        q, k, v = qkv.split([qkv.shape[1] - 2 * width, width, width], dim=1)
+        q, k, v = torch.split(qkv, [qkv.shape[1] - 2 * width, width, width], dim=1)
         q, k = self._norm(q, attention.query_norm), self._norm(k, attention.key_norm)
-        q, k, v = (x.unflatten(1, (-1, shape.head_size)) for x in (q, k, v))  # [token, head, head size]
+        q, k, v = (
+            torch.unflatten(x, 1, (-1, shape.head_size)) for x in (q, k, v)
+        )  # [token, head, head size]
         keys = torch.arange(chunk.position + len(qkv))
         positions = keys[chunk.position :]
         written = torch.stack([self._rotate(k, positions, chunk), v], dim=2)
@@ -88,7 +90,7 @@ class _Step:
         self._cache.write(attention.layer, chunk.blocks, positions, written)
 
         k, v = self._cache.read(attention.layer, chunk.blocks, keys).unbind(2)
-        q = self._rotate(q, positions, chunk).unflatten(1, (shape.heads, -1))
+        q = torch.unflatten(self._rotate(q, positions, chunk), 1, (shape.heads, -1))
         scores = torch.einsum("qhgd,khd->hgqk", q, k) * shape.head_size**-0.5
         age = positions[:, None] - keys
         scores.masked_fill_((age < 0) | (age >= (attention.window or len(keys))), -torch.inf)
@@ -103,7 +105,7 @@ class _Step:
         return spread(x) if self._cache.shape.scaled else x
 
     def logits(self, x: Tensor, weight: Weight, *, norm: Norm | None = None) -> Tensor:
-        parts = zip(x.split(self._lengths), self._chunks, strict=True)
+        parts = zip(torch.split(x, self._lengths), self._chunks, strict=True)
         return self.linear(torch.cat([part[len(part) - c.outputs :] for part, c in parts]), weight, norm=norm)
 
 

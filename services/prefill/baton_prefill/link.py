@@ -20,7 +20,7 @@ class Link:
         self.last_used = self._last_writable = time.monotonic()
 
     def writable(self) -> bool:
-        if not self._socket.get(zmq.EVENTS) & zmq.POLLOUT:  # type: ignore[operator]
+        if not sockets.is_ready(self._socket, zmq.POLLOUT):
             return False
         self._last_writable = time.monotonic()
         return True

@@ -13,7 +13,6 @@ from baton_wire.messages import Message, Ping
 from baton_wire.settings import TransportSettings
 
 _MESSAGES_A_TURN = 256  # then the handlers get to run
-_POLLIN = int(zmq.POLLIN)
 
 
 class Link:
@@ -74,7 +73,7 @@ class Link:
         self._socket.close()
 
     def _readable(self, socket: zmq.Socket[bytes]) -> bool:
-        return not self._closed and bool(int(socket.get(zmq.EVENTS)) & _POLLIN)
+        return not self._closed and sockets.is_ready(socket, zmq.POLLIN)
 
     def _drain_soon(self) -> None:
         if not self._drain_due:
