@@ -138,7 +138,10 @@ class Fleet:
         words = list(gateway)
         self._key = words[words.index("--api-key") + 1] if "--api-key" in words else None
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=240, trust_env=False)
+        unlimited = httpx.Limits(max_connections=None)
+        self.http = httpx.Client(
+            base_url=self.url, headers=headers, timeout=240, trust_env=False, limits=unlimited
+        )
 
     @property
     def workers(self):
