@@ -25,6 +25,10 @@ class Dam:
         return [frames, frames]
 
 
+def is_queueing(worker):
+    return worker["waiting"] == 1 and worker["blocks_in_use"] > worker["blocks_total"] // 2
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("stage", ["prefill", "transfer", "decode"])
 def test_both_pools_recover_from_disconnects_though_the_peer_is_stuck(pair, stage, stream):
@@ -42,8 +46,7 @@ def test_both_pools_recover_from_disconnects_though_the_peer_is_stuck(pair, stag
         with sent(pair, prompt, stream=stream):
             wait_until(reached, f"the request to reach {stage}")
             with sent(pair, prompt, stream=stream):
-                pair.wait_for(lambda status: pair.entry(decode, status)["waiting"] == 1)
-                assert pair.entry(decode)["blocks_in_use"] > pair.entry(decode)["blocks_total"] // 2
+                pair.wait_for(lambda status: is_queueing(pair.entry(decode, status)))
             pair.wait_for(lambda status: pair.entry(decode, status)["waiting"] == 0)
         pair.wait_idle()
         pair.release()

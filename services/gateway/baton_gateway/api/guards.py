@@ -64,6 +64,9 @@ def shape_errors(events: Events) -> Middleware:
             log.exception("Failed to serve %s", quoted(request.path))
             error = ApiError(500, "The gateway failed. Its log has the cause.", code="internal_error")
         events.refused(error)
-        return json_response(error.body(), error.status, headers | _HEADERS.get(error.status, {}))
+        response = json_response(error.body(), error.status, headers | _HEADERS.get(error.status, {}))
+        if request.content.exception():  # aiohttp drops such a connection, so the client must not reuse it
+            response.force_close()
+        return response
 
     return middleware
