@@ -1,8 +1,9 @@
-# One image for the gateway and both workers, on CPUs.
+# One image for the gateway and both workers: for CPUs, or with an empty TORCH_INDEX for NVIDIA GPUs.
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+
 FROM python:3.11-slim AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ make
-# Empty takes pip's usual torch, which on Linux is a CUDA build.
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+ARG TORCH_INDEX
 WORKDIR /src
 COPY constraints.txt .
 RUN python -m venv /opt/baton
@@ -11,8 +12,12 @@ RUN /opt/baton/bin/pip install --no-cache-dir --no-deps --constraint constraints
     ${TORCH_INDEX:+--index-url $TORCH_INDEX} torch
 COPY . .
 RUN /opt/baton/bin/pip install --no-cache-dir --constraint constraints.txt .
+RUN [ -z "$TORCH_INDEX" ] || /opt/baton/bin/pip uninstall --yes triton
 
 FROM python:3.11-slim AS baton
+ARG TORCH_INDEX
+# Triton compiles its launchers when it runs.
+RUN [ -n "$TORCH_INDEX" ] || (apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev)
 RUN useradd --uid 10001 --create-home baton && install --directory --owner baton /cache
 COPY --from=build /opt/baton /opt/baton
 ENV PATH=/opt/baton/bin:$PATH HF_HOME=/cache/huggingface XDG_CACHE_HOME=/cache

@@ -1,6 +1,7 @@
 # make serve [MODEL=...] [ARGS=...]   set up .venv and serve a model
 # make install                        only set up, with the tools for development
 # make test | lint | loadtest | bench [ARGS=...]
+# make test-gpu | bench-gpu [PYTHON=...]   on a card, offline, with a Python that has torch and Triton
 
 IS_RECENT := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
@@ -12,7 +13,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 TORCH := $(shell grep '^torch==' constraints.txt)
 BUILD_INPUTS := pyproject.toml constraints.txt $(shell find kernels/csrc -type f)
 
-.PHONY: install serve test lint loadtest bench
+.PHONY: install serve test lint loadtest bench test-gpu bench-gpu
 
 install: .venv/.dev
 
@@ -20,7 +21,7 @@ serve: .venv/.baton
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -32,6 +33,15 @@ loadtest: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks $(if $(MODEL),--model $(MODEL)) $(ARGS)
+
+# These install nothing, and import from the source folders.
+test-gpu bench-gpu: export PYTHONPATH := engine:kernels:wire
+
+test-gpu:
+	$(PYTHON) -m pytest --confcutdir tests/gpu tests/gpu $(ARGS)
+
+bench-gpu:
+	$(PYTHON) -m benchmarks.gpu
 
 $(BIN)/pip:
 	@test -n "$(PYTHON)" || { echo "Baton needs Python 3.11 or newer. Name one: make PYTHON=..." >&2; exit 1; }

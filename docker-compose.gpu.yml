@@ -1,8 +1,9 @@
 # docker compose -f docker-compose.yml -f docker-compose.gpu.yml up
 #
-# Gives the workers an NVIDIA GPU and a CUDA build of torch. Baton has no GPU back end yet, so they still
-# compute on the CPU: today this file makes the image larger and nothing faster.
+# Gives the workers an NVIDIA GPU and a CUDA build of torch. They share the card, so each takes under half of it.
 x-gpu: &gpu
+  environment:
+    BATON_GPU_MEMORY_UTILIZATION: ${BATON_GPU_MEMORY_UTILIZATION:-0.45}
   build:
     context: .
     args:

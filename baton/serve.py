@@ -6,7 +6,7 @@ import shlex
 import socket
 from dataclasses import dataclass
 
-from baton import models
+from baton import gpus, models
 from baton.children import Child
 from baton.flags import hand_on, read
 from baton.logs import LogSettings
@@ -14,6 +14,7 @@ from baton.ports import free_ports
 from baton.remote import Remote, RemoteError
 from baton.supervisor import Supervisor, Worker
 from baton_decode.settings import DecodeSettings
+from baton_engine import devices
 from baton_engine.settings import EngineSettings
 from baton_gateway.settings import GatewaySettings
 from baton_wire.messages import Heartbeat
@@ -39,18 +40,23 @@ def serve(arguments: argparse.Namespace) -> None:
     model = DEFAULT_MODEL if arguments.model is None else arguments.model
     folder = models.with_weights(model, engine)
 
-    def start(role: str, words: list[str], *groups: type) -> Child:
+    def start(role: str, words: list[str], seat: gpus.Seat, *groups: type) -> Child:
         flags, secrets = hand_on(arguments, *groups, TransportSettings, LogSettings)
-        return Child(role if role == "gateway" else f"{role} worker", [role, *words, *flags], secrets)
+        name = role if role == "gateway" else f"{role} worker"
+        return Child(name, [role, *words, *flags, *seat.flags], secrets | seat.variables)
 
     roles = ["prefill"] * counts.prefill_workers + ["decode"] * counts.decode_workers
     ports = [port for port in free_ports(len(roles) + 1) if port != settings.port]
     places = [(role, Address("127.0.0.1", port)) for role, port in zip(roles, ports, strict=False)]
-    gateway = start("gateway", [model, *(f"--{role}={address}" for role, address in places)], GatewaySettings)
+    wiring = [f"--{role}={address}" for role, address in places]
+    gateway = start("gateway", [model, *wiring], gpus.Seat([], {}), GatewaySettings)
+    seats = gpus.seats(len(roles), devices.gpu_count(engine), engine.gpu_memory_utilization)
     workers = []
-    for role, address in places:
+    for (role, address), seat in zip(places, seats, strict=True):
         groups = (EngineSettings, DecodeSettings) if role == "decode" else (EngineSettings,)
-        workers.append(Worker(start(role, [str(folder), f"--listen={address}"], *groups), address, transport))
+        workers.append(
+            Worker(start(role, [str(folder), f"--listen={address}"], seat, *groups), address, transport)
+        )
 
     remote = Remote(_url(settings), settings.api_key, timeout=2)
     name = settings.served_model_name or model

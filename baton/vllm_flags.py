@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 from baton_wire.settings import StartupError
 
-_NO_GRAPHS = "Baton captures no graphs"
+_NO_GRAPHS = "Baton decides by itself which steps to capture"
 _NO_CHOICE = "Baton has nothing to choose there"
 _LOGGING = "--log-level sets what Baton logs"
 
@@ -29,7 +29,6 @@ _IDLE_SWITCHES = MappingProxyType({
 _IDLE_OPTIONS = MappingProxyType({
     "--max-seq-len-to-capture": f"{_NO_GRAPHS}; --max-model-len alone sets the context limit",
     "--compilation-config": _NO_GRAPHS,
-    "--gpu-memory-utilization": "--kv-cache-memory sizes the KV pool",
     "--swap-space": "a preempted sequence is computed again, never swapped",
     "--seed": "give a seed in each request",
     "--distributed-executor-backend": _NO_CHOICE,
@@ -42,6 +41,7 @@ _IDLE_OPTIONS = MappingProxyType({
 
 _WHOLE_MODEL = "Each worker holds the whole model. Remove the flag; --decode-workers adds workers"
 _AS_FOLDER = "Download what you want into a folder, and give that as MODEL"
+_QUANTIZATION = "Baton has int8. fp8 checkpoints load without the flag, and other kinds not at all"
 _OVERRIDES = "Put it in --hf-overrides, a JSON object of config.json's keys"
 
 # Flags that work only with the value that changes nothing, if there is one, and what to do otherwise.
@@ -58,7 +58,7 @@ _REFUSED: MappingProxyType[str, tuple[tuple[str, ...], str]] = MappingProxyType(
     "--hf-token": ((), "Set the variable HF_TOKEN instead"),
     "--rope-scaling": ((), _OVERRIDES),
     "--rope-theta": ((), _OVERRIDES),
-    "--quantization": ((), "Remove the flag: fp8 checkpoints load without it, and other kinds not at all"),
+    "--speculative-config": ((), "Remove the flag: n-gram speculation is on already, and there is no other"),
     "--config": ((), "Give its settings as flags, or as BATON_* variables"),
     "--kv-transfer-config": ((), "Remove the flag: prefill and decode are always separate here"),
 })  # fmt: skip
@@ -107,6 +107,10 @@ def translate(words: Sequence[str], known: Collection[str]) -> tuple[list[str], 
                 notices.append(f"{flag} {value} has no effect: the longest context that fits is the default.")
             else:
                 kept.append(f"{flag}={_spelt_out(value)}")
+        elif flag == "--quantization":
+            if (value := value_of(flag, attached)) not in ("none", "int8"):
+                raise StartupError(f"{flag} {value} is not supported. {_QUANTIZATION}.")
+            kept.append(f"{flag}={value}")
         elif flag in known:
             kept.append(flag + equals + attached)
         elif flag == "--model":

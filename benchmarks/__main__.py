@@ -60,7 +60,11 @@ def _run(arguments: argparse.Namespace) -> None:
     workloads = {name: WORKLOADS[name].shrunk() if arguments.smoke else WORKLOADS[name] for _, name in runs}
     machine = _machine() + (", with shrunken workloads" if arguments.smoke else "")
     results = Results(
-        arguments.model, machine, ModelCost.read(folder), [peer.name for peer in peers], workloads
+        arguments.model,
+        machine,
+        ModelCost.read(folder),
+        {peer.name: peer.weights for peer in peers},
+        workloads,
     )
     arguments.out.mkdir(parents=True, exist_ok=True)
     Rounds(results, folder, arguments.out).run(runs, arguments.rounds)
@@ -68,7 +72,7 @@ def _run(arguments: argparse.Namespace) -> None:
     text = report(results, measures)
     (arguments.out / "report.md").write_text(text)
     print(text)
-    if compared := [name for name in measures if MEASURES[name].with_peers and name in workloads]:
+    if compared := [name for name in measures if MEASURES[name].peers and name in workloads]:
         from benchmarks.plot import plot  # only now: its pages would count as shared in a server's PSS
 
         plot(results, compared, arguments.out / "plot.png")

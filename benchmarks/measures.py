@@ -4,20 +4,29 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from types import MappingProxyType
 
 from benchmarks.results import Results
 from benchmarks.servers import Recipe
 
-BATON = Recipe.baton("Baton")
-_UNSPLIT = Recipe.baton("Baton, no prefill worker", "--prefill-workers", "0")
-_EIGHT_BIT = tuple(Recipe.baton(f"Baton, {kind} KV", "--kv-cache-dtype", kind) for kind in ("int8", "fp8"))
+# Small models loop under `ignore_eos`, which would flatter speculation. So it is off but in its own measure.
+_PLAIN = "--no-speculation"
+BATON = Recipe.baton("Baton", _PLAIN)
+_UNSPLIT = Recipe.baton("Baton, no prefill worker", _PLAIN, "--prefill-workers", "0")
+_EIGHT_BIT = tuple(
+    Recipe.baton(f"Baton, {kind} KV", _PLAIN, "--kv-cache-dtype", kind) for kind in ("int8", "fp8")
+)
+_SPECULATING = Recipe.baton("Baton, speculating")
+_INT8 = Recipe.baton("Baton, int8 weights", _PLAIN, "--quantization", "int8")
 _GENERATE = Recipe("transformers", (sys.executable, "-m", "benchmarks.generate_server", "{folder}", "{port}"))
 
 COLD_WORKLOAD = "wave"  # runs on a server that was started for it, with no other to share pages with
 
 # A workload, and one whose prompts are as long and meet an idle fleet.
 _SIZED = (("batch", "single"), ("long", "prefill-3900"))
+_GUESSED = ("quote", "noise")
+DRAFT_COUNTERS = ("drafted_tokens", "accepted_draft_tokens")
 
 Lines = Iterator[tuple[str, str]]
 
@@ -26,11 +35,11 @@ Lines = Iterator[tuple[str, str]]
 class Measure:
     runs: Sequence[tuple[Recipe, str]]
     lines: Callable[[Results], Lines]
-    with_peers: bool = False
+    peers: str | None = None  # compare with those whose weights are of this kind
 
 
-def _against_peers(workload: str, results: Results) -> Lines:
-    peers = [name for name in results.peers if name in results.servers(workload)]
+def _against_peers(workload: str, results: Results, ours: Recipe = BATON, weights: str = "bfloat16") -> Lines:
+    peers = [name for name in results.servers(workload) if results.peers.get(name) == weights]
     for figure, label, best in (
         ("tokens_per_second", "output tokens/s", max),
         ("first_token_ms", "time to the first token", min),
@@ -38,8 +47,23 @@ def _against_peers(workload: str, results: Results) -> Lines:
     ):
         if peers:
             value, peer = best((results.median(name, workload, figure), name) for name in peers)
-            ratio = results.median(BATON.name, workload, figure) / value
-            yield f"`{workload}`, {label}, against the best peer", f"{ratio:.2f}x {peer}"
+            ratio = results.median(ours.name, workload, figure) / value
+            yield f"`{workload}`, {label}, against the best peer in {weights}", f"{ratio:.2f}x {peer}"
+
+
+def _int8(results: Results) -> Lines:
+    for workload in ("single", "batch"):
+        yield from _against_peers(workload, results, _INT8, "int8")
+
+
+def _speculation(results: Results) -> Lines:
+    for name in _GUESSED:
+        on, off = (results.median(each.name, name, "tokens_per_second") for each in (_SPECULATING, BATON))
+        drafted, accepted = (sum(results.values(_SPECULATING.name, name, each)) for each in DRAFT_COUNTERS)
+        yield (
+            f"Speculation on `{name}`, tokens/s",
+            f"{on / off:.2f}x; {accepted / (drafted or 1):.0%} of {drafted:,.0f} drafted tokens accepted",
+        )
 
 
 def _generate(results: Results) -> Lines:
@@ -131,7 +155,7 @@ def _sizing(results: Results) -> Lines:
 
 MEASURES = MappingProxyType({
     **{
-        name: Measure([(BATON, name)], partial(_against_peers, name), with_peers=True)
+        name: Measure([(BATON, name)], partial(_against_peers, name), peers="bfloat16")
         for name in ("single", "batch", "long")
     },
     "generate": Measure([(BATON, "single"), (_GENERATE, "single")], _generate),
@@ -142,8 +166,15 @@ MEASURES = MappingProxyType({
     "8-bit": Measure([(each, "long") for each in (BATON, *_EIGHT_BIT)], _eight_bit),
     "crowd": Measure([(BATON, "batch"), (BATON, "crowd")], _crowd),
     "sizing": Measure([(BATON, name) for pair in _SIZED for name in pair], _sizing),
+    "speculation": Measure(list(product((BATON, _SPECULATING), _GUESSED)), _speculation),
+    "int8": Measure([(_INT8, "single"), (_INT8, "batch")], _int8, peers="int8"),
     "footprint": Measure([(BATON, COLD_WORKLOAD)], _footprint),
 })  # fmt: skip
+
+
+def is_bounded(results: Results, server: str) -> bool:
+    """By the limit, which is that of reading bfloat16 weights once for every token."""
+    return server not in (_INT8.name, _SPECULATING.name) and results.peers.get(server) != "int8"
 
 
 def plan(measures: Sequence[str], peers: Sequence[Recipe]) -> list[tuple[Recipe, str]]:
@@ -151,7 +182,7 @@ def plan(measures: Sequence[str], peers: Sequence[Recipe]) -> list[tuple[Recipe,
     runs = {}
     for measure in (MEASURES[name] for name in measures):
         for recipe, workload in measure.runs:
-            for each in (recipe, *peers) if measure.with_peers else (recipe,):
+            for each in (recipe, *(peer for peer in peers if peer.weights == measure.peers)):
                 runs[each.name, workload] = (each, workload)
     order = [workload for _, workload in runs]
     return sorted(runs.values(), key=lambda run: order.index(run[1]))

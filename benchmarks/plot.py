@@ -18,7 +18,8 @@ def plot(results: Results, workloads: Sequence[str], path: Path) -> None:
     figure.suptitle(f"{results.model} on {results.machine}", fontsize=11)
     grid = figure.subplots(len(workloads), len(_COLUMNS), squeeze=False, sharey="row")
     for row, workload in enumerate(workloads):
-        servers = [name for name in (BATON.name, *results.peers) if name in results.servers(workload)]
+        peers = [name for name, weights in results.peers.items() if weights == BATON.weights]
+        servers = [name for name in (BATON.name, *peers) if name in results.servers(workload)]
         grid[row, 0].set_ylabel(workload, fontweight="bold")
         grid[row, 0].invert_yaxis()
         for axes, (name, better) in zip(grid[row], _COLUMNS, strict=True):

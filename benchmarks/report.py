@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from types import MappingProxyType
 
-from benchmarks.measures import COLD_WORKLOAD, MEASURES
+from benchmarks.measures import COLD_WORKLOAD, MEASURES, is_bounded
 from benchmarks.results import Results
 
 FIGURES = MappingProxyType({
@@ -34,7 +34,7 @@ def _row(results: Results, server: str, workload: str) -> list[str]:
     best = results.cost.best_rate(results.workloads[workload], results.limit)
     share = results.median(server, workload, "tokens_per_second") / best
     cells = [_spread(results.values(server, workload, figure)) for figure in FIGURES]
-    return [f"`{workload}`", server, *cells, f"{share:.0%}"]
+    return [f"`{workload}`", server, *cells, f"{share:.0%}" if is_bounded(results, server) else ""]
 
 
 def report(results: Results, measures: Sequence[str]) -> str:

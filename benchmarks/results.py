@@ -23,7 +23,7 @@ class Results:
     model: str
     machine: str
     cost: ModelCost
-    peers: list[str]
+    peers: dict[str, str]  # the kind of each one's weights
     workloads: dict[str, Workload]
     commands: dict[str, str] = field(default_factory=dict)
     limits: list[Limit] = field(default_factory=list)

@@ -5,17 +5,26 @@ import secrets
 import shlex
 import sys
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from benchmarks import client
 from benchmarks.client import BenchmarkError
 from benchmarks.limit import Roofline
-from benchmarks.measures import COLD_WORKLOAD
+from benchmarks.measures import COLD_WORKLOAD, DRAFT_COUNTERS
 from benchmarks.results import Results, Run
 from benchmarks.servers import Recipe, Server
 from benchmarks.workloads import Workload
+
+
+def _chat_prompt(server: Server, text: str) -> list[int]:
+    tokens: list[int] = server.remote.call("/tokenize", {"messages": [{"role": "user", "content": text}]})[
+        "tokens"
+    ]
+    return tokens
 
 
 class Rounds:
@@ -77,7 +86,9 @@ class Rounds:
         return self._awake
 
     def _send(self, server: Server, workload: Workload, seed: str) -> dict[str, float]:
-        bodies = workload.bodies(server.model, self._results.cost.vocabulary, seed)
+        bodies = workload.bodies(
+            server.model, self._results.cost.vocabulary, seed, partial(_chat_prompt, server)
+        )
         try:
             return client.figures(client.drive(server.remote.url, bodies, workload.streams))
         except BenchmarkError as error:
@@ -87,11 +98,14 @@ class Rounds:
         workload = self._results.workloads[name]
         server = self._wake(recipe, workload)
         self._send(server, replace(workload, streams=min(workload.streams, 4)).shrunk(), secrets.token_hex())
+        counted = server.counters() if recipe.is_baton else Counter()
         before = server.gateway_seconds()
         figures = self._send(server, workload, str(number))
         if recipe.is_baton:
             seconds = server.gateway_seconds() - before
             figures["gateway_us_per_token"] = 1e6 * seconds / (workload.requests * workload.output)
+            counted = server.counters() - counted
+            figures |= {name: counted[name] for name in DRAFT_COUNTERS if counted["drafted_tokens"]}
             status = server.remote.call("/status")
             if status["transfers"]["recomputed"] or status["resumed"]:
                 raise BenchmarkError(f"{recipe.name} did work twice, so its figures mean little: {status}")

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import tomllib
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +32,7 @@ class Recipe:
     name: str
     command: tuple[str, ...]
     env: Mapping[str, str] = field(default_factory=dict)
+    weights: str = "bfloat16"
     is_baton: bool = False
 
     @classmethod
@@ -63,6 +65,7 @@ def read_peers(path: Path) -> list[Recipe]:
                 name,
                 tuple(shlex.split(table["command"])),
                 {k: str(v) for k, v in table.get("env", {}).items()},
+                str(table.get("weights", "bfloat16")),
             )
             for name, table in tables.items()
         ]
@@ -125,6 +128,11 @@ class Server:
     def gateway_seconds(self) -> float:
         """Processor time so far."""
         return sum(sum(each.cpu_times()[:2]) for each in self._with_role("gateway"))
+
+    def counters(self) -> Counter[str]:
+        """Summed over Baton's workers, once their heartbeats have caught up."""
+        time.sleep(0.5)
+        return sum((Counter(each["counters"]) for each in self.remote.call("/status")["workers"]), Counter())
 
     def memory(self) -> int:
         """Summed PSS, which counts a shared page once."""

@@ -1,9 +1,19 @@
 """What is sent: token-id prompts that share no prefix, each generating a fixed number of tokens."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
+
+_QUOTE = "Repeat the following text exactly, word for word.\n\n"
+
+
+def _passages(count: int, tokens: int) -> list[str]:
+    """Consecutive ones from the project's licence, of about that many tokens."""
+    words, length = (Path(__file__).parents[1] / "LICENSE").read_text().split()[40:], tokens * 7 // 10
+    return [" ".join(words[number * length :][:length]) for number in range(count)]
 
 
 @dataclass(frozen=True)
@@ -13,7 +23,9 @@ class Workload:
     prompt: int
     output: int
     requests: int
-    sampled: bool = False
+    temperature: float = 0
+    top_p: float = 1
+    quoting: bool = False  # each request asks for a passage of a real text again
 
     @property
     def mean_context(self) -> float:
@@ -23,23 +35,30 @@ class Workload:
         """As many streams and next to no work: a warm-up, or a check of the harness."""
         return replace(self, prompt=min(self.prompt, 96), output=min(self.output, 6), requests=self.streams)
 
-    def bodies(self, model: str, vocabulary: int, seed: str) -> list[dict[str, Any]]:
+    def bodies(
+        self, model: str, vocabulary: int, seed: str, chat: Callable[[str], list[int]] | None = None
+    ) -> list[dict[str, Any]]:
         """One seed gives every server the same prompts; another gives prompts that no cache holds."""
         generator = random.Random(f"{self.name} {seed}")
         ordinary = range(vocabulary // 50, vocabulary * 9 // 10)  # special tokens sit at either end
-        sampling = {"temperature": 1.0, "top_p": 0.9} if self.sampled else {"temperature": 0}
+        sampling: dict[str, object] = {"temperature": self.temperature, "top_p": self.top_p}
+        if self.quoting and chat:
+            prompts = [chat(_QUOTE + passage) for passage in _passages(self.requests, self.prompt)]
+        else:
+            prompts = [generator.choices(ordinary, k=self.prompt) for _ in range(self.requests)]
         return [
             {
                 "model": model,
-                "prompt": generator.choices(ordinary, k=self.prompt),
+                "prompt": prompt,
                 "max_tokens": self.output,
                 "ignore_eos": True,
                 "stream": True,
                 "stream_options": {"include_usage": True},
                 "return_token_ids": True,  # or a token without text might get no chunk, and look like a gap
                 **sampling,
+                **({"cache_salt": f"{seed} {number}"} if self.quoting else {}),
             }
-            for _ in range(self.requests)
+            for number, prompt in enumerate(prompts)
         ]
 
 
@@ -49,10 +68,12 @@ WORKLOADS = MappingProxyType({
         Workload("single", streams=1, prompt=256, output=128, requests=4),
         Workload("batch", streams=16, prompt=256, output=128, requests=32),
         Workload("long", streams=4, prompt=3900, output=500, requests=4),
-        Workload("batch-sampled", streams=16, prompt=256, output=128, requests=32, sampled=True),
+        Workload("batch-sampled", streams=16, prompt=256, output=128, requests=32, temperature=1, top_p=0.9),
         Workload("crowd", streams=160, prompt=256, output=128, requests=160),
         Workload("prefill-512", streams=1, prompt=512, output=1, requests=5),
         Workload("prefill-3900", streams=1, prompt=3900, output=1, requests=2),
+        Workload("quote", streams=1, prompt=256, output=192, requests=4, quoting=True),
+        Workload("noise", streams=1, prompt=256, output=192, requests=4, temperature=2),
         Workload("wave", streams=16, prompt=256, output=128, requests=16),
     )
 })  # fmt: skip

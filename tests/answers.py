@@ -1,6 +1,5 @@
-"""Prompts to send, and answers in a form whose equality is equality of bits."""
+"""Requests to send, and answers in a form whose equality is equality of bits."""
 
-import random
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -11,10 +10,6 @@ from tests.fleet import wait_until
 class Answer(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
-
-
-def random_prompt(length, seed=0):
-    return random.Random(f"{length} {seed}").choices(range(20, 1000), k=length)
 
 
 def body(fleet, prompt, **fields):
@@ -47,7 +42,7 @@ def at_once(function, items):
 def counter(fleet, role, name):
     """Summed over the workers of a role, as of a heartbeat that they sent while idle."""
     workers = fleet.wait_idle()["workers"]
-    return sum(each["counters"].get(name, 0) for each in workers if each["role"] == role)
+    return sum(each.get("counters", {}).get(name, 0) for each in workers if each["role"] == role)
 
 
 def wait_for_counter(fleet, role, name, least):

@@ -1,9 +1,14 @@
+import os
+
 import pytest
 
 from baton import models
 from baton_engine.settings import EngineSettings
 from tests import checkpoints
 from tests.fleet import Fleet
+
+# Before anything imports triton. `make test-gpu` leaves this file out, and so runs on the card.
+os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,6 +11,7 @@ from baton_engine.model_spec import ModelSpec
 from baton_engine.sampling import Sampler
 from baton_engine.scheduler import Limits, Scheduler, Work
 from baton_engine.sequence import Sequence
+from baton_engine.speculation import Drafter, least_chance
 from baton_kernels.backend import Runner
 from baton_kernels.step import Chunk, Draw, Pick
 from baton_wire.messages import FailureCode, FinishReason, Heartbeat, Role
@@ -39,7 +40,13 @@ class Outcome(NamedTuple):
 
 class Engine:
     def __init__(
-        self, spec: ModelSpec, runner: Runner, fingerprint: Fingerprint, limits: Limits, caching: bool
+        self,
+        spec: ModelSpec,
+        runner: Runner,
+        fingerprint: Fingerprint,
+        limits: Limits,
+        caching: bool,
+        speculation: bool,
     ) -> None:
         self.spec = spec
         self.runner = runner
@@ -49,6 +56,8 @@ class Engine:
         self.counters: Counter[str] = Counter(computed_tokens=0, cached_tokens=0)
         self._steps = 0
         self._samplers: dict[Sequence, Sampler] = {}
+        self._speculation = speculation
+        self._drafters: dict[Sequence, Drafter] = {}
         self._rotations = list(spec.rope.rotations)
 
     def knows(self, tokens: list[int]) -> bool:
@@ -78,11 +87,14 @@ class Engine:
         )
         self.scheduler.add(sequence)
         self._samplers[sequence] = sampler
+        if self._speculation:
+            self._drafters[sequence] = Drafter()
         return sequence
 
     def remove(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
         self._samplers.pop(sequence, None)
+        self._drafters.pop(sequence, None)
 
     def admit(self) -> tuple[list[Sequence], list[Sequence]]:
         """Returns the sequences that got their blocks, and those that lost them."""
@@ -94,38 +106,73 @@ class Engine:
 
     def step(self, plan: list[Work], computing: AbstractContextManager[None] | None = None) -> Outcome:
         """Inside `computing`, another thread may add and remove sequences."""
-        chunks = [
-            Chunk(
-                sequence.tokens[start:end],
-                start,
-                sequence.blocks,
-                self._rotations.index(sequence.regime),
-                outputs,
-            )
-            for sequence, start, end, outputs in plan
-        ]
-        draws = [
-            self._draw(work.sequence, work.end - back)
-            for work in plan
-            for back in reversed(range(work.outputs))
-        ]
+        chunks, draws = [], []
+        plan = self._with_drafts(plan)
+        for index, (sequence, start, end, outputs, draft) in enumerate(plan):
+            own = self._draws(sequence, range(end - outputs + 1, end + 1), draft)
+            draft = draft[: len(own) - outputs]
+            plan[index] = plan[index]._replace(draft=draft)
+            tokens, rotation = [*sequence.tokens[start:end], *draft], self._rotations.index(sequence.regime)
+            chunks.append(Chunk(tokens, start, sequence.blocks, rotation, len(own)))
+            draws += own
         with computing or nullcontext():
             result = self.runner.run(chunks, draws)
         self._steps += 1
-        self.counters["computed_tokens"] += sum(work.end - work.start for work in plan)
 
         outcome, remaining = Outcome([], []), iter(result.picks)
-        for (sequence, _, end, outputs), broken in zip(plan, result.broken, strict=True):
-            picks = [pick for pick in islice(remaining, outputs) if pick is not None]
-            if not self.scheduler.holds_blocks(sequence):
-                continue
-            if failure := self._failure(sequence, finite=not broken and len(picks) == outputs):
-                self.remove(sequence)  # before `advance`, so that nothing of this chunk is ever cached
-                outcome.failures.append(failure)
-                continue
-            self.scheduler.advance(sequence, end)
-            outcome.outputs.extend(self._settle(sequence, pick) for pick in picks)
+        for work, chunk, broken in zip(plan, chunks, result.broken, strict=True):
+            picks = [pick for pick in islice(remaining, chunk.outputs) if pick is not None]
+            self.counters["computed_tokens"] += work.end - work.start
+            if self.scheduler.holds_blocks(work.sequence):
+                self._conclude(work, picks, not broken and len(picks) == chunk.outputs, outcome)
         return outcome
+
+    def _with_drafts(self, plan: list[Work]) -> list[Work]:
+        """Spend the rows that cost least, those of a step that waits for memory, on the likeliest guesses."""
+        rows, balanced = sum(work.end - work.start for work in plan), self.runner.balanced_rows
+        if not self._drafters or rows >= balanced:
+            return list(plan)
+        least = least_chance(rows, balanced)
+        guesses = [
+            [guess for guess in drafter.guess(sequence.tokens) if guess.chance > least]
+            if outputs == 1 and end == len(sequence.tokens) and (drafter := self._drafters.get(sequence))
+            else []
+            for sequence, _, end, outputs, _ in plan
+        ]
+        ranked = sorted((-guess.chance, index) for index, own in enumerate(guesses) for guess in own)
+        lengths = Counter(index for _, index in ranked[: self.scheduler.room_after(plan)])
+        drafted = list(plan)
+        for index, length in lengths.items():
+            sequence, end = plan[index].sequence, plan[index].end
+            length = self.scheduler.extend(sequence, sequence.within_reach(end + length)) - end
+            drafted[index] = plan[index]._replace(
+                draft=tuple(guess.token for guess in guesses[index][:length])
+            )
+        return drafted
+
+    def _conclude(self, work: Work, picks: list[Pick], finite: bool, outcome: Outcome) -> None:
+        sequence, draft = work.sequence, work.draft
+        if draft and not finite:
+            # A token that would never have been drawn may be to blame, and has spoilt the block.
+            del self._drafters[sequence]
+            self.scheduler.drop_kv(sequence)
+            return
+        if failure := self._failure(sequence, finite):
+            self.remove(sequence)  # before `advance`, so that nothing of this chunk is ever cached
+            outcome.failures.append(failure)
+            return
+        self.scheduler.advance(sequence, work.end)
+        outcome.outputs.extend(self._settle(sequence, pick) for pick in picks[: work.outputs])
+        if draft:
+            self.counters["drafted_tokens"] += len(draft)
+        for token, pick in zip(draft, picks[work.outputs :], strict=True):
+            if sequence.tokens[-1] != token:
+                break
+            self.counters.update(("accepted_draft_tokens", "computed_tokens"))
+            self.scheduler.advance(sequence, len(sequence.tokens))
+            outcome.outputs.append(self._settle(sequence, pick))
+        if len(sequence.blocks) > sequence.blocks_wanted:
+            self.scheduler.trim(sequence)
 
     def _failure(self, sequence: Sequence, finite: bool) -> Failure | None:
         if not finite:
@@ -137,13 +184,12 @@ class Engine:
             )
         return None
 
-    def _draw(self, sequence: Sequence, position: int) -> Draw:
+    def _draws(self, sequence: Sequence, positions: range, draft: tuple[int, ...]) -> list[Draw]:
+        if not positions:
+            return []
         sampler = self._samplers[sequence]
-        return (
-            sampler.score(sequence.tokens[position])
-            if position < len(sequence.tokens)
-            else sampler.draw(position)
-        )
+        scored = [sampler.score(token) for token in sequence.tokens[positions.start : positions.stop]]
+        return scored if len(scored) == len(positions) else scored + sampler.draws(positions[-1], draft)
 
     def _settle(self, sequence: Sequence, pick: Pick) -> Output:
         position, sampler = sequence.silent + 1, self._samplers[sequence]

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from pathlib import Path
 
+from baton_engine import devices
 from baton_engine.checkpoint import Checkpoint
 from baton_engine.engine import Engine
 from baton_engine.model_spec import ModelSpec
@@ -16,19 +17,19 @@ from baton_wire.settings import StartupError
 
 logger = logging.getLogger(__name__)
 
-_FEWEST_OUTPUTS = (
-    64  # rows of logits in a step, so that scoring a prompt is not slowed by a small batch limit
-)
+_STEP_TOKENS = 256
+_FEWEST_OUTPUTS = 64  # rows of logits in a step, so that a small batch limit does not slow scoring
 
 
 def load(folder: Path, settings: EngineSettings) -> Engine:
+    settings = devices.settle(folder, settings, free_only=True)
     spec = ModelSpec.read(folder, settings)
     logger.info("Loading a %s model of %d layers in %s", spec.family, spec.size.layers, spec.dtype)
     checkpoint = Checkpoint(folder, spec.scale_block)
     model = spec.build(checkpoint.weight)
     limits = Limits(
         sequences=settings.max_num_seqs,
-        rows=settings.max_num_batched_tokens,
+        rows=settings.max_num_batched_tokens or _STEP_TOKENS,
         outputs=max(settings.max_num_seqs, _FEWEST_OUTPUTS),
     )
     blueprint = backend.Blueprint(
@@ -43,8 +44,10 @@ def load(folder: Path, settings: EngineSettings) -> Engine:
         folder=settings.cache_folder,
         threads=settings.threads,
         device=None if settings.cpu_isa == "auto" else settings.cpu_isa,
+        group=spec.size.heads // spec.size.kv_heads,
+        quantized=settings.quantization == "int8",
     )
-    name = "cpu" if settings.backend == "auto" else settings.backend
+    name = settings.backend
     try:
         runner = backend.build(name, blueprint)
     except backend.BackendError as error:
@@ -72,7 +75,7 @@ def load(folder: Path, settings: EngineSettings) -> Engine:
             heads=cache.heads,
             head_size=cache.head_size,
         ),
-        numerics=metadata.Numerics(spec.dtype, "none", name, runner.device, backend.REVISION),
+        numerics=metadata.Numerics(spec.dtype, settings.quantization, name, runner.device, backend.REVISION),
     )
     logger.info(
         "Context limit %s tokens (the model allows %s, the pool holds %s); "
@@ -83,7 +86,7 @@ def load(folder: Path, settings: EngineSettings) -> Engine:
         ),
         *(cache.dtype, name, runner.device, fingerprint.digest),
     )
-    return Engine(spec, runner, fingerprint, limits, settings.enable_prefix_caching)
+    return Engine(spec, runner, fingerprint, limits, settings.enable_prefix_caching, settings.speculation)
 
 
 def _architecture(spec: ModelSpec, model: Decoder) -> list[object]:

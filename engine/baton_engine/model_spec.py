@@ -1,15 +1,19 @@
 """All that follows from a model's config and a worker's settings, before any weight is read."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from baton_engine import rope
 from baton_engine.config import Dimensions, Fields, read_json
 from baton_engine.models import FAMILIES
 from baton_engine.models.decoder import Decoder, WeightSource
 from baton_engine.settings import EngineSettings
-from baton_kernels.cache import CacheShape
+from baton_kernels.cache import ELEMENT_BYTES, CacheShape
+from baton_kernels.ops import GROUP, Weight
 from baton_wire.settings import StartupError
 
 
@@ -46,12 +50,26 @@ class ModelSpec:
         dtype = {"auto": "float32" if stored == "float32" else "bfloat16"}.get(settings.dtype, settings.dtype)
         kv_dtype = {"auto": dtype, "fp8": "fp8_e4m3"}.get(settings.kv_cache_dtype, settings.kv_cache_dtype)
         cache = CacheShape(kv_dtype, settings.block_size, size.layers, size.kv_heads, size.head_size)
-        blocks = settings.kv_cache_memory // cache.block_bytes
+        blocks = settings.pool_bytes // cache.block_bytes
         limit = _context_limit(settings, rotary.positions, cache, blocks)
         return cls(family, config, size, rotary, _scale_block(config), dtype, cache, blocks, limit)
 
     def build(self, source: WeightSource) -> Decoder:
         return FAMILIES[self.family].build(self.config, self.size, source)
+
+    def weight_bytes(self, quantized: bool = False) -> int:
+        sizes = []
+
+        def count(name: str, /, *shape: int) -> Weight:
+            sizes.append(math.prod(shape))
+            return Weight(name, shape, lambda start, stop: np.zeros((stop - start, *shape[1:]), np.float32))
+
+        model = self.build(count)
+        if not quantized:
+            return sum(sizes) * ELEMENT_BYTES[self.dtype]
+        table = math.prod(model.embedding.shape)
+        in_products = sum(sizes) - (0 if model.head is model.embedding else table)
+        return in_products * (GROUP + 4) // GROUP + table * ELEMENT_BYTES[self.dtype]
 
 
 def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -90,7 +108,7 @@ def _context_limit(settings: EngineSettings, positions: int, cache: CacheShape, 
     if held < (wanted or 1):
         needed = -(-(wanted or 1) // cache.block_size) * cache.block_bytes
         raise StartupError(
-            f"A KV pool of {settings.kv_cache_memory:,} bytes holds {held:,} tokens, too few for "
+            f"A KV pool of {settings.pool_bytes:,} bytes holds {held:,} tokens, too few for "
             f"a context of {wanted or cache.block_size:,}. "
             f"Raise --kv-cache-memory to {-(-needed // 2**20)}MiB or more"
             + (", or lower --max-model-len." if wanted else ".")

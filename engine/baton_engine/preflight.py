@@ -1,39 +1,29 @@
 """Refusals that need only config.json, so that they come before a download."""
 
 import contextlib
-import math
 import os
 from pathlib import Path
 
-import numpy as np
-
+from baton_engine import devices
 from baton_engine.model_spec import ModelSpec
 from baton_engine.settings import EngineSettings
-from baton_kernels.cache import ELEMENT_BYTES
-from baton_kernels.ops import Weight
 from baton_wire.settings import StartupError
 
 
 def check(folder: Path, settings: EngineSettings) -> None:
+    settings = devices.settle(folder, settings, free_only=False)
     spec = ModelSpec.read(folder, settings)
-    needed, memory = weight_bytes(spec), _memory_bytes()
-    if needed > memory:
-        advice = "Try --dtype bfloat16, a" if spec.dtype == "float32" else "Use a"
+    if settings.backend == "triton" and settings.quantization != "none":
+        raise StartupError("The triton back end has no --quantization int8. Drop it, or use --backend cpu.")
+    memory = devices.gpu_bytes(settings, free_only=False) if devices.gpu_count(settings) else _memory_bytes()
+    stored = "int8" if settings.quantization == "int8" else spec.dtype
+    if (needed := spec.weight_bytes(stored == "int8")) > memory:
+        smaller = {"float32": "--dtype bfloat16", "bfloat16": "--quantization int8 on a CPU"}.get(stored)
+        advice = f"Try {smaller}, a" if smaller else "Use a"
         raise StartupError(
-            f"This model's weights take {needed / 1e9:,.1f} GB in {spec.dtype}, but there are "
+            f"This model's weights take {needed / 1e9:,.1f} GB in {stored}, but there are "
             f"{memory / 1e9:,.1f} GB of memory. {advice} smaller model or a larger machine."
         )
-
-
-def weight_bytes(spec: ModelSpec) -> int:
-    sizes = []
-
-    def count(name: str, /, *shape: int) -> Weight:
-        sizes.append(math.prod(shape))
-        return Weight(name, shape, lambda start, stop: np.zeros((stop - start, *shape[1:]), np.float32))
-
-    spec.build(count)
-    return sum(sizes) * ELEMENT_BYTES[spec.dtype]
 
 
 def _memory_bytes() -> int:

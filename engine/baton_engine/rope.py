@@ -59,7 +59,7 @@ def resolve(config: Fields, head_size: int, policy: str) -> Rope:
         case "default":
             rotation = _rotation(np.reciprocal(periods))
         case "linear":
-            rotation = _rotation(np.reciprocal(periods) / np.float32(rope.number("factor")))
+            rotation = _rotation(np.divide(np.reciprocal(periods), rope.number("factor")))
         case "llama3":
             rotation = _llama3(rope, np.reciprocal(periods), original)
         case "yarn":

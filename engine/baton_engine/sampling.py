@@ -3,6 +3,7 @@
 All state is rebuilt from the tokens, so a preempted or resumed sequence draws what it would have drawn.
 """
 
+import copy
 import hashlib
 import math
 import struct
@@ -29,6 +30,8 @@ class Constraint(Protocol):
         """A bit for each token, lowest first."""
 
     def consume(self, token: int) -> None: ...
+
+    def copy(self) -> "Constraint": ...
 
 
 def faults(settings: Sampling, vocabulary: int) -> Iterator[str]:
@@ -86,7 +89,26 @@ class Sampler:
     def score(self, token: int) -> Draw:
         return Draw(forced=token, logprobs=self._settings.logprobs)
 
-    def draw(self, position: int) -> Draw:
+    def draws(self, position: int, draft: Sequence[int]) -> list[Draw]:
+        """The draw at `position`, and those that would follow if the draft came true, as far as it can."""
+        draws, ahead = [self._draw(position)], self
+        for token in draft:
+            allowed = draws[-1].allowed
+            if allowed and not allowed[token // 8] >> token % 8 & 1:
+                break
+            if ahead is self:
+                ahead = copy.copy(self)
+                ahead._drawn = self._drawn.copy()
+                ahead._constraint = self._constraint and self._constraint.copy()
+            if ahead.stops_after(token):
+                break
+            draw = ahead._draw(position + len(draws))
+            if ahead.error:
+                break
+            draws.append(draw)
+        return draws
+
+    def _draw(self, position: int) -> Draw:
         settings = self._settings
         biases = list(settings.logit_bias)
         if settings.presence_penalty or settings.frequency_penalty:

@@ -1,7 +1,7 @@
 """Decides which sequences hold blocks, and which tokens a step computes.
 
-There are no phases: each sequence's computed length catches up with its goal. Only `admit` hands out blocks,
-so everything else may be called while a step is running.
+There are no phases: each sequence's computed length catches up with its goal. Only `admit` and `extend` hand
+out blocks, so everything else may be called while a step is running.
 """
 
 from dataclasses import dataclass
@@ -23,6 +23,7 @@ class Work(NamedTuple):
     start: int
     end: int
     outputs: int
+    draft: tuple[int, ...] = ()  # guessed to follow `end`; each adds a row and an output
 
 
 class Admissions(NamedTuple):
@@ -70,7 +71,7 @@ class Scheduler:
         changes = Admissions([], [])
         for sequence in self._line[: self._limits.sequences]:
             lacking = sequence.blocks_wanted - len(sequence.blocks)
-            if not lacking:
+            if lacking <= 0:
                 continue
             new = sequence not in self._resident
             reusable = sequence.hashes(sequence.silent // sequence.block_size) if new else []
@@ -127,6 +128,23 @@ class Scheduler:
                 plan.append(Work(sequence, start, end, max(0, end - silent)))
                 rows, outputs = rows - (end - start), outputs - plan[-1].outputs
         return plan
+
+    def room_after(self, plan: list[Work]) -> int:
+        """How many drafted rows a step could still take."""
+        rows = self._limits.rows - sum(work.end - work.start for work in plan)
+        return min(rows, self._limits.outputs - sum(work.outputs for work in plan))
+
+    def extend(self, sequence: Sequence, end: int) -> int:
+        """Lend it blocks for a draft, if nobody waits for any. Returns how far they reach, up to `end`."""
+        lacking = -(-end // sequence.block_size) - len(sequence.blocks)
+        if lacking > 0 and not self.waiting:
+            sequence.blocks += self.pool.take([], min(lacking, self.pool.available))
+        return min(end, len(sequence.blocks) * sequence.block_size)
+
+    def trim(self, sequence: Sequence) -> None:
+        """Take back what was lent for a draft that missed."""
+        self.pool.release(sequence.blocks[sequence.blocks_wanted :])
+        del sequence.blocks[sequence.blocks_wanted :]
 
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Record that its KV now reaches this far, and publish the blocks that this fills."""

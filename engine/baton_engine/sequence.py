@@ -28,8 +28,12 @@ class Sequence:
     @property
     def goal(self) -> int:
         """How many tokens have to be computed, as things stand."""
-        goal = len(self.tokens) if self.final is None else min(len(self.tokens), self.final - 1)
-        return min(goal, self.boundary) if self.boundary is not None and self.regime == "short" else goal
+        return self.within_reach(len(self.tokens))
+
+    def within_reach(self, end: int) -> int:
+        """No token is computed after the last that gives an output, or beyond the regime."""
+        end = end if self.final is None else min(end, self.final - 1)
+        return min(end, self.boundary) if self.boundary is not None and self.regime == "short" else end
 
     @property
     def silent(self) -> int:

@@ -1,5 +1,6 @@
 """What a back end is asked to build, and what it gives back."""
 
+import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +39,8 @@ class Blueprint:
     folder: Path  # shared by the workers of a host
     threads: int | None = None
     device: str | None = None  # the best there is, unless named
+    group: int = 1  # query heads that share a KV head
+    quantized: bool = False  # products take int8 weights; the embedding table stays in `dtype`
 
 
 class Runner(Protocol):
@@ -45,6 +48,7 @@ class Runner(Protocol):
 
     device: str
     layout: str
+    balanced_rows: int  # with about this many, a step's arithmetic takes as long as reading the weights
 
     def run(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
         """Compute a step. There is a draw for each output row, or none if only `logits` are wanted."""
@@ -65,11 +69,17 @@ class Runner(Protocol):
 
 
 def build(backend: str, blueprint: Blueprint) -> Runner:
-    # Imported here because the reference needs torch, which costs seconds and hundreds of megabytes.
+    # Imported here because all but `cpu` need torch, which costs seconds and hundreds of megabytes.
     if backend == "reference":
         from baton_kernels.reference.runner import ReferenceRunner
 
         return ReferenceRunner(blueprint)
+    if backend == "triton":
+        if importlib.util.find_spec("triton") is None:
+            raise BackendError("--backend triton needs the triton package, which exists for Linux only.")
+        from baton_kernels.triton.runner import TritonRunner
+
+        return TritonRunner(blueprint)
     from baton_kernels.cpu.runner import CpuRunner
 
     return CpuRunner(blueprint)

@@ -14,7 +14,9 @@ Bytes = NDArray[np.uint8]
 
 SLAB = 16
 LARGEST_HEAD = 256
-ELEMENT_BYTES = MappingProxyType({"float32": 4, "bfloat16": 2, "int8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1})
+ELEMENT_BYTES = MappingProxyType(
+    {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
+)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 T = TypeVar("T")
 Floats = NDArray[np.float32]
 
+GROUP = 64  # inputs of an int8 matrix that are spread together, and share a scale for each output
+
 
 @dataclass(frozen=True, eq=False)
 class Weight:

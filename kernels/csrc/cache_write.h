@@ -5,6 +5,7 @@
 #pragma once
 
 #include "formats.h"
+#include "hadamard.h"
 
 namespace baton::BATON_ISA {
 
@@ -61,32 +62,6 @@ inline void rotate(float* x, int width, int head_size, const float* angles, int 
       Vec cos = load_first(angles + at, left), sin = load_first(angles + pairs + at, left);
       store_first(head + at, a * cos - b * sin, left);
       store_first(head + pairs + at, b * cos + a * sin, left);
-    }
-  }
-}
-
-template <int Distance = 1>
-BATON_INLINE Vec mix_lanes(Vec value, int run) {
-  if constexpr (Distance < kLanes) {
-    if (Distance >= run) return value;
-    Vec own = (lane_indices() & Distance) != 0 ? -value : value;
-    return mix_lanes<2 * Distance>(swap_lanes<Distance>(value) + own, run);
-  }
-  return value;
-}
-
-// A Hadamard transform of each `run` values, a power of two. Applied to queries and keys alike it changes no
-// score, and it spreads the few large dimensions of a key, which would otherwise decide its scale.
-inline void spread(float* x, int width, int run) {
-  float scale = 1 / std::sqrt(float(run));
-  for (int at = 0; at < width; at += kLanes) {
-    store_first(x + at, mix_lanes(load_first(x + at, width - at) * scale, run), width - at);
-  }
-  for (int distance = kLanes; distance < run; distance *= 2) {
-    for (int at = 0; at < width; at += kLanes) {
-      if (at & distance) continue;
-      Vec a = load(x + at), b = load(x + at + distance);
-      store(x + at, a + b), store(x + at + distance, a - b);
     }
   }
 }

@@ -12,5 +12,5 @@
 #define BATON_NAME(name) BATON_QUOTE(name)
 
 namespace baton::BATON_ISA {
-extern const Kernels kernels = {BATON_NAME(BATON_ISA), linear, experts, write_cache, attend, sample};
+extern const Kernels kernels = {BATON_NAME(BATON_ISA), has_dot_product, linear, experts, write_cache, attend, sample};
 }

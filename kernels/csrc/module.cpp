@@ -83,6 +83,8 @@ NB_MODULE(_native, module) {
     return names;
   });
 
+  module.def("has_dot_product", [](const std::string& isa) { return kernels_named(isa).has_dot_product(); });
+
   nb::enum_<Type>(module, "Type")
       .value("float32", Type::float32)
       .value("bfloat16", Type::bfloat16)
@@ -100,8 +102,8 @@ NB_MODULE(_native, module) {
 
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", [](Matrix* self, nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig> packed, Type type,
-                          int outputs, int inputs, bool gated) {
-        new (self) Matrix{reinterpret_cast<const char*>(packed.data()), type, outputs, inputs, gated};
+                          int outputs, int inputs, bool gated, bool dot_product) {
+        new (self) Matrix{reinterpret_cast<const char*>(packed.data()), type, outputs, inputs, gated, dot_product};
         if (packed.size() != self->panels() * self->panel_bytes()) throw std::invalid_argument("wrong packed size");
       });
 

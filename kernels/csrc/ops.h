@@ -28,6 +28,10 @@ struct Rows {
   float* operator[](int row) const { return data + size_t(row) * stride; }
 };
 
+// A panel of int8 weights is cut into groups of terms. Each has its codes plus 128, 4 to a step, and then a
+// float32 scale for each output.
+constexpr int kGroupTerms = 64, kGroupBytes = (kGroupTerms + sizeof(float)) * kPanel;
+
 // An even number of zero-padded panels. A gated matrix alternates panels of gate and of up.
 struct Matrix {
   const char* data = nullptr;
@@ -35,8 +39,13 @@ struct Matrix {
   int outputs = 0;
   int inputs = 0;
   bool gated = false;
+  bool dot_product = false;  // multiply int8 with that instruction, which gives the same bits sooner
   int panels() const { return gated ? 2 * ceil_div(outputs, kPanel) : 2 * ceil_div(outputs, 2 * kPanel); }
-  size_t panel_bytes() const { return size_t(type == Type::bfloat16 ? ceil_div(inputs, 2) : inputs) * 64; }
+  size_t panel_bytes() const { return bytes_of(inputs); }
+  size_t bytes_of(int terms) const {
+    if (type == Type::int8) return size_t(ceil_div(terms, kGroupTerms)) * kGroupBytes;
+    return size_t(type == Type::bfloat16 ? ceil_div(terms, 2) : terms) * 64;
+  }
 };
 
 struct Norm {
@@ -134,6 +143,7 @@ struct Pick {
 
 struct Kernels {
   const char* name;
+  bool (*has_dot_product)();
   void (*linear)(ThreadPool&, const Linear&, int rows);
   void (*experts)(ThreadPool&, const Experts&, int rows);
   void (*write_cache)(ThreadPool&, const CacheWrite&, const Cache&, std::span<const Span>, char* row_broken);

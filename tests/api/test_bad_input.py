@@ -9,9 +9,10 @@ import jsonschema
 import openai
 import pytest
 
-from tests.answers import ask, random_prompt
+from tests.answers import ask
 from tests.api.asking import CRAMPED_CONTEXT, THINKER_VOCABULARY, chat, complete
 from tests.gateway.fuzzing import SEEDS, mutate
+from tests.prompts import random_prompt
 
 LAST_ID = THINKER_VOCABULARY - 1
 EXTREMES = {

@@ -2,8 +2,9 @@
 
 from collections import Counter, defaultdict
 
-from tests.answers import at_once, counter, random_prompt, wait_for_counter
+from tests.answers import at_once, counter, wait_for_counter
 from tests.api.asking import bits, complete
+from tests.prompts import random_prompt
 
 SEEDED = {"temperature": 1, "seed": 7, "max_tokens": 8, "ignore_eos": True, "logprobs": 0}
 

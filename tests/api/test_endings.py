@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.answers import random_prompt
 from tests.api.asking import CRAMPED_CONTEXT, EOS, chat, complete
 from tests.gateway import thinking
+from tests.prompts import random_prompt
 
 # One that decode computes itself, one that is transferred, and one that fills its blocks exactly.
 LENGTHS = [5, 150, 160]

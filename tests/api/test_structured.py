@@ -13,10 +13,11 @@ from baton_gateway.parsers.grammar import Shape, build_grammar
 from baton_wire import codec, sockets
 from baton_wire.messages import Failed, Generate, Ping, Sampling, Tokens
 from baton_wire.settings import TransportSettings
-from tests.answers import counter, random_prompt, wait_for_counter
+from tests.answers import counter, wait_for_counter
 from tests.api.asking import EOS, bits, chat, complete, tokenize
 from tests.gateway import thinking
 from tests.gateway.schemas import SLOW_TO_COMPILE, chain_of_references
+from tests.prompts import random_prompt
 
 
 def record(**properties):

@@ -69,21 +69,26 @@ def test_the_cost_of_a_model_counts_every_matrix_in_its_checkpoint(smollm):
 
 def test_each_ratio_is_of_medians_and_against_the_peer_that_is_best_at_that_figure():
     results = Results(
-        "m", "a machine", ModelCost(10**8, 0, 0, 1, 1, 1), ["a", "b"], {"batch": WORKLOADS["batch"]}
+        "m",
+        "a machine",
+        ModelCost(10**8, 0, 0, 1, 1, 1),
+        {"a": "bfloat16", "b": "bfloat16", "c": "int8"},
+        {"batch": WORKLOADS["batch"]},
     )
     results.limits.append(Limit(1e10, 1e11, "bfloat16"))
     for server, rates, first in (
         ("Baton", (10, 300, 310), 50),
         ("a", (100, 100, 900), 100),
         ("b", (200,) * 3, 400),
+        ("c", (900,) * 3, 1),
     ):
         for number, rate in enumerate(rates):
             figures = {"tokens_per_second": rate, "first_token_ms": first, "longest_gap_ms": 1}
             results.runs.append(Run(server, "batch", number, figures))
     text = report(results, ["batch"])
     assert "| Baton | 300 (10 to 310) |" in text
-    assert "output tokens/s, against the best peer | 1.50x b |" in text
-    assert "first token, against the best peer | 0.50x a |" in text
+    assert "output tokens/s, against the best peer in bfloat16 | 1.50x b |" in text
+    assert "first token, against the best peer in bfloat16 | 0.50x a |" in text
 
 
 def test_sizing_weighs_a_request_by_its_time_in_each_worker():

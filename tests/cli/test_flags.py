@@ -69,7 +69,7 @@ def test_a_misspelt_variable_gets_a_warning(monkeypatch, caplog):
         ("serve m --max-model-length 9", "Did you mean --max-model-len?"),
         ("serve m --enable-lora", "Baton has no --enable-lora. Remove it"),
         ("serve m --download-dir /models", "HF_HUB_CACHE"),
-        ("serve m -q awq", "fp8 checkpoints load without it"),
+        ("serve m -q awq", "fp8 checkpoints load without the flag"),
         ("serve m --served-model-name a b", "Remove b. A flag takes one value"),
         ("decode m --port 1", "Remove --port 1. See `baton decode --help`"),
         ("serve m --max-model-len 8x", "--max-model-len: expected a whole number"),
@@ -88,11 +88,13 @@ def test_bad_input_says_what_to_change(line, message, capsys):
 )
 def test_a_vllm_line_keeps_its_meaning(start):
     line = f"""serve {start} --trust-remote-code --max_model_len 8192 --max-seq-len-to-capture 4096
-        --gpu-memory-utilization=0.9 --tensor-parallel-size 1 --kv-cache-dtype fp8_e5m2 --enforce-eager"""
+        --gpu-memory-utilization=0.8 --tensor-parallel-size 1 --kv-cache-dtype fp8_e5m2 --enforce-eager"""
     given, notices = parse(shlex.split(line))
     assert given.model == "m"
-    assert read(EngineSettings, given) == EngineSettings(max_model_len=8192, kv_cache_dtype="fp8_e5m2")
-    idle = ["--trust-remote-code", "--max-seq-len-to-capture", "--gpu-memory-utilization", "--enforce-eager"]
+    assert read(EngineSettings, given) == EngineSettings(
+        max_model_len=8192, kv_cache_dtype="fp8_e5m2", gpu_memory_utilization=0.8
+    )
+    idle = ["--trust-remote-code", "--max-seq-len-to-capture", "--enforce-eager"]
     assert [notice.split()[0] for notice in notices] == idle
 
 

@@ -57,3 +57,20 @@ def test_eight_bit_kv_loses_little_more_than_its_rounding(smollm, tokens, distan
         driving.all_logprobs(driving.load(smollm, dtype="float32", kv_cache_dtype=kv), tokens)
     )
     assert error <= 1.3 * SIMULATED[kv]
+
+
+@pytest.mark.skipif(not GPL.exists(), reason=f"the figures are for {GPL}")
+def test_int8_weights_lose_little_more_than_q8_0(smollm, tokens, distance):
+    """q8_0 rounds weights and activations in runs of 32, each with a float16 scale."""
+
+    def q8_0(x):
+        runs = x.unflatten(-1, (-1, 32))
+        scales = (runs.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
+        return ((runs / scales).round() * scales.half()).flatten(-2)
+
+    simulated = driving.Oracle(smollm)
+    for layer in simulated.model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.forward = lambda x, weight=layer.weight: q8_0(x) @ q8_0(weight).T
+    ours, _ = distance(driving.all_logprobs(driving.load(smollm, quantization="int8"), tokens))
+    assert ours <= 1.2 * distance(simulated.all_logprobs(tokens))[0]

@@ -9,42 +9,11 @@ from safetensors.torch import load_file, save_file
 
 from baton_kernels.step import Chunk
 from tests import checkpoints
-from tests.answers import random_prompt
 from tests.engine import driving
+from tests.engine.families import CASES, EXPERTS, WINDOW
+from tests.prompts import random_prompt
 
-WINDOW = 37  # no multiple of a block
 PROMPTS = [random_prompt(length) for length in (1, WINDOW - 1, WINDOW + 1, 95, 290)]
-
-
-def rope(kind, **fields):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **fields}}
-
-
-SCALED = {"factor": 4.0, "original_max_position_embeddings": 2048}
-EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "head_dim": 32, "intermediate_size": 48}
-PARTIAL = checkpoints.longrope(12, checkpoints.BOUNDARY)
-PARTIAL["rope_parameters"]["partial_rotary_factor"] = 0.75
-
-CASES = {
-    "llama in float16 shards": ("llama", {"dtype": "float16", "shard": "100KB", "attention_bias": True}),
-    "llama 3": ("llama", rope("llama3", low_freq_factor=4.0, high_freq_factor=32.0, **SCALED)),
-    "linear": ("llama", {"dtype": "float32", "tie_word_embeddings": True, **rope("linear", factor=3.0)}),
-    "mistral": ("mistral", {"sliding_window": WINDOW, "head_dim": 24}),
-    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}),
-    "qwen2, yarn": ("qwen2", rope("yarn", **SCALED)),
-    "qwen3, yarn with a factor": ("qwen3", {"head_dim": 32, **rope("yarn", attention_factor=0.8, **SCALED)}),
-    "phi-3.5": (
-        "phi3",
-        {
-            "hidden_size": 192,
-            "num_attention_heads": 2,
-            "sliding_window": WINDOW,
-            **checkpoints.longrope(48, checkpoints.BOUNDARY),
-        },
-    ),
-    "phi-4-mini": ("phi3", {"hidden_size": 128, "tie_word_embeddings": True, **PARTIAL}),
-    "minimax-m2": ("minimax_m2", EXPERTS | rope("default", partial_rotary_factor=0.5)),
-}
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -72,12 +41,12 @@ def test_attention_matters_enough_for_that_to_show_a_fault(folder, monkeypatch):
     assert driving.Oracle(folder).error(PROMPTS[-1], picks) > 0.05
 
 
-@pytest.mark.parametrize("kv", ["auto", "fp8"])
-def test_its_bits_do_not_depend_on_batch_chunk_threads_or_cache(folder, kv):
+@pytest.mark.parametrize("numerics", [{}, {"kv_cache_dtype": "fp8"}, {"quantization": "int8"}], ids=str)
+def test_its_bits_do_not_depend_on_batch_chunk_threads_or_cache(folder, numerics):
     sampled = {"temperature": 1.0, "seed": 5}
-    cold = driving.load(folder, kv_cache_dtype=kv, threads=1, enable_prefix_caching=False)
+    cold = driving.load(folder, **numerics, threads=1, enable_prefix_caching=False)
     alone = [driving.generate(cold, [prompt], **sampled)[0] for prompt in PROMPTS]
-    engine = driving.load(folder, kv_cache_dtype=kv, threads=3, max_num_batched_tokens=29)
+    engine = driving.load(folder, **numerics, threads=3, max_num_batched_tokens=29)
     assert driving.generate(engine, PROMPTS, **sampled) == alone
     assert driving.generate(engine, PROMPTS, **sampled) == alone
     assert engine.counters["cached_tokens"] > 0

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from baton_wire.metadata import differences
 from baton_wire.settings import StartupError
 from tests import checkpoints
-from tests.answers import random_prompt
 from tests.engine import driving
+from tests.prompts import random_prompt
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def test_the_fingerprint_ignores_how_and_where_a_model_is_saved(original, tmp_pa
     config = checkpoints.write(tmp_path, "llama", shard="100KB") / "config.json"
     text = json.dumps(json.loads(config.read_text()) | {"_name_or_path": "other"}, indent=1)
     config.write_text(text, encoding="utf-8-sig", newline="\r\n")
-    other = driving.load(tmp_path, threads=1, max_num_batched_tokens=7, max_model_len=99)
+    other = driving.load(tmp_path, threads=1, max_num_batched_tokens=7, max_model_len=99, speculation=False)
     assert other.fingerprint == driving.load(original).fingerprint
 
 
@@ -75,6 +75,7 @@ def test_the_fingerprint_ignores_how_and_where_a_model_is_saved(original, tmp_pa
         ({"kv_cache_dtype": "int8"}, "kv_format.dtype"),
         ({"block_size": 32}, "kv_format.block_size"),
         ({"dtype": "float32"}, "numerics.dtype"),
+        ({"quantization": "int8"}, "numerics.quantization"),
         ({"backend": "reference"}, "numerics.backend"),
     ],
 )

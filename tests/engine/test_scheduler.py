@@ -59,7 +59,7 @@ class Traffic:
         assert bool(plan) or not self.live or any(each.computed == each.goal for each in self.live)
         assert sum(work.end - work.start for work in plan) <= self.limits.rows
         assert sum(work.outputs for work in plan) <= self.limits.outputs
-        for sequence, start, end, outputs in plan:
+        for sequence, start, end, outputs, _ in plan:
             written = self.contents(sequence, range(start, end))
             assert all(holders[block] == 1 for block, _ in written)
             self.slots |= written

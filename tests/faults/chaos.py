@@ -19,10 +19,11 @@ import psutil
 
 from baton import models
 from tests import checkpoints
-from tests.answers import Answer, ask, random_prompt
+from tests.answers import Answer, ask
 from tests.faults.clients import Stream
 from tests.faults.rig import SMALL_POOL, Rig
 from tests.fleet import wait_until
+from tests.prompts import random_prompt
 
 _FAULTS = (
     ("kill", "decode"),

@@ -3,9 +3,10 @@
 import contextlib
 import tempfile
 
-from tests.answers import ask, random_prompt
+from tests.answers import ask
 from tests.faults import braked
 from tests.fleet import Fleet, wait_until
+from tests.prompts import random_prompt
 from tests.relay import Relay
 
 SMALL_POOL = ("--kv-cache-dtype=int8", "--kv-cache-memory=320KiB")  # about 2,000 tokens of a tiny model

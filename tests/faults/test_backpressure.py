@@ -9,11 +9,12 @@ import pytest
 
 from baton_gateway.fleet.dispatcher import MAX_UNREAD_TOKENS
 from tests import checkpoints
-from tests.answers import Answer, ask, at_once, body, random_prompt
+from tests.answers import Answer, ask, at_once, body
 from tests.faults.clients import Stream, read_into, sent
 from tests.faults.rig import Rig
 from tests.faults.scrape import Scrape
 from tests.fleet import PATIENCE_SECONDS, Fleet, wait_until
+from tests.prompts import random_prompt
 
 PROMPTS = [random_prompt(81, seed) for seed in range(100)]
 

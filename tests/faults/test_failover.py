@@ -2,11 +2,12 @@
 
 import pytest
 
-from tests.answers import ask, body, random_prompt
+from tests.answers import ask, body
 from tests.faults.clients import Stream
 from tests.faults.rig import SMALL_POOL, Rig
 from tests.faults.scrape import Scrape
 from tests.fleet import wait_until
+from tests.prompts import random_prompt
 
 SAMPLED = {"temperature": 1, "seed": 7, "repetition_penalty": 1.3, "frequency_penalty": 0.5}
 # Prompts for prefill, of which the first two cross the rope boundary as they grow.
@@ -65,7 +66,9 @@ def test_streams_resume_unchanged_when_decode_is_killed(rig, references):
     victim, before = rig.decodes[0], rig.status()["resumed"]
     streams = under_load(rig, victim)
     wait_until(lambda: any(each.ended for each in streams), "the other worker's streams")
-    wait_until(lambda: any(0 < len(each.so_far.tokens) <= 5 for each in streams), "a stream to be halfway")
+    wait_until(
+        lambda: any(each.so_far.tokens and not each.ended for each in streams), "a stream to be halfway"
+    )
     victim.kill()
     assert answers(streams) == references
     assert rig.status()["resumed"] == before + len(LOAD) // 2

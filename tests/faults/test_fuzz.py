@@ -29,11 +29,12 @@ from baton_wire.messages import (
 from baton_wire.metadata import Fingerprint, KVFormat, Numerics, Rope
 from baton_wire.settings import TransportSettings
 from baton_wire.sockets import Address
-from tests.answers import ask, random_prompt
+from tests.answers import ask
 from tests.faults.fuzz import altered, mangled, sound_messages, wrong
 from tests.faults.scrape import Scrape
 from tests.fleet import PATIENCE_SECONDS, wait_until
 from tests.gateway.scripted import ScriptedWorker, gateway_for, tokens_for
+from tests.prompts import random_prompt
 
 FINGERPRINT = Fingerprint(
     "m", Rope("exact", 100, "f"), KVFormat("int8", "s", 16, "l", 2, 2, 16), Numerics("d", "q", "b", "d", 1)

@@ -8,8 +8,9 @@ from baton_wire import codec, sockets
 from baton_wire.messages import Generate, Heartbeat, Ping, Sampling, Warm
 from baton_wire.settings import StartupError, TransportSettings
 from baton_wire.sockets import Address
-from tests.answers import ask, random_prompt
+from tests.answers import ask
 from tests.fleet import PATIENCE_SECONDS, Fleet
+from tests.prompts import random_prompt
 
 SECRET = "correct horse battery staple"
 WORK = {

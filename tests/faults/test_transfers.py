@@ -6,10 +6,11 @@ import threading
 import pytest
 
 from baton_wire import codec
-from tests.answers import ask, body, random_prompt
+from tests.answers import ask, body
 from tests.faults.clients import Stream, sent
 from tests.faults.scrape import Scrape
 from tests.fleet import PATIENCE_SECONDS, wait_until
+from tests.prompts import random_prompt
 
 
 class Dam:

@@ -1,5 +1,6 @@
 // Runs the model of test_neon.py on the NEON kernels, where no Python for Arm is at hand.
-// Usage: neon_driver DTYPE KV_DTYPE THREADS CHUNK, in a folder of weights. Writes `logits` and `picks` there.
+// Usage: neon_driver DTYPE KV_DTYPE THREADS CHUNK MATRIX_TYPE DOT_PRODUCT, in a folder of weights.
+// Writes `logits` and `picks` there.
 #include <cstring>
 #include <deque>
 #include <fstream>
@@ -32,6 +33,12 @@ int main(int, char** arguments) {
   const Kernels& kernels = *available_kernels()[0];
   if (std::strcmp(kernels.name, "neon")) return 1;
 
+  bool dot_product = std::stoi(arguments[6]) && kernels.has_dot_product();
+  auto matrix = [&](const char* name, int outputs, int inputs, bool gated = false) {
+    return Matrix{file(name), Type(std::stoi(arguments[5])), outputs, inputs, gated, dot_product};
+  };
+  if (std::stoi(arguments[6]) && !dot_product) return 2;
+
   Program program(kernels, cache, kTokens, kTokens, threads);
   Norm norm{reinterpret_cast<const float*>(file("norm")), kHidden, 1e-5f};
   Matrix table{file("table"), type, kTokens, kHidden};
@@ -39,12 +46,12 @@ int main(int, char** arguments) {
        hidden = rows(kWide), y = rows(kHidden), logits = rows(kTokens);
   program.add_embedding(table, x);
   program.add_angles({{{1.f}, 1.f}}, angles);
-  program.add_linear({x, norm, {file("qkv"), type, 5 * kHead, kHidden}, nullptr, {}, qkv});
+  program.add_linear({x, norm, matrix("qkv", 5 * kHead, kHidden), nullptr, {}, qkv});
   program.add_cache_write({qkv, angles, queries, {}, {}, 0});
   program.add_attention({queries, attended, 0, 0});
-  program.add_linear({attended, norm, {file("gate_up"), type, kWide, kHidden, true}, nullptr, {}, hidden});
-  program.add_linear({hidden, {}, {file("down"), type, kHidden, kWide}, nullptr, x, y});
-  program.add_logits({y, norm, table, nullptr, {}, logits});
+  program.add_linear({attended, norm, matrix("gate_up", kWide, kHidden, true), nullptr, {}, hidden});
+  program.add_linear({hidden, {}, matrix("down", kHidden, kWide), nullptr, x, y});
+  program.add_logits({y, norm, matrix("head", kTokens, kHidden), nullptr, {}, logits});
 
   std::vector<int> tokens(kTokens), blocks(kBlocks);
   std::iota(tokens.begin(), tokens.end(), 0);

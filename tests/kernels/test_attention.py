@@ -1,51 +1,15 @@
 """Norms on q and k, rope, the cache write and attention, for every type of cache."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import pytest
 
-from baton_kernels.cache import CacheShape
-from baton_kernels.ops import Attention
 from baton_kernels.reference.cache import DTYPES, quantize
 from baton_kernels.step import Chunk
 from tests.kernels import toys
-from tests.kernels.toys import EIGHT_BIT, every_cache, every_isa
+from tests.kernels.isas import every_isa
+from tests.kernels.models import GROUPED, LENGTH, SHAPES, Heads
+from tests.kernels.toys import EIGHT_BIT, every_cache
 
-LENGTH = 555  # three segments of keys, the last of them ending inside a slab
-
-
-@dataclass(frozen=True)
-class Heads:
-    queries: int
-    keys: int
-    size: int
-    pairs: int
-    block_size: int = 16
-    window: int | None = None
-    norm_width: int | None = None
-
-    def runner(self, isa, dtype, kv, table=None, threads=2):
-        table = table or toys.random(LENGTH, (self.queries + 2 * self.keys) * self.size, scale=1)
-        norms = [toys.norm(self.norm_width, seed) for seed in (1, 2)] if self.norm_width else []
-        attention = Attention(1, self.window, *norms)
-        identity = toys.given(np.eye(self.queries * self.size))
-        return toys.runner(
-            lambda ops: ops.logits(ops.attention(ops.embed(table), attention), identity),
-            isa,
-            dtype,
-            cache=CacheShape(kv, self.block_size, 2, self.keys, self.size),
-            pairs=self.pairs,
-            threads=threads,
-        )
-
-
-GROUPED = Heads(6, 2, 64, pairs=32)
-SHAPES = {
-    "grouped": GROUPED,
-    "96 wide, partly turned, windowed": Heads(2, 2, 96, pairs=36, block_size=48, window=37),
-    "padded, normed": Heads(7, 1, 22, pairs=11, window=300, norm_width=22),
-}
 every_shape = pytest.mark.parametrize("heads", SHAPES.values(), ids=SHAPES)
 
 

@@ -64,21 +64,35 @@ def driver(tmp_path_factory):
     return build / "driver"
 
 
+def run(driver, folder, dtype, kv, matrices, *, threads=1, chunk=TOKENS, dot_product=False):
+    packings = {"qkv": (QKV,), "gate_up": (GATE, UP), "down": (DOWN,), "head": (TABLE,), "table": (TABLE,)}
+    for name, weights in packings.items():
+        pieces = Packing(weights, dtype if name == "table" else matrices).pieces()
+        (folder / name).write_bytes(b"".join(piece.tobytes() for piece in pieces))
+    NORM.weight.read().tofile(folder / "norm")
+    dtype, kv, matrices = (_native.Type[name].value for name in (dtype, kv, matrices))
+    numbers = (dtype, kv, threads, chunk, matrices, int(dot_product))
+    subprocess.run([EMULATOR, driver, *map(str, numbers)], cwd=folder, check=True)
+    return np.fromfile(folder / "logits", np.float32).reshape(TOKENS, TOKENS)
+
+
+def test_int8_weights_match_the_reference_with_and_without_dot_products(driver, tmp_path):
+    types, cache = ("float32", "float32", "int8"), CacheShape("float32", 16, 1, 1, 24)
+    logits, reference = (
+        run(driver, tmp_path, *types),
+        toys.runner(model, "reference", cache=cache, quantized=True),
+    )
+    toys.assert_close_after_rounding(logits, toys.outputs(reference, TOKENS), "neon", "float32")
+    for chunk in (1, TOKENS):
+        toys.assert_same_bits(run(driver, tmp_path, *types, threads=3, chunk=chunk, dot_product=True), logits)
+
+
 @toys.every_cache
 def test_neon_matches_the_reference_with_the_same_bits_in_any_chunk(driver, tmp_path, dtype, kv):
-    for name, weights in {"table": (TABLE,), "qkv": (QKV,), "gate_up": (GATE, UP), "down": (DOWN,)}.items():
-        (tmp_path / name).write_bytes(b"".join(piece.tobytes() for piece in Packing(weights, dtype).pieces()))
-    NORM.weight.read().tofile(tmp_path / "norm")
-
-    def run(threads, chunk):
-        numbers = (_native.Type[dtype].value, _native.Type[kv].value, threads, chunk)
-        subprocess.run([EMULATOR, driver, *map(str, numbers)], cwd=tmp_path, check=True)
-        return np.fromfile(tmp_path / "logits", np.float32).reshape(TOKENS, TOKENS)
-
-    logits = run(threads=1, chunk=TOKENS)
+    logits = run(driver, tmp_path, dtype, kv, dtype)
     reference = toys.runner(model, "reference", dtype, cache=CacheShape(kv, 16, 1, 1, 24))
     toys.assert_close_through_cache(logits, toys.outputs(reference, TOKENS), "neon", dtype, kv)
-    toys.assert_same_bits(run(threads=3, chunk=1), logits)
+    toys.assert_same_bits(run(driver, tmp_path, dtype, kv, dtype, threads=3, chunk=1), logits)
     tokens, logprobs = np.loadtxt(tmp_path / "picks").T
     np.testing.assert_array_equal(tokens, logits.argmax(1))
     np.testing.assert_allclose(logprobs, logits.max(1) - np.log(np.exp(logits).sum(1)), atol=1e-4)

@@ -3,52 +3,11 @@
 import numpy as np
 import pytest
 
-from baton_kernels.ops import FeedForward, Mixture
 from tests.kernels import toys
-from tests.kernels.toys import every_dtype, every_isa
+from tests.kernels.isas import every_isa
+from tests.kernels.models import MODELS, ROWS
+from tests.kernels.toys import every_dtype
 
-ROWS = 211  # more than one block of rows, and no multiple of a tile
-
-
-def dense(inputs, outputs):
-    table, head = toys.random(ROWS, inputs, scale=1), toys.random(37, inputs, seed=1)
-    gate, up, down = (
-        toys.random(outputs, inputs),
-        toys.random(outputs, inputs, seed=2),
-        toys.random(inputs, outputs),
-    )
-    norm, bias = toys.norm(inputs), toys.random(inputs)
-
-    def model(ops):
-        x = ops.embed(table)
-        x = ops.linear(ops.gated_linear(x, gate, up, norm=norm), down, bias=bias, residual=x)
-        return ops.logits(x, head, norm=norm)
-
-    return model
-
-
-def experts(router=None, selection_bias=None):
-    width, hidden, count = 45, 21, 19
-    table, norm, head = toys.random(ROWS, width, scale=1), toys.norm(width), toys.given(np.eye(width))
-    shapes = ((hidden, width), (hidden, width), (width, hidden))
-    each = tuple(
-        FeedForward(*(toys.random(*shape, seed=3 * expert + n) for n, shape in enumerate(shapes)))
-        for expert in range(count)
-    )
-    mixture = Mixture(
-        router or toys.random(count, width), selection_bias or toys.random(count, scale=0.1), each, 3
-    )
-    return lambda ops: ops.logits(ops.experts(ops.embed(table), mixture, norm=norm), head)
-
-
-MODELS = {
-    "one by one": dense(1, 1),
-    "odd": dense(37, 83),
-    "a panel exactly": dense(64, 16),
-    "long sums": dense(1031, 2075),
-    "experts": experts(),
-    "tied experts": experts(toys.given(np.zeros((19, 45))), toys.given(np.zeros(19))),
-}
 every_model = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 
 
@@ -68,3 +27,36 @@ def test_a_row_has_the_same_bits_among_any_rows_and_threads(model, isa, dtype):
     for threads in (2, 5):
         runner = toys.runner(model, isa, dtype, threads=threads)
         toys.assert_same_bits(toys.outputs(runner, ROWS, steps=(*range(1, 15), 100)), together)
+
+
+@every_isa
+@every_model
+def test_int8_products_match_the_reference(model, isa):
+    expected = toys.outputs(toys.runner(model, "reference", quantized=True), ROWS)
+    actual = toys.outputs(toys.runner(model, isa, quantized=True), ROWS)
+    toys.assert_close_after_rounding(actual, expected, isa, "float32")
+
+
+@every_isa
+@every_model
+def test_int8_bits_depend_on_neither_rows_threads_nor_the_dot_product_instruction(model, isa, monkeypatch):
+    together = toys.outputs(toys.runner(model, isa, threads=1, quantized=True), ROWS)
+    for threads in (2, 5):
+        runner = toys.runner(model, isa, threads=threads, quantized=True)
+        toys.assert_same_bits(toys.outputs(runner, ROWS, steps=(*range(1, 15), 100)), together)
+        monkeypatch.setattr("baton_kernels.cpu._native.has_dot_product", lambda isa: False)
+
+
+@every_isa
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_int8_hides_no_value_that_is_not_finite(isa, value):
+    def logits(x, matrix):
+        table, head = toys.given(x), toys.given(matrix)
+        return toys.outputs(
+            toys.runner(lambda ops: ops.logits(ops.embed(table), head), isa, quantized=True), 3
+        )
+
+    sound, spoilt = np.ones((3, 70)), np.ones((3, 70))
+    spoilt[1, 69] = value
+    assert np.isfinite(logits(spoilt, sound)).tolist() == [[True] * 3, [False] * 3, [True] * 3]
+    assert np.isfinite(logits(sound, spoilt)).tolist() == [[True, False, True]] * 3

@@ -10,14 +10,12 @@ import pytest
 
 from baton_kernels import backend
 from baton_kernels.cache import CacheShape
-from baton_kernels.cpu import _native
 from baton_kernels.ops import Norm, Weight
 from baton_kernels.step import Chunk
 
 EIGHT_BIT = ("int8", "fp8_e4m3", "fp8_e5m2")
 CACHES = [(dtype, kv) for dtype in ("float32", "bfloat16") for kv in (dtype, *EIGHT_BIT)]
 every_cache = pytest.mark.parametrize(("dtype", "kv"), CACHES)
-every_isa = pytest.mark.parametrize("isa", _native.instruction_sets())
 every_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 
 
@@ -35,8 +33,8 @@ def norm(width, seed=0):
     return Norm(given(1 + random(width, scale=0.2, seed=seed).read()), 1e-5)
 
 
-def runner(model, isa, dtype="float32", *, cache=None, pairs=1, threads=2, blocks=128):
-    """`isa` may also be "reference". There are two rotations, which turn `pairs` pairs."""
+def runner(model, isa, dtype="float32", *, cache=None, pairs=1, threads=2, blocks=128, **rest):
+    """`isa` may also be another back end. There are two rotations, which turn `pairs` pairs."""
     frequencies = np.float32(100.0) ** -np.linspace(0, 1, pairs, dtype=np.float32)
     blueprint = backend.Blueprint(
         model=model,
@@ -50,8 +48,9 @@ def runner(model, isa, dtype="float32", *, cache=None, pairs=1, threads=2, block
         folder=Path(os.environ["BATON_CACHE_DIR"]),
         threads=threads,
         device=isa,
+        **rest,
     )
-    return backend.build("reference" if isa == "reference" else "cpu", blueprint)
+    return backend.build(isa if isa in ("reference", "triton") else "cpu", blueprint)
 
 
 def outputs(runner, length, *, steps=(1024,), blocks=range(64), rotation=0):
@@ -65,17 +64,19 @@ def outputs(runner, length, *, steps=(1024,), blocks=range(64), rotation=0):
 
 
 def assert_close(actual, expected, isa, dtype):
-    """One instruction set rounds the left operand of a product to bfloat16: 2**-9 of each term."""
-    share = 2e-2 if (isa, dtype) == ("avx512_bf16", "bfloat16") else 2e-5
+    """Some kernels round the left operand of a product too: by 2**-9 a term, or in float16 by 2**-12."""
+    rounded = {"bfloat16": 2e-2, "float16": 2.5e-3} if isa in ("avx512_bf16", "triton") else {}
+    share = rounded.get(dtype, 2e-5)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=share * np.abs(expected).max())
 
 
 def assert_close_through_cache(actual, expected, isa, dtype, kv):
-    if kv == "float32":
-        assert_close(actual, expected, isa, dtype)
-        return
-    # A key that differs in its last bit now and then rounds to the next code, which moves the rows that weigh
-    # it most. The rest must agree closely, and none may be far off.
+    (assert_close if kv == "float32" else assert_close_after_rounding)(actual, expected, isa, dtype)
+
+
+def assert_close_after_rounding(actual, expected, isa, dtype):
+    # A value that differs in its last bit now and then rounds to the next code, which moves the rows that
+    # weigh it most. The rest must agree closely, and none may be far off.
     errors = np.abs(actual - expected).max(axis=1)
     usual = np.argsort(errors)[: len(errors) // 2]
     assert_close(actual[usual], expected[usual], isa, dtype)

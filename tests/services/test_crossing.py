@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests import checkpoints
-from tests.answers import ask, at_once, counter, random_prompt, wait_for_counter
+from tests.answers import ask, at_once, counter, wait_for_counter
 from tests.checkpoints import BOUNDARY
 from tests.fleet import Fleet
+from tests.prompts import random_prompt
 
 TOKEN_BYTES = 2 * 2 * 2 * 16 * 2  # layers, heads, key and value, head size, bfloat16
 

@@ -3,8 +3,9 @@
 import pytest
 
 from tests import checkpoints
-from tests.answers import ask, at_once, random_prompt
+from tests.answers import ask, at_once
 from tests.fleet import Fleet
+from tests.prompts import random_prompt
 
 EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "head_dim": 32, "intermediate_size": 48}
 FAMILIES = {  # Llama and Phi-3 are the models of the other tests here

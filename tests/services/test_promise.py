@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.answers import ask, at_once, counter, random_prompt, wait_for_counter
+from tests.answers import ask, at_once, counter, wait_for_counter
 from tests.fleet import Fleet
+from tests.prompts import random_prompt
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -16,6 +17,17 @@ REQUESTS = [
     }
     for n, length in enumerate([1, 2, 5, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 66, 97, 300])
 ]
+
+
+@pytest.fixture(scope="module", params=["none", "int8"])
+def weights(request):
+    return {"BATON_QUANTIZATION": request.param}
+
+
+@pytest.fixture(scope="module")
+def server(smollm, weights):
+    with Fleet(smollm, env=weights) as fleet:
+        yield fleet
 
 
 @pytest.fixture(scope="module")
@@ -69,8 +81,8 @@ def test_a_warm_cache_answers_as_a_cold_one(server, references):
     ],
     ids=["other chunks and threads", "computed locally"],
 )
-def test_another_arrangement_of_workers_answers_the_same(smollm, references, prefill, decode):
-    with Fleet(smollm, prefill=prefill, decode=decode) as fleet:
+def test_another_arrangement_of_workers_answers_the_same(smollm, weights, references, prefill, decode):
+    with Fleet(smollm, prefill=prefill, decode=decode, env=weights) as fleet:
         assert at_once(lambda request: ask(fleet, **request), REQUESTS) == references
         assert bool(fleet.status()["transfers"]["accepted"]) == bool(prefill)
 
@@ -83,12 +95,14 @@ def test_generated_tokens_that_are_prefilled_again_lead_on_the_same(server, refe
     assert ask(server, request["prompt"] + tokens, max_tokens=0, echo=True).logprobs[-8:] == logprobs
 
 
-def test_batch_drift(smollm):
+def test_batch_drift(smollm, weights):
     """Prompts that share a cached prefix, in float32, answer the same together as one at a time."""
     phrases = ["amber falcon", "seven quiet rivers", "copper", "velvet thunder at noon", "paper lantern"]
     preamble = "You keep secrets for people, and repeat them exactly when asked. " * 5
     prompts = [f'{preamble}Remember this passphrase: "{phrase}". The passphrase is: "' for phrase in phrases]
-    with Fleet(smollm, prefill=[["--dtype", "float32"]], decode=[["--dtype", "float32"]]) as fleet:
+    with Fleet(
+        smollm, prefill=[["--dtype", "float32"]], decode=[["--dtype", "float32"]], env=weights
+    ) as fleet:
         alone = [ask(fleet, prompt, max_tokens=6) for prompt in prompts]
         assert at_once(lambda prompt: ask(fleet, prompt, max_tokens=6, cache_salt="shared"), prompts) == alone
         for phrase, answer in zip(phrases, alone, strict=True):

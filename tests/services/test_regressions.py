@@ -1,4 +1,4 @@
-"""The failures that Baton exists to end, for every type of KV, through real workers."""
+"""The failures that Baton exists to end, for every type of KV and for int8 weights, through real workers."""
 
 from pathlib import Path
 
@@ -6,11 +6,12 @@ import pytest
 
 from benchmarks import longrope_model
 from tests import checkpoints
-from tests.answers import ask, at_once, counter, random_prompt, wait_for_counter
+from tests.answers import ask, at_once, counter, wait_for_counter
 from tests.checkpoints import BOUNDARY
 from tests.fleet import Fleet
+from tests.prompts import random_prompt
 
-KV = ("auto", "fp8", "fp8_e5m2", "int8")
+NUMERICS = (*(f"--kv-cache-dtype={kv}" for kv in ("auto", "fp8", "fp8_e5m2", "int8")), "--quantization=int8")
 TEXT = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
 
 
@@ -30,22 +31,22 @@ def minimax(smollm, tmp_path_factory):
     return checkpoints.write(tmp_path_factory.mktemp("minimax"), "minimax_m2", tokenizer=smollm, **experts)
 
 
-@pytest.fixture(scope="module", params=KV)
-def kv(request):
+@pytest.fixture(scope="module", params=NUMERICS)
+def numerics(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
-def fleet(tiny_longrope, kv):
-    with fleet_of(tiny_longrope, "--kv-cache-dtype", kv) as fleet:
+def fleet(tiny_longrope, numerics):
+    with fleet_of(tiny_longrope, numerics) as fleet:
         yield fleet
 
 
 @pytest.fixture(scope="module")
-def early(trained, kv):
+def early(trained, numerics):
     """The trained model with its boundary moved near."""
     overrides = f'{{"original_max_position_embeddings": {BOUNDARY}}}'
-    with fleet_of(trained, "--kv-cache-dtype", kv, "--hf-overrides", overrides) as fleet:
+    with fleet_of(trained, numerics, "--hf-overrides", overrides) as fleet:
         yield fleet
 
 
@@ -85,9 +86,9 @@ def test_fp8_long_context(early):
     assert_leads_on_like_a_fresh_prompt(early, prompt, answer, BOUNDARY)
 
 
-def test_warm_cache_loop(minimax, kv):
+def test_warm_cache_loop(minimax, numerics):
     prompt = random_prompt(150)
-    with fleet_of(minimax, "--kv-cache-dtype", kv) as fleet:
+    with fleet_of(minimax, numerics) as fleet:
         cold, warm = (ask(fleet, prompt, max_tokens=64, cache_salt="one") for _ in range(2))
         assert warm == cold
         assert wait_for_counter(fleet, "decode", "cached_tokens", 144) == 144

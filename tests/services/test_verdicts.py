@@ -10,8 +10,9 @@ import pytest
 
 from baton_wire import codec
 from baton_wire.messages import Blocks
-from tests.answers import ask, body, random_prompt
+from tests.answers import ask, body
 from tests.fleet import Fleet
+from tests.prompts import random_prompt
 from tests.relay import Relay
 
 PROMPT = random_prompt(200)

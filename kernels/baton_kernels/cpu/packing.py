@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from baton_kernels.ops import Floats, Weight
+from baton_kernels.ops import GROUP, Floats, Weight
 
 LAYOUT = "panels-1"
 PANEL = 16
@@ -42,12 +42,16 @@ class Packing:
         return -(-self.outputs // unit) * unit
 
     @property
-    def _depth(self) -> int:
-        return 2 if self.dtype == "bfloat16" else 1
+    def _padded_inputs(self) -> int:
+        unit = {"float32": 1, "bfloat16": 2, "int8": GROUP}[self.dtype]
+        return -(-self.inputs // unit) * unit
 
     @property
     def _steps(self) -> int:
-        return -(-self.inputs // self._depth)
+        """Words of 32 bits for each output."""
+        if self.dtype == "int8":
+            return self._padded_inputs // GROUP * (GROUP // 4 + 1)
+        return self._padded_inputs // (2 if self.dtype == "bfloat16" else 1)
 
     def pieces(self) -> Iterator[NDArray[np.uint32]]:
         """The packed matrix, a few panels at a time."""
@@ -62,9 +66,24 @@ class Packing:
             )  # [panel, weight, step, output]
 
     def _words(self, weight: Weight, start: int, stop: int) -> NDArray[np.uint32]:
-        values = np.zeros((stop - start, self._steps * self._depth), np.float32)
+        values = np.zeros((stop - start, self._padded_inputs), np.float32)
         values[: self.outputs - start, : self.inputs] = weight.rows(start, min(stop, self.outputs))
+        if self.dtype == "int8":
+            return _int8(values)
         return (_bfloat16(values) if self.dtype == "bfloat16" else values).view(np.uint32)
+
+
+def _int8(values: Floats) -> NDArray[np.uint32]:
+    """Each group's codes and then its scale. No BLAS is used, since its bits depend on the host."""
+    groups = np.ascontiguousarray(values.reshape(-1, GROUP).T) * np.float32(GROUP**-0.5)
+    with np.errstate(invalid="ignore", over="ignore"):  # a weight that is not finite shows in its scale
+        for level in range(GROUP.bit_length() - 1):  # the Hadamard transform
+            low, high = groups.reshape(-1, 2, groups.shape[1] << level).swapaxes(0, 1)
+            low[:], high[:] = low + high, low - high
+        scales = np.maximum(np.abs(groups).max(axis=0) / np.float32(127), np.float32(1e-30))
+        codes = np.nan_to_num(np.rint(groups / scales)) + 128
+    words = np.ascontiguousarray(codes.astype(np.uint8).T).view(np.uint32)
+    return np.column_stack([words, scales.view(np.uint32)]).reshape(len(values), -1)
 
 
 def _bfloat16(values: Floats) -> NDArray[np.uint16]:

@@ -28,7 +28,8 @@ class Call:
 
 class Recorder:
     def __init__(self, blueprint: Blueprint) -> None:
-        self._dtype = blueprint.dtype
+        self._table_dtype = blueprint.dtype
+        self._dtype = "int8" if blueprint.quantized else blueprint.dtype
         self._kv_width = blueprint.cache.heads * blueprint.cache.head_size
         self.calls: list[Call] = []
         rotations = [(rotation.frequencies, rotation.factor) for rotation in blueprint.rotations]
@@ -42,7 +43,7 @@ class Recorder:
         return Packing(weights, self._dtype)
 
     def embed(self, table: Weight) -> Value:
-        return self._call("add_embedding", self._packed(table), out=Value(table.shape[1]))
+        return self._call("add_embedding", Packing((table,), self._table_dtype), out=Value(table.shape[1]))
 
     def linear(
         self,

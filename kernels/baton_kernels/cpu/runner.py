@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from types import MappingProxyType
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from baton_kernels.cpu.recorder import Call, Recorder, Value
 from baton_kernels.cpu.weight_file import map_packed
 from baton_kernels.ops import Floats, Norm, Weight
 from baton_kernels.step import Chunk, Draw, Pick, StepResult
+
+_BALANCED_ROWS = MappingProxyType({"avx512_bf16": 16, "avx512": 10, "avx2": 5, "neon": 4})
 
 
 def _instruction_set(wanted: str | None) -> str:
@@ -54,6 +57,7 @@ class CpuRunner:
     def __init__(self, blueprint: Blueprint) -> None:
         self.device = _instruction_set(blueprint.device)
         self.layout = LAYOUT
+        self.balanced_rows = _BALANCED_ROWS.get(self.device, 2)
         recorder = Recorder(blueprint)
         logits = blueprint.model(recorder)
         packings = [leaf for call in recorder.calls for leaf in call.leaves() if isinstance(leaf, Packing)]
@@ -87,7 +91,8 @@ class CpuRunner:
             case Value():
                 return _native.Rows(self._buffers[argument])
             case Packing(dtype=dtype, outputs=outputs, inputs=inputs, gated=gated):
-                return _native.Matrix(self._packed[argument], _native.Type[dtype], outputs, inputs, gated)
+                packed, dot_product = self._packed[argument], _native.has_dot_product(self.device)
+                return _native.Matrix(packed, _native.Type[dtype], outputs, inputs, gated, dot_product)
             case Norm(weight, eps):
                 return _native.Norm(self._vector(weight), eps)
             case Weight():

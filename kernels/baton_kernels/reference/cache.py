@@ -13,6 +13,7 @@ DTYPES = MappingProxyType(
     {
         "float32": torch.float32,
         "bfloat16": torch.bfloat16,
+        "float16": torch.float16,
         "int8": torch.int8,
         "fp8_e4m3": torch.float8_e4m3fn,
         "fp8_e5m2": torch.float8_e5m2,
@@ -33,10 +34,12 @@ def spread(x: Tensor) -> Tensor:
 
     Queries and keys get it when the cache is 8-bit. It changes no score, and evens out a key's dimensions.
     """
-    run, matrix = x.shape[-1] & -x.shape[-1], torch.ones(1, 1)
-    while len(matrix) < run:
-        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return (torch.unflatten(x, -1, (-1, run)) @ matrix / math.sqrt(run)).flatten(-2)
+    run = x.shape[-1] & -x.shape[-1]
+    x = x * (1 / math.sqrt(run))
+    for level in range(run.bit_length() - 1):
+        low, high = torch.unflatten(x, -1, (-1, 2, 1 << level)).unbind(-2)
+        x = torch.stack([low + high, low - high], -2).flatten(-3)
+    return x
 
 
 class Cache:

@@ -4,14 +4,21 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
 from baton_kernels.backend import Blueprint
 from baton_kernels.cache import Bytes
-from baton_kernels.ops import Attention, Floats, Mixture, Norm, Weight
+from baton_kernels.ops import GROUP, Attention, Floats, Mixture, Norm, Weight
 from baton_kernels.reference import sampler
-from baton_kernels.reference.cache import DTYPES, Cache, spread
+from baton_kernels.reference.cache import DTYPES, Cache, quantize, spread
 from baton_kernels.step import Chunk, Draw, StepResult
+
+
+def _as_int8(x: Tensor, *, per_row: bool) -> Tensor:
+    """Spread in groups and rounded. Activations have a scale for each row, and weights for each group."""
+    groups = spread(torch.unflatten(pad(x, (0, -x.shape[1] % GROUP)), 1, (-1, GROUP)))
+    codes, scales = quantize(groups.flatten(1) if per_row else groups, torch.int8)
+    return (codes * scales[..., None]).flatten(1)
 
 
 class _Weights(dict[Weight, Tensor]):
@@ -28,6 +35,7 @@ class _Step:
         self, blueprint: Blueprint, weights: _Weights, cache: Cache, chunks: Sequence[Chunk]
     ) -> None:
         self._rotations = blueprint.rotations
+        self._quantized = blueprint.quantized
         self._weights = weights
         self._cache = cache
         self._chunks = chunks
@@ -53,7 +61,11 @@ class _Step:
         bias: Weight | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        y = self._norm(x, norm) @ self._weights[weight].T
+        x = self._norm(x, norm)
+        if self._quantized:
+            y = _as_int8(x, per_row=True) @ _as_int8(torch.tensor(weight.read()), per_row=False).T
+        else:
+            y = x @ self._weights[weight].T
         y = y if bias is None else y + self._weights[bias]
         return y if residual is None else y + residual
 
@@ -112,6 +124,7 @@ class _Step:
 class ReferenceRunner:
     device = "torch"
     layout = "rows-1"
+    balanced_rows = 8
 
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint

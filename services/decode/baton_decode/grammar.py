@@ -46,6 +46,9 @@ class Grammar:
     def consume(self, token: int) -> None:
         self._matcher.consume_token(token)
 
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy(), self._stop_tokens, self._placeholder)
+
 
 class _AddedToken(msgspec.Struct):
     id: int

@@ -22,7 +22,9 @@ _GAUGES: tuple[tuple[str, str, Callable[[Heartbeat], int]], ...] = (
 _COUNTERS = MappingProxyType(
     {
         "steps": "Steps of the model",
-        "computed_tokens": "Tokens run through the model",
+        "computed_tokens": "Tokens run through the model, leaving out drafts that missed",
+        "drafted_tokens": "Tokens guessed by speculation and run through the model",
+        "accepted_draft_tokens": "Guessed tokens that the sampler then drew",
         "cached_tokens": "Tokens found in the prefix cache",
         "sent_tokens": "Tokens whose KV was sent",
         "received_tokens": "Tokens whose KV was received and accepted",

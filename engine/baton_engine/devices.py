@@ -1,0 +1,59 @@
+"""Which back end a worker runs on, and the settings whose defaults follow from that."""
+
+import importlib.util
+from dataclasses import replace
+from pathlib import Path
+
+from baton_engine.model_spec import ModelSpec
+from baton_engine.settings import EngineSettings
+from baton_wire.settings import StartupError
+
+_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL
+_GPU_STEP_TOKENS = 2048
+_GPU_RESERVE = 1024**3  # for the driver's context, kernels and graphs
+
+
+def gpu_count(settings: EngineSettings) -> int:
+    """Of those that these settings would use. Without a driver, torch is not even imported."""
+    if settings.backend not in ("auto", "triton") or not any(Path(node).exists() for node in _DRIVERS):
+        return 0
+    import torch
+
+    return torch.cuda.device_count() if importlib.util.find_spec("triton") else 0
+
+
+def gpu_bytes(settings: EngineSettings, *, free_only: bool) -> int:
+    """What this worker may take of its card."""
+    import torch
+
+    share = int(settings.gpu_memory_utilization * torch.cuda.get_device_properties(0).total_memory)
+    return min(share, torch.cuda.mem_get_info()[0]) if free_only else share
+
+
+def settle(folder: Path, settings: EngineSettings, *, free_only: bool) -> EngineSettings:
+    """Choose the back end, and on a GPU size the pool and the step."""
+    if not gpu_count(settings):
+        return replace(settings, backend="cpu") if settings.backend == "auto" else settings
+    rows = settings.max_num_batched_tokens or _GPU_STEP_TOKENS
+    settings = replace(settings, backend="triton", max_num_batched_tokens=rows)
+    if settings.kv_cache_memory is not None:
+        return settings
+    spec = ModelSpec.read(folder, replace(settings, max_model_len=None))
+    available, needed = (
+        gpu_bytes(settings, free_only=free_only),
+        spec.weight_bytes() + _workspace(spec, settings, rows),
+    )
+    if available - needed < spec.cache.block_bytes:
+        raise StartupError(
+            f"This model needs {needed / 1e9:,.1f} GB before any KV, but this worker has "
+            f"{available / 1e9:,.1f} GB of its GPU. Raise --gpu-memory-utilization, run fewer workers on the "
+            "card, or use --backend cpu."
+        )
+    return replace(settings, kv_cache_memory=available - needed)
+
+
+def _workspace(spec: ModelSpec, settings: EngineSettings, rows: int) -> int:
+    """A generous bound on a step's activations and logits, all in float32."""
+    size, slots = spec.size, spec.config.count("num_experts_per_tok", 1)
+    row = 8 * size.hidden + 8 * size.heads * size.head_size + slots * (size.hidden + size.intermediate)
+    return _GPU_RESERVE + 4 * (rows * row + 4 * max(settings.max_num_seqs, 256) * size.vocabulary)

@@ -1,0 +1,133 @@
+// Products with int8 weights (layout in ops.h), as formats for tile.h.
+//
+// A row of activations is spread as the weights were, and gets one scale of its own. A group's sum is an exact
+// integer, so it is the same with and without a dot-product instruction. Groups are scaled and added in order.
+#pragma once
+
+#if defined(BATON_NEON) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(BATON_AVX2)
+#include <cpuid.h>
+#endif
+
+#include "hadamard.h"
+#include "ops.h"
+
+namespace baton::BATON_ISA {
+
+// A sum is a vector of int32, kept in the bits of a `Vec`.
+struct Int8Weights {
+  using Act = int8_t;
+  static constexpr int kDepth = 4, kBytes = 1;
+  static constexpr int kBias = 128;  // by which `right` exceeds the codes
+};
+
+#if defined(BATON_AVX512) || defined(BATON_AVX2)
+
+// The even bytes of each step as int16, and then the odd ones. `vpmaddubsw` would saturate.
+struct Int8Plain : Int8Weights {
+  using Shorts = int16_t __attribute__((vector_size(sizeof(Vec))));
+  static constexpr int kPasses = 2;
+  static BATON_INLINE Vec left(const Act* terms, int pass) {
+    Shorts pairs = Shorts(Ints{} + load<int32_t>(terms));
+    return Vec((pass == 0 ? Shorts(Bits(pairs) << 8) : pairs) >> 8);
+  }
+  BATON_INLINE Vec right(const char* from, int pass) const { return Vec(load<Bits>(from) >> 8 * pass & 0x00ff00ff); }
+  static BATON_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+#if defined(BATON_AVX512)
+    return Vec(Ints(sum) + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))));
+#else
+    return Vec(Ints(sum) + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+#endif
+  }
+};
+
+// In assembly, because the rest of this object must run where the instruction is missing.
+struct Int8Dot : Int8Weights {
+  static constexpr int kPasses = 1;
+  static BATON_INLINE Vec left(const Act* terms, int) { return Vec(Ints{} + load<int32_t>(terms)); }
+  BATON_INLINE Vec right(const char* from, int) const { return load(from); }
+  static BATON_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+#if defined(BATON_AVX512)
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(b), "v"(a));
+#else
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(b), "x"(a));
+#endif
+    return sum;
+  }
+};
+
+inline bool has_dot_product() {
+#if defined(BATON_AVX512)
+  return __builtin_cpu_supports("avx512vnni");
+#else
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;  // AVX-VNNI
+#endif
+}
+
+#else
+
+struct Int8Plain : Int8Weights {
+  static constexpr int kPasses = 4;
+  static BATON_INLINE Vec left(const Act* terms, int pass) { return Vec(Ints{} + terms[pass]); }
+  BATON_INLINE Vec right(const char* from, int pass) const { return Vec(load<Bits>(from) >> 8 * pass & 0xff); }
+  static BATON_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return Vec(Ints(sum) + Ints(a) * Ints(b)); }
+};
+
+#if defined(BATON_NEON)
+
+struct Int8Dot : Int8Weights {
+  static constexpr int kPasses = 1, kBias = 0;
+  static BATON_INLINE Vec left(const Act* terms, int) { return Vec(Ints{} + load<int32_t>(terms)); }
+  BATON_INLINE Vec right(const char* from, int) const { return Vec(load<Bits>(from) ^ 0x80808080); }
+  static BATON_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+#if defined(__ARM_FEATURE_DOTPROD)
+    return Vec(vdotq_s32(int32x4_t(sum), int8x16_t(a), int8x16_t(b)));
+#else
+    asm(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+    return sum;
+#endif
+  }
+};
+
+inline bool has_dot_product() {
+#if defined(__ARM_FEATURE_DOTPROD)
+  return true;
+#elif defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+  return false;
+#endif
+}
+
+#else
+
+using Int8Dot = Int8Plain;
+inline bool has_dot_product() { return false; }
+
+#endif
+#endif
+
+// Spreads a row of whole groups in place, and returns its scale, which is NaN unless every value is finite.
+inline float spread_row(float* x, int width) {
+  spread(x, width, kGroupTerms);
+  Vec peak{}, probe{};
+  for (int at = 0; at < width; at += kLanes) peak = max(peak, abs(load(x + at))), probe += load(x + at) * 0.f;
+  return std::max(lane_max(peak) / 127, 1e-30f) + lane_sum(probe);
+}
+
+// Writes one group's codes, rounded to even, and returns their sum.
+BATON_INLINE int quantize_group(const float* x, float inverse_scale, int8_t* codes) {
+  using Codes = int8_t __attribute__((vector_size(kLanes)));
+  constexpr float kRounder = 12582912.f;  // adding it leaves the rounded integer in the low bits
+  Vec total{};
+  BATON_UNROLL for (int at = 0; at < kGroupTerms; at += kLanes) {
+    Vec shifted = max(load(x + at) * inverse_scale, splat(-127)) + kRounder;  // NaN becomes a number
+    store(codes + at, __builtin_convertvector(Ints(shifted), Codes));
+    total += shifted - kRounder;
+  }
+  return int(lane_sum(total));
+}
+
+}  // namespace baton::BATON_ISA

@@ -1,0 +1,134 @@
+"""Speculation changes no bit, whatever becomes of its drafts."""
+
+import random
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from baton_engine.speculation import LONGEST_DRAFT, Drafter, Guess, least_chance
+from tests import checkpoints
+from tests.checkpoints import BOUNDARY
+from tests.engine import driving
+from tests.prompts import random_prompt
+
+# Among so few tokens a text repeats itself, and then departs from that, many times.
+FEW = {"max_tokens": 90, "logit_bias": ((30, 9.0), (31, 9.0), (32, 8.0))}
+PROMPTS = [random_prompt(length) for length in (3, BOUNDARY - 31, BOUNDARY + 9)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return checkpoints.write(tmp_path_factory.mktemp("phi3"), "phi3", **checkpoints.longrope(8, BOUNDARY))
+
+
+def eager(folder, **settings):
+    """Drafts as on a device with much to spare, so that the tests do not depend on this one."""
+    engine = driving.load(folder, **settings)
+    engine.runner.balanced_rows = 64
+    return engine
+
+
+def tokens_of(picks):
+    return [pick.token for pick in picks]
+
+
+@pytest.mark.parametrize(
+    "numerics", [{}, {"kv_cache_dtype": "fp8"}, {"kv_cache_dtype": "int8", "quantization": "int8"}], ids=str
+)
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        {},
+        {"temperature": 0.7, "seed": 1, "top_p": 0.9},
+        {
+            "temperature": 0.3,
+            "seed": 2,
+            "frequency_penalty": 0.05,
+            "presence_penalty": 0.3,
+            "repetition_penalty": 1.2,
+        },
+        {"temperature": 0.5, "seed": 3, "stop_tokens": (31,), "min_tokens": 50},
+    ],
+    ids=["greedy", "seeded", "penalties", "stops"],
+)
+def test_answers_keep_their_bits_across_the_boundary(folder, numerics, sampling):
+    plain, engine = driving.load(folder, **numerics, speculation=False), eager(folder, **numerics)
+    assert driving.generate(engine, PROMPTS, **FEW, **sampling) == driving.generate(
+        plain, PROMPTS, **FEW, **sampling
+    )
+    assert engine.counters["drafted_tokens"] > engine.counters["accepted_draft_tokens"] > 0
+    assert engine.counters["crossings"] == plain.counters["crossings"] > 0
+    assert plain.counters["drafted_tokens"] == 0
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_draft_in_any_pool_leaves_the_answers_and_the_cache_as_they_were(folder, seed, monkeypatch):
+    generator, sampling = random.Random(seed), {"max_tokens": 40, "temperature": 1.0, "seed": seed}
+    plain = driving.load(folder, speculation=False, enable_prefix_caching=False)
+    expected = driving.generate(plain, PROMPTS, **sampling)
+    texts = [prompt + tokens_of(picks) for prompt, picks in zip(PROMPTS, expected, strict=True)]
+    missed = []
+
+    def true_and_then_false(drafter, tokens):
+        text = next(text for text in texts if text[: len(tokens)] == tokens)
+        draft = text[len(tokens) :][: generator.randrange(20)] + [5] * generator.randrange(20)
+        missed.append([*tokens, *draft, 6])
+        return [Guess(token, 1.0) for token in draft]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Drafter, "guess", true_and_then_false)
+        pool = generator.randint(12, 30) * plain.spec.cache.block_bytes
+        engine = eager(folder, kv_cache_memory=pool, max_num_batched_tokens=generator.choice([7, 40, 256]))
+        assert driving.generate(engine, PROMPTS, **sampling) == expected
+    assert engine.counters["accepted_draft_tokens"] > 0
+    again = [*texts, *generator.sample(missed, 3)]
+    assert driving.generate(engine, again, max_tokens=1) == driving.generate(plain, again, max_tokens=1)
+
+
+def test_a_drafted_token_that_turns_nan_does_not_fail_the_request(folder, tmp_path, monkeypatch):
+    path = shutil.copytree(folder, tmp_path / "copy") / "model.safetensors"
+    weights = load_file(path)
+    weights["model.embed_tokens.weight"][7] = torch.nan
+    save_file(weights, path)
+    monkeypatch.setattr(Drafter, "guess", lambda drafter, tokens: [Guess(7, 1.0)])
+    expected = driving.generate(driving.load(path.parent, speculation=False), PROMPTS)
+    assert [len(picks) for picks in expected] == [12] * 3
+    assert driving.generate(eager(path.parent), PROMPTS) == expected
+
+
+def test_real_weights_quote_a_text_in_a_fraction_of_the_steps(smollm):
+    passage = random_prompt(60)
+    engine = eager(smollm)
+    (picks,) = driving.generate(engine, [passage * 2 + passage[:4]], max_tokens=36)
+    assert tokens_of(picks) == passage[4:40]
+    assert engine.counters["accepted_draft_tokens"] >= 30
+
+
+def test_a_step_that_is_bound_by_arithmetic_gets_no_draft(folder):
+    engine = driving.load(folder)
+    engine.runner.balanced_rows = 3
+    driving.generate(engine, [[30] * length for length in (5, 6, 7)], max_tokens=20, logit_bias=((30, 99.0),))
+    assert engine.counters["drafted_tokens"] == 0
+
+
+def test_the_longest_and_latest_match_is_continued_and_a_loop_goes_round():
+    assert tokens_of(Drafter().guess([1, 2, 3, 4, 9, 2, 3, 5, 1, 2, 3]))[:3] == [4, 9, 2]
+    assert tokens_of(Drafter().guess([2, 3, 4, 2, 3, 5, 2, 3]))[:2] == [5, 2]
+    assert tokens_of(Drafter().guess([0xD800, 7, 0xD800, 7])) == ([0xD800, 7] * 8)[:LONGEST_DRAFT]
+    assert Drafter().guess([1, 2, 3, 1]) == []
+
+
+def test_it_backs_off_while_guesses_miss_and_returns_when_they_hit():
+    drafter, least = Drafter(), least_chance(1, 16)
+    tokens = [1, 2, 100]
+    for fresh in range(101, 121):  # 1 and 2 are never followed by the same token
+        tokens += [1, 2]
+        drafted = [guess for guess in drafter.guess(tokens) if guess.chance > least]
+        tokens.append(fresh)
+    assert drafted == []
+    for token in tokens[:20]:
+        tokens.append(token)
+        drafted = [guess for guess in drafter.guess(tokens) if guess.chance > least]
+    assert len(drafted) > 5

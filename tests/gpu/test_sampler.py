@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+import torch
+
+from baton_kernels.reference import sampler as reference
+from baton_kernels.step import Draw
+from tests.gpu.card import INTERPRETED
+from tests.kernels import toys
+from tests.kernels.draws import BEST, LOGITS, SETTINGS, VOCABULARY
+
+DRAWS = 40 if INTERPRETED else 20_000
+
+
+@pytest.fixture(autouse=True)
+def several_runs(monkeypatch):
+    monkeypatch.setattr("baton_kernels.triton.sampler._RUN", 512)
+
+
+@pytest.fixture
+def sample():
+    table = toys.random(2, 2)
+    runner = toys.runner(lambda ops: ops.logits(ops.embed(table), table), "triton")
+    return lambda logits, draws: runner.sample(
+        np.broadcast_to(logits, (len(draws), VOCABULARY)).copy(), draws
+    )
+
+
+@pytest.mark.parametrize("draw", SETTINGS.values(), ids=SETTINGS)
+def test_draws_follow_the_reference_distribution(sample, draw):
+    chances = reference.distribution(torch.tensor(LOGITS), draw).numpy()
+    tokens = [pick.token for pick in sample(LOGITS, [draw._replace(key=key) for key in range(DRAWS)])]
+    assert (chances[tokens] > 0).all()
+    # Kolmogorov's test at 0.1%, with the tokens in order of their chance.
+    order = np.argsort(-chances, kind="stable")
+    seen = np.bincount(tokens, minlength=VOCABULARY)[order].cumsum() / DRAWS
+    assert np.abs(seen - chances[order].cumsum()).max() < 1.95 / DRAWS**0.5
+
+
+def test_logprobs_come_before_every_adjustment_and_ties_go_to_the_lowest_id(sample):
+    draws = [draw._replace(logprobs=12) for draw in SETTINGS.values()] + [Draw(forced=1002, logprobs=12)]
+    for pick in sample(LOGITS, draws):
+        expected = reference.pick(torch.tensor(LOGITS), Draw(forced=pick.token, logprobs=12))
+        assert pick.logprob == pytest.approx(expected.logprob, abs=1e-5)
+        assert [token for token, _ in pick.top] == [token for token, _ in expected.top]
+        assert dict(pick.top) == pytest.approx(dict(expected.top), abs=1e-5)
+    assert pick.token == 1002
+    assert sample(np.zeros(VOCABULARY, np.float32), [Draw()])[0].token == 0
+
+
+def test_a_pick_is_the_same_alone_and_in_a_batch(sample):
+    logits = np.random.default_rng(1).standard_normal((len(SETTINGS), VOCABULARY), np.float32)
+    draws = [draw._replace(logprobs=2, key=2**64 - 1 - n) for n, draw in enumerate(SETTINGS.values())]
+    assert sample(logits, draws) == [sample(row, [draw])[0] for row, draw in zip(logits, draws, strict=True)]
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_a_row_that_is_not_finite_gets_no_pick(sample, value):
+    logits = np.stack([LOGITS, LOGITS])
+    logits[0, -1] = value
+    broken, sound = sample(logits, [Draw(temperature=1, top_k=5), Draw()])
+    assert (broken, sound.token) == (None, BEST[0])
