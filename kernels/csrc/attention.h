@@ -161,6 +161,8 @@ class AttentionKernel {
   void attend_rows(const Task& task, int index, const Act* queries, const Segment& segment, const Segment& next,
                    float* folded, float* partials) const {
     int rows = task.span.count * group, tiles = ceil_div(rows, kTileRows);
+    const char* idle[Segment::kPointers];
+    std::fill_n(idle, tiles > 2 ? Segment::kPointers : 0, reinterpret_cast<const char*>(queries));
     for (int tile = 0; tile < tiles; tile++) {
       int row = rows * tile / tiles, count = rows * (tile + 1) / tiles - row;
       int from[kTileRows], to[kTileRows];
@@ -170,9 +172,11 @@ class AttentionKernel {
         to[at] = std::clamp(position + 1 - index * kSegment, 0, kSegment);
       }
       float* results = task.partials ? task.partials + row * partial_floats : partials;
+      // Two tiles fetch all that is to come. For the others to repeat it would only crowd the cache.
+      const char* const* soon = tile == 0 ? segment.values : tile == 1 ? next.values : idle;
       with_rows(count, [&]<int R>() {
         attend_segment<Stored, kScaled, R>(queries + row * kLargestHead, segment, from, to,
-                                           tile == 0 ? segment.values : next.values, next.keys, width, results);
+                                           soon, tile < 2 ? next.keys : idle, width, results);
       });
       for (int at = 0; !task.partials && at < count; at++) {
         fold_partial(folded + (row + at) * partial_floats, results + at * partial_floats, width);

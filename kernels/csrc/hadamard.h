@@ -16,9 +16,9 @@ BATON_INLINE Vec mix_lanes(Vec value, int run) {
 
 // A Hadamard transform of each `run` values, a power of two. Applied to both sides of a product it changes
 // nothing, and it spreads the few large values that would otherwise decide an 8-bit scale.
-inline void spread(float* x, int width, int run) {
+BATON_INLINE void spread(float* x, int width, int run) {
   float scale = 1 / std::sqrt(float(run));
-  for (int at = 0; at < width; at += kLanes) {
+  _Pragma("GCC unroll 4") for (int at = 0; at < width; at += kLanes) {
     store_first(x + at, mix_lanes(load_first(x + at, width - at) * scale, run), width - at);
   }
   for (int distance = kLanes; distance < run; distance *= 2) {

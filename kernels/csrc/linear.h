@@ -16,6 +16,7 @@ class LinearKernel {
   static constexpr bool kQuantized = std::is_base_of_v<Int8Weights, Format>;
   // Not a power of two, which would crowd a few cache sets. An int8 row ends with an int32 for each group.
   static constexpr int kStride = kChunk + (kQuantized ? 64 : 32);
+  static constexpr int kNearBytes = 1024;  // a single tile only streams, and prefetches just ahead of itself
   static constexpr int kGroup = 4;  // panels
   static constexpr int kColumns = kGroup * kPanel;
   static constexpr int kMostRows = 192, kFewestRows = 48;  // in a block, when there are several
@@ -34,25 +35,27 @@ class LinearKernel {
   // Normalizes a block of rows and lays it out as [chunk][row][kStride]. With int8, `scales` gets one for each
   // row, and the room after them holds a row on its way.
   void prepare(Act* left, float* scales, int first, int count) const {
-    int width = op.matrix.inputs;
+    const int width = op.matrix.inputs, padded = padded_inputs;
+    const float* const weight = op.norm.weight;
     for (int row = 0; row < count; row++) {
       const float* x = op.in[op.in_rows ? op.in_rows[first + row] : first + row];
-      float scale = op.norm.weight ? inverse_rms(x, width, op.norm.eps) : 1;
-      auto normalized = [&](int at) {
+      float scale = weight ? inverse_rms(x, width, op.norm.eps) : 1;
+      auto normalized = [=](int at) __attribute__((always_inline)) {
         Vec value = load_first(x + at, width - at);
-        return op.norm.weight ? value * scale * load_first(op.norm.weight + at, width - at) : value;
+        return weight ? value * scale * load_first(weight + at, width - at) : value;
       };
       float* whole = scales + kMostRows;
       if constexpr (kQuantized) {
-        for (int at = 0; at < padded_inputs; at += kLanes) store(whole + at, normalized(at));
-        scales[row] = spread_row(whole, padded_inputs);
+        for (int at = 0; at < padded; at += kLanes) store(whole + at, normalized(at));
+        scales[row] = spread_row(whole, padded);
       }
       for (int chunk = 0; chunk < chunks; chunk++) {
         Act* to = left + size_t(chunk * block_rows + row) * kStride;
         int begin = chunk * chunk_terms, terms = std::min(chunk_terms, width - begin);
         if constexpr (kQuantized) {
+          const float inverse = 1 / scales[row];
           for (int at = 0; at < terms; at += kGroupTerms) {
-            int sum = quantize_group(whole + begin + at, 1 / scales[row], to + at);
+            int sum = quantize_group(whole + begin + at, inverse, to + at);
             store(to + kChunk + at / kGroupTerms * sizeof(int32_t), int32_t(-Format::kBias * sum));
           }
         } else {
@@ -87,6 +90,7 @@ class LinearKernel {
           __builtin_prefetch(ahead[panel] + kSteps * next_bytes - next_bytes / 2);
           panels[panel] += kGroupBytes, ahead[panel] += kSteps * next_bytes;
         }
+        asm volatile("" ::: "memory");  // or GCC keeps a second copy of every total on the stack
       }
     } else {
       tile.clear();
@@ -105,6 +109,7 @@ class LinearKernel {
       size_t chunk_bytes = op.matrix.bytes_of(chunk_terms);
       const char* right = op.matrix.data + first_panel * panel_bytes + chunk * chunk_bytes;
       const char* next = chunk + 1 < chunks ? right + chunk_bytes : op.matrix.data + then * panel_bytes;
+      if (tiles == 1) next = right + kNearBytes;
       size_t next_bytes = ceil_div(kStepBytes<Format> + (kQuantized ? 4 : 0), tiles);  // each tile fetches its share
       for (int tile = 0; tile < tiles; tile++) {
         int row = count * tile / tiles;

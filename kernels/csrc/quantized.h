@@ -111,10 +111,15 @@ inline bool has_dot_product() { return false; }
 
 // Spreads a row of whole groups in place, and returns its scale, which is NaN unless every value is finite.
 inline float spread_row(float* x, int width) {
-  spread(x, width, kGroupTerms);
-  Vec peak{}, probe{};
-  for (int at = 0; at < width; at += kLanes) peak = max(peak, abs(load(x + at))), probe += load(x + at) * 0.f;
-  return std::max(lane_max(peak) / 127, 1e-30f) + lane_sum(probe);
+  Ints peak{};  // sizes compare as their bits do, with NaN above all
+  for (float* group = x; group < x + width; group += kGroupTerms) {
+    spread(group, kGroupTerms, kGroupTerms);
+    BATON_UNROLL for (int at = 0; at < kGroupTerms; at += kLanes) {
+      Ints size = Ints(abs(load(group + at)));
+      peak = size > peak ? size : peak;
+    }
+  }
+  return std::max(lane_max(Vec(peak)) / 127, 1e-30f) + lane_sum(Vec(peak) * 0.f);
 }
 
 // Writes one group's codes, rounded to even, and returns their sum.
