@@ -20,6 +20,7 @@ class Limit:
     bytes_per_second: float
     flops_per_second: float
     arithmetic: str
+    typical_bytes_per_second: float = 0  # a median, where the others are bests: neighbours take bandwidth
 
 
 class Roofline:

@@ -81,7 +81,8 @@ def _decode(results: Results) -> Lines:
     rate = steps * results.cost.step_bytes(results.workloads["single"])
     yield (
         "Decode of one stream",
-        f"{rate / results.limit.bytes_per_second:.0%} of bandwidth ({rate / 1e9:.1f} GB/s)",
+        f"{rate / 1e9:.1f} GB/s: {rate / results.limit.bytes_per_second:.0%} of the best bandwidth, "
+        f"{rate / results.limit.typical_bytes_per_second:.0%} of the typical",
     )
 
 

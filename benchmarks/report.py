@@ -42,7 +42,8 @@ def report(results: Results, measures: Sequence[str]) -> str:
     rounds = 1 + max(run.round for run in results.runs)
     parts = [
         f"{results.model} on {results.machine}. Medians and ranges over {rounds} round{'s' * (rounds > 1)}.\n"
-        f"Measured limit: {limit.bytes_per_second / 1e9:.1f} GB/s, "
+        f"Measured limit: {limit.bytes_per_second / 1e9:.1f} GB/s "
+        f"(typically {limit.typical_bytes_per_second / 1e9:.1f}), "
         f"and {limit.flops_per_second / 1e9:.0f} GFLOP/s in {limit.arithmetic}."
     ]
     workloads = [name for name in results.workloads if name != COLD_WORKLOAD]

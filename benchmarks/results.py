@@ -36,6 +36,7 @@ class Results:
             max(each.bytes_per_second for each in self.limits),
             max(each.flops_per_second for each in self.limits),
             self.limits[0].arithmetic,
+            statistics.median(each.typical_bytes_per_second for each in self.limits),
         )
 
     def values(self, server: str, workload: str, figure: str) -> list[float]:

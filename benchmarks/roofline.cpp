@@ -54,27 +54,28 @@ static void move_to_own_core(int thread) {
   sched_setaffinity(0, sizeof own, &own);
 }
 
-// The fastest of a few runs: noise only ever slows one down.
+// Of a few runs, in ascending order.
 template <class Work>
-static double best_seconds(int threads, Work work) {
-  double best = 1e9;
-  for (int run = 0; run < 4; ++run) {
+static std::vector<double> rates(double amount, int threads, Work work) {
+  std::vector<double> rates;
+  for (int run = 0; run < 5; ++run) {
     const auto start = std::chrono::steady_clock::now();
     std::vector<std::thread> team;
     for (int thread = 0; thread < threads; ++thread)
       team.emplace_back([=] { move_to_own_core(thread), work(thread); });
     for (auto &member : team) member.join();
-    best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    rates.push_back(amount / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
-  return best;
+  std::sort(rates.begin(), rates.end());
+  return rates;
 }
 
 // Processors differ in how many cursors, and how much prefetch, fill their memory pipeline.
 template <int kCursors, int kAhead>
-static double bytes_per_second(const Words *buffer, int threads) {
+static std::vector<double> bytes_per_second(const Words *buffer, int threads) {
   // An odd length keeps the cursors out of each other's cache sets.
   const size_t length = (kBufferBytes / kVectorBytes / threads / kCursors - 1000) | 1;
-  const double seconds = best_seconds(threads, [=](int thread) {
+  return rates(double(length) * kCursors * threads * kVectorBytes, threads, [=](int thread) {
     const Words *first = buffer + length * kCursors * thread;
     Words seen{};
     for (size_t i = 0; i < length; ++i) {
@@ -86,11 +87,10 @@ static double bytes_per_second(const Words *buffer, int threads) {
     Words result = seen;
     escape(result);
   });
-  return double(length) * kCursors * threads * kVectorBytes / seconds;
 }
 
 static double flops_per_second(int threads) {
-  const double seconds = best_seconds(threads, [](int) {
+  return rates(kFlopsPerLane * kLanes * kAccumulators * kIterations * threads, threads, [](int) {
     Floats seeds[kAccumulators + 1], sums[kAccumulators];
     for (auto &seed : seeds) seed = Floats{} + 0.3f;
     escape(seeds);
@@ -104,8 +104,7 @@ static double flops_per_second(int threads) {
 #pragma GCC unroll 16
     for (int k = 0; k < kAccumulators; ++k) seeds[k] = sums[k];
     escape(seeds);
-  });
-  return kFlopsPerLane * kLanes * kAccumulators * kIterations * threads / seconds;
+  }).back();
 }
 
 int main(int argc, char **argv) {
@@ -115,13 +114,16 @@ int main(int argc, char **argv) {
   madvise(memory, kBufferBytes, MADV_HUGEPAGE);
   std::memset(memory, 0x5a, kBufferBytes);
   const auto *buffer = static_cast<const Words *>(memory);
-  const double bandwidth = std::max({
+  double best = 0, typical = 0;
+  for (const auto &pattern : {
       bytes_per_second<1, 4096>(buffer, threads),
       bytes_per_second<2, 2048>(buffer, threads),
       bytes_per_second<4, 0>(buffer, threads),
       bytes_per_second<4, 1024>(buffer, threads),
       bytes_per_second<8, 0>(buffer, threads),
-  });
-  std::printf("{\"bytes_per_second\": %.0f, \"flops_per_second\": %.0f, \"arithmetic\": \"%s\"}\n", bandwidth,
-              flops_per_second(threads), kArithmetic);
+  }) {
+    best = std::max(best, pattern.back()), typical = std::max(typical, pattern[pattern.size() / 2]);
+  }
+  std::printf("{\"bytes_per_second\": %.0f, \"flops_per_second\": %.0f, \"arithmetic\": \"%s\", "
+              "\"typical_bytes_per_second\": %.0f}\n", best, flops_per_second(threads), kArithmetic, typical);
 }

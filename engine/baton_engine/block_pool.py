@@ -13,7 +13,7 @@ class BlockPool:
         self._holders: dict[int, int] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._free: list[int] = []
-        self._touched = 0  # blocks from here on were never used, and take no memory yet
+        self.touched = 0  # blocks from here on were never used
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
@@ -50,9 +50,9 @@ class BlockPool:
     def _empty_block(self) -> int:
         if self._free:
             return self._free.pop()
-        if self._touched < self.size:
-            self._touched += 1
-            return self._touched - 1
+        if self.touched < self.size:
+            self.touched += 1
+            return self.touched - 1
         block, _ = self._cached.popitem(last=False)
         del self._by_hash[self._hash_of.pop(block)]
         return block
@@ -76,7 +76,7 @@ class BlockPool:
 
     def audit(self) -> dict[int, int]:
         """Check that every block is in exactly one state. Returns how many holders each one in use has."""
-        assert sorted([*self._holders, *self._cached, *self._free]) == list(range(self._touched))
+        assert sorted([*self._holders, *self._cached, *self._free]) == list(range(self.touched))
         assert {block: block_hash for block_hash, block in self._by_hash.items()} == self._hash_of
         assert self._cached.keys() == self._hash_of.keys() - self._holders.keys()
         return dict(self._holders)

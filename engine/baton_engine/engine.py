@@ -213,6 +213,12 @@ class Engine:
         sequence.enter(regime)
         self.counters["crossings"] += 1
 
+    def rest(self) -> bool:
+        """Between steps. Returns whether it should be called again at once, to use an idle host's time."""
+        self.runner.rest()
+        idle = not (self.scheduler.running or self.runner.contended())
+        return idle and self.runner.prepare_blocks(self.scheduler.pool.touched)
+
     def heartbeat(self, role: Role, session: str, draining: bool) -> Heartbeat:
         scheduler = self.scheduler
         return Heartbeat(

@@ -61,6 +61,9 @@ class Runner(Protocol):
 
     def write_blocks(self, blocks: Sequence[int], data: Bytes) -> None: ...
 
+    def prepare_blocks(self, unused: int) -> bool:
+        """Do a little to make blocks from `unused` on quick to use. Returns whether there is more to do."""
+
     def rest(self) -> None:
         """Leave the device to others until the next step."""
 

@@ -105,3 +105,14 @@ def test_the_engine_needs_no_sockets_and_on_a_cpu_no_torch():
     script = "import sys, baton_engine.loading, baton_kernels.cpu.runner; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
     assert not {"zmq", "pydantic", "msgspec", "torch", "transformers"} & set(imported)
+
+
+def test_an_idle_engine_readies_memory_and_spoils_no_cached_block(original):
+    engine, prompts = driving.load(original, kv_cache_memory=2**24), [random_prompt(70)]
+    cold = driving.generate(engine, prompts)
+    assert (
+        1 <= len(list(iter(lambda: engine.runner.prepare_blocks(engine.scheduler.pool.touched), False))) <= 8
+    )
+    assert not engine.rest()
+    assert driving.generate(engine, prompts) == cold
+    assert engine.counters["cached_tokens"] == 64

@@ -27,6 +27,11 @@ def zeros(size: int) -> Bytes:
     return _as_array(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
 
 
+def touch(rows: Bytes) -> None:
+    """Take their memory from the system now. They must hold nothing."""
+    rows[:, ::_PAGE] = 0
+
+
 def block_pool(blocks: int, block_bytes: int) -> Bytes:
     # Blocks an even number of pages apart would compete for the same cache sets.
     stride = block_bytes + (_PAGE if block_bytes % (2 * _PAGE) == 0 and block_bytes > 16 * _PAGE else 0)

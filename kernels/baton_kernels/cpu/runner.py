@@ -15,6 +15,8 @@ from baton_kernels.cpu.weight_file import map_packed
 from baton_kernels.ops import Floats, Norm, Weight
 from baton_kernels.step import Chunk, Draw, Pick, StepResult
 
+# In a virtual machine, the first touch of a prompt's blocks can take a third as long as computing them.
+_READY_BYTES, _PREPARED_AT_ONCE = 96 << 20, 2 << 20
 _BALANCED_ROWS = MappingProxyType({"avx512_bf16": 16, "avx512": 10, "avx2": 5, "neon": 4})
 
 
@@ -67,6 +69,7 @@ class CpuRunner:
         self._buffers = _assign_buffers(recorder.calls, blueprint)
         self._vectors: list[Floats] = []
         self._pool = memory.block_pool(blueprint.blocks, blueprint.cache.block_bytes)
+        self._prepared = 0  # blocks below this have their memory
         self._slot = cores.take_slot(blueprint.folder)
         self._logits = self._buffers[logits]
 
@@ -121,6 +124,13 @@ class CpuRunner:
 
     def write_blocks(self, blocks: Sequence[int], data: Bytes) -> None:
         self._pool[list(blocks)] = data
+
+    def prepare_blocks(self, unused: int) -> bool:
+        block_bytes, first = self._pool.shape[1], max(self._prepared, unused)
+        goal = min(len(self._pool), unused + _READY_BYTES // block_bytes)
+        self._prepared = max(first, min(goal, first + 1 + _PREPARED_AT_ONCE // block_bytes))
+        memory.touch(self._pool[first : self._prepared])
+        return self._prepared < goal
 
     def rest(self) -> None:
         self._program.release_cores()

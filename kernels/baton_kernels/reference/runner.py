@@ -150,6 +150,9 @@ class ReferenceRunner:
     def write_blocks(self, blocks: Sequence[int], data: Bytes) -> None:
         self._cache.pool[list(blocks)] = torch.tensor(data)
 
+    def prepare_blocks(self, unused: int) -> bool:
+        return False
+
     def rest(self) -> None:
         """Torch's threads go to sleep by themselves."""
 

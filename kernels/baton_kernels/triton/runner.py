@@ -119,6 +119,9 @@ class TritonRunner:
     def write_blocks(self, blocks: Sequence[int], data: Bytes) -> None:
         self._pool.write(blocks, data)
 
+    def prepare_blocks(self, unused: int) -> bool:
+        return False
+
     def rest(self) -> None:
         """The driver shares a card among processes."""
 

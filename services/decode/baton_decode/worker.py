@@ -139,7 +139,8 @@ class DecodeWorker:
             self._find_kv(self._owners[sequence])
         plan = self._engine.scheduler.plan()
         if (pause := self._pause_before(plan)) > 0:
-            self._engine.runner.rest()
+            if self._engine.rest():
+                return 0
             return min(pause, _COMPILE_POLL_SECONDS) if self._compiling else pause
         self._announce(plan)
         self._report(self._engine.step(plan, self._endpoint.computing()))

@@ -153,9 +153,8 @@ class PrefillWorker:
         for attempt, warming in list(self._warmings.items()):
             if warming.sequence.computed == warming.sequence.goal:
                 self._stop_warming(attempt)
-        if plan:
+        if plan or self._engine.rest():
             return 0
-        self._engine.runner.rest()
         return _RETRY_SECONDS if self._shipments or self._warmings else math.inf
 
     def _discard(self, broken: list[Sequence]) -> None:
