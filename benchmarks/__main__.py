@@ -24,7 +24,12 @@ from benchmarks.workloads import WORKLOADS
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("measures", nargs="*", metavar="MEASURE", help=f"any of {', '.join(MEASURES)} (default: all)")
+    add(
+        "measures",
+        nargs="*",
+        metavar="MEASURE",
+        help=f"any of {', '.join(MEASURES)} (default: all but crossing)",
+    )
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="(default: %(default)s)")
     add("--peers", type=Path, metavar="FILE", help="other servers; see benchmarks/peers.example.toml")
     add("--servers", nargs="+", metavar="NAME", help="run only these, such as Baton or a peer's name")
@@ -45,7 +50,7 @@ def _machine() -> str:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    measures = arguments.measures or list(MEASURES)
+    measures = arguments.measures or [name for name in MEASURES if name != "crossing"]
     if unknown := set(measures) - MEASURES.keys():
         raise BenchmarkError(f"There is no measure {min(unknown)!r}. Choose from {', '.join(MEASURES)}.")
     peers = read_peers(arguments.peers) if arguments.peers else []

@@ -118,6 +118,13 @@ def _eight_bit(results: Results) -> Lines:
         yield f"{recipe.name} against bfloat16 KV on `long`, tokens/s", f"{ratio:.2f}x"
 
 
+def _crossing(results: Results) -> Lines:
+    """For a model whose rope boundary is at 4,096."""
+    for recipe in (BATON, _UNSPLIT):
+        pause = results.median(recipe.name, "long-alone", "longest_gap_ms")
+        yield f"{recipe.name}, longest gap of one stream that passes 4,096 tokens", f"{pause:,.0f} ms"
+
+
 def _crowd(results: Results) -> Lines:
     for figure, label in (("tokens_per_second", "tokens/s"), ("gateway_us_per_token", "gateway µs a token")):
         many, few = (results.median(BATON.name, name, figure) for name in ("crowd", "batch"))
@@ -165,6 +172,7 @@ MEASURES = MappingProxyType({
     "sampling": Measure([(BATON, "batch"), (BATON, "batch-sampled")], _sampling),
     "shipping": Measure([(BATON, "prefill-3900"), (_UNSPLIT, "prefill-3900")], _shipping),
     "8-bit": Measure([(each, "long") for each in (BATON, *_EIGHT_BIT)], _eight_bit),
+    "crossing": Measure([(BATON, "long-alone"), (_UNSPLIT, "long-alone"), (BATON, "long")], _crossing),
     "crowd": Measure([(BATON, "batch"), (BATON, "crowd")], _crowd),
     "sizing": Measure([(BATON, name) for pair in _SIZED for name in pair], _sizing),
     "speculation": Measure(list(product((BATON, _SPECULATING), _GUESSED)), _speculation),

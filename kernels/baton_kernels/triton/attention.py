@@ -25,13 +25,9 @@ _MERGED = 16  # queries in a program
 
 @triton.jit
 def _fold(
-    peak: tl.tensor,
-    total: tl.tensor,
-    values: tl.tensor,
-    added_peak: tl.tensor,
-    added_total: tl.tensor,
+    peak: tl.tensor, total: tl.tensor, values: tl.tensor, added_peak: tl.tensor, added_total: tl.tensor,
     added_values: tl.tensor,
-) -> tuple[tl.tensor, ...]:
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     higher = tl.maximum(peak, added_peak)
     keep = tl.where(peak == higher, 1.0, tl.exp2(peak - higher))
     take = tl.where(added_peak == higher, 1.0, tl.exp2(added_peak - higher))

@@ -16,13 +16,9 @@ _SLAB = tl.constexpr(SLAB)
 
 @triton.jit
 def locate(
-    block: tl.tensor,
-    position: tl.tensor,
-    plane: tl.tensor,
-    BLOCK_BYTES: tl.constexpr,
-    SLABS: tl.constexpr,
+    block: tl.tensor, position: tl.tensor, plane: tl.tensor, BLOCK_BYTES: tl.constexpr, SLABS: tl.constexpr,
     SLAB_BYTES: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """The byte at which a token's slab starts, and its slot there. A plane is one head of one layer."""
     slab = plane * SLABS + position // _SLAB % SLABS
     return block.to(tl.int64) * BLOCK_BYTES + slab.to(tl.int64) * SLAB_BYTES, position % _SLAB

@@ -17,13 +17,9 @@ _HEADS = 8  # of one row, in a program
 
 @triton.jit
 def _angles(
-    positions: tl.tensor,
-    rotations: tl.tensor,
-    table: tl.tensor,
-    out: tl.tensor,
-    PAIRS: tl.constexpr,
+    positions: tl.tensor, rotations: tl.tensor, table: tl.tensor, out: tl.tensor, PAIRS: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     """The angle is a float32 product, as in transformers. Its cosine and sine are rounded from float64."""
     row, pair = tl.program_id(0), tl.arange(0, BLOCK)
     own = table + tl.load(rotations + row) * (PAIRS + 1)

@@ -38,13 +38,9 @@ def _choose(
 
 @triton.jit(do_not_specialize=["rows"])
 def _gather(
-    choices: tl.tensor,
-    slots: tl.tensor,
-    counts: tl.tensor,
-    rows: tl.tensor,
-    CHOSEN: tl.constexpr,
+    choices: tl.tensor, slots: tl.tensor, counts: tl.tensor, rows: tl.tensor, CHOSEN: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     expert, count, start = tl.program_id(0), tl.zeros((), tl.int32), tl.zeros((), tl.int32)
     while start < rows * CHOSEN:
         slot = start + tl.arange(0, BLOCK)
@@ -57,14 +53,9 @@ def _gather(
 
 @triton.jit
 def _combine(
-    x: tl.tensor,
-    outputs: tl.tensor,
-    shares: tl.tensor,
-    out: tl.tensor,
-    WIDTH: tl.constexpr,
-    CHOSEN: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
+    x: tl.tensor, outputs: tl.tensor, shares: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr,
+    CHOSEN: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.load(x + row * WIDTH + at, at < WIDTH, 0.0).to(tl.float32)
     for choice in range(CHOSEN):

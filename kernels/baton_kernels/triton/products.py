@@ -46,15 +46,9 @@ def embed(device: Device, tokens: Tensor, table: Tensor) -> Tensor:
 
 @triton.jit
 def _norm(
-    x: tl.tensor,
-    picked: tl.tensor,
-    weight: tl.tensor,
-    out: tl.tensor,
-    eps: tl.tensor,
-    STRIDE: tl.constexpr,
-    RUN: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
+    x: tl.tensor, picked: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: tl.tensor, STRIDE: tl.constexpr,
+    RUN: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row, run, at = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
     source = row
     if picked is not None:

@@ -106,15 +106,9 @@ def _adjust(
 
 @triton.jit
 def _weights(
-    row: tl.tensor,
-    start: tl.tensor,
-    floor: tl.tensor,
-    peak: tl.tensor,
-    scale: tl.tensor,
-    min_p: tl.tensor,
-    VOCABULARY: tl.constexpr,
-    RUN: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
+    row: tl.tensor, start: tl.tensor, floor: tl.tensor, peak: tl.tensor, scale: tl.tensor, min_p: tl.tensor,
+    VOCABULARY: tl.constexpr, RUN: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     _, logit, rank = _read(row, start, VOCABULARY, RUN)
     weight = tl.exp2((logit - peak) * scale)
     return rank, tl.where((rank > floor) & (weight >= min_p), weight, 0.0).to(tl.float64)
@@ -122,14 +116,9 @@ def _weights(
 
 @triton.jit
 def _mass(
-    row: tl.tensor,
-    floor: tl.tensor,
-    peak: tl.tensor,
-    scale: tl.tensor,
-    min_p: tl.tensor,
-    VOCABULARY: tl.constexpr,
-    RUN: tl.constexpr,
-) -> tl.tensor:
+    row: tl.tensor, floor: tl.tensor, peak: tl.tensor, scale: tl.tensor, min_p: tl.tensor,
+    VOCABULARY: tl.constexpr, RUN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     total = tl.zeros((), tl.float64)
     for start in range(0, VOCABULARY, RUN):
         total += tl.sum(_weights(row, start, floor, peak, scale, min_p, VOCABULARY, RUN)[1])
@@ -138,15 +127,9 @@ def _mass(
 
 @triton.jit
 def _rank_at(
-    row: tl.tensor,
-    target: tl.tensor,
-    floor: tl.tensor,
-    peak: tl.tensor,
-    scale: tl.tensor,
-    min_p: tl.tensor,
-    VOCABULARY: tl.constexpr,
-    RUN: tl.constexpr,
-) -> tl.tensor:
+    row: tl.tensor, target: tl.tensor, floor: tl.tensor, peak: tl.tensor, scale: tl.tensor, min_p: tl.tensor,
+    VOCABULARY: tl.constexpr, RUN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Of the token at which the running sum of weights passes `target`."""
     found, before = tl.zeros((), tl.int64), tl.zeros((), tl.float64)
     for start in range(0, VOCABULARY, RUN):
