@@ -22,7 +22,10 @@ class LinearKernel {
   static constexpr int kMostRows = 192, kFewestRows = 48;  // in a block, when there are several
 
   // Widening bfloat16 takes turns from the multipliers, and a taller tile does it once for more rows.
-  static constexpr int kRows = kTileRows * (!kQuantized && Format::kPasses == 2 && kLanes == kPanel ? 2 : 1);
+  // Without a dot product, an int8 tile needs a register for the product on its way.
+  static constexpr int kRows = Format::kPasses != 2 ? kTileRows
+                               : kQuantized         ? kTileRows - (kRegisters == 16)
+                                                    : kTileRows * (kLanes == kPanel ? 2 : 1);
 
   const Linear& op;
   const int rows;
@@ -55,7 +58,7 @@ class LinearKernel {
         if constexpr (kQuantized) {
           const float inverse = 1 / scales[row];
           for (int at = 0; at < terms; at += kGroupTerms) {
-            int sum = quantize_group(whole + begin + at, inverse, to + at);
+            int sum = quantize_group<Format>(whole + begin + at, inverse, to + at);
             store(to + kChunk + at / kGroupTerms * sizeof(int32_t), int32_t(-Format::kBias * sum));
           }
         } else {

@@ -20,25 +20,44 @@ struct Int8Weights {
   using Act = int8_t;
   static constexpr int kDepth = 4, kBytes = 1;
   static constexpr int kBias = 128;  // by which `right` exceeds the codes
+  static BATON_INLINE void narrow(Act* to, Ints codes) {
+#if defined(BATON_AVX2)  // where GCC would convert lane by lane
+    __m256i bytes = _mm256_shuffle_epi8(__m256i(codes), _mm256_set1_epi32(0x0c080400));
+    store(to, _mm256_extract_epi32(bytes, 0)), store(to + 4, _mm256_extract_epi32(bytes, 4));
+#else
+    using Bytes = int8_t __attribute__((vector_size(kLanes)));
+    store(to, __builtin_convertvector(codes, Bytes));
+#endif
+  }
 };
 
 #if defined(BATON_AVX512) || defined(BATON_AVX2)
 
-// The even bytes of each step as int16, and then the odd ones. `vpmaddubsw` would saturate.
+// The even terms of each step as int16, and then the odd ones. `vpmaddubsw` would saturate.
 struct Int8Plain : Int8Weights {
-  using Shorts = int16_t __attribute__((vector_size(sizeof(Vec))));
+  using Act = int16_t;
+  using Shorts = uint16_t __attribute__((vector_size(sizeof(Vec))));
   static constexpr int kPasses = 2;
-  static BATON_INLINE Vec left(const Act* terms, int pass) {
-    Shorts pairs = Shorts(Ints{} + load<int32_t>(terms));
-    return Vec((pass == 0 ? Shorts(Bits(pairs) << 8) : pairs) >> 8);
+  static BATON_INLINE void narrow(Act* to, Ints codes) {  // each step in the order 0, 2, 1, 3
+#if defined(BATON_AVX512)
+    store(to, _mm512_maskz_cvtepi32_epi16(0xffff, _mm512_maskz_shuffle_epi32(0xffff, __m512i(codes), _MM_PERM_DBCA)));
+#else
+    __m256i steps = _mm256_shuffle_epi8(__m256i(codes), _mm256_set1_epi64x(0x0d0c050409080100));
+    store(to, _mm256_castsi256_si128(_mm256_permute4x64_epi64(steps, 0b1000)));
+#endif
   }
-  BATON_INLINE Vec right(const char* from, int pass) const { return Vec(load<Bits>(from) >> 8 * pass & 0x00ff00ff); }
+  static BATON_INLINE Vec left(const Act* terms, int pass) { return Vec(Ints{} + load<int32_t>(terms + 2 * pass)); }
+  BATON_INLINE Vec right(const char* from, int pass) const {
+    return Vec(pass == 0 ? load<Shorts>(from) & 0xff : load<Shorts>(from) >> 8);
+  }
   static BATON_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
 #if defined(BATON_AVX512)
-    return Vec(Ints(sum) + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))));
+    sum = Vec(Ints(sum) + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))));
 #else
-    return Vec(Ints(sum) + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+    sum = Vec(Ints(sum) + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))));
 #endif
+    asm("" : "+v"(sum));  // or GCC regroups the integer sums, and runs out of registers
+    return sum;
   }
 };
 
@@ -123,13 +142,13 @@ inline float spread_row(float* x, int width) {
 }
 
 // Writes one group's codes, rounded to even, and returns their sum.
-BATON_INLINE int quantize_group(const float* x, float inverse_scale, int8_t* codes) {
-  using Codes = int8_t __attribute__((vector_size(kLanes)));
+template <class Format>
+BATON_INLINE int quantize_group(const float* x, float inverse_scale, typename Format::Act* codes) {
   constexpr float kRounder = 12582912.f;  // adding it leaves the rounded integer in the low bits
   Vec total{};
   BATON_UNROLL for (int at = 0; at < kGroupTerms; at += kLanes) {
     Vec shifted = max(load(x + at) * inverse_scale, splat(-127)) + kRounder;  // NaN becomes a number
-    store(codes + at, __builtin_convertvector(Ints(shifted), Codes));
+    Format::narrow(codes + at, Ints(shifted));
     total += shifted - kRounder;
   }
   return int(lane_sum(total));
