@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from baton_engine.block_pool import BlockPool
-from baton_engine.scheduler import Limits, Scheduler
+from baton_engine.scheduler import Limits, Scheduler, Work
 from baton_engine.sequence import Sequence
 
 BLOCK = 4
@@ -111,7 +111,7 @@ def test_a_running_stream_goes_before_an_older_prompt():
     scheduler = Scheduler(BlockPool(20), Limits(8, 10, 8))
     prompt, stream = sequence_of([1] * 40, output=1), sequence_of([2], output=5)
     started(scheduler, prompt, stream)
-    assert scheduler.plan() == [(stream, 0, 1, 1), (prompt, 0, 9, 0)]
+    assert scheduler.plan() == [Work(stream, 0, 1, 1), Work(prompt, 0, 9, 0)]
 
 
 def test_an_equal_prompt_waits_for_the_blocks_of_the_first():
