@@ -76,6 +76,7 @@ Linear linear_of(Rows in, std::optional<Norm> norm, const Matrix& matrix, Rows o
 }  // namespace
 
 NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // a worker's daemon threads hold its program until the process ends
   module.attr("CLAIM_BYTES") = sizeof(CoreClaims::Claim);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;

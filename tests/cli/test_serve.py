@@ -75,6 +75,8 @@ def test_sigterm_lets_a_running_stream_finish(tiny_llama):
         assert (json.loads(last[6:])["choices"][0]["finish_reason"], done) == ("length", "data: [DONE]")
         assert serving.process.wait(60) == 0
         assert all(map(is_gone, serving.children))
+        after = serving.output().partition("Draining")[2].splitlines()[1:]
+        assert {line.split()[1] for line in after} == {"INFO"}
 
 
 def test_a_fault_in_the_workers_stops_everything_and_is_shown_once(tiny_llama, tmp_path):
