@@ -25,6 +25,7 @@ COLD_WORKLOAD = "wave"  # runs on a server that was started for it, with no othe
 
 # A workload, and one whose prompts are as long and meet an idle fleet.
 _SIZED = (("batch", "single"), ("long", "prefill-3900"))
+_CROSSING = ((BATON, "long-run-up"), (BATON, "long-alone"), (_UNSPLIT, "long-alone"), (BATON, "long"))
 _GUESSED = ("quote", "noise")
 DRAFT_COUNTERS = ("drafted_tokens", "accepted_draft_tokens")
 
@@ -120,9 +121,9 @@ def _eight_bit(results: Results) -> Lines:
 
 def _crossing(results: Results) -> Lines:
     """For a model whose rope boundary is at 4,096."""
-    for recipe in (BATON, _UNSPLIT):
-        pause = results.median(recipe.name, "long-alone", "longest_gap_ms")
-        yield f"{recipe.name}, longest gap of one stream that passes 4,096 tokens", f"{pause:,.0f} ms"
+    for recipe, name in _CROSSING:
+        pause = results.median(recipe.name, name, "longest_gap_ms")
+        yield f"{recipe.name} on `{name}`, the pause at 4,096 tokens", f"{pause:,.0f} ms"
 
 
 def _crowd(results: Results) -> Lines:
@@ -172,7 +173,7 @@ MEASURES = MappingProxyType({
     "sampling": Measure([(BATON, "batch"), (BATON, "batch-sampled")], _sampling),
     "shipping": Measure([(BATON, "prefill-3900"), (_UNSPLIT, "prefill-3900")], _shipping),
     "8-bit": Measure([(each, "long") for each in (BATON, *_EIGHT_BIT)], _eight_bit),
-    "crossing": Measure([(BATON, "long-alone"), (_UNSPLIT, "long-alone"), (BATON, "long")], _crossing),
+    "crossing": Measure(_CROSSING, _crossing),
     "crowd": Measure([(BATON, "batch"), (BATON, "crowd")], _crowd),
     "sizing": Measure([(BATON, name) for pair in _SIZED for name in pair], _sizing),
     "speculation": Measure(list(product((BATON, _SPECULATING), _GUESSED)), _speculation),

@@ -70,6 +70,7 @@ WORKLOADS = MappingProxyType({
         Workload("long", streams=4, prompt=3900, output=500, requests=4),
         Workload("batch-sampled", streams=16, prompt=256, output=128, requests=32, temperature=1, top_p=0.9),
         Workload("long-alone", streams=1, prompt=3900, output=500, requests=1),
+        Workload("long-run-up", streams=1, prompt=3500, output=700, requests=1),
         Workload("crowd", streams=160, prompt=256, output=128, requests=160),
         Workload("prefill-512", streams=1, prompt=512, output=1, requests=5),
         Workload("prefill-3900", streams=1, prompt=3900, output=1, requests=2),
