@@ -1,6 +1,10 @@
 """Small seeded checkpoints, written by transformers."""
 
+import hashlib
+import math
 import shutil
+
+import numpy as np
 
 BOUNDARY = 100  # of the small LongRoPE model, and no multiple of a block
 
@@ -30,6 +34,12 @@ def longrope(pairs, boundary):
     }
 
 
+def noise(name, shape):
+    """Uniform with a variance of 1. It is made of a hash's integers, so every host gets the same bits."""
+    words = np.frombuffer(hashlib.shake_128(name.encode()).digest(2 * math.prod(shape)), "<i2")
+    return (words * np.float32(math.sqrt(3) / 2**15)).reshape(shape)
+
+
 def write(folder, family, *, dtype="bfloat16", seed=0, tokenizer=None, shard="1GB", **fields):
     """`tokenizer` is SmolLM2's folder, for a model that a gateway serves."""
     import torch
@@ -39,13 +49,12 @@ def write(folder, family, *, dtype="bfloat16", seed=0, tokenizer=None, shard="1G
         fields = {"vocab_size": 49_152, "tie_word_embeddings": True} | fields
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SMALL | fields))
     # Far larger than the usual start, so that attention is sharp and a fault in it changes the logits.
-    generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
-        noise = torch.randn(tensor.shape, generator=generator)
+        values = torch.tensor(noise(f"{seed} {name}", tensor.shape))
         if tensor.dim() > 1:
-            tensor.copy_(noise * 1.5 / tensor.shape[-1] ** 0.5)
+            tensor.copy_(values * (1.5 / math.sqrt(tensor.shape[-1])))
         else:
-            tensor.copy_(0.2 * noise + ("norm" in name))
+            tensor.copy_(0.2 * values + ("norm" in name))
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
     for file in tokenizer.glob("tokenizer*") if tokenizer else ():
         shutil.copyfile(file, folder / file.name)

@@ -9,17 +9,31 @@ from safetensors.torch import load_file, save_file
 
 from baton_kernels.step import Chunk
 from tests import checkpoints
-from tests.engine import driving
+from tests.engine import bits, driving
 from tests.engine.families import CASES, EXPERTS, WINDOW
+from tests.kernels.isas import every_isa
 from tests.prompts import random_prompt
 
 PROMPTS = [random_prompt(length) for length in (1, WINDOW - 1, WINDOW + 1, 95, 290)]
 
 
 @pytest.fixture(scope="module", params=CASES)
-def folder(request, tmp_path_factory):
-    family, fields = CASES[request.param]
+def case(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def folder(case, tmp_path_factory):
+    family, fields = CASES[case]
     return checkpoints.write(tmp_path_factory.mktemp(family), family, **fields)
+
+
+@every_isa
+def test_its_bits_are_the_pinned_ones(case, folder, isa):
+    pinned = json.loads(bits.PINNED.read_text())[case]
+    if isa not in pinned:
+        pytest.skip(f"no bits are pinned for {isa}")
+    assert bits.hashes(folder, isa) == pinned[isa]
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
