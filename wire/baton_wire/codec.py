@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from types import MappingProxyType
 from typing import get_args
 
+import msgpack
 import msgspec
 import xxhash
 
 from baton_wire.messages import Message
 
-_DECODERS = MappingProxyType(
-    {kind.__name__.encode(): msgspec.msgpack.Decoder(kind) for kind in get_args(Message)}
-)
+_KINDS = MappingProxyType({kind.__name__.encode(): kind for kind in get_args(Message)})
 
 
 class MalformedMessage(ValueError):
@@ -19,18 +18,18 @@ class MalformedMessage(ValueError):
 
 
 def encode(message: Message) -> list[bytes]:
-    return [type(message).__name__.encode(), msgspec.msgpack.encode(message)]
+    return [type(message).__name__.encode(), msgpack.packb(msgspec.to_builtins(message))]
 
 
 def decode(frames: Sequence[bytes | memoryview]) -> Message:
     """Read the first two frames, and check the type of every field."""
-    decoder = _DECODERS.get(bytes(frames[0])) if len(frames) >= 2 else None
-    if decoder is None:
+    kind = _KINDS.get(bytes(frames[0])) if len(frames) >= 2 else None
+    if kind is None:
         raise MalformedMessage("not a Baton message")
     try:
-        message: Message = decoder.decode(frames[1])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise MalformedMessage(f"{bytes(frames[0]).decode()}: {error}") from None
+        message: Message = msgspec.convert(msgpack.unpackb(frames[1]), kind)
+    except (msgspec.ValidationError, ValueError) as error:
+        raise MalformedMessage(f"{bytes(frames[0]).decode()}: {str(error) or type(error).__name__}") from None
     return message
 
 
