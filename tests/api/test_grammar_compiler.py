@@ -1,5 +1,7 @@
 """Decode's side of a grammar, on tokenizers that differ from SmolLM2's."""
 
+import shutil
+
 import pytest
 import tokenizers
 from llguidance import LLMatcher
@@ -45,3 +47,11 @@ def test_without_a_tokenizer_only_requests_with_a_grammar_fail(tmp_path):
     compiler = GrammarCompiler(tmp_path, PADDED_VOCABULARY)
     with pytest.raises(GrammarError, match="needs the model's tokenizer"):
         compiler.compile(request("a")).result()
+
+
+def test_a_grammar_can_name_a_token_that_only_the_tokenizers_config_declares(smollm, tmp_path):
+    shutil.copyfile(smollm / "tokenizer.json", tmp_path / "tokenizer.json")
+    (tmp_path / "tokenizer_config.json").write_text('{"additional_special_tokens": ["<|turn|>"]}')
+    sampling = Sampling(max_tokens=9, grammar=LLMatcher.grammar_from_lark("start: <|turn|>"))
+    grammar = GrammarCompiler(tmp_path, 49_216).compile(Generate("r", "a", [1], 1, sampling)).result()
+    assert int.from_bytes(grammar.allowed(), "little") == 1 << 49_152

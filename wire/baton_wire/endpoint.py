@@ -5,6 +5,7 @@ serves the socket in its place. So a long step delays no heartbeat, and a short 
 """
 
 import contextlib
+import dataclasses
 import logging
 import os
 import signal
@@ -19,6 +20,7 @@ from typing import Protocol
 import zmq
 
 from baton_wire import codec, sockets
+from baton_wire.identity import Identity
 from baton_wire.messages import (
     HEARTBEAT_SECONDS,
     SILENCE_SECONDS,
@@ -66,10 +68,11 @@ class _Gateway:
 
 
 class Endpoint:
-    def __init__(self, address: sockets.Address, transport: TransportSettings) -> None:
+    def __init__(self, address: sockets.Address, transport: TransportSettings, identity: Identity) -> None:
         self.context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self.counters: Counter[str] = Counter()
         self._address = address
+        self._identity = identity
         self._socket = sockets.listen(self.context, address, transport)
         self._gateways: dict[bytes, _Gateway] = {}
         self._lock = threading.Lock()
@@ -167,4 +170,4 @@ class Endpoint:
     def _send_heartbeat(self, worker: Worker, peer: bytes) -> None:
         heartbeat = worker.heartbeat(self._gateways[peer].session, self._draining)
         heartbeat.counters.update(self.counters)
-        self.send(peer, heartbeat)
+        self.send(peer, dataclasses.replace(heartbeat, identity=self._identity))

@@ -28,3 +28,11 @@ def read_object(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise StartupError(f"{path} should hold a JSON object.")
     return value
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """`config.json`, with the settings of a multimodal checkpoint's text part at the top."""
+    config = read_object(folder / "config.json")
+    text = config.get("text_config")
+    given = {key: value for key, value in config.items() if value is not None}
+    return (text if isinstance(text, dict) else {}) | given

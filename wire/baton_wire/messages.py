@@ -7,6 +7,7 @@ one range of blocks that an attempt asks for. Both are named by strings that are
 from dataclasses import dataclass
 from typing import Literal
 
+from baton_wire.identity import Identity
 from baton_wire.metadata import BlockMetadata, Fingerprint, Regime
 
 HEARTBEAT_SECONDS = 0.2
@@ -43,6 +44,7 @@ class Heartbeat:
     blocks_in_use: int
     blocks_total: int
     counters: dict[str, int]  # totals since boot, such as `computed_tokens`
+    identity: Identity | None = None  # added by the endpoint
 
 
 @dataclass(frozen=True, slots=True)

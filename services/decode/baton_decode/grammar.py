@@ -1,15 +1,15 @@
 """Structured output: which tokens a grammar allows next."""
 
-import json
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
 
 import llguidance
-import msgspec
 
 from baton_wire.messages import Generate, Sampling
+from baton_wire.settings import StartupError
+from baton_wire.vocabulary import Vocabulary
 
 _KEPT_GRAMMARS = 8
 _STACK_BYTES = 512 * 2**20  # llguidance recurses along `$ref`s; only the pages that it touches take memory
@@ -50,21 +50,13 @@ class Grammar:
         return Grammar(self._matcher.deep_copy(), self._stop_tokens, self._placeholder)
 
 
-class _AddedToken(msgspec.Struct):
-    id: int
-    special: bool = False
-
-
-class _Outline(msgspec.Struct):
-    added_tokens: list[_AddedToken] = []
-
-
-def _read_tokenizer(path: Path, vocabulary: int) -> llguidance.LLTokenizer:
-    data = path.read_bytes()
-    source = data.decode(json.detect_encoding(data)).strip()
+def _read_tokenizer(folder: Path, size: int) -> llguidance.LLTokenizer:
+    vocabulary = Vocabulary(folder)
     # Left to guess, llguidance may take token 0 for its EOS, and text could then never hold that token.
-    special = [token.id for token in msgspec.json.decode(source, type=_Outline).added_tokens if token.special]
-    return llguidance.LLTokenizer(source, vocabulary, eos_token=min(special, default=None))
+    special = [token.id for token in vocabulary.added if token.special]
+    # A declared token may lie beyond the model's own, and then no mask has room for it.
+    vocabulary.added = [token for token in vocabulary.added if token.id < size]
+    return llguidance.LLTokenizer(vocabulary.source(), size, eos_token=min(special, default=None))
 
 
 class GrammarCompiler:
@@ -74,8 +66,8 @@ class GrammarCompiler:
         self._tokenizer: llguidance.LLTokenizer | GrammarError
         try:
             # This holds the GIL throughout, so it cannot wait for the first request.
-            self._tokenizer = _read_tokenizer(folder / "tokenizer.json", vocabulary)
-        except (OSError, ValueError) as error:
+            self._tokenizer = _read_tokenizer(folder, vocabulary)
+        except (StartupError, ValueError) as error:
             self._tokenizer = GrammarError(f"Structured output needs the model's tokenizer.json: {error}")
         self._unused_matcher = lru_cache(_KEPT_GRAMMARS)(self._new_matcher)
         self._thread = ThreadPoolExecutor(1, "grammar")

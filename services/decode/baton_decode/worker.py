@@ -19,6 +19,7 @@ from baton_engine.sequence import Sequence
 from baton_engine.settings import EngineSettings
 from baton_wire import messages
 from baton_wire.endpoint import Endpoint
+from baton_wire.identity import Identity
 from baton_wire.messages import Failed, Generate, Heartbeat, Message, Token
 from baton_wire.metadata import Mismatch
 from baton_wire.settings import TransportSettings
@@ -40,7 +41,7 @@ def run(
     decode: DecodeSettings,
     transport: TransportSettings,
 ) -> None:
-    endpoint = Endpoint(listen, transport)
+    endpoint = Endpoint(listen, transport, Identity.read(folder))
     engine = loading.load(folder, settings)
     endpoint.serve(
         DecodeWorker(engine, endpoint, decode, GrammarCompiler(folder, engine.spec.size.vocabulary))

@@ -12,9 +12,10 @@ from baton_gateway.parsers.formats import TOOL_FORMATS, detect_tool_format
 from baton_gateway.parsers.reasoning import CLOSE, OPEN
 from baton_gateway.parsers.tools import ToolFormat
 from baton_gateway.settings import GatewaySettings
-from baton_gateway.text.folder import read_object
 from baton_gateway.text.template import ChatTemplate, find_sources
 from baton_gateway.text.tokenizer import Tokenizer
+from baton_wire.folder import read_config, read_object
+from baton_wire.identity import Identity
 from baton_wire.metadata import digest
 from baton_wire.settings import StartupError
 
@@ -40,6 +41,7 @@ class Defaults(msgspec.Struct, frozen=True):
 @dataclass(frozen=True)
 class ServedModel:
     name: str
+    identity: Identity
     tokenizer: Tokenizer
     template: ChatTemplate
     defaults: Defaults
@@ -57,10 +59,7 @@ class ServedModel:
 def _read_defaults(folder: Path) -> Defaults:
     path = folder / "generation_config.json"
     values = {name: value for name, value in read_object(path).items() if value is not None}
-    if (
-        "eos_token_id" not in values
-        and (eos := read_object(folder / "config.json").get("eos_token_id")) is not None
-    ):
+    if "eos_token_id" not in values and (eos := read_config(folder).get("eos_token_id")) is not None:
         values["eos_token_id"] = eos
     try:
         return msgspec.convert(values, Defaults)
@@ -89,6 +88,7 @@ def load_model(folder: Path, name: str, settings: GatewaySettings) -> ServedMode
         log.info("Tool calls: %s. Reasoning: %s.", format_name or "none", "parsed" if reasons else "none")
     return ServedModel(
         name=settings.served_model_name or name,
+        identity=Identity.read(folder),
         tokenizer=tokenizer,
         template=template,
         defaults=defaults,

@@ -55,7 +55,7 @@ async def serving(
     ) -> Link:
         return Link(context, address, transport, backlog, on_frames, on_broken)
 
-    roster = Roster({"prefill": prefill, "decode": decode}, open_link, resolver)
+    roster = Roster({"prefill": prefill, "decode": decode}, model.identity, open_link, resolver)
     metrics = Metrics(roster)
     events = Events(metrics.traffic)
     dispatcher = Dispatcher(roster, events, settings.worker_wait)

@@ -16,6 +16,7 @@ from baton_engine.settings import EngineSettings
 from baton_prefill.link import Link
 from baton_prefill.shipment import Shipment
 from baton_wire.endpoint import Endpoint
+from baton_wire.identity import Identity
 from baton_wire.messages import Abandon, Cancel, Entered, Heartbeat, Message, Pending, Phase, Prefill, Warm
 from baton_wire.settings import TransportSettings
 from baton_wire.sockets import Address
@@ -27,7 +28,7 @@ _RETRY_SECONDS = 0.001  # for a link that has no room
 
 
 def run(folder: Path, listen: Address, settings: EngineSettings, transport: TransportSettings) -> None:
-    endpoint = Endpoint(listen, transport)
+    endpoint = Endpoint(listen, transport, Identity.read(folder))
     worker = PrefillWorker(loading.load(folder, settings), endpoint, transport)
     endpoint.serve(worker)
     worker.close()

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from baton_gateway.fleet.worker import Listener, OpenLink, Worker, absent_status
+from baton_wire.identity import Identity
 from baton_wire.messages import HEARTBEAT_SECONDS, Role
 from baton_wire.sockets import Address
 
@@ -35,8 +36,13 @@ def _is_numeric(address: Address) -> bool:
 
 class Roster:
     def __init__(
-        self, names: Mapping[Role, Sequence[Address]], open_link: OpenLink, resolver: Resolver = resolve
+        self,
+        names: Mapping[Role, Sequence[Address]],
+        identity: Identity,
+        open_link: OpenLink,
+        resolver: Resolver = resolve,
     ):
+        self._identity = identity
         self._open_link = open_link
         self._resolver = resolver
         self._listed = {
@@ -93,7 +99,9 @@ class Roster:
         wanted = [(role, address) for (role, _), addresses in self._listed.items() for address in addresses]
         for role, address in wanted:
             if (role, address) not in self._workers:
-                self._workers[role, address] = Worker(role, address, self._open_link, listener)
+                self._workers[role, address] = Worker(
+                    role, address, self._identity, self._open_link, listener
+                )
         for key, worker in list(self._workers.items()):
             if worker.retired != (key not in wanted):
                 worker.retired = not worker.retired

@@ -11,6 +11,7 @@ import zmq
 from baton_gateway.fleet.link import Link
 from baton_gateway.fleet.routing import PrefixMemory
 from baton_wire import codec
+from baton_wire.identity import Identity
 from baton_wire.messages import SILENCE_SECONDS, Heartbeat, Message, Ping, Role
 from baton_wire.metadata import PROTOCOL
 from baton_wire.sockets import Address
@@ -30,7 +31,7 @@ class Listener(Protocol):
 
 
 def absent_status(role: Role, address: Address, state: str) -> dict[str, Any]:
-    unknown = dict.fromkeys(("pid", "backend", "fingerprint"))
+    unknown = dict.fromkeys(("pid", "backend", "fingerprint", "reason"))
     return {
         "role": role,
         "address": str(address),
@@ -41,11 +42,29 @@ def absent_status(role: Role, address: Address, state: str) -> dict[str, Any]:
     }
 
 
+def incompatibility(heartbeat: Heartbeat, role: Role, own: Identity) -> str | None:
+    """Why a gateway of the model `own` cannot use this worker in this role."""
+    if heartbeat.role != role or heartbeat.protocol != PROTOCOL:
+        return (
+            f"is a {heartbeat.role} worker of protocol {heartbeat.protocol}, "
+            f"but was given as --{role} to a gateway of protocol {PROTOCOL}"
+        )
+    if heartbeat.identity is None:
+        return None
+    # Whether a prefill worker's KV fits is for decode to judge, under --on-mismatch.
+    shape = heartbeat.identity.shape_difference(own) if role == "decode" else None
+    difference = shape or heartbeat.identity.tokenizer_difference(own)
+    return difference and f"{difference}. Start both with the same MODEL"
+
+
 class Worker:
-    def __init__(self, role: Role, address: Address, open_link: OpenLink, listener: Listener):
+    def __init__(
+        self, role: Role, address: Address, identity: Identity, open_link: OpenLink, listener: Listener
+    ):
         self.role = role
         self.address = address
         self.state = "connecting"  # then the heartbeat's, "incompatible" or "lost"
+        self.reason: str | None = None  # why it is incompatible
         self.retired = False  # its name no longer resolves to it, so it only finishes what it has
         self.heartbeat: Heartbeat | None = None
         self.fingerprint: str | None = None
@@ -53,6 +72,7 @@ class Worker:
         self.prefixes = PrefixMemory(0)
         self.last_chosen = 0.0
         self._other_work = 0
+        self._identity = identity
         self._open_link = open_link
         self._listener = listener
         self._link: Link | None = None
@@ -95,10 +115,12 @@ class Worker:
 
     def status(self) -> dict[str, Any]:
         if self.heartbeat is None:
-            return absent_status(self.role, self.address, self.state)
+            return absent_status(self.role, self.address, self.state) | {"reason": self.reason}
         fields = dataclasses.asdict(self.heartbeat)
+        del fields["identity"]
         return fields | {
             "address": str(self.address),
+            "reason": None,
             "backend": self.heartbeat.fingerprint.numerics.backend,
             "fingerprint": self.fingerprint,
             "fingerprint_fields": fields["fingerprint"],
@@ -130,17 +152,14 @@ class Worker:
         if self.heartbeat and heartbeat.session != self.heartbeat.session:
             self._lose("it began a new session")
             return
-        if heartbeat.role != self.role or heartbeat.protocol != PROTOCOL:
-            self.state = "incompatible"
-            self._complain(
-                f"is a {heartbeat.role} worker of protocol {heartbeat.protocol}, "
-                f"but was given as --{self.role} to a gateway of protocol {PROTOCOL}"
-            )
+        if problem := incompatibility(heartbeat, self.role, self._identity):
+            self.state, self.reason = "incompatible", f"It {problem}."
+            self._complain(problem)
             return
         if self.heartbeat is None:
             self.fingerprint = heartbeat.fingerprint.digest
             self.prefixes = PrefixMemory(heartbeat.blocks_total * heartbeat.fingerprint.kv_format.block_size)
-            self._complaint = ""
+            self._complaint, self.reason = "", None
         self.heartbeat = heartbeat
         self._other_work = max(0, heartbeat.running + heartbeat.waiting - len(self.work))
         if heartbeat.state != self.state:

@@ -11,7 +11,7 @@ import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from baton_gateway.errors import ApiError, invalid, quoted
-from baton_gateway.text.folder import read_object, read_text
+from baton_wire.folder import read_object, read_text
 from baton_wire.settings import StartupError
 
 log = logging.getLogger(__name__)

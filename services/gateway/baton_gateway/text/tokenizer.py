@@ -4,13 +4,11 @@ import hashlib
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-import msgspec
 import tokenizers
 
-from baton_gateway.text.folder import read_object, read_text
 from baton_wire.settings import StartupError
+from baton_wire.vocabulary import Vocabulary
 
 
 def _byte_level_alphabet() -> dict[int, int]:
@@ -24,21 +22,6 @@ _BYTE_LEVEL = _byte_level_alphabet()
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-class _Outline(msgspec.Struct):
-    decoder: dict[str, Any] | None = None
-
-
-def _named_tokens(folder: Path) -> dict[str, str]:
-    """`bos_token` and the like, as chat templates use them."""
-    named = {}
-    for file in ("special_tokens_map.json", "tokenizer_config.json"):
-        for name, value in read_object(folder / file).items():
-            content = value.get("content") if isinstance(value, dict) else value
-            if name.endswith("_token") and isinstance(content, str):
-                named[name] = content
-    return named
-
-
 class Tokenizer:
     def __init__(self, folder: Path):
         path = folder / "tokenizer.json"
@@ -47,14 +30,15 @@ class Tokenizer:
                 f"{folder} has no tokenizer.json. Load the tokenizer with transformers' AutoTokenizer, "
                 "and write the file with save_pretrained."
             )
-        source = read_text(path)
+        vocabulary = Vocabulary(folder)
+        source = vocabulary.source()
         try:
             self._backend = tokenizers.Tokenizer.from_str(source)
         except Exception as error:  # the library raises nothing narrower
             raise StartupError(f"{path} is not a tokenizer: {error}.") from None
         self._backend.no_truncation()
         self._backend.no_padding()
-        decoder = msgspec.json.decode(source, type=_Outline).decoder or {}
+        decoder = vocabulary.part("decoder", dict) or {}
         stages = decoder.get("decoders", [decoder])
         self._byte_level = any(stage.get("type") == "ByteLevel" for stage in stages)
         # SentencePiece puts a space before the first word, and its decoder takes that off again.
@@ -64,7 +48,7 @@ class Tokenizer:
             for stage in stages
         )
         self.digest = hashlib.sha256(source.encode()).hexdigest()
-        self.named_tokens = _named_tokens(folder)
+        self.named_tokens = vocabulary.named
         added = self._backend.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: number for number, token in added.items()}
         self.special = frozenset(number for number, token in added.items() if token.special)

@@ -1,0 +1,37 @@
+"""Which model a folder holds, as far as its text files tell. A gateway has no weights to compare."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from baton_wire.folder import read_config
+from baton_wire.vocabulary import Vocabulary
+
+_SHAPE_KEYS = ("model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size")
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    tokenizer: str | None  # a digest; None for a worker that was given only weights
+    shape: dict[str, str]
+
+    @staticmethod
+    def read(folder: Path) -> "Identity":
+        config, tokenizer = read_config(folder), None
+        if (folder / "tokenizer.json").exists():
+            tokens = msgspec.json.encode(Vocabulary(folder).outline(), order="sorted")
+            tokenizer = hashlib.sha256(tokens).hexdigest()[:16]
+        return Identity(tokenizer, {key: str(config[key]) for key in _SHAPE_KEYS if key in config})
+
+    def tokenizer_difference(self, gateway: "Identity") -> str | None:
+        if self.tokenizer in (None, gateway.tokenizer):
+            return None
+        return f"has another tokenizer ({self.tokenizer}) than the gateway ({gateway.tokenizer})"
+
+    def shape_difference(self, gateway: "Identity") -> str | None:
+        for key, own in self.shape.items():
+            if own != (expected := gateway.shape.get(key, own)):
+                return f"serves another model: its {key} is {own}, and the gateway's is {expected}"
+        return None
