@@ -1,21 +1,28 @@
 """Steps a scheduler's sequences through a model."""
 
+import logging
 import os
+import time
 from collections import Counter
+from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
 from baton_engine.block_pool import BlockPool
 from baton_engine.model_spec import ModelSpec
-from baton_engine.sampling import Sampler
+from baton_engine.sampling import Rules, Sampler
 from baton_engine.scheduler import Limits, Scheduler, Work
-from baton_engine.sequence import Sequence
-from baton_engine.speculation import Drafter, least_chance
+from baton_engine.scheduling.step_times import StepTimes
+from baton_engine.sequence import Prompt, Sequence
+from baton_engine.speculation import Drafter
 from baton_kernels.backend import Runner
 from baton_kernels.step import Chunk, Draw, Pick
 from baton_wire.messages import FailureCode, FinishReason, Heartbeat, Role
 from baton_wire.metadata import PROTOCOL, Fingerprint, Regime
+
+logger = logging.getLogger(__name__)
 
 
 class Output(NamedTuple):
@@ -38,6 +45,30 @@ class Outcome(NamedTuple):
     failures: list[Failure]
 
 
+@dataclass(slots=True)
+class _Part:
+    """A sequence's part of a step. It holds all that it needs, as the sequence may be removed meanwhile."""
+
+    work: Work
+    blocks: list[int]
+    sampler: Sampler | None
+    draws: list[Draw] = field(default_factory=list)
+    picks: list[Pick] = field(default_factory=list)
+    finite: bool = True
+    error: Exception | None = None
+
+    def prepare(self) -> None:
+        """The draft is cut where a stop token or a grammar rules it out."""
+        sequence, _, end, outputs, draft = self.work
+        if self.sampler is None or not outputs:
+            return
+        self.draws = [self.sampler.score(token) for token in sequence.tokens(end - outputs + 1, end + 1)]
+        if len(self.draws) < outputs:
+            self.draws += self.sampler.draws(end, draft)
+        if draft:
+            self.work = self.work._replace(draft=draft[: len(self.draws) - outputs])
+
+
 class Engine:
     def __init__(
         self,
@@ -52,49 +83,46 @@ class Engine:
         self.runner = runner
         self.fingerprint = fingerprint
         self.fingerprint_digest = fingerprint.digest
-        self.scheduler = Scheduler(BlockPool(spec.blocks, caching), limits)
+        self.scheduler = Scheduler(BlockPool(spec.blocks, caching), limits, StepTimes(runner.balanced_rows))
         self.counters: Counter[str] = Counter(computed_tokens=0, cached_tokens=0)
-        self._steps = 0
         self._samplers: dict[Sequence, Sampler] = {}
         self._speculation = speculation
-        self._drafters: dict[Sequence, Drafter] = {}
         self._rotations = list(spec.rope.rotations)
 
-    def knows(self, tokens: list[int]) -> bool:
-        return bool(tokens) and min(tokens) >= 0 and max(tokens) < self.spec.size.vocabulary
+    def knows(self, tokens: Collection[int]) -> bool:
+        return min(tokens, default=0) >= 0 and max(tokens, default=0) < self.spec.size.vocabulary
 
-    def add_prefix(self, tokens: list[int], regime: Regime, salt: str, background: bool = False) -> Sequence:
+    def prompt(self, tokens: Iterable[int], request: str, salt: str) -> Prompt:
+        """The worker is shared equally among the values of `request`."""
+        return Prompt(tokens, request, salt, self.fingerprint_digest, self.spec.cache.block_size)
+
+    def add_prefix(self, prompt: Prompt, regime: Regime, background: bool = False) -> Sequence:
         """Compute KV only. The sequence stays, with its blocks, until it is removed."""
-        size = self.spec.cache.block_size
-        sequence = Sequence(tokens, size, self.fingerprint_digest, salt, regime, background=background)
+        sequence = Sequence(prompt, regime, background=background)
         self.scheduler.add(sequence)
         return sequence
 
-    def add_generation(
-        self, tokens: list[int], cursor: int, final: int, salt: str, sampler: Sampler
+    def add_choice(
+        self, prompt: Prompt, rules: Rules, reported: range, choice: int = 0, output: Iterable[int] = ()
     ) -> Sequence:
-        """Report tokens [cursor, final): those that are given are scored, and the rest are drawn."""
-        rope, size = self.spec.rope, self.spec.cache.block_size
+        """Of the `reported` tokens, those that are given are scored, and the rest are drawn."""
+        rope = self.spec.rope
         sequence = Sequence(
-            list(tokens),
-            size,
-            self.fingerprint_digest,
-            salt,
-            rope.regime(cursor),
-            cursor,
-            final,
-            rope.boundary,
+            prompt,
+            rope.regime(reported.start),
+            cursor=reported.start,
+            final=reported.stop,
+            output=list(output),
+            boundary=rope.boundary,
+            drafter=Drafter() if self._speculation else None,
         )
         self.scheduler.add(sequence)
-        self._samplers[sequence] = sampler
-        if self._speculation:
-            self._drafters[sequence] = Drafter()
+        self._samplers[sequence] = Sampler(rules, prompt, choice, sequence.output)
         return sequence
 
     def remove(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
         self._samplers.pop(sequence, None)
-        self._drafters.pop(sequence, None)
 
     def admit(self) -> tuple[list[Sequence], list[Sequence]]:
         """Returns the sequences that got their blocks, and those that lost them."""
@@ -106,106 +134,96 @@ class Engine:
 
     def step(self, plan: list[Work], computing: AbstractContextManager[None] | None = None) -> Outcome:
         """Inside `computing`, another thread may add and remove sequences."""
-        chunks, draws = [], []
-        plan = self._with_drafts(plan)
-        for index, (sequence, start, end, outputs, draft) in enumerate(plan):
-            own = self._draws(sequence, range(end - outputs + 1, end + 1), draft)
-            draft = draft[: len(own) - outputs]
-            plan[index] = plan[index]._replace(draft=draft)
-            tokens, rotation = [*sequence.tokens[start:end], *draft], self._rotations.index(sequence.regime)
-            chunks.append(Chunk(tokens, start, sequence.blocks, rotation, len(own)))
-            draws += own
+        parts = [_Part(work, work.sequence.blocks, self._samplers.get(work.sequence)) for work in plan]
+        contended, started = self.runner.contended(), time.perf_counter()
         with computing or nullcontext():
-            result = self.runner.run(chunks, draws)
-        self._steps += 1
+            for part in parts:  # in here, because a grammar can take long
+                try:
+                    part.prepare()
+                except Exception as error:
+                    part.error = error
+            self._run_or_blame([part for part in parts if part.error is None])
+        self.scheduler.stepped([part.work for part in parts], time.perf_counter() - started, contended)
 
-        outcome, remaining = Outcome([], []), iter(result.picks)
-        for work, chunk, broken in zip(plan, chunks, result.broken, strict=True):
-            picks = [pick for pick in islice(remaining, chunk.outputs) if pick is not None]
-            self.counters["computed_tokens"] += work.end - work.start
-            if self.scheduler.holds_blocks(work.sequence):
-                self._conclude(work, picks, not broken and len(picks) == chunk.outputs, outcome)
+        outcome = Outcome([], [])
+        self.counters["computed_tokens"] += sum(work.end - work.start for work in plan)
+        for part in parts:
+            if part.work.sequence.holds_blocks:
+                self._conclude(part, outcome)
         return outcome
 
-    def _with_drafts(self, plan: list[Work]) -> list[Work]:
-        """Spend the rows that cost least, those of a step that waits for memory, on the likeliest guesses."""
-        rows, balanced = sum(work.end - work.start for work in plan), self.runner.balanced_rows
-        if not self._drafters or rows >= balanced:
-            return list(plan)
-        least = least_chance(rows, balanced)
-        guesses = [
-            [guess for guess in drafter.guess(sequence.tokens) if guess.chance > least]
-            if outputs == 1 and end == len(sequence.tokens) and (drafter := self._drafters.get(sequence))
-            else []
-            for sequence, _, end, outputs, _ in plan
-        ]
-        ranked = sorted((-guess.chance, index) for index, own in enumerate(guesses) for guess in own)
-        lengths = Counter(index for _, index in ranked[: self.scheduler.room_after(plan)])
-        drafted = list(plan)
-        for index, length in lengths.items():
-            sequence, end = plan[index].sequence, plan[index].end
-            length = self.scheduler.extend(sequence, sequence.within_reach(end + length)) - end
-            drafted[index] = plan[index]._replace(
-                draft=tuple(guess.token for guess in guesses[index][:length])
-            )
-        return drafted
+    def _run_or_blame(self, parts: list[_Part]) -> None:
+        """A step that raises is halved until the cause is alone. Rows are independent, so no bit moves."""
+        try:
+            if parts:
+                self._run(parts)
+        except Exception as error:
+            if len(parts) > 1:
+                self._run_or_blame(parts[: len(parts) // 2])
+                self._run_or_blame(parts[len(parts) // 2 :])
+                return
+            parts[0].error = error
+            # If the plainest step raises too, the device is to blame, and the worker must exit.
+            unpublished = parts[0].blocks[parts[0].work.start // self.spec.cache.block_size]
+            self.runner.run([Chunk([0], 0, [unpublished], 0, 1)], [Draw()])
 
-    def _conclude(self, work: Work, picks: list[Pick], finite: bool, outcome: Outcome) -> None:
-        sequence, draft = work.sequence, work.draft
-        if draft and not finite:
+    def _run(self, parts: list[_Part]) -> None:
+        chunks = []
+        for part in parts:
+            sequence, start, end, _, draft = part.work
+            tokens, rotation = [*sequence.tokens(start, end), *draft], self._rotations.index(sequence.regime)
+            chunks.append(Chunk(tokens, start, part.blocks, rotation, len(part.draws)))
+        result = self.runner.run(chunks, [draw for part in parts for draw in part.draws])
+        remaining = iter(result.picks)
+        for part, broken in zip(parts, result.broken, strict=True):
+            part.picks = [pick for pick in islice(remaining, len(part.draws)) if pick is not None]
+            part.finite = not broken and len(part.picks) == len(part.draws)
+
+    def _conclude(self, part: _Part, outcome: Outcome) -> None:
+        sequence = part.work.sequence
+        if part.work.draft and (part.error or not part.finite):
             # A token that would never have been drawn may be to blame, and has spoilt the block.
-            del self._drafters[sequence]
+            sequence.drafter = None
             self.scheduler.drop_kv(sequence)
             return
-        if failure := self._failure(sequence, finite):
-            self.remove(sequence)  # before `advance`, so that nothing of this chunk is ever cached
-            outcome.failures.append(failure)
-            return
+        if (failure := _failure(part)) is None:
+            try:
+                self._accept(part.work, part.picks, outcome.outputs)
+                self.scheduler.trim(sequence)
+                return
+            except Exception as error:
+                failure = _raised(sequence, error)
+        self.remove(sequence)  # a chunk that failed has not been published, and never is
+        outcome.failures.append(failure)
+
+    def _accept(self, work: Work, picks: list[Pick], outputs: list[Output]) -> None:
+        sequence = work.sequence
         self.scheduler.advance(sequence, work.end)
-        outcome.outputs.extend(self._settle(sequence, pick) for pick in picks[: work.outputs])
-        if draft:
-            self.counters["drafted_tokens"] += len(draft)
-        for token, pick in zip(draft, picks[work.outputs :], strict=True):
-            if sequence.tokens[-1] != token:
+        for pick in picks[: work.outputs]:
+            outputs.append(self._settle(sequence, pick))
+        if not work.draft:
+            return
+        self.counters["drafted_tokens"] += len(work.draft)
+        for token, pick in zip(work.draft, picks[work.outputs :], strict=True):
+            if sequence.output[-1] != token:
                 break
             self.counters.update(("accepted_draft_tokens", "computed_tokens"))
-            self.scheduler.advance(sequence, len(sequence.tokens))
-            outcome.outputs.append(self._settle(sequence, pick))
-        if len(sequence.blocks) > sequence.blocks_wanted:
-            self.scheduler.trim(sequence)
-
-    def _failure(self, sequence: Sequence, finite: bool) -> Failure | None:
-        if not finite:
-            return Failure(sequence, "not_finite", "The model produced NaN or infinity for this request.")
-        if sequence in self._samplers and (error := self._samplers[sequence].error):
-            # Only the first line: the rest quotes the text.
-            return Failure(
-                sequence, "invalid_request", f"The grammar broke down: {error.splitlines()[0]:.200}"
-            )
-        return None
-
-    def _draws(self, sequence: Sequence, positions: range, draft: tuple[int, ...]) -> list[Draw]:
-        if not positions:
-            return []
-        sampler = self._samplers[sequence]
-        scored = [sampler.score(token) for token in sequence.tokens[positions.start : positions.stop]]
-        return scored if len(scored) == len(positions) else scored + sampler.draws(positions[-1], draft)
+            self.scheduler.advance(sequence, sequence.length)
+            outputs.append(self._settle(sequence, pick))
 
     def _settle(self, sequence: Sequence, pick: Pick) -> Output:
-        position, sampler = sequence.silent + 1, self._samplers[sequence]
+        position = sequence.silent + 1
         sequence.cursor = position + 1
-        drawn = position == len(sequence.tokens)
-        if drawn:
-            sequence.tokens.append(pick.token)
         finish: FinishReason | None = "length" if sequence.cursor == sequence.final else None
-        if drawn and sampler.stops_after(pick.token):
-            finish = "stop"
+        if position == sequence.length:
+            sequence.append(pick.token)
+            if self._samplers[sequence].stops_after(pick.token):
+                finish = "stop"
         if finish:
             self.remove(sequence)
-            return Output(sequence, position, pick, finish)
-        if (regime := self.spec.rope.regime(sequence.cursor)) != sequence.regime:
+        elif (regime := self.spec.rope.regime(sequence.cursor)) != sequence.regime:
             self._cross(sequence, regime)
-        return Output(sequence, position, pick, None)
+        return Output(sequence, position, pick, finish)
 
     def _cross(self, sequence: Sequence, regime: Regime) -> None:
         # Rotating the keys would not do: every layer above the first was computed from the old attention.
@@ -230,10 +248,28 @@ class Engine:
             fingerprint=self.fingerprint,
             context_limit=self.spec.context_limit,
             vocab_size=self.spec.size.vocabulary,
-            steps=self._steps,
+            steps=scheduler.steps,
             running=scheduler.running,
             waiting=scheduler.waiting,
             blocks_in_use=scheduler.pool.in_use,
             blocks_total=scheduler.pool.size,
             counters=dict(self.counters),
         )
+
+
+def _failure(part: _Part) -> Failure | None:
+    sequence = part.work.sequence
+    if part.error:
+        return _raised(sequence, part.error)
+    if not part.finite:
+        return Failure(sequence, "not_finite", "The model produced NaN or infinity for this request.")
+    if part.sampler and (error := part.sampler.error):
+        # Only the first line: the rest quotes the text.
+        return Failure(sequence, "invalid_request", f"The grammar broke down: {error.splitlines()[0]:.200}")
+    return None
+
+
+def _raised(sequence: Sequence, error: Exception) -> Failure:
+    logger.error("%s: a step raised an exception", sequence.prompt.request, exc_info=error)
+    reason = f"Computing this request raised {type(error).__name__}. The worker's log has the cause."
+    return Failure(sequence, "step_failed", reason)

@@ -4,13 +4,15 @@ All state is rebuilt from the tokens, so a preempted or resumed sequence draws w
 """
 
 import copy
+import dataclasses
 import hashlib
 import math
 import struct
-from collections import Counter
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
+from baton_engine.sequence import Prompt
 from baton_kernels.step import Draw
 from baton_wire.messages import MAX_TOP_LOGPROBS, Sampling
 
@@ -38,8 +40,7 @@ def faults(settings: Sampling, vocabulary: int) -> Iterator[str]:
     """The settings that the sampler has no meaning for."""
     ids = [*settings.stop_tokens, *(token for token, _ in settings.logit_bias)]
     valid = {
-        "max_tokens": settings.max_tokens >= 0,
-        "seed": 0 <= settings.seed < 2**64 and 0 <= settings.choice < 2**64,
+        "seed": 0 <= settings.seed < 2**64,
         "temperature": 0 <= settings.temperature < math.inf,
         "top_p": 0 <= settings.top_p <= 1,
         "top_k": settings.top_k >= 0,
@@ -54,30 +55,67 @@ def faults(settings: Sampling, vocabulary: int) -> Iterator[str]:
     return (name for name, holds in valid.items() if not holds)
 
 
+class Rules:
+    """What all the choices of a request draw by. Its biases may be as long as the vocabulary."""
+
+    def __init__(self, settings: Sampling, constraint: Constraint | None = None) -> None:
+        self.settings = dataclasses.replace(settings, logit_bias=(), grammar=None)
+        self.constraint = constraint  # at its start, and only ever copied
+        self.biased = array("i", [token for token, _ in settings.logit_bias])
+        self.biases = array("f", [bias for _, bias in settings.logit_bias])
+        self.stop_tokens = frozenset(settings.stop_tokens)
+        self.banned = array("i", settings.stop_tokens)
+        self.bans = array("f", [_BANNED]) * len(self.banned)
+
+
+class _History:
+    """The tokens that a choice has drawn, kept in the form that a `Draw` takes."""
+
+    def __init__(self) -> None:
+        self.novel = array("i")  # those that the prompt lacks, each once
+        self.penalized = array("i")
+        self.penalties = array("f")
+        self.counts: dict[int, tuple[int, int]] = {}  # a token's place in the two above, and its count
+
+    def copy(self) -> "_History":
+        twin = _History()
+        twin.novel, twin.penalized, twin.penalties = self.novel[:], self.penalized[:], self.penalties[:]
+        twin.counts = self.counts.copy()
+        return twin
+
+    def add(self, token: int, prompt: Prompt, settings: Sampling) -> None:
+        place, count = self.counts.get(token, (len(self.penalized), 0))
+        self.counts[token] = place, count + 1
+        if not count:
+            self.penalized.append(token)
+            self.penalties.append(0)
+            if settings.repetition_penalty != 1 and token not in prompt.token_set:
+                self.novel.append(token)
+        self.penalties[place] = -settings.presence_penalty - settings.frequency_penalty * (count + 1)
+
+
 class Sampler:
-    def __init__(
-        self,
-        settings: Sampling,
-        tokens: Sequence[int],
-        prompt_length: int,
-        constraint: Constraint | None = None,
-    ) -> None:
-        self._settings = settings
-        self._constraint = constraint
-        self._prompt_length = prompt_length
-        self._seen = set(tokens[:prompt_length]) if settings.repetition_penalty != 1 else set()
-        self._drawn: Counter[int] = Counter()
-        for token in tokens[prompt_length:]:
-            self._observe(token)
+    """Of one choice. It costs nothing until its first draw, so that a request's arrival is quick."""
+
+    def __init__(self, rules: Rules, prompt: Prompt, choice: int, output: Sequence[int]) -> None:
+        settings = rules.settings
+        self._rules = rules
+        self._prompt = prompt
+        self._choice = choice
+        self._unread: Sequence[int] | None = tuple(output)
+        self._constraint: Constraint | None = None
+        self._penalizes = bool(settings.presence_penalty or settings.frequency_penalty)
+        self._history = _History() if self._penalizes or settings.repetition_penalty != 1 else None
 
     def _observe(self, token: int) -> None:
-        self._drawn[token] += 1
+        if self._history is not None:
+            self._history.add(token, self._prompt, self._rules.settings)
         if self._constraint is not None:
             self._constraint.consume(token)
 
     def stops_after(self, token: int) -> bool:
         """Take note of a token that was drawn."""
-        if token in self._settings.stop_tokens:
+        if token in self._rules.stop_tokens:
             return True
         self._observe(token)
         return self._constraint is not None and self._constraint.exhausted and not self.error
@@ -87,10 +125,15 @@ class Sampler:
         return "" if self._constraint is None else self._constraint.error
 
     def score(self, token: int) -> Draw:
-        return Draw(forced=token, logprobs=self._settings.logprobs)
+        return Draw(forced=token, logprobs=self._rules.settings.logprobs)
 
     def draws(self, position: int, draft: Sequence[int]) -> list[Draw]:
         """The draw at `position`, and those that would follow if the draft came true, as far as it can."""
+        if self._unread is not None:
+            self._constraint = self._rules.constraint and self._rules.constraint.copy()
+            for token in self._unread:
+                self._observe(token)
+            self._unread = None
         draws, ahead = [self._draw(position)], self
         for token in draft:
             allowed = draws[-1].allowed
@@ -98,7 +141,7 @@ class Sampler:
                 break
             if ahead is self:
                 ahead = copy.copy(self)
-                ahead._drawn = self._drawn.copy()
+                ahead._history = self._history and self._history.copy()
                 ahead._constraint = self._constraint and self._constraint.copy()
             if ahead.stops_after(token):
                 break
@@ -109,22 +152,20 @@ class Sampler:
         return draws
 
     def _draw(self, position: int) -> Draw:
-        settings = self._settings
-        biases = list(settings.logit_bias)
-        if settings.presence_penalty or settings.frequency_penalty:
-            biases += [
-                (token, -settings.presence_penalty - settings.frequency_penalty * count)
-                for token, count in self._drawn.items()
-            ]
-        if position - self._prompt_length < settings.min_tokens:
-            biases += [(token, _BANNED) for token in settings.stop_tokens]
-        counter = struct.pack("<3Q", settings.seed, settings.choice, position)
+        rules, settings, history = self._rules, self._rules.settings, self._history
+        biased, biases = rules.biased, rules.biases
+        if history and self._penalizes:
+            biased, biases = biased + history.penalized, biases + history.penalties
+        if position - len(self._prompt.tokens) < settings.min_tokens:
+            biased, biases = biased + rules.banned, biases + rules.bans
+        repeats = settings.repetition_penalty != 1
+        counter = struct.pack("<3Q", settings.seed, self._choice, position)
         return Draw(
             logprobs=settings.logprobs,
-            repeated=list(self._seen.union(self._drawn)) if settings.repetition_penalty != 1 else (),
+            repeated=self._prompt.distinct_tokens + history.novel if history and repeats else (),
             repetition_penalty=settings.repetition_penalty,
-            biased=[token for token, _ in biases],
-            biases=[bias for _, bias in biases],
+            biased=biased or (),
+            biases=biases or (),
             allowed=b"" if self._constraint is None else self._constraint.allowed(),
             temperature=min(settings.temperature, 1e20),
             min_p=settings.min_p,

@@ -1,157 +1,139 @@
-"""Decides which sequences hold blocks, and which tokens a step computes.
+"""Decides which sequences hold blocks, what a step computes, and when it is taken.
 
-There are no phases: each sequence's computed length catches up with its goal. Only `admit` and `extend` hand
-out blocks, so everything else may be called while a step is running.
+Only `admit` and `plan` hand out blocks, so everything else may be called while a step is running.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections import Counter
 
 from baton_engine.block_pool import BlockPool
-from baton_engine.sequence import Sequence
+from baton_engine.scheduling.admission import Admission, Admissions
+from baton_engine.scheduling.block_tables import BlockTables
+from baton_engine.scheduling.line import Line, Request
+from baton_engine.scheduling.sharing import Limits, Work, divide
+from baton_engine.scheduling.step_times import StepTimes
+from baton_engine.sequence import Sequence, State
+from baton_engine.speculation import least_chance
 
+__all__ = ["Limits", "Scheduler", "Work"]
 
-@dataclass(frozen=True)
-class Limits:
-    sequences: int
-    rows: int  # tokens in a step
-    outputs: int  # of which get logits
-
-
-class Work(NamedTuple):
-    sequence: Sequence
-    start: int
-    end: int
-    outputs: int
-    draft: tuple[int, ...] = ()  # guessed to follow `end`; each adds a row and an output
-
-
-class Admissions(NamedTuple):
-    admitted: list[Sequence]
-    preempted: list[Sequence]
+_PAUSE_FACTOR = 3  # times what a step loses to contention
+PACED_STEPS = 64  # for one transfer at most, so that a very long prompt does not slow every stream
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, limits: Limits) -> None:
+    def __init__(self, pool: BlockPool, limits: Limits, times: StepTimes) -> None:
         self.pool = pool
+        self.times = times
+        self.steps = 0
         self._limits = limits
-        self._line: list[Sequence] = []  # oldest first, and background ones after all others
-        self._resident: set[Sequence] = set()
+        self._line = Line()
+        self._tables = BlockTables(pool)
+        self._admission = Admission(self._line, pool, self._tables, limits.sequences)
+        self._nearby: dict[Sequence, int] = {}  # the step up to which streams make way for its prefill
 
     @property
     def running(self) -> int:
-        return len(self._resident)
+        return len(self._line.resident)
 
     @property
     def waiting(self) -> int:
-        return len(self._line) - self.running
-
-    def holds_blocks(self, sequence: Sequence) -> bool:
-        return sequence in self._resident
+        return self._line.waiting
 
     def add(self, sequence: Sequence) -> None:
         assert 0 < sequence.blocks_wanted <= self.pool.size
-        place = len(self._line)
-        while place and self._line[place - 1].background and not sequence.background:
-            place -= 1
-        self._line.insert(place, sequence)
+        self._line.join(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self.drop_kv(sequence)
-        self._line.remove(sequence)
+        self._line.leave(sequence)
 
     def drop_kv(self, sequence: Sequence) -> None:
         """Take its blocks away. It keeps its place in line, and its KV is made again from its tokens."""
-        self.pool.release(sequence.blocks)
-        self._resident.discard(sequence)
-        sequence.blocks, sequence.computed, sequence.receiving = [], 0, False
+        self._nearby.pop(sequence, None)
+        self._admission.drop_kv(sequence)
 
     def admit(self) -> Admissions:
-        """Give sequences the blocks for their goals, oldest first and at the expense of the youngest."""
-        changes = Admissions([], [])
-        for sequence in self._line[: self._limits.sequences]:
-            lacking = sequence.blocks_wanted - len(sequence.blocks)
-            if lacking <= 0:
-                continue
-            new = sequence not in self._resident
-            reusable = sequence.hashes(sequence.silent // sequence.block_size) if new else []
-            found = self.pool.find(reusable)
-            if len(found) < len(reusable) and self._on_its_way(reusable[len(found)], len(found), sequence):
-                continue
-            while not self.pool.can_take(found, lacking - len(found)):
-                victim = self._youngest_resident(down_to=sequence)
-                if victim is not None:
-                    self.drop_kv(victim)
-                    changes.preempted.append(victim)
-                if victim is None or victim is sequence:
-                    return changes
-            sequence.blocks += self.pool.take(found, lacking - len(found))
-            if new:
-                sequence.computed = len(found) * sequence.block_size
-                self._resident.add(sequence)
-                changes.admitted.append(sequence)
-        return changes
+        """Give sequences the blocks for their goals. Call it before each `plan`."""
+        return self._admission.run()
 
-    def _youngest_resident(self, down_to: Sequence) -> Sequence | None:
-        younger = self._line[self._line.index(down_to) :]
-        return next((sequence for sequence in reversed(younger) if sequence in self._resident), None)
+    def uncached(self, sequence: Sequence) -> int:
+        """How many tokens it would have to compute if it were admitted now."""
+        return sequence.goal - len(self._tables.cached(sequence)) * sequence.block_size
 
-    def _on_its_way(self, block_hash: bytes, index: int, waiter: Sequence) -> bool:
-        """Whether an older sequence is about to publish this block, so that a prompt is computed once."""
-        if not self.pool.caching:
-            return False
-        end = (index + 1) * waiter.block_size
-        return any(
-            other.blocks
-            and other.computed < end <= other.goal
-            and other.hashes(index + 1)[index] == block_hash
-            for other in self._line[: self._line.index(waiter)]
-        )
-
-    def plan(self) -> list[Work]:
-        """Running streams get their next token first, and prompts share what is left of the step."""
-        ready = [
-            (sequence, behind)
-            for sequence in self._line[: self._limits.sequences]
-            if not sequence.receiving
-            and (behind := min(sequence.goal, len(sequence.blocks) * sequence.block_size) - sequence.computed)
-            > 0
-        ]
-        rows, outputs = self._limits.rows, self._limits.outputs
-        plan: list[Work] = []
-        for sequence, behind in sorted(ready, key=lambda item: (item[0].background, item[1] > 1)):
-            if sequence.background and plan:
-                break
-            start, silent = sequence.computed, sequence.silent
-            end = min(start + behind, start + rows, silent + outputs)
-            if end > start:
-                plan.append(Work(sequence, start, end, max(0, end - silent)))
-                rows, outputs = rows - (end - start), outputs - plan[-1].outputs
-        return plan
-
-    def room_after(self, plan: list[Work]) -> int:
-        """How many drafted rows a step could still take."""
-        rows = self._limits.rows - sum(work.end - work.start for work in plan)
-        return min(rows, self._limits.outputs - sum(work.outputs for work in plan))
-
-    def extend(self, sequence: Sequence, end: int) -> int:
-        """Lend it blocks for a draft, if nobody waits for any. Returns how far they reach, up to `end`."""
-        lacking = -(-end // sequence.block_size) - len(sequence.blocks)
-        if lacking > 0 and not self.waiting:
-            sequence.blocks += self.pool.take([], min(lacking, self.pool.available))
-        return min(end, len(sequence.blocks) * sequence.block_size)
+    def advance(self, sequence: Sequence, computed: int) -> None:
+        self._tables.advance(sequence, computed)
 
     def trim(self, sequence: Sequence) -> None:
         """Take back what was lent for a draft that missed."""
-        self.pool.release(sequence.blocks[sequence.blocks_wanted :])
-        del sequence.blocks[sequence.blocks_wanted :]
+        if len(sequence.blocks) > sequence.blocks_wanted:
+            self._tables.resize(sequence, sequence.blocks_wanted)
 
-    def advance(self, sequence: Sequence, computed: int) -> None:
-        """Record that its KV now reaches this far, and publish the blocks that this fills."""
-        first, last = sequence.computed // sequence.block_size, computed // sequence.block_size
-        if last > first:
-            for block, block_hash in zip(
-                sequence.blocks[first:last], sequence.hashes(last)[first:], strict=True
-            ):
-                self.pool.publish(block, block_hash)
-        sequence.computed = computed
+    def begin_receiving(self, sequence: Sequence) -> None:
+        """Another worker computes its next blocks, so no step does."""
+        sequence.state = State.RECEIVING
+
+    def end_receiving(self, sequence: Sequence) -> None:
+        sequence.state = State.RUNNING
+        self._nearby.pop(sequence, None)
+
+    def make_way_for(self, sequence: Sequence) -> None:
+        """The KV that it is receiving is computed on this host."""
+        self._nearby.setdefault(sequence, self.steps + PACED_STEPS)
+
+    def pause(self, contended: bool) -> float:
+        """Seconds to leave after the last step.
+
+        While a prefill worker computes our prompts on our own cores, streams make way for it. The prompts are
+        done sooner, and the steps that follow read the weights once for more sequences.
+        """
+        if not contended or self.steps >= max(self._nearby.values(), default=0):
+            return 0
+        only_streams = all(one.output and one.goal - one.computed == 1 for one in self._ready())
+        return _PAUSE_FACTOR * self.times.lost_seconds if only_streams else 0
+
+    def plan(self) -> list[Work]:
+        ready = self._ready()
+        plan = divide(ready, self._limits)
+        for work in plan:
+            work.sequence.last_step = ready[work.sequence].last_step = self.steps + 1
+        return self._with_drafts(plan)
+
+    def stepped(self, plan: list[Work], seconds: float, contended: bool) -> None:
+        self.steps += 1
+        if plan and all(work.end - work.start == work.outputs == 1 for work in plan):
+            self.times.record(len(plan) + sum(len(work.draft) for work in plan), seconds, contended)
+
+    def _ready(self) -> dict[Sequence, Request]:
+        ready = {
+            sequence: request
+            for sequence, request in self._line.resident.items()
+            if sequence.state is State.RUNNING and sequence.computed < sequence.goal
+        }
+        return {sequence: request for sequence, request in ready.items() if not request.background} or ready
+
+    def _with_drafts(self, plan: list[Work]) -> list[Work]:
+        """Spend the rows that cost least, those of a step that waits for memory, on the likeliest guesses."""
+        rows, balanced = sum(work.end - work.start for work in plan), self.times.balanced_rows
+        if rows >= balanced:
+            return plan
+        least = least_chance(rows, balanced)
+        guesses = [
+            [guess for guess in drafter.guess(one.tokens(drafter.known, end)) if guess.chance > least]
+            if outputs == 1 and end == one.length and (drafter := one.drafter)
+            else []
+            for one, _, end, outputs, _ in plan
+        ]
+        room = min(self._limits.rows - rows, self._limits.outputs - sum(work.outputs for work in plan))
+        ranked = sorted((-guess.chance, index) for index, own in enumerate(guesses) for guess in own)
+        for index, wanted in Counter(index for _, index in ranked[:room]).items():
+            length = self._lend(plan[index].sequence, plan[index].end + wanted) - plan[index].end
+            plan[index] = plan[index]._replace(draft=tuple(guess.token for guess in guesses[index][:length]))
+        return plan
+
+    def _lend(self, sequence: Sequence, end: int) -> int:
+        """Blocks for a draft, if nobody waits for any. Returns how far they reach, up to `end`."""
+        end, held = sequence.within_reach(end), len(sequence.blocks)
+        lacking = -(-end // sequence.block_size) - held
+        if lacking > 0 and not self.waiting:
+            self._tables.resize(sequence, held + min(lacking, self.pool.available))
+        return min(end, len(sequence.blocks) * sequence.block_size)

@@ -23,7 +23,7 @@ class Guess(NamedTuple):
     chance: float  # that it and all before it are right
 
 
-def least_chance(streams: int, balanced_rows: int) -> float:
+def least_chance(streams: int, balanced_rows: float) -> float:
     """Above which a drafted row yields more tokens a second than the step does without it.
 
     A step of n rows takes time in proportion to `balanced_rows` + n.
@@ -42,14 +42,17 @@ class Drafter:
         self._last: list[int] = []  # guessed to follow `_text`
         self._matched = 0
 
-    def guess(self, tokens: Sequence[int]) -> list[Guess]:
-        """`tokens` extends those of the last call."""
-        new = tokens[len(self._text) :]
+    @property
+    def known(self) -> int:
+        return len(self._text)
+
+    def guess(self, new: Sequence[int]) -> list[Guess]:
+        """`new` are the sequence's tokens from `known` on."""
         self._learn(new)
         self._text += "".join([chr(token % (sys.maxunicode + 1)) for token in new])
         self._matched, source = self._find()
         # A source that runs into the guess itself is a loop, and goes round again.
-        cycle = tokens[source : source + LONGEST_DRAFT] if self._matched else []
+        cycle = [*map(ord, self._text[source : source + LONGEST_DRAFT])] if self._matched else []
         self._last = [cycle[at % len(cycle)] for at in range(LONGEST_DRAFT if cycle else 0)]
         guesses, chance = [], 1.0
         for matched, token in enumerate(self._last, self._matched):

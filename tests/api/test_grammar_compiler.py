@@ -14,8 +14,8 @@ STOP = 256
 
 
 def request(pattern):
-    sampling = Sampling(max_tokens=9, stop_tokens=(STOP,), grammar=LLMatcher.grammar_from_regex(pattern))
-    return Generate("request", "attempt", [1], 1, sampling)
+    sampling = Sampling(stop_tokens=(STOP,), grammar=LLMatcher.grammar_from_regex(pattern))
+    return Generate("request", [], sampling)
 
 
 def allowed(grammar):
@@ -52,6 +52,6 @@ def test_without_a_tokenizer_only_requests_with_a_grammar_fail(tmp_path):
 def test_a_grammar_can_name_a_token_that_only_the_tokenizers_config_declares(smollm, tmp_path):
     shutil.copyfile(smollm / "tokenizer.json", tmp_path / "tokenizer.json")
     (tmp_path / "tokenizer_config.json").write_text('{"additional_special_tokens": ["<|turn|>"]}')
-    sampling = Sampling(max_tokens=9, grammar=LLMatcher.grammar_from_lark("start: <|turn|>"))
-    grammar = GrammarCompiler(tmp_path, 49_216).compile(Generate("r", "a", [1], 1, sampling)).result()
+    sampling = Sampling(grammar=LLMatcher.grammar_from_lark("start: <|turn|>"))
+    grammar = GrammarCompiler(tmp_path, 49_216).compile(Generate("r", [], sampling)).result()
     assert int.from_bytes(grammar.allowed(), "little") == 1 << 49_152

@@ -11,12 +11,13 @@ import zmq
 
 from baton_gateway.parsers.grammar import Shape, build_grammar
 from baton_wire import codec, sockets
-from baton_wire.messages import Failed, Generate, Ping, Sampling, Tokens
+from baton_wire.messages import Failed, Ping, Tokens
 from baton_wire.settings import TransportSettings
 from tests.answers import counter, wait_for_counter
 from tests.api.asking import EOS, bits, chat, complete, tokenize
 from tests.gateway import thinking
 from tests.gateway.schemas import SLOW_TO_COMPILE, chain_of_references
+from tests.gateway.scripted import one_attempt
 from tests.prompts import random_prompt
 
 
@@ -158,13 +159,13 @@ def test_a_long_chain_of_references_overflows_no_stack(tiny_server):
 
 def test_a_later_stream_runs_to_its_end_while_decode_compiles_a_grammar(tiny_server):
     grammar = build_grammar(Shape(SLOW_TO_COMPILE), "closed", {}, "schema")
-    requests = {"compiling": Sampling(max_tokens=1, grammar=grammar), "plain": Sampling(max_tokens=8)}
+    requests = {"compiling": {"max_tokens": 1, "grammar": grammar}, "plain": {"max_tokens": 8}}
     address = sockets.Address.parse(tiny_server.decodes[0].address)
     arrived = []
     with zmq.Context() as context, sockets.connect(context, address, TransportSettings(), 64) as decode:
         decode.send_multipart(codec.encode(Ping()))
         for name, sampling in requests.items():
-            decode.send_multipart(codec.encode(Generate(name, name, [5, 6], 2, sampling)))
+            decode.send_multipart(codec.encode(one_attempt(name, name, [5, 6], **sampling)))
         while "compiling" not in arrived:
             message = codec.decode(decode.recv_multipart())
             assert not isinstance(message, Failed), message

@@ -9,12 +9,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from baton_engine import loading
-from baton_engine.sampling import Sampler
+from baton_engine.sampling import Rules
 from baton_engine.settings import EngineSettings
 from baton_kernels.step import Chunk
 from baton_wire.messages import Sampling
 
-GREEDY = Sampling(max_tokens=12, temperature=0, logprobs=5)
+GREEDY = Sampling(temperature=0, logprobs=5)
 
 
 def load(folder, **settings):
@@ -22,13 +22,17 @@ def load(folder, **settings):
     return loading.load(folder, EngineSettings(**usual | settings))
 
 
-def generate(engine, prompts, *, salt="", scored=False, **settings):
+def generate(engine, prompts, *, salt="", scored=False, max_tokens=12, **settings):
     """All at once. For each prompt, its picks or its failure. `scored` adds picks for the prompt's tokens."""
-    sampling, results = replace(GREEDY, **settings), {}
-    for prompt in prompts:
-        sampler = Sampler(sampling, prompt, len(prompt))
-        first, final = 1 if scored else len(prompt), len(prompt) + sampling.max_tokens
-        results[engine.add_generation(prompt, first, final, salt, sampler)] = []
+    rules, results = Rules(replace(GREEDY, **settings)), {}
+    for number, prompt in enumerate(prompts):
+        reported = range(1 if scored else len(prompt), len(prompt) + max_tokens)
+        results[engine.add_choice(engine.prompt(prompt, str(number), salt), rules, reported)] = []
+    return finish(engine, results)
+
+
+def finish(engine, results):
+    """`results` has an empty list for each sequence."""
     while engine.scheduler.running or engine.scheduler.waiting:
         engine.admit()
         outcome = engine.step(engine.scheduler.plan())

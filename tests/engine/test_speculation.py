@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from baton_engine.scheduling.step_times import StepTimes
 from baton_engine.speculation import LONGEST_DRAFT, Drafter, Guess, least_chance
 from tests import checkpoints
 from tests.checkpoints import BOUNDARY
@@ -23,10 +24,11 @@ def folder(tmp_path_factory):
     return checkpoints.write(tmp_path_factory.mktemp("phi3"), "phi3", **checkpoints.longrope(8, BOUNDARY))
 
 
-def eager(folder, **settings):
-    """Drafts as on a device with much to spare, so that the tests do not depend on this one."""
+def eager(folder, balanced_rows=64, **settings):
+    """Drafts as on a device with much to spare, so that the tests do not depend on this one's clock."""
     engine = driving.load(folder, **settings)
-    engine.runner.balanced_rows = 64
+    engine.scheduler.times = StepTimes(balanced_rows)
+    engine.scheduler.times.record = lambda *_: None
     return engine
 
 
@@ -71,7 +73,7 @@ def test_any_draft_in_any_pool_leaves_the_answers_and_the_cache_as_they_were(fol
     texts = [prompt + tokens_of(picks) for prompt, picks in zip(PROMPTS, expected, strict=True)]
     missed = []
 
-    def true_and_then_false(drafter, tokens):
+    def true_and_then_false(drafter, tokens):  # it never takes note of any, so it is given them all
         text = next(text for text in texts if text[: len(tokens)] == tokens)
         draft = text[len(tokens) :][: generator.randrange(20)] + [5] * generator.randrange(20)
         missed.append([*tokens, *draft, 6])
@@ -107,8 +109,7 @@ def test_real_weights_quote_a_text_in_a_fraction_of_the_steps(smollm):
 
 
 def test_a_step_that_is_bound_by_arithmetic_gets_no_draft(folder):
-    engine = driving.load(folder)
-    engine.runner.balanced_rows = 3
+    engine = eager(folder, balanced_rows=3)
     driving.generate(engine, [[30] * length for length in (5, 6, 7)], max_tokens=20, logit_bias=((30, 99.0),))
     assert engine.counters["drafted_tokens"] == 0
 
@@ -125,10 +126,10 @@ def test_it_backs_off_while_guesses_miss_and_returns_when_they_hit():
     tokens = [1, 2, 100]
     for fresh in range(101, 121):  # 1 and 2 are never followed by the same token
         tokens += [1, 2]
-        drafted = [guess for guess in drafter.guess(tokens) if guess.chance > least]
+        drafted = [guess for guess in drafter.guess(tokens[drafter.known :]) if guess.chance > least]
         tokens.append(fresh)
     assert drafted == []
     for token in tokens[:20]:
         tokens.append(token)
-        drafted = [guess for guess in drafter.guess(tokens) if guess.chance > least]
+        drafted = [guess for guess in drafter.guess(tokens[drafter.known :]) if guess.chance > least]
     assert len(drafted) > 5

@@ -6,8 +6,10 @@ import math
 from baton_wire import codec
 from baton_wire.messages import (
     Abandon,
+    Accepted,
     Blocks,
     Cancel,
+    Choice,
     Entered,
     Failed,
     Generate,
@@ -19,6 +21,8 @@ from baton_wire.messages import (
     Pending,
     Ping,
     Prefill,
+    Prompt,
+    Receipt,
     Sampling,
     Token,
     Tokens,
@@ -35,12 +39,14 @@ def sound_messages(fingerprint, address, attempt="a", transfer="t"):
     """One of each kind. `address` is the only one that a worker is ever asked to connect to."""
     tokens = list(range(20, 116))
     metadata = BlockMetadata(PROTOCOL, fingerprint, "short", Position(transfer, 0, 96, "0"), "")
-    sampling = Sampling(8, logit_bias=((5, 1.0),), stop_tokens=(2,), logprobs=2, repetition_penalty=1.1)
+    sampling = Sampling(logit_bias=((5, 1.0),), stop_tokens=(2,), logprobs=2, repetition_penalty=1.1)
     return [
         Ping(),
         Heartbeat(PROTOCOL, "decode", "s", 1, "ready", fingerprint, 2048, 49_152, 0, 0, 0, 0, 128, {"a": 1}),
-        Generate("r", attempt, tokens, 96, sampling),
-        Generate("r", attempt, tokens[:20], 18, sampling, score_from=3),
+        Generate("r", [Prompt(tokens, 8, [Choice(attempt)])], sampling),
+        Generate("r", [Prompt(tokens[:18], 8, [Choice(attempt, 1, (5, 6), score_from=3)])], sampling),
+        Accepted(attempt),
+        Receipt(),
         Cancel(attempt),
         Need(attempt, transfer, 0, 2, "short"),
         Nearing(attempt, 2, "long"),

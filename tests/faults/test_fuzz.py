@@ -23,7 +23,6 @@ from baton_wire.messages import (
     Need,
     Ping,
     Prefill,
-    Sampling,
     Tokens,
 )
 from baton_wire.metadata import Fingerprint, KVFormat, Numerics, Rope
@@ -33,7 +32,7 @@ from tests.answers import ask
 from tests.faults.fuzz import altered, mangled, sound_messages, wrong
 from tests.faults.scrape import Scrape
 from tests.fleet import PATIENCE_SECONDS, wait_until
-from tests.gateway.scripted import ScriptedWorker, gateway_for, tokens_for
+from tests.gateway.scripted import ScriptedWorker, gateway_for, one_attempt, tokens_for
 from tests.prompts import random_prompt
 
 FINGERPRINT = Fingerprint(
@@ -83,7 +82,7 @@ class Peer:
 
     def settle(self, name):
         """Return once the worker has read all that was sent. Each role refuses one of these two."""
-        self.send(codec.encode(Generate("r", name, [], 0, Sampling(1))))
+        self.send(codec.encode(one_attempt("r", name, [], 1)))
         self.send(codec.encode(Prefill("r", name, name, [], 0, "short", "", "", "")))
         self.wait_for(lambda message: getattr(message, "attempt", None) == name)
 
@@ -100,7 +99,7 @@ def test_a_live_worker_outlives_bad_messages_and_counts_the_malformed(pair, role
         for round_ in range(150):
             transfer = f"t{round_}"
             if role == "decode":  # so that wrong blocks meet a transfer that is really open
-                peer.send(codec.encode(Generate("r", "open", prompt, 95, Sampling(8), salt=transfer)))
+                peer.send(codec.encode(one_attempt("open", "open", prompt, 8, salt=transfer)))
                 need = peer.wait_for(lambda m: isinstance(m, Need) and m.attempt == "open")
                 transfer = need.transfer
             for number in range(30):
@@ -130,20 +129,24 @@ def test_decode_answers_or_refuses_every_request_of_the_right_types(pair):
     try:
         peer = Peer(context, pair.decodes[0])
         requests = [message for message in SOUND if isinstance(message, Generate)]
-        for number in range(600):
+        for number in range(700):
             request = altered(rng, rng.choice(requests))
-            request = replace(request, attempt=str(number), sampling=altered(rng, request.sampling))
-            if is_malformed(frames := codec.encode(request)):
+            name, prompts = str(number), request.prompts[:1]
+            prompts = [
+                replace(one, choices=[replace(c, attempt=name) for c in one.choices[:1]]) for one in prompts
+            ]
+            request = replace(request, prompts=prompts, sampling=altered(rng, request.sampling))
+            if not (prompts and prompts[0].choices) or is_malformed(frames := codec.encode(request)):
                 continue
             peer.send(frames)
 
-            def about_it(message, attempt=request.attempt):
+            def about_it(message, attempt=name):
                 parts = message.tokens if isinstance(message, Tokens) else [message]
                 return isinstance(message, Tokens | Failed | Need) and attempt in {p.attempt for p in parts}
 
             while isinstance(answer := peer.wait_for(about_it), Need):
                 peer.send(codec.encode(Abandon(answer.attempt, answer.transfer)))
-            peer.send(codec.encode(Cancel(request.attempt)))
+            peer.send(codec.encode(Cancel(name)))
             endings[type(answer)] += 1
     finally:
         context.destroy(linger=0)

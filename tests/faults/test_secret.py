@@ -5,17 +5,18 @@ import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 from baton_wire import codec, sockets
-from baton_wire.messages import Generate, Heartbeat, Ping, Sampling, Warm
+from baton_wire.messages import Heartbeat, Ping, Warm
 from baton_wire.settings import StartupError, TransportSettings
 from baton_wire.sockets import Address
 from tests.answers import ask
 from tests.fleet import PATIENCE_SECONDS, Fleet
+from tests.gateway.scripted import one_attempt
 from tests.prompts import random_prompt
 
 SECRET = "correct horse battery staple"
 WORK = {
     "prefill": Warm("stranger", "a", random_prompt(64), "fixed", ""),
-    "decode": Generate("stranger", "a", [5, 6, 7], 3, Sampling(4)),
+    "decode": one_attempt("stranger", "a", [5, 6, 7], 4),
 }
 
 

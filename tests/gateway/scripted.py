@@ -19,7 +19,7 @@ from baton_gateway.fleet.roster import resolve
 from baton_gateway.server import serving
 from baton_gateway.settings import GatewaySettings
 from baton_wire import codec, sockets
-from baton_wire.messages import Generate, Heartbeat, Ping, Token, Tokens
+from baton_wire.messages import Choice, Generate, Heartbeat, Ping, Prompt, Sampling, Token, Tokens
 from baton_wire.metadata import PROTOCOL, Fingerprint, KVFormat, Numerics, Rope
 from baton_wire.settings import TransportSettings
 
@@ -40,6 +40,36 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Asked:
+    """One attempt of a `Generate`."""
+
+    request: str
+    attempt: str
+    tokens: list[int]  # the prompt, and after a failover the output so far
+    prompt_length: int
+    max_tokens: int
+    choice: int
+    sampling: Sampling
+    salt: str
+    score_from: int | None
+
+
+def attempts_of(message):
+    return [
+        Asked(
+            message.request, choice.attempt, [*prompt.tokens, *choice.output], len(prompt.tokens),
+            prompt.max_tokens, choice.number, message.sampling, message.salt, choice.score_from,
+        )
+        for prompt in message.prompts
+        for choice in prompt.choices
+    ]  # fmt: skip
+
+
+def one_attempt(request, attempt, tokens, max_tokens, salt="", **sampling):
+    return Generate(request, [Prompt(tokens, max_tokens, [Choice(attempt)])], Sampling(**sampling), salt)
 
 
 def tokens_for(generate, ids, finish=None):
@@ -72,6 +102,8 @@ class ScriptedWorker:
         self.state = "ready"
         self.frozen = False
         self.says = None
+        self.unreachable = ()
+        self.boot = uuid.uuid4().hex
         self.received = queue.Queue()
         self._outbox = queue.Queue()
         self._context = zmq.Context()
@@ -84,9 +116,9 @@ class ScriptedWorker:
         self._outbox.put(message if isinstance(message, list) else codec.encode(message))
 
     def expect(self, kind):
-        """The next message, which must be of this kind."""
+        """The next message, which must be of this kind. A `Generate` comes as an `Asked` for each attempt."""
         message = self.received.get(timeout=PATIENCE)
-        assert isinstance(message, kind), message
+        assert isinstance(message, Asked if kind is Generate else kind), message
         return message
 
     def forget(self):
@@ -117,19 +149,23 @@ class ScriptedWorker:
             self.send(
                 Heartbeat(
                     PROTOCOL, self.role, self.session, 1, self.state, self.fingerprint, self.context_limit,
-                    VOCAB_SIZE, 0, 0, 0, 0, 4096, {},
+                    VOCAB_SIZE, 0, 0, 0, 0, 4096, {}, boot=self.boot, unreachable=self.unreachable,
                 )
             )  # fmt: skip
             return
-        self.received.put(message)
-        if isinstance(message, Generate) and self.says:
-            done = len(message.tokens) - message.prompt_length
-            ids = self.says[: message.sampling.max_tokens]
-            finish = "stop" if ids and ids[-1] in message.sampling.stop_tokens else "length"
-            scored = range(message.score_from or len(message.tokens), len(message.tokens))
-            tokens = [Token(message.attempt, index, message.tokens[index], -1.0) for index in scored]
-            tokens += tokens_for(message, ids[done:])
-            self.send(Tokens([*tokens[:-1], dataclasses.replace(tokens[-1], finish=finish)]))
+        for part in attempts_of(message) if isinstance(message, Generate) else [message]:
+            self.received.put(part)
+            if isinstance(part, Asked) and self.says:
+                self._answer(part)
+
+    def _answer(self, asked):
+        done = len(asked.tokens) - asked.prompt_length
+        ids = self.says[: asked.max_tokens]
+        finish = "stop" if ids and ids[-1] in asked.sampling.stop_tokens else "length"
+        scored = range(asked.score_from or len(asked.tokens), len(asked.tokens))
+        tokens = [Token(asked.attempt, index, asked.tokens[index], -1.0) for index in scored]
+        tokens += tokens_for(asked, ids[done:])
+        self.send(Tokens([*tokens[:-1], dataclasses.replace(tokens[-1], finish=finish)]))
 
 
 class RunningGateway:

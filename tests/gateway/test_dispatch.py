@@ -213,20 +213,25 @@ def test_only_an_answer_that_has_not_begun_moves_to_another_fingerprint(model, p
         )
 
 
-def test_a_request_is_resumed_three_times_at_most_on_a_worker_that_restarts_in_place(model, pool):
+@pytest.mark.parametrize(("progress", "losses"), [(0, 3), (40, 4)])
+def test_a_request_is_given_up_after_three_losses_in_a_row_or_four_in_all(model, pool, progress, losses):
     workers = [ScriptedWorker()]
     with gateway_for(model, workers) as gateway:
-        reply = pool.submit(gateway.complete)
-        for _ in range(4):
-            workers[0].expect(Generate)
+        reply = pool.submit(gateway.complete, max_tokens=500)
+        for _ in range(losses):
+            workers[0].send(Tokens(tokens_for(workers[0].expect(Generate), [8] * progress)))
+            settle(gateway, workers[0])
             workers[0].die()
             workers[0] = ScriptedWorker(address=workers[0].address)
         assert (reply.result().status_code, reply.result().json()["error"]["code"]) == (
             503,
             "too_many_failovers",
         )
-        assert gateway.status()["resumed"] == 3
+        assert gateway.status()["resumed"] == losses - 1
         wait_until(lambda: gateway.states() == ["ready"])
+        status = gateway.status()
+        assert status["lost_workers"]["decode"] == status["restarts"]["decode"] == losses
+        assert status["requests"] == {"finished": 0, "cancelled": 0, "failed": 1}
 
 
 def test_without_a_decode_worker_requests_wait_and_then_get_a_503(model, pool):

@@ -128,7 +128,7 @@ def test_defaults_come_from_the_generation_config_but_never_a_length(thinking_pa
         0.95,
         (0, 2),
     )
-    assert sampling.max_tokens == CONTEXT_LIMIT - plain.prompt_length
+    assert plain.max_tokens == CONTEXT_LIMIT - plain.prompt_length
     assert (own.sampling.temperature, own.sampling.top_k, own.sampling.stop_tokens) == (1, 0, (9,))
     assert own.sampling.seed != sampling.seed
 

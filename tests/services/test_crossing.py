@@ -14,10 +14,10 @@ TOKEN_BYTES = 2 * 2 * 2 * 16 * 2  # layers, heads, key and value, head size, bfl
 
 
 @pytest.mark.parametrize("caching", ["--enable-prefix-caching", "--no-enable-prefix-caching"])
-def test_sixteen_crossing_requests_finish_unchanged_in_a_pool_that_holds_three(tiny_longrope, caching):
-    flags = ["--kv-cache-memory", 3 * 160 * TOKEN_BYTES, caching]
+def test_sixteen_crossing_requests_finish_unchanged_in_a_pool_that_holds_two(tiny_longrope, caching):
+    flags = ["--kv-cache-memory", 2 * 240 * TOKEN_BYTES, caching]
     requests = [
-        {"prompt": random_prompt(70 + n), "max_tokens": 90 - n, "temperature": n % 2, "seed": n}
+        {"prompt": random_prompt(70 + n), "max_tokens": 170 - n, "temperature": n % 2, "seed": n}
         for n in range(16)
     ]
     with Fleet(tiny_longrope, prefill=[flags], decode=[flags]) as fleet:

@@ -30,6 +30,7 @@ from baton_wire.messages import (
     Offer,
     Pending,
     Ping,
+    Receipt,
 )
 from baton_wire.pulse import Pulse
 from baton_wire.settings import TransportSettings
@@ -38,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 _STAND_IN_SECONDS = 0.05
 _HUNG_CHECKS = round(2.5 / _STAND_IN_SECONDS)  # with the silence that follows, under 10 s
-_MOST_MESSAGES = 1000  # between two steps, so that a flood cannot stop them
+_READING_SECONDS = 0.05  # between two steps, so that a flood stops neither them nor the heartbeats
 
 
 class Worker(Protocol):
@@ -73,6 +74,7 @@ class Endpoint:
         self.counters: Counter[str] = Counter()
         self._address = address
         self._identity = identity
+        self._boot = uuid.uuid4().hex
         self._socket = sockets.listen(self.context, address, transport)
         self._gateways: dict[bytes, _Gateway] = {}
         self._lock = threading.Lock()
@@ -131,9 +133,8 @@ class Endpoint:
             os._exit(1)
 
     def _service(self, worker: Worker) -> bool:
-        for _ in range(_MOST_MESSAGES):
-            if not sockets.is_ready(self._socket, zmq.POLLIN):
-                break
+        deadline = time.monotonic() + _READING_SECONDS
+        while sockets.is_ready(self._socket, zmq.POLLIN) and time.monotonic() < deadline:
             sender, *frames = self._socket.recv_multipart(copy=False)
             self._dispatch(worker, sender.bytes, [frame.buffer for frame in frames])
         now = time.monotonic()
@@ -159,7 +160,10 @@ class Endpoint:
             if self.counters["malformed_messages"].bit_count() == 1:  # ever more rarely
                 logger.warning("Dropped a malformed message: %.200r", str(error))
             return
-        if not isinstance(message, Offer | Blocks | Pending):  # those come from a prefill worker
+        if isinstance(message, Offer | Blocks | Pending):  # from a prefill worker
+            with contextlib.suppress(zmq.ZMQError):
+                self._socket.send_multipart([peer, *codec.encode(Receipt())], zmq.NOBLOCK)
+        else:
             if peer not in self._gateways:
                 self._gateways[peer] = _Gateway(uuid.uuid4().hex, 0)
                 self._send_heartbeat(worker, peer)
@@ -170,4 +174,4 @@ class Endpoint:
     def _send_heartbeat(self, worker: Worker, peer: bytes) -> None:
         heartbeat = worker.heartbeat(self._gateways[peer].session, self._draining)
         heartbeat.counters.update(self.counters)
-        self.send(peer, dataclasses.replace(heartbeat, identity=self._identity))
+        self.send(peer, dataclasses.replace(heartbeat, identity=self._identity, boot=self._boot))

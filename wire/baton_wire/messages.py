@@ -12,12 +12,13 @@ from baton_wire.metadata import BlockMetadata, Fingerprint, Regime
 
 HEARTBEAT_SECONDS = 0.2
 SILENCE_SECONDS = 6.0  # a peer that says nothing for this long counts as frozen
+DEAD_LINK_SECONDS = 3.0  # without a `Receipt`; it is mended before decode gives up on its transfers
 MAX_TOP_LOGPROBS = 20
 
 Role = Literal["prefill", "decode"]
 Phase = Literal["queue", "prefill", "transfer"]
 FinishReason = Literal["stop", "length"]
-FailureCode = Literal["invalid_request", "kv_mismatch", "not_finite"]
+FailureCode = Literal["invalid_request", "kv_mismatch", "not_finite", "step_failed"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,13 +46,15 @@ class Heartbeat:
     blocks_total: int
     counters: dict[str, int]  # totals since boot, such as `computed_tokens`
     identity: Identity | None = None  # added by the endpoint
+    boot: str = ""  # likewise; new when the worker restarts, which in a container its pid is not
+    unreachable: tuple[str, ...] = ()  # decode workers from which a prefill worker gets no `Receipt`
 
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    max_tokens: int  # counted from the end of the prompt; 0 only scores it
+    """What all the choices of a request draw by."""
+
     seed: int = 0  # from 0 to 2**64 - 1
-    choice: int = 0
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps all
@@ -67,16 +70,35 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
-class Generate:
-    """Gateway to decode."""
-
-    request: str  # for logs
+class Choice:
     attempt: str
-    tokens: list[int]  # the prompt, and after a failover the output so far
-    prompt_length: int
+    number: int = 0  # among its prompt's choices; it keys the draws
+    output: tuple[int, ...] = ()  # so far, after a failover
+    score_from: int | None = None  # also report the given tokens from this index on (1 or more)
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    tokens: list[int]
+    max_tokens: int  # counted from its end; 0 only scores it
+    choices: list[Choice]
+
+
+@dataclass(frozen=True, slots=True)
+class Generate:
+    """Gateway to decode: start attempts. A large request comes in several of these."""
+
+    request: str  # the worker is shared equally among requests
+    prompts: list[Prompt]
     sampling: Sampling
     salt: str = ""
-    score_from: int | None = None  # also report the given tokens from this index on (1 or more)
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    """Decode to gateway: nothing is left that could refuse the attempt's request."""
+
+    attempt: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,7 +159,7 @@ class Abandon:
     """A transfer will not complete. Either worker tells the gateway, which tells the other.
 
     Decode then computes the rest, and counts a recompute under `reason`. Without a reason nothing is
-    counted: no prefill worker was alive, or decode itself withdrew.
+    counted: no prefill worker was within reach, it had far more to compute, or decode itself withdrew.
     """
 
     attempt: str
@@ -150,6 +172,7 @@ class Offer:
     """Prefill to decode, before it computes: the metadata of the whole range."""
 
     metadata: BlockMetadata
+    host: str = ""  # decode makes way for a prefill worker on its own
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,6 +187,11 @@ class Pending:
     """Prefill to decode, every heartbeat: these transfers are queued or under way."""
 
     transfers: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """Decode to prefill, for every message. A connection can go dead without either end being told."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -215,6 +243,6 @@ class Failed:
 
 
 Message = (
-    Ping | Heartbeat | Generate | Cancel | Need | Nearing | Prefill | Warm | Abandon
-    | Offer | Blocks | Pending | Judged | Entered | Tokens | Failed
+    Ping | Heartbeat | Generate | Accepted | Cancel | Need | Nearing | Prefill | Warm | Abandon
+    | Offer | Blocks | Pending | Receipt | Judged | Entered | Tokens | Failed
 )  # fmt: skip

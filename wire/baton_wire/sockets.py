@@ -98,6 +98,8 @@ def listen(context: zmq.Context[Any], address: Address, transport: TransportSett
     socket.setsockopt(zmq.SNDHWM, _GATEWAY_BACKLOG)
     socket.setsockopt(zmq.RCVHWM, 64)  # a message may hold megabytes of blocks
     socket.setsockopt(zmq.IPV6, address.is_ipv6)
+    socket.setsockopt(zmq.TCP_KEEPALIVE, 1)  # or a connection that went dead would keep its descriptor
+    socket.setsockopt(zmq.TCP_KEEPALIVE_IDLE, 60)
     if transport.transport_secret:
         keys = _Keys.derive(transport.transport_secret)
         _admit_only(context, keys.public)

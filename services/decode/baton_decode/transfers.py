@@ -10,7 +10,8 @@ from baton_decode.attempt import Attempt
 from baton_decode.transfer import Transfer
 from baton_engine.engine import Engine
 from baton_wire.endpoint import Endpoint
-from baton_wire.messages import SILENCE_SECONDS, Abandon, Blocks, Judged, Need, Offer, Pending
+from baton_wire.host import host_id
+from baton_wire.messages import SILENCE_SECONDS, Abandon, Accepted, Blocks, Judged, Need, Offer, Pending
 from baton_wire.metadata import Mismatch
 from baton_wire.verdict import Accept, MismatchPolicy, Recompute, Reject
 
@@ -36,27 +37,24 @@ class Transfers:
         self._open: dict[str, tuple[Attempt, Transfer]] = {}
         self._heard: dict[bytes, float] = {}  # from each prefill worker
 
-    def __bool__(self) -> bool:
-        return bool(self._open)
-
     def ask(self, attempt: Attempt, end: int) -> None:
         sequence = attempt.sequence
         transfer = Transfer(sequence, end, self._engine, "recompute" if attempt.answered else self._policy)
         self._open[transfer.id] = attempt, transfer
-        sequence.receiving = True
-        need = Need(attempt.request.attempt, transfer.id, sequence.computed, end, sequence.regime)
-        self._endpoint.send(attempt.gateway, need)
+        self._engine.scheduler.begin_receiving(sequence)
+        need = Need(attempt.id, transfer.id, sequence.computed, end, sequence.regime)
+        self._endpoint.send(attempt.request.gateway, need)
 
     def withdraw(self, attempt: Attempt) -> None:
         """Its blocks are gone, so whatever still arrives for it is late."""
         for transfer in [transfer for owner, transfer in self._open.values() if owner is attempt]:
             del self._open[transfer.id]
-            self._endpoint.send(attempt.gateway, Abandon(attempt.request.attempt, transfer.id))
+            self._endpoint.send(attempt.request.gateway, Abandon(attempt.id, transfer.id))
 
     def abandoned(self, message: Abandon) -> None:
         if message.transfer in self._open and message.reason is None:
             attempt, _ = self._open.pop(message.transfer)
-            attempt.sequence.receiving = False
+            self._engine.scheduler.end_receiving(attempt.sequence)
         elif message.transfer in self._open:
             self._close(message.transfer, "recomputed", message.reason, "the transfer was abandoned")
 
@@ -69,6 +67,8 @@ class Transfers:
             return
         attempt, transfer = self._open[message.metadata.position.transfer]
         transfer.sender = peer
+        if isinstance(message, Offer) and message.host == host_id():
+            self._engine.scheduler.make_way_for(attempt.sequence)
         metadata = message.metadata
         if transfer.start <= metadata.position.start < attempt.sequence.computed:  # a repeat
             self._engine.counters["late_messages"] += 1
@@ -76,6 +76,8 @@ class Transfers:
         match transfer.consider(metadata) if isinstance(message, Offer) else transfer.take(metadata, payload):
             case Accept() if transfer.complete:
                 self._close(transfer.id, "accepted")
+            case Accept() if isinstance(message, Offer) and self._policy == "reject":
+                self._endpoint.send(attempt.request.gateway, Accepted(attempt.id))
             case Recompute(mismatch):
                 self._close(transfer.id, "recomputed", mismatch.reason, str(mismatch))
             case Reject(mismatch):
@@ -122,9 +124,9 @@ class Transfers:
         detail: str = "",
     ) -> None:
         attempt, _ = self._open.pop(transfer)
-        attempt.sequence.receiving = False
-        self._endpoint.send(attempt.gateway, Judged(attempt.request.attempt, transfer, verdict, reason))
+        self._engine.scheduler.end_receiving(attempt.sequence)
+        self._endpoint.send(attempt.request.gateway, Judged(attempt.id, transfer, verdict, reason))
         if verdict == "accepted":
-            logger.info("%s: accepted KV up to token %d", attempt.request.request, attempt.sequence.computed)
+            logger.info("%s: accepted KV up to token %d", attempt.request.id, attempt.sequence.computed)
         else:
-            logger.warning("%s: %s KV (%s): %.300s", attempt.request.request, verdict, reason, detail)
+            logger.warning("%s: %s KV (%s): %.300s", attempt.request.id, verdict, reason, detail)

@@ -4,16 +4,15 @@ import logging
 import math
 import time
 from collections import defaultdict
-from concurrent.futures import Future
 from pathlib import Path
 
-from baton_decode.attempt import Attempt, fault, token_range
-from baton_decode.grammar import Grammar, GrammarCompiler, GrammarError
+from baton_decode.attempt import Attempt, Request, fault, token_range
+from baton_decode.grammar import GrammarCompiler, GrammarError
 from baton_decode.settings import DecodeSettings
 from baton_decode.transfers import Transfers
 from baton_engine import loading
 from baton_engine.engine import Engine, Outcome
-from baton_engine.sampling import Sampler
+from baton_engine.sampling import Rules
 from baton_engine.scheduler import Work
 from baton_engine.sequence import Sequence
 from baton_engine.settings import EngineSettings
@@ -27,9 +26,6 @@ from baton_wire.sockets import Address
 
 logger = logging.getLogger(__name__)
 
-# While a prefill worker computes our prompts on our own cores, running streams pause this long a token.
-# The prompts are done sooner, and the steps that follow read the weights once for more sequences.
-_PAUSE_SECONDS = 0.08
 _COMPILE_POLL_SECONDS = 0.002
 _NEARING_TOKENS = 512  # this close to the rope boundary, a crossing is likely enough to prepare for
 
@@ -57,14 +53,16 @@ class DecodeWorker:
         self._settings = settings
         self._grammars = grammars
         self._transfers = Transfers(engine, endpoint, settings.on_mismatch, self._reject)
+        self._requests: dict[tuple[bytes, str], Request] = {}
+        self._compiling: set[Request] = set()
+        self._request_of: dict[str, Request] = {}  # by attempt, whether it has started or not
         self._attempts: dict[str, Attempt] = {}
         self._owners: dict[Sequence, Attempt] = {}
-        self._compiling: dict[str, tuple[Generate, bytes, Future[Grammar]]] = {}
         self._last_step = 0.0
 
     @property
     def busy(self) -> bool:
-        return bool(self._attempts or self._compiling)
+        return bool(self._requests)
 
     def heartbeat(self, session: str, draining: bool) -> Heartbeat:
         return self._engine.heartbeat("decode", session, draining)
@@ -74,15 +72,8 @@ class DecodeWorker:
 
     def receive(self, peer: bytes, message: Message, payload: memoryview) -> None:
         match message:
-            case Generate(attempt=attempt) if (
-                attempt not in self._attempts and attempt not in self._compiling
-            ):
-                if reason := fault(message, self._engine):
-                    self._endpoint.send(peer, Failed(attempt, "invalid_request", reason))
-                elif message.sampling.grammar is None:
-                    self._start(message, peer, None)
-                else:
-                    self._compiling[attempt] = message, peer, self._grammars.compile(message)
+            case Generate():
+                self._take(message, peer)
             case messages.Cancel(attempt):
                 self._cancel(attempt)
             case messages.Offer() | messages.Blocks():
@@ -93,65 +84,109 @@ class DecodeWorker:
                 self._transfers.abandoned(message)
 
     def forget(self, gateway: bytes) -> None:
-        names = [name for name, attempt in self._attempts.items() if attempt.gateway == gateway]
-        for name in names + [name for name, (_, peer, _) in self._compiling.items() if peer == gateway]:
+        for name in [name for name, request in self._request_of.items() if request.gateway == gateway]:
             self._cancel(name)
 
-    def _start(self, request: Generate, gateway: bytes, grammar: Grammar | None) -> None:
-        reported = token_range(request, self._engine.spec.context_limit)
-        sampler = Sampler(request.sampling, request.tokens, request.prompt_length, grammar)
-        sequence = self._engine.add_generation(
-            request.tokens, reported.start, reported.stop, request.salt, sampler
-        )
-        attempt = Attempt(request, gateway, sequence, answered=len(request.tokens) > request.prompt_length)
-        self._attempts[request.attempt] = self._owners[sequence] = attempt
-        logger.info("%s: generating after %d tokens", request.request, len(request.tokens))
+    def _take(self, message: Generate, gateway: bytes) -> None:
+        names = [choice.attempt for prompt in message.prompts for choice in prompt.choices]
+        if not names or len(set(names)) < len(names) or any(name in self._request_of for name in names):
+            return
+        if reason := fault(message, self._engine):
+            for name in names:
+                self._endpoint.send(gateway, Failed(name, "invalid_request", reason))
+            return
+        if (request := self._requests.get((gateway, message.request))) is None:
+            grammar = None if message.sampling.grammar is None else self._grammars.compile(message)
+            request = Request(message.request, gateway, Rules(message.sampling), grammar)
+            self._requests[gateway, request.id] = request
+        request.attempts.update(names)
+        self._request_of |= dict.fromkeys(names, request)
+        if request.grammar is None:
+            self._start(message, request)
+        else:
+            request.queued.append(message)
+            self._compiling.add(request)
+
+    def _start(self, message: Generate, request: Request) -> None:
+        engine = self._engine
+        for given in message.prompts:
+            prompt = engine.prompt(given.tokens, request.id, message.salt)
+            for choice in given.choices:
+                if choice.attempt in request.attempts and choice.attempt not in self._attempts:
+                    reported = token_range(given, choice, engine.spec.context_limit)
+                    sequence = engine.add_choice(
+                        prompt, request.rules, reported, choice.number, choice.output
+                    )
+                    attempt = Attempt(choice.attempt, request, sequence, answered=bool(choice.output))
+                    self._attempts[attempt.id] = self._owners[sequence] = attempt
+        if self._settings.on_mismatch != "reject":  # or a verdict may yet refuse it
+            self._endpoint.send(request.gateway, messages.Accepted(next(iter(request.attempts))))
+        tokens = sum(len(given.tokens) for given in message.prompts)
+        logger.info("%s: generating after %d tokens", request.id, tokens)
 
     def _start_compiled(self) -> None:
-        for name in [name for name, (_, _, grammar) in self._compiling.items() if grammar.done()]:
-            request, gateway, grammar = self._compiling.pop(name)
+        for request in list(self._compiling):
+            if request.grammar is None or not request.grammar.done():
+                continue
+            self._compiling.remove(request)
             try:
-                self._start(request, gateway, grammar.result())
+                request.rules.constraint, request.grammar = request.grammar.result(), None
             except GrammarError as error:
-                self._endpoint.send(gateway, Failed(name, "invalid_request", str(error)))
+                for name in list(request.attempts):
+                    self._fail(name, "invalid_request", str(error))
+            else:
+                while request.queued:
+                    self._start(request.queued.pop(0), request)
 
     def _cancel(self, name: str) -> None:
-        if name in self._compiling:
-            self._compiling.pop(name)[2].cancel()
-        elif attempt := self._attempts.get(name):
+        if attempt := self._attempts.get(name):
             self._transfers.withdraw(attempt)
             self._engine.remove(attempt.sequence)
-            self._end(attempt)
+        if name in self._request_of:
+            self._end(name)
 
-    def _end(self, attempt: Attempt) -> None:
-        del self._attempts[attempt.request.attempt], self._owners[attempt.sequence]
+    def _fail(self, name: str, code: messages.FailureCode, reason: str) -> None:
+        self._endpoint.send(self._request_of[name].gateway, Failed(name, code, reason))
+        self._end(name)
+
+    def _end(self, name: str) -> None:
+        if attempt := self._attempts.pop(name, None):
+            del self._owners[attempt.sequence]
+        request = self._request_of.pop(name)
+        request.attempts.remove(name)
+        if not request.attempts:
+            del self._requests[request.gateway, request.id]
+            self._compiling.discard(request)
+            if request.grammar is not None:
+                request.grammar.cancel()
 
     def _reject(self, attempt: Attempt, mismatch: Mismatch) -> None:
         reason = f"The workers do not match: {mismatch}. Start both with the same model and engine flags."
-        self._endpoint.send(attempt.gateway, Failed(attempt.request.attempt, "kv_mismatch", reason))
-        self._cancel(attempt.request.attempt)
+        self._engine.remove(attempt.sequence)
+        self._fail(attempt.id, "kv_mismatch", reason)
 
     def work(self) -> float:
         self._start_compiled()
-        admitted, preempted = self._engine.admit()
+        engine = self._engine
+        admitted, preempted = engine.admit()
         for sequence in preempted:
             self._transfers.withdraw(self._owners[sequence])
         for sequence in admitted:
             self._find_kv(self._owners[sequence])
-        plan = self._engine.scheduler.plan()
-        if (pause := self._pause_before(plan)) > 0:
-            if self._engine.rest():
-                return 0
-            return min(pause, _COMPILE_POLL_SECONDS) if self._compiling else pause
-        self._announce(plan)
-        self._report(self._engine.step(plan, self._endpoint.computing()))
-        self._last_step = time.monotonic()
-        return 0
+        pause = self._last_step + engine.scheduler.pause(engine.runner.contended()) - time.monotonic()
+        if pause <= 0 and (plan := engine.scheduler.plan()):
+            self._announce(plan)
+            self._report(engine.step(plan, self._endpoint.computing()))
+            self._last_step = time.monotonic()
+            return 0
+        if engine.rest() or admitted:  # admission takes only so many at once
+            return 0
+        return min(pause if pause > 0 else math.inf, _COMPILE_POLL_SECONDS if self._compiling else math.inf)
 
     def _find_kv(self, attempt: Attempt) -> None:
         sequence = attempt.sequence
         if attempt.cached_tokens is None:
-            attempt.cached_tokens = min(sequence.computed, attempt.request.prompt_length)
+            attempt.cached_tokens = min(sequence.computed, len(sequence.prompt.tokens))
         end = sequence.silent // sequence.block_size * sequence.block_size
         if (
             end > sequence.computed
@@ -159,41 +194,29 @@ class DecodeWorker:
         ):
             self._transfers.ask(attempt, end)
 
-    def _pause_before(self, plan: list[Work]) -> float:
-        if not plan:
-            return math.inf
-        if not (self._transfers and self._engine.runner.contended()):
-            return 0
-        if any(work.end - work.start > 1 or not self._owners[work.sequence].answered for work in plan):
-            return 0
-        return self._last_step + _PAUSE_SECONDS - time.monotonic()
-
     def _announce(self, plan: list[Work]) -> None:
         for work in plan:
             if not (attempt := self._owners[work.sequence]).begun:
                 attempt.begun = True
-                self._endpoint.send(attempt.gateway, messages.Entered(attempt.request.attempt, "prefill"))
+                self._endpoint.send(attempt.request.gateway, messages.Entered(attempt.id, "prefill"))
 
     def _report(self, outcome: Outcome) -> None:
         tokens: defaultdict[bytes, list[Token]] = defaultdict(list)
         for sequence, position, (token, logprob, top), finish in outcome.outputs:
             attempt = self._owners[sequence]
             attempt.answered = True
-            score = None if attempt.request.sampling.logprobs is None else logprob
-            tokens[attempt.gateway].append(
-                Token(
-                    attempt.request.attempt, position, token, score, top, finish, attempt.cached_tokens or 0
-                )
+            score = None if attempt.request.rules.settings.logprobs is None else logprob
+            tokens[attempt.request.gateway].append(
+                Token(attempt.id, position, token, score, top, finish, attempt.cached_tokens or 0)
             )
             if finish:
-                self._end(attempt)
+                self._end(attempt.id)
         for gateway, batch in tokens.items():
             self._endpoint.send(gateway, messages.Tokens(batch))
         for sequence, code, reason in outcome.failures:
             attempt = self._owners[sequence]
-            logger.warning("%s: %s", attempt.request.request, reason)
-            self._endpoint.send(attempt.gateway, Failed(attempt.request.attempt, code, reason))
-            self._end(attempt)
+            logger.warning("%s: %s", attempt.request.id, reason)
+            self._fail(attempt.id, code, reason)
         for output in outcome.outputs:
             if output.sequence.regime == "short" and output.sequence in self._owners:
                 self._warn_of_crossing(self._owners[output.sequence])
@@ -206,4 +229,4 @@ class DecodeWorker:
         crosses = sequence.final > sequence.boundary + 1
         if crosses and end >= sequence.boundary - min(_NEARING_TOKENS, sequence.boundary // 2):
             attempt.warned_of_crossing = True
-            self._endpoint.send(attempt.gateway, messages.Nearing(attempt.request.attempt, end, "long"))
+            self._endpoint.send(attempt.request.gateway, messages.Nearing(attempt.id, end, "long"))

@@ -3,11 +3,11 @@
 import logging
 import time
 from collections import Counter
-from typing import Any
+from typing import Any, get_args
 
-from baton_gateway.errors import ApiError
+from baton_gateway.errors import ApiError, quoted
 from baton_gateway.fleet.generation import Generation, Sequence
-from baton_gateway.metrics.traffic import Traffic
+from baton_gateway.metrics.traffic import OUTCOMES, Traffic
 from baton_wire.messages import Judged, Need, Role
 from baton_wire.sockets import Address
 
@@ -21,22 +21,31 @@ class Events:
         self._refused: dict[str, Counter[str]] = {"recomputed": Counter(), "rejected": Counter()}
         self._resumed = 0
         self._malformed = 0
+        self._requests = dict.fromkeys(OUTCOMES, 0)
+        self._lost = dict.fromkeys(get_args(Role), 0)
+        self._restarts = dict.fromkeys(get_args(Role), 0)
 
     def counts(self) -> dict[str, Any]:
         return {
             "transfers": {"accepted": self._accepted, **self._refused},
             "resumed": self._resumed,
             "malformed_messages": self._malformed,
+            "requests": self._requests,
+            "lost_workers": self._lost,
+            "restarts": self._restarts,
         }
 
     def began(self) -> None:
         self._traffic.in_flight.inc()
 
     def placed(self, sequence: Sequence, decode: Address) -> None:
+        sequence.generation.workers[str(decode)] = None
         log.debug("%s: choice %d goes to %s", sequence.generation.request, sequence.index, decode)
 
     def needed(self, sequence: Sequence, need: Need, prefill: Address | None) -> None:
         request = sequence.generation.request
+        if prefill:
+            sequence.generation.workers[str(prefill)] = None
         log.debug("%s: tokens %d to %d come from %s", request, need.start, need.end, prefill or "decode")
 
     def judged(self, judged: Judged) -> None:
@@ -50,7 +59,7 @@ class Events:
 
     def first_token(self, sequence: Sequence) -> None:
         """Called once a request, with the choice that was the first to answer."""
-        phases = sequence.stopwatch.read()
+        phases = sequence.generation.waited = sequence.stopwatch.read()
         for phase, seconds in phases.items():
             self._traffic.phase.labels(phase).observe(seconds)
         self._traffic.first_token.observe(waited := sum(phases.values()))
@@ -64,7 +73,12 @@ class Events:
         self._traffic.generated_tokens.inc()
 
     def lost(self, role: Role) -> None:
+        self._lost[role] += 1
         self._traffic.lost_workers.labels(role).inc()
+
+    def restarted(self, role: Role) -> None:
+        self._restarts[role] += 1
+        self._traffic.restarts.labels(role).inc()
 
     def resumed(self, sequence: Sequence, decode: Address) -> None:
         self._resumed += 1
@@ -84,30 +98,43 @@ class Events:
         else:
             outcome = "finished" if all(sequence.done for sequence in generation.sequences) else "cancelled"
         prompt_tokens, seconds = sum(map(len, generation.prompts)), time.monotonic() - generation.arrived
+        cached = sum(max(0, group.sequences[0].cached_tokens) for group in generation.groups)
+        self._requests[outcome] += 1
         self._traffic.in_flight.dec()
         self._traffic.requests.labels(outcome).inc()
         if outcome == "finished":
             self._traffic.duration.observe(seconds)
         if generation.started:
-            firsts = generation.sequences[:: generation.n]
             self._traffic.prompt_tokens.inc(prompt_tokens)
-            self._traffic.cached_tokens.inc(sum(max(0, first.cached_tokens) for first in firsts))
+            self._traffic.cached_tokens.inc(cached)
+        waited = generation.waited or generation.sequences[0].stopwatch.read()
         log.info(
-            "%s %s: %d tokens in, %d out, %.2f s",
+            "%s%s %s: %d tokens in (%d cached), %d out; queued %.3f s, %s, %.2f s in all; on %s",
             generation.request,
+            _client(generation.client_id),
             f"failed ({generation.error.code})" if generation.error else outcome,
             prompt_tokens,
+            cached,
             sum(len(sequence.output) for sequence in generation.sequences),
+            waited["queue"],
+            f"first token after {sum(waited.values()):.3f} s" if generation.waited else "no token",
             seconds,
+            ", ".join(generation.workers) or "no worker",
         )
 
-    def refused(self, error: ApiError) -> None:
+    def refused(self, error: ApiError, route: str | None = None, client_id: str | None = None) -> None:
         self._traffic.errors.labels(error.status, error.code or "").inc()
-        # The message may quote the prompt.
-        log.debug("Answered %d (%s)", error.status, error.code)
+        # Probes ask for /health all the time. The message is left out, because it may quote the prompt.
+        level = logging.DEBUG if route == "/health" else logging.INFO
+        which = f"{route or 'an unknown route'}{_client(client_id)}"
+        log.log(level, "Refused a request to %s: %d (%s)", which, error.status, error.code)
 
     def malformed(self, worker: Address, problem: str) -> None:
         self._malformed += 1
         self._traffic.malformed.inc()
         if self._malformed.bit_count() == 1:  # ever more rarely, so that a flood cannot fill the log
             log.warning("Dropped a message from %s (%d so far): %r", worker, self._malformed, problem)
+
+
+def _client(client_id: str | None) -> str:
+    return f" (the client's {quoted(client_id, 128)})" if client_id else ""

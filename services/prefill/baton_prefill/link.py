@@ -1,22 +1,27 @@
 """A connection to one decode worker."""
 
 import time
+from functools import partial
 
 import zmq
 
 from baton_wire import codec, sockets
-from baton_wire.messages import Message
+from baton_wire.messages import DEAD_LINK_SECONDS, HEARTBEAT_SECONDS, Message, Pending
 from baton_wire.settings import TransportSettings
 
 MESSAGE_BYTES = 2 << 20  # of blocks, unless one alone is larger
 _BACKLOG = 32  # messages; with the above, this caps the unsent bytes
+_PATIENCE = round(DEAD_LINK_SECONDS / HEARTBEAT_SECONDS)  # in beats, so a paused process uses up none
 
 
 class Link:
     def __init__(
         self, context: zmq.Context[zmq.Socket[bytes]], address: sockets.Address, transport: TransportSettings
     ) -> None:
-        self._socket = sockets.connect(context, address, transport, _BACKLOG)
+        self._connect = partial(sockets.connect, context, address, transport, _BACKLOG)
+        self._socket = self._connect()
+        self._unanswered = 0
+        self.down = False  # a connection went dead, and no later one has been answered
         self.last_used = self._last_writable = time.monotonic()
 
     def writable(self) -> bool:
@@ -36,6 +41,19 @@ class Link:
         except zmq.Again:
             return False
         return True
+
+    def beat(self, transfers: list[str]) -> bool:
+        """Returns whether the connection lives. If not it is replaced, and what was on its way is lost."""
+        self._unanswered += 1
+        while sockets.is_ready(self._socket, zmq.POLLIN):
+            self._socket.recv_multipart()
+            self._unanswered, self.down = 0, False
+        if self._unanswered < _PATIENCE:
+            self.send(Pending(transfers))
+            return True
+        self.close()
+        self._socket, self._unanswered, self.down = self._connect(), 0, True
+        return False
 
     def close(self, linger_ms: int = 0) -> None:
         self._socket.close(linger_ms)

@@ -4,10 +4,12 @@ from baton_engine.engine import Engine
 from baton_engine.sequence import Sequence
 from baton_prefill.link import MESSAGE_BYTES, Link
 from baton_wire import codec
+from baton_wire.host import host_id
 from baton_wire.messages import Blocks, Offer, Phase, Prefill
 from baton_wire.metadata import PROTOCOL, BlockMetadata, Position
 
 _PATIENCE_SECONDS = 0.5
+_WASTEFUL = 4  # times as many tokens computed as sent
 
 
 class Shipment:
@@ -21,7 +23,16 @@ class Shipment:
         self._offered = False
         self._sent = order.start
         # Decode is the judge, but there is no use in computing what it is sure to turn down.
-        self._end = len(order.tokens) if order.fingerprint == engine.fingerprint_digest else order.start
+        foreign = order.fingerprint != engine.fingerprint_digest
+        self._end = order.start if foreign else len(order.tokens)
+        self._prompt = engine.prompt([] if foreign else order.tokens, order.request, order.salt)
+
+    def is_wasteful(self) -> bool:
+        """Whether decode, which has the start of the prompt, would have far less to compute."""
+        wanted = self._end - self._sent
+        if not 0 < _WASTEFUL * wanted < self._end:
+            return False
+        return self._engine.scheduler.uncached(Sequence(self._prompt, self.order.regime)) > _WASTEFUL * wanted
 
     @property
     def done(self) -> bool:
@@ -35,10 +46,10 @@ class Shipment:
             self.release()
             return
         if self.sequence is None and self._sent < self._end:
-            self.sequence = self._engine.add_prefix(order.tokens, order.regime, order.salt)
+            self.sequence = self._engine.add_prefix(self._prompt, order.regime)
         if not self._offered:
             tokens = "" if self.sequence is None else self.sequence.hash_through(self._end)
-            self._offered = self.link.send(Offer(self._metadata(len(order.tokens), tokens, "")))
+            self._offered = self.link.send(Offer(self._metadata(len(order.tokens), tokens, ""), host_id()))
         while (
             self._offered and self.sequence is not None and self.link.writable() and self._send(self.sequence)
         ):

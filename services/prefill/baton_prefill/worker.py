@@ -1,5 +1,6 @@
 """The prefill worker's dealings with gateways and decode workers."""
 
+import dataclasses
 import logging
 import math
 import time
@@ -10,20 +11,21 @@ from pathlib import Path
 import zmq
 
 from baton_engine import loading
-from baton_engine.engine import Engine
+from baton_engine.engine import Engine, Failure
 from baton_engine.sequence import Sequence
 from baton_engine.settings import EngineSettings
 from baton_prefill.link import Link
 from baton_prefill.shipment import Shipment
 from baton_wire.endpoint import Endpoint
 from baton_wire.identity import Identity
-from baton_wire.messages import Abandon, Cancel, Entered, Heartbeat, Message, Pending, Phase, Prefill, Warm
+from baton_wire.messages import Abandon, Cancel, Entered, Heartbeat, Message, Phase, Prefill, Warm
 from baton_wire.settings import TransportSettings
 from baton_wire.sockets import Address
 
 logger = logging.getLogger(__name__)
 
 _IDLE_LINK_SECONDS = 60
+_DOWN_LINK_SECONDS = 3600  # gateways avoid it while it is known, but its peer may be gone for good
 _RETRY_SECONDS = 0.001  # for a link that has no room
 
 
@@ -54,7 +56,8 @@ class PrefillWorker:
         return bool(self._shipments)
 
     def heartbeat(self, session: str, draining: bool) -> Heartbeat:
-        return self._engine.heartbeat("prefill", session, draining)
+        down = tuple(address for address, link in self._links.items() if link.down)
+        return dataclasses.replace(self._engine.heartbeat("prefill", session, draining), unreachable=down)
 
     def receive(self, peer: bytes, message: Message, payload: memoryview) -> None:
         match message:
@@ -62,9 +65,8 @@ class PrefillWorker:
                 self._start(message, peer)
             case Warm() if message.attempt not in self._warmings:
                 if self._engine.scheduler.pool.caching and self._computable(message):
-                    sequence = self._engine.add_prefix(
-                        message.tokens, message.regime, message.salt, background=True
-                    )
+                    prompt = self._engine.prompt(message.tokens, message.request, message.salt)
+                    sequence = self._engine.add_prefix(prompt, message.regime, background=True)
                     self._warmings[message.attempt] = _Warming(peer, sequence)
             case Abandon():
                 self._drop(lambda shipment: shipment.order.transfer == message.transfer)
@@ -76,7 +78,7 @@ class PrefillWorker:
         spec = self._engine.spec
         return (
             self._engine.knows(order.tokens)
-            and len(order.tokens) <= spec.context_limit
+            and 0 < len(order.tokens) <= spec.context_limit
             and len(order.tokens) % spec.cache.block_size == 0
             and order.regime in spec.rope.rotations
         )
@@ -90,13 +92,19 @@ class PrefillWorker:
             else None
         )
         if link is None:
-            self._refuse(order, gateway, "refused")
+            limit = self._engine.spec.context_limit
+            self._give_up(order, gateway, "refused", f"the context limit here is {limit:,}")
+            return
+        shipment = Shipment(order, gateway, link, self._engine)
+        if shipment.is_wasteful():
+            logger.info("%s: leaving it to decode, which has %d of its tokens", order.request, order.start)
+            self._endpoint.send(gateway, Abandon(order.attempt, order.transfer))
             return
         if (warming := self._warmings.get(order.attempt)) and warming.sequence.regime == order.regime:
             self._stop_warming(order.attempt)
         logger.info("%s: prefilling tokens %d to %d", order.request, order.start, len(order.tokens))
-        self._shipments[order.transfer] = Shipment(order, gateway, link, self._engine)
-        self._ship()
+        self._shipments[order.transfer] = shipment
+        self._ship([shipment])
 
     def _link(self, address: str) -> Link | None:
         if address not in self._links:
@@ -107,10 +115,9 @@ class PrefillWorker:
         self._links[address].last_used = time.monotonic()
         return self._links[address]
 
-    def _refuse(self, order: Prefill, gateway: bytes, reason: str) -> None:
+    def _give_up(self, order: Prefill, gateway: bytes, reason: str, detail: str) -> None:
         logger.warning(
-            "%s: giving up on %d tokens (%s); the context limit here is %d",
-            *(order.request, len(order.tokens), reason, self._engine.spec.context_limit),
+            "%s: giving up on %d tokens (%s): %s", order.request, len(order.tokens), reason, detail
         )
         self._endpoint.send(gateway, Abandon(order.attempt, order.transfer, reason))
 
@@ -134,12 +141,17 @@ class PrefillWorker:
             transfers = [transfer for transfer, shipment in self._shipments.items() if shipment.link is link]
             if transfers:
                 link.last_used = now
-            if now - link.last_used > _IDLE_LINK_SECONDS and link.blocked_seconds == 0:
-                self._links.pop(address).close(linger_ms=1000 * _IDLE_LINK_SECONDS)
-            elif link.blocked_seconds > _IDLE_LINK_SECONDS and not transfers:
-                self._links.pop(address).close()
-            else:
-                link.send(Pending(transfers))
+            was_down = link.down
+            if now - link.last_used > (_DOWN_LINK_SECONDS if link.down else _IDLE_LINK_SECONDS):
+                self._links.pop(address).close(linger_ms=0 if link.down else 1000 * _IDLE_LINK_SECONDS)
+            elif not link.beat(transfers):
+                for shipment in map(self._shipments.pop, transfers):
+                    shipment.release()
+                    self._give_up(shipment.order, shipment.gateway, "stalled", "decode does not answer")
+            if link.down and not was_down:
+                logger.warning("The decode worker at %s does not answer; connecting anew", address)
+            elif was_down and not link.down:
+                logger.info("The decode worker at %s answers again", address)
 
     def work(self) -> float:
         self._engine.admit()
@@ -149,8 +161,8 @@ class PrefillWorker:
             if shipment.sequence in planned:
                 self._announce(shipment, "prefill")
         if plan and (failures := self._engine.step(plan, self._endpoint.computing()).failures):
-            self._discard([failure.sequence for failure in failures])
-        self._ship()
+            self._discard({failure.sequence: failure for failure in failures})
+        self._ship(list(self._shipments.values()))
         for attempt, warming in list(self._warmings.items()):
             if warming.sequence.computed == warming.sequence.goal:
                 self._stop_warming(attempt)
@@ -158,10 +170,10 @@ class PrefillWorker:
             return 0
         return _RETRY_SECONDS if self._shipments or self._warmings else math.inf
 
-    def _discard(self, broken: list[Sequence]) -> None:
+    def _discard(self, broken: dict[Sequence, Failure]) -> None:
         for transfer, shipment in list(self._shipments.items()):
-            if shipment.sequence in broken:
-                self._refuse(shipment.order, shipment.gateway, "not_finite")
+            if shipment.sequence and (failure := broken.get(shipment.sequence)):
+                self._give_up(shipment.order, shipment.gateway, failure.code, failure.reason)
                 del self._shipments[transfer]
         self._warmings = {key: value for key, value in self._warmings.items() if value.sequence not in broken}
 
@@ -170,12 +182,13 @@ class PrefillWorker:
             shipment.phase = phase
             self._endpoint.send(shipment.gateway, Entered(shipment.order.attempt, phase))
 
-    def _ship(self) -> None:
-        for shipment in self._shipments.values():
+    def _ship(self, shipments: list[Shipment]) -> None:
+        for shipment in shipments:
             if shipment.sequence and shipment.sequence.computed == shipment.sequence.goal:
                 self._announce(shipment, "transfer")
             shipment.advance()
-        self._drop(lambda shipment: shipment.done)
+            if shipment.done:
+                self._shipments.pop(shipment.order.transfer).release()
 
     def close(self) -> None:
         for link in self._links.values():

@@ -16,7 +16,7 @@ class Choice:
     def __init__(self, sequence: fleet.Sequence, text: TextStream, stops: StopStrings | None):
         self.index = sequence.index
         self.prompt = sequence.prompt
-        self.scores: list[Token] = []  # of the prompt's tokens after the first, if they were asked for
+        self.scores = sequence.scores  # of the prompt's tokens after the first, if they were asked for
         self.length = 0
         self.characters = 0
         self.finished = False
@@ -82,11 +82,8 @@ class Choices:
                 offset = choice.characters
                 text, finish = choice.read(token)
                 steps.append(Step(choice, token, text, offset, finish, self.generated))
-            else:
-                if token.logprob is not None:
-                    choice.scores.append(token)
-                if finish := token.finish:
-                    steps.append(Step(choice, None, "", 0, finish, self.generated))
+            elif finish := token.finish:
+                steps.append(Step(choice, None, "", 0, finish, self.generated))
             if finish:
                 choice.finished = True
                 self.unfinished -= 1

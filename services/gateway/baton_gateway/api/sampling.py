@@ -138,7 +138,6 @@ def _sampling(body: SamplingBody, context: Context, logprobs: int | None, gramma
         )
     greedy = setting("temperature") < _TINY or setting("top_p") < _TINY
     return Sampling(
-        max_tokens=0,
         seed=_seed(body.seed),
         temperature=0.0 if greedy else setting("temperature"),
         top_p=1.0 if greedy else setting("top_p"),

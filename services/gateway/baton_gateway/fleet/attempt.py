@@ -1,33 +1,30 @@
 """One sequence on one decode worker, and the prefill work that is done for it."""
 
 from baton_gateway.fleet.generation import Sequence
-from baton_gateway.fleet.routing import choose
+from baton_gateway.fleet.routing import choose, prefix_keys
 from baton_gateway.fleet.worker import Worker
 from baton_wire.messages import Abandon, Cancel, Nearing, Need, Phase, Prefill, Warm
 
 
 class Attempt:
-    def __init__(self, sequence: Sequence, decode: Worker):
-        generate = sequence.begin_attempt()
-        self.id = generate.attempt
+    def __init__(self, name: str, sequence: Sequence, decode: Worker):
+        self.id = name
         self.sequence = sequence
         self.decode = decode
         self._transfers: dict[str, Worker] = {}
         self._warming: Worker | None = None
         decode.work.add(self.id)
-        decode.send(generate)
 
     def start_transfer(self, need: Need, prefill_workers: list[Worker]) -> Worker | None:
         """Answer a `Need`. An incompatible worker is asked when there is no other: decode is the judge."""
         generation = self.sequence.generation
         tokens = self.sequence.tokens[: need.end]
-        if not prefill_workers or len(tokens) < need.end:
+        matching = self._compatible(prefill_workers) or prefill_workers
+        candidates = [worker for worker in matching if worker.reaches(self.decode)]
+        if not candidates or len(tokens) < need.end:
             self.decode.send(Abandon(self.id, need.transfer))
             return None
-        if self._warming and self._warming.is_ready:
-            prefill = self._warming
-        else:
-            prefill = choose(self._compatible(prefill_workers) or prefill_workers, tokens, generation.salt)
+        prefill = self._warming if self._warming in candidates else self._choose(candidates, tokens)
         self._transfers[need.transfer] = prefill
         prefill.work.add(need.transfer)
         prefill.send(
@@ -49,7 +46,7 @@ class Attempt:
         generation = self.sequence.generation
         tokens = self.sequence.tokens[: nearing.end]
         if self._warming is None and (compatible := self._compatible(prefill_workers)):
-            self._warming = choose(compatible, tokens, generation.salt)
+            self._warming = self._choose(compatible, tokens)
         if self._warming:
             self._warming.send(Warm(generation.request, self.id, tokens, nearing.regime, generation.salt))
 
@@ -69,11 +66,11 @@ class Attempt:
         if prefill := self.end_transfer(abandon.transfer):
             (prefill if sender is self.decode else self.decode).send(abandon)
 
-    def lose_prefill(self, lost: Worker) -> None:
+    def lose_prefill(self, lost: Worker, reason: str) -> None:
         if self._warming is lost:
             self._warming = None
         for transfer in [transfer for transfer, prefill in self._transfers.items() if prefill is lost]:
-            self.relay(Abandon(self.id, transfer, "prefill_died"), lost)
+            self.relay(Abandon(self.id, transfer, reason), lost)
 
     def end(self, *, cancel: bool) -> None:
         """`cancel` says that decode may still be running it."""
@@ -84,6 +81,10 @@ class Attempt:
         for worker in (self.decode if cancel else None, *holders):
             if worker:
                 worker.send(Cancel(self.id))
+
+    def _choose(self, candidates: list[Worker], tokens: list[int]) -> Worker:
+        keys = prefix_keys(tokens, self.sequence.generation.salt) if len(candidates) > 1 else []
+        return choose(candidates, keys)
 
     def _compatible(self, prefill_workers: list[Worker]) -> list[Worker]:
         return [worker for worker in prefill_workers if worker.fingerprint == self.decode.fingerprint]

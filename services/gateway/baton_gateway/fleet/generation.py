@@ -1,28 +1,50 @@
 """One request's tokens, on their way from decode workers to the handler that waits for them."""
 
 import asyncio
-import dataclasses
 import time
 
 from baton_gateway.errors import ApiError
+from baton_gateway.fleet.routing import prefix_keys
 from baton_gateway.fleet.stopwatch import Stopwatch
-from baton_wire.messages import Generate, Sampling, Token
+from baton_wire.messages import Choice, Phase, Sampling, Token
+
+
+class Group:
+    """A prompt and its choices, which share a worker."""
+
+    def __init__(self, generation: "Generation", number: int, prompt: list[int], max_tokens: int):
+        self.prompt = prompt
+        self.max_tokens = max_tokens
+        self.keys = prefix_keys(prompt, generation.salt)
+        self.scores: list[Token] = []  # of the prompt's tokens after the first, if they were asked for
+        first = number * generation.n
+        self.sequences = [Sequence(generation, self, first + choice) for choice in range(generation.n)]
+
+    @property
+    def final_length(self) -> int:
+        return len(self.prompt) + self.max_tokens
+
+    def startable(self) -> list["Sequence"]:
+        """The first choice scores the prompt for all, and the others wait for that."""
+        scoring = self.sequences[0].next_index < len(self.prompt)
+        return [one for one in self.sequences[: 1 if scoring else None] if not (one.done or one.attempt)]
 
 
 class Sequence:
     """One choice of one prompt. It holds all that a new attempt needs to carry on."""
 
-    def __init__(self, generation: "Generation", index: int, prompt: list[int], choice: int, max_tokens: int):
+    def __init__(self, generation: "Generation", group: Group, index: int):
         self.generation = generation
+        self.group = group
         self.index = index
-        self.prompt = prompt
-        self.sampling = dataclasses.replace(generation.sampling, choice=choice, max_tokens=max_tokens)
+        self.prompt = group.prompt
+        self.sampling = generation.sampling
+        self.scores = group.scores
         self.output: list[int] = []
-        self.next_index = 1 if generation.score_prompts else len(prompt)
+        self.next_index = 1 if generation.score_prompts and index % generation.n == 0 else len(self.prompt)
         self.cached_tokens = 0
         self.attempt: str | None = None  # the live one
         self.attempts = 0
-        self.failovers = 0
         self.interrupted = False  # lost its worker, and has no other yet
         self.done = False
         self.stopwatch = Stopwatch(generation.arrived)
@@ -32,22 +54,11 @@ class Sequence:
     def tokens(self) -> list[int]:
         return self.prompt + self.output
 
-    @property
-    def final_length(self) -> int:
-        return len(self.prompt) + self.sampling.max_tokens
-
-    def begin_attempt(self) -> Generate:
+    def begin_attempt(self) -> Choice:
         self.attempts += 1
         self.attempt = f"{self.generation.request}.{self.index}.{self.attempts}"
-        return Generate(
-            request=self.generation.request,
-            attempt=self.attempt,
-            tokens=self.tokens,
-            prompt_length=len(self.prompt),
-            sampling=self.sampling,
-            salt=self.generation.salt,
-            score_from=self.next_index if self.next_index < len(self.prompt) else None,
-        )
+        score_from = self.next_index if self.next_index < len(self.prompt) else None
+        return Choice(self.attempt, self.index % self.generation.n, tuple(self.output), score_from)
 
 
 class Generation:
@@ -61,26 +72,39 @@ class Generation:
         n: int = 1,
         salt: str = "",
         score_prompts: bool = False,
+        pinned: str | None = None,
     ):
-        """`max_tokens` has an entry for each prompt, and replaces that of `sampling`."""
+        """`max_tokens` has an entry for each prompt. Only workers of the fingerprint `pinned` may run it."""
         self.request = request
         self.prompts = prompts
         self.sampling = sampling
         self.n = n
         self.salt = salt
         self.score_prompts = score_prompts
+        self.pinned = pinned
         self.arrived = time.monotonic()
-        self.sequences = [
-            Sequence(self, number * n + choice, prompt, choice, limit)
+        self.groups = [
+            Group(self, number, prompt, limit)
             for number, (prompt, limit) in enumerate(zip(prompts, max_tokens, strict=True))
-            for choice in range(n)
         ]
-        self.fingerprint: str | None = None  # digest of the workers that may run it
+        self.sequences = [sequence for group in self.groups for sequence in group.sequences]
+        self.fingerprint = pinned  # digest of the workers that may run it
+        self.accepted = False  # by a worker, so no refusal is to come
         self.started = False  # a token has arrived, so the fingerprint can no longer change
         self.paused = False
         self.error: ApiError | None = None
         self.unread: list[tuple[Sequence, Token]] = []
         self._reader: asyncio.Future[None] | None = None
+
+        # For its line in the log.
+        self.client_id: str | None = None
+        self.workers: dict[str, None] = {}
+        self.waited: dict[Phase, float] | None = None  # for its first token
+
+    @property
+    def size(self) -> int:
+        """The tokens that its unfinished choices attend to."""
+        return sum(len(one.prompt) + len(one.output) for one in self.sequences if not one.done)
 
     @property
     def is_being_read(self) -> bool:
@@ -94,16 +118,20 @@ class Generation:
         self.error = self.error or error
         self._wake()
 
-    async def take(self) -> list[tuple[Sequence, Token]]:
-        """Every token that has arrived, and at least one. An error is raised after the tokens before it."""
-        while not self.unread:
-            if self.error:
-                raise self.error
-            self._reader = asyncio.get_running_loop().create_future()
+    async def take(self, patience: float | None) -> list[tuple[Sequence, Token]]:
+        """Every token that has arrived, or none after `patience` seconds. An error comes after the tokens."""
+        if not (self.unread or self.error):
+            loop = asyncio.get_running_loop()
+            self._reader = loop.create_future()
+            timer = None if patience is None else loop.call_later(patience, self._wake)
             try:
                 await self._reader
             finally:
                 self._reader = None
+                if timer:
+                    timer.cancel()
+        if self.error and not self.unread:
+            raise self.error
         tokens, self.unread = self.unread, []
         return tokens
 

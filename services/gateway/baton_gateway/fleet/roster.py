@@ -63,7 +63,11 @@ class Roster:
             for (role, name), addresses in self._listed.items()
             if not addresses
         ]
-        return [worker.status() for worker in self] + unresolved
+        return [worker.status() | {"unreachable": self.cut_off(worker)} for worker in self] + unresolved
+
+    def cut_off(self, prefill: Worker) -> list[str]:
+        """The decode workers that answer the gateway, but not this one."""
+        return [str(decode.address) for decode in self.ready("decode") if not prefill.reaches(decode)]
 
     async def run(self, listener: Listener) -> None:
         """Keep in touch with every worker until cancelled."""

@@ -53,11 +53,10 @@ def cost(load: int, cached_share: float) -> float:
     return (load + 2) * (2 - cached_share)
 
 
-def choose(candidates: Sequence[C], tokens: list[int], salt: str) -> C:
-    """Pick the cheapest, taking turns among equals, and note that it now has these tokens."""
+def choose(candidates: Sequence[C], keys: list[int]) -> C:
+    """Pick the cheapest, taking turns among equals, and note that it now has the prefixes of these keys."""
     if len(candidates) == 1:
         return candidates[0]
-    keys = prefix_keys(tokens, salt)
     best = min(candidates, key=lambda one: (cost(one.load, one.prefixes.share(keys)), one.last_chosen))
     best.prefixes.remember(keys)
     best.last_chosen = time.monotonic()

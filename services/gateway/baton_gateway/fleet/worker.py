@@ -12,7 +12,7 @@ from baton_gateway.fleet.link import Link
 from baton_gateway.fleet.routing import PrefixMemory
 from baton_wire import codec
 from baton_wire.identity import Identity
-from baton_wire.messages import SILENCE_SECONDS, Heartbeat, Message, Ping, Role
+from baton_wire.messages import DEAD_LINK_SECONDS, SILENCE_SECONDS, Heartbeat, Message, Ping, Role
 from baton_wire.metadata import PROTOCOL
 from baton_wire.sockets import Address
 
@@ -27,6 +27,8 @@ class Listener(Protocol):
     def on_message(self, worker: "Worker", message: Message) -> None: ...
     def on_malformed(self, worker: "Worker", problem: str) -> None: ...
     def on_state(self, worker: "Worker") -> None: ...
+    def on_restart(self, worker: "Worker") -> None: ...
+    def on_dead_link(self, prefill: "Worker") -> None: ...
     def on_lost(self, worker: "Worker", drained: bool) -> None: ...
 
 
@@ -39,6 +41,7 @@ def absent_status(role: Role, address: Address, state: str) -> dict[str, Any]:
         **unknown,
         "running": 0,
         "blocks_in_use": 0,
+        "unreachable": [],
     }
 
 
@@ -72,6 +75,8 @@ class Worker:
         self.prefixes = PrefixMemory(0)
         self.last_chosen = 0.0
         self._other_work = 0
+        self._boot: str | None = None
+        self._since = 0.0  # when this session began
         self._identity = identity
         self._open_link = open_link
         self._listener = listener
@@ -88,6 +93,11 @@ class Worker:
     def load(self) -> int:
         """This gateway's share is exact; that of other gateways is as old as the last heartbeat."""
         return len(self.work) + self._other_work
+
+    def reaches(self, decode: "Worker") -> bool:
+        """Of a prefill worker. Its word on a decode worker that has only just appeared is out of date."""
+        down = self.heartbeat is not None and str(decode.address) in self.heartbeat.unreachable
+        return not down or time.monotonic() - decode._since < DEAD_LINK_SECONDS
 
     def send(self, message: Message) -> None:
         if self._link:
@@ -117,7 +127,7 @@ class Worker:
         if self.heartbeat is None:
             return absent_status(self.role, self.address, self.state) | {"reason": self.reason}
         fields = dataclasses.asdict(self.heartbeat)
-        del fields["identity"]
+        del fields["identity"], fields["boot"]
         return fields | {
             "address": str(self.address),
             "reason": None,
@@ -159,8 +169,14 @@ class Worker:
         if self.heartbeat is None:
             self.fingerprint = heartbeat.fingerprint.digest
             self.prefixes = PrefixMemory(heartbeat.blocks_total * heartbeat.fingerprint.kv_format.block_size)
-            self._complaint, self.reason = "", None
+            self._complaint, self.reason, self._since = "", None, time.monotonic()
+            if self._boot not in (None, heartbeat.boot):
+                self._listener.on_restart(self)
+            self._boot = heartbeat.boot
+        known = self.heartbeat.unreachable if self.heartbeat else ()
         self.heartbeat = heartbeat
+        if set(heartbeat.unreachable).difference(known):
+            self._listener.on_dead_link(self)
         self._other_work = max(0, heartbeat.running + heartbeat.waiting - len(self.work))
         if heartbeat.state != self.state:
             self.state = heartbeat.state

@@ -12,7 +12,8 @@ _SECONDS = tuple(
 
 _MISMATCHES = ("protocol", "model", "rope", "kv_format", "numerics")
 _DAMAGE = ("position", "checksum", "payload", "scales", "incomplete")
-_NO_SENDER = ("stalled", "prefill_died", "refused", "not_finite")
+_NO_SENDER = ("stalled", "prefill_died", "refused", "not_finite", "step_failed")
+OUTCOMES = ("finished", "cancelled", "failed")
 REASONS = (*_MISMATCHES, *_DAMAGE, *_NO_SENDER)
 
 
@@ -33,6 +34,7 @@ class Traffic:
         self.transfers = counter("transfers", "Transfers of KV that were judged", "verdict", "reason")
         self.resumes = counter("resumes", "Choices that moved to another decode worker")
         self.lost_workers = counter("lost_workers", "Workers that died or froze without draining", "role")
+        self.restarts = counter("restarts", "Workers that came back as a new process", "role")
         self.malformed = counter("malformed_messages", "Messages from workers that the gateway dropped")
         self.duration = seconds("request_duration", "From a finished request's tokenization to its end")
         self.first_token = seconds("time_to_first_token", "From a request's tokenization to its first token")
@@ -42,10 +44,11 @@ class Traffic:
 
     def _start_at_zero(self) -> None:
         """Prometheus sees no increase in a series that is born at 1, so an alert would miss a first fault."""
-        for outcome in ("finished", "cancelled", "failed"):
+        for outcome in OUTCOMES:
             self.requests.labels(outcome)
         for role in get_args(Role):
             self.lost_workers.labels(role)
+            self.restarts.labels(role)
         for phase in get_args(Phase):
             self.phase.labels(phase)
         self.transfers.labels("accepted", "")

@@ -29,7 +29,7 @@ _COUNTERS = MappingProxyType(
         "sent_tokens": "Tokens whose KV was sent",
         "received_tokens": "Tokens whose KV was received and accepted",
         "crossings": "Sequences that crossed the LongRoPE boundary",
-        "preemptions": "Sequences that lost their blocks to an older one",
+        "preemptions": "Sequences that lost their blocks to another",
         "late_messages": "Messages of blocks dropped as late or repeated",
         "malformed_messages": "Messages dropped as malformed",
     }
@@ -43,14 +43,17 @@ class WorkerCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         ready = GaugeMetricFamily("baton_worker_ready", "1 if the worker takes new work", labels=_LABELS)
         info = GaugeMetricFamily("baton_worker_info", "Always 1", labels=(*_LABELS, "backend", "fingerprint"))
+        meaning = "Ready decode workers that a prefill worker gets no answer from"
+        dead_links = GaugeMetricFamily("baton_worker_dead_links", meaning, labels=_LABELS)
         alive = []
         for worker in self._roster:
             labels = [worker.role, str(worker.address)]
             ready.add_metric(labels, worker.is_ready)
             if beat := worker.heartbeat:
                 info.add_metric([*labels, beat.fingerprint.numerics.backend, worker.fingerprint or ""], 1)
+                dead_links.add_metric(labels, len(self._roster.cut_off(worker)))
                 alive.append((labels, beat))
-        yield from (ready, info)
+        yield from (ready, info, dead_links)
         for name, meaning, read in _GAUGES:
             gauge = GaugeMetricFamily(f"baton_worker_{name}", meaning, labels=_LABELS)
             for labels, beat in alive:
