@@ -3,7 +3,6 @@
 It needs no network and no checkpoint: the weights are seeded.
 """
 
-import math
 import statistics
 import sys
 import time
@@ -15,38 +14,46 @@ import numpy as np
 import torch
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from baton_engine.config import Dimensions, Fields
-from baton_engine.models import FAMILIES
-from baton_kernels.backend import BackendError, Blueprint, Rotation
-from baton_kernels.cache import CacheShape
-from baton_kernels.ops import Weight
+from baton_engine import models
+from baton_engine.checkpoint import Placeholders
+from baton_engine.config import Config
+from baton_kernels.backend import BackendError, Blueprint
 from baton_kernels.step import Chunk, Draw
-from baton_kernels.triton import attention, products
-from baton_kernels.triton.batch import QUERY_ROWS, Size
+from baton_kernels.triton import attention, matmul
+from baton_kernels.triton.batch import Size
 from baton_kernels.triton.cache import Pool
 from baton_kernels.triton.device import DTYPES, Device
 from baton_kernels.triton.runner import TritonRunner
+from baton_kernels.triton.support import QUERY_ROWS
+from baton_kernels.weights import Encoding, Source, Stored, Weight
 
-_LLAMA = Fields({
+_LLAMA = Config({
+    "model_type": "llama", "max_position_embeddings": 131_072,
     "vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16,
     "num_attention_heads": 32, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "tie_word_embeddings": True,
 })  # fmt: skip
 _BLOCK = 16
 
 
+class _Seeded(Placeholders):
+    def weight(self, name: str, shape: tuple[int, ...]) -> Weight:
+        def fetch(offset: int, size: int) -> bytes:
+            generator = np.random.default_rng([offset, *name.encode()])
+            return ((generator.random(size // 4, np.float32) - 0.5) / 8).tobytes()
+
+        return Weight(Stored("F32", shape, Source(fetch, lambda: name)))
+
+
 class Bench:
-    def __init__(self, device: Device, config: Fields, dtype: str, tokens: int, repeats: int) -> None:
-        self._device, self._config, self._dtype, self._tokens, self._repeats = (
-            device,
-            config,
-            dtype,
-            tokens,
-            repeats,
-        )
-        self._size = size = Dimensions.read(config)
-        self._cache = CacheShape(dtype, _BLOCK, size.layers, size.kv_heads, size.head_size)
+    def __init__(self, device: Device, config: Config, dtype: Encoding, tokens: int, repeats: int) -> None:
+        self._device = device
+        self._config = config
+        self._dtype = dtype
+        self._tokens = tokens
+        self._repeats = repeats
+        self._graph = models.trace(config, _Seeded()).encoded(dtype, dtype)
+        self._cache = self._graph.cache_shape(dtype, _BLOCK)
         self._blocks = list(range(tokens // _BLOCK))
-        self._group = size.heads // size.kv_heads
 
     def _random(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, device=self._device.place).to(DTYPES[self._dtype])
@@ -66,34 +73,11 @@ class Bench:
         return [statistics.median(column) for column in zip(*rounds[1:], strict=True)]
 
     def decode(self) -> Iterator[str]:
-        sizes: list[int] = []
-
-        def seeded(name: str, /, *shape: int) -> Weight:
-            generator = np.random.default_rng(len(sizes))
-            sizes.append(math.prod(shape) * DTYPES[self._dtype].itemsize)
-            return Weight(
-                name, shape, lambda a, b: (generator.random((b - a, *shape[1:]), np.float32) - 0.5) / 8
-            )
-
-        model, context = FAMILIES["llama"].build(self._config, self._size, seeded), self._tokens // 8
-        rotations = (Rotation(tuple(0.5**pair for pair in range(self._size.head_size // 2))),)
-        runner = TritonRunner(
-            Blueprint(
-                model,
-                "",
-                self._dtype,
-                self._cache,
-                len(self._blocks),
-                rotations,
-                context,
-                1,
-                Path(),
-                group=self._group,
-            ),
-            self._device,
-        )
+        context, blocks = self._tokens // 8, len(self._blocks)
+        blueprint = Blueprint(self._graph, self._dtype, self._cache, blocks, context, 1, Path())
+        runner = TritonRunner(blueprint, self._device)
         runner.run([Chunk(list(range(context)), 0, self._blocks)], [])
-        read = sum(sizes) + context * self._cache.block_bytes // _BLOCK
+        read = self._graph.weight_bytes() + context * self._cache.block_bytes // _BLOCK
         source, target = (
             torch.empty(read // 2, dtype=torch.uint8, device=self._device.place) for _ in range(2)
         )
@@ -104,47 +88,44 @@ class Bench:
         bandwidth = f"{read / copy / 1e9:,.0f} GB/s"  # a copy reads half the bytes, and writes as many
         yield f"Decode of one stream: {1 / step:,.0f} tokens/s, {copy / step:.0%} of {bandwidth}"
 
-    def products(self) -> Iterator[str]:
-        size = self._size
-        for outputs, inputs in (
-            (size.hidden, size.hidden),
-            (size.intermediate, size.hidden),
-            (size.hidden, size.intermediate),
-        ):
+    def matmuls(self) -> Iterator[str]:
+        narrow, wide = self._config.count("hidden_size"), self._config.count("intermediate_size")
+        for outputs, inputs in ((narrow, narrow), (wide, narrow), (narrow, wide)):
             x, weight = self._random(self._tokens, inputs), self._random(outputs, inputs)
             ours, theirs = self._seconds(
-                partial(products.product, self._device, x, weight), partial(linear, x, weight)
+                partial(matmul.matmul, self._device, x, weight), partial(linear, x, weight)
             )
-            yield f"Product of {tuple(x.shape)} to {outputs:,} outputs: {theirs / ours:.0%} of cuBLAS"
+            yield f"Matmul of {tuple(x.shape)} to {outputs:,} outputs: {theirs / ours:.0%} of cuBLAS"
 
     def attention(self) -> Iterator[str]:
-        size, tokens, tiling = self._size, self._tokens, (QUERY_ROWS // self._group, _BLOCK)
-        pool, chunks = (
-            Pool(self._device, self._cache, len(self._blocks)),
+        config, tokens = self._config, self._tokens
+        tiling, chunks = (
+            (QUERY_ROWS * config.kv_heads // config.heads, _BLOCK),
             [Chunk([0] * tokens, 0, self._blocks)],
         )
-        pool.data.normal_()
+        layer = Pool(self._device, self._cache, len(self._blocks)).layer(0, 0)
+        layer.data.normal_()
         step = Size.of(chunks, *tiling, padded=False)
         batch = step.view(step.lay_out(chunks, *tiling).to(self._device.place))
         q, k, v = (
-            self._random(1, heads, tokens, size.head_size)
-            for heads in (size.heads, size.kv_heads, size.kv_heads)
+            self._random(1, heads, tokens, config.head_size)
+            for heads in (config.heads, config.kv_heads, config.kv_heads)
         )
         ours, theirs = self._seconds(
-            partial(attention.attend, self._device, pool, batch, 0, q.reshape(tokens, -1), None),
+            partial(attention.attend, self._device, layer, batch, q.reshape(tokens, -1), None),
             partial(scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=True),
         )
         yield f"Attention over {tokens:,} tokens: {theirs / ours:.0%} of torch's fused attention"
 
     def lines(self) -> Iterator[str]:
-        for measure in (self.decode, self.products, self.attention):
+        for measure in (self.decode, self.matmuls, self.attention):
             yield from measure()
 
 
 def main() -> None:
     try:
         device = Device.find()
-        print(f"{device.name}. Targets on an H100: decode 70%, products 85%, attention 80%.")
+        print(device.name)
         for line in Bench(device, _LLAMA, "bfloat16", tokens=4096, repeats=50).lines():
             print(line, flush=True)
     except BackendError as error:

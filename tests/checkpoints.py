@@ -1,5 +1,6 @@
 """Small seeded checkpoints, written by transformers."""
 
+import copy
 import hashlib
 import math
 import shutil
@@ -21,6 +22,13 @@ SMALL = {
     "pad_token_id": None,
 }
 
+_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+VISION = {
+    "gemma3": _TOWER,
+    "gemma4": _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16},
+    "mistral3": _TOWER | {"model_type": "pixtral"},
+}
+
 
 def longrope(pairs, boundary):
     return {
@@ -40,21 +48,29 @@ def noise(name, shape):
     return (words * np.float32(math.sqrt(3) / 2**15)).reshape(shape)
 
 
-def write(folder, family, *, dtype="bfloat16", seed=0, tokenizer=None, shard="1GB", **fields):
-    """`tokenizer` is SmolLM2's folder, for a model that a gateway serves."""
+def write(folder, family, *, dtype="bfloat16", seed=0, tokenizer=None, shard="1GB", wrapper=None, **fields):
+    """`tokenizer` is SmolLM2's folder, for a model that a gateway serves. `wrapper` is a multimodal type."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     if tokenizer:
         fields = {"vocab_size": 49_152, "tie_word_embeddings": True} | fields
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SMALL | fields))
+    if family == "gemma4_text":
+        fields = {"vocab_size_per_layer_input": (SMALL | fields)["vocab_size"]} | fields
+    config = AutoConfig.for_model(family, **copy.deepcopy(SMALL | fields))
+    if wrapper:
+        tied = {"tie_word_embeddings": config.tie_word_embeddings}
+        config = AutoConfig.for_model(wrapper, text_config=config, vision_config=VISION[wrapper], **tied)
+    model = (AutoModelForImageTextToText if wrapper else AutoModelForCausalLM).from_config(config)
     # Far larger than the usual start, so that attention is sharp and a fault in it changes the logits.
     for name, tensor in model.state_dict().items():
         values = torch.tensor(noise(f"{seed} {name}", tensor.shape))
         if tensor.dim() > 1:
             tensor.copy_(values * (1.5 / math.sqrt(tensor.shape[-1])))
+        elif family == "gemma4_text" and "q_norm" in name:  # its scores have no scale of their own
+            tensor.copy_((0.2 * values + 1) / 8)
         else:
-            tensor.copy_(0.2 * values + ("norm" in name))
+            tensor.copy_(0.2 * values + ("norm" in name or "scal" in name))
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
     for file in tokenizer.glob("tokenizer*") if tokenizer else ():
         shutil.copyfile(file, folder / file.name)

@@ -1,128 +1,129 @@
-"""The tensors in a folder of safetensors files.
+"""A checkpoint's tensors as weights, under the names of a text-only model. None is dropped in silence."""
 
-The safetensors package checks each file. The bytes are read here, because its numpy reader has no bfloat16 or
-fp8, and its torch reader would load torch into every worker.
-"""
-
-import contextlib
-import hashlib
-import json
 import math
-import os
-from dataclasses import dataclass
-from functools import partial
+import re
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from types import MappingProxyType
+from typing import Protocol
 
-import numpy as np
-import safetensors
-
-from baton_engine.config import read_json
-from baton_kernels.ops import Floats, Weight
-from baton_wire.metadata import digest
+from baton_engine.config import Config
+from baton_kernels.weights import STORED_AS, BlockScaled, Mxfp4, Source, Stored, Weight
 from baton_wire.settings import StartupError
 
-_STORED_AS = MappingProxyType({"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F8_E4M3": "u1"})
+_TEXT_PART = re.compile(r"^(model\.)?language_model\.(model\.)?")
+_NO_PART_OF_THE_TEXT = re.compile(
+    r"""(model\.)?(vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.
+    | (v_head|score)\.                                     # a value or reward head that a trainer left
+    | .*\.rotary_emb\.(original_)?(inv_freq|cos_cached|sin_cached)$
+    | .*\.(k|v|q|kv|prob|input|activation)_scale$          # calibration for other servers' fp8 arithmetic
+    """,
+    re.VERBOSE,
+)
 
 
-@dataclass(frozen=True)
-class _Tensor:
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int
-    size: int
+class Tensors(Protocol):
+    def __contains__(self, name: str) -> bool: ...
 
-    def rows(self, start: int, stop: int) -> Floats:
-        stored, width = np.dtype(_STORED_AS[self.dtype]), math.prod(self.shape[1:])
-        raw = np.fromfile(
-            self.path, stored, (stop - start) * width, offset=self.offset + start * width * stored.itemsize
-        )
-        raw = raw.reshape(-1, *self.shape[1:])
-        if self.dtype == "BF16":
-            return (raw.astype(np.uint32) << 16).view(np.float32)
-        if self.dtype == "F8_E4M3":  # moved to the top of a float16, a code is its value over 256
-            halves = (raw.view(np.int8).astype(np.int16) << 7 & ~0x4000).view(np.float16)
-            return np.where(raw & 0x7F == 0x7F, np.float32("nan"), halves.astype(np.float32) * 256)
-        return raw.astype(np.float32)
+    def weight(self, name: str, shape: tuple[int, ...]) -> Weight:
+        """Of three or more axes, the first two become one: the matrices lie one below the other."""
+
+    def ignore(self, prefix: str) -> None: ...
 
 
-def _files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    if index.exists():
-        return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
-    if found := sorted(folder.glob("*.safetensors")):
-        return found
-    raise StartupError(
-        f"{folder} has no .safetensors file. Baton loads no other format: convert the weights."
-    )
+def _stacked(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (shape[0] * shape[1], *shape[2:]) if len(shape) > 2 else shape
 
 
-def _tensors(path: Path) -> dict[str, _Tensor]:
-    try:
-        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(length))
-    except (OSError, safetensors.SafetensorError) as error:
-        raise StartupError(f"Cannot read the weights in {path}: {error}. Download the file again.") from None
-    header.pop("__metadata__", None)
-    return {
-        name: _Tensor(path, entry["dtype"], tuple(entry["shape"]), 8 + length + begin, end - begin)
-        for name, entry in header.items()
-        for begin, end in [entry["data_offsets"]]
-    }
+class Placeholders:
+    """Whatever is asked for, without content. They give a graph's sizes before any weight is downloaded."""
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def weight(self, name: str, shape: tuple[int, ...]) -> Weight:
+        return Weight(Stored("F32", _stacked(shape), Source(lambda _, size: bytes(size), lambda: name)))
+
+    def ignore(self, prefix: str) -> None:
+        """There is nothing to ignore."""
+
+
+def check_quantization(config: Config) -> tuple[int, int] | None:
+    """Returns the rows and columns that share a scale, if the weights are fp8 with more than one."""
+    match config.get("quantization_config"):
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if (
+            min(rows, columns) > 0
+        ):
+            return rows, columns
+        case None | {"quant_method": "mxfp4"}:
+            return None
+        case {"quant_method": "fp8", **rest} if rest.get("weight_block_size") is None:
+            return None
+        case quantization:
+            method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
+            raise StartupError(
+                f"This checkpoint is quantized with {method!r}. Baton loads float32, bfloat16, float16, "
+                "block-scaled fp8 and MXFP4 weights: use the model that this one was made from."
+            )
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, scale_block: tuple[int, int] | None = None) -> None:
-        """`scale_block` is the rows and columns that share a scale, if the weights are fp8."""
+    def __init__(self, folder: Path, tensors: Mapping[str, Stored], config: Config) -> None:
         self._folder = folder
-        self._scale_block = scale_block
-        self._files = _files(folder)
-        self._tensors = {name: tensor for path in self._files for name, tensor in _tensors(path).items()}
+        self._scale_block = check_quantization(config)
+        self._stored_names = {
+            _TEXT_PART.sub("model.", name).replace("model.lm_head.", "lm_head."): name for name in tensors
+        }
+        self._tensors = {name: tensors[stored] for name, stored in self._stored_names.items()}
+        self._unread = {name for name in self._tensors if not _NO_PART_OF_THE_TEXT.match(name)}
 
-    def weight(self, name: str, *shape: int) -> Weight:
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def weight(self, name: str, shape: tuple[int, ...]) -> Weight:
+        if f"{name}_blocks" in self._tensors and shape[-1] % 32 == 0:
+            groups = *shape[:-1], shape[-1] // 32
+            codes = self._take(f"{name}_blocks", (*groups, 16), ("U8",))
+            return Weight(Mxfp4(codes, self._take(f"{name}_scales", groups, ("U8",))))
+        if f"{name}_scale_inv" in self._tensors and len(shape) == 2:
+            block = self._scale_block or (shape[0], shape[1])
+            grid = tuple(-(-size // step) for size, step in zip(shape, block, strict=True))
+            codes = self._take(name, shape, ("F8_E4M3",))
+            return Weight(BlockScaled(codes, self._take(f"{name}_scale_inv", grid), block))
+        return Weight(self._take(name, shape))
+
+    def _take(
+        self, name: str, shape: tuple[int, ...], types: tuple[str, ...] = ("F32", "BF16", "F16")
+    ) -> Stored:
         tensor = self._tensors.get(name)
         if tensor is None:
             raise StartupError(
                 f"The weights in {self._folder} lack {name}, which the model's config calls for."
             )
-        if tensor.shape != shape:
+        if tensor.shape != shape and not math.prod(tensor.shape) == math.prod(shape) == 1:
             raise StartupError(
                 f"{name} has the shape {tensor.shape}, but the model's config calls for {shape}."
             )
-        if tensor.dtype not in _STORED_AS or (tensor.dtype == "F8_E4M3" and not self._scale_block):
-            raise StartupError(f"{name} is {tensor.dtype}, which Baton cannot read. Use unquantized weights.")
-        if tensor.dtype == "F8_E4M3" and self._scale_block:
-            grid = (-(-size // block) for size, block in zip(shape, self._scale_block, strict=True))
-            scales = self.weight(f"{name}_scale_inv", *grid)
-            return Weight(name, shape, partial(_scaled_rows, tensor, scales, self._scale_block))
-        return Weight(name, shape, tensor.rows)
+        if tensor.dtype not in types:
+            way_out = "its scales are missing" if tensor.dtype in STORED_AS else "use unquantized weights"
+            raise StartupError(
+                f"{name} is {tensor.dtype}, but Baton needs {' or '.join(types)} there: {way_out}."
+            )
+        self._unread.discard(name)
+        return replace(tensor, shape=_stacked(shape))
 
-    def digest(self, cache_folder: Path) -> str:
-        """Of the tensors' content, however they are sharded. It is remembered until a file is touched."""
-        stats = [(str(path.resolve()), path.stat()) for path in self._files]
-        key = [(path, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
-        note = cache_folder / "digests" / digest(key)
-        with contextlib.suppress(OSError, ValueError):
-            if len(known := bytes.fromhex(note.read_text())) == hashlib.sha256().digest_size:
-                return known.hex()
-        content = hashlib.sha256()
-        for name, tensor in sorted(self._tensors.items()):
-            content.update(json.dumps([name, tensor.dtype, tensor.shape]).encode())
-            with tensor.path.open("rb") as file:
-                for done in range(0, tensor.size, 1 << 20):
-                    content.update(
-                        os.pread(file.fileno(), min(1 << 20, tensor.size - done), tensor.offset + done)
-                    )
-        with contextlib.suppress(OSError):
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(content.hexdigest())
-        return content.hexdigest()
+    def ignore(self, prefix: str) -> None:
+        self._unread = {name for name in self._unread if not name.startswith(prefix)}
 
+    def ignore_layers_from(self, first: int) -> None:
+        for layer in set(re.findall(r"^model\.layers\.(\d+)\.", "\n".join(self._unread), re.MULTILINE)):
+            if int(layer) >= first:
+                self.ignore(f"model.layers.{layer}.")
 
-def _scaled_rows(codes: _Tensor, scales: Weight, block: tuple[int, int], start: int, stop: int) -> Floats:
-    rows, columns = np.arange(start, stop) // block[0], np.arange(codes.shape[1]) // block[1]
-    return codes.rows(start, stop) * scales.read()[np.ix_(rows, columns)]
+    def check_all_read(self) -> None:
+        if unread := sorted(self._stored_names[name] for name in self._unread):
+            more = f" and {len(unread) - 3:,} more" if len(unread) > 3 else ""
+            raise StartupError(
+                f"The weights in {self._folder} have {', '.join(unread[:3])}{more}, for which the model's "
+                "config has no place. Without them the answers could be wrong. Check config.json."
+            )

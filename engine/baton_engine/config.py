@@ -1,30 +1,22 @@
-"""A model's config.json, read into the few numbers that decide its arithmetic."""
+"""A model's config.json, with the user's overrides, and typed access to its keys."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from baton_engine import auto_config
 from baton_kernels.cache import LARGEST_HEAD
+from baton_wire.folder import read_object
 from baton_wire.settings import StartupError
 
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())  # from bytes, it copes with a byte-order mark
-    except OSError as error:
-        raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
-    except ValueError as error:
-        raise StartupError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(value, dict):
-        raise StartupError(f"{path} must hold a JSON object.")
-    return value
+_WRAPPERS = ("gemma3", "gemma4", "mistral3")  # multimodal types, of which the text part is served
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 @dataclass(frozen=True)
-class Fields:
-    """Typed access to the keys of a config. A null counts as absent."""
+class Config:
+    """A null counts as absent."""
 
     values: Mapping[str, Any]
 
@@ -44,38 +36,102 @@ class Fields:
             raise StartupError(f"The model's config needs a whole number for {key!r}, but has {value!r}.")
         return int(value)
 
+    def flag(self, key: str) -> bool:
+        if not isinstance(value := self.get(key, False), bool):
+            raise StartupError(f"The model's config needs true or false for {key!r}, but has {value!r}.")
+        return value
 
-@dataclass(frozen=True)
-class Dimensions:
-    vocabulary: int
-    hidden: int
-    intermediate: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    norm_eps: float
-
-    @classmethod
-    def read(cls, fields: Fields) -> "Dimensions":
-        hidden, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
-        kv_heads, head_size = (
-            fields.count("num_key_value_heads", heads),
-            fields.count("head_dim", hidden // heads),
-        )
-        if heads % kv_heads:
+    def choice(self, key: str, supported: Collection[Any]) -> Any:
+        """The first that is supported stands for an absent key."""
+        value = self.get(key, next(iter(supported)))
+        if value not in tuple(supported):
             raise StartupError(
-                f"The model's {heads} attention heads cannot share {kv_heads} KV heads evenly."
+                f"Baton cannot run a model whose {key} is {value!r}, only {', '.join(map(repr, supported))}."
             )
-        if head_size > LARGEST_HEAD:
-            raise StartupError(f"The model's heads are {head_size} wide; Baton runs up to {LARGEST_HEAD}.")
-        return cls(
-            vocabulary=fields.count("vocab_size"),
-            hidden=hidden,
-            intermediate=fields.count("intermediate_size"),
-            layers=fields.count("num_hidden_layers"),
-            heads=heads,
-            kv_heads=kv_heads,
-            head_size=head_size,
-            norm_eps=fields.number("rms_norm_eps"),
+        return value
+
+    @property
+    def vocabulary(self) -> int:
+        return self.count("vocab_size")
+
+    @property
+    def layers(self) -> int:
+        return self.count("num_hidden_layers")
+
+    @property
+    def heads(self) -> int:
+        return self.count("num_attention_heads")
+
+    @property
+    def kv_heads(self) -> int:
+        if self.heads % (shared := self.count("num_key_value_heads", self.heads)):
+            raise StartupError(
+                f"The model's {self.heads} attention heads cannot share {shared} KV heads evenly."
+            )
+        return shared
+
+    @property
+    def head_size(self) -> int:
+        if (size := self.count("head_dim", self.count("hidden_size") // self.heads)) > LARGEST_HEAD:
+            raise StartupError(f"The model's heads are {size} wide; Baton runs up to {LARGEST_HEAD}.")
+        return size
+
+    @property
+    def window(self) -> int | None:
+        return self.count("sliding_window") if self.get("sliding_window") else None
+
+    @property
+    def layer_window(self) -> int | None:
+        """Of one layer, in a family whose `layer_types` say which layers slide."""
+        return self.window if self.choice("layer_type", _LAYER_TYPES) == "sliding_attention" else None
+
+    def of_layer(self, index: int) -> "Config":
+        """With the layer's own overrides, its `layer_type`, and the rope of that type."""
+        overrides = {int(key): own for key, own in self.get("per_layer_config", {}).items()}
+        kind = self.get("layer_types", [])[index : index + 1] or [None]
+        values = {**self.values, **overrides.get(index, {}), "layer_type": kind[0]}
+        rope = values.get("rope_parameters") or {}
+        return Config(values | {"rope_parameters": rope.get(kind[0], rope)})
+
+
+def read(folder: Path, overrides: dict[str, Any], families: Collection[str], cache_folder: Path) -> Config:
+    """The config of the text model. `model_type` is then one of `families`."""
+    if not (path := folder / "config.json").is_file():
+        raise StartupError(f"{folder} has no config.json.")
+    given = _overridden(read_object(path), overrides)
+    _check_type(given.get("model_type"), [*families, *_WRAPPERS])
+    Config(given).flag("tie_word_embeddings")  # which transformers checks in some families only
+    values = auto_config.complete(given, cache_folder)
+    _check_type(values.get("model_type"), families)
+    of_whole = {
+        "quantization_config": given.get("quantization_config"),
+        "dtype": given.get("dtype") or given.get("torch_dtype"),
+    }
+    return Config(values | {key: value for key, value in of_whole.items() if value is not None})
+
+
+def _check_type(model_type: object, known: Collection[str]) -> None:
+    if model_type not in tuple(known):
+        raise StartupError(
+            f"Baton cannot run models of type {model_type!r}. Choose one of: {', '.join(sorted(known))}."
         )
+
+
+def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """In a multimodal config, overrides are for the text part, whether or not they say `text_config`."""
+    if isinstance(text := config.get("text_config"), dict):
+        whole = {key: value for key, value in overrides.items() if key != "text_config"}
+        nested = overrides.get("text_config")
+        flat = {key: value for key, value in whole.items() if key != "model_type"}
+        text = _overridden(text, flat | (nested if isinstance(nested, dict) else {}))
+        return config | whole | {"text_config": text}
+
+    # Rope has an older and a newer spelling. An override in either replaces what the file says in both.
+    spellings, general = ("rope_scaling", "rope_parameters"), ("rope_theta", "partial_rotary_factor")
+    own = config.get("rope_scaling") or config.get("rope_parameters")
+    if not isinstance(own, dict) or not overrides.keys() & {*spellings, *general}:
+        return config | overrides
+    lifted = {key: own[key] for key in general if key in own}
+    scaling = {key: value for key, value in own.items() if key not in general}
+    rest = {key: value for key, value in config.items() if key not in spellings}
+    return rest | lifted | ({} if overrides.keys() & spellings else {"rope_parameters": scaling}) | overrides

@@ -1,6 +1,7 @@
 """Which back end a worker runs on, and the settings whose defaults follow from that."""
 
 import importlib.util
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,14 +9,20 @@ from baton_engine.model_spec import ModelSpec
 from baton_engine.settings import EngineSettings
 from baton_wire.settings import StartupError
 
+logger = logging.getLogger(__name__)
+
 _DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL
 _GPU_STEP_TOKENS = 2048
 _GPU_RESERVE = 1024**3  # for the driver's context, kernels and graphs
 
 
+def _has_driver() -> bool:
+    return any(Path(node).exists() for node in _DRIVERS)
+
+
 def gpu_count(settings: EngineSettings) -> int:
     """Of those that these settings would use. Without a driver, torch is not even imported."""
-    if settings.backend not in ("auto", "triton") or not any(Path(node).exists() for node in _DRIVERS):
+    if settings.backend not in ("auto", "triton") or not _has_driver():
         return 0
     import torch
 
@@ -33,6 +40,11 @@ def gpu_bytes(settings: EngineSettings, *, free_only: bool) -> int:
 def settle(folder: Path, settings: EngineSettings, *, free_only: bool) -> EngineSettings:
     """Choose the back end, and on a GPU size the pool and the step."""
     if not gpu_count(settings):
+        if free_only and settings.backend == "auto" and _has_driver():
+            logger.warning(
+                "This host has a GPU driver, but torch or triton cannot use it, so Baton runs on the CPU. "
+                "Install a GPU build of torch, or pass --backend cpu."
+            )
         return replace(settings, backend="cpu") if settings.backend == "auto" else settings
     rows = settings.max_num_batched_tokens or _GPU_STEP_TOKENS
     settings = replace(settings, backend="triton", max_num_batched_tokens=rows)
@@ -41,7 +53,7 @@ def settle(folder: Path, settings: EngineSettings, *, free_only: bool) -> Engine
     spec = ModelSpec.read(folder, replace(settings, max_model_len=None))
     available, needed = (
         gpu_bytes(settings, free_only=free_only),
-        spec.weight_bytes() + _workspace(spec, settings, rows),
+        spec.outline.weight_bytes() + _workspace(spec, settings, rows),
     )
     if available - needed < spec.cache.block_bytes:
         raise StartupError(
@@ -53,7 +65,8 @@ def settle(folder: Path, settings: EngineSettings, *, free_only: bool) -> Engine
 
 
 def _workspace(spec: ModelSpec, settings: EngineSettings, rows: int) -> int:
-    """A generous bound on a step's activations and logits, all in float32."""
-    size, slots = spec.size, spec.config.count("num_experts_per_tok", 1)
-    row = 8 * size.hidden + 8 * size.heads * size.head_size + slots * (size.hidden + size.intermediate)
-    return _GPU_RESERVE + 4 * (rows * row + 4 * max(settings.max_num_seqs, 256) * size.vocabulary)
+    """A step's activations twice over, for the allocator's slack, and the sampler's copies of the logits."""
+    outputs = max(settings.max_num_seqs, 256)
+    return (
+        _GPU_RESERVE + 2 * spec.outline.activation_bytes(rows, outputs) + 8 * outputs * spec.config.vocabulary
+    )

@@ -1,17 +1,19 @@
 """From a folder and settings to a running engine."""
 
+import contextlib
 import dataclasses
 import logging
 from pathlib import Path
 
-from baton_engine import devices
+from baton_engine import devices, models, tensor_files
 from baton_engine.checkpoint import Checkpoint
 from baton_engine.engine import Engine
 from baton_engine.model_spec import ModelSpec
-from baton_engine.models.decoder import Decoder
 from baton_engine.scheduler import Limits
 from baton_engine.settings import EngineSettings
 from baton_kernels import backend
+from baton_kernels.build import build
+from baton_kernels.graph import Graph
 from baton_wire import metadata
 from baton_wire.settings import StartupError
 
@@ -24,32 +26,53 @@ _FEWEST_OUTPUTS = 64  # rows of logits in a step, so that a small batch limit do
 def load(folder: Path, settings: EngineSettings) -> Engine:
     settings = devices.settle(folder, settings, free_only=True)
     spec = ModelSpec.read(folder, settings)
-    logger.info("Loading a %s model of %d layers in %s", spec.family, spec.size.layers, spec.dtype)
-    checkpoint = Checkpoint(folder, spec.scale_block)
-    model = spec.build(checkpoint.weight)
+    logger.info(
+        "Loading a %s model of %d layers in %s", spec.config.get("model_type"), spec.config.layers, spec.dtype
+    )
     limits = Limits(
         sequences=settings.max_num_seqs,
         rows=settings.max_num_batched_tokens or _STEP_TOKENS,
         outputs=max(settings.max_num_seqs, _FEWEST_OUTPUTS),
     )
+    with contextlib.ExitStack() as files:
+        tensors = tensor_files.open_all(folder, settings.cache_folder, files)
+        graph = _trace(spec, settings, Checkpoint(folder, tensors, spec.config))
+        runner = _build(graph.encoded(spec.matrices, spec.dtype), spec, settings, limits)
+        fingerprint = _fingerprint(graph, spec, settings, runner)
+    logger.info(
+        "Context limit %s tokens (the model allows %s, the pool holds %s); "
+        "%s KV; %s back end on %s; fingerprint %s",
+        *(
+            f"{tokens:,}"
+            for tokens in (spec.context_limit, spec.rope.positions, spec.blocks * spec.cache.block_size)
+        ),
+        *(spec.cache.dtype, settings.backend, runner.device, fingerprint.digest),
+    )
+    return Engine(spec, runner, fingerprint, limits, settings.enable_prefix_caching, settings.speculation)
+
+
+def _trace(spec: ModelSpec, settings: EngineSettings, checkpoint: Checkpoint) -> Graph:
+    graph = models.trace(spec.config, checkpoint)
+    if "num_hidden_layers" in (settings.hf_overrides or {}):  # the user asks for the first layers alone
+        checkpoint.ignore_layers_from(spec.config.layers)
+    checkpoint.check_all_read()
+    return graph
+
+
+def _build(graph: Graph, spec: ModelSpec, settings: EngineSettings, limits: Limits) -> backend.Runner:
     blueprint = backend.Blueprint(
-        model=model,
-        weights_digest=metadata.digest([checkpoint.digest(settings.cache_folder), spec.scale_block]),
+        graph=graph,
         dtype=spec.dtype,
         cache=spec.cache,
         blocks=spec.blocks,
-        rotations=tuple(spec.rope.rotations.values()),
         most_rows=limits.rows,
         most_outputs=limits.outputs,
         folder=settings.cache_folder,
         threads=settings.threads,
-        device=None if settings.cpu_isa == "auto" else settings.cpu_isa,
-        group=spec.size.heads // spec.size.kv_heads,
-        quantized=settings.quantization == "int8",
+        isa=None if settings.cpu_isa == "auto" else settings.cpu_isa,
     )
-    name = settings.backend
     try:
-        runner = backend.build(name, blueprint)
+        return build(settings.backend, blueprint)
     except backend.BackendError as error:
         raise StartupError(str(error)) from None
     except (OSError, MemoryError) as error:
@@ -58,46 +81,29 @@ def load(folder: Path, settings: EngineSettings) -> Engine:
             "Lower --kv-cache-memory or --max-num-batched-tokens."
         ) from None
 
-    cache = spec.cache
-    fingerprint = metadata.Fingerprint(
-        model=metadata.digest([blueprint.weights_digest, _architecture(spec, model)]),
+
+def _fingerprint(
+    graph: Graph, spec: ModelSpec, settings: EngineSettings, runner: backend.Runner
+) -> metadata.Fingerprint:
+    cache, first = spec.cache, spec.cache.groups[0]
+    return metadata.Fingerprint(
+        model=graph.digest(),
         rope=metadata.Rope(
             policy="none" if "fixed" in spec.rope.rotations else settings.rope_policy,
             boundary=spec.rope.boundary,
-            frequencies=metadata.digest([dataclasses.astuple(rotation) for rotation in blueprint.rotations]),
+            frequencies=metadata.digest([dataclasses.astuple(table) for table in graph.rope_tables]),
         ),
         kv_format=metadata.KVFormat(
             dtype=cache.dtype,
             scales="token-head" if cache.scaled else "none",
             block_size=cache.block_size,
             layout=runner.layout,
-            layers=cache.layers,
-            heads=cache.heads,
-            head_size=cache.head_size,
+            layers=first.layers,
+            heads=first.heads,
+            head_size=first.head_size,
+            groups=tuple(metadata.CacheGroup("full", *dataclasses.astuple(group)) for group in cache.groups),
         ),
-        numerics=metadata.Numerics(spec.dtype, settings.quantization, name, runner.device, backend.REVISION),
-    )
-    logger.info(
-        "Context limit %s tokens (the model allows %s, the pool holds %s); "
-        "%s KV; %s back end on %s; fingerprint %s",
-        *(
-            f"{tokens:,}"
-            for tokens in (spec.context_limit, spec.rope.positions, spec.blocks * cache.block_size)
+        numerics=metadata.Numerics(
+            spec.dtype, settings.quantization, settings.backend, runner.device, backend.REVISION
         ),
-        *(cache.dtype, name, runner.device, fingerprint.digest),
     )
-    return Engine(spec, runner, fingerprint, limits, settings.enable_prefix_caching, settings.speculation)
-
-
-def _architecture(spec: ModelSpec, model: Decoder) -> list[object]:
-    """What the config adds to the weights: whatever of it changes the arithmetic, and nothing else."""
-    layers = [
-        (
-            layer.attention.window,
-            getattr(layer.mlp, "chosen", None),
-            layer.qkv_bias is None,
-            layer.out_bias is None,
-        )
-        for layer in model.layers
-    ]
-    return [spec.family, dataclasses.astuple(spec.size), model.head.name, layers]

@@ -7,17 +7,23 @@ from pathlib import Path
 from baton_engine import devices
 from baton_engine.model_spec import ModelSpec
 from baton_engine.settings import EngineSettings
+from baton_kernels.backend import BackendError
+from baton_kernels.fusion import fuse
+from baton_kernels.triton import support
 from baton_wire.settings import StartupError
 
 
 def check(folder: Path, settings: EngineSettings) -> None:
     settings = devices.settle(folder, settings, free_only=False)
     spec = ModelSpec.read(folder, settings)
-    if settings.backend == "triton" and settings.quantization != "none":
-        raise StartupError("The triton back end has no --quantization int8. Drop it, or use --backend cpu.")
+    if settings.backend == "triton":
+        try:
+            support.check(fuse(spec.outline))
+        except BackendError as error:
+            raise StartupError(str(error)) from None
     memory = devices.gpu_bytes(settings, free_only=False) if devices.gpu_count(settings) else _memory_bytes()
-    stored = "int8" if settings.quantization == "int8" else spec.dtype
-    if (needed := spec.weight_bytes(stored == "int8")) > memory:
+    stored = spec.matrices
+    if (needed := spec.outline.weight_bytes()) > memory:
         smaller = {"float32": "--dtype bfloat16", "bfloat16": "--quantization int8 on a CPU"}.get(stored)
         advice = f"Try {smaller}, a" if smaller else "Use a"
         raise StartupError(

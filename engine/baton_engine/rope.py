@@ -5,14 +5,13 @@ moves its angle by up to a hundredth of a radian.
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from baton_engine.config import Fields
-from baton_kernels.backend import Rotation
-from baton_kernels.ops import Floats
+from baton_engine.config import Config
+from baton_kernels.ops import RopeTable, Rotation
+from baton_kernels.weights import Floats
 from baton_wire.metadata import Regime
 from baton_wire.settings import StartupError
 
@@ -21,51 +20,78 @@ _ORIGINAL = "original_max_position_embeddings"
 
 @dataclass(frozen=True)
 class Rope:
-    rotations: Mapping[Regime, Rotation]
+    rotations: tuple[Regime, ...]  # the name of each rotation in a rope table
     positions: int  # the longest context that the model allows
     boundary: int | None = None  # the longest `short` sequence, where the regime depends on length
 
     def regime(self, length: int) -> Regime:
         """The regime in which the token after the first `length` is predicted."""
-        if self.boundary is None:
-            return next(iter(self.rotations))
-        return "long" if length > self.boundary else "short"
+        return "short" if self.boundary is not None and length <= self.boundary else self.rotations[-1]
 
 
-def resolve(config: Fields, head_size: int, policy: str) -> Rope:
-    given = config.get("rope_scaling") or config.get("rope_parameters", {})
-    if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
-        raise StartupError(f"The model's rope parameters must be one object for all layers, not {given!r}.")
-    positions = config.count("max_position_embeddings")
-    rope = Fields({**config.values, _ORIGINAL: positions, **given})
-    original = config.count(_ORIGINAL, rope.count(_ORIGINAL, positions))  # Phi-3 keeps it at the top level
-    share = rope.number("partial_rotary_factor", config.count("rotary_dim", head_size) / head_size)
-    width = int(head_size * share)
-    if width % 2 or not 0 < width <= head_size:
-        raise StartupError(f"Rope cannot turn {width} of a head's {head_size} dimensions.")
+def regimes(config: Config, policy: str) -> Rope:
+    found = {_regimes(_parameters(config.of_layer(index)), policy) for index in range(config.layers)}
+    if len({(each.rotations, each.boundary) for each in found}) > 1:
+        raise StartupError("Baton cannot run a model whose layers change rope regime at different lengths.")
+    return min(found, key=lambda each: each.positions)
+
+
+def _regimes(rope: Config, policy: str) -> Rope:
+    positions, original = rope.count("max_position_embeddings"), rope.count(_ORIGINAL)
+    if rope.get("rope_type") == "longrope":
+        return Rope(("short", "long"), positions, None if policy == "long" else original)
+    if rope.get("rope_type") == "yarn":
+        positions = max(positions, int(original * rope.number("factor", 1)))
+    return Rope(("fixed",), positions)
+
+
+def _parameters(layer: Config) -> Config:
+    given = layer.get("rope_parameters", {})
+    if any(isinstance(value, dict) for value in given.values()):
+        raise StartupError(
+            f"The model's rope parameters are by layer type, but its layers are not: {given!r}."
+        )
+    kind = given.get("rope_type") or given.get("type") or "default"
+    if kind == "su" or (kind == "yarn" and "long_factor" in given):  # Phi-3's earlier names
+        kind = "longrope"
+    original = layer.get(_ORIGINAL) or given.get(_ORIGINAL) or layer.count("max_position_embeddings")
+    return Config({**layer.values, **given, "rope_type": kind, _ORIGINAL: original})
+
+
+def table(layer: Config, *, partial: bool) -> RopeTable:
+    """`partial` says whether the family can leave the end of a head unturned."""
+    rope, head_size = _parameters(layer), layer.head_size
+    kind, positions, original = (
+        rope.get("rope_type"),
+        rope.count("max_position_embeddings"),
+        rope.count(_ORIGINAL),
+    )
+    turned = int(head_size * rope.number("partial_rotary_factor", 1))
+    width = head_size if kind == "proportional" else turned
+    if width % 2 or not 0 < turned <= head_size or (width < head_size and not partial):
+        raise StartupError(
+            f"The model's partial_rotary_factor asks rope to turn {turned} of a head's {head_size} "
+            f"dimensions, which a {layer.get('model_type')} model cannot."
+        )
     theta = rope.number("rope_theta", 10_000.0)
     exponents = np.arange(0, width, 2, dtype=np.float32) / width
     periods: Floats = np.array([math.pow(np.float32(theta), exponent) for exponent in exponents], np.float32)
 
-    kind = given.get("rope_type") or given.get("type") or "default"
-    if kind in ("longrope", "su") or (kind == "yarn" and "long_factor" in given):  # Phi-3's earlier names
-        short, long = (
-            _longrope(rope, key, periods, original, positions) for key in ("short_factor", "long_factor")
-        )
-        if policy == "long":
-            return Rope({"long": long}, positions)
-        return Rope({"short": short, "long": long}, positions, boundary=original)
     match kind:
+        case "longrope":
+            keys = "short_factor", "long_factor"
+            return RopeTable(tuple(_longrope(rope, key, periods, original, positions) for key in keys))
         case "default":
             rotation = _rotation(np.reciprocal(periods))
         case "linear":
             rotation = _rotation(np.divide(np.reciprocal(periods), rope.number("factor")))
+        case "proportional":  # spaced as for the whole head, but only the fastest pairs turn
+            fastest = np.reciprocal(periods) * (np.arange(len(periods)) < turned // 2)
+            rotation = _rotation(np.divide(fastest, rope.number("factor", 1)))
         case "llama3":
             rotation = _llama3(rope, np.reciprocal(periods), original)
         case "yarn":
-            factor = rope.number("factor", positions / original)
-            rotation = _yarn(rope, periods, theta, factor, original)
-            positions = max(positions, int(original * factor))
+            rotation = _yarn(rope, periods, theta, rope.number("factor", positions / original), original)
         case "dynamic":
             raise StartupError(
                 "Rope type 'dynamic' changes its frequencies with every token and earlier requests, so no "
@@ -73,28 +99,29 @@ def resolve(config: Fields, head_size: int, policy: str) -> Rope:
             )
         case _:
             raise StartupError(
-                f"Unknown rope type {kind!r}. Baton has default, linear, llama3, yarn and longrope."
+                f"Unknown rope type {kind!r}. "
+                "Baton has default, linear, proportional, llama3, yarn and longrope."
             )
-    return Rope({"fixed": rotation}, positions)
+    return RopeTable((rotation,))
 
 
 def _rotation(frequencies: Floats, factor: float = 1.0) -> Rotation:
     return Rotation(tuple(frequencies.tolist()), float(np.float32(factor)))
 
 
-def _longrope(rope: Fields, key: str, periods: Floats, original: int, positions: int) -> Rotation:
+def _longrope(rope: Config, key: str, periods: Floats, original: int, positions: int) -> Rotation:
     listed = rope.get(key)
     if not isinstance(listed, list) or len(listed) != len(periods):
         raise StartupError(
             f"LongRoPE needs a list of {len(periods)} numbers for {key!r} in the model's config."
         )
-    stretches = np.array([Fields({key: value}).number(key) for value in listed], np.float32)
+    stretches = np.array([Config({key: value}).number(key) for value in listed], np.float32)
     extension = rope.number("factor", positions / original)
     usual = math.sqrt(1 + math.log(extension) / math.log(original)) if extension > 1 else 1.0
     return _rotation(1 / (stretches * periods), rope.number("attention_factor", usual))
 
 
-def _llama3(rope: Fields, frequencies: Floats, original: int) -> Rotation:
+def _llama3(rope: Config, frequencies: Floats, original: int) -> Rotation:
     """Slow rotations are slowed by `factor`, fast ones are kept, and those between are blended."""
     factor, low, high = (rope.number(key) for key in ("factor", "low_freq_factor", "high_freq_factor"))
     wavelengths = 1 / frequencies * (2 * math.pi)
@@ -104,7 +131,7 @@ def _llama3(rope: Fields, frequencies: Floats, original: int) -> Rotation:
     return _rotation(np.where(slow, frequencies / factor, np.where(fast, frequencies, blended)))
 
 
-def _yarn(rope: Fields, periods: Floats, theta: float, factor: float, original: int) -> Rotation:
+def _yarn(rope: Config, periods: Floats, theta: float, factor: float, original: int) -> Rotation:
     """Like llama3, with the blend linear in the pair's index, and attention made sharper."""
     pairs = len(periods)
 

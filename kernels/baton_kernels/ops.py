@@ -1,114 +1,245 @@
-"""The ops that a model is written against.
+"""The ops that a model is written in. Each is a node of its graph, and stands for the value that it computes.
 
 A value is one float32 row for each token of the step. What differs between steps (tokens, positions, blocks,
-rope regimes) never passes through the model, so a back end may record the ops once and replay them.
+rope regimes) never passes through a node, so a back end prepares the graph once and replays it.
+
+Fields below a line `# Fused:` are set by fusion.py alone. A node then does the work of the nodes that it
+has absorbed, with the same bits.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from functools import cached_property
+from typing import Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
-T = TypeVar("T")
-Floats = NDArray[np.float32]
-
-GROUP = 64  # inputs of an int8 matrix that are spread together, and share a scale for each output
-
-
-@dataclass(frozen=True, eq=False)
-class Weight:
-    """A tensor that is read only when a back end asks. A matrix is [outputs, inputs]."""
-
-    name: str
-    shape: tuple[int, ...]
-    rows: Callable[[int, int], Floats]  # [start, stop) along the first axis
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def read(self) -> Floats:
-        return self.rows(0, len(self))
-
-    def part(self, start: int, stop: int) -> "Weight":
-        shape = (stop - start, *self.shape[1:])
-        return Weight(f"{self.name}[{start}:{stop}]", shape, lambda a, b: self.rows(start + a, start + b))
-
-
-def stack(*parts: Weight) -> Weight:
-    """Join along the first axis, so that one product serves several projections."""
-
-    def rows(start: int, stop: int) -> Floats:
-        pieces = []
-        for part in parts:
-            if start < len(part) and stop > 0:
-                pieces.append(part.rows(max(start, 0), min(stop, len(part))))
-            start, stop = start - len(part), stop - len(part)
-        return np.concatenate(pieces)
-
-    return Weight("+".join(part.name for part in parts), (sum(map(len, parts)), *parts[0].shape[1:]), rows)
+from baton_kernels.weights import Weight
 
 
 @dataclass(frozen=True)
-class Norm:
-    """RMS norm, over each run of `len(weight)` values."""
+class Rotation:
+    """One rope regime. The first `2 * len(frequencies)` dimensions of a head turn, half against half."""
+
+    frequencies: tuple[float, ...]  # each exact in float32
+    factor: float = 1.0
+
+
+@dataclass(frozen=True)
+class RopeTable:
+    rotations: tuple[Rotation, ...]  # one for each regime
+
+    @property
+    def pairs(self) -> int:
+        return len(self.rotations[0].frequencies)
+
+
+@dataclass(frozen=True)
+class RMSNorm:
+    """Over each run of `len(weight)` values: a whole row, or a head."""
 
     weight: Weight
     eps: float
 
 
 @dataclass(frozen=True)
-class FeedForward:
-    gate: Weight
-    up: Weight
-    down: Weight
+class Activation:
+    """How a gate and an up value are combined.
+
+    silu       silu(gate) * up
+    gelu_tanh  gelu(gate) * up, in the tanh approximation
+    clamped    g * sigmoid(alpha * g) * (u + 1), where g is at most `limit` and u within it of zero
+    """
+
+    kind: Literal["silu", "gelu_tanh", "clamped"] = "silu"
+    alpha: float = 1.0
+    limit: float = 0.0
 
 
 @dataclass(frozen=True)
-class Mixture:
-    """Experts chosen by sigmoid score plus bias, and weighted by their scores alone, which sum to 1."""
-
-    router: Weight
-    selection_bias: Weight
-    experts: tuple[FeedForward, ...]
-    chosen: int
+class Projection:
+    weight: Weight
+    bias: Weight | None = None
 
 
 @dataclass(frozen=True)
-class Attention:
-    layer: int
+class Expert:
+    gate: Projection
+    up: Projection
+    down: Projection
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    @cached_property
+    def width(self) -> int:
+        return self._width()
+
+    def __post_init__(self) -> None:
+        self.width  # noqa: B018 (known at once, so that asking never recurses through the whole model)
+
+    def _width(self) -> int:
+        raise NotImplementedError
+
+    def __add__(self, other: "Node") -> "Node":
+        return Add(self, other)
+
+    def __mul__(self, factor: float | Weight) -> "Node":
+        return Mul(self, factor)
+
+    __rmul__ = __mul__
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Unary(Node):
+    """As wide as its input, unless it says otherwise."""
+
+    x: Node
+
+    def _width(self) -> int:
+        return self.x.width
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Embed(Node):
+    table: Weight
+
+    def _width(self) -> int:
+        return self.table.shape[1]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Norm(Unary):
+    norm: RMSNorm
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Linear(Unary):
+    """x @ weight.T + bias"""
+
+    projection: Projection
+    # Fused: residual + activation(projection(norm(x)), up(norm(x)))
+    norm: RMSNorm | None = None
+    up: Projection | None = None
+    activation: Activation | None = None
+    residual: Node | None = None
+
+    def _width(self) -> int:
+        return len(self.projection.weight)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Glu(Unary):
+    """`x` is the gate."""
+
+    up: Node
+    activation: Activation
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Add(Unary):
+    y: Node
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Mul(Unary):
+    factor: float | Weight  # of one value
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MulByPosition(Unary):
+    """x * (1 + beta * log(1 + position // period))"""
+
+    beta: float
+    period: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Softcap(Unary):
+    """cap * tanh(x / cap)"""
+
+    cap: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Slice(Unary):
+    start: int
+    stop: int
+
+    def _width(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rope(Unary):
+    table: RopeTable
+    head_size: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CacheWrite(Node):
+    """Adds the step's keys and values to a layer of the cache. It stands for that layer, and has no rows."""
+
+    k: Node
+    v: Node
+    head_size: int
+    # Fused: the keys are rope(norm(k))
+    norm: RMSNorm | None = None
+    rope: RopeTable | None = None
+
+    @property
+    def heads(self) -> int:
+        return self.k.width // self.head_size
+
+    def _width(self) -> int:
+        return 0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Attention(Unary):
+    """Causal, of the queries `x` over what the cache holds. Consecutive query heads share a KV head (GQA)."""
+
+    kv: CacheWrite
+    scale: float
     window: int | None = None  # keys that a query sees, its own included
-    query_norm: Norm | None = None
-    key_norm: Norm | None = None
+    sinks: Weight | None = (
+        None  # for each query head, a score that takes its share of the softmax and no value
+    )
+    # Fused: the queries are rope(norm(x))
+    norm: RMSNorm | None = None
+    rope: RopeTable | None = None
+
+    @property
+    def gqa(self) -> int:
+        """Query heads for each KV head."""
+        return self.x.width // self.kv.k.width
 
 
-class Ops(Protocol[T]):
-    def embed(self, table: Weight) -> T: ...
+@dataclass(frozen=True, eq=False, repr=False)
+class Route(Unary):
+    """Chooses each row's experts from the router's logits `x`. Ties go to the lowest.
 
-    def linear(
-        self,
-        x: T,
-        weight: Weight,
-        *,
-        norm: Norm | None = None,
-        bias: Weight | None = None,
-        residual: T | None = None,
-    ) -> T:
-        """residual + norm(x) @ weight.T + bias"""
+    A row is the chosen experts in ascending order, and then their weights: the scores, made to sum to 1 if
+    `normalize`, times `scales`. The selection bias counts for the choice alone.
+    """
 
-    def gated_linear(self, x: T, gate: Weight, up: Weight, *, norm: Norm) -> T:
-        """silu(norm(x) @ gate.T) * (norm(x) @ up.T)"""
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"]
+    normalize: bool = True
+    selection_bias: Weight | None = None
+    scales: Weight | None = None
 
-    def experts(self, x: T, mixture: Mixture, *, norm: Norm) -> T:
-        """x + mixture(norm(x))"""
-
-    def attention(self, qkv: T, attention: Attention) -> T:
-        """Norm and rotate q and k, write k and v to the cache, and attend to what the cache then holds."""
-
-    def logits(self, x: T, weight: Weight, *, norm: Norm | None = None) -> T:
-        """Like `linear`, for the step's output rows only. A model ends with it."""
+    def _width(self) -> int:
+        return 2 * self.top_k
 
 
-class Model(Protocol):
-    def __call__(self, ops: Ops[T]) -> T: ...
+@dataclass(frozen=True, eq=False, repr=False)
+class Experts(Unary):
+    """A mixture of experts (MoE). Their weighted outputs are added to `onto` in ascending order."""
+
+    route: Route
+    experts: tuple[Expert, ...]
+    activation: Activation
+    onto: Node | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Outputs(Unary):
+    """The rows that get logits. Every later node has only those."""

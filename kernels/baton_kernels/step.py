@@ -10,7 +10,7 @@ class Chunk(NamedTuple):
     tokens: Sequence[int]
     position: int  # of the first
     blocks: Sequence[int]  # the sequence's, from its start
-    rotation: int = 0  # index into the runner's rotations
+    rotation: int = 0  # the regime, as an index into each rope table
     outputs: int = 0  # how many of the last tokens get logits
 
 
@@ -29,12 +29,15 @@ class Draw(NamedTuple):
     top_k: int = 0
     top_p: float = 1.0
     key: int = 0  # 64 bits that alone decide the draw
+    processed: bool = False  # report the distribution that is drawn from, and not the model's own
+    normalized: bool = True  # or else logits are reported in place of log-probabilities
 
 
 class Pick(NamedTuple):
     token: int
     logprob: float
     top: tuple[tuple[int, float], ...]
+    rank: int = 0  # from 1, where log-probabilities are reported
 
 
 class StepResult(NamedTuple):

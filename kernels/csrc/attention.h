@@ -11,7 +11,7 @@
 namespace baton::BATON_ISA {
 
 constexpr int kSegmentSlabs = 16, kSegment = kSegmentSlabs * kPanel;
-constexpr int kLargestHead = 256;
+constexpr int kQueryStride = 512 + 32;  // the largest head, and enough more that rows fall in different cache sets
 constexpr float kNoPeak = -1e30f;  // finite, so that an empty partial folds without NaN
 
 // A partial is `width` weighted values, followed by this.
@@ -19,9 +19,9 @@ struct Softmax {
   float peak, total;
 };
 
-inline void clear_partial(float* partial, int width) {
+inline void clear_partial(float* partial, int width, Softmax start) {
   std::memset(partial, 0, width * sizeof(float));
-  store(partial + width, Softmax{kNoPeak, 0});
+  store(partial + width, start);
 }
 
 BATON_INLINE void fold_partial(float* into, const float* partial, int width) {
@@ -56,7 +56,7 @@ template <class Format, bool Scaled, int R>
   for (int slab = first; slab < last; slab += P) {
     Tile<Format, R, P> tile;
     tile.clear();
-    tile.template add<kLargestHead>(format, queries, segment.keys + slab, width / Format::kDepth, soon + slab, kStep);
+    tile.template add<kQueryStride>(format, queries, segment.keys + slab, width / Format::kDepth, soon + slab, kStep);
     tile.each([&](Vec& sum, int row, int key) {
       Vec score = Scaled ? sum * load(segment.scales[slab + key / kPanel] + key % kPanel) : sum;
       store(scores + row * kStride + slab * kPanel + key, score);
@@ -123,21 +123,26 @@ class AttentionKernel {
   };
 
   const Attention& op;
-  const Cache& cache;
+  const Cache& cache = op.cache;
   const int width = cache.padded_head(), partial_floats = width + kPanel;
-  const int group = op.queries.width / (cache.heads * cache.head_size);
-  const int task_tokens = std::max(1, kTaskRows / group), most_rows = task_tokens * group;
+  const int gqa = op.queries.width / (cache.heads * cache.head_size);  // query heads for a KV head
+  const int task_tokens = std::max(1, kTaskRows / gqa), most_rows = task_tokens * gqa;
   std::vector<Task> tasks;
 
   int first_key(int position) const { return op.window ? std::max(0, position - op.window + 1) : 0; }
-  int column(const Task& task, int row) const { return (task.head * group + row % group) * cache.head_size; }
+  int column(const Task& task, int row) const { return (task.head * gqa + row % gqa) * cache.head_size; }
+
+  // A sink is a first key that has a score and no value.
+  Softmax before_keys(const Task& task, int row) const {
+    return op.sinks.data ? Softmax{op.sinks.data[task.head * gqa + row % gqa] * kLog2E, 1} : Softmax{kNoPeak, 0};
+  }
 
   void locate(const Task& task, int index, Segment& segment) const {
     int last = (task.span.position + task.span.count - 1) / kPanel;
     last = std::min(last, (index + 1) * kSegmentSlabs - 1);
     for (int at = 0; at < Segment::kPointers; at++) {
       int slab = index * kSegmentSlabs + at;
-      segment.keys[at] = slab <= last ? cache.slab(task.span.blocks, op.layer, task.head, slab) : segment.keys[at - 1];
+      segment.keys[at] = slab <= last ? cache.slab(task.span.blocks, task.head, slab) : segment.keys[at - 1];
       segment.values[at] = segment.keys[at] + cache.key_bytes();
       segment.scales[at] = reinterpret_cast<const float*>(segment.values[at] + cache.key_bytes());
       if (kScaled) __builtin_prefetch(segment.scales[at], 0, 2), __builtin_prefetch(segment.scales[at] + kPanel, 0, 2);
@@ -160,22 +165,23 @@ class AttentionKernel {
   template <class Stored>
   void attend_rows(const Task& task, int index, const Act* queries, const Segment& segment, const Segment& next,
                    float* folded, float* partials) const {
-    int rows = task.span.count * group, tiles = ceil_div(rows, kTileRows);
+    int rows = task.span.count * gqa, tiles = ceil_div(rows, kTileRows);
     const char* idle[Segment::kPointers];
     std::fill_n(idle, tiles > 2 ? Segment::kPointers : 0, reinterpret_cast<const char*>(queries));
     for (int tile = 0; tile < tiles; tile++) {
       int row = rows * tile / tiles, count = rows * (tile + 1) / tiles - row;
       int from[kTileRows], to[kTileRows];
       for (int at = 0; at < count; at++) {
-        int position = task.span.position + (row + at) / group;
+        int position = task.span.position + (row + at) / gqa;
         from[at] = std::clamp(first_key(position) - index * kSegment, 0, kSegment);
         to[at] = std::clamp(position + 1 - index * kSegment, 0, kSegment);
       }
       float* results = task.partials ? task.partials + row * partial_floats : partials;
-      // Two tiles fetch all that is to come. For the others to repeat it would only crowd the cache.
+      // The first two tiles prefetch this segment's values and the whole next segment. Later tiles aim their
+      // prefetches at the queries, which are in the cache already.
       const char* const* soon = tile == 0 ? segment.values : tile == 1 ? next.values : idle;
       with_rows(count, [&]<int R>() {
-        attend_segment<Stored, kScaled, R>(queries + row * kLargestHead, segment, from, to,
+        attend_segment<Stored, kScaled, R>(queries + row * kQueryStride, segment, from, to,
                                            soon, tile < 2 ? next.keys : idle, width, results);
       });
       for (int at = 0; !task.partials && at < count; at++) {
@@ -185,7 +191,7 @@ class AttentionKernel {
   }
 
   void emit(const Task& task, int row, const float* folded) const {
-    float* out = op.out[task.span.row + row / group] + column(task, row);
+    float* out = op.out[task.span.row + row / gqa] + column(task, row);
     float scale = 1 / load<Softmax>(folded + width).total;
     for (int at = 0; at < cache.head_size; at += kLanes) {
       store_first(out + at, load(folded + at) * scale, cache.head_size - at);
@@ -193,16 +199,16 @@ class AttentionKernel {
   }
 
   void run_task(const Task& task, const Task& following, char* scratch) const {
-    int rows = task.span.count * group;
+    int rows = task.span.count * gqa;
     float *folded = reinterpret_cast<float*>(scratch), *partials = folded + most_rows * partial_floats;
     Act* queries = reinterpret_cast<Act*>(partials + kTileRows * partial_floats);
-    float scale = kLog2E / std::sqrt(float(cache.head_size));
+    float scale = kLog2E / op.divisor;
     for (int row = 0; row < rows; row++) {
-      const float* query = op.queries[task.span.row + row / group] + column(task, row);
+      const float* query = op.queries[task.span.row + row / gqa] + column(task, row);
       for (int at = 0; at < width; at += kLanes) {
-        Format::narrow(queries + row * kLargestHead + at, load_first(query + at, cache.head_size - at) * scale);
+        Format::narrow(queries + row * kQueryStride + at, load_first(query + at, cache.head_size - at) * scale);
       }
-      clear_partial(folded + row * partial_floats, width);
+      clear_partial(folded + row * partial_floats, width, before_keys(task, row));
     }
     Segment segments[2];
     locate(task, task.first, segments[task.first % 2]);
@@ -211,7 +217,7 @@ class AttentionKernel {
       index + 1 < task.last ? locate(task, index + 1, next) : locate(following, following.first, next);
       if constexpr (kScaled) {
         if (rows > kDecodeOnce) {
-          Segment wide = decoded(segment, reinterpret_cast<char*>(queries + most_rows * kLargestHead));
+          Segment wide = decoded(segment, reinterpret_cast<char*>(queries + most_rows * kQueryStride));
           attend_rows<typename Format::Decoded>(task, index, queries, wide, next, folded, partials);
           continue;
         }
@@ -223,7 +229,7 @@ class AttentionKernel {
 
   void run_tasks(ThreadPool& pool, const std::vector<Task>& list) const {
     size_t bytes = (most_rows + kTileRows) * partial_floats * sizeof(float) +
-                   (most_rows * kLargestHead + (kScaled ? 2 * kSegment * width : 0)) * sizeof(Act);
+                   (most_rows * kQueryStride + (kScaled ? 2 * kSegment * width : 0)) * sizeof(Act);
     pool.run(int(list.size()), bytes, [&](int task, Scratch& scratch) {
       run_task(list[task], list[std::min(task + 1, int(list.size()) - 1)], scratch.data);
     });
@@ -232,22 +238,22 @@ class AttentionKernel {
   // Makes each segment a task of its own, and folds afterwards.
   void run_split(ThreadPool& pool) const {
     size_t floats = 0;
-    for (const Task& task : tasks) floats += size_t(task.last - task.first) * task.span.count * group * partial_floats;
+    for (const Task& task : tasks) floats += size_t(task.last - task.first) * task.span.count * gqa * partial_floats;
     float* partials = reinterpret_cast<float*>(pool.shared_scratch(floats * sizeof(float)));
     std::vector<Task> pieces, wholes;
     for (const Task& task : tasks) {
       wholes.push_back({task.span, task.head, task.first, task.last, partials});
       for (int index = task.first; index < task.last; index++) {
         pieces.push_back({task.span, task.head, index, index + 1, partials});
-        partials += task.span.count * group * partial_floats;
+        partials += task.span.count * gqa * partial_floats;
       }
     }
     run_tasks(pool, pieces);
     pool.run(int(wholes.size()), partial_floats * sizeof(float), [&](int whole, Scratch& scratch) {
       const Task& task = wholes[whole];
       float* folded = reinterpret_cast<float*>(scratch.data);
-      for (int row = 0, rows = task.span.count * group; row < rows; row++) {
-        clear_partial(folded, width);
+      for (int row = 0, rows = task.span.count * gqa; row < rows; row++) {
+        clear_partial(folded, width, before_keys(task, row));
         for (int piece = 0; piece < task.last - task.first; piece++) {
           fold_partial(folded, task.partials + size_t(piece * rows + row) * partial_floats, width);
         }
@@ -257,7 +263,7 @@ class AttentionKernel {
   }
 
  public:
-  AttentionKernel(const Attention& op, const Cache& cache) : op(op), cache(cache) {}
+  explicit AttentionKernel(const Attention& op) : op(op) {}
 
   void run(ThreadPool& pool, std::span<const Span> spans) {
     for (const Span& span : spans) {
@@ -274,8 +280,8 @@ class AttentionKernel {
   }
 };
 
-inline void attend(ThreadPool& pool, const Attention& op, const Cache& cache, std::span<const Span> spans) {
-  with_format(cache, [&]<class Format>(const Format&) { AttentionKernel<Format>(op, cache).run(pool, spans); });
+inline void attend(ThreadPool& pool, const Attention& op, std::span<const Span> spans) {
+  with_format(op.cache, [&]<class Format>(const Format&) { AttentionKernel<Format>(op).run(pool, spans); });
 }
 
 }  // namespace baton::BATON_ISA

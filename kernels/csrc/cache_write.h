@@ -1,11 +1,11 @@
-// Normalizes and rotates queries and keys, and writes keys and values to the cache (layout in ops.h).
+// Writes keys and values to the cache (layout in ops.h).
 //
 // A slab is cleared when its first token is written. Attention relies on that: it reads whole slabs, and what
 // an earlier owner left there could otherwise reach a sum as 0 * NaN. A task is one slab, so nothing races.
 #pragma once
 
 #include "formats.h"
-#include "hadamard.h"
+#include "norm_rope.h"
 
 namespace baton::BATON_ISA {
 
@@ -47,25 +47,6 @@ inline float encode(Type type, float* x, int width) {
   return 1;
 }
 
-inline void normalize(float* x, int width, const Norm& norm) {
-  for (float* part = x; norm.weight && part < x + width; part += norm.width) {
-    float scale = inverse_rms(part, norm.width, norm.eps);
-    for (int at = 0; at < norm.width; at++) part[at] = part[at] * scale * norm.weight[at];
-  }
-}
-
-inline void rotate(float* x, int width, int head_size, const float* angles, int pairs) {
-  for (float* head = x; head < x + width; head += head_size) {
-    for (int at = 0; at < pairs; at += kLanes) {
-      int left = pairs - at;
-      Vec a = load_first(head + at, left), b = load_first(head + pairs + at, left);
-      Vec cos = load_first(angles + at, left), sin = load_first(angles + pairs + at, left);
-      store_first(head + at, a * cos - b * sin, left);
-      store_first(head + pairs + at, b * cos + a * sin, left);
-    }
-  }
-}
-
 // Whether every value is finite, and stays so as bfloat16.
 inline bool storable(const float* x, int width) {
   Vec probe{};
@@ -93,8 +74,7 @@ void write_token(const Cache& cache, char* slab, int slot, const float* key, con
         [&](unsigned at) { return at / kPanel * kPanel * kPanel + in_panel(slot, at % kPanel); });
 }
 
-inline void write_cache(ThreadPool& pool, const CacheWrite& op, const Cache& cache, std::span<const Span> spans,
-                        char* row_broken) {
+inline void write_cache(ThreadPool& pool, const CacheWrite& op, std::span<const Span> spans, char* row_broken) {
   struct Run {
     Span span;
   };
@@ -105,28 +85,19 @@ inline void write_cache(ThreadPool& pool, const CacheWrite& op, const Cache& cac
       runs.push_back({{span.row + done, count, span.position + done, span.blocks}});
     }
   }
-  int query_width = op.queries.width, key_width = cache.heads * cache.head_size, pairs = op.angles.width / 2;
+  const Cache& cache = op.cache;
+  int key_width = cache.heads * cache.head_size;
 
   pool.run(int(runs.size()), (key_width + cache.padded_head()) * sizeof(float), [&](int task, Scratch& scratch) {
     const Span& part = runs[task].span;
     float *codes = reinterpret_cast<float*>(scratch.data), *keys = codes + cache.padded_head();
     for (int row = part.row, position = part.position; row < part.row + part.count; row++, position++) {
-      float* queries = op.queries[row];
-      const float* values = op.qkv[row] + query_width + key_width;
-      std::memcpy(queries, op.qkv[row], query_width * sizeof(float));
-      std::memcpy(keys, op.qkv[row] + query_width, key_width * sizeof(float));
-      normalize(queries, query_width, op.query_norm);
-      normalize(keys, key_width, op.key_norm);
-      rotate(queries, query_width, cache.head_size, op.angles[row], pairs);
-      rotate(keys, key_width, cache.head_size, op.angles[row], pairs);
-      if (cache.scaled()) {
-        int run = cache.head_size & -cache.head_size;
-        spread(queries, query_width, run), spread(keys, key_width, run);
-      }
+      const float* values = op.values[row];
+      prepare_heads(op.keys, row, keys);
       if (!storable(keys, key_width) || !storable(values, key_width)) row_broken[row] = 1;
       with_format(cache, [&]<class Format>(const Format&) {
         for (int head = 0, at = 0; head < cache.heads; head++, at += cache.head_size) {
-          char* slab = cache.slab(part.blocks, op.layer, head, position / kPanel);
+          char* slab = cache.slab(part.blocks, head, position / kPanel);
           write_token<Format>(cache, slab, position % kPanel, keys + at, values + at, codes);
         }
       });

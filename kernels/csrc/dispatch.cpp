@@ -1,3 +1,5 @@
+#include <stdexcept>
+
 #include "ops.h"
 
 namespace baton {
@@ -23,6 +25,13 @@ std::vector<const Kernels*> available_kernels() {
 #endif
   found.push_back(&portable::kernels);
   return found;
+}
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const Kernels* kernels : available_kernels()) {
+    if (name == kernels->name) return *kernels;
+  }
+  throw std::invalid_argument("this processor cannot run " + name);
 }
 
 }  // namespace baton

@@ -4,6 +4,7 @@
 // processor that cannot run it. So kernels instantiate containers only over types of their own namespace.
 #include "attention.h"
 #include "cache_write.h"
+#include "elementwise.h"
 #include "experts.h"
 #include "linear.h"
 #include "sampler.h"
@@ -12,5 +13,6 @@
 #define BATON_NAME(name) BATON_QUOTE(name)
 
 namespace baton::BATON_ISA {
-extern const Kernels kernels = {BATON_NAME(BATON_ISA), has_dot_product, linear, experts, write_cache, attend, sample};
+extern const Kernels kernels = {
+    BATON_NAME(BATON_ISA), has_dot_product, linear, elementwise, norm_rope, write_cache, attend, route, experts, sample};
 }

@@ -4,6 +4,7 @@
 // rest in memory as float32, so the order stays that of tile.h.
 #pragma once
 
+#include "elementwise.h"
 #include "quantized.h"
 #include "tile.h"
 
@@ -21,7 +22,8 @@ class LinearKernel {
   static constexpr int kColumns = kGroup * kPanel;
   static constexpr int kMostRows = 192, kFewestRows = 48;  // in a block, when there are several
 
-  // Widening bfloat16 takes turns from the multipliers, and a taller tile does it once for more rows.
+  // Without a bfloat16 instruction, each weight is first converted to float32 by the units that also multiply.
+  // A taller tile shares that conversion among more rows.
   // Without a dot product, an int8 tile needs a register for the product on its way.
   static constexpr int kRows = Format::kPasses != 2 ? kTileRows
                                : kQuantized         ? kTileRows - (kRegisters == 16)
@@ -39,7 +41,7 @@ class LinearKernel {
   // row, and the room after them holds a row on its way.
   void prepare(Act* left, float* scales, int first, int count) const {
     const int width = op.matrix.inputs, padded = padded_inputs;
-    const float* const weight = op.norm.weight;
+    const float* const weight = op.norm.weight.data;
     for (int row = 0; row < count; row++) {
       const float* x = op.in[op.in_rows ? op.in_rows[first + row] : first + row];
       float scale = weight ? inverse_rms(x, width, op.norm.eps) : 1;
@@ -135,10 +137,12 @@ class LinearKernel {
       float* out = op.out[target] + begin;
       for (int at = 0; at < columns; at += kLanes) {
         const float* sum = sums + at / kPanel * kPanel * fold + at % kPanel;
-        auto product = [&](const float* from) { return kQuantized ? load(from) * scales[row - first] : load(from); };
-        Vec value = product(sum);
-        if (op.matrix.gated) value = value * sigmoid(value) * product(sum + kPanel);
-        if (op.bias) value += load_first(op.bias + begin + at, op.matrix.outputs - begin - at);
+        auto biased = [&](const float* from, Vector bias) __attribute__((always_inline)) {
+          Vec value = kQuantized ? load(from) * scales[row - first] : load(from);
+          return bias.data ? value + load_first(bias.data + begin + at, bias.size - begin - at) : value;
+        };
+        Vec value = biased(sum, op.bias);
+        if (op.matrix.gated) value = glu(op.activation, value, biased(sum + kPanel, op.up_bias));
         if (op.row_scales) value *= op.row_scales[row];
         if (op.residual.data) value += load(op.residual[target] + begin + at);
         store(out + at, value);

@@ -2,8 +2,8 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "program.h"
@@ -16,28 +16,26 @@ namespace {
 using Floats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig>;
 using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig>;
 
-constexpr auto kGiven = nb::arg();
-constexpr auto kOptional = nb::arg().none();
-
 template <class T>
 T field(nb::handle object, const char* name) {
   return nb::cast<T>(object.attr(name));
 }
 
-const Kernels& kernels_named(const std::string& name) {
-  for (const Kernels* kernels : available_kernels()) {
-    if (name == kernels->name) return *kernels;
-  }
-  throw std::invalid_argument("this processor cannot run " + name);
+// An `array.array` is copied at once, and a list item by item.
+template <class T>
+std::vector<T> items(nb::handle object, const char* name) {
+  nb::object given = object.attr(name);
+  if (!PyObject_CheckBuffer(given.ptr()) || nb::len(given) == 0) return nb::cast<std::vector<T>>(given);
+  auto array = nb::cast<nb::ndarray<const T, nb::ndim<1>, nb::c_contig>>(given);
+  return {array.data(), array.data() + array.size()};
 }
 
 // These read the `Chunk` and `Draw` of baton_kernels.step.
 std::vector<Chunk> read_chunks(nb::iterable chunks) {
   std::vector<Chunk> read;
   for (nb::handle chunk : chunks) {
-    read.push_back({field<std::vector<int>>(chunk, "tokens"), field<int>(chunk, "position"),
-                    field<std::vector<int>>(chunk, "blocks"), field<int>(chunk, "rotation"),
-                    field<int>(chunk, "outputs")});
+    read.push_back({items<int>(chunk, "tokens"), field<int>(chunk, "position"), items<int>(chunk, "blocks"),
+                    field<int>(chunk, "rotation"), field<int>(chunk, "outputs")});
   }
   return read;
 }
@@ -46,13 +44,13 @@ std::vector<Draw> read_draws(nb::iterable draws) {
   std::vector<Draw> read;
   for (nb::handle draw : draws) {
     auto allowed = field<nb::bytes>(draw, "allowed");
-    read.push_back({field<std::optional<int>>(draw, "forced").value_or(-1),
-                    field<std::optional<int>>(draw, "logprobs").value_or(-1),
-                    float(field<double>(draw, "temperature")), float(field<double>(draw, "top_p")),
-                    float(field<double>(draw, "min_p")), field<int>(draw, "top_k"), field<uint64_t>(draw, "key"),
-                    float(field<double>(draw, "repetition_penalty")), field<std::vector<int>>(draw, "repeated"),
-                    field<std::vector<int>>(draw, "biased"), field<std::vector<float>>(draw, "biases"),
-                    std::string(allowed.c_str(), allowed.size())});
+    auto optional = [&](const char* name) { return field<std::optional<int>>(draw, name).value_or(-1); };
+    auto number = [&](const char* name) { return float(field<double>(draw, name)); };
+    read.push_back({optional("forced"), optional("logprobs"), items<int>(draw, "repeated"),
+                    number("repetition_penalty"), items<int>(draw, "biased"), items<float>(draw, "biases"),
+                    std::string(allowed.c_str(), allowed.size()), number("temperature"), number("min_p"),
+                    field<int>(draw, "top_k"), number("top_p"), field<uint64_t>(draw, "key"),
+                    field<bool>(draw, "processed"), field<bool>(draw, "normalized")});
   }
   return read;
 }
@@ -61,16 +59,16 @@ nb::list write_picks(const std::vector<Pick>& picks) {
   nb::list written;
   for (const Pick& pick : picks) {
     nb::list top;
-    for (int at = 0; at < pick.alternatives; at++) top.append(nb::make_tuple(pick.top_tokens[at], pick.top_logprobs[at]));
-    written.append(nb::make_tuple(pick.token, pick.logprob, nb::tuple(top)));
+    for (auto [token, logprob] : pick.top) top.append(nb::make_tuple(token, logprob));
+    written.append(nb::make_tuple(pick.token, pick.logprob, nb::tuple(top), pick.rank));
   }
   return written;
 }
 
-Linear linear_of(Rows in, std::optional<Norm> norm, const Matrix& matrix, Rows out) {
-  Linear op;
-  op.in = in, op.norm = norm.value_or(Norm()), op.matrix = matrix, op.out = out;
-  return op;
+// A struct that Python builds from these of its fields, in order.
+template <class T, class... Fields>
+nb::class_<T> bind(nb::module_& module, const char* name) {
+  return nb::class_<T>(module, name).def("__init__", [](T* self, Fields... fields) { new (self) T{fields...}; });
 }
 
 }  // namespace
@@ -93,12 +91,24 @@ NB_MODULE(_native, module) {
       .value("fp8_e4m3", Type::fp8_e4m3)
       .value("fp8_e5m2", Type::fp8_e5m2);
 
-  nb::class_<Rows>(module, "Rows").def("__init__", [](Rows* self, nb::ndarray<float, nb::ndim<2>> array) {
+  nb::enum_<Activation::Kind>(module, "ActivationKind")
+      .value("silu", Activation::Kind::silu)
+      .value("gelu_tanh", Activation::Kind::gelu_tanh)
+      .value("clamped", Activation::Kind::clamped);
+
+  nb::enum_<Elementwise::Kind>(module, "ElementwiseKind")
+      .value("add", Elementwise::Kind::add)
+      .value("mul", Elementwise::Kind::mul)
+      .value("mul_by_position", Elementwise::Kind::mul_by_position)
+      .value("glu", Elementwise::Kind::glu)
+      .value("softcap", Elementwise::Kind::softcap);
+
+  bind<Rows>(module, "Rows").def("__init__", [](Rows* self, nb::ndarray<float, nb::ndim<2>> array) {
     new (self) Rows{array.data(), int(array.shape(1)), int(array.stride(0))};
   });
 
-  nb::class_<Norm>(module, "Norm").def("__init__", [](Norm* self, Floats weight, double eps) {
-    new (self) Norm{weight.data(), int(weight.size()), float(eps)};
+  bind<Vector>(module, "Vector").def("__init__", [](Vector* self, Floats values) {
+    new (self) Vector{values.data(), int(values.size())};
   });
 
   nb::class_<Matrix>(module, "Matrix")
@@ -109,20 +119,36 @@ NB_MODULE(_native, module) {
       });
 
   nb::class_<Cache>(module, "Cache")
-      .def("__init__", [](Cache* self, nb::ndarray<uint8_t, nb::ndim<2>> pool, Type type, Type compute, int layers,
+      .def("__init__", [](Cache* self, nb::ndarray<uint8_t, nb::ndim<2>> layer, Type type, Type compute,
                           int block_size, int heads, int head_size) {
-        new (self) Cache{reinterpret_cast<char*>(pool.data()), type, compute, size_t(pool.stride(0)),
-                         int(pool.shape(0)), block_size, heads, head_size};
-        if (pool.shape(1) != size_t(layers) * heads * (block_size / kPanel) * self->slab_bytes()) {
+        new (self) Cache{reinterpret_cast<char*>(layer.data()), size_t(layer.stride(0)), type, compute, block_size,
+                         heads, head_size};
+        if (layer.shape(1) != size_t(heads) * (block_size / kPanel) * self->slab_bytes()) {
           throw std::invalid_argument("wrong block size");
         }
       });
 
+  bind<Norm, Vector, float>(module, "Norm");
+  bind<Activation, Activation::Kind, float, float>(module, "Activation");
+  bind<Rotation, std::vector<float>, float>(module, "Rotation");
+  bind<Heads, Rows, Norm, Rows, int, bool>(module, "Heads");
+  bind<Bounds, int, int, int, int, int, int>(module, "Bounds");
+
+  bind<Embed, Matrix, Rows>(module, "Embed");
+  bind<Angles, std::vector<Rotation>, Rows>(module, "Angles");
+  bind<Linear, Rows, Norm, Matrix, Vector, Vector, Activation, Rows, Rows>(module, "Linear");
+  bind<Elementwise, Elementwise::Kind, Rows, Rows, float, int, Activation, Rows>(module, "Elementwise");
+  bind<NormRope, Heads, Rows>(module, "NormRope");
+  bind<CacheWrite, Heads, Rows, Cache>(module, "CacheWrite");
+  bind<Attention, Rows, Cache, float, int, Vector, Rows>(module, "Attention");
+  bind<Route, Rows, bool, bool, Vector, Vector, Rows>(module, "Route");
+  bind<Experts, Rows, Rows, std::vector<Linear>, std::vector<Linear>, Rows>(module, "Experts");
+  bind<Outputs, Rows, Rows>(module, "Outputs");
+
   nb::class_<Program>(module, "Program")
       .def("__init__",
-           [](Program* self, const std::string& isa, const Cache& cache, int rows, int outputs, int threads) {
-             new (self) Program(kernels_named(isa), cache, rows, outputs, threads);
-           })
+           [](Program* self, const std::string& isa, std::vector<Op> ops, int ops_for_cache, Rows logits, Bounds bounds,
+              int threads) { new (self) Program(kernels_named(isa), std::move(ops), ops_for_cache, logits, bounds, threads); })
       .def("share_cores",
            [](Program& self, Bytes table, int slot, uint64_t mask, int cores) {
              auto claims = reinterpret_cast<CoreClaims::Claim*>(table.data());
@@ -131,38 +157,6 @@ NB_MODULE(_native, module) {
       .def("release_cores", &Program::release_cores)
       .def("cores_contended", &Program::cores_contended)
       .def("profile", &Program::profile)
-      .def("add_embedding", &Program::add_embedding)
-      .def("add_angles",
-           [](Program& self, std::vector<std::pair<std::vector<float>, float>> given, Rows out) {
-             std::vector<Rotation> rotations;
-             for (auto& [frequencies, factor] : given) rotations.push_back({frequencies, factor});
-             self.add_angles(rotations, out);
-           })
-      .def("add_linear",
-           [](Program& self, Rows in, std::optional<Norm> norm, const Matrix& matrix, std::optional<Floats> bias,
-              std::optional<Rows> residual, Rows out) {
-             Linear op = linear_of(in, norm, matrix, out);
-             op.bias = bias ? bias->data() : nullptr, op.residual = residual.value_or(Rows());
-             self.add_linear(op);
-           },
-           kGiven, kOptional, kGiven, kOptional, kOptional, kGiven)
-      .def("add_logits", [](Program& self, Rows in, std::optional<Norm> norm, const Matrix& matrix,
-                            Rows out) { self.add_logits(linear_of(in, norm, matrix, out)); },
-           kGiven, kOptional, kGiven, kGiven)
-      .def("add_experts",
-           [](Program& self, Rows in, Norm norm, Rows router_logits, Floats selection_bias, int chosen,
-              std::vector<Matrix> gate_up, std::vector<Matrix> down, Rows hidden, Rows out) {
-             self.add_experts({in, norm, router_logits, selection_bias.data(), chosen, {}, {}, hidden, out}, gate_up,
-                              down);
-           })
-      .def("add_cache_write",
-           [](Program& self, Rows qkv, Rows angles, std::optional<Norm> query_norm, std::optional<Norm> key_norm,
-              int layer, Rows queries) {
-             self.add_cache_write({qkv, angles, queries, query_norm.value_or(Norm()), key_norm.value_or(Norm()), layer});
-           },
-           kGiven, kGiven, kOptional, kOptional, kGiven, kGiven)
-      .def("add_attention", [](Program& self, Rows queries, int layer, int window,
-                               Rows out) { self.add_attention({queries, out, layer, window}); })
       .def("run",
            [](Program& self, nb::iterable given_chunks, nb::iterable given_draws) {
              auto chunks = read_chunks(given_chunks);

@@ -1,4 +1,5 @@
 // The arguments of every op, and the table through which one instruction set offers them.
+// baton_kernels/ops.py says what each computes. An argument without data is left out.
 #pragma once
 
 #include <cstddef>
@@ -48,20 +49,29 @@ struct Matrix {
   }
 };
 
+struct Vector {
+  const float* data = nullptr;
+  int size = 0;
+};
+
+// RMSNorm, over each run of `weight.size` values.
 struct Norm {
-  const float* weight = nullptr;  // none: the norm is skipped
-  int width = 0;
+  Vector weight;
   float eps = 0;
 };
 
-// A block is [layer][head][slab]. A slab holds 16 tokens: one panel of keys, a panel of values for every 16
-// dimensions, and for 8-bit types 16 key scales and 16 value scales.
+struct Activation {
+  enum class Kind { silu, gelu_tanh, clamped } kind = Kind::silu;
+  float alpha = 1, limit = 0;
+};
+
+// One layer of the cache, whose part of a block is [head][slab]. A slab holds 16 tokens: one panel of keys, a
+// panel of values for every 16 dimensions, and for 8-bit types 16 key scales and 16 value scales.
 struct Cache {
-  char* data = nullptr;
+  char* data = nullptr;  // in the first block
+  size_t block_stride = 0;
   Type type = Type::float32;
   Type compute = Type::float32;
-  size_t block_stride = 0;
-  int blocks = 0;
   int block_size = 0;
   int heads = 0;
   int head_size = 0;
@@ -70,10 +80,9 @@ struct Cache {
   int padded_head() const { return round_up(head_size, kPanel); }
   int key_bytes() const { return kPanel * padded_head() * (scaled() ? 1 : type == Type::bfloat16 ? 2 : 4); }
   int slab_bytes() const { return 2 * key_bytes() + (scaled() ? 2 * kPanel * int(sizeof(float)) : 0); }
-  char* slab(const int* table, int layer, int head, int index) const {
+  char* slab(const int* table, int head, int index) const {
     int slabs = block_size / kPanel;
-    return data + table[index / slabs] * block_stride +
-           size_t((layer * heads + head) * slabs + index % slabs) * slab_bytes();
+    return data + table[index / slabs] * block_stride + size_t(head * slabs + index % slabs) * slab_bytes();
   }
 };
 
@@ -85,73 +94,134 @@ struct Span {
   const int* blocks;
 };
 
+struct Embed {
+  Matrix table;
+  Rows out;
+};
+
+struct Rotation {
+  std::vector<float> frequencies;
+  float factor;
+};
+
+// A row of `out` is the cosines of the token's angles, then the sines.
+struct Angles {
+  std::vector<Rotation> rotations;  // one for each regime
+  Rows out;
+};
+
 struct Linear {
   Rows in;
   Norm norm;
   Matrix matrix;
-  const float* bias = nullptr;
-  Rows residual;
-  Rows out;
+  Vector bias, up_bias;
+  Activation activation;  // of a gated matrix
+  Rows residual, out;
   const int* in_rows = nullptr;  // gather
   const int* out_rows = nullptr;  // scatter, for `residual` too
   const float* row_scales = nullptr;
 };
 
-struct Experts {
-  Rows in;
-  Norm norm;
-  Rows router_logits;
-  const float* selection_bias;
-  int chosen;
-  std::span<const Matrix> gate_up, down;
-  Rows hidden, out;
+struct Elementwise {
+  enum class Kind { add, mul, mul_by_position, glu, softcap } kind;
+  Rows x, y;
+  float constant;  // the factor, beta or cap
+  int period;
+  Activation activation;
+  Rows out;
 };
 
-// A row of `qkv` is the heads of q, k and v in turn. A row of `angles` is the cosines, then the sines.
+// A norm, then rope on each head, then a Hadamard transform of each head. Any of them may be left out.
+struct Heads {
+  Rows in;
+  Norm norm;
+  Rows angles;
+  int head_size;
+  bool spread;
+};
+
+struct NormRope {
+  Heads heads;
+  Rows out;
+};
+
 struct CacheWrite {
-  Rows qkv, angles, queries;
-  Norm query_norm, key_norm;
-  int layer;
+  Heads keys;
+  Rows values;
+  Cache cache;
 };
 
 struct Attention {
-  Rows queries, out;
-  int layer;
+  Rows queries;
+  Cache cache;
+  float divisor;  // of the scores
   int window;  // 0 for none
+  Vector sinks;
+  Rows out;
 };
 
+// A row of `out` is the chosen experts, as floats, and then their weights.
+struct Route {
+  Rows logits;
+  bool sigmoid;  // or else softmax
+  bool normalize;
+  Vector selection_bias, scales;
+  Rows out;
+};
+
+struct Experts {
+  Rows route, onto;
+  std::vector<Linear> gate_up, down;  // each `down` adds to `out`
+  Rows out;
+};
+
+// Gathers the rows that get logits. Later ops have only those.
+struct Outputs {
+  Rows in, out;
+};
+
+// As in baton_kernels/step.py, with -1 for None.
 struct Draw {
-  int forced = -1;  // score this token instead of drawing one
-  int logprobs = -1;  // alternatives to report; -1 leaves out the token's own too
-  float temperature = 0, top_p = 1, min_p = 0;
-  int top_k = 0;
-  uint64_t key = 0;
-  float repetition_penalty = 1;
-  std::vector<int> repeated, biased;
+  int forced, logprobs;
+  std::vector<int> repeated;
+  float repetition_penalty;
+  std::vector<int> biased;
   std::vector<float> biases;
-  std::string allowed;  // a bit a token, lowest first; empty allows all
+  std::string allowed;
+  float temperature, min_p;
+  int top_k;
+  float top_p;
+  uint64_t key;
+  bool processed, normalized;
+};
+
+struct Alternative {
+  int token;
+  float logprob;
 };
 
 struct Pick {
-  static constexpr int kMostAlternatives = 32;
   int token = -1;  // stays so when a logit is not finite
   float logprob = 0;
-  int alternatives = 0;
-  int top_tokens[kMostAlternatives];
-  float top_logprobs[kMostAlternatives];
+  int rank = 0;
+  std::vector<Alternative> top;  // the caller gives it its size
 };
 
 struct Kernels {
   const char* name;
   bool (*has_dot_product)();
   void (*linear)(ThreadPool&, const Linear&, int rows);
+  void (*elementwise)(ThreadPool&, const Elementwise&, const int* positions, int rows);
+  void (*norm_rope)(ThreadPool&, const NormRope&, int rows);
+  void (*write_cache)(ThreadPool&, const CacheWrite&, std::span<const Span>, char* row_broken);
+  void (*attend)(ThreadPool&, const Attention&, std::span<const Span>);
+  void (*route)(ThreadPool&, const Route&, int rows);
   void (*experts)(ThreadPool&, const Experts&, int rows);
-  void (*write_cache)(ThreadPool&, const CacheWrite&, const Cache&, std::span<const Span>, char* row_broken);
-  void (*attend)(ThreadPool&, const Attention&, const Cache&, std::span<const Span>);
   void (*sample)(ThreadPool&, Rows logits, std::span<const Draw>, Pick*);
 };
 
 // Those that this processor can run, fastest first.
 std::vector<const Kernels*> available_kernels();
+const Kernels& kernels_named(const std::string& name);
 
 }  // namespace baton

@@ -4,6 +4,7 @@
 #include <bit>
 #include <chrono>
 #include <cmath>
+#include <cstring>
 #include <stdexcept>
 
 namespace baton {
@@ -33,10 +34,29 @@ void look_up(const Matrix& table, int token, float* out) {
   }
 }
 
+// The angle is a float32 product, as in transformers. Its cosine and sine are rounded from float64.
+void write_angles(const Rotation& rotation, int position, float* out) {
+  const auto& [frequencies, factor] = rotation;
+  for (size_t pair = 0; pair < frequencies.size(); pair++) {
+    double angle = float(position) * frequencies[pair];
+    out[pair] = float(std::cos(angle)) * factor;
+    out[frequencies.size() + pair] = float(std::sin(angle)) * factor;
+  }
+}
+
+template <class... Cases>
+struct Overloaded : Cases... {
+  using Cases::operator()...;
+};
+template <class... Cases>
+Overloaded(Cases...) -> Overloaded<Cases...>;
+
 }  // namespace
 
-Program::Program(const Kernels& kernels, const Cache& cache, int most_rows, int most_outputs, int threads)
-    : kernels(kernels), cache(cache), most_rows(most_rows), most_outputs(most_outputs), pool(threads) {}
+Program::Program(const Kernels& kernels, std::vector<Op> ops, int ops_for_cache, Rows logits, Bounds bounds,
+                 int threads)
+    : kernels(kernels), ops(std::move(ops)), ops_for_cache(ops_for_cache), logits(logits), bounds(bounds),
+      pool(threads) {}
 
 void Program::share_cores(CoreClaims shared, int count) {
   claims.emplace(shared);
@@ -55,55 +75,27 @@ void Program::take_cores() {
   pool.set_width(rivals ? cores / (rivals + 1) : pool.threads());
 }
 
-void Program::add_embedding(const Matrix& table, Rows out) {
-  vocabulary = table.outputs;
-  ops.push_back({"embedding", [=, this](Step& step) {
-                   pool.run(step.rows(), 0, [&](int row, Scratch&) { look_up(table, step.tokens[row], out[row]); });
-                 }});
-}
-
-// The angle is a float32 product, as in transformers. Its cosine and sine are rounded from float64.
-void Program::add_angles(std::vector<Rotation> rotations, Rows out) {
-  rotation_count = int(rotations.size());
-  ops.push_back({"angles", [=, this](Step& step) {
-                   pool.run(step.rows(), 0, [&](int row, Scratch&) {
-                     const auto& [frequencies, factor] = rotations[step.rotations[row]];
-                     for (size_t pair = 0; pair < frequencies.size(); pair++) {
-                       double angle = float(step.positions[row]) * frequencies[pair];
-                       out[row][pair] = float(std::cos(angle)) * factor;
-                       out[row][frequencies.size() + pair] = float(std::sin(angle)) * factor;
-                     }
-                   });
-                 }});
-}
-
-void Program::add_linear(const Linear& op) {
-  ops.push_back({"linear", [=, this](Step& step) { kernels.linear(pool, op, step.rows()); }});
-}
-
-void Program::add_experts(Experts op, std::vector<Matrix> gate_up, std::vector<Matrix> down) {
-  ops.push_back({"experts", [=, this](Step& step) mutable {
-                   op.gate_up = gate_up, op.down = down;
-                   kernels.experts(pool, op, step.rows());
-                 }});
-}
-
-void Program::add_cache_write(const CacheWrite& op) {
-  ops.push_back(
-      {"cache_write", [=, this](Step& step) { kernels.write_cache(pool, op, cache, step.spans, step.broken.data()); }});
-  ops_for_cache = ops.size();
-}
-
-void Program::add_attention(const Attention& op) {
-  ops.push_back({"attention", [=, this](Step& step) { kernels.attend(pool, op, cache, step.spans); }});
-}
-
-void Program::add_logits(Linear op) {
-  logits = op.out;
-  ops.push_back({"logits", [=, this](Step& step) mutable {
-                   op.in_rows = step.outputs.data();
-                   kernels.linear(pool, op, int(step.outputs.size()));
-                 }});
+void Program::run_op(const Op& any, Step& step) {
+  auto each_row = [&](auto body) { pool.run_rows(step.rows, 0, [&](int row, Scratch&) { body(row); }); };
+  std::visit(
+      Overloaded{
+          [&](const Embed& op) { each_row([&](int row) { look_up(op.table, step.tokens[row], op.out[row]); }); },
+          [&](const Angles& op) {
+            each_row([&](int row) { write_angles(op.rotations[step.rotations[row]], step.positions[row], op.out[row]); });
+          },
+          [&](const Linear& op) { kernels.linear(pool, op, step.rows); },
+          [&](const Elementwise& op) { kernels.elementwise(pool, op, step.positions.data(), step.rows); },
+          [&](const NormRope& op) { kernels.norm_rope(pool, op, step.rows); },
+          [&](const CacheWrite& op) { kernels.write_cache(pool, op, step.spans, step.broken.data()); },
+          [&](const Attention& op) { kernels.attend(pool, op, step.spans); },
+          [&](const Route& op) { kernels.route(pool, op, step.rows); },
+          [&](const Experts& op) { kernels.experts(pool, op, step.rows); },
+          [&](const Outputs& op) {
+            step.rows = int(step.outputs.size());
+            each_row([&](int row) { std::memcpy(op.out[row], op.in[step.outputs[row]], op.in.width * sizeof(float)); });
+          },
+      },
+      any);
 }
 
 Program::Step Program::lay_out(const std::vector<Chunk>& chunks) const {
@@ -112,20 +104,21 @@ Program::Step Program::lay_out(const std::vector<Chunk>& chunks) const {
     int count = int(chunk.tokens.size());
     require(count > 0 && chunk.position >= 0, "a chunk needs tokens and a position");
     require(chunk.outputs >= 0 && chunk.outputs <= count, "a chunk has more outputs than tokens");
-    require(chunk.rotation >= 0 && chunk.rotation < rotation_count, "no such rotation");
-    require(all_below(chunk.tokens, vocabulary), "a token is outside the vocabulary");
-    require(all_below(chunk.blocks, cache.blocks), "a block is outside the pool");
-    require(chunk.blocks.size() * cache.block_size >= size_t(chunk.position) + count, "a chunk lacks blocks");
-    step.spans.push_back({step.rows(), count, chunk.position, chunk.blocks.data()});
+    require(chunk.rotation >= 0 && chunk.rotation < bounds.rotations, "no such rotation");
+    require(all_below(chunk.tokens, bounds.vocabulary), "a token is outside the vocabulary");
+    require(all_below(chunk.blocks, bounds.blocks), "a block is outside the pool");
+    require(chunk.blocks.size() * bounds.block_size >= size_t(chunk.position) + count, "a chunk lacks blocks");
+    step.spans.push_back({step.rows, count, chunk.position, chunk.blocks.data()});
     for (int at = 0; at < count; at++) {
-      if (at >= count - chunk.outputs) step.outputs.push_back(step.rows());
+      if (at >= count - chunk.outputs) step.outputs.push_back(step.rows);
       step.tokens.push_back(chunk.tokens[at]);
       step.positions.push_back(chunk.position + at);
       step.rotations.push_back(chunk.rotation);
+      step.rows++;
     }
   }
-  require(step.rows() <= most_rows && int(step.outputs.size()) <= most_outputs, "the step is too large");
-  step.broken.resize(step.rows());
+  require(step.rows <= bounds.rows && int(step.outputs.size()) <= bounds.outputs, "the step is too large");
+  step.broken.resize(step.rows);
   return step;
 }
 
@@ -133,9 +126,9 @@ StepResult Program::run(const std::vector<Chunk>& chunks, const std::vector<Draw
   Step step = lay_out(chunks);
   require(draws.empty() || draws.size() == step.outputs.size(), "every output needs a draw");
   FlushDenormals mode;
-  for (size_t at = 0; step.rows() && at < (step.outputs.empty() ? ops_for_cache : ops.size()); at++) {
+  for (size_t at = 0; step.rows && at < (step.outputs.empty() ? ops_for_cache : ops.size()); at++) {
     take_cores();
-    ops[at].seconds += timed([&] { ops[at].run(step); });
+    seconds[at] += timed([&] { run_op(ops[at], step); });
   }
   StepResult result{sample(logits, draws), {}};
   for (const Span& span : step.spans) {
@@ -150,19 +143,13 @@ std::vector<Pick> Program::sample(Rows rows, const std::vector<Draw>& draws) {
     require(draw.forced < rows.width && all_below(draw.repeated, rows.width) && all_below(draw.biased, rows.width),
             "a token is outside the vocabulary");
     require(draw.biased.size() == draw.biases.size(), "every biased token needs a bias");
-    require(draw.logprobs <= Pick::kMostAlternatives, "too many alternatives");
     require(draw.allowed.empty() || draw.allowed.size() * 8 >= size_t(rows.width), "the mask is too short");
   }
   FlushDenormals mode;
   std::vector<Pick> picks(draws.size());
-  sampling_seconds += timed([&] { kernels.sample(pool, rows, draws, picks.data()); });
+  for (size_t row = 0; row < draws.size(); row++) picks[row].top.resize(std::clamp(draws[row].logprobs, 0, rows.width));
+  seconds.back() += timed([&] { kernels.sample(pool, rows, draws, picks.data()); });
   return picks;
-}
-
-std::vector<std::pair<const char*, double>> Program::profile() const {
-  std::vector<std::pair<const char*, double>> seconds{{"sampling", sampling_seconds}};
-  for (const Op& op : ops) seconds.emplace_back(op.kind, op.seconds);
-  return seconds;
 }
 
 }  // namespace baton

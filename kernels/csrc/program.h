@@ -1,8 +1,8 @@
-// A model's ops, recorded once and replayed for every step.
+// A model's ops, each with its memory, which a step runs in order.
 #pragma once
 
-#include <functional>
 #include <optional>
+#include <variant>
 
 #include "core_claims.h"
 #include "ops.h"
@@ -18,9 +18,11 @@ struct Chunk {
   int outputs;
 };
 
-struct Rotation {
-  std::vector<float> frequencies;
-  float factor;
+using Op = std::variant<Embed, Angles, Linear, Elementwise, NormRope, CacheWrite, Attention, Route, Experts, Outputs>;
+
+// What a step is checked against before any op runs.
+struct Bounds {
+  int rows, outputs, vocabulary, rotations, blocks, block_size;
 };
 
 struct StepResult {
@@ -30,55 +32,42 @@ struct StepResult {
 
 class Program {
  public:
-  Program(const Kernels& kernels, const Cache& cache, int most_rows, int most_outputs, int threads);
+  // A step without outputs runs only the first `ops_for_cache` ops.
+  Program(const Kernels& kernels, std::vector<Op> ops, int ops_for_cache, Rows logits, Bounds bounds, int threads);
 
   // Leaves `cores` divided equally among the busy workers.
   void share_cores(CoreClaims claims, int cores);
   void release_cores();
   bool cores_contended() const;
 
-  void add_embedding(const Matrix& table, Rows out);
-  void add_angles(std::vector<Rotation> rotations, Rows out);
-  void add_linear(const Linear& op);
-  void add_experts(Experts op, std::vector<Matrix> gate_up, std::vector<Matrix> down);
-  void add_cache_write(const CacheWrite& op);
-  void add_attention(const Attention& op);
-  void add_logits(Linear op);
-
   // Without `draws` the logits are computed and left in their buffer.
   StepResult run(const std::vector<Chunk>& chunks, const std::vector<Draw>& draws);
   std::vector<Pick> sample(Rows logits, const std::vector<Draw>& draws);
 
-  // Seconds spent in each kind of op so far.
-  std::vector<std::pair<const char*, double>> profile() const;
+  // Seconds spent so far in each op, and last in sampling.
+  const std::vector<double>& profile() const { return seconds; }
 
  private:
   struct Step {
     std::vector<Span> spans;
     std::vector<int> tokens, positions, rotations, outputs;
     std::vector<char> broken;
-    int rows() const { return int(tokens.size()); }
-  };
-  struct Op {
-    const char* kind;
-    std::function<void(Step&)> run;
-    double seconds = 0;
+    int rows = 0;  // that the next op works on
   };
 
   Step lay_out(const std::vector<Chunk>& chunks) const;
+  void run_op(const Op& op, Step& step);
   void take_cores();
 
   const Kernels& kernels;
-  Cache cache;
-  int most_rows, most_outputs;
+  const std::vector<Op> ops;
+  const size_t ops_for_cache;
+  const Rows logits;
+  const Bounds bounds;
   ThreadPool pool;
   std::optional<CoreClaims> claims;
   int cores = 0;
-  std::vector<Op> ops;
-  size_t ops_for_cache = 0;  // a step that wants no logits ends with the last cache write
-  int vocabulary = 0, rotation_count = 1;
-  Rows logits;
-  double sampling_seconds = 0;
+  std::vector<double> seconds = std::vector<double>(ops.size() + 1);
 };
 
 }  // namespace baton

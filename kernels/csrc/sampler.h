@@ -1,7 +1,7 @@
 // Turns a row of logits into a token and its log-probabilities. A task is one row.
 //
 // Sums run lane by lane over runs of 256 tokens, and the runs are added in order as float64. Tokens rank by
-// logit, and ties go to the lowest id. Log-probabilities are those of the logits as the model gave them.
+// logit, and ties go to the lowest id.
 #pragma once
 
 #include "ops.h"
@@ -107,15 +107,19 @@ class RowSampler {
     return found;
   }
 
-  int draw_token(const Draw& draw) {
-    adjust(draw);
-    if (draw.temperature == 0) return best(1)[0].token;
+  // Weighs the tokens that min_p and top_k keep.
+  double filter(const Draw& draw) {
     float top = peak(), scale = std::min(kLog2E / draw.temperature, 1e30f);
     double total = weigh([&](int at) {
       Vec weight = exp2((load(logits + at) - top) * scale);
       return weight >= draw.min_p ? weight : Vec{};
     });
-    if (draw.top_k > 0 && draw.top_k < vocabulary) total = keep_those_before(best(draw.top_k + 1)[0]);
+    return draw.top_k > 0 && draw.top_k < vocabulary ? keep_those_before(best(draw.top_k + 1)[0]) : total;
+  }
+
+  int draw_token(const Draw& draw) {
+    if (draw.temperature == 0) return best(1)[0].token;
+    double total = filter(draw);
     // Top-p needs no sort. A token is in the nucleus when those before it weigh less than top_p. When it is
     // not, the nucleus lies among them, so drawing again from them alone leaves the distribution exact.
     double nucleus = total * draw.top_p;
@@ -127,6 +131,45 @@ class RowSampler {
       total = keep_those_before({logits[token], token});
       if (total < nucleus || total == 0) return token;
     }
+  }
+
+  // Divides the logits by the temperature, and sets those that `draw_token` could never give to -infinity.
+  void process(const Draw& draw) {
+    double nucleus = filter(draw) * draw.top_p;
+    if (draw.top_p < 1) {
+      std::vector<Ranked> ranked = best(vocabulary);
+      std::sort_heap(ranked.begin(), ranked.end());
+      auto outside = std::partition_point(ranked.begin() + 1, ranked.end(), [&](Ranked token) {
+        return filter(draw), keep_those_before(token) < nucleus;
+      });
+      filter(draw);
+      if (outside != ranked.end()) keep_those_before(*outside);
+    }
+    bool filtered = draw.min_p > 0 || draw.top_k > 0 || draw.top_p < 1;
+    for (int token = 0; token < vocabulary; token++) {
+      bool out = logits[token] == -INFINITY || (filtered && weights[token] == 0);
+      logits[token] = out ? -INFINITY : std::clamp(logits[token] / draw.temperature, -1e30f, 1e30f);
+    }
+  }
+
+  void report(const Draw& draw, Pick& pick) {
+    float top = 0, log_total = 0, own = logits[pick.token];
+    if (draw.normalized) {
+      top = peak();
+      log_total = float(std::log(weigh([&](int at) { return exp2((load(logits + at) - top) * kLog2E); })));
+    }
+    pick.logprob = own - top - log_total;
+    Ints before{};
+    for (int at = 0; at < padded; at += kLanes) {
+      Vec logit = load(logits + at);
+      before -= (logit > own) | ((logit == own) & (lane_indices() < pick.token - at));
+    }
+    pick.rank = 1;
+    for (int lane = 0; lane < kLanes; lane++) pick.rank += before[lane];
+    if (pick.top.empty()) return;
+    std::vector<Ranked> ranked = best(int(pick.top.size()));
+    std::sort_heap(ranked.begin(), ranked.end());
+    for (size_t at = 0; at < ranked.size(); at++) pick.top[at] = {ranked[at].token, ranked[at].logit - top - log_total};
   }
 
  public:
@@ -146,21 +189,12 @@ class RowSampler {
     }
     for (int token = vocabulary; token < padded; token++) logits[token] = -INFINITY;
 
-    float top = 0, log_total = 0;
-    if (draw.logprobs >= 0) {
-      top = peak();
-      log_total = float(std::log(weigh([&](int at) { return exp2((load(logits + at) - top) * kLog2E); })));
-    }
-    if (draw.logprobs > 0) {
-      std::vector<Ranked> ranked = best(std::min(draw.logprobs, vocabulary));
-      std::sort_heap(ranked.begin(), ranked.end());
-      for (const Ranked& entry : ranked) {
-        pick.top_tokens[pick.alternatives] = entry.token;
-        pick.top_logprobs[pick.alternatives++] = entry.logit - top - log_total;
-      }
-    }
+    adjust(draw);
     pick.token = draw.forced >= 0 ? draw.forced : draw_token(draw);
-    pick.logprob = given[pick.token] - top - log_total;
+    if (draw.logprobs < 0) return;
+    if (!draw.processed) std::memcpy(logits, given, vocabulary * sizeof(float));
+    if (draw.processed && draw.temperature > 0) process(draw);
+    report(draw, pick);
   }
 };
 

@@ -55,6 +55,15 @@ class ThreadPool {
              [](void* erased, int task, Scratch& scratch) { (*static_cast<Body*>(erased))(task, scratch); });
   }
 
+  // For light work on each row: a few rows are not worth waking a thread.
+  template <class Body>
+  void run_rows(int rows, size_t scratch_bytes, Body body) {
+    constexpr int kRows = 8;
+    run((rows + kRows - 1) / kRows, scratch_bytes, [&](int task, Scratch& scratch) {
+      for (int row = task * kRows; row < rows && row < (task + 1) * kRows; row++) body(row, scratch);
+    });
+  }
+
  private:
   using Call = void (*)(void*, int, Scratch&);
 

@@ -29,6 +29,7 @@ def hashes(folder, isa):
     for name, settings in NUMERICS.items():
         engine = driving.load(folder, cpu_isa=isa, threads=1, **settings)
         answers = [driving.generate(engine, PROMPTS, temperature=heat, seed=5) for heat in (0, 1)]
+        answers = [[[pick[:3] for pick in picks] for picks in each] for each in answers]
         found[name] = hashlib.sha256(json.dumps(answers).encode()).hexdigest()[:16]
     return found
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from baton_engine import loading
 from baton_engine.sampling import Rules
@@ -55,7 +55,10 @@ def all_logprobs(engine, tokens):
 
 class Oracle:
     def __init__(self, folder, dtype=torch.float32):
-        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        multimodal = hasattr(AutoConfig.from_pretrained(folder), "text_config")
+        self.model = (AutoModelForImageTextToText if multimodal else AutoModelForCausalLM).from_pretrained(
+            folder, dtype=dtype
+        )
         self._boundary = getattr(self.model.config, "original_max_position_embeddings", None)
 
     def all_logprobs(self, tokens, last=0):

@@ -13,6 +13,33 @@ SCALED = {"factor": 4.0, "original_max_position_embeddings": 2048}
 EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "head_dim": 32, "intermediate_size": 48}
 PARTIAL = checkpoints.longrope(12, checkpoints.BOUNDARY)
 PARTIAL["rope_parameters"]["partial_rotary_factor"] = 0.75
+SLIDING, FULL = "sliding_attention", "full_attention"
+MULTIPLIERS = {
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+GEMMA3 = {
+    "head_dim": 256,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "query_pre_attn_scalar": 900,
+    "sliding_window": WINDOW,
+    "layer_types": [SLIDING, FULL],
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+GEMMA4 = {  # its heads are 256 wide, and 512 in full layers
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "sliding_window": WINDOW,
+    "final_logit_softcapping": 5.0,
+}
+MINISTRAL3 = {
+    "head_dim": 128,
+    **rope("yarn", factor=128.0, original_max_position_embeddings=64, mscale=1.0, mscale_all_dim=1.0),
+}
+MINISTRAL3["rope_parameters"]["llama_4_scaling_beta"] = 0.1
 
 CASES = {
     "llama in float16 shards": ("llama", {"dtype": "float16", "shard": "100KB", "attention_bias": True}),
@@ -33,4 +60,75 @@ CASES = {
     ),
     "phi-4-mini": ("phi3", {"hidden_size": 128, "tie_word_embeddings": True, **PARTIAL}),
     "minimax-m2": ("minimax_m2", EXPERTS | rope("default", partial_rotary_factor=0.5)),
+    "ministral": ("ministral", {"sliding_window": WINDOW, "layer_types": [FULL, SLIDING], "head_dim": 128}),
+    "ministral 3 in mistral3": ("ministral3", MINISTRAL3 | {"wrapper": "mistral3"}),
+    "mixtral": ("mixtral", EXPERTS | {"head_dim": 128, "sliding_window": WINDOW}),
+    "qwen3 with experts": (
+        "qwen3_moe",
+        {
+            "head_dim": 128,
+            "num_hidden_layers": 3,
+            "mlp_only_layers": [1],
+            "num_experts": 6,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 24,
+            "norm_topk_prob": True,
+        },
+    ),
+    "smollm3": (
+        "smollm3",
+        {"hidden_size": 256, "num_attention_heads": 2, "no_rope_layers": [1, 0], "mlp_bias": True},
+    ),
+    "granite with experts": (
+        "granitemoe",
+        MULTIPLIERS
+        | {"hidden_size": 128, "num_attention_heads": 2, "num_local_experts": 6, "intermediate_size": 48},
+    ),
+    "gemma 3 in gemma3": ("gemma3_text", GEMMA3 | {"wrapper": "gemma3"}),
+    "gemma 4 with shared KV": (
+        "gemma4_text",
+        GEMMA4
+        | {
+            "num_hidden_layers": 4,
+            "layer_types": [SLIDING, FULL] * 2,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 24,
+        },
+    ),
+    "gemma 4 with experts in gemma4": (
+        "gemma4_text",
+        GEMMA4
+        | {
+            "wrapper": "gemma4",
+            "pad_token_id": 0,
+            "layer_types": [SLIDING, FULL],
+            "hidden_size_per_layer_input": 0,
+            "num_key_value_heads": 2,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "enable_moe_block": True,
+            "num_experts": 6,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 24,
+        },
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        EXPERTS
+        | {"head_dim": 64, "intermediate_size": 96, "sliding_window": WINDOW, "swiglu_limit": 1.5}
+        | rope("yarn", truncate=False, **SCALED),
+    ),
+    "glm-4.5": (
+        "glm4_moe",
+        {
+            "head_dim": 128,
+            "attention_bias": True,
+            "use_qk_norm": True,
+            "n_routed_experts": 6,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 24,
+            "routed_scaling_factor": 2.5,
+        },
+    ),
 }

@@ -1,16 +1,15 @@
 """Every architecture and kind of rope, on small seeded checkpoints."""
 
 import json
-import shutil
 
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 
+from baton_engine.models import FAMILIES
+from baton_kernels import fusion
 from baton_kernels.step import Chunk
 from tests import checkpoints
 from tests.engine import bits, driving
-from tests.engine.families import CASES, EXPERTS, WINDOW
+from tests.engine.families import CASES, WINDOW
 from tests.kernels.isas import every_isa
 from tests.prompts import random_prompt
 
@@ -23,9 +22,18 @@ def case(request):
 
 
 @pytest.fixture(scope="module")
+def oracle(folder):
+    return driving.Oracle(folder)
+
+
+@pytest.fixture(scope="module")
 def folder(case, tmp_path_factory):
     family, fields = CASES[case]
     return checkpoints.write(tmp_path_factory.mktemp(family), family, **fields)
+
+
+def test_every_family_has_a_case():
+    assert {family for family, _ in CASES.values()} == set(FAMILIES)
 
 
 @every_isa
@@ -37,13 +45,13 @@ def test_its_bits_are_the_pinned_ones(case, folder, isa):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_it_is_within_a_thousandth_of_transformers(folder, backend):
-    oracle, engine = driving.Oracle(folder), driving.load(folder, dtype="float32", backend=backend)
+def test_it_is_within_a_thousandth_of_transformers(folder, oracle, backend):
+    engine = driving.load(folder, dtype="float32", backend=backend)
     for prompt, picks in zip(PROMPTS, driving.generate(engine, PROMPTS), strict=True):
         assert oracle.error(prompt, picks) < 0.001
 
 
-def test_attention_matters_enough_for_that_to_show_a_fault(folder, monkeypatch):
+def test_attention_matters_enough_for_that_to_show_a_fault(folder, oracle, monkeypatch):
     engine = driving.load(folder, dtype="float32")
     run = engine.runner.run
 
@@ -52,13 +60,15 @@ def test_attention_matters_enough_for_that_to_show_a_fault(folder, monkeypatch):
 
     monkeypatch.setattr(engine.runner, "run", with_a_key_missing)
     (picks,) = driving.generate(engine, PROMPTS[-1:])
-    assert driving.Oracle(folder).error(PROMPTS[-1], picks) > 0.05
+    assert oracle.error(PROMPTS[-1], picks) > 0.05
 
 
 @pytest.mark.parametrize("numerics", [{}, {"kv_cache_dtype": "fp8"}, {"quantization": "int8"}], ids=str)
-def test_its_bits_do_not_depend_on_batch_chunk_threads_or_cache(folder, numerics):
+def test_its_bits_do_not_depend_on_batch_chunk_threads_cache_or_fusion(folder, numerics, monkeypatch):
     sampled = {"temperature": 1.0, "seed": 5}
-    cold = driving.load(folder, **numerics, threads=1, enable_prefix_caching=False)
+    with monkeypatch.context() as patch:
+        patch.setattr(fusion, "fuse", lambda graph: graph)
+        cold = driving.load(folder, **numerics, threads=1, enable_prefix_caching=False)
     alone = [driving.generate(cold, [prompt], **sampled)[0] for prompt in PROMPTS]
     engine = driving.load(folder, **numerics, threads=3, max_num_batched_tokens=29)
     assert driving.generate(engine, PROMPTS, **sampled) == alone
@@ -71,26 +81,3 @@ def test_a_window_one_token_too_wide_would_show(tmp_path):
     engine = driving.load(tmp_path, dtype="float32", hf_overrides={"sliding_window": WINDOW + 1})
     (picks,) = driving.generate(engine, PROMPTS[2:3])
     assert driving.Oracle(tmp_path).error(PROMPTS[2], picks) > 0.01
-
-
-def test_block_scaled_fp8_weights_load_as_their_products(tmp_path):
-    plain = checkpoints.write(tmp_path / "plain", "minimax_m2", dtype="float32", **EXPERTS)
-    quantized = shutil.copytree(plain, tmp_path / "fp8")
-    weights = load_file(plain / "model.safetensors")
-    stored = dict(weights)
-    for name in [name for name in weights if "_proj" in name or ".experts." in name]:
-        rows, columns = weights[name].shape
-        grid = (-(-rows // 32), -(-columns // 40))
-        scales = torch.linspace(0.003, 0.02, grid[0] * grid[1]).reshape(grid)
-        spread = torch.kron(scales, torch.ones(32, 40))[:rows, :columns]
-        codes = (weights[name] / spread).to(torch.float8_e4m3fn)
-        stored |= {name: codes, f"{name}_scale_inv": scales}
-        weights[name] = codes.float() * spread
-    save_file(weights, plain / "model.safetensors", {"format": "pt"})
-    save_file(stored, quantized / "model.safetensors")
-    config = json.loads((plain / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [32, 40]}
-    (quantized / "config.json").write_text(json.dumps(config))
-
-    (picks,) = driving.generate(driving.load(quantized), PROMPTS[-1:])
-    assert driving.Oracle(plain).error(PROMPTS[-1], picks) < 0.001

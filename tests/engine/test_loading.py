@@ -32,7 +32,7 @@ def folder(original, tmp_path):
         ({"hf_overrides": {"model_type": "gpt2"}}, "type 'gpt2'.*llama"),
         ({"hf_overrides": {"quantization_config": {"quant_method": "awq"}}}, "quantized with 'awq'"),
         ({"hf_overrides": {"hidden_act": "gelu"}}, "hidden_act is 'gelu'"),
-        ({"hf_overrides": {"hidden_size": "64"}}, "'hidden_size', but has '64'"),
+        ({"hf_overrides": {"hidden_size": "64"}}, "'hidden_size'.*'64'"),
         ({"hf_overrides": {"num_hidden_layers": 3}}, "lack model.layers.2"),
         ({"hf_overrides": {"intermediate_size": 100}}, r"shape \(112, 64\)"),
         ({"max_model_len": 9000}, "9,000, but this model allows 8,192"),
@@ -70,7 +70,7 @@ def test_the_fingerprint_ignores_how_and_where_a_model_is_saved(original, tmp_pa
     ("settings", "field"),
     [
         ({"hf_overrides": {"rms_norm_eps": 0.1}}, "model"),
-        ({"hf_overrides": {"tie_word_embeddings": True}}, "model"),
+        ({"hf_overrides": {"hidden_act": "gelu_new"}}, "model"),
         ({"hf_overrides": {"rope_theta": 9.0}}, "rope.frequencies"),
         ({"kv_cache_dtype": "int8"}, "kv_format.dtype"),
         ({"block_size": 32}, "kv_format.block_size"),
@@ -101,10 +101,16 @@ def test_a_sequence_that_turns_nan_fails_alone_and_is_never_cached(folder, kv):
         assert engine.counters["cached_tokens"] == 32 * attempt
 
 
-def test_the_engine_needs_no_sockets_and_on_a_cpu_no_torch():
-    script = "import sys, baton_engine.loading, baton_kernels.cpu.runner; print(*sys.modules)"
-    imported = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
+def test_the_engine_needs_no_sockets_and_on_a_cpu_neither_torch_nor_transformers(original, tmp_path):
+    script = f"""
+import pathlib, sys
+from baton_engine import loading, settings
+chosen = settings.EngineSettings(backend="cpu", cache_dir=pathlib.Path({str(tmp_path)!r}))
+print(loading.load(pathlib.Path({str(original)!r}), chosen).fingerprint.digest, *sys.modules)
+"""
+    fingerprint, *imported = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
     assert not {"zmq", "pydantic", "msgspec", "torch", "transformers"} & set(imported)
+    assert fingerprint == driving.load(original).fingerprint.digest
 
 
 def test_an_idle_engine_readies_memory_and_spoils_no_cached_block(original):

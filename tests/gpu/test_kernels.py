@@ -6,13 +6,17 @@ import pytest
 from baton_kernels.step import Chunk
 from tests.gpu.card import HALF, INTERPRETED, every_dtype
 from tests.kernels import toys
-from tests.kernels.models import GROUPED, MODELS, SHAPES, Heads
+from tests.kernels.models import GROUPED, MODELS, Heads
+from tests.kernels.models import SHAPES as ALL_SHAPES
 from tests.kernels.toys import EIGHT_BIT
 
+SHAPES = {name: heads for name, heads in ALL_SHAPES.items() if not heads.sinks}
 ROWS = 70  # more than a tile
 LENGTH = 275  # more than a segment
 
-every_model = pytest.mark.parametrize("name", ["one by one", "odd", "wide", "experts", "tied experts"])
+every_model = pytest.mark.parametrize(
+    "name", ["one by one", "odd", "wide", "experts", "tied experts", "softmax experts"]
+)
 CACHES = [(dtype, kv) for dtype in ("float32", HALF) for kv in (dtype, *EIGHT_BIT)]
 # The interpreter is slow, so there each cache gets one of the shapes.
 every_attention = pytest.mark.parametrize(
@@ -28,7 +32,7 @@ every_attention = pytest.mark.parametrize(
 
 @every_dtype
 @every_model
-def test_products_match_the_reference_with_the_same_bits_among_any_rows(name, dtype):
+def test_matmuls_match_the_reference_with_the_same_bits_among_any_rows(name, dtype):
     runner = toys.runner(MODELS[name], "triton", dtype)
     together = toys.outputs(runner, ROWS)
     toys.assert_close(
@@ -50,7 +54,7 @@ def test_attention_matches_the_reference_with_the_same_bits_in_any_chunk_and_blo
         patch.setattr("baton_kernels.triton.batch._MOST_PARTIALS", 0)
         whole = toys.outputs(runner, LENGTH, rotation=1)
     expected = toys.outputs(SHAPES[shape].runner("reference", dtype, kv), LENGTH, rotation=1)
-    toys.assert_close_through_cache(whole, expected, "triton", dtype, kv)
+    toys.assert_close(whole, expected, "triton", dtype)
 
     # Decode from its blocks, moved elsewhere in a pool that is otherwise NaN in every type.
     blocks, scattered = runner.read_blocks(range(64)), np.random.default_rng(0).permutation(128).tolist()

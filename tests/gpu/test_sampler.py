@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 import torch
 
+from baton_kernels.ops import Embed
 from baton_kernels.reference import sampler as reference
 from baton_kernels.step import Draw
 from tests.gpu.card import INTERPRETED
 from tests.kernels import toys
-from tests.kernels.draws import BEST, LOGITS, SETTINGS, VOCABULARY
+from tests.kernels.draws import BEST, LOGITS, REPORTS, SETTINGS, VOCABULARY, check_reports
 
 DRAWS = 40 if INTERPRETED else 20_000
 
@@ -18,8 +19,7 @@ def several_runs(monkeypatch):
 
 @pytest.fixture
 def sample():
-    table = toys.random(2, 2)
-    runner = toys.runner(lambda ops: ops.logits(ops.embed(table), table), "triton")
+    runner = toys.runner(Embed(toys.random(2, 2)), "triton")
     return lambda logits, draws: runner.sample(
         np.broadcast_to(logits, (len(draws), VOCABULARY)).copy(), draws
     )
@@ -45,6 +45,11 @@ def test_logprobs_come_before_every_adjustment_and_ties_go_to_the_lowest_id(samp
         assert dict(pick.top) == pytest.approx(dict(expected.top), abs=1e-5)
     assert pick.token == 1002
     assert sample(np.zeros(VOCABULARY, np.float32), [Draw()])[0].token == 0
+
+
+@pytest.mark.parametrize("mode", REPORTS, ids=str)
+def test_each_kind_of_report_is_the_references_and_changes_no_draw(sample, mode):
+    check_reports(sample, mode)
 
 
 def test_a_pick_is_the_same_alone_and_in_a_batch(sample):

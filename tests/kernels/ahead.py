@@ -6,7 +6,7 @@ The launches are those of a real step, so a new kernel or argument cannot be lef
 """
 
 import sys
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,11 +15,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from baton_kernels.backend import Blueprint, Rotation
-from baton_kernels.cache import CacheShape
-from baton_kernels.ops import Attention, FeedForward, Mixture, Norm, Weight
+from baton_kernels import ops
 from baton_kernels.triton.device import Device
 from baton_kernels.triton.runner import TritonRunner
+from tests.kernels import toys
 
 CARDS = {  # and the bytes of shared memory that one program may have
     "sm_80": (GPUTarget("cuda", 80, 32), 166_912),
@@ -55,39 +54,41 @@ class Recorder(Device):
 
 
 def zeros(*shape):
-    return Weight("zeros", shape, lambda start, stop: np.zeros((stop - start, *shape[1:]), np.float32))
+    return toys.given(np.zeros(shape))
 
 
 def model(head_size):
     """Every op, with each width of tile."""
-    norm, table = Norm(zeros(HIDDEN), 1e-5), zeros(20_000, HIDDEN)
-    mixture = Mixture(zeros(8, HIDDEN), zeros(8), (FeedForward(*[zeros(HIDDEN, HIDDEN)] * 3),) * 8, 2)
-    qkv, bias, out = zeros(8 * head_size, HIDDEN), zeros(8 * head_size), zeros(HIDDEN, 4 * head_size)
-    head_norm, wide, down = Norm(zeros(head_size), 1e-5), zeros(8192, HIDDEN), zeros(HIDDEN, 8192)
 
-    def run(ops):
-        x = ops.embed(table)
-        attended = ops.attention(
-            ops.linear(x, qkv, norm=norm, bias=bias), Attention(0, 100, head_norm, head_norm)
-        )
-        x = ops.experts(ops.linear(attended, out, residual=x), mixture, norm=norm)
-        x = ops.linear(ops.gated_linear(x, wide, wide, norm=norm), down, residual=x)
-        return ops.logits(x, table, norm=norm)
+    def linear(x, outputs, bias=None):
+        return ops.Linear(x, ops.Projection(zeros(outputs, x.width), bias))
 
-    return run
+    def norm(x, width=HIDDEN):
+        return ops.Norm(x, ops.RMSNorm(zeros(width), 1e-5))
+
+    x = ops.Embed(zeros(16, HIDDEN)) * 2.0
+    qkv = linear(norm(x), 8 * head_size, zeros(8 * head_size))
+    q, k, v = (
+        ops.Slice(qkv, start * head_size, stop * head_size) for start, stop in ((0, 4), (4, 6), (6, 8))
+    )
+    q, k = (ops.Rope(norm(each, head_size), toys.rope(head_size // 2), head_size) for each in (q, k))
+    x = x + linear(ops.Attention(q, ops.CacheWrite(k, v, head_size), 1.0, 100), HIDDEN)
+    expert = ops.Expert(*[ops.Projection(zeros(HIDDEN, HIDDEN))] * 3)
+    x = ops.Experts(
+        x, ops.Route(linear(x, 8), 2, "sigmoid", True, zeros(8)), (expert,) * 8, ops.Activation(), x
+    )
+    x = x + linear(ops.Glu(linear(x, 8192), linear(x, 8192), ops.Activation()), HIDDEN)
+    return linear(norm(x), 20_000)
 
 
 def main(card, *head_sizes):
     target, shared = CARDS[card]
     recorder = Recorder(target.backend)
     for head_size in map(int, head_sizes or [128]):
+        every_op = model(head_size)
         for dtype in ("bfloat16", "float32"):
             for kv in (dtype, "int8", "fp8_e4m3", "fp8_e5m2"):
-                cache, rotations = CacheShape(kv, 16, 1, 2, head_size), (Rotation((1.0,) * (head_size // 2)),)
-                TritonRunner(
-                    Blueprint(model(head_size), "", dtype, cache, 1, rotations, 8, 8, Path(), group=2),
-                    recorder,
-                )
+                TritonRunner(replace(toys.blueprint(every_op, dtype, kv=kv), blocks=1), recorder)
     for source, options in recorder.launches.values():
         used = triton.compile(source, target, options).metadata.shared
         print(source.name, used, flush=True)

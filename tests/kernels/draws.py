@@ -1,7 +1,10 @@
 """A row of logits, and the settings that every sampler is tested with."""
 
 import numpy as np
+import pytest
+import torch
 
+from baton_kernels.reference import sampler as reference
 from baton_kernels.step import Draw
 
 VOCABULARY = 1003
@@ -20,3 +23,25 @@ SETTINGS = {
     "mask": Draw(temperature=1, allowed=bytes([0b101] * 4 + [0] * 122)),
     "greedy": Draw(biased=BEST[:1], biases=[-100.0]),
 }
+
+REPORTS = [
+    {"logprobs": 0},
+    {"logprobs": 2 * VOCABULARY},
+    {"logprobs": 50, "processed": True},
+    {"logprobs": 5, "processed": True, "normalized": False},
+    {"logprobs": 5, "normalized": False},
+]
+
+
+def check_reports(sample, mode):
+    draws = [draw._replace(**mode) for draw in SETTINGS.values()]
+    picks = sample(LOGITS, draws)
+    assert [pick.token for pick in picks] == [pick.token for pick in sample(LOGITS, list(SETTINGS.values()))]
+    assert (
+        sample(LOGITS, [draw._replace(forced=p.token) for draw, p in zip(draws, picks, strict=True)]) == picks
+    )
+    for draw, pick in zip(draws, picks, strict=True):
+        expected = reference.report(torch.tensor(LOGITS), draw, pick.token)
+        assert (pick.rank, list(dict(pick.top))) == (expected.rank, list(dict(expected.top)))
+        assert pick.logprob == pytest.approx(expected.logprob, abs=1e-5)
+        assert dict(pick.top) == pytest.approx(dict(expected.top), abs=1e-5)

@@ -4,53 +4,64 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from baton_kernels.cache import CacheShape
-from baton_kernels.ops import Attention, FeedForward, Mixture, Norm
+from baton_kernels import ops
+from baton_kernels.ops import Activation, Embed, Glu, Linear, Norm, Projection
 from tests.kernels import toys
 
 ROWS = 211  # more than one block of rows, and no multiple of a tile
+SILU, GELU, CLAMPED = Activation(), Activation("gelu_tanh"), Activation("clamped", 1.702, 0.9)
 
 
-def dense(inputs, outputs):
-    table, head = toys.random(ROWS, inputs, scale=1), toys.random(37, inputs, seed=1)
-    gate, up, down = (
-        toys.random(outputs, inputs),
-        toys.random(outputs, inputs, seed=2),
-        toys.random(inputs, outputs),
+def projection(outputs, inputs, seed=0, *, bias=False):
+    return Projection(
+        toys.random(outputs, inputs, seed=seed), toys.random(outputs, seed=seed) if bias else None
     )
-    # With the usual eps, the norm of a single value is its sign, which a rounding near zero would flip.
-    norm, bias = Norm(toys.norm(inputs).weight, 1e-5 if inputs > 1 else 1), toys.random(inputs)
-
-    def model(ops):
-        x = ops.embed(table)
-        x = ops.linear(ops.gated_linear(x, gate, up, norm=norm), down, bias=bias, residual=x)
-        return ops.logits(x, head, norm=norm)
-
-    return model
 
 
-def experts(router=None, selection_bias=None):
+def plain(width):
+    x = Embed(toys.inputs(ROWS, width))
+    return x + Linear(Norm(x, toys.norm(width)), projection(width, width, bias=True))
+
+
+def gated(inputs, outputs, activation=SILU, *, bias=False):
+    x = Norm(Embed(toys.inputs(ROWS, inputs)), toys.norm(inputs))
+    return Glu(*(Linear(x, projection(outputs, inputs, seed, bias=bias)) for seed in (1, 2)), activation)
+
+
+def experts(scoring, *, tied=False, activation=SILU, bias=False, onto=True, **routing):
+    """`down` stays float32: back ends differ in the last bit of its input, and would round it differently."""
     width, hidden, count = 45, 21, 19
-    table, norm, head = toys.random(ROWS, width, scale=1), toys.norm(width), toys.given(np.eye(width))
-    shapes = ((hidden, width), (hidden, width), (width, hidden))
-    each = tuple(
-        FeedForward(*(toys.random(*shape, seed=3 * expert + n) for n, shape in enumerate(shapes)))
-        for expert in range(count)
-    )
-    mixture = Mixture(
-        router or toys.random(count, width), selection_bias or toys.random(count, scale=0.1), each, 3
-    )
-    return lambda ops: ops.logits(ops.experts(ops.embed(table), mixture, norm=norm), head)
+    x = Embed(toys.inputs(ROWS, width))
+    router = toys.given(np.zeros((count, width))) if tied else toys.random(count, width)
+    route = ops.Route(Linear(x, Projection(router.encoded("float32"))), 3, scoring, **routing)
+
+    def expert(seed):
+        gate, up = (projection(hidden, width, seed + n, bias=bias) for n in (0, 1))
+        down = projection(width, hidden, seed, bias=bias)
+        return ops.Expert(gate, up, Projection(down.weight.encoded("float32"), down.bias))
+
+    return ops.Experts(x, route, tuple(map(expert, range(0, 2 * count, 2))), activation, x if onto else None)
+
+
+def elementwise():
+    x = Embed(toys.inputs(ROWS, 74))
+    low, high = ops.Slice(x, 0, 37), ops.Slice(x, 37, 74)
+    return ops.Softcap(ops.MulByPosition(Glu(low * 1.3, high, GELU), 0.4, 50) + high * toys.given([0.7]), 2.5)
 
 
 MODELS = {
-    "one by one": dense(1, 1),
-    "odd": dense(37, 83),
-    "a panel exactly": dense(64, 16),
-    "long sums": dense(1031, 2075),
-    "wide": dense(40, 4100),
-    "experts": experts(),
-    "tied experts": experts(toys.given(np.zeros((19, 45))), toys.given(np.zeros(19))),
+    "one by one": plain(1),
+    "odd": plain(37),
+    "long sums": plain(2075),
+    "a panel exactly": gated(64, 16),
+    "wide": gated(40, 4100),
+    "gelu with biases": gated(1031, 83, GELU, bias=True),
+    "clamped": gated(37, 83, CLAMPED),
+    "experts": experts("sigmoid", selection_bias=toys.random(19, scale=0.1)),
+    "tied experts": experts("sigmoid", tied=True),
+    "softmax experts": experts("softmax", normalize=False, onto=False),
+    "scaled experts": experts("softmax", activation=CLAMPED, bias=True, scales=toys.random(19)),
+    "elementwise": elementwise(),
 }
 
 
@@ -65,27 +76,28 @@ class Heads:
     pairs: int
     block_size: int = 16
     window: int | None = None
-    norm_width: int | None = None
+    normed: bool = False
+    sinks: bool = False
+
+    def model(self, table=None):
+        queries, keys = self.queries * self.size, self.keys * self.size
+        x = Embed(table or toys.inputs(LENGTH, queries + 2 * keys))
+        q, k = ops.Slice(x, 0, queries), ops.Slice(x, queries, queries + keys)
+        if self.normed:
+            q, k = Norm(q, toys.norm(self.size, 1)), Norm(k, toys.norm(self.size, 2))
+        q, k = (ops.Rope(each, toys.rope(self.pairs), self.size) for each in (q, k))
+        kv = ops.CacheWrite(k, ops.Slice(x, queries + keys, x.width), self.size)
+        sinks = toys.random(self.queries, scale=3) if self.sinks else None
+        return ops.Attention(q, kv, self.size**-0.5, self.window, sinks)
 
     def runner(self, isa, dtype, kv, table=None, threads=2):
-        table = table or toys.random(LENGTH, (self.queries + 2 * self.keys) * self.size, scale=1)
-        norms = [toys.norm(self.norm_width, seed) for seed in (1, 2)] if self.norm_width else []
-        attention = Attention(1, self.window, *norms)
-        identity = toys.given(np.eye(self.queries * self.size))
-        return toys.runner(
-            lambda ops: ops.logits(ops.attention(ops.embed(table), attention), identity),
-            isa,
-            dtype,
-            cache=CacheShape(kv, self.block_size, 2, self.keys, self.size),
-            pairs=self.pairs,
-            threads=threads,
-            group=self.queries // self.keys,
-        )
+        return toys.runner(self.model(table), isa, dtype, kv=kv, block_size=self.block_size, threads=threads)
 
 
 GROUPED = Heads(6, 2, 64, pairs=32)
 SHAPES = {
     "grouped": GROUPED,
     "96 wide, partly turned, windowed": Heads(2, 2, 96, pairs=36, block_size=48, window=37),
-    "padded, normed": Heads(7, 1, 22, pairs=11, window=300, norm_width=22),
+    "padded, normed": Heads(7, 1, 22, pairs=11, window=300, normed=True),
+    "512 wide, with sinks": Heads(2, 1, 512, pairs=256, sinks=True),
 }

@@ -2,23 +2,25 @@
 
 import errno
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from baton_kernels.backend import BackendError
-from baton_kernels.cpu import cores
+from baton_kernels.cpu import cores, weight_file
 from baton_kernels.cpu.packing import Packing
 from baton_kernels.cpu.weight_file import map_packed
+from baton_kernels.ops import Embed
 from baton_kernels.step import Chunk
 from tests.fleet import wait_until
 from tests.kernels import toys
 
-PACKING = Packing((toys.random(300, 70),), "bfloat16")
+PACKING = Packing((toys.random(300, 70).encoded("bfloat16"),))
 
 
 def packed(folder):
-    return np.array(map_packed([PACKING], "digest", folder)[PACKING])
+    return np.array(map_packed([PACKING], folder)[PACKING])
 
 
 def packed_file(folder):
@@ -29,7 +31,27 @@ def test_packed_weights_are_written_once(tmp_path):
     packed(tmp_path)
     first = packed_file(tmp_path).stat()
     packed(tmp_path)
-    assert packed_file(tmp_path).stat().st_mtime_ns == first.st_mtime_ns
+    assert packed_file(tmp_path).stat().st_ino == first.st_ino
+
+
+def test_another_packer_packs_again(tmp_path, monkeypatch):
+    first = packed(tmp_path)
+    monkeypatch.setattr(weight_file, "packer_version", lambda: "another")
+    monkeypatch.setattr("baton_kernels.cpu.packing._bfloat16", lambda values: values.astype(np.float16))
+    assert (packed(tmp_path) != first).any()
+
+
+def test_a_folder_that_holds_the_weights_need_not_be_writable(tmp_path, monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    first = packed(tmp_path)
+    monkeypatch.setattr(os, "mkdir", refuse)  # permissions would not stop root
+    monkeypatch.setattr(os, "utime", refuse)
+    monkeypatch.setattr(Path, "is_dir", lambda path: False)
+    np.testing.assert_array_equal(packed(tmp_path), first)
+    with pytest.raises(BackendError, match=r"Read-only file system\. Choose another folder"):
+        packed(tmp_path / "empty")
 
 
 @pytest.mark.parametrize(
@@ -55,8 +77,7 @@ def test_a_full_disk_is_named_and_leaves_nothing_to_trust(tmp_path, monkeypatch)
 
 def test_a_claim_on_cores_ends_when_it_is_released_or_no_longer_renewed(tmp_path, monkeypatch):
     monkeypatch.setenv("BATON_CACHE_DIR", str(tmp_path))
-    table = toys.random(2, 2)
-    one, other = (toys.runner(lambda ops: ops.logits(ops.embed(table), table), "portable") for _ in range(2))
+    one, other = (toys.runner(Embed(toys.random(2, 2)), "portable") for _ in range(2))
 
     def claimed():
         one.run([Chunk([0], 0, [0], outputs=1)], [])

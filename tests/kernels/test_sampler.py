@@ -1,19 +1,21 @@
+from array import array
+
 import numpy as np
 import pytest
 import torch
 
+from baton_kernels.ops import Embed
 from baton_kernels.reference import sampler as reference
 from baton_kernels.step import Draw
 from tests.kernels import toys
-from tests.kernels.draws import BEST, LOGITS, SETTINGS, VOCABULARY
+from tests.kernels.draws import BEST, LOGITS, REPORTS, SETTINGS, VOCABULARY, check_reports
 from tests.kernels.isas import every_isa
 
 DRAWS = 4000
 
 
 def sample(isa, logits, draws, threads=2):
-    table = toys.random(2, 2)
-    runner = toys.runner(lambda ops: ops.logits(ops.embed(table), table), isa, threads=threads)
+    runner = toys.runner(Embed(toys.random(2, 2)), isa, threads=threads)
     return runner.sample(np.tile(logits, (len(draws), 1)) if logits.ndim == 1 else logits, draws)
 
 
@@ -37,6 +39,25 @@ def test_logprobs_come_before_every_adjustment_and_ties_go_to_the_lowest_id(isa)
         assert dict(pick.top) == pytest.approx(dict(expected.top), abs=1e-5)
     assert pick.token == 1002
     assert sample(isa, np.zeros(VOCABULARY, np.float32), [Draw()])[0].token == 0
+
+
+@every_isa
+@pytest.mark.parametrize("mode", REPORTS, ids=str)
+def test_each_kind_of_report_is_the_references_and_changes_no_draw(isa, mode):
+    check_reports(lambda logits, draws: sample(isa, logits, draws), mode)
+
+
+def test_arrays_mean_what_lists_do():
+    listed = SETTINGS["penalties"]._replace(logprobs=3, processed=True)
+    packed = {
+        "repeated": array("i", BEST),
+        "biased": array("i", listed.biased),
+        "biases": array("f", listed.biases),
+    }
+    first, second, _ = sample(
+        "portable", LOGITS, [listed, listed._replace(**packed), Draw(biased=array("i"))]
+    )
+    assert first == second
 
 
 @every_isa

@@ -2,16 +2,17 @@
 
 import itertools
 import os
-import uuid
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from baton_kernels import backend
-from baton_kernels.cache import CacheShape
-from baton_kernels.ops import Norm, Weight
+from baton_kernels import ops
+from baton_kernels.backend import Blueprint
+from baton_kernels.build import build
+from baton_kernels.graph import Graph
 from baton_kernels.step import Chunk
+from baton_kernels.weights import constant
 
 EIGHT_BIT = ("int8", "fp8_e4m3", "fp8_e5m2")
 CACHES = [(dtype, kv) for dtype in ("float32", "bfloat16") for kv in (dtype, *EIGHT_BIT)]
@@ -20,8 +21,7 @@ every_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 
 
 def given(values):
-    values = np.asarray(values, np.float32)
-    return Weight(uuid.uuid4().hex, values.shape, lambda start, stop: values[start:stop])
+    return constant(np.asarray(values, np.float32))
 
 
 def random(*shape, scale=None, seed=0):
@@ -29,28 +29,32 @@ def random(*shape, scale=None, seed=0):
     return given(np.random.default_rng([seed, *shape]).standard_normal(shape) * scale)
 
 
+def inputs(rows, width):
+    """Multiples of 1/16, whose squares sum exactly in any order. So every back end gets the same norm."""
+    return given(np.round(16 * random(rows, width, scale=1).read()) / 16)
+
+
 def norm(width, seed=0):
-    return Norm(given(1 + random(width, scale=0.2, seed=seed).read()), 1e-5)
+    return ops.RMSNorm(given(1 + random(width, scale=0.2, seed=seed).read()), 1e-5)
 
 
-def runner(model, isa, dtype="float32", *, cache=None, pairs=1, threads=2, blocks=128, **rest):
-    """`isa` may also be another back end. There are two rotations, which turn `pairs` pairs."""
+def rope(pairs):
+    """Of two regimes."""
     frequencies = np.float32(100.0) ** -np.linspace(0, 1, pairs, dtype=np.float32)
-    blueprint = backend.Blueprint(
-        model=model,
-        weights_digest="",
-        dtype=dtype,
-        cache=cache or CacheShape(dtype, 16, 1, 1, 16),
-        blocks=blocks,
-        rotations=tuple(backend.Rotation(tuple((frequencies / n).tolist()), n**0.25) for n in (1, 4)),
-        most_rows=1024,
-        most_outputs=1024,
-        folder=Path(os.environ["BATON_CACHE_DIR"]),
-        threads=threads,
-        device=isa,
-        **rest,
-    )
-    return backend.build(isa if isa in ("reference", "triton") else "cpu", blueprint)
+    return ops.RopeTable(tuple(ops.Rotation(tuple((frequencies / n).tolist()), float(n**-1)) for n in (1, 4)))
+
+
+def blueprint(model, dtype="float32", *, matrices=None, kv=None, block_size=16, threads=2, isa=None):
+    """`model` is a node, whose value becomes the logits."""
+    graph = Graph(ops.Outputs(model)).encoded(matrices or dtype, dtype)
+    cache, folder = graph.cache_shape(kv or dtype, block_size), Path(os.environ.get("BATON_CACHE_DIR", ""))
+    return Blueprint(graph, dtype, cache, 128, 1024, 1024, folder, threads, isa)
+
+
+def runner(model, isa, dtype="float32", **settings):
+    """`isa` may also be another back end."""
+    backend = isa if isa in ("reference", "triton") else "cpu"
+    return build(backend, blueprint(model, dtype, isa=isa, **settings))
 
 
 def outputs(runner, length, *, steps=(1024,), blocks=range(64), rotation=0):
@@ -64,23 +68,14 @@ def outputs(runner, length, *, steps=(1024,), blocks=range(64), rotation=0):
 
 
 def assert_close(actual, expected, isa, dtype):
-    """Some kernels round the left operand of a product too: by 2**-9 a term, or in float16 by 2**-12."""
+    """On every row, to float32's error in a long sum.
+
+    That holds for 8-bit codes too, because the toys round only values that all back ends compute to the bit.
+    Some kernels round the left operand of a product as well: by 2**-9 a term, or in float16 by 2**-12.
+    """
     rounded = {"bfloat16": 2e-2, "float16": 2.5e-3} if isa in ("avx512_bf16", "triton") else {}
     share = rounded.get(dtype, 2e-5)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=share * np.abs(expected).max())
-
-
-def assert_close_through_cache(actual, expected, isa, dtype, kv):
-    (assert_close if kv == "float32" else assert_close_after_rounding)(actual, expected, isa, dtype)
-
-
-def assert_close_after_rounding(actual, expected, isa, dtype):
-    # A value that differs in its last bit now and then rounds to the next code, which moves the rows that
-    # weigh it most. The rest must agree closely, and none may be far off.
-    errors = np.abs(actual - expected).max(axis=1)
-    usual = np.argsort(errors)[: len(errors) // 2]
-    assert_close(actual[usual], expected[usual], isa, dtype)
-    assert errors.max() < 0.03 * np.abs(expected).max()
 
 
 def assert_same_bits(actual, expected):

@@ -1,13 +1,10 @@
 """Which model a folder holds, as far as its text files tell. A gateway has no weights to compare."""
 
-import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
 from baton_wire.folder import read_config
-from baton_wire.vocabulary import Vocabulary
+from baton_wire.metadata import digest
 
 _SHAPE_KEYS = ("model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size")
 
@@ -21,8 +18,9 @@ class Identity:
     def read(folder: Path) -> "Identity":
         config, tokenizer = read_config(folder), None
         if (folder / "tokenizer.json").exists():
-            tokens = msgspec.json.encode(Vocabulary(folder).outline(), order="sorted")
-            tokenizer = hashlib.sha256(tokens).hexdigest()[:16]
+            from baton_wire.vocabulary import Vocabulary  # here, so that the engine runs without msgspec
+
+            tokenizer = digest(Vocabulary(folder).outline())[:16]
         return Identity(tokenizer, {key: str(config[key]) for key in _SHAPE_KEYS if key in config})
 
     def tokenizer_difference(self, gateway: "Identity") -> str | None:

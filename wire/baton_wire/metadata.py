@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 Regime = Literal["short", "long", "fixed"]
 
@@ -25,14 +25,25 @@ class Rope:
 
 
 @dataclass(frozen=True, slots=True)
+class CacheGroup:
+    """Layers of one shape. A block holds each group's part, in order."""
+
+    kind: str
+    layers: int
+    heads: int
+    head_size: int
+
+
+@dataclass(frozen=True, slots=True)
 class KVFormat:
     dtype: str
     scales: str
     block_size: int
     layout: str
-    layers: int
+    layers: int  # these three are the first group's
     heads: int
     head_size: int
+    groups: tuple[CacheGroup, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

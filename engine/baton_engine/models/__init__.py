@@ -1,16 +1,36 @@
-"""The supported architectures, by the `model_type` of their config."""
+"""The supported architectures. Each family's file has a `forward`, which is traced once into a graph."""
 
+import importlib
 from types import MappingProxyType
 
-from baton_engine.models import llama, minimax_m2, mistral, phi3, qwen2, qwen3
+from baton_engine.checkpoint import Tensors
+from baton_engine.config import Config
+from baton_engine.models.module import Module
+from baton_kernels.graph import Graph
 
+# A config's `model_type`, and the file that runs it.
 FAMILIES = MappingProxyType(
     {
-        "llama": llama.FAMILY,
-        "minimax_m2": minimax_m2.FAMILY,
-        "mistral": mistral.FAMILY,
-        "phi3": phi3.FAMILY,
-        "qwen2": qwen2.FAMILY,
-        "qwen3": qwen3.FAMILY,
+        "gemma3_text": "gemma3",
+        "gemma4_text": "gemma4",
+        "glm4_moe": "glm4_moe",
+        "gpt_oss": "gpt_oss",
+        "granitemoe": "granitemoe",
+        "llama": "llama",
+        "minimax_m2": "minimax_m2",
+        "ministral": "mistral",
+        "ministral3": "ministral3",
+        "mistral": "mistral",
+        "mixtral": "mixtral",
+        "phi3": "phi3",
+        "qwen2": "qwen2",
+        "qwen3": "qwen3",
+        "qwen3_moe": "qwen3_moe",
+        "smollm3": "smollm3",
     }
 )
+
+
+def trace(config: Config, tensors: Tensors) -> Graph:
+    family = importlib.import_module(f"{__name__}.{FAMILIES[config.get('model_type')]}")
+    return Graph(family.forward(Module(config, tensors)))

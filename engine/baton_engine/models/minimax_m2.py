@@ -1,39 +1,26 @@
 """MiniMax-M2: experts in every layer, and one norm across all heads of q, and of k."""
 
-from baton_engine.models import llama
-from baton_engine.models.decoder import Family, Layer, Parts
-from baton_kernels.ops import Attention, Mixture
-from baton_wire.settings import StartupError
+from baton_engine.models.blocks import attention, embed, linear, logits, project_qkv, rms_norm, rope
+from baton_engine.models.module import Module
+from baton_engine.models.moe import experts, router, top_k
+from baton_kernels.ops import Node, Route
 
 
-def layer(parts: Parts) -> Layer:
-    size, block = parts.size, "block_sparse_moe"
-    count, chosen = parts.config.count("num_local_experts"), parts.config.count("num_experts_per_tok")
-    if chosen > count:
-        raise StartupError(f"The model's config chooses {chosen} of only {count} experts.")
-    experts = tuple(
-        llama.feed_forward(parts, *(f"{block}.experts.{expert}.{name}" for name in ("w1", "w3", "w2")))
-        for expert in range(count)
-    )
-    router = parts.weight(f"{block}.gate.weight", count, size.hidden)
-    mixture = Mixture(router, parts.weight(f"{block}.e_score_correction_bias", count), experts, chosen)
-    attention = Attention(
-        parts.index,
-        query_norm=parts.norm("self_attn.q_norm", size.heads * size.head_size),
-        key_norm=parts.norm("self_attn.k_norm", size.kv_heads * size.head_size),
-    )
-    return llama.layer(parts, attention, mlp=mixture)
+def forward(model: Module) -> Node:
+    model["model.mtp"].ignore()  # the heads that predict further tokens
+    x = embed(model)
+    for layer in model.layers():
+        q, k, v = project_qkv(rms_norm(x, layer["input_layernorm"]), layer["self_attn"])
+        q = rope(rms_norm(q, layer["self_attn.q_norm"]), layer, partial=True)
+        k = rope(rms_norm(k, layer["self_attn.k_norm"]), layer, partial=True)
+        x = x + linear(attention(q, k, v, layer), layer["self_attn.o_proj"], x.width)
+        moe = layer["mlp" if "mlp.gate.weight" in layer else "block_sparse_moe"]
+        x = _add_experts(rms_norm(x, layer["post_attention_layernorm"]), moe, onto=x)
+    return logits(x, model)
 
 
-FAMILY = Family(
-    layer,
-    {
-        "rms_norm_eps": 1e-6,
-        "max_position_embeddings": 196_608,
-        "num_key_value_heads": 8,
-        "head_dim": 128,
-        "rope_theta": 5_000_000.0,
-        "num_local_experts": 256,
-        "num_experts_per_tok": 8,
-    },
-)
+def _add_experts(x: Node, moe: Module, onto: Node) -> Node:
+    count, width = moe.config.count("num_local_experts"), moe.config.count("intermediate_size")
+    bias = moe.tensor("e_score_correction_bias", count)
+    route = Route(router(x, moe["gate"], count), top_k(moe, count), "sigmoid", selection_bias=bias)
+    return experts(x, route, moe["experts"], width, names=("w1", "w3", "w2"), onto=onto)

@@ -1,24 +1,16 @@
-"""Mistral: Llama with a sliding window."""
+"""Mistral and Ministral 8B: a sliding window, on every layer unless the config lists their types."""
 
-from baton_engine.models import llama
-from baton_engine.models.decoder import Family, Layer, Parts
-from baton_kernels.ops import Attention
-
-
-def window(parts: Parts) -> int | None:
-    return parts.config.count("sliding_window") if parts.config.get("sliding_window") else None
+from baton_engine.models.blocks import attention, embed, linear, logits, mlp, project_qkv, rms_norm, rope
+from baton_engine.models.module import Module
+from baton_kernels.ops import Node
 
 
-def layer(parts: Parts) -> Layer:
-    return llama.layer(parts, Attention(parts.index, window(parts)))
-
-
-FAMILY = Family(
-    layer,
-    {
-        "rms_norm_eps": 1e-6,
-        "max_position_embeddings": 131_072,
-        "num_key_value_heads": 8,
-        "sliding_window": 4096,
-    },
-)
+def forward(model: Module) -> Node:
+    x = embed(model)
+    for layer in model.layers():
+        window = layer.config.layer_window if model.config.get("layer_types") else layer.config.window
+        q, k, v = project_qkv(rms_norm(x, layer["input_layernorm"]), layer["self_attn"])
+        attended = attention(rope(q, layer), rope(k, layer), v, layer, window=window)
+        x = x + linear(attended, layer["self_attn.o_proj"], x.width)
+        x = x + mlp(rms_norm(x, layer["post_attention_layernorm"]), layer["mlp"])
+    return logits(x, model)

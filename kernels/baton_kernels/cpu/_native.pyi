@@ -3,11 +3,11 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from baton_kernels.cache import Bytes
-from baton_kernels.ops import Floats
 from baton_kernels.step import Chunk, Draw
+from baton_kernels.weights import Floats
 
 CLAIM_BYTES: int
-_Pick: TypeAlias = tuple[int, float, tuple[tuple[int, float], ...]]
+_Pick: TypeAlias = tuple[int, float, tuple[tuple[int, float], ...], int]
 
 def instruction_sets() -> list[str]: ...
 def has_dot_product(isa: str, /) -> bool: ...
@@ -19,11 +19,23 @@ class Type(enum.Enum):
     fp8_e4m3 = ...
     fp8_e5m2 = ...
 
-class Rows:
-    def __init__(self, array: Floats, /) -> None: ...
+class ActivationKind(enum.Enum):
+    silu = ...
+    gelu_tanh = ...
+    clamped = ...
 
-class Norm:
-    def __init__(self, weight: Floats, eps: float, /) -> None: ...
+class ElementwiseKind(enum.Enum):
+    add = ...
+    mul = ...
+    mul_by_position = ...
+    glu = ...
+    softcap = ...
+
+class Rows:
+    def __init__(self, array: Floats = ..., /) -> None: ...
+
+class Vector:
+    def __init__(self, values: Floats = ..., /) -> None: ...
 
 class Matrix:
     def __init__(
@@ -32,51 +44,89 @@ class Matrix:
 
 class Cache:
     def __init__(
+        self, layer: Bytes, type: Type, compute: Type, block_size: int, heads: int, head_size: int, /
+    ) -> None: ...
+
+class Norm:
+    def __init__(self, weight: Vector, eps: float, /) -> None: ...
+
+class Activation:
+    def __init__(self, kind: ActivationKind, alpha: float, limit: float, /) -> None: ...
+
+class Rotation:
+    def __init__(self, frequencies: Sequence[float], factor: float, /) -> None: ...
+
+class Heads:
+    def __init__(self, x: Rows, norm: Norm, angles: Rows, head_size: int, spread: bool, /) -> None: ...
+
+class Bounds:
+    def __init__(
+        self, rows: int, outputs: int, vocabulary: int, rotations: int, blocks: int, block_size: int, /
+    ) -> None: ...
+
+class Embed:
+    def __init__(self, table: Matrix, out: Rows, /) -> None: ...
+
+class Angles:
+    def __init__(self, rotations: Sequence[Rotation], out: Rows, /) -> None: ...
+
+class Linear:
+    def __init__(
+        self, x: Rows, norm: Norm, matrix: Matrix, bias: Vector, up_bias: Vector, activation: Activation,
+        residual: Rows, out: Rows, /,
+    ) -> None: ...  # fmt: skip
+
+class Elementwise:
+    def __init__(
+        self, kind: ElementwiseKind, x: Rows, y: Rows, constant: float, period: int, activation: Activation,
+        out: Rows, /,
+    ) -> None: ...  # fmt: skip
+
+class NormRope:
+    def __init__(self, heads: Heads, out: Rows, /) -> None: ...
+
+class CacheWrite:
+    def __init__(self, keys: Heads, values: Rows, cache: Cache, /) -> None: ...
+
+class Attention:
+    def __init__(
+        self, queries: Rows, cache: Cache, divisor: float, window: int, sinks: Vector, out: Rows, /
+    ) -> None: ...
+
+class Route:
+    def __init__(
         self,
-        pool: Bytes,
-        type: Type,
-        compute: Type,
-        layers: int,
-        block_size: int,
-        heads: int,
-        head_size: int,
+        logits: Rows,
+        sigmoid: bool,
+        normalize: bool,
+        selection_bias: Vector,
+        scales: Vector,
+        out: Rows,
         /,
     ) -> None: ...
 
+class Experts:
+    def __init__(
+        self, route: Rows, onto: Rows, gate_up: Sequence[Linear], down: Sequence[Linear], out: Rows, /
+    ) -> None: ...
+
+class Outputs:
+    def __init__(self, x: Rows, out: Rows, /) -> None: ...
+
 class Program:
-    def __init__(self, isa: str, cache: Cache, rows: int, outputs: int, threads: int, /) -> None: ...
+    def __init__(
+        self,
+        isa: str,
+        ops: Sequence[object],
+        ops_for_cache: int,
+        logits: Rows,
+        bounds: Bounds,
+        threads: int,
+        /,
+    ) -> None: ...
     def share_cores(self, table: Bytes, slot: int, mask: int, cores: int, /) -> None: ...
     def release_cores(self) -> None: ...
     def cores_contended(self) -> bool: ...
-    def profile(self) -> list[tuple[str, float]]: ...
-    def add_embedding(self, table: Matrix, out: Rows, /) -> None: ...
-    def add_angles(self, rotations: Sequence[tuple[Sequence[float], float]], out: Rows, /) -> None: ...
-    def add_linear(
-        self,
-        x: Rows,
-        norm: Norm | None,
-        matrix: Matrix,
-        bias: Floats | None,
-        residual: Rows | None,
-        out: Rows,
-    ) -> None: ...
-    def add_logits(self, x: Rows, norm: Norm | None, matrix: Matrix, out: Rows) -> None: ...
-    def add_experts(
-        self,
-        x: Rows,
-        norm: Norm | None,
-        router_logits: Rows,
-        selection_bias: Floats,
-        chosen: int,
-        gate_up: Sequence[Matrix],
-        down: Sequence[Matrix],
-        hidden: Rows,
-        out: Rows,
-        /,
-    ) -> None: ...
-    def add_cache_write(
-        self, qkv: Rows, angles: Rows, query_norm: Norm | None, key_norm: Norm | None, layer: int, out: Rows
-    ) -> None: ...
-    def add_attention(self, queries: Rows, layer: int, window: int, out: Rows, /) -> None: ...
+    def profile(self) -> list[float]: ...
     def run(self, chunks: Sequence[Chunk], draws: Sequence[Draw], /) -> tuple[list[_Pick], list[bool]]: ...
     def sample(self, logits: Rows, draws: Sequence[Draw], /) -> list[_Pick]: ...

@@ -56,6 +56,9 @@ def take_slot(folder: Path) -> ClaimSlot | None:
     with contextlib.suppress(OSError):
         (folder / "cores").mkdir(parents=True, exist_ok=True)
         with (folder / "cores/claims").open("a+b") as file:
+            # Allocated, not just sized: on a full disk, the first store into a hole would be a SIGBUS.
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, size)
             file.truncate(size)
             table = np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
         for index in range(_SLOTS):

@@ -24,7 +24,7 @@ def map_file(path: Path) -> Bytes:
 
 def zeros(size: int) -> Bytes:
     """Page-aligned, and taken from the system only when touched."""
-    return _as_array(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+    return _as_array(mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))[:size]
 
 
 def touch(rows: Bytes) -> None:

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from baton_kernels.ops import GROUP, Floats, Weight
+from baton_kernels.weights import INT8_GROUP, Floats, Weight
 
-LAYOUT = "panels-1"
 PANEL = 16
 _SLICE_VALUES = 1 << 19  # packed at a time, so that memory stays small whatever the model
 
@@ -18,7 +17,10 @@ class Packing:
     """One matrix, or a gate and an up matrix whose panels alternate."""
 
     weights: tuple[Weight, ...]
-    dtype: str
+
+    @property
+    def encoding(self) -> str:
+        return self.weights[0].encoding or "float32"
 
     @property
     def gated(self) -> bool:
@@ -43,15 +45,15 @@ class Packing:
 
     @property
     def _padded_inputs(self) -> int:
-        unit = {"float32": 1, "bfloat16": 2, "int8": GROUP}[self.dtype]
+        unit = {"float32": 1, "bfloat16": 2, "int8": INT8_GROUP}[self.encoding]
         return -(-self.inputs // unit) * unit
 
     @property
     def _steps(self) -> int:
         """Words of 32 bits for each output."""
-        if self.dtype == "int8":
-            return self._padded_inputs // GROUP * (GROUP // 4 + 1)
-        return self._padded_inputs // (2 if self.dtype == "bfloat16" else 1)
+        if self.encoding == "int8":
+            return self._padded_inputs // INT8_GROUP * (INT8_GROUP // 4 + 1)
+        return self._padded_inputs // (2 if self.encoding == "bfloat16" else 1)
 
     def pieces(self) -> Iterator[NDArray[np.uint32]]:
         """The packed matrix, a few panels at a time."""
@@ -67,17 +69,17 @@ class Packing:
 
     def _words(self, weight: Weight, start: int, stop: int) -> NDArray[np.uint32]:
         values = np.zeros((stop - start, self._padded_inputs), np.float32)
-        values[: self.outputs - start, : self.inputs] = weight.rows(start, min(stop, self.outputs))
-        if self.dtype == "int8":
+        values[: self.outputs - start, : self.inputs] = weight.read(start, min(stop, self.outputs))
+        if self.encoding == "int8":
             return _int8(values)
-        return (_bfloat16(values) if self.dtype == "bfloat16" else values).view(np.uint32)
+        return (_bfloat16(values) if self.encoding == "bfloat16" else values).view(np.uint32)
 
 
 def _int8(values: Floats) -> NDArray[np.uint32]:
     """Each group's codes and then its scale. No BLAS is used, since its bits depend on the host."""
-    groups = np.ascontiguousarray(values.reshape(-1, GROUP).T) * np.float32(GROUP**-0.5)
+    groups = np.ascontiguousarray(values.reshape(-1, INT8_GROUP).T) * np.float32(INT8_GROUP**-0.5)
     with np.errstate(invalid="ignore", over="ignore"):  # a weight that is not finite shows in its scale
-        for level in range(GROUP.bit_length() - 1):  # the Hadamard transform
+        for level in range(INT8_GROUP.bit_length() - 1):  # the Hadamard transform
             low, high = groups.reshape(-1, 2, groups.shape[1] << level).swapaxes(0, 1)
             low[:], high[:] = low + high, low - high
         scales = np.maximum(np.abs(groups).max(axis=0) / np.float32(127), np.float32(1e-30))

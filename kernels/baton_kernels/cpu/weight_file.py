@@ -3,11 +3,14 @@
 It holds the packed matrices one after another, and then their checksum.
 """
 
+import contextlib
 import errno
 import fcntl
 import hashlib
+import inspect
 import logging
 import os
+import sys
 import time
 from collections.abc import Sequence
 from itertools import accumulate
@@ -15,44 +18,66 @@ from pathlib import Path
 
 import xxhash
 
+from baton_kernels import weights
 from baton_kernels.backend import BackendError
 from baton_kernels.cache import Bytes
+from baton_kernels.cpu import packing as packer
 from baton_kernels.cpu.memory import map_file
-from baton_kernels.cpu.packing import LAYOUT, Packing
+from baton_kernels.cpu.packing import Packing
+from baton_kernels.graph import describe
 
 logger = logging.getLogger(__name__)
 
 _CHECKSUM_BYTES = 16
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
-def map_packed(packings: Sequence[Packing], weights_digest: str, folder: Path) -> dict[Packing, Bytes]:
+def packer_version() -> str:
+    """Of the code between a checkpoint's bytes and the file's, so that no change to it can be forgotten."""
+    modules = (weights, packer, sys.modules[__name__])
+    return hashlib.sha256("".join(map(inspect.getsource, modules)).encode()).hexdigest()
+
+
+def map_packed(packings: Sequence[Packing], folder: Path) -> dict[Packing, Bytes]:
     """Named by all that decides its bytes, the file is never stale, and may be deleted at any time."""
-    contents = [(packing.dtype, [(w.name, w.shape) for w in packing.weights]) for packing in packings]
-    name = hashlib.sha256(repr((LAYOUT, weights_digest, contents)).encode()).hexdigest()[:32]
+    name = hashlib.sha256(repr((packer_version(), describe(tuple(packings)))).encode()).hexdigest()[:32]
     path = folder / "weights" / name
     ends = list(accumulate(packing.size for packing in packings))
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.with_suffix(".lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if (mapped := _map_if_sound(path, ends[-1])) is None:
-                _write(packings, path, ends[-1])
-                mapped = _map_if_sound(path, ends[-1])
-            if mapped is None:
-                raise OSError(errno.EIO, "what was written there reads back changed")
+        if (mapped := _map_if_sound(path, ends[-1])) is None:  # a folder that has it need not be writable
+            mapped = _pack_once(packings, path, ends[-1])
     except OSError as error:
+        advice = "Make room there, or choose" if error.errno in _FULL else "Choose"
         raise BackendError(
             f"Cannot keep {ends[-1] / 1e6:,.0f} MB of packed weights in {path.parent}: {error.strerror}. "
-            "Make room there, or choose another folder with --cache-dir."
+            f"{advice} another folder with --cache-dir."
         ) from None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # `baton cache` shows when it was last used
     return {packing: mapped[end - packing.size : end] for packing, end in zip(packings, ends, strict=True)}
+
+
+def _pack_once(packings: Sequence[Packing], path: Path, size: int) -> Bytes:
+    """Of the workers that start together, one packs and the others wait."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_suffix(".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if (mapped := _map_if_sound(path, size)) is None:
+            _write(packings, path, size)
+            mapped = _map_if_sound(path, size)
+    if mapped is None:
+        raise OSError(errno.EIO, "what was written there reads back changed")
+    return mapped
 
 
 def _map_if_sound(path: Path, size: int) -> Bytes | None:
     """The check also reads it in, which the first request would otherwise wait for."""
-    if not path.exists() or path.stat().st_size != size + _CHECKSUM_BYTES:
+    try:
+        if path.stat().st_size != size + _CHECKSUM_BYTES:
+            return None
+        mapped = map_file(path)
+    except FileNotFoundError:
         return None
-    mapped = map_file(path)
     return mapped if xxhash.xxh3_128_digest(mapped[:size].data) == mapped[size:].tobytes() else None
 
 

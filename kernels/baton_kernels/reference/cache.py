@@ -1,13 +1,12 @@
 """The reference's KV cache. Inside a slab, keys and values are [token][dimension]."""
 
-import math
 from collections.abc import Sequence
 from types import MappingProxyType
 
 import torch
 from torch import Tensor
 
-from baton_kernels.cache import SLAB, CacheShape
+from baton_kernels.cache import SLAB, LayerShape
 
 DTYPES = MappingProxyType(
     {
@@ -35,40 +34,40 @@ def spread(x: Tensor) -> Tensor:
     Queries and keys get it when the cache is 8-bit. It changes no score, and evens out a key's dimensions.
     """
     run = x.shape[-1] & -x.shape[-1]
-    x = x * (1 / math.sqrt(run))
+    x = x * (1 / torch.tensor(float(run)).sqrt())
     for level in range(run.bit_length() - 1):
         low, high = torch.unflatten(x, -1, (-1, 2, 1 << level)).unbind(-2)
         x = torch.stack([low + high, low - high], -2).flatten(-3)
     return x
 
 
-class Cache:
-    def __init__(self, shape: CacheShape, blocks: int) -> None:
+class Layer:
+    """One layer's part of the pool."""
+
+    def __init__(self, shape: LayerShape, pool: Tensor) -> None:
         self.shape = shape
-        self.pool = torch.empty(blocks, shape.block_bytes, dtype=torch.uint8)
-        slabs = self.pool.view(blocks, shape.layers, shape.heads, -1, shape.slab_bytes)
-        # Both are [block, layer, head, slab, key or value, token, ...]; data stays bytes, to index fp8.
+        slabs = torch.unflatten(pool[:, shape.offset : shape.end], 1, (shape.heads, -1, shape.slab_bytes))
+        # Both are [block, head, slab, key or value, token, ...]; data stays bytes, to index fp8.
         self._data = torch.unflatten(slabs[..., : 2 * shape.key_bytes], -1, (2, SLAB, -1))
         if shape.scaled:
             self._scales = torch.unflatten(
                 slabs[..., 2 * shape.key_bytes :].view(torch.float32), -1, (2, SLAB)
             )
 
-    def _index(self, layer: int, blocks: Sequence[int], positions: Tensor) -> tuple[Tensor | slice, ...]:
+    def _index(self, blocks: Sequence[int], positions: Tensor) -> tuple[Tensor | slice, ...]:
         block, within = positions // self.shape.block_size, positions % self.shape.block_size
-        layers = torch.full_like(positions, layer)
-        return torch.tensor(blocks)[block], layers, slice(None), within // SLAB, slice(None), within % SLAB
+        return torch.tensor(blocks)[block], slice(None), within // SLAB, slice(None), within % SLAB
 
-    def write(self, layer: int, blocks: Sequence[int], positions: Tensor, kv: Tensor) -> None:
+    def write(self, blocks: Sequence[int], positions: Tensor, kv: Tensor) -> None:
         """`kv` is [token, head, 2, head size]."""
-        index, dtype = self._index(layer, blocks, positions), DTYPES[self.shape.dtype]
+        index, dtype = self._index(blocks, positions), DTYPES[self.shape.dtype]
         kv = torch.nn.functional.pad(kv, (0, self.shape.padded_head - self.shape.head_size))
         if self.shape.scaled:
             kv, self._scales[index] = quantize(kv, dtype)
         self._data[index] = kv.to(dtype).contiguous().view(torch.uint8)
 
-    def read(self, layer: int, blocks: Sequence[int], positions: Tensor) -> Tensor:
-        index = self._index(layer, blocks, positions)
+    def read(self, blocks: Sequence[int], positions: Tensor) -> Tensor:
+        index = self._index(blocks, positions)
         kv: Tensor = self._data[index].contiguous().view(DTYPES[self.shape.dtype]).float()
         kv = kv[..., : self.shape.head_size]
         return torch.mul(kv, self._scales[index][..., None]) if self.shape.scaled else kv

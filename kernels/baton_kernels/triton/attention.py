@@ -11,12 +11,14 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernels.cache import SLAB
-from baton_kernels.triton.batch import QUERY_ROWS, SEGMENT, TILE_FIELDS, Batch
-from baton_kernels.triton.cache import Pool, locate
+from baton_kernels.triton.batch import SEGMENT, TILE_FIELDS, Batch
+from baton_kernels.triton.cache import Layer, locate
 from baton_kernels.triton.codes import decode
 from baton_kernels.triton.device import Device
 from baton_kernels.triton.dot import dot
+from baton_kernels.triton.support import QUERY_ROWS
 
+LOG2E = 1.4426950408889634  # queries come scaled by it, since the softmax takes powers of two
 _SLAB, _SEGMENT, _FIELDS = tl.constexpr(SLAB), tl.constexpr(SEGMENT), tl.constexpr(TILE_FIELDS)
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that an empty partial folds without NaN
 _KEY_TILE_BYTES = 16384
@@ -38,15 +40,15 @@ def _fold(
 def _attend(
     queries: tl.tensor, tiles: tl.tensor, tables: tl.tensor, data: tl.tensor, scales: tl.tensor,
     partials: tl.tensor, softmaxes: tl.tensor, layer: tl.tensor, window: tl.tensor, reach: tl.tensor,
-    GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, KV: tl.constexpr, HEADS: tl.constexpr,
+    GQA: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, KV: tl.constexpr, HEADS: tl.constexpr,
     HEAD: tl.constexpr, PADDED: tl.constexpr, DIMS: tl.constexpr, ELEMENT: tl.constexpr,
     BLOCK_BYTES: tl.constexpr, SLABS: tl.constexpr, SLAB_BYTES: tl.constexpr,
 ) -> None:  # fmt: skip
     """The queries of a tile that share a KV head, against the part's `reach` keys."""
     tile, head, part = tiles + tl.program_id(0) * _FIELDS, tl.program_id(1), tl.program_id(2)
     count, first_position, table = tl.load(tile + 1), tl.load(tile + 2), tables + tl.load(tile + 3)
-    token, dim = tl.arange(0, ROWS) // GROUP, tl.arange(0, DIMS)[None, :]
-    query = ((tl.load(tile) + token).to(tl.int64) * HEADS + head) * GROUP + tl.arange(0, ROWS) % GROUP
+    token, dim = tl.arange(0, ROWS) // GQA, tl.arange(0, DIMS)[None, :]
+    query = ((tl.load(tile) + token).to(tl.int64) * HEADS + head) * GQA + tl.arange(0, ROWS) % GQA
     q = tl.load(queries + query[:, None] * HEAD + dim, (token < count)[:, None] & (dim < HEAD), 0.0)
     begin = tl.maximum(part * reach, tl.maximum(first_position - window + 1, 0) // KEYS * KEYS)
     end = tl.minimum((part + 1) * reach, first_position + count)
@@ -106,20 +108,18 @@ def _merge(
     tl.store(out + query[:, None] * HEAD + dim, (values / total[:, None]).to(out.dtype.element_ty), present)
 
 
-def attend(
-    device: Device, pool: Pool, batch: Batch, layer: int, queries: Tensor, window: int | None
-) -> Tensor:
-    shape, dims = pool.shape, triton.next_power_of_2(pool.shape.padded_head)
+def attend(device: Device, layer: Layer, batch: Batch, queries: Tensor, window: int | None) -> Tensor:
+    shape, dims = layer.shape, triton.next_power_of_2(layer.shape.padded_head)
     count = queries.numel() // shape.head_size
     partials = queries.new_empty((count, batch.parts, shape.head_size), dtype=torch.float32)
     softmaxes, out = partials.new_empty((count, batch.parts, 2)), torch.empty_like(queries)
     row_bytes = dims * queries.element_size()
     device.launch(
         _attend, (len(batch.tiles) // TILE_FIELDS, shape.heads, batch.parts),
-        queries, batch.tiles, batch.tables, pool.data, pool.scales, partials, softmaxes,
-        layer, window or 2**30, SEGMENT if batch.parts > 1 else 2**30,
-        GROUP=count // len(queries) // shape.heads, ROWS=QUERY_ROWS,
-        KEYS=min(64, _KEY_TILE_BYTES // row_bytes), stages=2 if row_bytes <= 256 else 1, **pool.constants,
+        queries, batch.tiles, batch.tables, layer.data, layer.scales, partials, softmaxes,
+        layer.index_in_group, window or 2**30, SEGMENT if batch.parts > 1 else 2**30,
+        GQA=count // len(queries) // shape.heads, ROWS=QUERY_ROWS,
+        KEYS=min(64, _KEY_TILE_BYTES // row_bytes), stages=2 if row_bytes <= 256 else 1, **layer.constants,
     )  # fmt: skip
     device.launch(
         _merge, (triton.cdiv(count, _MERGED),), partials, softmaxes, out, count, batch.parts,

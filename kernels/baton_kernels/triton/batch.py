@@ -11,7 +11,6 @@ from torch import Tensor
 from baton_kernels.step import Chunk
 
 SEGMENT = 256  # keys
-QUERY_ROWS = 64  # in a tile of attention: its tokens times the query heads that share a KV head
 TILE_FIELDS = 4  # first row, tokens, first position, and where the sequence's blocks are in `tables`
 
 _MOST_PARTIALS = 2048  # rows times parts; with more there is work enough without splitting the keys

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from baton_kernels.cache import SLAB
 from baton_kernels.triton.batch import Batch
-from baton_kernels.triton.cache import Pool, locate
+from baton_kernels.triton.cache import Layer, locate
 from baton_kernels.triton.codes import encode
 from baton_kernels.triton.device import Device
 
@@ -42,46 +42,68 @@ def angles(device: Device, batch: Batch, table: Tensor) -> Tensor:
 
 @triton.jit
 def _rotated(
-    heads: tl.tensor, present: tl.tensor, angles: tl.tensor, HEAD: tl.constexpr, DIMS: tl.constexpr,
-    PAIRS: tl.constexpr, SPREAD: tl.constexpr,
+    heads: tl.tensor, present: tl.tensor, angles: tl.tensor, row: tl.tensor, HEAD: tl.constexpr,
+    DIMS: tl.constexpr, PAIRS: tl.constexpr, SPREAD: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[head, dimension], turned half against half. Then `SPREAD` levels of a Hadamard transform."""
     dim = tl.arange(0, DIMS)[None, :]
-    low, turned = dim < PAIRS, dim < 2 * PAIRS
     x = tl.load(heads + dim, present & (dim < HEAD), 0.0)
-    partner = tl.load(heads + tl.where(low, dim + PAIRS, dim - PAIRS), present & turned, 0.0)
-    cos, sin = tl.load(angles + dim % PAIRS, turned, 1.0), tl.load(angles + PAIRS + dim % PAIRS, turned, 0.0)
-    x = x * cos + tl.where(low, -partner, partner) * sin
+    if angles is not None:
+        low, turned, own = dim < PAIRS, dim < 2 * PAIRS, angles + 2 * row * PAIRS + dim % PAIRS
+        partner = tl.load(heads + tl.where(low, dim + PAIRS, dim - PAIRS), present & turned, 0.0)
+        cos, sin = tl.load(own, turned, 1.0), tl.load(own + PAIRS, turned, 0.0)
+        x = x * cos + tl.where(low, -partner, partner) * sin
+    x *= 0.5 ** (SPREAD / 2)
     for level in tl.static_range(SPREAD):
         other = tl.gather(x, tl.broadcast_to(dim ^ (1 << level), x.shape), 1)
         x = other + tl.where((dim >> level) & 1 == 1, -x, x)
-    return x * 0.5 ** (SPREAD / 2)
+    return x
+
+
+@triton.jit
+def _rope(
+    x: tl.tensor, angles: tl.tensor, out: tl.tensor, scale: tl.tensor, STRIDE: tl.constexpr,
+    HEADS: tl.constexpr, HEAD: tl.constexpr, DIMS: tl.constexpr, PAIRS: tl.constexpr, SPREAD: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> None:  # fmt: skip
+    row, head = tl.program_id(0).to(tl.int64), (tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE))[:, None]
+    dim = tl.arange(0, DIMS)[None, :]
+    turned = _rotated(x + row * STRIDE + head * HEAD, head < HEADS, angles, row, HEAD, DIMS, PAIRS, SPREAD)
+    place = out + (row * HEADS + head) * HEAD + dim
+    tl.store(place, (turned * scale).to(out.dtype.element_ty), (head < HEADS) & (dim < HEAD))
+
+
+def _turning(angles: Tensor | None, head_size: int, spread: bool) -> dict[str, int]:
+    levels = (head_size & -head_size).bit_length() - 1 if spread else 0
+    return {"PAIRS": 0 if angles is None else angles.shape[2], "SPREAD": levels, "AT_ONCE": _HEADS}
+
+
+def rope(
+    device: Device, x: Tensor, angles: Tensor | None, head_size: int, dtype: torch.dtype, *,
+    spread: bool = False, scale: float = 1.0,
+) -> Tensor:  # fmt: skip
+    out, heads = x.new_empty(x.shape, dtype=dtype), x.shape[1] // head_size
+    device.launch(
+        _rope, (len(x), triton.cdiv(heads, _HEADS)), x, angles, out, scale, STRIDE=x.stride(0), HEADS=heads,
+        HEAD=head_size, DIMS=triton.next_power_of_2(head_size), **_turning(angles, head_size, spread),
+    )  # fmt: skip
+    return out
 
 
 @triton.jit(do_not_specialize=["layer"])
 def _write(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, angles: tl.tensor, positions: tl.tensor, blocks: tl.tensor,
-    queries: tl.tensor, data: tl.tensor, scales: tl.tensor, broken: tl.tensor, layer: tl.tensor,
-    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, QUERY_HEADS: tl.constexpr,
+    k: tl.tensor, v: tl.tensor, angles: tl.tensor, positions: tl.tensor, blocks: tl.tensor, data: tl.tensor,
+    scales: tl.tensor, broken: tl.tensor, layer: tl.tensor, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr,
     PAIRS: tl.constexpr, SPREAD: tl.constexpr, AT_ONCE: tl.constexpr, KV: tl.constexpr, HEADS: tl.constexpr,
     HEAD: tl.constexpr, PADDED: tl.constexpr, DIMS: tl.constexpr, ELEMENT: tl.constexpr,
     BLOCK_BYTES: tl.constexpr, SLABS: tl.constexpr, SLAB_BYTES: tl.constexpr,
 ) -> None:  # fmt: skip
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * AT_ONCE
     head, dim = first + tl.arange(0, AT_ONCE), tl.arange(0, DIMS)[None, :]
-    start, own, block = head[:, None] * HEAD, angles + 2 * row * PAIRS, tl.load(blocks + row)
-    present = head[:, None] < QUERY_HEADS
-    query = _rotated(q + row * Q_STRIDE + start, present, own, HEAD, DIMS, PAIRS, SPREAD)
-    query *= 1.4426950408889634 / HEAD**0.5  # attention takes powers of two
-    tl.store(
-        queries + row * QUERY_HEADS * HEAD + start + dim,
-        query.to(queries.dtype.element_ty),
-        present & (dim < HEAD),
-    )
-
-    if (first < HEADS) & (block >= 0):  # a row that only pads a graph has no block
+    start, block = head[:, None] * HEAD, tl.load(blocks + row)
+    if block >= 0:  # a row that only pads a graph has no block
         kept = head[:, None] < HEADS
-        key = _rotated(k + row * K_STRIDE + start, kept, own, HEAD, DIMS, PAIRS, SPREAD)
+        key = _rotated(k + row * K_STRIDE + start, kept, angles, row, HEAD, DIMS, PAIRS, SPREAD)
         value = tl.load(v + row * V_STRIDE + start + dim, kept & (dim < HEAD), 0.0)
         sound = (tl.abs(key) < 2.0**127) & (tl.abs(value) < 2.0**127)
         tl.store(broken + row, 1, tl.min(sound.to(tl.int32)) == 0)
@@ -99,23 +121,11 @@ def _write(
         tl.store(place + _SLAB * PADDED, value.to(data.dtype.element_ty), kept & (dim < PADDED))
 
 
-def write(
-    device: Device,
-    pool: Pool,
-    batch: Batch,
-    layer: int,
-    qkv: list[Tensor],
-    angles: Tensor,
-    dtype: torch.dtype,
-) -> Tensor:
-    """Returns the queries, rotated and scaled."""
-    (q, k, v), size = qkv, pool.shape.head_size
-    queries, heads = q.new_empty(q.shape, dtype=dtype), q.shape[1] // size
+def write(device: Device, layer: Layer, batch: Batch, k: Tensor, v: Tensor, angles: Tensor | None) -> None:
+    shape = layer.shape
     device.launch(
-        _write, (len(q), triton.cdiv(heads, _HEADS)),
-        q, k, v, angles, batch.positions, batch.blocks, queries, pool.data, pool.scales, batch.broken, layer,
-        Q_STRIDE=q.stride(0), K_STRIDE=k.stride(0), V_STRIDE=v.stride(0), QUERY_HEADS=heads,
-        PAIRS=angles.shape[2], SPREAD=(size & -size).bit_length() - 1 if pool.shape.scaled else 0,
-        AT_ONCE=_HEADS, stages=1, **pool.constants,
+        _write, (len(k), triton.cdiv(shape.heads, _HEADS)),
+        k, v, angles, batch.positions, batch.blocks, layer.data, layer.scales, batch.broken,
+        layer.index_in_group, K_STRIDE=k.stride(0), V_STRIDE=v.stride(0), stages=1,
+        **_turning(angles, shape.head_size, shape.scaled), **layer.constants,
     )  # fmt: skip
-    return queries

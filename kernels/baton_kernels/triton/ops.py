@@ -1,105 +1,126 @@
-"""The ops of one step, as launches. What only feeds a product is kept in the weights' type."""
+"""The nodes of one step, as launches. What only feeds a matmul is kept in the weights' type."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from baton_kernels.ops import Attention, Mixture, Norm, Weight
-from baton_kernels.triton import attention as paged
-from baton_kernels.triton import cache_write, experts, products
+from baton_kernels import ops
+from baton_kernels.graph import Graph
+from baton_kernels.ops import Node, RMSNorm, RopeTable
+from baton_kernels.triton import attention, cache_write, elementwise, experts, matmul
 from baton_kernels.triton.batch import Batch
 from baton_kernels.triton.cache import Pool
-from baton_kernels.triton.device import Device
+from baton_kernels.triton.device import DTYPES, Device
+from baton_kernels.weights import Weight
 
 _SLICE_VALUES = 1 << 24  # copied at a time, so that the host needs little memory whatever the model
 
 
-class Weights:
-    """Each is copied to the device when it is first asked for."""
+class Model:
+    """A fused graph on a device. Each weight is copied there when it is first asked for."""
 
-    def __init__(self, device: Device, dtype: torch.dtype) -> None:
+    def __init__(self, device: Device, graph: Graph, dtype: torch.dtype, pool: Pool) -> None:
+        self.device = device
+        self.graph = graph
         self.dtype = dtype
-        self._place = device.place
-        self._loaded: dict[tuple[Weight, ...], Tensor] = {}
+        self.pool = pool
+        self.rope_tables = {
+            table: torch.tensor(
+                [(*each.frequencies, each.factor) for each in table.rotations], device=device.place
+            )
+            for table in graph.rope_tables
+        }
+        self.factors = {
+            node: node.factor.read().item() if isinstance(node.factor, Weight) else node.factor
+            for node in graph.nodes
+            if isinstance(node, ops.Mul)
+        }
+        self._stacks: dict[tuple[Weight, ...], Tensor] = {}
 
-    def stack(self, weights: Sequence[Weight], dtype: torch.dtype | None = None) -> Tensor:
+    def stack(self, weights: Sequence[Weight]) -> Tensor:
         key = tuple(weights)
-        if key not in self._loaded:
-            stack = torch.empty((len(key), *key[0].shape), dtype=dtype or self.dtype, device=self._place)
-            height = max(1, _SLICE_VALUES // key[0].shape[-1])
+        if (stack := self._stacks.get(key)) is None:
+            dtype, height = DTYPES[key[0].encoding or "float32"], max(1, _SLICE_VALUES // key[0].shape[-1])
+            stack = torch.empty((len(key), *key[0].shape), dtype=dtype, device=self.device.place)
             for tensor, weight in zip(stack, key, strict=True):
                 for start in range(0, len(weight), height):
-                    stop = min(start + height, len(weight))
-                    tensor[start:stop] = torch.tensor(weight.rows(start, stop))
-            self._loaded[key] = stack
-        return self._loaded[key]
+                    tensor[start : start + height] = torch.tensor(weight.read(start, start + height))
+            self._stacks[key] = stack
+        return stack
 
-    def matrix(self, weight: Weight) -> Tensor:
+    def tensor(self, weight: Weight) -> Tensor:
         return self.stack([weight])[0]
 
-    def exact(self, weight: Weight) -> Tensor:
-        return self.stack([weight], torch.float32)[0]
+    def optional(self, weight: Weight | None) -> Tensor | None:
+        return None if weight is None else self.tensor(weight)
 
 
 class Step:
-    def __init__(self, device: Device, weights: Weights, pool: Pool, rotations: Tensor, batch: Batch) -> None:
-        self._device = device
-        self._weights = weights
-        self._pool = pool
+    def __init__(self, model: Model, batch: Batch) -> None:
+        self._model = model
+        self._device = model.device
         self._batch = batch
-        self._angles = cache_write.angles(device, batch, rotations)
+        self._angles: dict[RopeTable | None, Tensor | None] = {None: None} | {
+            table: cache_write.angles(model.device, batch, rotations)
+            for table, rotations in model.rope_tables.items()
+        }
 
-    def _normed(
-        self, x: Tensor, norm: Norm | None, dtype: torch.dtype, picked: Tensor | None = None
-    ) -> Tensor:
-        if norm is None and picked is None and x.dtype == dtype:
-            return x
-        weight, eps = (self._weights.exact(norm.weight), norm.eps) if norm else (None, 0.0)
-        return products.norm(self._device, x, weight, eps, dtype, picked)
+    def _normed(self, x: Tensor, norm: RMSNorm | None, dtype: torch.dtype = torch.float32) -> Tensor:
+        if norm is None:
+            return x if x.dtype == dtype else matmul.rms_norm(self._device, x, None, 0.0, dtype)
+        return matmul.rms_norm(self._device, x, self._model.tensor(norm.weight), norm.eps, dtype)
 
-    def embed(self, table: Weight) -> Tensor:
-        return products.embed(self._device, self._batch.tokens, self._weights.matrix(table))
-
-    def linear(
-        self,
-        x: Tensor,
-        weight: Weight,
-        *,
-        norm: Norm | None = None,
-        bias: Weight | None = None,
-        residual: Tensor | None = None,
-    ) -> Tensor:
-        x, added = self._normed(x, norm, self._weights.dtype), self._weights.exact(bias) if bias else None
-        return products.product(self._device, x, self._weights.matrix(weight), bias=added, residual=residual)
-
-    def gated_linear(self, x: Tensor, gate: Weight, up: Weight, *, norm: Norm) -> Tensor:
-        x = self._normed(x, norm, self._weights.dtype)
-        return products.product(self._device, x, self._weights.matrix(gate), up=self._weights.matrix(up))
-
-    def experts(self, x: Tensor, mixture: Mixture, *, norm: Norm) -> Tensor:
-        weights = self._weights
-        # In float32, because a rounding here swaps whole experts.
-        logits = products.product(
-            self._device, self._normed(x, norm, torch.float32), weights.exact(mixture.router)
-        )
-        stacks = [
-            weights.stack([getattr(each, name) for each in mixture.experts])
-            for name in ("gate", "up", "down")
-        ]
-        normed, bias = self._normed(x, norm, weights.dtype), weights.exact(mixture.selection_bias)
-        return experts.mix(self._device, x, normed, logits, bias, stacks, mixture.chosen)
-
-    def attention(self, qkv: Tensor, attention: Attention) -> Tensor:
-        width = self._pool.shape.heads * self._pool.shape.head_size
-        q, k, v = torch.split(qkv, [qkv.shape[1] - 2 * width, width, width], dim=1)
-        q, k = self._normed(q, attention.query_norm, q.dtype), self._normed(k, attention.key_norm, k.dtype)
-        where = self._device, self._pool, self._batch, attention.layer
-        queries = cache_write.write(*where, [q, k, v], self._angles, self._weights.dtype)
-        return paged.attend(*where, queries, attention.window)
-
-    def logits(self, x: Tensor, weight: Weight, *, norm: Norm | None = None) -> Tensor:
-        if not len(self._batch.outputs):
-            return x.new_empty((0, len(weight)))
-        x = self._normed(x, norm, self._weights.dtype, self._batch.outputs)
-        return products.product(self._device, x, self._weights.matrix(weight))
+    def compute(self, node: Node, values: Mapping[Node, Tensor]) -> Tensor:
+        model, device, batch = self._model, self._device, self._batch
+        match node:
+            case ops.Embed(table):
+                return matmul.embed(device, batch.tokens, model.tensor(table))
+            case ops.Norm(x, norm):
+                return self._normed(values[x], norm)
+            case ops.Linear(x, projection, norm, up, _, residual):
+                weight = model.tensor(projection.weight)
+                return matmul.matmul(
+                    device,
+                    self._normed(values[x], norm, weight.dtype).contiguous(),
+                    weight,
+                    up=None if up is None else model.tensor(up.weight),
+                    bias=model.optional(projection.bias),
+                    residual=None if residual is None else values[residual].contiguous(),
+                )
+            case ops.Add(x, y):
+                return elementwise.scale_add(device, values[x], 1.0, values[y])
+            case ops.Mul(x):
+                return elementwise.scale_add(device, values[x], model.factors[node], None)
+            case ops.Slice(x, start, stop):
+                return values[x][:, start:stop]
+            case ops.Rope(x, rope, head_size):
+                return cache_write.rope(device, values[x], self._angles[rope], head_size, torch.float32)
+            case ops.CacheWrite(k, v, _, norm, rope):
+                layer = model.pool.layer(*model.graph.cache_layers[node])
+                cache_write.write(
+                    device, layer, batch, self._normed(values[k], norm), values[v], self._angles[rope]
+                )
+                return values[v]  # never read: attention finds the layer by its node
+            case ops.Attention(x, kv, scale, window, _, norm, rope):
+                layer = model.pool.layer(*model.graph.cache_layers[kv])
+                queries = cache_write.rope(
+                    device, self._normed(values[x], norm), self._angles[rope], kv.head_size, model.dtype,
+                    spread=layer.shape.scaled, scale=scale * attention.LOG2E,
+                )  # fmt: skip
+                return attention.attend(device, layer, batch, queries, window)
+            case ops.Route(x, top_k, scoring, normalize, selection_bias):
+                bias = model.optional(selection_bias)
+                return experts.route(device, values[x], top_k, bias, scoring == "sigmoid", normalize)
+            case ops.Experts(x, route, each, _, onto):
+                stacks = [
+                    model.stack([getattr(one, name).weight for one in each])
+                    for name in ("gate", "up", "down")
+                ]
+                inputs = self._normed(values[x], None, stacks[0].dtype).contiguous()
+                return experts.mix(
+                    device, inputs, values[route], stacks, None if onto is None else values[onto]
+                )
+            case ops.Outputs(x):
+                return matmul.rms_norm(device, values[x], None, 0.0, torch.float32, batch.outputs)
+        raise NotImplementedError(type(node))

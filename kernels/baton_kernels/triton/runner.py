@@ -9,15 +9,17 @@ import torch
 import triton
 from torch import Tensor
 
+from baton_kernels import fusion
 from baton_kernels.backend import BackendError, Blueprint
 from baton_kernels.cache import Bytes
-from baton_kernels.ops import Floats
+from baton_kernels.ops import Attention
 from baton_kernels.step import Chunk, Draw, Pick, StepResult
-from baton_kernels.triton import sampler
-from baton_kernels.triton.batch import QUERY_ROWS, Size
+from baton_kernels.triton import sampler, support
+from baton_kernels.triton.batch import Size
 from baton_kernels.triton.cache import LAYOUT, Pool
 from baton_kernels.triton.device import DTYPES, Device
-from baton_kernels.triton.ops import Step, Weights
+from baton_kernels.triton.ops import Model, Step
+from baton_kernels.weights import Floats
 
 logger = logging.getLogger(__name__)
 
@@ -32,30 +34,24 @@ class _Graph:
 
 class TritonRunner:
     layout = LAYOUT
-    balanced_rows = 64  # one tile of a product
+    balanced_rows = 64  # one tile of a matmul
 
     def __init__(self, blueprint: Blueprint, device: Device | None = None) -> None:
-        if blueprint.quantized:
-            raise BackendError(
-                "The triton back end has no --quantization int8. Drop it, or use --backend cpu."
-            )
-        if blueprint.group > QUERY_ROWS:
-            raise BackendError(f"The triton back end takes at most {QUERY_ROWS} query heads for a KV head.")
+        graph = fusion.fuse(blueprint.graph)
+        support.check(graph)
         self._device = device or Device.find()
         self._device.check(blueprint.dtype)
         logger.warning(
             "The triton back end has not been tried on hardware. `make test-gpu` checks it on this card."
         )
         self.device = f"{self._device.name}, Triton {triton.__version__}"  # the compiler decides bits too
-        self._model = blueprint.model
-        self._tiling = QUERY_ROWS // blueprint.group, blueprint.cache.block_size
+        gqa = max((node.gqa for node in graph.nodes if isinstance(node, Attention)), default=1)
+        self._tiling = support.QUERY_ROWS // gqa, blueprint.cache.block_size
         self._graphs: dict[Size, _Graph] = {}
         self._graph_logits: Tensor | None = None
         try:
-            self._weights = Weights(self._device, DTYPES[blueprint.dtype])
             self._pool = Pool(self._device, blueprint.cache, blueprint.blocks)
-            table = [(*rotation.frequencies, rotation.factor) for rotation in blueprint.rotations]
-            self._rotations = torch.tensor(table, dtype=torch.float32, device=self._device.place)
+            self._model = Model(self._device, graph, DTYPES[blueprint.dtype], self._pool)
             self._warm_up()
         except torch.OutOfMemoryError:
             raise BackendError(
@@ -70,7 +66,8 @@ class TritonRunner:
             self._graph_logits = self._logits.new_empty((_MOST_GRAPH_ROWS, self._logits.shape[1]))
 
     def _forward(self, size: Size, words: Tensor) -> Tensor:
-        return self._model(Step(self._device, self._weights, self._pool, self._rotations, size.view(words)))
+        step = Step(self._model, size.view(words))
+        return self._model.graph.evaluate(step.compute, cache_only=not size.outputs)
 
     def _replay(self, size: Size, host: Tensor, logits: Tensor) -> Tensor:
         """Returns the words on the device. Graphs share their memory, and leave their result in `logits`."""

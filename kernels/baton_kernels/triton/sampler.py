@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton_kernels.reference import sampler as reference
 from baton_kernels.step import Draw, Pick
 from baton_kernels.triton.device import Device
 
@@ -241,10 +242,20 @@ def sample(device: Device, logits: Tensor, draws: Sequence[Draw]) -> list[Pick |
         _draw, (rows,), logits, adjusted, settings, sent(filters, "float32"), keys, tokens, scores, **sizes
     )
 
+    chosen = tokens[:, :1].clamp(min=0).long()
+    own, earlier = logits[:rows].gather(1, chosen), torch.arange(vocabulary, device=chosen.device) < chosen
+    ranks = 1 + torch.where(earlier, logits[:rows] >= own, logits[:rows] > own).sum(1)
+
     picks: list[Pick | None] = []
-    for (alternatives, *_), ids, logprobs in zip(
-        wanted, tokens.tolist(), scores.float().tolist(), strict=True
-    ):
-        top = tuple(zip(ids[1 : alternatives + 1], logprobs[1:], strict=False))
-        picks.append(Pick(ids[0], logprobs[0], top) if ids[0] >= 0 else None)
+    results = zip(draws, tokens.tolist(), scores.float().tolist(), ranks.tolist(), strict=True)
+    for row, (draw, ids, logprobs, rank) in enumerate(results):
+        if ids[0] < 0:
+            picks.append(None)
+        elif draw.logprobs is None:
+            picks.append(Pick(ids[0], 0.0, ()))
+        elif draw.logprobs >= width or draw.processed or not draw.normalized:
+            picks.append(reference.report(logits[row].cpu(), draw, ids[0]))  # rare, and row by row
+        else:
+            top = zip(ids[1 : min(draw.logprobs, vocabulary) + 1], logprobs[1:], strict=False)
+            picks.append(Pick(ids[0], logprobs[0], tuple(top), rank))
     return picks

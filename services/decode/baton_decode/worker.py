@@ -202,7 +202,7 @@ class DecodeWorker:
 
     def _report(self, outcome: Outcome) -> None:
         tokens: defaultdict[bytes, list[Token]] = defaultdict(list)
-        for sequence, position, (token, logprob, top), finish in outcome.outputs:
+        for sequence, position, (token, logprob, top, _), finish in outcome.outputs:
             attempt = self._owners[sequence]
             attempt.answered = True
             score = None if attempt.request.rules.settings.logprobs is None else logprob

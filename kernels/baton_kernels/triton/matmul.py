@@ -1,6 +1,6 @@
-"""Embedding, RMS norm and matrix products.
+"""Embedding, RMSNorm and matmul.
 
-A product's tile follows from its matrix alone, never from the number of rows. Each output has one float32
+A matmul's tile follows from its matrix alone, never from the number of rows. Each output has one float32
 accumulator, which takes the tiles of its sum in ascending order.
 """
 
@@ -45,7 +45,7 @@ def embed(device: Device, tokens: Tensor, table: Tensor) -> Tensor:
 
 
 @triton.jit
-def _norm(
+def _rms_norm(
     x: tl.tensor, picked: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: tl.tensor, STRIDE: tl.constexpr,
     RUN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -55,13 +55,12 @@ def _norm(
         source = tl.load(picked + row).to(tl.int64)
     values = tl.load(x + source * STRIDE + run * RUN + at, at < RUN, 0.0).to(tl.float32)
     if weight is not None:
-        values = (
-            values / tl.sqrt_rn(tl.sum(values * values) / RUN + eps) * tl.load(weight + at, at < RUN, 0.0)
-        )
+        rms = tl.sqrt_rn(tl.div_rn(tl.sum(values * values), RUN * 1.0) + eps)
+        values = values * tl.div_rn(1.0, rms) * tl.load(weight + at, at < RUN, 0.0)
     tl.store(out + (row * tl.num_programs(1) + run) * RUN + at, values.to(out.dtype.element_ty), at < RUN)
 
 
-def norm(
+def rms_norm(
     device: Device,
     x: Tensor,
     weight: Tensor | None,
@@ -73,14 +72,14 @@ def norm(
     rows, run = len(x if picked is None else picked), x.shape[1] if weight is None else len(weight)
     out = x.new_empty((rows, x.shape[1]), dtype=dtype)
     device.launch(
-        _norm, (rows, x.shape[1] // run), x, picked, weight, out, eps,
+        _rms_norm, (rows, x.shape[1] // run), x, picked, weight, out, eps,
         STRIDE=x.stride(0), RUN=run, BLOCK=triton.next_power_of_2(run),
     )  # fmt: skip
     return out
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _product(
+def _matmul(
     x: tl.tensor, weight: tl.tensor, up: tl.tensor, bias: tl.tensor, residual: tl.tensor, out: tl.tensor,
     slots: tl.tensor, counts: tl.tensor, rows: tl.tensor, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     SLOTS_PER_INPUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
@@ -116,7 +115,7 @@ def _product(
         tl.store(out + place, sums.to(out.dtype.element_ty), written)
 
 
-def product(
+def matmul(
     device: Device,
     x: Tensor,
     weight: Tensor,
@@ -134,7 +133,7 @@ def product(
     share = routing.slots_per_input if routing else 1
     out = x.new_empty((len(x) * share, outputs), dtype=torch.float32 if up is None else weight.dtype)
     device.launch(
-        _product, (triton.cdiv(rows, _ROWS), triton.cdiv(outputs, columns), experts),
+        _matmul, (triton.cdiv(rows, _ROWS), triton.cdiv(outputs, columns), experts),
         x, weight, up, bias, residual, out, *(routing[:2] if routing else (None, None)), rows,
         INPUTS=inputs, OUTPUTS=outputs, SLOTS_PER_INPUT=share,
         ROWS=_ROWS, COLUMNS=columns, DEPTH=_DEPTH_BYTES // weight.element_size(), stages=4,

@@ -1,0 +1,100 @@
+"""The blocks that families share. A value is one row for each token: [tokens, width]."""
+
+from itertools import accumulate
+from types import MappingProxyType
+
+from baton_engine import rope as frequencies
+from baton_engine.config import Config
+from baton_engine.models.module import Module
+from baton_kernels import ops
+from baton_kernels.graph import describe
+from baton_kernels.ops import Activation, Node, Projection
+from baton_kernels.weights import Weight, join
+
+_SILU, _GELU = Activation("silu"), Activation("gelu_tanh")
+_ACTIVATIONS = MappingProxyType(
+    {"silu": _SILU, "swish": _SILU, "gelu_pytorch_tanh": _GELU, "gelu_new": _GELU}
+)
+
+
+def _embedding(model: Module) -> Weight:
+    return model["model.embed_tokens"].weight(model.config.vocabulary, model.config.count("hidden_size"))
+
+
+def embed(model: Module) -> Node:
+    return ops.Embed(_embedding(model))
+
+
+def logits(x: Node, model: Module, *, shift: float = 0.0) -> Node:
+    """The final norm and the head: [outputs, vocabulary]."""
+    head, tied = _embedding(model), model.config.flag("tie_word_embeddings")
+    if not tied or "lm_head.weight" in model:  # as in transformers, a stored head wins over the tie
+        stored = model["lm_head"].weight(*head.shape)
+        head = head if tied and describe(stored) == describe(head) else stored
+    return ops.Linear(rms_norm(ops.Outputs(x), model["model.norm"], shift=shift), Projection(head))
+
+
+def rms_norm(x: Node, module: Module, width: int | None = None, *, shift: float = 0.0) -> Node:
+    """Of each `width` values, or of the whole row. `shift` is added to the stored weights."""
+    weight = module.weight(width or x.width)
+    return ops.Norm(x, ops.RMSNorm(weight + shift if shift else weight, module.config.number("rms_norm_eps")))
+
+
+def projection(module: Module, outputs: int, inputs: int, *, bias: bool = False) -> Projection:
+    return Projection(module.weight(outputs, inputs), module.tensor("bias", outputs) if bias else None)
+
+
+def linear(x: Node, module: Module, outputs: int, *, bias: bool = False) -> Node:
+    return ops.Linear(x, projection(module, outputs, x.width, bias=bias))
+
+
+def split(x: Node, *widths: int) -> list[Node]:
+    return [ops.Slice(x, end - width, end) for width, end in zip(widths, accumulate(widths), strict=True)]
+
+
+def qkv_widths(config: Config) -> dict[str, int]:
+    keys = config.kv_heads * config.head_size
+    return {"q": config.heads * config.head_size, "k": keys, "v": keys}
+
+
+def project_qkv(x: Node, module: Module, *, bias: bool = False, only: str = "qkv") -> list[Node]:
+    """In one matmul."""
+    widths = [qkv_widths(module.config)[name] for name in only]
+    parts = [
+        projection(module[f"{name}_proj"], n, x.width, bias=bias)
+        for name, n in zip(only, widths, strict=True)
+    ]
+    biases = join(*(part.bias for part in parts if part.bias is not None)) if bias else None
+    return split(ops.Linear(x, Projection(join(*(part.weight for part in parts)), biases)), *widths)
+
+
+def rope(x: Node, layer: Module, *, partial: bool = False) -> Node:
+    """With `partial`, the config may leave the end of each head unturned."""
+    return ops.Rope(x, frequencies.table(layer.config, partial=partial), layer.config.head_size)
+
+
+def attention(
+    q: Node,
+    k: Node,
+    v: Node,
+    layer: Module,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    sinks: Weight | None = None,
+) -> Node:
+    """Adds the keys and values to the cache, and attends to it: [tokens, heads * head size]."""
+    head_size = layer.config.head_size
+    return ops.Attention(q, ops.CacheWrite(k, v, head_size), scale or head_size**-0.5, window, sinks)
+
+
+def activation(config: Config) -> Activation:
+    key = "hidden_activation" if "hidden_activation" in config.values else "hidden_act"
+    return _ACTIVATIONS[config.choice(key, _ACTIVATIONS)]
+
+
+def mlp(x: Node, module: Module, width: int | None = None, *, bias: bool = False) -> Node:
+    """Gated, such as SwiGLU."""
+    width = width or module.config.count("intermediate_size")
+    gate, up = (linear(x, module[name], width, bias=bias) for name in ("gate_proj", "up_proj"))
+    return linear(ops.Glu(gate, up, activation(module.config)), module["down_proj"], x.width, bias=bias)

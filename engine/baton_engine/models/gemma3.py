@@ -1,0 +1,31 @@
+"""Gemma 3: a norm before and after each block, and windowed layers with a rope of their own."""
+
+from functools import partial
+
+from baton_engine.models import blocks
+from baton_engine.models.blocks import attention, embed, linear, logits, mlp, project_qkv, rope
+from baton_engine.models.module import Module
+from baton_kernels.ops import Node, Softcap
+
+rms_norm = partial(blocks.rms_norm, shift=1.0)
+
+
+def forward(model: Module) -> Node:
+    config, bias = model.config, model.config.flag("attention_bias")
+    config.choice("use_bidirectional_attention", [False])
+    config.choice("attn_logit_softcapping", [None])
+    scale = config.number("query_pre_attn_scalar") ** -0.5
+    x = embed(model) * config.count("hidden_size") ** 0.5
+    for layer in model.layers():
+        q, k, v = project_qkv(rms_norm(x, layer["input_layernorm"]), layer["self_attn"], bias=bias)
+        q = rope(rms_norm(q, layer["self_attn.q_norm"], config.head_size), layer)
+        k = rope(rms_norm(k, layer["self_attn.k_norm"], config.head_size), layer)
+        attended = attention(q, k, v, layer, scale=scale, window=layer.config.layer_window)
+        attended = linear(attended, layer["self_attn.o_proj"], x.width, bias=bias)
+        x = x + rms_norm(attended, layer["post_attention_layernorm"])
+        fed = mlp(rms_norm(x, layer["pre_feedforward_layernorm"]), layer["mlp"])
+        x = x + rms_norm(fed, layer["post_feedforward_layernorm"])
+    x = logits(x, model, shift=1.0)
+    return (
+        Softcap(x, config.number("final_logit_softcapping")) if config.get("final_logit_softcapping") else x
+    )

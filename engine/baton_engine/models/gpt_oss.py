@@ -1,0 +1,44 @@
+"""gpt-oss: attention sinks, a window on every other layer, and experts with biases and a clamped GLU."""
+
+from baton_engine.models.blocks import attention, embed, linear, logits, project_qkv, rms_norm, rope
+from baton_engine.models.module import Module
+from baton_engine.models.moe import router, top_k
+from baton_kernels.ops import Activation, Expert, Experts, Node, Projection, Route
+from baton_kernels.weights import Weight
+
+
+def forward(model: Module) -> Node:
+    bias = model.config.flag("attention_bias")
+    x = embed(model)
+    for layer in model.layers():
+        q, k, v = project_qkv(rms_norm(x, layer["input_layernorm"]), layer["self_attn"], bias=bias)
+        sinks, window = layer["self_attn"].tensor("sinks", layer.config.heads), layer.config.layer_window
+        attended = attention(rope(q, layer), rope(k, layer), v, layer, window=window, sinks=sinks)
+        x = x + linear(attended, layer["self_attn.o_proj"], x.width, bias=bias)
+        x = _add_experts(rms_norm(x, layer["post_attention_layernorm"]), layer["mlp"], onto=x)
+    return logits(x, model)
+
+
+def _add_experts(x: Node, moe: Module, onto: Node) -> Node:
+    config = moe.config
+    count, width = config.count("num_local_experts"), config.count("intermediate_size")
+    route = Route(router(x, moe["router"], count, bias=True), top_k(moe, count), "softmax")
+    gate_up = _projections(moe["experts"], "gate_up_proj", count, 2 * width, x.width)
+    down = _projections(moe["experts"], "down_proj", count, x.width, width)
+    stored = tuple(  # the outputs of gate and up alternate
+        Expert(Projection(both[::2], bias[::2]), Projection(both[1::2], bias[1::2]), Projection(*last))
+        for (both, bias), last in zip(gate_up, down, strict=True)
+    )
+    clamped = Activation("clamped", config.number("swiglu_alpha", 1.702), config.number("swiglu_limit", 7.0))
+    return Experts(x, route, stored, clamped, onto)
+
+
+def _projections(
+    experts: Module, name: str, count: int, outputs: int, inputs: int
+) -> list[tuple[Weight, Weight]]:
+    """Each expert's matrix and bias. Unless they are MXFP4, the matrices are stored transposed."""
+    if f"{name}_blocks" in experts:
+        matrices = experts.stack(name, count, outputs, inputs)
+    else:
+        matrices = [matrix.transposed() for matrix in experts.stack(name, count, inputs, outputs)]
+    return list(zip(matrices, experts.stack(f"{name}_bias", count, outputs), strict=True))

@@ -1,0 +1,53 @@
+"""The blocks of a mixture of experts (MoE)."""
+
+from collections.abc import Iterable
+
+from baton_engine.models.blocks import activation, projection
+from baton_engine.models.module import Module
+from baton_kernels import ops
+from baton_kernels.ops import Expert, Node, Projection, Route
+from baton_kernels.weights import Weight
+from baton_wire.settings import StartupError
+
+
+def router(x: Node, module: Module, count: int, *, bias: bool = False) -> Node:
+    """[tokens, experts]. It stays float32, since a rounding here would choose another expert."""
+    stored = projection(module, count, x.width, bias=bias)
+    return ops.Linear(x, Projection(stored.weight.encoded("float32"), stored.bias))
+
+
+def top_k(module: Module, count: int, key: str = "num_experts_per_tok") -> int:
+    if (chosen := module.config.count(key)) > count:
+        raise StartupError(f"The model's config chooses {chosen} of only {count} experts.")
+    return chosen
+
+
+def experts(
+    x: Node,
+    route: Route,
+    module: Module,
+    width: int,
+    *,
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    onto: Node | None = None,
+) -> Node:
+    """They are stored one by one, with these names for gate, up and down, or else in two stacks."""
+    count = route.x.width
+    if "gate_up_proj" in module:
+        gate_up = module.stack("gate_up_proj", count, 2 * width, x.width)
+        stored = stacked(gate_up, module.stack("down_proj", count, x.width, width))
+    else:
+        shapes = dict(zip(names, [(width, x.width), (width, x.width), (x.width, width)], strict=True))
+        stored = tuple(
+            Expert(*(projection(module[index][name], *shape) for name, shape in shapes.items()))
+            for index in range(count)
+        )
+    return ops.Experts(x, route, stored, activation(module.config), onto)
+
+
+def stacked(gate_up: Iterable[Weight], down: Iterable[Weight]) -> tuple[Expert, ...]:
+    """Each of `gate_up` has the gate's rows above the up's."""
+    return tuple(
+        Expert(Projection(both[: len(both) // 2]), Projection(both[len(both) // 2 :]), Projection(last))
+        for both, last in zip(gate_up, down, strict=True)
+    )

@@ -1,0 +1,204 @@
+"""Turns a graph into the native ops of kernels/csrc/ops.h, and gives each value its memory."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from baton_kernels import ops
+from baton_kernels.backend import Blueprint
+from baton_kernels.cache import Bytes
+from baton_kernels.cpu import _native, memory
+from baton_kernels.cpu._native import ElementwiseKind, Rows, Vector
+from baton_kernels.cpu.packing import PANEL, Packing
+from baton_kernels.cpu.weight_file import map_packed
+from baton_kernels.graph import Graph
+from baton_kernels.ops import Activation, Node, Projection, RMSNorm, RopeTable
+from baton_kernels.weights import Floats, Weight
+
+_SILU = Activation()
+
+
+def _packing(first: Projection, up: Projection | None = None) -> Packing:
+    return Packing((first.weight, up.weight) if up else (first.weight,))
+
+
+def _packings(graph: Graph) -> Iterator[Packing]:
+    for node in graph.nodes:
+        match node:
+            case ops.Embed():
+                yield Packing((node.table,))
+            case ops.Linear():
+                yield _packing(node.projection, node.up)
+            case ops.Experts():
+                for expert in node.experts:
+                    yield from (_packing(expert.gate, expert.up), _packing(expert.down))
+
+
+def _activation(activation: Activation) -> _native.Activation:
+    return _native.Activation(_native.ActivationKind[activation.kind], activation.alpha, activation.limit)
+
+
+class _Buffers:
+    """A buffer is used again once its value has been read for the last time, so that few stay in cache."""
+
+    def __init__(self) -> None:
+        self._spare: defaultdict[tuple[int, ...], list[Floats]] = defaultdict(list)
+
+    def take(self, rows: int, width: int) -> Floats:
+        if spare := self._spare[rows, width]:
+            return spare.pop()
+        stride = (-(-width // (2 * PANEL)) | 1) * 2 * PANEL  # odd, to spread rows over cache sets
+        # Kernels read whole panels, so a slice of the last row may reach into one more.
+        floats = memory.zeros((rows + 1) * stride * 4).view(np.float32)
+        return floats.reshape(-1, stride)[:rows, :width]
+
+    def give_back(self, buffer: Floats) -> None:
+        self._spare[buffer.shape].append(buffer)
+
+
+class Lowering:
+    """The ops point into arrays that this holds, so it must outlive them."""
+
+    def __init__(self, graph: Graph, blueprint: Blueprint, pool: Bytes, isa: str) -> None:
+        self._graph = graph
+        self._blueprint = blueprint
+        self._pool = pool
+        self._dot_product = _native.has_dot_product(isa)
+        self._packed = map_packed(list(dict.fromkeys(_packings(graph))), blueprint.folder)
+        self._buffers = _Buffers()
+        self._values: dict[Node | RopeTable, Floats] = {}
+        self._vectors: list[Floats] = []
+        self.ops: list[object] = []
+        self.ops_for_cache = 0
+
+        for table in graph.rope_tables:
+            self._values[table] = self._buffers.take(blueprint.most_rows, 2 * table.pairs)
+            rotations = [_native.Rotation(each.frequencies, each.factor) for each in table.rotations]
+            self.ops.append(_native.Angles(rotations, self._rows(table)))
+        for count, node in enumerate(graph.nodes, 1):
+            if isinstance(node, ops.Slice):
+                self._values[node] = self._values[node.x][:, node.start : node.stop]
+            elif not isinstance(node, ops.CacheWrite):
+                rows = blueprint.most_outputs if node in graph.per_output else blueprint.most_rows
+                self._values[node] = self._buffers.take(rows, node.width)
+            self.ops += self._lower(node)
+            for read in graph.last_reads[node]:
+                if not isinstance(read, ops.Slice | ops.CacheWrite):
+                    self._buffers.give_back(self._values[read])
+            if count == len(graph.for_cache):
+                self.ops_for_cache = len(self.ops)
+        self.logits = self._values[graph.logits]
+
+    def _lower(self, node: Node) -> Iterator[object]:
+        out = self._rows(node)
+        match node:
+            case ops.Embed(table):
+                yield _native.Embed(self._matrix(Packing((table,))), out)
+            case ops.Linear(x, projection, norm, up, activation, residual):
+                yield self._linear(self._rows(x), norm, projection, up, activation, self._rows(residual), out)
+            case ops.Norm(x, norm):
+                yield _native.NormRope(self._heads(x, norm, None, x.width, spread=False), out)
+            case ops.Rope(x, rope, head_size):
+                yield _native.NormRope(self._heads(x, None, rope, head_size, spread=False), out)
+            case ops.CacheWrite(k, v, head_size, norm, rope):
+                keys = self._heads(k, norm, rope, head_size, spread=self._blueprint.cache.scaled)
+                yield _native.CacheWrite(keys, self._rows(v), self._cache(node))
+            case ops.Attention(x, kv, scale, window, sinks, norm, rope):
+                heads = self._heads(x, norm, rope, kv.head_size, spread=self._blueprint.cache.scaled)
+                with self._scratch(x.width) as queries:
+                    yield _native.NormRope(heads, queries)
+                    yield _native.Attention(
+                        queries, self._cache(kv), 1 / scale, window or 0, self._vector(sinks), out
+                    )
+            case ops.Route(x, _, scoring, normalize, selection_bias, scales):
+                vectors = self._vector(selection_bias), self._vector(scales)
+                yield _native.Route(self._rows(x), scoring == "sigmoid", normalize, *vectors, out)
+            case ops.Experts(x, route, experts, activation, onto):
+                with self._scratch(len(experts[0].gate.weight)) as hidden:
+                    gate_up = [
+                        self._linear(self._rows(x), None, each.gate, each.up, activation, Rows(), hidden)
+                        for each in experts
+                    ]
+                    down = [self._linear(hidden, None, each.down, None, None, out, out) for each in experts]
+                    yield _native.Experts(self._rows(route), self._rows(onto), gate_up, down, out)
+            case ops.Outputs(x):
+                yield _native.Outputs(self._rows(x), out)
+            case ops.Add(x, y):
+                yield self._elementwise(ElementwiseKind.add, node, y=y)
+            case ops.Glu(x, y, activation):
+                yield self._elementwise(ElementwiseKind.glu, node, y=y, activation=activation)
+            case ops.Mul(x, factor):
+                constant = factor.read().item() if isinstance(factor, Weight) else factor
+                yield self._elementwise(ElementwiseKind.mul, node, constant)
+            case ops.MulByPosition(x, beta, period):
+                yield self._elementwise(ElementwiseKind.mul_by_position, node, beta, period=period)
+            case ops.Softcap(x, cap):
+                yield self._elementwise(ElementwiseKind.softcap, node, cap)
+            case _:
+                assert isinstance(node, ops.Slice)
+
+    def _linear(
+        self,
+        x: Rows,
+        norm: RMSNorm | None,
+        projection: Projection,
+        up: Projection | None,
+        activation: Activation | None,
+        residual: Rows,
+        out: Rows,
+    ) -> _native.Linear:
+        matrix, gating = self._matrix(_packing(projection, up)), _activation(activation or _SILU)
+        biases = self._vector(projection.bias), self._vector(up.bias if up else None)
+        return _native.Linear(x, self._norm(norm), matrix, *biases, gating, residual, out)
+
+    def _elementwise(
+        self,
+        kind: ElementwiseKind,
+        node: ops.Unary,
+        constant: float = 0.0,
+        *,
+        y: Node | None = None,
+        period: int = 1,
+        activation: Activation = _SILU,
+    ) -> _native.Elementwise:
+        operands = self._rows(node.x), self._rows(y)
+        return _native.Elementwise(
+            kind, *operands, constant, period, _activation(activation), self._rows(node)
+        )
+
+    def _heads(
+        self, x: Node, norm: RMSNorm | None, rope: RopeTable | None, head_size: int, *, spread: bool
+    ) -> _native.Heads:
+        return _native.Heads(self._rows(x), self._norm(norm), self._rows(rope), head_size, spread)
+
+    def _cache(self, write: ops.CacheWrite) -> _native.Cache:
+        layer = self._blueprint.cache.layers[self._graph.cache_layers[write]]
+        types = _native.Type[layer.dtype], _native.Type[self._blueprint.dtype]
+        part = self._pool[:, layer.offset : layer.end]
+        return _native.Cache(part, *types, layer.block_size, layer.heads, layer.head_size)
+
+    @contextmanager
+    def _scratch(self, width: int) -> Iterator[Rows]:
+        buffer = self._buffers.take(self._blueprint.most_rows, width)
+        yield Rows(buffer)
+        self._buffers.give_back(buffer)
+
+    def _rows(self, value: Node | RopeTable | None) -> Rows:
+        return Rows() if value is None or isinstance(value, ops.CacheWrite) else Rows(self._values[value])
+
+    def _matrix(self, packing: Packing) -> _native.Matrix:
+        shape = packing.outputs, packing.inputs, packing.gated
+        return _native.Matrix(
+            self._packed[packing], _native.Type[packing.encoding], *shape, self._dot_product
+        )
+
+    def _norm(self, norm: RMSNorm | None) -> _native.Norm:
+        return _native.Norm(self._vector(norm.weight), norm.eps) if norm else _native.Norm(Vector(), 0.0)
+
+    def _vector(self, weight: Weight | None) -> Vector:
+        if weight is None:
+            return Vector()
+        self._vectors.append(np.ascontiguousarray(weight.read()))
+        return Vector(self._vectors[-1])

@@ -1,0 +1,60 @@
+"""Folds small ops into the kernels beside them, which saves passes over memory and changes no bit."""
+
+from dataclasses import replace
+
+from baton_kernels.graph import Graph
+from baton_kernels.ops import Add, Attention, CacheWrite, Glu, Linear, Node, Norm, RMSNorm, Rope, RopeTable
+
+
+def fuse(graph: Graph) -> Graph:
+    # Gate and up go first: they read one norm, which then has a single reader.
+    return _absorb_neighbours(_pair_gate_and_up(graph))
+
+
+def _pair_gate_and_up(graph: Graph) -> Graph:
+    def rewrite(old: Node, node: Node) -> Node:
+        match old, node:
+            case Glu(), Glu(Linear() as gate, Linear() as up, activation) if (
+                gate.x is up.x
+                and gate.projection.weight.encoding == up.projection.weight.encoding
+                and graph.readers[old.x] == graph.readers[old.up] == 1
+            ):
+                return replace(gate, up=up.projection, activation=activation)
+        return node
+
+    return graph.rewritten(rewrite)
+
+
+def _absorb_neighbours(graph: Graph) -> Graph:
+    private: set[Node] = set()  # nodes that have one reader, which may therefore absorb them
+
+    def peel(x: Node, head_size: int) -> tuple[Node, RMSNorm | None, RopeTable | None]:
+        """Takes rope(norm(x)) apart, as far as it is there."""
+        norm = rope = None
+        if isinstance(x, Rope) and x in private and x.head_size == head_size:
+            rope, x = x.table, x.x
+        if isinstance(x, Norm) and x in private:
+            norm, x = x.norm, x.x
+        return x, norm, rope
+
+    def absorb(node: Node) -> Node:
+        match node:
+            case Linear(Norm(x, norm)) if node.x in private and len(norm.weight) == x.width:
+                return replace(node, x=x, norm=norm)
+            case Add(residual, Linear(residual=None) as linear) if linear in private:
+                return replace(linear, residual=residual)
+            case CacheWrite():
+                k, key_norm, rope = peel(node.k, node.head_size)
+                return replace(node, k=k, norm=key_norm, rope=rope)
+            case Attention():
+                q, query_norm, rope = peel(node.x, node.kv.head_size)
+                return replace(node, x=q, norm=query_norm, rope=rope)
+        return node
+
+    def rewrite(old: Node, node: Node) -> Node:
+        node = absorb(node)
+        if graph.readers[old] == 1:
+            private.add(node)
+        return node
+
+    return graph.rewritten(rewrite)

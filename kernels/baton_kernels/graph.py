@@ -1,0 +1,198 @@
+"""A model as a graph of ops, and all that can be derived from it."""
+
+import dataclasses
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from baton_kernels.cache import CacheShape, Full
+from baton_kernels.ops import CacheWrite, Embed, Experts, Node, Outputs, RopeTable, Slice
+from baton_kernels.weights import BITS, Encoding, Source, Weight
+
+T = TypeVar("T")
+
+
+def _parts(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
+def inputs(node: Node) -> dict[str, Node]:
+    return {name: part for name, part in _parts(node).items() if isinstance(part, Node)}
+
+
+def _storage(node: Node) -> Node:
+    """A slice has no memory of its own."""
+    return _storage(node.x) if isinstance(node, Slice) else node
+
+
+def held(kind: type[T], value: object) -> Iterator[T]:
+    """Every `kind` among a node's own fields, however deep."""
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from held(kind, item)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, Weight | RopeTable):
+        for part in _parts(value).values():
+            yield from () if isinstance(part, Node) else held(kind, part)
+
+
+def _encoded(value: Any, encoding: Encoding) -> Any:
+    if isinstance(value, Weight):
+        return value if value.encoding else value.encoded(encoding if len(value.shape) == 2 else "float32")
+    if isinstance(value, tuple):
+        return tuple(_encoded(item, encoding) for item in value)
+    if isinstance(value, Node | RopeTable) or not dataclasses.is_dataclass(value):
+        return value
+    return _with_encoded_parts(value, encoding)
+
+
+def _with_encoded_parts(value: Any, encoding: Encoding) -> Any:
+    return type(value)(**{name: _encoded(part, encoding) for name, part in _parts(value).items()})
+
+
+def describe(value: object, names: Mapping[Any, int] | None = None) -> object:
+    """As plain data, with every field, and each stored tensor's content. Nodes and tables go by `names`."""
+    if names and isinstance(value, Node | RopeTable):
+        return names[value]
+    if isinstance(value, Source):
+        return value.digest()
+    if isinstance(value, tuple):
+        return [describe(item, names) for item in value]
+    if dataclasses.is_dataclass(value):
+        return type(value).__name__, describe(tuple(_parts(value).values()), names)
+    return value
+
+
+@dataclass(frozen=True)
+class Graph:
+    logits: Node
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        """Each after its inputs, and as late as that allows. A model is too deep for recursion."""
+        ordered: dict[Node, None] = {}
+        path = [self.logits]
+        while path:
+            pending = [node for node in inputs(path[-1]).values() if node not in ordered]
+            if pending:
+                path.append(pending[0])
+            else:
+                ordered[path.pop()] = None
+        return tuple(ordered)
+
+    @cached_property
+    def readers(self) -> Counter[Node]:
+        return Counter(source for node in self.nodes for source in inputs(node).values())
+
+    @cached_property
+    def per_output(self) -> frozenset[Node]:
+        """The nodes that have a row for each output of a step, and not for each token."""
+        found: set[Node] = set()
+        for node in self.nodes:
+            if isinstance(node, Outputs) or not found.isdisjoint(inputs(node).values()):
+                found.add(node)
+        return frozenset(found)
+
+    @cached_property
+    def for_cache(self) -> tuple[Node, ...]:
+        """The leading nodes that a step without outputs needs."""
+        ends = (at + 1 for at, node in enumerate(self.nodes) if isinstance(node, CacheWrite))
+        return self.nodes[: max(ends, default=1)]
+
+    @cached_property
+    def last_reads(self) -> Mapping[Node, list[Node]]:
+        """For each node, the values that nothing needs once it has run."""
+        last = {
+            needed: node
+            for node in self.nodes
+            for source in inputs(node).values()
+            for needed in (source, _storage(source))
+        }
+        freed: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for source, node in last.items():
+            freed[node].append(source)
+        return freed
+
+    @cached_property
+    def rope_tables(self) -> tuple[RopeTable, ...]:
+        return tuple(dict.fromkeys(table for node in self.nodes for table in held(RopeTable, node)))
+
+    @cached_property
+    def cache_layers(self) -> Mapping[CacheWrite, tuple[int, int]]:
+        """Each write's group, and its layer in that group. Layers of one shape make a group."""
+        groups: dict[tuple[int, int], list[CacheWrite]] = {}
+        for node in self.nodes:
+            if isinstance(node, CacheWrite):
+                groups.setdefault((node.heads, node.head_size), []).append(node)
+        return {
+            write: (group, layer)
+            for group, writes in enumerate(groups.values())
+            for layer, write in enumerate(writes)
+        }
+
+    def cache_shape(self, dtype: str, block_size: int) -> CacheShape:
+        groups = {
+            group: Full(layer + 1, write.heads, write.head_size)
+            for write, (group, layer) in self.cache_layers.items()
+        }
+        return CacheShape(dtype, block_size, tuple(groups.values()))
+
+    def digest(self) -> str:
+        """Of every op and weight. Rope's frequencies are left out, so that a mismatch can name them."""
+        names = {each: at for at, each in enumerate((*self.nodes, *self.rope_tables))}
+        content = hashlib.sha256()
+        for node in self.nodes:
+            content.update(
+                repr((type(node).__name__, describe(tuple(_parts(node).values()), names))).encode()
+            )
+        return content.hexdigest()[:32]
+
+    def weight_bytes(self) -> int:
+        weights = {weight for node in self.nodes for weight in held(Weight, node)}
+        return round(sum(math.prod(each.shape) * BITS[each.encoding or "float32"] for each in weights) / 8)
+
+    def activation_bytes(self, rows: int, outputs: int) -> int:
+        """The most that a step's values take at one time."""
+
+        def floats(node: Node) -> int:
+            return (
+                0 if isinstance(node, Slice) else node.width * (outputs if node in self.per_output else rows)
+            )
+
+        live = peak = 0
+        for node in self.nodes:
+            live += floats(node)
+            inner = 0
+            if isinstance(node, Experts):
+                inner = rows * node.route.top_k * (len(node.experts[0].gate.weight) + node.width)
+            peak = max(peak, live + inner)
+            live -= sum(map(floats, self.last_reads[node]))
+        return 4 * peak
+
+    def evaluate(self, compute: Callable[[Node, Mapping[Node, T]], T], *, cache_only: bool = False) -> T:
+        """Computes each node from the values of its inputs, and returns the last one's."""
+        nodes, values = self.for_cache if cache_only else self.nodes, dict[Node, T]()
+        for node in nodes:
+            values[node] = compute(node, values)
+            for read in self.last_reads[node]:
+                del values[read]
+        return values[nodes[-1]]
+
+    def rewritten(self, rewrite: Callable[[Node, Node], Node]) -> "Graph":
+        """`rewrite` gets each node, and its copy that reads the rewritten inputs."""
+        new: dict[Node, Node] = {}
+        for node in self.nodes:
+            rewired: dict[str, Any] = {name: new[source] for name, source in inputs(node).items()}
+            new[node] = rewrite(node, dataclasses.replace(node, **rewired))
+        return Graph(new[self.logits])
+
+    def encoded(self, matrices: Encoding, tables: Encoding) -> "Graph":
+        """Gives an encoding to every weight that the model left open. Vectors stay float32."""
+        return self.rewritten(
+            lambda _, node: _with_encoded_parts(node, tables if isinstance(node, Embed) else matrices)
+        )

@@ -1,0 +1,153 @@
+"""What each op means, in torch. Weights and the cache are rounded to their types; the rest is float32."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, pad, silu
+
+from baton_kernels import ops
+from baton_kernels.graph import Graph, held
+from baton_kernels.ops import Activation, Node, Projection
+from baton_kernels.reference.cache import DTYPES, Layer, quantize, spread
+from baton_kernels.step import Chunk
+from baton_kernels.weights import INT8_GROUP, Weight
+
+
+def _spread_groups(x: Tensor) -> Tensor:
+    return spread(torch.unflatten(pad(x, (0, -x.shape[1] % INT8_GROUP)), 1, (-1, INT8_GROUP)))
+
+
+def _as_int8_activations(x: Tensor) -> Tensor:
+    """With one scale for each row."""
+    x = _spread_groups(x).flatten(1)
+    scale = (x.abs().amax(1, keepdim=True) / 127).clamp(min=1e-30)
+    return (x * scale.reciprocal()).round() * scale
+
+
+def _rounded(weight: Weight) -> Tensor:
+    values = torch.tensor(weight.read())
+    if weight.encoding != "int8":
+        return values.to(DTYPES[weight.encoding or "float32"]).float()
+    codes, scales = quantize(_spread_groups(values), torch.int8)
+    return (codes * scales[..., None]).flatten(1)
+
+
+class Weights(dict[Weight, Tensor]):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__({each: _rounded(each) for node in graph.nodes for each in held(Weight, node)})
+
+    def project(self, x: Tensor, projection: Projection) -> Tensor:
+        x = _as_int8_activations(x) if projection.weight.encoding == "int8" else x
+        y = x @ self[projection.weight].T
+        return y if projection.bias is None else y + self[projection.bias]
+
+
+def _glu(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    if activation.kind == "clamped":
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+        return gate * (activation.alpha * gate).sigmoid() * (up + 1)
+    return (silu(gate) if activation.kind == "silu" else gelu(gate, approximate="tanh")) * up
+
+
+class Step:
+    def __init__(
+        self, weights: Weights, layers: Mapping[ops.CacheWrite, Layer], chunks: Sequence[Chunk]
+    ) -> None:
+        self._weights = weights
+        self._layers = layers
+        self._chunks = chunks
+        self._positions = [chunk.position + torch.arange(len(chunk.tokens)) for chunk in chunks]
+        self.broken = [False] * len(chunks)
+
+    def _by_chunk(self, x: Tensor) -> list[tuple[Chunk, Tensor, Tensor]]:
+        """Each chunk, with its positions and its rows."""
+        parts = torch.split(x, [len(chunk.tokens) for chunk in self._chunks])
+        return list(zip(self._chunks, self._positions, parts, strict=True))
+
+    def compute(self, node: Node, values: Mapping[Node, Tensor]) -> Tensor:
+        weights = self._weights
+        match node:
+            case ops.Embed(table):
+                return weights[table][[token for chunk in self._chunks for token in chunk.tokens]]
+            case ops.Norm(x, norm):
+                runs = torch.unflatten(values[x], 1, (-1, len(norm.weight)))
+                rms = (runs.square().sum(-1, keepdim=True) / len(norm.weight) + norm.eps).sqrt()
+                return (runs * rms.reciprocal() * weights[norm.weight]).flatten(1)
+            case ops.Linear(x, projection):
+                return weights.project(values[x], projection)
+            case ops.Glu(x, up, activation):
+                return _glu(values[x], values[up], activation)
+            case ops.Add(x, y):
+                return values[x] + values[y]
+            case ops.Mul(x, factor):
+                return values[x] * (weights[factor] if isinstance(factor, Weight) else factor)
+            case ops.MulByPosition(x, beta, period):
+                return values[x] * (1 + beta * (torch.cat(self._positions) // period).log1p())[:, None]
+            case ops.Softcap(x, cap):
+                return cap * (values[x] / cap).tanh()
+            case ops.Slice(x, start, stop):
+                return values[x][:, start:stop]
+            case ops.Rope(x):
+                return torch.cat([_rope(node, *part) for part in self._by_chunk(values[x])])
+            case ops.CacheWrite(k, v):
+                self._write(node, values[k], values[v])
+                return torch.empty(0)
+            case ops.Attention(x):
+                return torch.cat([self._attend(node, *part) for part in self._by_chunk(values[x])])
+            case ops.Route(x):
+                return self._route(node, values[x])
+            case ops.Experts(x, route, _, _, onto):
+                return self._experts(node, values[x], values[route], None if onto is None else values[onto])
+            case ops.Outputs(x):
+                return torch.cat([rows[len(rows) - c.outputs :] for c, _, rows in self._by_chunk(values[x])])
+        raise NotImplementedError(type(node))
+
+    def _write(self, node: ops.CacheWrite, k: Tensor, v: Tensor) -> None:
+        layer = self._layers[node]
+        k, v = (torch.unflatten(x, 1, (-1, node.head_size)) for x in (k, v))
+        written = torch.stack([spread(k) if layer.shape.scaled else k, v], dim=2)
+        for index, (chunk, positions, kv) in enumerate(self._by_chunk(written)):
+            self.broken[index] |= not kv.isfinite().all()
+            layer.write(chunk.blocks, positions, kv)
+
+    def _attend(self, node: ops.Attention, chunk: Chunk, positions: Tensor, q: Tensor) -> Tensor:
+        layer, keys = self._layers[node.kv], torch.arange(chunk.position + len(q))
+        k, v = layer.read(chunk.blocks, keys).unbind(2)
+        q = torch.unflatten(q, 1, (node.kv.heads, node.gqa, -1))
+        scores = torch.einsum("qhgd,khd->hgqk", spread(q) if layer.shape.scaled else q, k) * node.scale
+        age = positions[:, None] - keys
+        scores.masked_fill_((age < 0) | (age >= (node.window or len(keys))), -torch.inf)
+        if node.sinks is not None:
+            sinks = self._weights[node.sinks].view(-1, node.gqa, 1, 1).expand(-1, -1, len(q), 1)
+            scores = torch.cat([scores, sinks], dim=-1)
+        return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., : len(keys)], v).flatten(1)
+
+    def _route(self, node: ops.Route, logits: Tensor) -> Tensor:
+        scores = logits.sigmoid() if node.scoring == "sigmoid" else logits.softmax(1)
+        ranks = scores if node.scoring == "sigmoid" else logits
+        ranks = ranks if node.selection_bias is None else ranks + self._weights[node.selection_bias]
+        chosen = ranks.sort(descending=True, stable=True).indices[:, : node.top_k].sort().values
+        shares = scores.gather(1, chosen)
+        shares = shares / shares.sum(1, keepdim=True) if node.normalize else shares
+        shares = shares if node.scales is None else shares * self._weights[node.scales][chosen]
+        return torch.cat([chosen.float(), shares], dim=1)
+
+    def _experts(self, node: ops.Experts, x: Tensor, route: Tensor, onto: Tensor | None) -> Tensor:
+        out, project = torch.zeros_like(x) if onto is None else onto.clone(), self._weights.project
+        chosen, shares = route.chunk(2, dim=1)
+        for index, expert in enumerate(node.experts):
+            rows, slots = torch.where(chosen == index)
+            hidden = _glu(project(x[rows], expert.gate), project(x[rows], expert.up), node.activation)
+            out[rows] += project(hidden, expert.down) * shares[rows, slots, None]
+        return out
+
+
+def _rope(node: ops.Rope, chunk: Chunk, positions: Tensor, x: Tensor) -> Tensor:
+    """The angle is a float32 product, as in transformers. Its cosine and sine are rounded from float64."""
+    rotation, pairs = node.table.rotations[chunk.rotation], node.table.pairs
+    angles = (positions[:, None, None].float() * torch.tensor(rotation.frequencies)).double()
+    cos, sin = angles.cos().float() * rotation.factor, angles.sin().float() * rotation.factor
+    x = torch.unflatten(x, 1, (-1, node.head_size))
+    a, b, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).flatten(1)

@@ -1,0 +1,195 @@
+"""A weight is a description: stored tensors, the views that are taken of them, and an encoding.
+
+Nothing is read until a back end asks, and then a few rows at a time. A matrix is [outputs, inputs].
+"""
+
+import hashlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Encoding = Literal["float32", "bfloat16", "float16", "int8"]
+
+INT8_GROUP = 64  # inputs of an int8 matrix that are spread together, and share a scale for each output
+BITS = MappingProxyType({"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8 + 32 / INT8_GROUP})
+STORED_AS = MappingProxyType({"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F8_E4M3": "u1", "U8": "u1"})
+
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the sizes of a 4-bit float, whose top bit is its sign
+
+
+def _as_slice(indices: range) -> slice:
+    return slice(indices.start, indices.stop, indices.step)
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Where a tensor's bytes come from."""
+
+    fetch: Callable[[int, int], bytes]  # offset and size
+    digest: Callable[[], str]  # of all of them
+
+
+@dataclass(frozen=True)
+class Stored:
+    dtype: str  # as safetensors names it
+    shape: tuple[int, ...]
+    source: Source
+
+    def read(self, rows: range, *rest: range) -> Floats:
+        """Like every view's: the float32 values at these indices of the leading axes."""
+        stored = np.dtype(STORED_AS[self.dtype])
+        row_bytes = math.prod(self.shape[1:]) * stored.itemsize
+        data = self.source.fetch(rows[0] * row_bytes, (rows[-1] + 1 - rows[0]) * row_bytes)
+        raw = np.frombuffer(data, stored).reshape(-1, *self.shape[1:])[:: rows.step, *map(_as_slice, rest)]
+        if self.dtype == "BF16":
+            return (raw.astype(np.uint32) << 16).view(np.float32)
+        if self.dtype == "F8_E4M3":  # moved to the top of a float16, a code is its value over 256
+            halves = (raw.view(np.int8).astype(np.int16) << 7 & ~0x4000).view(np.float16)
+            return np.where(raw & 0x7F == 0x7F, np.float32("nan"), halves.astype(np.float32) * 256)
+        return raw.astype(np.float32)
+
+
+@dataclass(frozen=True)
+class BlockScaled:
+    """A matrix of fp8 codes, with a scale for each block of rows and columns."""
+
+    codes: Stored
+    scales: Stored
+    block: tuple[int, int]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
+    def read(self, rows: range, *rest: range) -> Floats:
+        grid = np.array(rows) // self.block[0], np.arange(self.shape[1]) // self.block[1]
+        values: Floats = self.codes.read(rows) * self.scales.read(range(self.scales.shape[0]))[np.ix_(*grid)]
+        return values[:, *map(_as_slice, rest)]
+
+
+@dataclass(frozen=True)
+class Mxfp4:
+    """A matrix of 4-bit floats, two to a byte and the low one first, with a power of two for each 32."""
+
+    codes: Stored  # [row, group, 16]
+    exponents: Stored  # [row, group], plus 127
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape[0], 32 * self.codes.shape[1]
+
+    def read(self, rows: range, *rest: range) -> Floats:
+        pairs = self.codes.read(rows).astype(np.uint8)
+        table = np.array([*_E2M1, *(-size for size in _E2M1)], np.float32)
+        exponents = self.exponents.read(rows).astype(np.int32)[..., None, None] - 127
+        values: Floats = np.ldexp(table[np.stack([pairs & 15, pairs >> 4], -1)], exponents)
+        return values.reshape(len(rows), -1)[:, *map(_as_slice, rest)]
+
+
+@dataclass(frozen=True)
+class Sliced:
+    whole: "View"
+    rows: range
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.rows), *self.whole.shape[1:]
+
+    def read(self, rows: range, *rest: range) -> Floats:
+        return self.whole.read(self.rows[_as_slice(rows)], *rest)
+
+
+@dataclass(frozen=True)
+class Transposed:
+    matrix: "View"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.matrix.shape[::-1]
+
+    def read(self, rows: range, *rest: range) -> Floats:
+        return self.matrix.read(rest[0] if rest else range(self.shape[1]), rows).T
+
+
+@dataclass(frozen=True)
+class Shifted:
+    view: "View"
+    by: float
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.view.shape
+
+    def read(self, rows: range, *rest: range) -> Floats:
+        return self.view.read(rows, *rest) + np.float32(self.by)
+
+
+@dataclass(frozen=True)
+class Joined:
+    """One below the other, so that one matmul serves several projections."""
+
+    parts: tuple["View", ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:]
+
+    def read(self, rows: range, *rest: range) -> Floats:
+        pieces, first = [], 0
+        for part in self.parts:
+            if own := [row - first for row in rows if first <= row < first + part.shape[0]]:
+                pieces.append(part.read(range(own[0], own[-1] + 1, rows.step), *rest))
+            first += part.shape[0]
+        return np.concatenate(pieces)
+
+
+View = Stored | BlockScaled | Mxfp4 | Sliced | Transposed | Shifted | Joined
+
+
+@dataclass(frozen=True)
+class Weight:
+    view: View
+    encoding: Encoding | None = None  # of a matrix; None leaves it to the worker's settings
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.view.shape
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> "Weight":
+        return replace(self, view=Sliced(self.view, range(len(self))[rows]))
+
+    def __add__(self, shift: float) -> "Weight":
+        return replace(self, view=Shifted(self.view, shift))
+
+    def transposed(self) -> "Weight":
+        return replace(self, view=Transposed(self.view))
+
+    def flattened(self) -> "Weight":
+        assert isinstance(self.view, Stored)
+        return replace(self, view=replace(self.view, shape=(math.prod(self.shape),)))
+
+    def encoded(self, encoding: Encoding) -> "Weight":
+        return replace(self, encoding=encoding)
+
+    def read(self, start: int = 0, stop: int | None = None) -> Floats:
+        return self.view.read(range(len(self))[start:stop])
+
+
+def join(*parts: Weight) -> Weight:
+    return Weight(Joined(tuple(part.view for part in parts)))
+
+
+def constant(values: Floats) -> Weight:
+    """A weight that no checkpoint holds."""
+    data = values.astype("<f4").tobytes()
+    source = Source(lambda at, size: data[at : at + size], lambda: hashlib.sha256(data).hexdigest())
+    return Weight(Stored("F32", values.shape, source))

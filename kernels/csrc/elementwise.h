@@ -1,0 +1,45 @@
+// Ops on one value at a time. linear.h calls the same `glu`, so fusing it changes no bit.
+#pragma once
+
+#include "ops.h"
+#include "simd.h"
+
+namespace baton::BATON_ISA {
+
+BATON_INLINE Vec glu(const Activation& activation, Vec gate, Vec up) {
+  Vec logit = gate;
+  if (activation.kind == Activation::Kind::gelu_tanh) {  // (1 + tanh(z)) / 2 is sigmoid(2z)
+    logit = 1.5957691216057308f * (gate + 0.044715f * gate * gate * gate);
+  } else if (activation.kind == Activation::Kind::clamped) {
+    Vec limit = splat(activation.limit);
+    gate = min(limit, gate), up = max(-limit, min(limit, up)) + 1.f;
+    logit = gate * activation.alpha;
+  }
+  return gate * sigmoid(logit) * up;
+}
+
+inline void elementwise(ThreadPool& pool, const Elementwise& op, const int* positions, int rows) {
+  using Kind = Elementwise::Kind;
+  pool.run_rows(rows, 0, [&](int row, Scratch&) {
+    auto each = [&](auto compute) {
+      const float *x = op.x[row], *y = op.y.data ? op.y[row] : x;
+      for (int at = 0, left = op.out.width; left > 0; at += kLanes, left -= kLanes) {
+        store(op.out[row] + at, compute(load_first(x + at, left), load_first(y + at, left)));
+      }
+    };
+    float constant = op.constant;
+    if (op.kind == Kind::mul_by_position) {
+      constant = 1 + constant * float(std::log(double(1 + positions[row] / op.period)));
+    }
+    switch (op.kind) {
+      case Kind::add: return each([](Vec x, Vec y) { return x + y; });
+      case Kind::mul:
+      case Kind::mul_by_position: return each([&](Vec x, Vec) { return x * constant; });
+      case Kind::glu: return each([&](Vec x, Vec y) { return glu(op.activation, x, y); });
+      case Kind::softcap:
+        return each([&](Vec x, Vec) { return (2.f * sigmoid(x * (2 / constant)) - 1.f) * constant; });
+    }
+  });
+}
+
+}  // namespace baton::BATON_ISA
