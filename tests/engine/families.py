@@ -79,6 +79,7 @@ CASES = {
         "smollm3",
         {"hidden_size": 256, "num_attention_heads": 2, "no_rope_layers": [1, 0], "mlp_bias": True},
     ),
+    "granite": ("granite", MULTIPLIERS | {"hidden_size": 128, "num_attention_heads": 2}),
     "granite with experts": (
         "granitemoe",
         MULTIPLIERS

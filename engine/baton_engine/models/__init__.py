@@ -15,6 +15,7 @@ FAMILIES = MappingProxyType(
         "gemma4_text": "gemma4",
         "glm4_moe": "glm4_moe",
         "gpt_oss": "gpt_oss",
+        "granite": "granite",
         "granitemoe": "granitemoe",
         "llama": "llama",
         "minimax_m2": "minimax_m2",
