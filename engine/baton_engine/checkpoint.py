@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Protocol
 
 from baton_engine.config import Config
-from baton_kernels.weights import STORED_AS, BlockScaled, Mxfp4, Source, Stored, Weight
+from baton_kernels.packed import Fp4
+from baton_kernels.weights import BlockScaled, Source, Stored, Weight, quantized
 from baton_wire.settings import StartupError
 
 _TEXT_PART = re.compile(r"^(model\.)?language_model\.(model\.)?")
@@ -84,7 +85,7 @@ class Checkpoint:
         if f"{name}_blocks" in self._tensors and shape[-1] % 32 == 0:
             groups = *shape[:-1], shape[-1] // 32
             codes = self._take(f"{name}_blocks", (*groups, 16), ("U8",))
-            return Weight(Mxfp4(codes, self._take(f"{name}_scales", groups, ("U8",))))
+            return quantized(Fp4(codes, self._take(f"{name}_scales", groups, ("U8",))))
         if f"{name}_scale_inv" in self._tensors and len(shape) == 2:
             block = self._scale_block or (shape[0], shape[1])
             grid = tuple(-(-size // step) for size, step in zip(shape, block, strict=True))
@@ -105,7 +106,9 @@ class Checkpoint:
                 f"{name} has the shape {tensor.shape}, but the model's config calls for {shape}."
             )
         if tensor.dtype not in types:
-            way_out = "its scales are missing" if tensor.dtype in STORED_AS else "use unquantized weights"
+            way_out = (
+                "its scales are missing" if tensor.dtype in ("F8_E4M3", "U8") else "use unquantized weights"
+            )
             raise StartupError(
                 f"{name} is {tensor.dtype}, but Baton needs {' or '.join(types)} there: {way_out}."
             )

@@ -9,7 +9,7 @@ from baton_engine.config import Config
 from baton_engine.settings import EngineSettings
 from baton_kernels.cache import CacheShape
 from baton_kernels.graph import Graph
-from baton_kernels.weights import Encoding
+from baton_kernels.weights import Dtype
 from baton_wire.settings import StartupError
 
 
@@ -17,8 +17,8 @@ from baton_wire.settings import StartupError
 class ModelSpec:
     config: Config
     rope: rope.Rope
-    dtype: Encoding
-    matrices: Encoding
+    dtype: Dtype
+    matrices: Dtype
     outline: Graph  # with placeholders for weights
     cache: CacheShape
     blocks: int
@@ -29,8 +29,8 @@ class ModelSpec:
         own = config.read(folder, settings.hf_overrides or {}, models.FAMILIES, settings.cache_folder)
         check_quantization(own)
         wide = settings.dtype == "float32" or (settings.dtype == "auto" and own.get("dtype") == "float32")
-        dtype: Encoding = "float32" if wide else "bfloat16"
-        matrices: Encoding = "int8" if settings.quantization == "int8" else dtype
+        dtype: Dtype = "float32" if wide else "bfloat16"
+        matrices: Dtype = "int8" if settings.quantization == "int8" else dtype
         outline = models.trace(own, Placeholders()).encoded(matrices, dtype)
         regimes = rope.regimes(own, settings.rope_policy)
 

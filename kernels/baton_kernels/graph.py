@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from baton_kernels.cache import CacheShape, Full
 from baton_kernels.ops import CacheWrite, Embed, Experts, Node, Outputs, RopeTable, Slice
-from baton_kernels.weights import BITS, Encoding, Source, Weight
+from baton_kernels.weights import Encoding, Source, Weight, bits
 
 T = TypeVar("T")
 
@@ -154,7 +154,7 @@ class Graph:
 
     def weight_bytes(self) -> int:
         weights = {weight for node in self.nodes for weight in held(Weight, node)}
-        return round(sum(math.prod(each.shape) * BITS[each.encoding or "float32"] for each in weights) / 8)
+        return round(sum(math.prod(each.shape) * bits(each.encoding or "float32") for each in weights) / 8)
 
     def activation_bytes(self, rows: int, outputs: int) -> int:
         """The most that a step's values take at one time."""

@@ -5,22 +5,31 @@ Nothing is read until a back end asks, and then a few rows at a time. A matrix i
 
 import hashlib
 import math
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from baton_kernels.groups import Grouping, Groups
+
 Floats = NDArray[np.float32]
-Encoding = Literal["float32", "bfloat16", "float16", "int8"]
+Dtype = Literal["float32", "bfloat16", "float16", "int8"]
+Encoding = Dtype | Grouping
 
 INT8_GROUP = 64  # inputs of an int8 matrix that are spread together, and share a scale for each output
-BITS = MappingProxyType({"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8 + 32 / INT8_GROUP})
-STORED_AS = MappingProxyType({"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F8_E4M3": "u1", "U8": "u1"})
+_BITS = MappingProxyType({"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8 + 32 / INT8_GROUP})
+_STORED_AS = MappingProxyType(
+    {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F8_E4M3": "u1", "U8": "u1", "I8": "i1", "I32": "<i4"}
+)
 
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the sizes of a 4-bit float, whose top bit is its sign
+
+def bits(encoding: Encoding) -> float:
+    """For each weight."""
+    return encoding.bits if isinstance(encoding, Grouping) else _BITS[encoding]
 
 
 def _as_slice(indices: range) -> slice:
@@ -41,12 +50,15 @@ class Stored:
     shape: tuple[int, ...]
     source: Source
 
-    def read(self, rows: range, *rest: range) -> Floats:
-        """Like every view's: the float32 values at these indices of the leading axes."""
-        stored = np.dtype(STORED_AS[self.dtype])
+    def raw(self, rows: range, *rest: range) -> NDArray[Any]:
+        stored = np.dtype(_STORED_AS[self.dtype])
         row_bytes = math.prod(self.shape[1:]) * stored.itemsize
         data = self.source.fetch(rows[0] * row_bytes, (rows[-1] + 1 - rows[0]) * row_bytes)
-        raw = np.frombuffer(data, stored).reshape(-1, *self.shape[1:])[:: rows.step, *map(_as_slice, rest)]
+        return np.frombuffer(data, stored).reshape(-1, *self.shape[1:])[:: rows.step, *map(_as_slice, rest)]
+
+    def read(self, rows: range, *rest: range) -> Floats:
+        """Like every view's: the float32 values at these indices of the leading axes."""
+        raw = self.raw(rows, *rest)
         if self.dtype == "BF16":
             return (raw.astype(np.uint32) << 16).view(np.float32)
         if self.dtype == "F8_E4M3":  # moved to the top of a float16, a code is its value over 256
@@ -73,23 +85,22 @@ class BlockScaled:
         return values[:, *map(_as_slice, rest)]
 
 
-@dataclass(frozen=True)
-class Mxfp4:
-    """A matrix of 4-bit floats, two to a byte and the low one first, with a power of two for each 32."""
-
-    codes: Stored  # [row, group, 16]
-    exponents: Stored  # [row, group], plus 127
+class Grouped(ABC):
+    """A matrix that comes quantized in groups. Each format is a frozen dataclass."""
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.codes.shape[0], 32 * self.codes.shape[1]
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    @abstractmethod
+    def grouping(self) -> Grouping: ...
+
+    @abstractmethod
+    def groups(self, rows: range) -> Groups: ...
 
     def read(self, rows: range, *rest: range) -> Floats:
-        pairs = self.codes.read(rows).astype(np.uint8)
-        table = np.array([*_E2M1, *(-size for size in _E2M1)], np.float32)
-        exponents = self.exponents.read(rows).astype(np.int32)[..., None, None] - 127
-        values: Floats = np.ldexp(table[np.stack([pairs & 15, pairs >> 4], -1)], exponents)
-        return values.reshape(len(rows), -1)[:, *map(_as_slice, rest)]
+        return self.groups(rows).values(self.grouping)[:, *map(_as_slice, rest)]
 
 
 @dataclass(frozen=True)
@@ -141,15 +152,31 @@ class Joined:
         return sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:]
 
     def read(self, rows: range, *rest: range) -> Floats:
-        pieces, first = [], 0
+        return np.concatenate([part.read(own, *rest) for part, own in self.rows_of_parts(rows)])
+
+    def rows_of_parts(self, rows: range) -> Iterator[tuple["View", range]]:
+        start = rows.start
         for part in self.parts:
-            if own := [row - first for row in rows if first <= row < first + part.shape[0]]:
-                pieces.append(part.read(range(own[0], own[-1] + 1, rows.step), *rest))
-            first += part.shape[0]
-        return np.concatenate(pieces)
+            if own := range(start, part.shape[0], rows.step)[: len(rows)]:
+                yield part, own
+            start += len(own) * rows.step - part.shape[0]
+            rows = rows[len(own) :]
+            if not rows:
+                break
 
 
-View = Stored | BlockScaled | Mxfp4 | Sliced | Transposed | Shifted | Joined
+View = Stored | BlockScaled | Grouped | Sliced | Transposed | Shifted | Joined
+
+
+def _groups(view: View, rows: range) -> Groups:
+    if isinstance(view, Sliced):
+        return _groups(view.whole, view.rows[_as_slice(rows)])
+    if isinstance(view, Joined):
+        pieces = zip(*(_groups(part, own) for part, own in view.rows_of_parts(rows)), strict=True)
+        fields: list[Any] = [None if each[0] is None else np.concatenate(each) for each in pieces]
+        return Groups(*fields)
+    assert isinstance(view, Grouped)
+    return view.groups(rows)
 
 
 @dataclass(frozen=True)
@@ -183,9 +210,18 @@ class Weight:
     def read(self, start: int = 0, stop: int | None = None) -> Floats:
         return self.view.read(range(len(self))[start:stop])
 
+    def groups(self, start: int = 0, stop: int | None = None) -> Groups:
+        """Of a weight that came quantized."""
+        return _groups(self.view, range(len(self))[start:stop])
+
+
+def quantized(view: Grouped) -> Weight:
+    return Weight(view, view.grouping)
+
 
 def join(*parts: Weight) -> Weight:
-    return Weight(Joined(tuple(part.view for part in parts)))
+    (encoding,) = {part.encoding for part in parts}
+    return Weight(Joined(tuple(part.view for part in parts)), encoding)
 
 
 def constant(values: Floats) -> Weight:

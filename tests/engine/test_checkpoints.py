@@ -148,7 +148,7 @@ def test_mxfp4_experts_load_as_transformers_unpacks_them(tmp_path):
             stored |= {name: None, f"{name}_blocks": codes, f"{name}_scales": scales}
             unpacked[name] = convert_moe_packed_tensors(codes, scales).contiguous()
     edit(quantized, stored, quantization_config={"quant_method": "mxfp4"})
-    assert answer(quantized) == answer(edit(plain, unpacked))
+    assert answer(quantized, backend="reference") == answer(edit(plain, unpacked), backend="reference")
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """The blocks that families share. A value is one row for each token: [tokens, width]."""
 
-from itertools import accumulate
+from itertools import accumulate, groupby
 from types import MappingProxyType
 
 from baton_engine import rope as frequencies
@@ -58,14 +58,15 @@ def qkv_widths(config: Config) -> dict[str, int]:
 
 
 def project_qkv(x: Node, module: Module, *, bias: bool = False, only: str = "qkv") -> list[Node]:
-    """In one matmul."""
-    widths = [qkv_widths(module.config)[name] for name in only]
-    parts = [
-        projection(module[f"{name}_proj"], n, x.width, bias=bias)
-        for name, n in zip(only, widths, strict=True)
-    ]
-    biases = join(*(part.bias for part in parts if part.bias is not None)) if bias else None
-    return split(ops.Linear(x, Projection(join(*(part.weight for part in parts)), biases)), *widths)
+    """In one matmul, as far as their encodings are the same."""
+    widths, values = qkv_widths(module.config), []
+    stored = [projection(module[f"{name}_proj"], widths[name], x.width, bias=bias) for name in only]
+    for _, run in groupby(stored, lambda part: part.weight.encoding):
+        parts = list(run)
+        biases = join(*(part.bias for part in parts if part.bias is not None)) if bias else None
+        joined = ops.Linear(x, Projection(join(*(part.weight for part in parts)), biases))
+        values += split(joined, *(len(part.weight) for part in parts))
+    return values
 
 
 def rope(x: Node, layer: Module, *, partial: bool = False) -> Node:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from baton_kernels.backend import BackendError
+from baton_kernels.groups import Grouping
 from baton_kernels.weights import INT8_GROUP, Floats, Weight
 
 PANEL = 16
@@ -20,7 +22,9 @@ class Packing:
 
     @property
     def encoding(self) -> str:
-        return self.weights[0].encoding or "float32"
+        if isinstance(encoding := self.weights[0].encoding or "float32", Grouping):
+            raise BackendError("The cpu back end has no weights that are quantized in groups.")
+        return encoding
 
     @property
     def gated(self) -> bool:

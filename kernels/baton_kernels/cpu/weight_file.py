@@ -18,7 +18,7 @@ from pathlib import Path
 
 import xxhash
 
-from baton_kernels import weights
+from baton_kernels import ggml, groups, packed, weights
 from baton_kernels.backend import BackendError
 from baton_kernels.cache import Bytes
 from baton_kernels.cpu import packing as packer
@@ -34,7 +34,7 @@ _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 def packer_version() -> str:
     """Of the code between a checkpoint's bytes and the file's, so that no change to it can be forgotten."""
-    modules = (weights, packer, sys.modules[__name__])
+    modules = (weights, groups, ggml, packed, packer, sys.modules[__name__])
     return hashlib.sha256("".join(map(inspect.getsource, modules)).encode()).hexdigest()
 
 

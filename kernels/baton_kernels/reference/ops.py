@@ -8,6 +8,7 @@ from torch.nn.functional import gelu, pad, silu
 
 from baton_kernels import ops
 from baton_kernels.graph import Graph, held
+from baton_kernels.groups import Grouping
 from baton_kernels.ops import Activation, Node, Projection
 from baton_kernels.reference.cache import DTYPES, Layer, quantize, spread
 from baton_kernels.step import Chunk
@@ -26,7 +27,9 @@ def _as_int8_activations(x: Tensor) -> Tensor:
 
 
 def _rounded(weight: Weight) -> Tensor:
-    values = torch.tensor(weight.read())
+    values = torch.tensor(weight.read()).contiguous()  # or a transposed source would be summed otherwise
+    if isinstance(weight.encoding, Grouping):
+        return values
     if weight.encoding != "int8":
         return values.to(DTYPES[weight.encoding or "float32"]).float()
     codes, scales = quantize(_spread_groups(values), torch.int8)

@@ -41,7 +41,10 @@ class Model:
     def stack(self, weights: Sequence[Weight]) -> Tensor:
         key = tuple(weights)
         if (stack := self._stacks.get(key)) is None:
-            dtype, height = DTYPES[key[0].encoding or "float32"], max(1, _SLICE_VALUES // key[0].shape[-1])
+            dtype, height = (
+                DTYPES[str(key[0].encoding or "float32")],
+                max(1, _SLICE_VALUES // key[0].shape[-1]),
+            )
             stack = torch.empty((len(key), *key[0].shape), dtype=dtype, device=self.device.place)
             for tensor, weight in zip(stack, key, strict=True):
                 for start in range(0, len(weight), height):

@@ -3,6 +3,7 @@
 from baton_kernels import ops
 from baton_kernels.backend import BackendError
 from baton_kernels.graph import Graph, held
+from baton_kernels.groups import Grouping
 from baton_kernels.weights import Weight
 
 QUERY_ROWS = 64  # in a tile of attention: its tokens times the query heads that share a KV head
@@ -12,6 +13,8 @@ _LARGEST_HEAD = 256
 def _lacking(node: ops.Node) -> str | None:
     if any(weight.encoding == "int8" for weight in held(Weight, node)):
         return "--quantization int8"
+    if any(isinstance(weight.encoding, Grouping) for weight in held(Weight, node)):
+        return "weights that are quantized in groups"
     if kinds := {activation.kind for activation in held(ops.Activation, node)} - {"silu"}:
         return f"{kinds.pop()} activation"
     match node:

@@ -1,0 +1,83 @@
+"""The one form in which every quantized format is held, so that none is rounded again.
+
+A row's inputs fall into groups of 16 or 32, and into blocks of 256. A weight's value is
+
+    block_scale * scale * levels[code] + block_offset * offset
+
+or, where the offsets are zero points, `block_scale * scale * (levels[code] - offset)`.
+"""
+
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+BLOCK = 256
+E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice the values of a 4-bit float
+
+_BITS = MappingProxyType(
+    {"none": 0, "int8": 8, "zero_point": 8, "float16": 16, "bfloat16": 16, "float32": 32}
+)
+
+
+@dataclass(frozen=True)
+class Grouping:
+    levels: tuple[int, ...]  # in -128..127: any 16, or else 32, 64 or 256 ascending consecutive ones
+    size: int  # inputs in a group
+    scales: Literal["int8", "float16", "bfloat16", "float32"]
+    offsets: Literal["none", "int8", "float16", "zero_point"] = "none"
+
+    @property
+    def code_bits(self) -> int:
+        return len(self.levels).bit_length() - 1
+
+    @property
+    def has_block_offsets(self) -> bool:
+        return self.offsets in ("int8", "float16")
+
+    @property
+    def bits(self) -> float:
+        """For each weight, with its share of the scales and offsets."""
+        of_group = _BITS[self.scales] + _BITS[self.offsets]
+        return self.code_bits + of_group / self.size + 32 * (1 + self.has_block_offsets) / BLOCK
+
+
+class Groups(NamedTuple):
+    """Some rows of a matrix. Scales and offsets are exact in the types that its `Grouping` names."""
+
+    codes: NDArray[np.uint8]  # [rows, inputs]
+    scales: NDArray[np.float32]  # [rows, inputs / size]
+    block_scales: NDArray[np.float32]  # [rows, ceil(inputs / BLOCK)]
+    offsets: NDArray[np.float32] | None = None  # like scales; a zero point is an integer in 0..255
+    block_offsets: NDArray[np.float32] | None = None  # like block_scales; None beside zero points
+
+    def values(self, grouping: Grouping) -> NDArray[np.float32]:
+        def of_groups(own: NDArray[np.float32], of_blocks: NDArray[np.float32]) -> NDArray[np.float32]:
+            return (of_blocks.repeat(BLOCK // grouping.size, axis=1)[:, : own.shape[1]] * own)[..., None]
+
+        levels = np.array(grouping.levels, np.float32)[self.codes].reshape(*self.scales.shape, grouping.size)
+        if self.offsets is not None and self.block_offsets is None:
+            levels -= self.offsets[..., None]
+        levels *= of_groups(self.scales, self.block_scales)
+        if self.offsets is not None and self.block_offsets is not None:
+            levels += of_groups(self.offsets, self.block_offsets)
+        return levels.reshape(self.codes.shape)
+
+
+def for_every_block(value: float, codes: NDArray[np.uint8]) -> NDArray[np.float32]:
+    return np.full((len(codes), -(-codes.shape[1] // BLOCK)), value, np.float32)
+
+
+def powers_of_two(exponents: NDArray[np.uint8]) -> NDArray[np.float32]:
+    """E8M0, the scales of MXFP4."""
+    powers: NDArray[np.float32] = np.ldexp(np.float32(1), exponents.astype(np.int32) - 127)
+    return powers
+
+
+def unpacked(data: NDArray[np.uint8], bits: int, run: int = 1) -> NDArray[np.uint8]:
+    """Each row's fields. Every `run` bytes give their lowest fields, then their next, and so on."""
+    runs = data.reshape(len(data), -1, run)
+    fields = np.stack([runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], axis=2)
+    return fields.reshape(len(data), -1)
