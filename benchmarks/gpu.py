@@ -25,7 +25,7 @@ from baton_kernels.triton.cache import Pool
 from baton_kernels.triton.device import DTYPES, Device
 from baton_kernels.triton.runner import TritonRunner
 from baton_kernels.triton.support import QUERY_ROWS
-from baton_kernels.weights import Encoding, Source, Stored, Weight
+from baton_kernels.weights import Dtype, Source, Stored, Weight
 
 _LLAMA = Config({
     "model_type": "llama", "max_position_embeddings": 131_072,
@@ -45,7 +45,7 @@ class _Seeded(Placeholders):
 
 
 class Bench:
-    def __init__(self, device: Device, config: Config, dtype: Encoding, tokens: int, repeats: int) -> None:
+    def __init__(self, device: Device, config: Config, dtype: Dtype, tokens: int, repeats: int) -> None:
         self._device = device
         self._config = config
         self._dtype = dtype

@@ -106,9 +106,7 @@ class Checkpoint:
                 f"{name} has the shape {tensor.shape}, but the model's config calls for {shape}."
             )
         if tensor.dtype not in types:
-            way_out = (
-                "its scales are missing" if tensor.dtype in ("F8_E4M3", "U8") else "use unquantized weights"
-            )
+            way_out = "its scales are missing" if tensor.dtype == "F8_E4M3" else "use unquantized weights"
             raise StartupError(
                 f"{name} is {tensor.dtype}, but Baton needs {' or '.join(types)} there: {way_out}."
             )

@@ -10,7 +10,7 @@ from baton_kernels.weights import Source, Stored, join, quantized
 
 
 def random_matrix(name, rows, inputs, seed=0):
-    """Any bytes are valid, but for scales that are not finite. Returns the weight and the package's values."""
+    """Any bytes are valid, but for scales that are not finite. Returns it, and the package's values."""
     _, weights, record = ggml.TYPES[name]
     random = np.random.default_rng(seed)
     data = random.integers(256, size=(rows, inputs // weights * record.itemsize), dtype=np.uint8)
