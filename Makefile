@@ -3,9 +3,10 @@
 # make test | lint | loadtest | bench [ARGS=...]
 # make test-gpu | bench-gpu [PYTHON=...]   on a card, offline, with a Python that has torch and Triton
 
-IS_RECENT := import sys; sys.exit(sys.version_info < (3, 11))
+# The versions that torch has wheels for.
+IS_SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
-	$$python -c '$(IS_RECENT)' 2>/dev/null && echo $$python && break; done)
+	$$python -c '$(IS_SUPPORTED)' 2>/dev/null && echo $$python && break; done)
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
 BIN := .venv/bin
@@ -44,7 +45,10 @@ bench-gpu:
 	$(PYTHON) -m benchmarks.gpu
 
 $(BIN)/pip:
-	@test -n "$(PYTHON)" || { echo "Baton needs Python 3.11 or newer. Name one: make PYTHON=..." >&2; exit 1; }
+	@$(or $(PYTHON),false) -c '$(IS_SUPPORTED)' \
+		|| { echo "Baton needs Python 3.11 to 3.14, which torch has wheels for. Name one: make PYTHON=..." >&2; exit 1; }
+	@test "$$(uname -s) $$(uname -m)" != "Darwin x86_64" \
+		|| { echo "torch has no wheels for Intel Macs or Rosetta. There, use: docker compose up" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
 # On Linux the usual torch brings gigabytes of CUDA. Take the CPU build from pip's own sources or from

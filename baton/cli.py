@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from baton import lifeline, services, vllm_flags
+from baton.cache import cache
 from baton.flags import add_flags, argument_type, flags_of, read
 from baton.logs import LogSettings, start_logging
 from baton.ping import ping
@@ -22,6 +23,7 @@ from baton_engine.settings import EngineSettings
 from baton_gateway.settings import GatewaySettings
 from baton_wire.settings import StartupError, TransportSettings, whole_number
 from baton_wire.sockets import Address
+from baton_wire.version import version
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +47,7 @@ class _Parser(argparse.ArgumentParser):
 
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="baton", description="Serve a language model. Same request, same answer.")
+    parser.add_argument("--version", action="version", version=f"baton {version()}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     address = argument_type(Address.parse)
 
@@ -110,6 +113,11 @@ def build_parser() -> argparse.ArgumentParser:
     probe = command("ping", ping, "ADDRESS", "exit with 0 if a worker has loaded its model and answers")
     probe.add_argument("address", metavar="ADDRESS", type=address, help="such as tcp://127.0.0.1:5602")
     add_flags(probe, "transport and logs", TransportSettings, LogSettings)
+
+    store = command("cache", cache, "[prune]", "list the packed weights on disk, or remove the unused ones")
+    store.add_argument("action", nargs="?", choices=["prune"], help="remove what no running worker uses")
+    store.add_argument("--cache-dir", metavar="DIR", help="(default: BATON_CACHE_DIR, or ~/.cache/baton)")
+    add_flags(store, "logs", LogSettings)
     return parser
 
 

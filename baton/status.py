@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -26,14 +25,19 @@ _COLUMNS = (
 
 
 def status(arguments: argparse.Namespace) -> None:
-    """Exit with 1 unless a request could be served."""
+    """Exit with 1 unless a request could be served, and by workers of one fingerprint."""
     fleet = Remote(arguments.url, read(RemoteSettings, arguments).api_key).call("/status")
     try:
         print(describe(fleet))
     except (LookupError, TypeError, AttributeError):
         raise RemoteError(f"{arguments.url} is not a Baton gateway: its /status has another shape.") from None
-    if not any((worker["role"], worker["state"]) == ("decode", "ready") for worker in fleet["workers"]):
+    ready = [one for one in fleet["workers"] if (one["role"], one["state"]) == ("decode", "ready")]
+    if not ready:
         sys.exit("No decode worker is ready, so requests cannot be served.")
+    if fleet.get("state") == "draining":
+        sys.exit("The gateway is draining, and takes no new request.")
+    if (count := len({worker["fingerprint"] for worker in ready})) > 1:
+        sys.exit(f"Decode workers have {count} fingerprints, so the same request can get different answers.")
 
 
 def describe(fleet: Json) -> str:
@@ -45,8 +49,17 @@ def describe(fleet: Json) -> str:
         "",
         f"Transfers: {transfers['accepted']} accepted, {_by_reason(transfers, 'recomputed')}, "
         f"{_by_reason(transfers, 'rejected')}. Requests resumed: {fleet['resumed']}.",
-        *_differences(workers),
+        *_counts(fleet),
+        *_problems(workers),
+        *_differences(fleet.get("differences", ())),
     ])  # fmt: skip
+
+
+def _counts(fleet: Json) -> Iterator[str]:
+    if requests := fleet.get("requests"):
+        ended = ", ".join(f"{count} {outcome}" for outcome, count in requests.items())
+        lost, restarts = (sum(fleet[name].values()) for name in ("lost_workers", "restarts"))
+        yield f"Requests: {ended}. Workers: {lost} lost, {restarts} restarted."
 
 
 def _by_reason(transfers: Json, verdict: str) -> str:
@@ -54,21 +67,19 @@ def _by_reason(transfers: Json, verdict: str) -> str:
     return f"{sum(transfers[verdict].values())} {verdict}" + (f" ({reasons})" if reasons else "")
 
 
-def _leaves(fields: Json, prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in fields.items():
-        if isinstance(value, Mapping):
-            yield from _leaves(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, str(value)
-
-
-def _differences(workers: Sequence[Json]) -> Iterator[str]:
-    holders: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+def _problems(workers: Sequence[Json]) -> Iterator[str]:
     for worker in workers:
-        if fields := worker.get("fingerprint_fields"):
-            for name, value in _leaves({**fields, "context_limit": worker["context_limit"]}):
-                holders[name][value].append(f"{worker['role']} {worker['address']}")
-    for name, values in holders.items():
-        if len(values) > 1:
-            yield f"\nWorkers differ in {name}:"
-            yield from (f"  {value}: {', '.join(names)}" for value, names in values.items())
+        name = f"The {worker['role']} worker at {worker['address']}"
+        if reason := worker.get("reason"):
+            yield f"\n{name} is not used. {reason}"
+        for decode in worker.get("unreachable", ()):
+            yield f"\n{name} gets no answer from {decode}, and is not asked to prefill for it."
+
+
+def _differences(differences: Sequence[Json]) -> Iterator[str]:
+    if differences:
+        causes = dict.fromkeys(difference["set_by"] for difference in differences)
+        yield f"\nTo align the workers, check {'; '.join(causes)}."
+    for difference in differences:
+        yield f"\nWorkers differ in {difference['field']}:"
+        yield from (f"  {value}: {', '.join(names)}" for value, names in difference["values"].items())

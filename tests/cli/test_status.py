@@ -2,8 +2,11 @@ import pytest
 
 from baton.cli import main
 from baton.ports import free_ports
+from baton_gateway.model import load_model
+from baton_gateway.settings import GatewaySettings
 from tests.cli.json_server import json_server
 from tests.fleet import Fleet
+from tests.gateway.scripted import ScriptedWorker, gateway_for
 
 
 def test_status_names_the_field_in_which_workers_differ(tiny_llama, capsys):
@@ -14,6 +17,8 @@ def test_status_names_the_field_in_which_workers_differ(tiny_llama, capsys):
         output = capsys.readouterr().out
         assert all(str(worker.pid) in output for worker in fleet.workers)
         assert "0 accepted, 1 recomputed (kv_format 1)" in output
+        assert "To align the workers, check --block-size." in output
+        assert "1 finished, 0 cancelled, 0 failed. Workers: 0 lost, 0 restarted." in output
         assert output.partition("Workers differ in ")[2].splitlines() == [
             "kv_format.block_size:",
             f"  32: prefill {fleet.prefills[0].address}",
@@ -28,6 +33,18 @@ def test_status_names_the_field_in_which_workers_differ(tiny_llama, capsys):
         fleet.wait_for(lambda status: any(worker["state"] != "ready" for worker in status["workers"]))
         with pytest.raises(SystemExit, match="No decode worker is ready"):
             main(["status", fleet.url, "--api-key", "sesame"])
+
+
+def test_two_fingerprints_behind_one_url_are_a_warning_and_a_failure(smollm, capsys, caplog):
+    workers = [ScriptedWorker(model="a"), ScriptedWorker(model="b")]
+    with gateway_for(load_model(smollm, "m", GatewaySettings()), workers) as gateway:
+        with pytest.raises(SystemExit, match="2 fingerprints"):
+            main(["status", gateway.url])
+        assert "baton_fingerprints 2.0" in gateway.http.get("/metrics").text
+        with pytest.raises(SystemExit, match="0"):
+            main(["--version"])
+        assert capsys.readouterr().out.endswith(f"baton {gateway.http.get('/version').json()['version']}\n")
+    assert caplog.text.count("the same request can get different answers") == 1
 
 
 def test_status_says_when_nothing_answers(capsys):

@@ -208,15 +208,18 @@ def gateway_for(model, workers, *, names=None, resolver=resolve, transport=None,
     stopper = queue.Queue()
 
     async def serve():
-        async with serving(model, prefill, decode, settings, transport or TransportSettings(), resolver):
+        async with serving(
+            model, prefill, decode, settings, transport or TransportSettings(), resolver
+        ) as admission:
             stop = asyncio.Event()
-            stopper.put((asyncio.get_running_loop(), stop))
+            stopper.put((asyncio.get_running_loop(), stop, admission))
             await stop.wait()
 
     thread = threading.Thread(target=lambda: uvloop.run(serve()), daemon=True)
     thread.start()
-    loop, stop = stopper.get(timeout=PATIENCE)
+    loop, stop, admission = stopper.get(timeout=PATIENCE)
     gateway = RunningGateway(settings.port, settings.api_key)
+    gateway.admission = admission
     try:
         if ready:
             wait_until(lambda: gateway.states() == ["ready"] * len(workers))

@@ -234,6 +234,44 @@ def test_a_request_is_given_up_after_three_losses_in_a_row_or_four_in_all(model,
         assert status["requests"] == {"finished": 0, "cancelled": 0, "failed": 1}
 
 
+def test_a_request_that_keeps_killing_its_worker_is_stopped_and_its_neighbours_finish(model, pool):
+    def expect_only(attempts):
+        asked = [workers[0].expect(Generate) for _ in range(attempts)]
+        settle(gateway, workers[0])
+        assert workers[0].received.empty()
+        return asked
+
+    def restart():
+        workers[0].die()
+        workers[0] = ScriptedWorker(address=workers[0].address)
+
+    workers = [ScriptedWorker()]
+    with gateway_for(model, workers) as gateway:
+        replies = [pool.submit(gateway.complete, prompt=[5] * length, max_tokens=99) for length in (1, 2, 3)]
+        for _ in range(2):
+            expect_only(3)
+            restart()
+        (first,) = expect_only(1)  # now they are tried one by one, the smallest first
+        workers[0].send(Tokens(tokens_for(first, [8] * 40)))
+        assert [asked.tokens for asked in expect_only(1)] == [[5, 5]]
+        restart()
+        assert replies[1].result().json()["error"]["code"] == "too_many_failovers"
+        for asked in expect_only(2):
+            workers[0].send(Tokens(tokens_for(asked, [9], "length")))
+        assert [ids_of(replies[0]), ids_of(replies[2])] == [[8] * 40 + [9], [9]]
+
+
+def test_a_prompt_is_scored_once_for_all_its_choices(model):
+    decode = ScriptedWorker()
+    decode.says = [8, 2]
+    with gateway_for(model, [decode]) as gateway:
+        for max_tokens, attempts in ((1, [1, None, None]), (0, [1])):
+            choices = gateway.complete(echo=True, logprobs=0, n=3, max_tokens=max_tokens).json()["choices"]
+            assert [one["logprobs"]["token_logprobs"][:3] for one in choices] == [[None, -1.0, -1.0]] * 3
+            assert [decode.expect(Generate).score_from for _ in attempts] == attempts
+            assert decode.received.empty()
+
+
 def test_without_a_decode_worker_requests_wait_and_then_get_a_503(model, pool):
     workers = [ScriptedWorker()]
     workers[0].die()

@@ -14,17 +14,17 @@ TOKEN_BYTES = 2 * 2 * 2 * 16 * 2  # layers, heads, key and value, head size, bfl
 
 
 @pytest.mark.parametrize("caching", ["--enable-prefix-caching", "--no-enable-prefix-caching"])
-def test_sixteen_crossing_requests_finish_unchanged_in_a_pool_that_holds_two(tiny_longrope, caching):
-    flags = ["--kv-cache-memory", 2 * 240 * TOKEN_BYTES, caching]
+def test_sixteen_crossing_requests_finish_unchanged_in_a_pool_too_small_for_two(tiny_longrope, caching):
+    flags = ["--kv-cache-memory", 23 * 16 * TOKEN_BYTES, caching]
     requests = [
-        {"prompt": random_prompt(70 + n), "max_tokens": 170 - n, "temperature": n % 2, "seed": n}
+        {"prompt": random_prompt(70 + n), "max_tokens": 125 - n, "temperature": n % 2, "seed": n}
         for n in range(16)
     ]
     with Fleet(tiny_longrope, prefill=[flags], decode=[flags]) as fleet:
         alone = [ask(fleet, **request) for request in requests]
         assert at_once(lambda request: ask(fleet, **request), requests) == alone
         wait_for_counter(fleet, "decode", "preemptions", 1)
-        assert [each["blocks_total"] for each in fleet.wait_idle()["workers"]] == [30, 30]
+        assert [each["blocks_total"] for each in fleet.wait_idle()["workers"]] == [23, 23]
 
 
 def test_other_streams_keep_moving_while_one_waits_for_its_long_kv(tiny_longrope):

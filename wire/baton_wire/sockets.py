@@ -107,8 +107,9 @@ def listen(context: zmq.Context[Any], address: Address, transport: TransportSett
         socket.setsockopt(zmq.CURVE_SERVER, 1)
         socket.setsockopt(zmq.CURVE_SECRETKEY, keys.secret)
     try:
-        # ZeroMQ binds to interfaces and numbers, not to names.
-        socket.bind(str(Address("127.0.0.1", address.port) if address.host == "localhost" else address))
+        # ZeroMQ binds to interfaces and numbers, not to names. With `*` it does without IPv6 if it has to.
+        host = {"localhost": "127.0.0.1", "::": "*"}.get(address.host, address.host)
+        socket.bind(str(Address(host, address.port)))
     except zmq.ZMQError as error:
         socket.close()
         raise StartupError(

@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import signal
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
@@ -57,5 +58,6 @@ def run(
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     served = load_model(folder, model, settings)
     gc.freeze()  # or every full collection would walk all that was imported, and pause every stream
+    sys.setswitchinterval(0.001)  # the event loop waits this long for a busy thread, after each system call
     server = serving(served, prefill, decode, settings, transport)
     uvloop.run(_serve_until_signalled(server, settings.drain_timeout))

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 
@@ -11,6 +10,7 @@ from aiohttp import web
 
 from baton_gateway.api.admission import Admission, shutting_down
 from baton_gateway.api.app import Api
+from baton_gateway.connections import Connections, bind, raise_open_files_limit
 from baton_gateway.events import Events
 from baton_gateway.fleet.dispatcher import Dispatcher
 from baton_gateway.fleet.link import Link
@@ -18,23 +18,12 @@ from baton_gateway.fleet.roster import Resolver, Roster, resolve
 from baton_gateway.metrics.exposition import Metrics
 from baton_gateway.model import ServedModel
 from baton_gateway.settings import GatewaySettings
-from baton_wire.settings import StartupError, TransportSettings
+from baton_wire.settings import TransportSettings
 from baton_wire.sockets import Address
 
 log = logging.getLogger(__name__)
 
 _LAST_WORDS_SECONDS = 1.0  # for the error that ends an unfinished request to be written
-
-
-async def _listen(runner: web.AppRunner, host: str, port: int) -> None:
-    try:
-        await web.TCPSite(runner, host, port, backlog=4096).start()
-    except (OSError, UnicodeError) as error:
-        number = getattr(error, "errno", None) or 0
-        cause = os.strerror(number) if number > 0 else error
-        raise StartupError(
-            f"Cannot serve HTTP on {host}:{port}: {cause}. Choose another --host or --port."
-        ) from None
 
 
 @asynccontextmanager
@@ -47,6 +36,8 @@ async def serving(
     resolver: Resolver = resolve,
 ) -> AsyncIterator[Admission]:
     """Serve inside the block. Requests that are still running when it is left end with a 503."""
+    connections = Connections(raise_open_files_limit())
+    listeners = bind(settings.host, settings.port)
     context = zmq.Context()
     backlog = min(4 * settings.max_concurrent_choices + 1024, 2**31 - 1)  # a few messages for every choice
 
@@ -60,22 +51,28 @@ async def serving(
     events = Events(metrics.traffic)
     dispatcher = Dispatcher(roster, events, settings.worker_wait)
     admission = Admission(settings.max_concurrent_choices, settings.max_body_size)
+    application = Api(model, dispatcher, admission, events, metrics).application(settings.api_key)
+    application.middlewares.append(connections.middleware())
     runner = web.AppRunner(
-        Api(model, dispatcher, admission, events, metrics).application(settings.api_key),
+        application,
         access_log=None,
         handler_cancellation=True,  # a client that hangs up cancels its work
         shutdown_timeout=_LAST_WORDS_SECONDS,
     )
     await runner.setup()
     try:
-        await _listen(runner, settings.host, settings.port)
+        assert runner.server
         log.info("Serving %s on %s:%d", model.name, settings.host, settings.port)
         async with asyncio.TaskGroup() as tasks:
             contact = tasks.create_task(roster.run(dispatcher))
+            accepting = tasks.create_task(connections.serve(listeners, runner.server))
             yield admission
             admission.draining = True
             dispatcher.fail_all(shutting_down())
             contact.cancel()
+            accepting.cancel()
     finally:
+        for listener in listeners:
+            listener.close()
         await runner.cleanup()
         context.destroy(linger=0)

@@ -25,6 +25,7 @@ from baton_gateway.fleet.dispatcher import Capacity, Dispatcher
 from baton_gateway.metrics.exposition import Metrics
 from baton_gateway.model import ServedModel
 from baton_gateway.page.document import Page
+from baton_wire.version import version
 
 
 class Api:
@@ -57,6 +58,7 @@ class Api:
             Route("/v1/models/{model:.+}", "One model", self._one_model),
             Route("/health", "200 once a request can be served, and 503 otherwise", self._health),
             Route("/status", "The workers, and counts of transfers and failovers", self._status),
+            Route("/version", "The version of Baton", self._version),
             Route("/metrics", "Prometheus metrics", metrics.serve),
             Route("/", "A page with the fleet, plots and a chat box", self._page.serve),
             Route("/openapi.json", "This description", self._openapi),
@@ -110,7 +112,14 @@ class Api:
         return json_response({"status": "ok"})
 
     async def _status(self, request: web.Request) -> web.Response:
-        return json_response({"workers": self._dispatcher.roster.status()} | self._events.counts())
+        fleet = self._dispatcher.roster.status()
+        state = (
+            "draining" if self._admission.draining else "serving" if fleet["fingerprints"] else "unavailable"
+        )
+        return json_response({"state": state} | fleet | self._events.counts())
+
+    async def _version(self, request: web.Request) -> web.Response:
+        return json_response({"version": version()})
 
     async def _openapi(self, request: web.Request) -> web.Response:
         return json_response(openapi.describe(self._routes))

@@ -2,8 +2,10 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -27,7 +29,9 @@ _SMALL_BODY = 4096
 _FEW_TOKENS = 512
 # Huge bodies and grammars have threads of their own, so that ordinary requests never queue behind them.
 _HUGE_BODY = 256 * 1024
-_BODY_SILENCE_SECONDS = 60
+_BODY_SECONDS = 60  # of silence, or beyond the time that its bytes would take at the slowest
+_SLOWEST_BODY = 1024  # bytes a second
+KEEP_ALIVE_SECONDS = 5.0
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -40,6 +44,13 @@ def json_response(value: Any, status: int = 200, headers: dict[str, str] | None 
     return web.Response(
         body=msgspec.json.encode(value), status=status, headers=headers, content_type="application/json"
     )
+
+
+def _in_pieces(response: dict[str, Any]) -> dict[str, Any]:
+    """Encoding holds the GIL, so each choice is encoded by itself."""
+    if len(choices := response.get("choices", ())) < 2:
+        return response
+    return response | {"choices": [msgspec.Raw(msgspec.json.encode(choice)) for choice in choices]}
 
 
 class Exchange:
@@ -84,51 +95,54 @@ class Exchange:
             reply = await _run(threads, lambda: prepare(body, context))
             generation = reply.choices.generation
             self._admission.hold_choices(ticket, len(generation.sequences))
+            generation.client_id = request.headers.get("X-Request-Id")
             headers = {"X-Request-Id": generation.request}
             with self._dispatcher.running(generation):
-                # The status line waits for the first token, so that a refusal is not wrapped in a 200.
-                steps = await self._next_steps(reply)
                 if reply.streamed:
-                    return await self._stream(request, reply, steps, headers)
+                    return await self._stream(request, reply, headers)
+                steps = []
                 while reply.choices.unfinished:
                     steps += await self._next_steps(reply)
             threads = self._threads if reply.weight(steps) > _FEW_TOKENS else None
-            return await _run(threads, lambda: json_response(reply.whole(steps), headers=headers))
+            return await _run(threads, lambda: json_response(_in_pieces(reply.whole(steps)), headers=headers))
 
     async def _stream(
-        self, request: web.Request, reply: Reply, steps: list[Step], headers: dict[str, str]
+        self, request: web.Request, reply: Reply, headers: dict[str, str]
     ) -> web.StreamResponse:
+        # The status line waits until nothing can refuse the request, so that no refusal is wrapped in a 200.
+        generation, written = reply.choices.generation, time.monotonic()
+        steps = await self._next_steps(reply, KEEP_ALIVE_SECONDS)
+        while not (steps or generation.accepted):
+            steps = await self._next_steps(reply, KEEP_ALIVE_SECONDS)
         response = web.StreamResponse(headers=_STREAM_HEADERS | headers)
         await response.prepare(request)
         try:
             while True:
-                if reply.weight(steps) > _FEW_TOKENS:
-                    events = await asyncio.get_running_loop().run_in_executor(
-                        self._threads, reply.events, steps
-                    )
-                else:
-                    events = reply.events(steps)
+                threads = self._threads if reply.weight(steps) > _FEW_TOKENS else None
+                events = await _run(threads, partial(reply.events, steps)) if steps else b""
                 if not reply.choices.unfinished:
                     await response.write_eof(events + reply.last_events(None))
                     return response
-                if events:
-                    await response.write(events)
-                steps = await self._next_steps(reply)
+                if events or time.monotonic() > written + KEEP_ALIVE_SECONDS / 2:
+                    await response.write(events or b": keep-alive\n\n")
+                    written = time.monotonic()
+                steps = await self._next_steps(reply, KEEP_ALIVE_SECONDS)
         except ApiError as error:
             await response.write_eof(reply.last_events(error))
         return response
 
-    async def _next_steps(self, reply: Reply) -> list[Step]:
-        tokens = await self._dispatcher.take(reply.choices.generation)
+    async def _next_steps(self, reply: Reply, patience: float | None = None) -> list[Step]:
+        tokens = await self._dispatcher.take(reply.choices.generation, patience)
         return reply.choices.read(tokens, self._dispatcher.stop)
 
     async def _read(self, request: web.Request, ticket: Ticket, kind: type[B]) -> B:
         """The content type is not looked at: curl's default says that JSON is a form."""
         self._admission.check_body_size(request.content_length or 0)
-        chunks = []
+        chunks, started = [], time.monotonic()
         try:
             while not request.content.at_eof():
-                async with asyncio.timeout(_BODY_SILENCE_SECONDS):
+                earned = started + _BODY_SECONDS + ticket.bytes / _SLOWEST_BODY - time.monotonic()
+                async with asyncio.timeout(min(earned, _BODY_SECONDS)):
                     chunks.append(await request.content.readany())
                 self._admission.hold_bytes(ticket, len(chunks[-1]))
         except TimeoutError:

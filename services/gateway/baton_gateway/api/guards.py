@@ -63,9 +63,11 @@ def shape_errors(events: Events) -> Middleware:
                 raise
             log.exception("Failed to serve %s", quoted(request.path))
             error = ApiError(500, "The gateway failed. Its log has the cause.", code="internal_error")
-        events.refused(error)
+        resource = request.match_info.route.resource
+        events.refused(error, resource.canonical if resource else None, request.headers.get("X-Request-Id"))
         response = json_response(error.body(), error.status, headers | _HEADERS.get(error.status, {}))
-        if request.content.exception():  # aiohttp drops such a connection, so the client must not reuse it
+        # aiohttp drops a connection whose body was faulty, so the client must not reuse it.
+        if request.content.exception() or error.code == "too_many_connections":
             response.force_close()
         return response
 

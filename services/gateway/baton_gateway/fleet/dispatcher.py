@@ -50,6 +50,7 @@ class Dispatcher:
         self._worker_wait = worker_wait
         self._capacity_known = asyncio.Event()
         self._generations: set[Generation] = set()
+        self._fingerprints: list[str] = []
         self._suspicion = Suspicion()
         self._placement = Placement(roster, events, self._suspicion, worker_wait, self._fail)
         self._attempts = self._placement.attempts
@@ -121,7 +122,17 @@ class Dispatcher:
                 log.info("The context limit is %s tokens", f"{capacity.context_limit:,}")
             self.capacity = capacity
             self._capacity_known.set()
+            self._warn_of_fingerprints()
             self._placement.retry()
+
+    def _warn_of_fingerprints(self) -> None:
+        known, self._fingerprints = self._fingerprints, self.roster.fingerprints()
+        if len(self._fingerprints) > 1 and self._fingerprints != known:
+            log.warning(
+                "Decode workers have %d fingerprints, so the same request can get different answers. "
+                "`baton status` says where they differ.",
+                len(self._fingerprints),
+            )
 
     def on_restart(self, worker: Worker) -> None:
         self._events.restarted(worker.role)

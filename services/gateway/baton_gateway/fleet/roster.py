@@ -7,6 +7,7 @@ import socket
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from baton_gateway.fleet.differences import differences
 from baton_gateway.fleet.worker import Listener, OpenLink, Worker, absent_status
 from baton_wire.identity import Identity
 from baton_wire.messages import HEARTBEAT_SECONDS, Role
@@ -57,13 +58,18 @@ class Roster:
     def ready(self, role: Role) -> list[Worker]:
         return [worker for worker in self._workers.values() if worker.role == role and worker.is_ready]
 
-    def status(self) -> list[dict[str, Any]]:
-        unresolved = [
+    def fingerprints(self) -> list[str]:
+        """Those that new requests may get. With more than one, the same request can get different answers."""
+        return sorted({worker.fingerprint or "" for worker in self.ready("decode")})
+
+    def status(self) -> dict[str, Any]:
+        workers = [worker.status() | {"unreachable": self.cut_off(worker)} for worker in self]
+        workers += [
             absent_status(role, name, "unresolved")
             for (role, name), addresses in self._listed.items()
             if not addresses
         ]
-        return [worker.status() | {"unreachable": self.cut_off(worker)} for worker in self] + unresolved
+        return {"workers": workers, "fingerprints": self.fingerprints(), "differences": differences(self)}
 
     def cut_off(self, prefill: Worker) -> list[str]:
         """The decode workers that answer the gateway, but not this one."""

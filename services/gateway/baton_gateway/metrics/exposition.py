@@ -1,5 +1,7 @@
 """All the metrics of one gateway, in Prometheus's text format."""
 
+import time
+
 import prometheus_client
 from aiohttp import web
 
@@ -16,6 +18,9 @@ class Metrics:
         self._registry = prometheus_client.CollectorRegistry()
         self._registry.register(WorkerCollector(roster))
         prometheus_client.ProcessCollector(registry=self._registry)
+        started = time.monotonic()
+        uptime = prometheus_client.Gauge("baton_uptime_seconds", "Of this gateway", registry=self._registry)
+        uptime.set_function(lambda: time.monotonic() - started)
         self.traffic = Traffic(self._registry)
 
     async def serve(self, request: web.Request) -> web.Response:

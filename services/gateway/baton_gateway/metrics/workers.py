@@ -54,6 +54,8 @@ class WorkerCollector(Collector):
                 dead_links.add_metric(labels, len(self._roster.cut_off(worker)))
                 alive.append((labels, beat))
         yield from (ready, info, dead_links)
+        meaning = "Fingerprints among the ready decode workers; with two, one request has two answers"
+        yield GaugeMetricFamily("baton_fingerprints", meaning, len(self._roster.fingerprints()))
         for name, meaning, read in _GAUGES:
             gauge = GaugeMetricFamily(f"baton_worker_{name}", meaning, labels=_LABELS)
             for labels, beat in alive:

@@ -16,6 +16,7 @@ class Chat {
       event.preventDefault();
       if (!this.running) form.requestSubmit();
     });
+    box.addEventListener("input", () => this.fit(box));
     byId("clear").addEventListener("click", () => {
       this.running?.abort();
       this.messages = [];
@@ -26,8 +27,11 @@ class Chat {
   async send(box) {
     const [messages, question] = [this.messages, { role: "user", content: box.value }];
     const [reasoning, answer, note] = ["reasoning", "answer", "note quiet"].map((name) => html("div", { class: name }));
-    box.value = "";
-    this.write(byId("turns"), html("div", { class: "user" }, question.content), html("div", {}, reasoning, answer, note));
+    const thoughts = html("details", { open: "" }, html("summary", {}, "Reasoning"), reasoning);
+    const asked = html("div", { class: "user" }, question.content);
+    this.fit(box, "");
+    this.write(byId("turns"), asked, html("div", {}, thoughts, answer, note));
+    byId("composer").scrollIntoView({ block: "nearest" });
     this.running = new AbortController();
     byId("send").textContent = "Stop";
     try {
@@ -37,10 +41,22 @@ class Chat {
       note.classList.toggle("bad", !stopped);
       this.write(note, stopped ? "Stopped." : error.message);
     }
-    // A question without an answer stays out of the history: many templates insist that roles alternate.
-    if (answer.textContent) messages.push(question, { role: "assistant", content: answer.textContent });
+    if (answer.textContent) {
+      messages.push(question, { role: "assistant", content: answer.textContent });
+    } else if (asked.isConnected) {
+      // Many templates insist that roles alternate, so a question without an answer goes back to the box.
+      asked.remove();
+      thoughts.remove();
+      this.fit(box, [question.content, box.value].filter(Boolean).join("\n"));
+    }
     this.running = null;
     byId("send").textContent = "Send";
+  }
+
+  fit(box, text = null) {
+    if (text !== null) box.value = text;
+    box.style.height = "auto";
+    box.style.height = `${box.scrollHeight + box.offsetHeight - box.clientHeight}px`;
   }
 
   // Returns a line about the reply.
@@ -48,8 +64,7 @@ class Chat {
     const sent = performance.now();
     const body = JSON.stringify({ messages, stream: true, stream_options: { include_usage: true } });
     const response = await call("v1/chat/completions", { method: "POST", body, signal: this.running.signal });
-    const first = performance.now(); // the headers wait for the first token
-    let full = false;
+    let [first, full] = [null, false];
     for await (const { error, choices, usage } of serverSentEvents(response)) {
       if (error) throw new Error(error.message);
       if (!choices.length) {
@@ -57,6 +72,7 @@ class Chat {
         return `${count(usage.completion_tokens)} tokens: ${times}.${full ? " The context is full." : ""}`;
       }
       const [{ delta, finish_reason }] = choices;
+      if (delta.reasoning_content || delta.content || finish_reason) first ??= performance.now();
       if (delta.reasoning_content) this.write(reasoning, delta.reasoning_content);
       if (delta.content) this.write(answer, delta.content);
       full ||= finish_reason === "length";

@@ -1,4 +1,4 @@
-// The workers, the fields in which they differ, and the totals.
+// The workers, what is wrong with them, and the totals.
 "use strict";
 
 const STATE_TONES = { ready: "good", draining: "warn", connecting: "warn" };
@@ -23,32 +23,43 @@ function workerRow(worker) {
   );
 }
 
-function* leaves(fields, prefix = "") {
-  for (const [name, value] of Object.entries(fields)) {
-    if (value !== null && typeof value === "object") yield* leaves(value, `${prefix}${name}.`);
-    else yield [prefix + name, String(value)];
+// The text and the tone of the badge at the top.
+function health({ state, workers, fingerprints }) {
+  if (state === "draining") return ["draining", "warn"];
+  if (state !== "serving") return ["no decode worker", "bad"];
+  if (fingerprints.length > 1) return [`serving with ${fingerprints.length} fingerprints`, "bad"];
+  const ready = workers.filter((worker) => worker.state === "ready").length;
+  if (ready < workers.length) return [`serving with ${ready} of ${workers.length} workers`, "warn"];
+  return workers.some((worker) => worker.unreachable.length) ? ["serving with a dead link", "warn"] : ["serving", "good"];
+}
+
+const notice = (title, ...lines) =>
+  html("div", {}, html("strong", { class: "warn" }, title), ...lines.map((line) => html("div", {}, ...[line].flat())));
+
+function* problems({ workers, fingerprints }) {
+  if (fingerprints.length > 1) {
+    yield notice(`Decode workers have ${fingerprints.length} fingerprints`, "The same request can get different answers.");
+  }
+  for (const { role, address, reason, unreachable } of workers) {
+    if (reason) yield notice(`The ${role} worker at ${address} is not used`, reason);
+    for (const decode of unreachable) {
+      yield notice(`The link from ${address} to ${decode} is dead`, "It is avoided until it has been connected again.");
+    }
   }
 }
 
-function* differences(workers) {
-  const holders = new Map(); // field -> value -> workers
-  for (const worker of workers.filter((one) => one.fingerprint_fields)) {
-    for (const [field, value] of leaves({ ...worker.fingerprint_fields, context_limit: worker.context_limit })) {
-      const values = holders.get(field) ?? new Map();
-      holders.set(field, values.set(value, [...(values.get(value) ?? []), `${worker.role} ${worker.address}`]));
-    }
-  }
-  for (const [field, values] of holders) {
-    if (values.size === 1) continue;
-    const lines = [...values].map(([value, names]) =>
-      html("div", {}, html("code", {}, value), html("span", { class: "quiet" }, ` on ${names.join(", ")}`)),
-    );
-    yield html("div", {}, html("strong", { class: "warn" }, `Workers differ in ${field}`), ...lines);
-  }
+function difference({ field, set_by, values }) {
+  const lines = Object.entries(values).map(([value, names]) => [
+    html("code", {}, value),
+    html("span", { class: "quiet" }, ` on ${names.join(", ")}`),
+  ]);
+  return notice(`Workers differ in ${field}`, ...lines, `Check ${set_by}.`);
 }
 
 function byReason(counts) {
-  const reasons = Object.entries(counts).map(([reason, number]) => `${reason} ${count(number)}`);
+  const reasons = Object.entries(counts)
+    .filter(([, number]) => number)
+    .map(([reason, number]) => `${reason} ${count(number)}`);
   const total = Object.values(counts).reduce((sum, number) => sum + number, 0);
   return total ? `${count(total)} (${reasons.join(", ")})` : "0";
 }
@@ -58,15 +69,19 @@ function showFleet(status, scrape) {
   const cached = scrape.value("baton_cached_prompt_tokens_total");
   const totals = {
     "Requests in flight": count(scrape.value("baton_requests_in_flight")),
-    "Finished": count(scrape.value('baton_requests_total{outcome="finished"}')),
+    "Finished": count(status.requests.finished),
+    "Failed": count(status.requests.failed),
     "Resumed": count(status.resumed),
+    "Workers lost": byReason(status.lost_workers),
+    "Restarts": byReason(status.restarts),
     "Prompt tokens cached": prompts ? `${Math.round((100 * cached) / prompts)}%` : "–",
     "Transfers accepted": count(status.transfers.accepted),
     "Recomputed": byReason(status.transfers.recomputed),
     "Rejected": byReason(status.transfers.rejected),
   };
   show(byId("workers"), status.workers.map(workerRow));
-  show(byId("differences"), [...differences(status.workers)]);
+  show(byId("problems"), [...problems(status)]);
+  show(byId("differences"), status.differences.map(difference));
   show(
     byId("totals"),
     Object.entries(totals).map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value))),

@@ -17,7 +17,9 @@ async function call(path, options = { signal: AbortSignal.timeout(10_000) }) {
   const headers = { "Content-Type": "application/json" };
   // A header is bytes, and the gateway reads them as UTF-8.
   if (apiKey.get()) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(apiKey.get()))}`;
-  const response = await fetch(path, { ...options, headers, cache: "no-store" });
+  const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(() => {
+    throw new Error("The gateway does not answer. Check that it is running.");
+  });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
   throw new Refusal(response.status, body?.error?.message ?? `The server answered ${response.status}.`);
@@ -25,8 +27,9 @@ async function call(path, options = { signal: AbortSignal.timeout(10_000) }) {
 
 async function* serverSentEvents(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const read = () => reader.read().catch(() => Promise.reject(new Error("The connection to the gateway was lost.")));
   let unfinished = "";
-  for (let part = await reader.read(); !part.done; part = await reader.read()) {
+  for (let part = await read(); !part.done; part = await read()) {
     const lines = (unfinished + part.value).split("\n");
     unfinished = lines.pop();
     for (const line of lines) if (line.startsWith("data: {")) yield JSON.parse(line.slice("data: ".length));

@@ -6,8 +6,9 @@ const POLL_MILLISECONDS = 1000;
 const phase = (name) => (interval) => interval.mean("baton_first_token_phase_seconds", `{phase="${name}"}`);
 const gap = (share) => (interval) => interval.quantile("baton_token_gap_seconds", share);
 const plots = [
-  new Plot(byId("throughput"), rounded, 10, { tokens: (interval) => interval.rate("baton_generated_tokens_total") }),
+  new Plot(byId("throughput"), rounded, 10, { mean: (interval) => interval.rate("baton_generated_tokens_total") }),
   new Plot(byId("first-token"), duration, 0.01, {
+    total: (interval) => interval.mean("baton_time_to_first_token_seconds"),
     prefill: phase("prefill"),
     queue: phase("queue"),
     transfer: phase("transfer"),
@@ -27,19 +28,20 @@ async function refresh(previous) {
   ]);
   const [{ id, max_model_len }] = models.data;
   byId("model").textContent = max_model_len ? `${id} · ${count(max_model_len)} tokens of context` : id;
-  const ready = status.workers.filter((worker) => worker.state === "ready");
-  if (!ready.some((worker) => worker.role === "decode")) showHealth("no decode worker", "bad");
-  else if (ready.length === status.workers.length) showHealth("serving", "good");
-  else showHealth(`serving with ${ready.length} of ${status.workers.length} workers`, "warn");
+  showHealth(...health(status));
   showFleet(status, scrape);
-  if (previous) for (const plot of plots) plot.add(new Interval(previous, scrape));
+  const sameRun = previous && scrape.value("baton_uptime_seconds") > previous.value("baton_uptime_seconds");
+  for (const plot of plots) plot.add(sameRun ? [previous, scrape] : null);
   return scrape;
 }
 
 function askForKey() {
   const [form, box] = [byId("login"), byId("key")];
   showHealth("locked", "warn");
-  byId("login-note").textContent = apiKey.get() ? "That key is wrong." : "It is kept until this tab is closed.";
+  const wrong = Boolean(apiKey.get());
+  byId("login-note").textContent = wrong ? "That key is wrong." : "It is kept until this tab is closed.";
+  byId("login-note").className = wrong ? "bad" : "quiet";
+  box.setAttribute("aria-invalid", wrong);
   form.hidden = false;
   box.focus();
   return new Promise((resolve) => {
@@ -62,6 +64,7 @@ async function watch() {
       main.hidden = false;
     } catch (error) {
       scrape = null;
+      for (const plot of plots) plot.add(null);
       if (error.status === 401) {
         main.hidden = true;
         await askForKey();

@@ -1,9 +1,8 @@
-// Reads /metrics, and what happened between two readings. A figure is NaN where nothing did.
+// Reads /metrics, and what happened between readings. A figure is NaN where nothing did.
 "use strict";
 
 class Scrape {
   constructor(text) {
-    this.seconds = performance.now() / 1000;
     const samples = [...text.matchAll(/^(baton_.*) (\S+)$/gm)];
     this.samples = new Map(samples.map(([, series, value]) => [series, Number(value)]));
   }
@@ -13,22 +12,22 @@ class Scrape {
   }
 }
 
+// One or more pairs of readings of one run of the gateway. Time is the gateway's, as a reply may come late.
 class Interval {
-  constructor(before, after) {
-    this.before = before;
-    this.after = after;
+  constructor(pairs) {
+    this.pairs = pairs;
+    this.seconds = this.increase("baton_uptime_seconds");
   }
 
   increase(series) {
-    const change = this.after.value(series) - this.before.value(series);
-    return change < 0 ? NaN : change; // the gateway has restarted
+    return this.pairs.reduce((sum, [before, after]) => sum + after.value(series) - before.value(series), 0);
   }
 
   rate(counter) {
-    return this.increase(counter) / (this.after.seconds - this.before.seconds);
+    return this.increase(counter) / this.seconds;
   }
 
-  mean(histogram, labels) {
+  mean(histogram, labels = "") {
     const observations = this.increase(`${histogram}_count${labels}`);
     return observations ? this.increase(`${histogram}_sum${labels}`) / observations : NaN;
   }
@@ -37,7 +36,7 @@ class Interval {
   quantile(histogram, share) {
     const rank = share * this.increase(`${histogram}_count`);
     let [lower, below] = [0, 0];
-    for (const series of rank ? this.after.samples.keys() : []) {
+    for (const series of rank ? this.pairs[0][1].samples.keys() : []) {
       if (!series.startsWith(`${histogram}_bucket`)) continue;
       const [upper, within] = [Number(series.split('"')[1]), this.increase(series)];
       if (Number.isNaN(upper)) return lower; // the last bucket, "+Inf"

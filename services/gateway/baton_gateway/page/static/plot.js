@@ -1,8 +1,9 @@
-// A line plot of the last two minutes.
+// A line plot of the last two minutes. Its caption has the figures of that whole time.
 "use strict";
 
 const WINDOW_SECONDS = 120;
-const FRAME = { width: 360, height: 160, left: 50, right: 354, top: 8, bottom: 138 };
+const LONGEST_POLL_SECONDS = 4;
+const FRAME = { width: 300, height: 160, left: 50, right: 294, top: 8, bottom: 138 };
 
 function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
@@ -20,10 +21,12 @@ class Plot {
     this.draw(0);
   }
 
-  add(interval) {
-    const now = interval.after.seconds;
+  // Without a pair of readings the line breaks.
+  add(pair) {
+    const [now, interval] = [performance.now() / 1000, new Interval(pair ? [pair] : [])];
+    const values = Object.values(this.series).map((read) => read(interval));
     this.points = this.points.filter((point) => point.seconds > now - WINDOW_SECONDS);
-    this.points.push({ seconds: now, values: Object.values(this.series).map((read) => read(interval)) });
+    this.points.push({ seconds: now, pair, values, follows: interval.seconds < LONGEST_POLL_SECONDS });
     this.draw(now);
   }
 
@@ -41,21 +44,23 @@ class Plot {
     );
 
     const [lines, captions] = [[], []];
-    Object.keys(this.series).forEach((name, index) => {
+    const whole = new Interval(this.points.map((point) => point.pair).filter(Boolean));
+    Object.entries(this.series).forEach(([name, read], index) => {
       const values = this.points.map((point) => point.values[index]);
+      const isJoined = (place) => this.points[place]?.follows && Number.isFinite(values[place - 1] + values[place]);
       let [line, dots] = ["", ""];
       values.forEach((value, place) => {
         if (!Number.isFinite(value)) return;
         const spot = `${x(this.points[place].seconds).toFixed(1)} ${y(value).toFixed(1)}`;
-        const [joined, continued] = [values[place - 1], values[place + 1]].map(Number.isFinite);
+        const [joined, continued] = [place, place + 1].map(isJoined);
         line += (joined ? "L" : "M") + spot;
         if (!joined && !continued) dots += `M${spot}h0`;
       });
-      const [tone, last] = [`series-${index}`, values.findLast(Number.isFinite)];
+      const [tone, figure] = [`series-${index}`, read(whole)];
       lines.push(svg("path", { class: tone, d: line }), svg("path", { class: `${tone} dots`, d: dots }));
-      captions.push(html("span", { class: tone }, `${name} ${last === undefined ? "–" : this.format(last)}`));
+      captions.push(html("span", { class: tone }, `${name} ${Number.isFinite(figure) ? this.format(figure) : "–"}`));
     });
     this.picture.replaceChildren(...axes, ...lines);
-    show(this.legend, captions);
+    show(this.legend, [...captions, html("span", { class: "quiet" }, "over the plot")]);
   }
 }

@@ -1,0 +1,35 @@
+import fcntl
+import gc
+
+from baton.cli import main
+from tests import checkpoints
+from tests.engine import driving
+from tests.prompts import random_prompt
+
+
+def test_prune_keeps_only_what_is_in_use_or_being_packed_or_not_ours(tmp_path, capsys):
+    def run(*words):
+        main(["cache", *words, "--cache-dir", str(folder)])
+        return capsys.readouterr().out
+
+    model, folder = checkpoints.write(tmp_path / "model", "llama"), tmp_path / "cache"
+    assert "holds 0.0 MB" in run() and "Freed 0.0 MB" in run("prune") and not folder.exists()
+    driving.load(model, cache_dir=folder, dtype="float32")
+    gc.collect()
+    (unused,) = (path for path in folder.glob("weights/*") if not path.suffix)
+    running = driving.load(model, cache_dir=folder)
+    expected = driving.generate(running, [random_prompt(9)])
+    abandoned, packing = (folder / "weights" / f"{digit * 32}.partial" for digit in "01")
+    foreign = folder / "weights" / "mine.bin"
+    for path in (abandoned, packing, foreign):
+        path.write_bytes(bytes(1_000_000))
+
+    states = {line.split()[0]: line.rsplit("  ")[-1] for line in run().splitlines()[1:-2]}
+    assert states.pop(unused.name) == "unused"
+    assert sorted(states.values()) == ["in use", "unfinished", "unfinished"]
+    with packing.with_suffix(".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert "Running workers use" in run("prune")
+    assert [path.exists() for path in (unused, abandoned, packing, foreign)] == [False, False, True, True]
+    assert "in use" in run() and "Notes: 0" in run()
+    assert driving.generate(running, [random_prompt(9)]) == expected
