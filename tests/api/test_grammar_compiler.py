@@ -14,7 +14,10 @@ STOP = 256
 
 
 def request(pattern):
-    sampling = Sampling(stop_tokens=(STOP,), grammar=LLMatcher.grammar_from_regex(pattern))
+    sampling = Sampling(
+        stop_tokens=(STOP,),
+        grammar=LLMatcher.grammar_from_lark(f'%llguidance {{"no_forcing": true}}\nstart: /{pattern}/'),
+    )
     return Generate("request", [], sampling)
 
 
@@ -55,3 +58,10 @@ def test_a_grammar_can_name_a_token_that_only_the_tokenizers_config_declares(smo
     sampling = Sampling(grammar=LLMatcher.grammar_from_lark("start: <|turn|>"))
     grammar = GrammarCompiler(tmp_path, 49_216).compile(Generate("r", [], sampling)).result()
     assert int.from_bytes(grammar.allowed(), "little") == 1 << 49_152
+
+
+def test_a_grammar_works_with_a_unigram_tokenizer_that_has_no_byte_tokens(tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.Unigram([("<unk>", 0), ("▁a", -1), ("b", -1)], 0))
+    backend.decoder = tokenizers.decoders.Metaspace()
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert allowed(GrammarCompiler(tmp_path, PADDED_VOCABULARY).compile(request(" a|c")).result()) == {1}

@@ -9,7 +9,8 @@ import pydantic
 import pytest
 import zmq
 
-from baton_gateway.parsers.grammar import Shape, build_grammar
+from baton_gateway.parsers.grammar import Answer, Shape, build_grammar
+from baton_gateway.text.tokenizer import Tokenizer
 from baton_wire import codec, sockets
 from baton_wire.messages import Failed, Ping, Tokens
 from baton_wire.settings import TransportSettings
@@ -157,9 +158,15 @@ def test_a_long_chain_of_references_overflows_no_stack(tiny_server):
     assert tiny_server.gateway.exit_code() is tiny_server.decodes[0].exit_code() is None
 
 
-def test_a_later_stream_runs_to_its_end_while_decode_compiles_a_grammar(tiny_server):
-    grammar = build_grammar(Shape(SLOW_TO_COMPILE), "closed", {}, "schema")
-    requests = {"compiling": {"max_tokens": 1, "grammar": grammar}, "plain": {"max_tokens": 8}}
+def test_a_small_grammar_runs_to_its_end_while_decode_compiles_a_large_one(tiny_server, smollm):
+    large, small = (
+        build_grammar(Shape(answer=Answer("schema", schema)), Tokenizer(smollm))
+        for schema in ({"prefixItems": [SLOW_TO_COMPILE] * 2}, {"type": "string", "minLength": 999})
+    )
+    requests = {
+        "compiling": {"max_tokens": 1, "grammar": large},
+        "plain": {"max_tokens": 8, "grammar": small},
+    }
     address = sockets.Address.parse(tiny_server.decodes[0].address)
     arrived = []
     with zmq.Context() as context, sockets.connect(context, address, TransportSettings(), 64) as decode:

@@ -1,24 +1,12 @@
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 from baton_gateway.model import load_model
 from baton_gateway.settings import GatewaySettings
-from tests.gateway import thinking
+from tests.gateway import templates, thinking
 from tests.gateway.scripted import ScriptedWorker, gateway_for
-
-# The publishers' own templates keep their licences, so they lie beside the repository and not in it.
-TEMPLATES = Path(__file__).parents[3] / "shared" / "models" / "templates"
-
-
-@pytest.fixture(scope="session")
-def real_template():
-    def read(name):
-        if not (path := TEMPLATES / f"{name}.jinja").exists():
-            pytest.skip(f"{path} is not there")
-        return path.read_text()
-
-    return read
 
 
 @pytest.fixture(scope="session")
@@ -34,6 +22,23 @@ def thinker_folder(smollm, tmp_path_factory):
 @pytest.fixture(scope="session")
 def thinker(thinker_folder):
     return load_model(thinker_folder, "m", GatewaySettings())
+
+
+@pytest.fixture(scope="session")
+def bytes_folder(tmp_path_factory):
+    return templates.write_tokenizer(tmp_path_factory.mktemp("bytes"))
+
+
+@pytest.fixture(scope="session")
+def speaking(bytes_folder):
+    """A model with one of the small templates, or with the given source."""
+
+    @cache
+    def load(name, **flags):
+        source = (templates.TEMPLATES | templates.FORGETFUL).get(name, name)
+        return load_model(bytes_folder, "m", GatewaySettings(chat_template=source, **flags))
+
+    return load
 
 
 def _parrot(model):

@@ -1,44 +1,10 @@
-import json
-from itertools import pairwise
-
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from baton_gateway.parsers.formats import TOOL_FORMATS, detect_tool_format
-from baton_gateway.parsers.pieces import FirstCallOnly, Reasoning, ToolCall
-from baton_gateway.parsers.reasoning import ReasoningParser, thinking_after
-from baton_gateway.settings import GatewaySettings
-from baton_gateway.text.template import ChatTemplate
-
-PROPERTIES = {
-    "text": {"type": "string"},
-    "count": {"type": "integer"},
-    "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
-    "nested": {"type": "object"},
-    "code": {"$ref": "#/$defs/Code"},
-}
-SCHEMAS = {"f": {"properties": PROPERTIES, "$defs": {"Code": {"enum": ["1", "2"]}}}, "g": {}}
-TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMAS[name]}} for name in SCHEMAS]
-
-
-def parse(format_name, thinking, chunks):
-    parser = ReasoningParser(thinking, TOOL_FORMATS[format_name].parser(SCHEMAS))
-    pieces = [piece for chunk in chunks for piece in parser.push(chunk)] + parser.flush()
-    assert "" not in pieces and Reasoning("") not in pieces
-    return (
-        "".join(piece.text for piece in pieces if isinstance(piece, Reasoning)),
-        "".join(piece for piece in pieces if isinstance(piece, str)),
-        [(piece.name, json.loads(piece.arguments)) for piece in pieces if isinstance(piece, ToolCall)],
-    )
-
-
-def parse_at_every_split(format_name, thinking, text):
-    whole = parse(format_name, thinking, [text])
-    assert parse(format_name, thinking, text) == whole
-    for cut in range(len(text)):
-        assert parse(format_name, thinking, [text[:cut], text[cut:]]) == whole, cut
-    return whole
+from baton_gateway.parsers.formats import TOOL_FORMATS
+from baton_gateway.parsers.pieces import Arguments
+from tests.gateway import chats
+from tests.gateway.chats import conversation, parse, parse_at_every_split
+from tests.gateway.templates import END, TEMPLATES, template
 
 
 def hermes(body):
@@ -50,131 +16,146 @@ def minimax(**values):
     return f'<minimax:tool_call>\n<invoke name="f">\n{lines}</invoke>\n</minimax:tool_call>'
 
 
-CASES = [
-    ("hermes", "Plain <tool text  \n", ("", "Plain <tool text  \n", [])),
-    ("hermes", "<think>\nSo\n</think>\n\n  Yes", ("So", "  Yes", [])),
-    ("hermes", "<think>\n\n</think>\n\nYes <think>", ("", "Yes <think>", [])),
-    ("hermes", "<think>Cut sho</th", ("Cut sho</th", "", [])),
-    ("hermes", " <thin", ("", " <thin", [])),
-    ("hermes", "<think>" + hermes('{"name": "g"}') + "</think>", (hermes('{"name": "g"}'), "", [])),
-    ("hermes", "Sure.\n" + hermes('{"name": "g"}') + "\n", ("", "Sure.", [("g", {})])),
-    (
-        "hermes",
-        hermes('{"arguments": {"count": 7}, "name": "f"}') + "\n" + hermes('{"name": "g", "arguments": {}}'),
-        ("", "", [("f", {"count": 7}), ("g", {})]),
-    ),
-    (
-        "hermes",
-        hermes(r'{"name": "f", "arguments": {"text": "\"</tool_call>"}}'),
-        ("", "", [("f", {"text": '"</tool_call>'})]),
-    ),
-    ("hermes", '<tool_call>{"name": "g", "arguments": {}}', ("", "", [("g", {})])),
-    ("hermes", 'A <tool_call>{"name": "g", "argu', ("", 'A <tool_call>{"name": "g", "argu', [])),
-    ("hermes", hermes("oops") + hermes('{"name": "g"}'), ("", hermes("oops"), [("g", {})])),
-    (
-        "llama3_json",
-        '{"type": "function", "name": "f", "parameters": {"text": "}"}}; {"name": "g", "parameters": {}}',
-        ("", "", [("f", {"text": "}"}), ("g", {})]),
-    ),
-    ("llama3_json", ' {"name": "Paris"} is JSON', ("", ' {"name": "Paris"} is JSON', [])),
-    ("llama3_json", '{"city": "Paris"}', ("", '{"city": "Paris"}', [])),
-    ("llama3_json", '{"name": "g", "parameters": {}}\nDone', ("", "Done", [("g", {})])),
-    (
-        "minimax_m2",
-        minimax(text="7", count="7", note="null", nested='{"a": [1]}', code="1"),
-        ("", "", [("f", {"text": "7", "count": 7, "note": None, "nested": {"a": [1]}, "code": "1"})]),
-    ),
-    (
-        "minimax_m2",
-        minimax(text=" a\n</minimax:tool_call></parameter> b\n"),
-        ("", "", [("f", {"text": " a\n</minimax:tool_call></parameter> b\n"})]),
-    ),
-    ("minimax_m2", "Ok\n" + minimax(), ("", "Ok", [("f", {})])),
-    ("minimax_m2", minimax(count=1)[:50], ("", minimax(count=1)[:50], [])),
-]
+def text(content):
+    return content, ("", content, [])
 
 
-@pytest.mark.parametrize(("format_name", "text", "expected"), CASES)
-def test_a_reply_is_the_same_at_every_split(format_name, text, expected):
-    assert parse_at_every_split(format_name, "possible", text) == expected
-
-
-FRAGMENTS = [
-    "<think>", "</think>", "<tool_call>", "</tool_call>", '{"name": "g"}', '{"name": ', "{", "}", '"',
-    "\\", "\n", " ", ";", "a", "<", minimax(count=1), "<minimax:tool_call>", "</minimax:tool_call>",
-    '<parameter name="k">',
-]  # fmt: skip
-
-
-@settings(max_examples=400)
-@given(
-    st.sampled_from(sorted(TOOL_FORMATS)),
-    st.sampled_from(["possible", "open", "closed"]),
-    st.lists(st.sampled_from(FRAGMENTS), max_size=8).map("".join),
-    st.lists(st.integers(0, 120)),
-)
-def test_even_nonsense_is_read_the_same_however_it_is_cut(format_name, thinking, text, cuts):
-    chunks = [text[start:end] for start, end in pairwise([0, *sorted(cuts), None])]
-    assert parse(format_name, thinking, chunks) == parse(format_name, thinking, [text])
-
-
-WORDS = st.text('ab7 é"\\{}<\n', max_size=8)
-ARGUMENTS = st.fixed_dictionaries(
-    {},
-    optional={
-        "text": WORDS,
-        "count": st.integers(),
-        "nested": st.dictionaries(
-            WORDS, st.lists(st.integers() | WORDS | st.booleans(), max_size=2), max_size=2
+G = [("g", {})]
+CASES = {
+    "hermes": [
+        text("Plain <tool text  \n"),
+        text(" <thin"),
+        text('A <tool_call>{"name": "g", "argu'),
+        text('{"name": "g"}'),
+        ("<think>\nSo\n</think>\n\n  Yes", ("So", "  Yes", [])),
+        ("<think>\n\n</think>\n\nYes <think>", ("", "Yes <think>", [])),
+        ("<think>Cut sho</th", ("Cut sho</th", "", [])),
+        ("<think>" + hermes('{"name": "g"}') + "</think>", (hermes('{"name": "g"}'), "", [])),
+        ("Sure.\n" + hermes('{"name": "g", "arguments": null}') + "\n", ("", "Sure.", G)),
+        (
+            hermes('{"arguments": {"count": 7}, "name": "f"}') + "\n" + hermes('{"name": "g"}'),
+            ("", "", [("f", {"count": 7}), *G]),
         ),
-    },
-)
+        (
+            hermes(r'{"name": "f", "arguments": {"text": "\"</tool_call>"}}'),
+            ("", "", [("f", {"text": '"</tool_call>'})]),
+        ),
+        ('<tool_call>{"name": "g", "arguments": {}}', ("", "", G)),
+        ('<tool_call>{"name": "g", "arguments": {}</tool_call>', ("", "", G)),
+        ('<tool_call>{"name": "f", "arguments": {"on": ', ("", "", [("f", '{"on": ')])),
+        (hermes("oops") + hermes('{"name": "g"}'), ("", hermes("oops"), G)),
+        ('<tool_call>[{"name": "g"}, {"name": "g"}]</tool_call>', ("", "", G * 2)),
+        ("<tool_call><function=f><parameter=count>7</parameter></function>", ("", "", [("f", {"count": 7})])),
+    ],
+    "smollm2": [
+        text("[1, 2] is a list"),
+        text("[]"),
+        ("<tool_call>[]</tool_call>No need.", ("", "No need.", [])),
+        ('[{"name": "g", "arguments": {}}]', ("", "", G)),
+        ('<tool_call>[{"name": "g"}, oops]', ("", "oops]", G)),
+    ],
+    "granite": [
+        ('<tool_call>[{"arguments": {}, "name": "g"}]', ("", "", G)),
+        ("Here is my thought process:\nSo.\n\nHere is my response: Yes", ("So.", "Yes", [])),
+        text("Here is my answer"),
+    ],
+    "llama3_json": [
+        (
+            '{"type": "function", "name": "f", "parameters": {"text": "}"}}; {"name": "g", "parameters": {}}',
+            ("", "", [("f", {"text": "}"}), *G]),
+        ),
+        text(' {"name": "Paris"} is JSON'),
+        text('{"city": "Paris"}'),
+        ('{"name": "g", "parameters": {}}\nDone', ("", "Done", G)),
+    ],
+    "minimax_m2": [
+        (
+            minimax(text="7", count="7", note="null", nested='{"a": [1]}', code="1"),
+            ("", "", [("f", {"text": "7", "count": 7, "note": None, "nested": {"a": [1]}, "code": "1"})]),
+        ),
+        (
+            minimax(text=" a\n</minimax:tool_call></parameter> b\n"),
+            ("", "", [("f", {"text": " a\n</minimax:tool_call></parameter> b\n"})]),
+        ),
+        ("Ok\n" + minimax(), ("", "Ok", [("f", {})])),
+        text(minimax(count=1)[:45]),
+        (minimax(text="rm -r /tmp/x")[:68], ("", "", [("f", '{"text":"rm -r /')])),
+    ],
+    "qwen3_xml": [
+        (
+            "<tool_call>\n<function=f>\n<parameter=text>\n\nTrue\n\n</parameter>\n<parameter=on>\nTrue\n"
+            "</parameter>\n</function>\n</tool_call>",
+            ("", "", [("f", {"text": "\nTrue\n", "on": True})]),
+        ),
+    ],
+    "glm47": [("<tool_call>g</tool_call>", ("", "", G))],
+    "mistral": [
+        ("[THINK]So[/THINK]Yes[TOOL_CALLS]g[CALL_ID]a1b2c3d4e[ARGS]{}", ("So", "Yes", G)),
+        text("[TOOL_CALLS]g[ARGS]"),
+    ],
+    "gemma4": [
+        (
+            '<|tool_call>call:f{a b:None,c:[<|"|>},:<|"|>,-1e3],d:{<|"|>e<|"|>:word}}<tool_call|>',
+            ("", "", [("f", {"a b": None, "c": ["},:", -1000], "d": {"e": "word"}})]),
+        ),
+        ("<|channel>thought\n<channel|>Yes", ("", "Yes", [])),
+    ],
+    "openai": [
+        (
+            "<|channel|>analysis<|message|>So<|end|><|start|>assistant<|channel|>final<|message|>Yes",
+            ("So", "Yes", []),
+        ),
+        (
+            "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
+            "<|channel|>commentary to=functions.g <|constrain|>json<|message|>{}",
+            ("", "Wait.", G),
+        ),
+        ("<|channel|>analysis<|message|>So<|end|><|start|>assistant<|channel|>fin", ("So", "", [])),
+    ],
+}
 
 
 @pytest.mark.parametrize(
-    ("name", "format_name", "end_of_turn"),
-    [
-        ("Qwen3", "hermes", "<|im_end|>"),
-        ("Llama-3.2-1B-Instruct", "llama3_json", "<|eot_id|>"),
-        ("MiniMax-M2", "minimax_m2", "[e~["),
-    ],
+    ("name", "written", "expected"), [(name, *case) for name, cases in CASES.items() for case in cases]
 )
-def test_what_a_real_template_writes_is_read_back(real_template, name, format_name, end_of_turn):
-    template = ChatTemplate({"default": real_template(name)}, {"bos_token": ""})
-    assert detect_tool_format(template.source) == format_name
-    question, variables = [{"role": "user", "content": "Go"}], {"date_string": "today"}
-    prompt = template.render(question, TOOLS, variables)
-    llama = format_name == "llama3_json"
-    reasoning, content = ("", "") if llama else ("Let me see.", "One moment.")
-
-    @settings(max_examples=15, deadline=None)
-    @given(st.lists(ARGUMENTS, min_size=1, max_size=1 if llama else 2))
-    def check(arguments):
-        calls = [{"function": {"name": "f", "arguments": one}} for one in arguments]
-        answer = {
-            "role": "assistant",
-            "content": content,
-            "reasoning_content": reasoning,
-            "tool_calls": calls,
-        }
-        text = template.render([*question, answer], TOOLS, variables, add_generation_prompt=False)
-        assert text.startswith(prompt)
-        reply = text.removeprefix(prompt).rpartition(end_of_turn)[0]
-        expected = (reasoning, content, [("f", one) for one in arguments])
-        assert parse_at_every_split(format_name, thinking_after(prompt), reply) == expected
-
-    check()
+def test_a_reply_is_the_same_at_every_split(speaking, name, written, expected):
+    assert parse_at_every_split(conversation().next_turn(speaking(name)), written) == expected
 
 
-def test_a_template_without_tools_has_no_format(real_template):
-    assert detect_tool_format(real_template("Phi-3.5-mini-instruct")) is None
+def test_every_format_is_picked_from_its_template(speaking):
+    assert {speaking(name).tool_format for name in TEMPLATES} == set(TOOL_FORMATS)
+    assert all(name.split()[0] in speaking(name).tool_format.names for name in TEMPLATES)
+    assert speaking("mistral list", tool_call_parser="mistral").tool_format.first == "["
 
 
-def test_only_the_first_call_is_kept_when_parallel_calls_are_off():
-    parser = FirstCallOnly(TOOL_FORMATS["hermes"].parser(SCHEMAS))
-    assert parser.push(hermes('{"name": "g"}') + hermes('{"name": "f"}')) == [ToolCall("g", "{}")]
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_what_a_template_writes_is_read_back(speaking, name):
+    chats.check_written_calls_are_read_back(speaking(name), range(6), [END])
 
 
-def test_the_flag_offers_every_format():
-    declared = GatewaySettings.__dataclass_fields__["tool_call_parser"].metadata["setting"]
-    assert sorted(declared.choices) == sorted(TOOL_FORMATS)
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_arguments_are_given_out_as_they_are_written(speaking, name):
+    model = speaking(name)
+    written = model.tool_format.write([("f", {"text": "one two three"})])
+    pieces = conversation().next_turn(model).new_parser().push(written[: written.index(" three")])
+    assert "".join(piece.text for piece in pieces if isinstance(piece, Arguments)).endswith('"one two')
+
+
+def test_harmony_is_read_without_tools_too(speaking):
+    written = CASES["openai"][0][0]
+    assert parse(conversation(tools=[]).next_turn(speaking("openai")), written) == ("So", "Yes", [])
+
+
+def test_granites_response_tags_are_no_part_of_the_content(speaking):
+    turn = conversation(tools=[]).next_turn(speaking(template("", hint="<response></response>")))
+    assert parse_at_every_split(turn, "<think>So</think><response>Yes</response>") == ("So", "Yes", [])
+
+
+def test_a_prompt_may_end_inside_the_reasoning(speaking):
+    turn = conversation().next_turn(speaking(TEMPLATES["hermes"] + "<think>\n"))
+    assert parse_at_every_split(turn, "So\n</think>\n\nYes") == ("So", "Yes", [])
+
+
+def test_only_the_first_call_is_kept_when_parallel_calls_are_off(speaking):
+    turn = conversation(parallel_tool_calls=False).next_turn(speaking("hermes"))
+    assert parse(turn, hermes('{"name": "g"}') + hermes('{"name": "f"}')) == ("", "", [("g", "{}")])

@@ -84,7 +84,7 @@ def test_usage_is_streamed_only_when_asked(parrot):
     running = events_of(
         parrot.chat(stream=True, stream_options={"include_usage": True, "continuous_usage_stats": True})
     )
-    assert [chunk["usage"]["completion_tokens"] for chunk in running] == [1, 2, 3, 3]
+    assert [chunk["usage"]["completion_tokens"] for chunk in running] == [0, 1, 2, 3, 3]
 
 
 def test_log_probabilities_keep_their_bits_and_bytes(model):
@@ -177,7 +177,7 @@ def test_constrained_json_lands_in_content(thinking_parrot, thinks, before):
     )
     message = reply.json()["choices"][0]["message"]
     assert (message["content"], message.get("reasoning")) == ('{"n": 1}', "Hm." if before else None)
-    assert ("thought" in thinking_parrot.worker.expect(Generate).sampling.grammar) == thinks
+    assert ("</think>" in thinking_parrot.worker.expect(Generate).sampling.grammar) == thinks
 
 
 def test_responses_stream_valid_events_that_build_the_unstreamed_response(thinking_parrot):

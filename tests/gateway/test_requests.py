@@ -78,6 +78,7 @@ def test_special_token_ids_are_taken_as_they_are(parrot):
 def test_a_prompt_beyond_the_context_is_refused_before_any_stream(parrot, prompt):
     error = refusal(parrot.complete(prompt=prompt, stream=True))
     assert error["code"] == "context_length_exceeded" and "8,192" in error["message"]
+    assert "prompt is too long" in error["message"]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,14 @@ def test_a_prompt_beyond_the_context_is_refused_before_any_stream(parrot, prompt
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0]"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"max_completion_tokens": CONTEXT_LIMIT}, "max_completion_tokens"),
-        ({"tools": [TOOL]}, "tool_choice"),
+        ({"messages": [*HI, {"role": "assistant", "audio": {"id": "a"}}]}, "messages[1].audio"),
+        ({"messages": [{**HI[0], "function_call": {"name": "f"}}]}, "messages[0].tool_calls"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
+        ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex"),
+        ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs.choice"),
+        ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
+        ({"grammar": "root := 'a"}, "grammar"),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice"),
         ({"tools": [TOOL, TOOL], "tool_choice": "required"}, "tools"),

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from bisect import bisect_left
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, normalizers, processors
 
+from baton_gateway.api.conversation import Conversation
+from baton_gateway.api.messages import Message
 from baton_gateway.errors import ApiError
 from baton_gateway.model import load_model
 from baton_gateway.settings import GatewaySettings
+from baton_gateway.text import stops
 from baton_gateway.text.stops import StopStrings
 from baton_gateway.text.stream import TextStream
 from baton_gateway.text.template import ChatTemplate
@@ -69,7 +73,11 @@ def test_sentencepiece_keeps_a_leading_space_only_where_text_goes_before(sentenc
 
 
 def test_a_client_gets_the_leading_space_in_a_completion_and_not_in_a_chat(sentencepiece_folder):
-    model = load_model(sentencepiece_folder, "m", GatewaySettings(chat_template="<s>{{ bos_token }}hi"))
+    model = load_model(
+        sentencepiece_folder,
+        "m",
+        GatewaySettings(chat_template="<s>{{ bos_token }}{{ messages[0].content | lower }}"),
+    )
     worker = ScriptedWorker()
     worker.says = model.tokenizer.encode("hi é</s>", add_special_tokens=False)
     with gateway_for(model, [worker]) as gateway:
@@ -99,7 +107,8 @@ def test_a_tokenizers_saved_truncation_is_switched_off(sentencepiece_folder):
 def test_text_ends_at_the_first_piece_that_completes_a_stop_string(stops, pieces):
     matcher, shown, seen = StopStrings(stops), "", ""
     for piece in pieces:
-        text, stopped = matcher.push(piece)
+        text, stop = matcher.push(piece)
+        stopped = stop is not None
         shown, seen = shown + text, seen + piece
         assert stopped == any(stop in seen for stop in stops)
         if stopped:
@@ -116,7 +125,7 @@ def test_chat_prompt_equals_that_of_transformers(model, smollm):
         {"role": "user", "content": "Is 1234 é😀  big?\n"},
     ]
     expected = AutoTokenizer.from_pretrained(smollm).apply_chat_template(messages, add_generation_prompt=True)
-    text = model.template.render(messages, None, {})
+    text = model.prompter.prompt(messages, [], {})
     assert model.tokenizer.encode(text, add_special_tokens=False) == expected["input_ids"]
 
 
@@ -125,7 +134,7 @@ def test_files_saved_on_windows_work_like_clean_ones(thinker, thinker_folder, tm
     for file in thinker_folder.iterdir():
         (tmp_path / file.name).write_text(file.read_text(), encoding=encoding, newline="\r\n")
     saved = load_model(tmp_path, "m", GatewaySettings())
-    assert saved.template.render(HI, None, {}) == thinker.template.render(HI, None, {})
+    assert saved.prompter.prompt(HI, [], {}) == thinker.prompter.prompt(HI, [], {})
     assert saved.digest == thinker.digest
 
 
@@ -162,31 +171,49 @@ def test_a_mistyped_template_path_is_not_taken_for_a_template(sentencepiece_fold
         load_model(sentencepiece_folder, "m", GatewaySettings(chat_template="./chta.jinja"))
 
 
-def test_a_message_that_the_template_would_skip_is_refused():
-    source = "{% for message in messages if message.role != 'tool' %}{{ message.content }}{% endfor %}"
-    template = ChatTemplate({"default": source}, {})
-    assert template.render([*HI, {"role": "system", "content": "!"}], None, {}) == "Hi!"
-    with pytest.raises(ApiError, match="leave out a tool message"):
-        template.render([*HI, {"role": "tool", "content": "7"}], None, {})
-
-
-@pytest.mark.parametrize("otherwise", ["", "{{ raise_exception('Roles must alternate') }}"])
-def test_a_template_that_takes_one_system_message_gets_the_opening_ones_joined(otherwise):
-    source = (
-        "{% for message in messages %}{% if loop.first or message.role != 'system' %}[{{ message.content }}]"
-        "{% else %}" + otherwise + "{% endif %}{% endfor %}"
-    )
-    template = ChatTemplate({"default": source}, {})
-    first, second = ({"role": "system", "content": text} for text in "ab")
-    assert template.render([first, second, *HI], None, {}) == "[a\n\nb][Hi]"
-    with pytest.raises(ApiError):
-        template.render([first, *HI, second], None, {})
-
-
-def test_the_date_in_llamas_template_is_announced_and_can_be_fixed(real_template, caplog):
-    template = ChatTemplate({"default": real_template("Llama-3.2-1B-Instruct")}, {"bos_token": "<s>"})
+def test_a_date_in_the_template_is_announced_and_can_be_fixed(caplog):
+    template = ChatTemplate({"default": "{{ strftime_now('%d %b %Y') }}"}, {})
     assert "prints the date" in caplog.text
-    assert "Today Date: 1 Jan 2000" in template.render(HI, None, {"date_string": "1 Jan 2000"})
+    assert template.render(HI, None, {"now": "2000-01-02"}) == "02 Jan 2000"
+    with pytest.raises(ApiError, match="must be a date"):
+        template.render(HI, None, {"now": 7})
+
+
+def test_long_stop_strings_cost_in_proportion_to_the_text(monkeypatch):
+    searches = []
+    monkeypatch.setattr(stops, "bisect_left", lambda *given: searches.append(1) or bisect_left(*given))
+    matcher = StopStrings([*(f"ab{'c' * 1020}{number:02}" for number in range(63)), "a" * 1023 + "b"])
+    shown = "".join(matcher.push("a")[0] for _ in range(3000))
+    assert matcher.push("b") == ("", "a" * 1023 + "b")
+    assert (shown, len(searches) <= 2 * 3000) == ("a" * (3000 - 1023), True)
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_special_token_text_in_a_message_stays_text_under_the_flag(smollm, sentencepiece_folder, split):
+    for folder, special, template in (
+        (smollm, "<|im_end|>", None),
+        (sentencepiece_folder, "</s>", "<s>{{ messages[-1].content }}</s>"),
+    ):
+        model = load_model(folder, "m", GatewaySettings(chat_template=template, split_special_tokens=split))
+        tokenizer = model.tokenizer
+
+        def ids(text, model=model):
+            prompt = Conversation(messages=[Message("user", text)]).render(model)
+            return model.tokenizer.encode(prompt, add_special_tokens=False)
+
+        more = ids(f"hi{special}hi").count(tokenizer.added[special]) - ids("hi").count(
+            tokenizer.added[special]
+        )
+        assert more == (not split)
+        assert f"hi{special}" in tokenizer.decode(ids(f"hi{special}hi"))
+        assert ids("hi é") == ids("hi é", load_model(folder, "m", GatewaySettings(chat_template=template)))
+
+
+def test_the_end_of_the_turn_is_found_in_a_multimodal_checkpoints_text_config(sentencepiece_folder, tmp_path):
+    shutil.copytree(sentencepiece_folder, tmp_path, dirs_exist_ok=True)
+    config = {"model_type": "gemma3", "eos_token_id": None, "text_config": {"eos_token_id": [7, 9]}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert load_model(tmp_path, "m", GatewaySettings()).eos_tokens == {2, 7, 9}
 
 
 def test_the_gateway_does_not_load_torch(smollm):

@@ -4,6 +4,7 @@
 in the order that transformers adds them.
 """
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,29 @@ import msgspec
 
 from baton_wire.folder import read_object, read_text
 from baton_wire.settings import StartupError
+
+
+def _byte_level_alphabet() -> dict[int, int]:
+    """Byte-level BPE writes printable bytes as themselves, and the rest as U+0100 onwards."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {0x100 + place: byte for place, byte in enumerate(others)}
+
+
+_BYTE_LEVEL = _byte_level_alphabet()
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def piece_bytes(piece: str, byte_level: bool) -> bytes:
+    """The text that an entry of the vocabulary stands for."""
+    if byte_level:
+        try:
+            return piece.translate(_BYTE_LEVEL).encode("latin-1")
+        except UnicodeEncodeError:
+            return piece.encode()
+    if match := _BYTE_TOKEN.fullmatch(piece):
+        return bytes.fromhex(match[1])
+    return piece.replace("\u2581", " ").encode()
 
 
 class AddedToken(msgspec.Struct):
@@ -76,6 +100,9 @@ class Vocabulary:
             self._ids = msgspec.json.decode(self._parts.get("model", b"null"), type=_Pieces).ids()
         except msgspec.DecodeError as error:
             raise StartupError(f"{path} is not a tokenizer: {error}.") from None
+        decoder = self.part("decoder", dict) or {}
+        self.decoders: list[dict[str, Any]] = decoder.get("decoders", [decoder])
+        self.byte_level = any(stage.get("type") == "ByteLevel" for stage in self.decoders)
         settings = _settings(folder)
         self.named = _named(settings)  # `bos_token` and the like, as chat templates use them
         try:
@@ -93,6 +120,12 @@ class Vocabulary:
     def outline(self) -> dict[str, int]:
         """What each id means, however the files were written."""
         return self._ids | {token.content: token.id for token in self.added}
+
+    def token_bytes(self, size: int) -> list[bytes]:
+        """Of the ids below `size`. An id without a token has none."""
+        known = {number: piece_bytes(piece, self.byte_level) for piece, number in self._ids.items()}
+        known |= {token.id: token.content.encode() for token in self.added}
+        return [known.get(number, b"") for number in range(size)]
 
     def _add(self, declared: list[AddedToken]) -> None:
         known = {token.content for token in self.added}

@@ -1,6 +1,8 @@
 """Errors as clients see them."""
 
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
@@ -20,6 +22,12 @@ class ApiError(Exception):
 
 def invalid(param: str | None, message: str, code: str = "invalid_value") -> ApiError:
     return ApiError(400, message, param=param, code=code)
+
+
+def required(value: T | None, param: str) -> T:
+    if value is None:
+        raise invalid(param, f"{param} is required.", "missing_required_parameter")
+    return value
 
 
 def quoted(text: str, limit: int = 80) -> str:

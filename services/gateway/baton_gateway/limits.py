@@ -14,4 +14,5 @@ MAX_TOOLS = 512
 # All the schemas of one grammar together. Members are the keys and list items outside `enum` lists.
 MAX_SCHEMA_BYTES = 512 * 1024
 MAX_SCHEMA_MEMBERS = 32_768
+MAX_OPTIONAL_PROPERTIES = 8192  # each takes some of the 65,536 symbols that llguidance has
 MAX_SCHEMA_WIDTH = 2048  # members of one object or list: compiling takes time in their square

@@ -3,15 +3,16 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
-from baton_gateway.parsers.formats import TOOL_FORMATS, detect_tool_format
-from baton_gateway.parsers.reasoning import CLOSE, OPEN
+from baton_gateway.parsers.formats import DEFAULT_TOOL_FORMAT, REASONING_FORMATS, TOOL_FORMATS, pick
+from baton_gateway.parsers.reasoning import ReasoningFormat
 from baton_gateway.parsers.tools import ToolFormat
 from baton_gateway.settings import GatewaySettings
+from baton_gateway.text.prompter import Prompter
 from baton_gateway.text.template import ChatTemplate, find_sources
 from baton_gateway.text.tokenizer import Tokenizer
 from baton_wire.folder import read_config, read_object
@@ -43,13 +44,14 @@ class ServedModel:
     name: str
     identity: Identity
     tokenizer: Tokenizer
-    template: ChatTemplate
+    prompter: Prompter
+    template_defaults: dict[str, Any]
     defaults: Defaults
     eos_tokens: frozenset[int]
-    hidden_tokens: frozenset[int]  # give no text
-    tool_format: ToolFormat | None
+    markers: frozenset[int]  # special tokens that the parsers need to see
+    tool_format: ToolFormat | None  # None if the template teaches one that Baton does not know
     auto_tool_choice: bool
-    reasons: bool
+    reasoning: ReasoningFormat | None
     digest: str
 
     def system_fingerprint(self, worker_fingerprint: str | None) -> str:
@@ -68,15 +70,20 @@ def _read_defaults(folder: Path) -> Defaults:
 
 
 def load_model(folder: Path, name: str, settings: GatewaySettings) -> ServedModel:
-    tokenizer = Tokenizer(folder)
+    tokenizer = Tokenizer(folder, split_special_tokens=settings.split_special_tokens)
     template = ChatTemplate(find_sources(folder, settings.chat_template), tokenizer.named_tokens)
     defaults = _read_defaults(folder)
     listed = defaults.eos_token_id if isinstance(defaults.eos_token_id, list) else [defaults.eos_token_id]
-    eos = frozenset(token for token in (*listed, tokenizer.named_id("eos_token")) if token is not None)
-    format_name = settings.tool_call_parser or detect_tool_format(template.source)
-    tool_format = TOOL_FORMATS[format_name] if format_name else None
-    reasons = bool(settings.reasoning_parser) or OPEN in template.source or CLOSE in template.source
-    markers = (*(tool_format.markers if tool_format else ()), *((OPEN, CLOSE) if reasons else ()))
+    tool_format = pick(TOOL_FORMATS, settings.tool_call_parser, template.source)
+    prompter = Prompter(template, (tool_format or DEFAULT_TOOL_FORMAT).write)
+    if not prompter.knows_tools:
+        tool_format = tool_format or DEFAULT_TOOL_FORMAT
+    reasoning = pick(REASONING_FORMATS, settings.reasoning_parser, template.source)
+    formats = [one for one in (tool_format, reasoning) if one]
+    after_calls = tokenizer.added.get(tool_format.end_of_turn or "") if tool_format else None
+    eos = frozenset(
+        token for token in (*listed, tokenizer.named_id("eos_token"), after_calls) if token is not None
+    )
     changed = {
         field: getattr(defaults, field)
         for field in Defaults.__struct_fields__
@@ -84,19 +91,20 @@ def load_model(folder: Path, name: str, settings: GatewaySettings) -> ServedMode
     }
     if changed:
         log.info("Sampling defaults from generation_config.json: %s", changed)
-    if format_name or reasons:
-        log.info("Tool calls: %s. Reasoning: %s.", format_name or "none", "parsed" if reasons else "none")
+    names = [one.names[0] if one else "none" for one in (tool_format, reasoning)]
+    log.info("Format of tool calls: %s. Of reasoning: %s.", *names)
     return ServedModel(
         name=settings.served_model_name or name,
         identity=Identity.read(folder),
         tokenizer=tokenizer,
-        template=template,
+        prompter=prompter,
+        template_defaults=settings.default_chat_template_kwargs or {},
         defaults=defaults,
         eos_tokens=eos,
-        hidden_tokens=tokenizer.special - {tokenizer.added.get(marker) for marker in markers},
+        markers=frozenset(tokenizer.specials_in(" ".join(one.markers for one in formats))),
         tool_format=tool_format,
         auto_tool_choice=settings.enable_auto_tool_choice,
-        reasons=reasons,
+        reasoning=reasoning,
         digest=digest(
             [
                 tokenizer.digest,
@@ -104,8 +112,9 @@ def load_model(folder: Path, name: str, settings: GatewaySettings) -> ServedMode
                 template.source,
                 changed,
                 sorted(eos),
-                format_name,
-                reasons,
+                names,
+                settings.default_chat_template_kwargs,
+                settings.split_special_tokens,
             ]
         ),
     )

@@ -1,8 +1,10 @@
 """The gateway's flags."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from baton_wire.settings import byte_size, setting, whole_number
+from baton_gateway.parsers.formats import REASONING_FORMATS, TOOL_FORMATS, names_of
+from baton_wire.settings import byte_size, json_object, setting, whole_number
 
 
 @dataclass(frozen=True)
@@ -12,15 +14,21 @@ class GatewaySettings:
     served_model_name: str | None = setting(None, "the model's name in the API (default: MODEL as typed)")
     api_key: str | None = setting(None, "require this bearer token everywhere but on /health", secret=True)
     chat_template: str | None = setting(None, "a Jinja chat template, or its file (default: the model's)")
+    default_chat_template_kwargs: dict[str, Any] | None = setting(
+        None,
+        "a JSON object of variables for the chat template, unless a request sets them",
+        parse=json_object,
+    )
+    split_special_tokens: bool = setting(False, "keep a special token's text in a message or a tool as text")
     tool_call_parser: str | None = setting(
         None,
         "format of the model's tool calls (default: picked from the chat template)",
-        choices=("hermes", "llama3_json", "minimax_m2"),
+        choices=names_of(TOOL_FORMATS),
     )
     reasoning_parser: str | None = setting(
         None,
         "format of the model's reasoning (default: picked from the chat template)",
-        choices=("qwen3", "minimax_m2"),
+        choices=names_of(REASONING_FORMATS),
     )
     enable_auto_tool_choice: bool = setting(True, "let the model decide whether to call a tool")
     max_concurrent_choices: int = setting(

@@ -9,6 +9,7 @@ from aiohttp import web
 
 from baton_gateway.api import openapi
 from baton_gateway.api.admission import Admission, shutting_down
+from baton_gateway.api.anthropic import CountTokensBody, MessagesBody, count_tokens, prepare_message
 from baton_gateway.api.body import B
 from baton_gateway.api.chat import ChatBody, prepare_chat
 from baton_gateway.api.completions import CompletionBody, prepare_completion
@@ -51,6 +52,12 @@ class Api:
             ),
             self._generating(
                 "/v1/responses", "Respond, without stored state", ResponsesBody, prepare_response, "resp_"
+            ),
+            self._generating(
+                "/v1/messages", "Continue a chat, in Anthropic's API", MessagesBody, prepare_message, "msg_"
+            ),
+            self._computing(
+                "/v1/messages/count_tokens", "The length of its prompt", CountTokensBody, count_tokens
             ),
             self._computing("/tokenize", "Text or messages to token ids", TokenizeBody, tokenize),
             self._computing("/detokenize", "Token ids to text", DetokenizeBody, detokenize),

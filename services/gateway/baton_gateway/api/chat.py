@@ -7,15 +7,23 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 from msgspec import Meta
 
-from baton_gateway.api.choices import Choices, Step, logprob_entry
-from baton_gateway.api.conversation import Conversation, Message, Turn
-from baton_gateway.api.formats import NamedTool, ResponseFormat, Tool, ToolMode
+from baton_gateway.api.choices import Choices, Step
+from baton_gateway.api.conversation import Conversation, Turn
+from baton_gateway.api.formats import Effort, NamedTool, ResponseFormat, Tool, ToolMode
+from baton_gateway.api.messages import Message
 from baton_gateway.api.reply import ChoicesReply
-from baton_gateway.api.sampling import Context, PositiveCount, SamplingBody, TopLogprobs, plan_generation
+from baton_gateway.api.sampling import (
+    Context,
+    PositiveCount,
+    SamplingBody,
+    TopLogprobs,
+    encode_text,
+    plan_generation,
+)
 from baton_gateway.errors import invalid
 from baton_gateway.limits import MAX_MESSAGES, MAX_TOOLS
 from baton_gateway.model import ServedModel
-from baton_gateway.parsers.pieces import Reasoning
+from baton_gateway.parsers.pieces import Arguments, Call, Reasoning
 
 Messages = Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
 Tools = Annotated[list[Tool], Meta(max_length=MAX_TOOLS)]
@@ -24,18 +32,15 @@ Tools = Annotated[list[Tool], Meta(max_length=MAX_TOOLS)]
 class ChatBody(SamplingBody, kw_only=True):
     REFUSED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **SamplingBody.REFUSED,
-        "add_generation_prompt": (True,),
         "add_special_tokens": (False,),
         "audio": (),
         "chat_template": (),
-        "continue_final_message": (False,),
         "documents": ([],),
         "echo": (False,),
         "function_call": ("none",),
         "functions": ([],),
         "include_reasoning": (True,),
         "modalities": (["text"],),
-        "reasoning_effort": (),
         "verbosity": ("medium",),
         "web_search_options": (),
     }
@@ -49,42 +54,71 @@ class ChatBody(SamplingBody, kw_only=True):
     tools: Tools = msgspec.field(default_factory=list)
     tool_choice: ToolMode | NamedTool = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
     @property
     def needs_grammar(self) -> bool:
         constrained = self.response_format is not None and self.response_format.type != "text"
-        return constrained or self.tool_choice not in ("none", "auto")
+        strict = any(tool.function.strict for tool in self.tools)
+        return super().needs_grammar or constrained or strict or self.tool_choice not in ("none", "auto")
 
 
 def new_call_id() -> str:
     return f"call_{secrets.token_hex(12)}"
 
 
-def prepare_chat(body: ChatBody, context: Context) -> "ChatReply":
-    if body.top_logprobs and not body.logprobs:
-        raise invalid("top_logprobs", "top_logprobs needs logprobs to be true.")
-    turn = Conversation(
-        body.messages,
-        body.tools,
-        body.chat_template_kwargs,
-        body.tool_choice,
-        body.parallel_tool_calls,
-        body.response_format.schema() if body.response_format else None,
-    ).next_turn(context)
+def plan_turn(
+    body: SamplingBody,
+    context: Context,
+    conversation: Conversation,
+    *,
+    max_tokens: int | None = None,
+    max_tokens_param: str = "max_tokens",
+    default_max_tokens: int | None = None,
+    logprobs: int | None = None,
+) -> tuple[Choices, Turn]:
+    model, param = context.model, conversation.messages_param
+    turn = conversation.next_turn(model)
     generation = plan_generation(
         body,
         context,
-        [turn.prompt],
-        prompt_param="messages",
+        [encode_text(turn.text, body, context, param, add_special_tokens=False)],
+        prompt_param=param,
+        max_tokens=max_tokens,
+        max_tokens_param=max_tokens_param,
+        default_max_tokens=default_max_tokens,
+        logprobs=logprobs,
+        grammar=turn.grammar,
+    )
+    return Choices(generation, model, body, starts_text=not turn.continues, markers=model.markers), turn
+
+
+def prepare_chat(body: ChatBody, context: Context) -> "ChatReply":
+    if body.top_logprobs and not body.logprobs:
+        raise invalid("top_logprobs", "top_logprobs needs logprobs to be true.")
+    conversation = Conversation(
+        messages=body.messages,
+        tools=body.tools,
+        variables=body.chat_template_kwargs,
+        tool_choice=body.tool_choice,
+        parallel_tool_calls=body.parallel_tool_calls,
+        answer=body.answer(body.response_format.answer() if body.response_format else None),
+        effort=body.reasoning_effort,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+    )
+    choices, turn = plan_turn(
+        body,
+        context,
+        conversation,
         max_tokens=body.max_completion_tokens or body.max_tokens,
         max_tokens_param="max_completion_tokens" if body.max_completion_tokens else "max_tokens",
         logprobs=body.top_logprobs if body.logprobs else None,
-        grammar=turn.grammar,
     )
-    return ChatReply(
-        body, context.model, Choices(generation, context.model, body.stops, starts_text=True), turn
-    )
+    return ChatReply(body, context.model, choices, turn)
 
 
 class ChatReply(ChoicesReply):
@@ -93,14 +127,16 @@ class ChatReply(ChoicesReply):
 
     def __init__(self, body: ChatBody, model: ServedModel, choices: Choices, turn: Turn):
         super().__init__(body, model, choices)
-        self._prompt = turn.prompt
         self._logprobs = body.logprobs
         self._parsers = [turn.new_parser() for _ in range(body.n)]
         self._calls = [0] * body.n
         self._begun: set[int] = set()
 
     def whole(self, steps: list[Step]) -> dict[str, Any]:
-        return super().whole(steps) | ({"prompt_token_ids": self._prompt} if self._token_ids else {})
+        return super().whole(steps) | self._about_prompt()
+
+    def _about_prompt(self) -> dict[str, Any]:
+        return {"prompt_token_ids": self.choices.generation.prompts[0]} if self._token_ids else {}
 
     def _whole_choice(self, steps: list[Step]) -> dict[str, Any]:
         said = self._parse(steps[-1], "".join([step.text for step in steps]))
@@ -113,35 +149,41 @@ class ChatReply(ChoicesReply):
         } | said
         return self._choice(steps, "message", message)
 
+    def _chunks(self, step: Step) -> bytes:
+        if (index := step.choice.index) in self._begun:
+            return super()._chunks(step)
+        # The role comes alone: the openai package's helper counts the rest of a choice's first chunk twice.
+        about = {} if self._begun else self._about_prompt()
+        self._begun.add(index)
+        role = {
+            "index": index,
+            "delta": {"role": "assistant", "content": ""},
+            "logprobs": None,
+            "finish_reason": None,
+        }
+        return self._chunk(role, [], step.generated - 1, **about) + super()._chunks(step)
+
     def _chunk_choice(self, step: Step) -> dict[str, Any]:
-        delta = self._parse(step, step.text)
-        if step.choice.index not in self._begun:
-            self._begun.add(step.choice.index)
-            delta = {"role": "assistant", "content": ""} | delta
-        return self._choice([step], "delta", delta)
+        return self._choice([step], "delta", self._parse(step, step.text))
 
     def _parse(self, last: Step, text: str) -> dict[str, Any]:
         index = last.choice.index
-        pieces = self._parsers[index].push(text)
-        if last.finish:
-            pieces += self._parsers[index].flush()
         said: dict[str, Any] = {}
-        for piece in pieces:
-            if isinstance(piece, str):
-                said["content"] = said.get("content", "") + piece
-            elif isinstance(piece, Reasoning):
-                # Clients are split between the two names.
-                said["reasoning"] = said["reasoning_content"] = said.get("reasoning", "") + piece.text
-            else:
-                function = {"name": piece.name, "arguments": piece.arguments}
-                call = {
-                    "index": self._calls[index],
-                    "id": new_call_id(),
-                    "type": "function",
-                    "function": function,
-                }
-                said.setdefault("tool_calls", []).append(call)
-                self._calls[index] += 1
+        for piece in self._parsers[index].push(text, last=bool(last.finish)):
+            match piece:
+                case str():
+                    said["content"] = said.get("content", "") + piece
+                case Reasoning(more):  # clients are split between the two names
+                    said["reasoning"] = said["reasoning_content"] = said.get("reasoning", "") + more
+                case Call(name):
+                    call = {"index": self._calls[index], "id": new_call_id(), "type": "function"}
+                    said.setdefault("tool_calls", []).append(
+                        call | {"function": {"name": name, "arguments": ""}}
+                    )
+                    self._calls[index] += 1
+                case Arguments(more):
+                    earlier = {"index": self._calls[index] - 1, "function": {"arguments": ""}}
+                    said.setdefault("tool_calls", [earlier])[-1]["function"]["arguments"] += more
         return said
 
     def _choice(self, steps: list[Step], key: str, said: dict[str, Any]) -> dict[str, Any]:
@@ -149,7 +191,7 @@ class ChatReply(ChoicesReply):
         logprobs = None
         if self._logprobs:
             logprobs = {
-                "content": [logprob_entry(self._model.tokenizer, step.token) for step in steps if step.token],
+                "content": [self._describe.entry(step.token) for step in steps if step.token],
                 "refusal": None,
             }
         finish = "tool_calls" if last.finish == "stop" and self._calls[last.choice.index] else last.finish

@@ -1,44 +1,66 @@
 """A generation's tokens as text, each choice ending at the token that completes a stop string."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from baton_gateway.api.sampling import SamplingBody
 from baton_gateway.fleet import generation as fleet
 from baton_gateway.model import ServedModel
 from baton_gateway.text.stops import StopStrings
 from baton_gateway.text.stream import TextStream
-from baton_gateway.text.tokenizer import Tokenizer
 from baton_wire.messages import FinishReason, Token
 
 
+class _Unseen:
+    """Special tokens give no text, but a stop string may name one.
+
+    So while stops are matched, each named one stands as a lone surrogate, which decoded text never holds.
+    """
+
+    def __init__(self, model: ServedModel, stops: list[str], hidden: frozenset[int]):
+        tokenizer = model.tokenizer
+        named = sorted(hidden & {token for stop in stops for token in tokenizer.specials_in(stop)})
+        self.stand_ins = {token: chr(0xD800 + place % 2048) for place, token in enumerate(named)}
+        self.removal = dict.fromkeys(map(ord, self.stand_ins.values()))
+        self.stops = {stop: stop for stop in stops}  # as they are matched, and as they were given
+        for stop in stops if named else ():
+            parts = tokenizer.split_at_specials(stop)
+            parts[1::2] = [self.stand_ins.get(tokenizer.added[part], part) for part in parts[1::2]]
+            self.stops["".join(parts)] = stop
+
+
 class Choice:
-    def __init__(self, sequence: fleet.Sequence, text: TextStream, stops: StopStrings | None):
+    def __init__(self, sequence: fleet.Sequence, text: TextStream, unseen: _Unseen, keep_stop: bool):
         self.index = sequence.index
         self.prompt = sequence.prompt
         self.scores = sequence.scores  # of the prompt's tokens after the first, if they were asked for
         self.length = 0
         self.characters = 0
         self.finished = False
+        self.stop: str | None = None  # the stop string that ended it
         self._min_tokens = sequence.sampling.min_tokens
-        self._stop_tokens = sequence.sampling.stop_tokens
+        self._textless_stops = () if keep_stop else sequence.sampling.stop_tokens
         self._text = text
-        self._stops = stops
+        self._unseen = unseen
+        self._stops = StopStrings(list(unseen.stops), keep_stop=keep_stop) if unseen.stops else None
 
     def read(self, token: Token) -> tuple[str, FinishReason | None]:
         self.length += 1
         finish = token.finish
         # A grammar can also stop a choice, and then the last token is part of the text.
-        text = "" if finish == "stop" and token.id in self._stop_tokens else self._text.push(token.id)
+        text = "" if finish == "stop" and token.id in self._textless_stops else self._text.push(token.id)
         if finish:
             text += self._text.flush()
         self.characters += len(text)
         if self._stops:
-            text, stopped = self._stops.push(text, armed=self.length >= self._min_tokens)
-            if stopped:
-                finish = "stop"
+            text += self._unseen.stand_ins.get(token.id, "")
+            text, stop = self._stops.push(text, armed=self.length >= self._min_tokens)
+            if stop is not None:
+                finish, self.stop = "stop", self._unseen.stops[stop]
             elif finish:
                 text += self._stops.flush()
+            text = text.translate(self._unseen.removal)
         return text, finish
 
 
@@ -54,8 +76,17 @@ class Step:
 
 class Choices:
     def __init__(
-        self, generation: fleet.Generation, model: ServedModel, stops: Sequence[str], *, starts_text: bool
+        self,
+        generation: fleet.Generation,
+        model: ServedModel,
+        body: SamplingBody,
+        *,
+        starts_text: bool,
+        markers: frozenset[int] = frozenset(),
     ):
+        """`markers` are the special tokens that a parser is waiting for."""
+        hidden = model.tokenizer.special - markers if body.skip_special_tokens else frozenset()
+        unseen = _Unseen(model, body.stops, hidden)
         self.generation = generation
         self.generated = 0
         self.unfinished = len(generation.sequences)
@@ -63,8 +94,9 @@ class Choices:
         self._choices = [
             Choice(
                 sequence,
-                TextStream(model.tokenizer, model.hidden_tokens, starts_text=starts_text),
-                StopStrings(stops) if stops else None,
+                TextStream(model.tokenizer, hidden, starts_text=starts_text),
+                unseen,
+                body.include_stop_str_in_output,
             )
             for sequence in generation.sequences
         ]
@@ -99,13 +131,3 @@ class Choices:
             "total_tokens": self._prompt_tokens + generated,
             "prompt_tokens_details": {"cached_tokens": sum(first.cached_tokens for first in firsts)},
         }
-
-
-def logprob_entry(tokenizer: Tokenizer, token: Token) -> dict[str, Any]:
-    """A token's log-probabilities as chat and responses show them."""
-
-    def describe(token_id: int, logprob: float | None) -> dict[str, Any]:
-        data = tokenizer.token_bytes(token_id)
-        return {"token": tokenizer.token_text(token_id), "logprob": logprob, "bytes": list(data)}
-
-    return describe(token.id, token.logprob) | {"top_logprobs": [describe(*other) for other in token.top]}

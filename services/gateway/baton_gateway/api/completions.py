@@ -5,9 +5,9 @@ from typing import Any, ClassVar, cast
 
 from baton_gateway.api.choices import Choice, Choices, Step
 from baton_gateway.api.formats import ResponseFormat
-from baton_gateway.api.prompts import empty_prompt, encode_prompt
+from baton_gateway.api.prompts import empty_prompt
 from baton_gateway.api.reply import ChoicesReply
-from baton_gateway.api.sampling import Context, Count, SamplingBody, TopLogprobs, plan_generation
+from baton_gateway.api.sampling import Context, Count, SamplingBody, TopLogprobs, encode_text, plan_generation
 from baton_gateway.errors import invalid
 from baton_gateway.limits import MAX_CHOICES
 from baton_gateway.model import ServedModel
@@ -21,20 +21,22 @@ _DEFAULT_MAX_TOKENS = 16
 class CompletionBody(SamplingBody, kw_only=True):
     REFUSED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **SamplingBody.REFUSED,
-        "add_special_tokens": (True,),
         "prompt_embeds": (),
         "suffix": ("",),
     }
 
     prompt: str | list[str | int | list[int]]
     max_tokens: Count | None = None
+    add_special_tokens: bool = True
     echo: bool = False
     logprobs: TopLogprobs | None = None
     response_format: ResponseFormat | None = None
 
     @property
     def needs_grammar(self) -> bool:
-        return self.response_format is not None and self.response_format.type != "text"
+        return super().needs_grammar or (
+            self.response_format is not None and self.response_format.type != "text"
+        )
 
 
 def _prompts(body: CompletionBody) -> list[str | list[int]]:
@@ -52,10 +54,9 @@ def _prompts(body: CompletionBody) -> list[str | list[int]]:
     return cast(list[str | list[int]], body.prompt)
 
 
-def _tokens(prompt: str | list[int], context: Context) -> list[int]:
+def _tokens(prompt: str | list[int], body: CompletionBody, context: Context) -> list[int]:
     if isinstance(prompt, str):
-        limit = context.capacity.context_limit
-        return encode_prompt(prompt, context.model.tokenizer, limit, "prompt", add_special_tokens=True)
+        return encode_text(prompt, body, context, "prompt", add_special_tokens=body.add_special_tokens)
     if not prompt:
         raise empty_prompt("prompt")
     return prompt
@@ -65,20 +66,22 @@ def prepare_completion(body: CompletionBody, context: Context) -> "CompletionRep
     if body.max_tokens == 0 and not body.echo:
         raise invalid("max_tokens", "max_tokens must be at least 1, unless echo is set.")
     prompts = _prompts(body)
-    schema = body.response_format.schema() if body.response_format else None
+    answer = body.answer(body.response_format.answer() if body.response_format else None)
     generation = plan_generation(
         body,
         context,
-        [_tokens(prompt, context) for prompt in prompts],
+        [_tokens(prompt, body, context) for prompt in prompts],
         prompt_param="prompt",
         max_tokens=body.max_tokens,
         max_tokens_param="max_tokens",
         default_max_tokens=_DEFAULT_MAX_TOKENS,
         logprobs=body.logprobs,
-        grammar=None if schema is None else build_grammar(Shape(schema), "closed", {}, "response_format"),
+        grammar=build_grammar(Shape(answer=answer), context.model.tokenizer) if answer else None,
         score_prompts=body.echo and body.logprobs is not None,
     )
-    choices = Choices(generation, context.model, body.stops, starts_text=False)
+    choices = Choices(generation, context.model, body, starts_text=False)
+    if body.truncate_prompt_tokens is not None:
+        prompts = list(generation.prompts)
     return CompletionReply(body, context.model, choices, prompts)
 
 
@@ -124,7 +127,7 @@ class CompletionReply(ChoicesReply):
         if self._logprobs:
             start = self._offsets[choice.index]
             rows += [(step.token, start + step.offset) for step in steps if step.token]
-            result["logprobs"] = self._describe(rows)
+            result["logprobs"] = self._describe.columns(rows)
         return result
 
     def _echo(self, choice: Choice, prompt: str | list[int], rows: list[tuple[Token, int]]) -> str:
@@ -142,21 +145,3 @@ class CompletionReply(ChoicesReply):
                 rows.append((token, min(offset, len(text))))
                 offset += len(stream.push(token.id))
         return text
-
-    def _describe(self, rows: list[tuple[Token, int]]) -> dict[str, Any]:
-        name = self._model.tokenizer.token_text
-
-        def alternatives(token: Token) -> dict[str, float] | None:
-            if token.logprob is None:
-                return None
-            named: dict[str, float] = {}
-            for other, logprob in (*token.top, (token.id, token.logprob)):
-                named.setdefault(name(other), logprob)
-            return named
-
-        return {
-            "tokens": [name(token.id) for token, _ in rows],
-            "token_logprobs": [token.logprob for token, _ in rows],
-            "top_logprobs": [alternatives(token) for token, _ in rows],
-            "text_offset": [offset for _, offset in rows],
-        }

@@ -1,165 +1,126 @@
-"""Messages and tools, made into a prompt, a grammar and a parser. Chat and responses both come here."""
+"""Messages and tools, made into a prompt, a grammar and a parser. Every route that chats comes here."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
-import msgspec
-
-from baton_gateway.api.body import parse_object
-from baton_gateway.api.formats import NamedTool, Tool, ToolMode
-from baton_gateway.api.prompts import empty_prompt, encode_prompt
-from baton_gateway.api.sampling import Context
+from baton_gateway.api.formats import Effort, NamedTool, Tool, ToolMode
+from baton_gateway.api.messages import Message, for_template
+from baton_gateway.api.prompts import empty_prompt
 from baton_gateway.errors import invalid, quoted
 from baton_gateway.model import ServedModel
-from baton_gateway.parsers.grammar import Shape, build_grammar
-from baton_gateway.parsers.llama3_json import BareCalls
-from baton_gateway.parsers.pieces import FirstCallOnly, Parser, PlainText
-from baton_gateway.parsers.reasoning import ReasoningParser, thinking_after
+from baton_gateway.notices import warn_once
+from baton_gateway.parsers.formats import DEFAULT_TOOL_FORMAT
+from baton_gateway.parsers.grammar import Answer, Shape, build_grammar
+from baton_gateway.parsers.reader import Parser, Reader
 from baton_gateway.parsers.tools import Schemas
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-class Part(msgspec.Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-
-
-Content = str | list[Part | str] | None
-
-
-class CalledFunction(msgspec.Struct):
-    name: str
-    arguments: str | dict[str, Any] | None = None
-
-
-class PastCall(msgspec.Struct):
-    function: CalledFunction
-    id: str | None = None
-
-
-class Message(msgspec.Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content = None
-    name: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[PastCall] | None = None
-    tool_call_id: str | None = None
-
-
-def text_of(content: Content, param: str) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    texts = []
-    for number, part in enumerate(content):
-        if isinstance(part, str):
-            texts.append(part)
-        elif (text := part.refusal if part.type == "refusal" else part.text) is not None:
-            texts.append(text)
-        else:
-            where = f"{param}[{number}]"
-            raise invalid(
-                where, f"Baton takes text only, and {where} (of type {quoted(part.type)}) has none."
-            )
-    return "\n".join(texts)
-
-
-def _for_template(message: Message, param: str) -> dict[str, Any]:
-    if message.content is None and message.role != "assistant":
-        raise invalid(f"{param}.content", f"{param}.content is required.", "missing_required_parameter")
-    calls = []
-    for number, call in enumerate(message.tool_calls or ()):
-        arguments = call.function.arguments or {}
-        if isinstance(arguments, str):
-            arguments = parse_object(arguments, f"{param}.tool_calls[{number}].function.arguments")
-        calls.append(
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.function.name, "arguments": arguments},
-            }
-        )
-    # Templates ask whether a key is there, not whether it is empty.
-    optional = {
-        "name": message.name,
-        "reasoning_content": message.reasoning_content or message.reasoning,
-        "tool_calls": calls,
-        "tool_call_id": message.tool_call_id,
-    }
-    return {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": text_of(message.content, f"{param}.content"),
-    } | {key: value for key, value in optional.items() if value}
-
-
 @dataclass(frozen=True)
 class Turn:
-    prompt: list[int]
+    text: str  # of the prompt
     grammar: str | None
     new_parser: Callable[[], Parser]  # one for each choice
+    continues: bool  # the reply goes on from text that the request gave
 
 
-@dataclass(frozen=True)
+async def _read_reply(shape: Shape, reader: Reader) -> None:
+    if shape.reasoning:
+        await shape.reasoning.read(reader, shape.thinking)
+    if shape.tools:
+        await shape.tool_format.read(reader, shape.tools, only_at_start=shape.answer is not None)
+    else:
+        await (shape.reasoning.read_answer(reader) if shape.reasoning else reader.rest())
+
+
+@dataclass(frozen=True, kw_only=True)
 class Conversation:
     messages: list[Message]
-    tools: list[Tool]
-    variables: dict[str, Any]
+    tools: list[Tool] = field(default_factory=list)
+    variables: dict[str, Any] = field(default_factory=dict)
     tool_choice: ToolMode | NamedTool = "none"
     parallel_tool_calls: bool = True
-    schema: dict[str, Any] | None = None
+    answer: Answer | None = None
+    effort: Effort | Literal[True] | None = None  # True asks for reasoning, and leaves open how much
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
     messages_param: str = "messages"
-    schema_param: str = "response_format"
+    effort_param: str = "reasoning_effort"
 
-    def render(self, model: ServedModel, *, add_generation_prompt: bool = True) -> str:
-        param = self.messages_param
-        messages = [
-            _for_template(message, f"{param}[{number}]") for number, message in enumerate(self.messages)
-        ]
-        if all(
-            model.tokenizer.is_blank(message["content"]) and "tool_calls" not in message
-            for message in messages
-        ):
-            raise empty_prompt(param)
-        tools = msgspec.to_builtins(self.tools) or None
-        return model.template.render(
-            messages, tools, self.variables, add_generation_prompt=add_generation_prompt, param=param
+    @property
+    def needs_grammar(self) -> bool:
+        strict = self.tool_choice == "auto" and any(tool.function.strict for tool in self.tools)
+        return strict or self.answer is not None or self.tool_choice not in ("none", "auto")
+
+    def render(self, model: ServedModel) -> str:
+        return self._render(model, self._template_messages(model))
+
+    def next_turn(self, model: ServedModel) -> Turn:
+        tools, messages = self._callable_tools(model), self._template_messages(model)
+        text = self._render(model, messages)
+        begun = messages[-1]["content"] if self.continue_final_message else None
+        forced = self.tool_choice not in ("none", "auto")
+        shape = Shape(
+            answer=None if forced else self.answer,
+            free_text=not forced and self.answer is None,
+            tools=tools,
+            strict_tools={tool.function.name for tool in self.tools if tool.function.strict},
+            many_calls=self.parallel_tool_calls and not isinstance(self.tool_choice, NamedTool),
+            tool_format=model.tool_format or DEFAULT_TOOL_FORMAT,
+            reasoning=model.reasoning,
+            thinking=model.reasoning.state_after(text, begun or "") if model.reasoning else "closed",
+        )
+        must_think = shape.thinking == "open" or (model.reasoning and model.reasoning.before_answer)
+        if self.effort == "none" and must_think and not begun:
+            raise invalid(
+                self.effort_param, f"This model cannot switch reasoning off. Leave {self.effort_param} out."
+            )
+        return Turn(
+            text,
+            build_grammar(shape, model.tokenizer) if self.needs_grammar else None,
+            partial(Parser, partial(_read_reply, shape), many_calls=shape.many_calls),
+            continues=bool(begun),
         )
 
-    def next_turn(self, context: Context) -> Turn:
-        model = context.model
-        tools = self._callable_tools(model)
-        text = self.render(model)
-        limit = context.capacity.context_limit
-        prompt = encode_prompt(text, model.tokenizer, limit, self.messages_param, add_special_tokens=False)
-        thinking = thinking_after(text) if model.reasons else "closed"
-        forced = self.tool_choice not in ("none", "auto")
-        grammar = None
-        if forced or self.schema is not None:
-            shape = Shape(
-                answer=None if forced else self.schema,
-                tools=tools,
-                many_calls=self.parallel_tool_calls and not isinstance(self.tool_choice, NamedTool),
-                arguments_key=model.tool_format.arguments_key if model.tool_format else "arguments",
-            )
-            grammar = build_grammar(
-                shape, thinking, model.tokenizer.added, "tools" if forced else self.schema_param
-            )
+    def _template_messages(self, model: ServedModel) -> list[dict[str, Any]]:
+        param = self.messages_param
+        messages = [for_template(one, f"{param}[{number}]") for number, one in enumerate(self.messages)]
+        messages = model.tokenizer.as_text(messages)
+        if all(model.tokenizer.is_blank(one["content"]) and "tool_calls" not in one for one in messages):
+            raise empty_prompt(param)
+        return messages
 
-        def new_parser() -> Parser:
-            parser: Parser = PlainText()
-            if tools:
-                # A grammar makes every model write its calls as bare JSON.
-                parser = (
-                    model.tool_format.parser(tools) if model.tool_format and not grammar else BareCalls(tools)
-                )
-                if not self.parallel_tool_calls:
-                    parser = FirstCallOnly(parser)
-            return parser if thinking == "closed" else ReasoningParser(thinking, parser)
+    def _render(self, model: ServedModel, messages: list[dict[str, Any]]) -> str:
+        if self.continue_final_message and (self.add_generation_prompt or "tool_calls" in messages[-1]):
+            raise invalid(
+                "continue_final_message",
+                "continue_final_message goes on with the last message's text, so that message can have "
+                "no calls, and add_generation_prompt cannot be true.",
+            )
+        return model.prompter.prompt(
+            messages,
+            model.tokenizer.as_text([tool.for_template() for tool in self.tools]),
+            model.template_defaults | self._effort_variables(model) | self.variables,
+            add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
+            continue_final_message=self.continue_final_message,
+            param=self.messages_param,
+        )
 
-        return Turn(prompt, grammar, new_parser)
+    def _effort_variables(self, model: ServedModel) -> dict[str, Any]:
+        if self.effort is None:
+            return {}
+        template = model.prompter.template
+        variables: dict[str, Any] = dict.fromkeys(template.thinking_switches, self.effort != "none")
+        if self.effort is True:
+            variables |= {"reasoning_effort": "high"} if template.takes_no_effort else {}
+        elif template.takes_no_effort if self.effort == "none" else template.takes_effort:
+            variables["reasoning_effort"] = self.effort
+        if not variables:
+            warn_once(f"{self.effort_param} has no effect: this model's chat template has no such setting.")
+        return variables
 
     def _callable_tools(self, model: ServedModel) -> Schemas:
         tools = {tool.function.name: tool.function.parameters or _NO_PARAMETERS for tool in self.tools}
@@ -172,10 +133,10 @@ class Conversation:
                 )
             return {name: tools[name]}
         if self.tool_choice == "required" and not tools:
-            raise invalid("tool_choice", 'tool_choice is "required", but there are no tools.')
+            raise invalid("tool_choice", "tool_choice requires a call, but there are no tools.")
         if self.tool_choice == "auto" and tools and not (model.auto_tool_choice and model.tool_format):
             cause, flag = (
-                ("this model's chat template shows no known format of tool calls", "--tool-call-parser")
+                ("this model's chat template teaches an unknown format of tool calls", "--tool-call-parser")
                 if model.auto_tool_choice
                 else ("it is switched off", "--enable-auto-tool-choice")
             )

@@ -1,4 +1,4 @@
-"""The rules for prompts: never empty, never beyond the context, and never cut to fit."""
+"""The rules for prompts: never empty, never beyond the context, and cut only on request."""
 
 from collections.abc import Collection
 
@@ -8,10 +8,11 @@ from baton_gateway.text.tokenizer import Tokenizer
 
 
 def _too_long(param: str, size: str, context_limit: int) -> ApiError:
+    # litellm and LangChain know this error by the words "prompt is too long".
     return invalid(
         param,
-        f"{size}, but the context holds {context_limit:,} tokens, output included. "
-        "Shorten it, or raise --max-model-len.",
+        f"The prompt is too long: it has {size}, but the context holds {context_limit:,} tokens, "
+        "output included. Shorten it, or raise --max-model-len.",
         "context_length_exceeded",
     )
 
@@ -30,10 +31,10 @@ def check_text_length(text: str, param: str) -> None:
 
 
 def encode_prompt(
-    text: str, tokenizer: Tokenizer, context_limit: int, param: str, *, add_special_tokens: bool
+    text: str, tokenizer: Tokenizer, context_limit: int | None, param: str, *, add_special_tokens: bool
 ) -> list[int]:
-    if len(text) > context_limit * tokenizer.longest_token:  # not worth tokenizing
-        raise _too_long(param, f"The prompt has {len(text):,} characters", context_limit)
+    if context_limit and len(text) > context_limit * tokenizer.longest_token:  # not worth tokenizing
+        raise _too_long(param, f"{len(text):,} characters", context_limit)
     check_text_length(text, param)
     ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
     if tokenizer.special.issuperset(ids):
@@ -59,14 +60,14 @@ def output_limit(
     """How many tokens may follow. With no limit given and no default, the rest of the context."""
     room = context_limit - prompt_length
     if room < (0 if asked == 0 else 1):
-        raise _too_long(prompt_param, f"The prompt has {prompt_length:,} tokens", context_limit)
+        raise _too_long(prompt_param, f"{prompt_length:,} tokens", context_limit)
     if asked is None:
         return min(room, default or room)
     if asked > room:
         raise invalid(
             asked_param,
-            f"The prompt has {prompt_length:,} tokens and {asked_param} is {asked:,}, but the context holds "
-            f"{context_limit:,}. Lower {asked_param} to {room:,}, "
+            f"The prompt is too long: it has {prompt_length:,} tokens and {asked_param} is {asked:,}, "
+            f"but the context holds {context_limit:,}. Lower {asked_param} to {room:,}, "
             "shorten the prompt, or raise --max-model-len.",
             "context_length_exceeded",
         )

@@ -1,4 +1,4 @@
-"""How a route turns steps into its response, and the envelope that chat and completions share."""
+"""How a route turns steps into its response, as chunks of choices or as named events."""
 
 import time
 from abc import ABC, abstractmethod
@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from baton_gateway.api.choices import Choices, Step
+from baton_gateway.api.logprobs import Logprobs
 from baton_gateway.api.sampling import SamplingBody
 from baton_gateway.errors import ApiError
 from baton_gateway.model import ServedModel
@@ -21,6 +22,8 @@ class Reply(ABC):
         self.streamed = body.stream
         self._model = model
         self._created = int(time.time())
+        self._seed = choices.generation.sampling.seed if body.seed is None else body.seed
+        self._describe = Logprobs(model.tokenizer, by_id=body.return_tokens_as_token_ids)
 
     @abstractmethod
     def whole(self, steps: list[Step]) -> dict[str, Any]:
@@ -36,6 +39,46 @@ class Reply(ABC):
     def weight(self, steps: list[Step]) -> int:
         """How many tokens there are to write out."""
         return len(steps)
+
+    def _identity(self) -> dict[str, Any]:
+        """With the request, these fields repeat the answer."""
+        generation = self.choices.generation
+        return {
+            "id": generation.request,
+            "model": self._model.name,
+            "seed": self._seed,
+            "system_fingerprint": self._model.system_fingerprint(generation.fingerprint),
+        }
+
+
+class EventsReply(Reply):
+    """One choice. The unstreamed response is what the events would have built."""
+
+    def __init__(self, body: SamplingBody, model: ServedModel, choices: Choices):
+        super().__init__(body, model, choices)
+        self._unsent: list[bytes] = []
+
+    @abstractmethod
+    def _take(self, step: Step) -> None: ...
+
+    @abstractmethod
+    def _response(self) -> dict[str, Any]: ...
+
+    def whole(self, steps: list[Step]) -> dict[str, Any]:
+        self.events(steps)
+        return self._response()
+
+    def events(self, steps: list[Step]) -> bytes:
+        for step in steps:
+            self._take(step)
+        events, self._unsent = self._unsent, []
+        return b"".join(events)
+
+    def _send(self, event: dict[str, Any]) -> None:
+        if self.streamed:
+            self._unsent.append(
+                b"event: %b\ndata: %b\n\n" % (event["type"].encode(), msgspec.json.encode(event))
+            )
 
 
 class ChoicesReply(Reply):
@@ -70,17 +113,18 @@ class ChoicesReply(Reply):
         }
 
     def events(self, steps: list[Step]) -> bytes:
-        parts = []
-        for step in steps:
-            choice = self._chunk_choice(step)
-            if self._token_ids:
-                choice["token_ids"] = [step.token.id] if step.token else []
-            parts += [self._chunk_head, msgspec.json.encode(choice)]
-            if self._running_usage:
-                parts += [b'],"usage":', msgspec.json.encode(self.choices.usage(step.generated)), b"}\n\n"]
-            else:
-                parts.append(b'],"usage":null}\n\n' if self._final_usage else b"]}\n\n")
-        return b"".join(parts)
+        return b"".join([self._chunks(step) for step in steps])
+
+    def _chunks(self, step: Step) -> bytes:
+        return self._chunk(self._chunk_choice(step), [step.token.id] if step.token else [], step.generated)
+
+    def _chunk(self, choice: dict[str, Any], token_ids: list[int], generated: int, **fields: Any) -> bytes:
+        if self._token_ids:
+            choice["token_ids"] = token_ids
+        if self._final_usage:
+            fields["usage"] = self.choices.usage(generated) if self._running_usage else None
+        tail = b"," + msgspec.json.encode(fields)[1:] if fields else b"}"
+        return b"%b%b]%b\n\n" % (self._chunk_head, msgspec.json.encode(choice), tail)
 
     def last_events(self, error: ApiError | None) -> bytes:
         if error:
@@ -96,11 +140,4 @@ class ChoicesReply(Reply):
         return b"data: " + msgspec.json.encode(self._envelope(self.CHUNK_KIND))[:-1] + b',"choices":['
 
     def _envelope(self, kind: str) -> dict[str, Any]:
-        generation = self.choices.generation
-        return {
-            "id": generation.request,
-            "object": kind,
-            "created": self._created,
-            "model": self._model.name,
-            "system_fingerprint": self._model.system_fingerprint(generation.fingerprint),
-        }
+        return self._identity() | {"object": kind, "created": self._created}

@@ -6,46 +6,43 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 from msgspec import Meta
 
-from baton_gateway.api.body import parse_object
-from baton_gateway.api.choices import Choices
-from baton_gateway.api.conversation import CalledFunction, Content, Conversation, Message, PastCall, text_of
-from baton_gateway.api.formats import (
-    FormatKind,
-    Function,
-    FunctionName,
-    Name,
-    NamedTool,
-    Tool,
-    ToolMode,
-    schema_of,
-)
+from baton_gateway.api.chat import plan_turn
+from baton_gateway.api.conversation import Conversation
+from baton_gateway.api.formats import Effort, FormatKind, FunctionName, Name, NamedTool, ToolMode, json_answer
+from baton_gateway.api.messages import CalledFunction, Content, Message, PastCall, text_of
 from baton_gateway.api.responses_reply import ResponsesReply
-from baton_gateway.api.sampling import Context, PositiveCount, SamplingBody, TopLogprobs, plan_generation
-from baton_gateway.errors import invalid
+from baton_gateway.api.responses_tools import CUSTOM_KEY, Callee, ResponsesTool, as_functions
+from baton_gateway.api.sampling import Context, PositiveCount, SamplingBody, TopLogprobs
+from baton_gateway.errors import invalid, required
 from baton_gateway.limits import MAX_MESSAGES, MAX_TOOLS
+
+ItemKind = Literal[
+    "message", "reasoning", "function_call", "function_call_output", "custom_tool_call",
+    "custom_tool_call_output",
+]  # fmt: skip
 
 
 class Item(msgspec.Struct):
-    type: Literal["message", "function_call", "function_call_output", "reasoning"] | None = None
+    type: ItemKind | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Content = None
+    summary: Content = None
     name: str | None = None
+    namespace: str | None = None
     arguments: str | None = None
+    input: str | None = None
     call_id: str | None = None
     output: Content = None
 
 
-class FunctionTool(msgspec.Struct):
-    type: Literal["function"]
-    name: Name
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
 class FunctionChoice(msgspec.Struct):
-    type: Literal["function"]
+    type: Literal["function", "custom"]
     name: Name
+
+
+class ReasoningOptions(msgspec.Struct):
+    effort: Effort | None = None
+    summary: Literal["auto", "concise", "detailed"] | None = None  # the whole reasoning is given in any case
 
 
 class TextFormat(msgspec.Struct, omit_defaults=True):
@@ -72,7 +69,6 @@ class ResponsesBody(SamplingBody, kw_only=True):
         "max_tool_calls": (),
         "previous_response_id": (),
         "prompt": (),
-        "reasoning": ({},),
         "storage_routing": (),
         "truncation": ("disabled",),
     }
@@ -81,28 +77,21 @@ class ResponsesBody(SamplingBody, kw_only=True):
     instructions: str | None = None
     max_output_tokens: PositiveCount | None = None
     n: Literal[1] = 1
-    include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = msgspec.field(
-        default_factory=list
-    )
+    include: list[str] = msgspec.field(default_factory=list)
+    reasoning: ReasoningOptions = msgspec.field(default_factory=ReasoningOptions)
     top_logprobs: TopLogprobs = 0
     text: TextOptions = msgspec.field(default_factory=TextOptions)
-    tools: Annotated[list[FunctionTool], Meta(max_length=MAX_TOOLS)] = msgspec.field(default_factory=list)
+    tools: Annotated[list[ResponsesTool], Meta(max_length=MAX_TOOLS)] = msgspec.field(default_factory=list)
     tool_choice: ToolMode | FunctionChoice = "auto"
     parallel_tool_calls: bool = True
     metadata: dict[str, str] = msgspec.field(default_factory=dict)
-
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
     @property
     def needs_grammar(self) -> bool:
         constrained = self.text.format is not None and self.text.format.type != "text"
-        return constrained or self.tool_choice not in ("none", "auto")
-
-
-def _required(item: Item, field: str, param: str) -> Any:
-    if (value := getattr(item, field)) is None:
-        raise invalid(f"{param}.{field}", f"{param}.{field} is required.", "missing_required_parameter")
-    return value
+        strict = any(tool.strict or tool.tools for tool in self.tools)
+        return super().needs_grammar or constrained or strict or self.tool_choice not in ("none", "auto")
 
 
 def _messages(body: ResponsesBody) -> list[Message]:
@@ -119,18 +108,20 @@ def _messages(body: ResponsesBody) -> list[Message]:
     for number, item in enumerate(body.input):
         param = f"input[{number}]"
         if item.type == "reasoning":
-            assistant(without_text=True).reasoning = text_of(item.content, f"{param}.content")
-        elif item.type == "function_call":
-            arguments = parse_object(item.arguments or "{}", f"{param}.arguments")
-            call = PastCall(CalledFunction(_required(item, "name", param), arguments), item.call_id)
+            assistant(without_text=True).reasoning = text_of(item.content or item.summary, f"{param}.content")
+        elif item.type in ("function_call", "custom_tool_call"):
+            name = Callee(required(item.name, f"{param}.name"), item.namespace).shown_name
+            arguments = item.arguments if item.type == "function_call" else {CUSTOM_KEY: item.input or ""}
             turn = assistant(without_text=False)
-            turn.tool_calls = [*(turn.tool_calls or ()), call]
-        elif item.type == "function_call_output":
-            output = text_of(_required(item, "output", param), f"{param}.output")
-            messages.append(Message("tool", output, tool_call_id=item.call_id))
+            turn.tool_calls = turn.tool_calls or []
+            turn.tool_calls.append(PastCall(CalledFunction(name, arguments), item.call_id))
+        elif item.type in ("function_call_output", "custom_tool_call_output"):
+            messages.append(
+                Message("tool", text_of(item.output, f"{param}.output"), tool_call_id=item.call_id)
+            )
         else:
-            text = text_of(_required(item, "content", param), f"{param}.content")
-            if (role := _required(item, "role", param)) == "assistant":
+            text = text_of(required(item.content, f"{param}.content"), f"{param}.content")
+            if (role := required(item.role, f"{param}.role")) == "assistant":
                 assistant(without_text=True).content = text
             else:
                 messages.append(Message(role, text))
@@ -143,39 +134,44 @@ def prepare_response(body: ResponsesBody, context: Context) -> ResponsesReply:
             "return_token_ids", "return_token_ids is for chat and completions only.", "unsupported_parameter"
         )
     text_format = body.text.format or TextFormat("text")
-    choice = body.tool_choice
-    turn = Conversation(
-        _messages(body),
-        [Tool("function", Function(tool.name, tool.description, tool.parameters)) for tool in body.tools],
-        body.chat_template_kwargs,
-        NamedTool("function", FunctionName(choice.name)) if isinstance(choice, FunctionChoice) else choice,
-        body.parallel_tool_calls,
-        schema_of(text_format.type, text_format.schema, "text.format.schema"),
+    choice, functions = body.tool_choice, as_functions(body.tools)
+    conversation = Conversation(
+        messages=_messages(body),
+        tools=[tool for _, tool in functions],
+        variables=body.chat_template_kwargs,
+        tool_choice=NamedTool("function", FunctionName(choice.name))
+        if isinstance(choice, FunctionChoice)
+        else choice,
+        parallel_tool_calls=body.parallel_tool_calls,
+        answer=body.answer(
+            json_answer("text.format", text_format.type, text_format.schema, text_format.strict, "schema")
+        ),
+        effort=body.reasoning.effort,
         messages_param="input",
-        schema_param="text.format",
-    ).next_turn(context)
+        effort_param="reasoning.effort",
+    )
     wants_logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
-    generation = plan_generation(
+    choices, turn = plan_turn(
         body,
         context,
-        [turn.prompt],
-        prompt_param="input",
+        conversation,
         max_tokens=body.max_output_tokens,
         max_tokens_param="max_output_tokens",
         logprobs=body.top_logprobs if wants_logprobs else None,
-        grammar=turn.grammar,
     )
+    sampling = choices.generation.sampling
     echoed = {
         "instructions": body.instructions,
         "max_output_tokens": body.max_output_tokens,
         "metadata": body.metadata,
         "parallel_tool_calls": body.parallel_tool_calls,
-        "temperature": generation.sampling.temperature,
+        "reasoning": body.reasoning,
+        "temperature": sampling.temperature,
         "text": {"format": text_format},
         "tool_choice": body.tool_choice,
-        "tools": body.tools,
+        "tools": [tool.echoed() for tool in body.tools],
         "top_logprobs": body.top_logprobs,
-        "top_p": generation.sampling.top_p,
+        "top_p": sampling.top_p,
     }
-    choices = Choices(generation, context.model, body.stops, starts_text=True)
-    return ResponsesReply(body, context.model, choices, turn.new_parser(), echoed)
+    callees = {callee.shown_name: callee for callee, _ in functions}
+    return ResponsesReply(body, context.model, choices, turn.new_parser(), callees, echoed)

@@ -4,16 +4,16 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
-
 from baton_gateway.api.chat import new_call_id
-from baton_gateway.api.choices import Choices, Step, logprob_entry
-from baton_gateway.api.reply import Reply
+from baton_gateway.api.choices import Choices, Step
+from baton_gateway.api.messages import arguments_of
+from baton_gateway.api.reply import EventsReply
+from baton_gateway.api.responses_tools import CUSTOM_KEY, Callee
 from baton_gateway.api.sampling import SamplingBody
 from baton_gateway.errors import ApiError
 from baton_gateway.model import ServedModel
-from baton_gateway.parsers.pieces import Parser, Piece, Reasoning, ToolCall
-from baton_gateway.parsers.reasoning import ReasoningParser
+from baton_gateway.parsers.pieces import Arguments, Call, Piece, Reasoning
+from baton_gateway.parsers.reader import Parser
 
 
 @dataclass
@@ -42,34 +42,56 @@ class _TextItem:
         return {"id": self.id, "status": status, "content": content, **own}
 
 
-class ResponsesReply(Reply):
-    """The unstreamed response is the one that the last event would carry."""
+@dataclass
+class _CallItem:
+    callee: Callee
+    id: str
+    call_id: str
+    texts: list[str] = field(default_factory=list)
 
+    @property
+    def key(self) -> str:
+        return "input" if self.callee.is_custom else "arguments"
+
+    def text(self) -> str:
+        written = "".join(self.texts)
+        text = arguments_of(written).get(CUSTOM_KEY) if self.callee.is_custom else None
+        return text if isinstance(text, str) else written
+
+    def item(self, status: str) -> dict[str, Any]:
+        callee = self.callee
+        return {
+            "id": self.id,
+            "type": "custom_tool_call" if callee.is_custom else "function_call",
+            "status": status,
+            "call_id": self.call_id,
+            "name": callee.name,
+            self.key: self.text(),
+        } | ({"namespace": callee.namespace} if callee.namespace else {})
+
+
+class ResponsesReply(EventsReply):
     def __init__(
-        self, body: SamplingBody, model: ServedModel, choices: Choices, parser: Parser, echoed: dict[str, Any]
+        self,
+        body: SamplingBody,
+        model: ServedModel,
+        choices: Choices,
+        parser: Parser,
+        callees: dict[str, Callee],
+        echoed: dict[str, Any],
     ):
         super().__init__(body, model, choices)
         self._parser = parser
+        self._callees = callees
         self._echoed = echoed
         self._status = "in_progress"
         self._output: list[dict[str, Any]] = []
-        self._open: _TextItem | None = None
+        self._open: _TextItem | _CallItem | None = None
         self._logprobs: list[dict[str, Any]] = []  # of tokens whose text has not been given out yet
         self._reasoning_tokens = 0
-        self._events: list[bytes] = []
         self._sent = 0
         self._emit("created", response=self._response())
         self._emit("in_progress", response=self._response())
-
-    def whole(self, steps: list[Step]) -> dict[str, Any]:
-        self.events(steps)
-        return self._response()
-
-    def events(self, steps: list[Step]) -> bytes:
-        for step in steps:
-            self._take(step)
-        events, self._events = self._events, []
-        return b"".join(events)
 
     def last_events(self, error: ApiError | None) -> bytes:
         failure = {}
@@ -81,13 +103,13 @@ class ResponsesReply(Reply):
         return self.events([])
 
     def _take(self, step: Step) -> None:
-        was_reasoning = self._is_reasoning()
-        pieces = self._parser.push(step.text)
-        if was_reasoning or self._is_reasoning():
+        was_thinking = self._parser.thinking
+        pieces = self._parser.push(step.text, last=bool(step.finish))
+        if was_thinking or self._parser.thinking:
             self._reasoning_tokens += 1
         elif step.token and step.token.logprob is not None:
-            self._logprobs.append(logprob_entry(self._model.tokenizer, step.token))
-        for piece in pieces + (self._parser.flush() if step.finish else []):
+            self._logprobs.append(self._describe.entry(step.token))
+        for piece in pieces:
             self._add(piece)
         if step.finish:
             self._status = "completed" if step.finish == "stop" else "incomplete"
@@ -95,17 +117,30 @@ class ResponsesReply(Reply):
                 self._begin(is_reasoning=False)
             self._close(self._status)
 
-    def _is_reasoning(self) -> bool:
-        return isinstance(self._parser, ReasoningParser) and self._parser.thinking == "open"
-
     def _add(self, piece: Piece) -> None:
-        if isinstance(piece, ToolCall):
+        if isinstance(piece, Call):
             self._close("completed")
-            self._add_call(piece)
-            return
+            callee = self._callees.get(piece.name, Callee(piece.name))
+            self._open = _CallItem(
+                callee, f"{'ctc' if callee.is_custom else 'fc'}_{secrets.token_hex(12)}", new_call_id()
+            )
+            self._emit(
+                "output_item.added", output_index=len(self._output), item=self._open.item("in_progress")
+            )
+        elif isinstance(piece, Arguments):
+            call = self._open
+            assert isinstance(call, _CallItem)
+            call.texts.append(piece.text)
+            self._logprobs = []
+            if not call.callee.is_custom:
+                self._emit("function_call_arguments.delta", **self._place(call), delta=piece.text)
+        else:
+            self._add_text(piece)
+
+    def _add_text(self, piece: str | Reasoning) -> None:
         is_reasoning = isinstance(piece, Reasoning)
         item = self._open
-        if item is None or item.is_reasoning != is_reasoning:
+        if not isinstance(item, _TextItem) or item.is_reasoning != is_reasoning:
             self._close("completed")
             item = self._begin(is_reasoning)
         text = piece if isinstance(piece, str) else piece.text
@@ -117,24 +152,6 @@ class ResponsesReply(Reply):
             item.logprobs += self._logprobs
             self._logprobs = []
 
-    def _add_call(self, call: ToolCall) -> None:
-        item = {
-            "id": f"fc_{secrets.token_hex(12)}",
-            "type": "function_call",
-            "call_id": new_call_id(),
-            "name": call.name,
-        }
-        place = {"item_id": item["id"], "output_index": len(self._output)}
-        self._emit(
-            "output_item.added",
-            output_index=len(self._output),
-            item=item | {"arguments": "", "status": "in_progress"},
-        )
-        self._emit("function_call_arguments.delta", **place, delta=call.arguments)
-        self._emit("function_call_arguments.done", **place, name=call.name, arguments=call.arguments)
-        self._finish_item(item | {"arguments": call.arguments, "status": "completed"})
-        self._logprobs = []
-
     def _begin(self, is_reasoning: bool) -> _TextItem:
         item = self._open = _TextItem(
             is_reasoning, f"{'rs' if is_reasoning else 'msg'}_{secrets.token_hex(12)}"
@@ -145,8 +162,25 @@ class ResponsesReply(Reply):
 
     def _close(self, status: str) -> None:
         item, self._open = self._open, None
-        if item is None:
-            return
+        if isinstance(item, _TextItem):
+            self._close_text(item, status)
+        elif item is not None:
+            self._close_call(item, status)
+
+    def _close_call(self, call: _CallItem, status: str) -> None:
+        if call.callee.is_custom:  # the model wrote it inside JSON, so it is known only now
+            self._emit("custom_tool_call_input.delta", **self._place(call), delta=call.text())
+            self._emit("custom_tool_call_input.done", **self._place(call), input=call.text())
+        else:
+            self._emit(
+                "function_call_arguments.done",
+                **self._place(call),
+                name=call.callee.name,
+                arguments=call.text(),
+            )
+        self._finish_item(call.item(status))
+
+    def _close_text(self, item: _TextItem, status: str) -> None:
         part = item.part()
         logprobs = {} if item.is_reasoning else {"logprobs": item.logprobs}
         self._emit(f"{item.kind}.done", **self._place(item), text=part["text"], **logprobs)
@@ -157,34 +191,34 @@ class ResponsesReply(Reply):
         self._emit("output_item.done", output_index=len(self._output), item=item)
         self._output.append(item)
 
-    def _place(self, item: _TextItem) -> dict[str, Any]:
-        return {"item_id": item.id, "output_index": len(self._output), "content_index": 0}
+    def _place(self, item: _TextItem | _CallItem) -> dict[str, Any]:
+        place = {"item_id": item.id, "output_index": len(self._output)}
+        return place | {"content_index": 0} if isinstance(item, _TextItem) else place
 
     def _emit(self, kind: str, **fields: Any) -> None:
-        if self.streamed:
-            event = {"type": f"response.{kind}", "sequence_number": self._sent, **fields}
-            self._events.append(
-                b"event: response.%b\ndata: %b\n\n" % (kind.encode(), msgspec.json.encode(event))
-            )
-            self._sent += 1
+        self._send({"type": f"response.{kind}", "sequence_number": self._sent, **fields})
+        self._sent += 1
 
     def _response(self) -> dict[str, Any]:
-        generation = self.choices.generation
         running = self._status == "in_progress"
-        return self._echoed | {
-            "id": generation.request,
-            "object": "response",
-            "created_at": self._created,
-            "model": self._model.name,
-            "system_fingerprint": None if running else self._model.system_fingerprint(generation.fingerprint),
-            "status": self._status,
-            "error": None,
-            "incomplete_details": {"reason": "max_output_tokens"} if self._status == "incomplete" else None,
-            "output": self._output,
-            "store": False,
-            "truncation": "disabled",
-            "usage": None if running else self._usage(),
-        }
+        identity = self._identity() | ({"system_fingerprint": None} if running else {})
+        return (
+            self._echoed
+            | identity
+            | {
+                "object": "response",
+                "created_at": self._created,
+                "status": self._status,
+                "error": None,
+                "incomplete_details": {"reason": "max_output_tokens"}
+                if self._status == "incomplete"
+                else None,
+                "output": self._output,
+                "store": False,
+                "truncation": "disabled",
+                "usage": None if running else self._usage(),
+            }
+        )
 
     def _usage(self) -> dict[str, Any]:
         usage = self.choices.usage(self.choices.generated)

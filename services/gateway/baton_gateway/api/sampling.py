@@ -3,18 +3,20 @@
 import re
 import secrets
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta
 
 from baton_gateway import limits
 from baton_gateway.api.body import Body
-from baton_gateway.api.prompts import check_ids, output_limit
+from baton_gateway.api.formats import Source, StructuredOutputs, grammar_answer, only_answer
+from baton_gateway.api.prompts import check_ids, encode_prompt, output_limit
 from baton_gateway.errors import invalid, quoted
 from baton_gateway.fleet.dispatcher import Capacity
 from baton_gateway.fleet.generation import Generation
 from baton_gateway.model import Probability, RepetitionPenalty, ServedModel, Temperature, TopK
+from baton_gateway.parsers.grammar import Answer
 from baton_wire.messages import MAX_TOP_LOGPROBS, Sampling
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
@@ -22,6 +24,7 @@ PositiveCount = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_LENGTH)]
+Stops = Annotated[list[Stop], Meta(max_length=limits.MAX_STOPS)]
 
 _TINY = 1e-5  # a temperature or top_p below this is greedy, and would only overflow the sampler
 
@@ -41,18 +44,15 @@ class SamplingBody(Body, kw_only=True):
         "guided_grammar": (),
         "guided_json": (),
         "guided_regex": (),
-        "include_stop_str_in_output": (False,),
         "kv_transfer_params": (),
         "length_penalty": (1,),
         "logits_processors": ([],),
+        "logprob_token_ids": (),
         "moderation": (),
         "priority": (0,),
         "prompt_logprobs": (),
-        "return_tokens_as_token_ids": (False,),
-        "skip_special_tokens": (True,),
         "store": (False,),
-        "structured_outputs": ({},),
-        "truncate_prompt_tokens": (),
+        "thinking_token_budget": (-1,),
         "use_beam_search": (False,),
     }
     IGNORED: ClassVar[frozenset[str]] = frozenset(
@@ -75,20 +75,36 @@ class SamplingBody(Body, kw_only=True):
     frequency_penalty: Penalty = 0.0
     logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] = msgspec.field(default_factory=dict)
     min_tokens: Count = 0
-    stop: Stop | Annotated[list[Stop], Meta(max_length=limits.MAX_STOPS)] = msgspec.field(
-        default_factory=list
-    )
+    stop: Stop | Stops = msgspec.field(default_factory=list)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
     stop_token_ids: Annotated[list[int], Meta(max_length=limits.MAX_STOP_TOKENS)] = msgspec.field(
         default_factory=list
     )
     ignore_eos: bool = False
     cache_salt: Annotated[str, Meta(max_length=limits.MAX_SALT_LENGTH)] = ""
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    structured_outputs: StructuredOutputs = msgspec.field(default_factory=StructuredOutputs)
+    grammar: Source = ""  # this and the next are llama.cpp's
+    json_schema: dict[str, Any] | None = None
 
     @property
     def needs_grammar(self) -> bool:
         """Whether preparing the request may have to compile one."""
-        return False
+        return (
+            bool(self.grammar)
+            or self.json_schema is not None
+            or self.structured_outputs != StructuredOutputs()
+        )
+
+    def answer(self, own: Answer | None) -> Answer | None:
+        """The one constraint on the content. `own` is from the route's own field."""
+        schema = None if self.json_schema is None else Answer("json_schema", self.json_schema)
+        grammar = grammar_answer("grammar", self.grammar) if self.grammar else None
+        return only_answer([own, *self.structured_outputs.answers(), schema, grammar])
 
     @property
     def stops(self) -> list[str]:
@@ -103,9 +119,27 @@ class Context(msgspec.Struct, frozen=True):
     capacity: Capacity
 
 
+def encode_text(
+    text: str, body: SamplingBody, context: Context, param: str, *, add_special_tokens: bool
+) -> list[int]:
+    limit = context.capacity.context_limit if body.truncate_prompt_tokens is None else None
+    return encode_prompt(text, context.model.tokenizer, limit, param, add_special_tokens=add_special_tokens)
+
+
+def _truncated(prompt: list[int], body: SamplingBody, room: int) -> list[int]:
+    if body.truncate_prompt_tokens is None:
+        return prompt
+    if body.truncate_prompt_tokens == 0:
+        raise invalid(
+            "truncate_prompt_tokens", "truncate_prompt_tokens must be at least 1, or -1 for what fits."
+        )
+    length = max(room, 1) if body.truncate_prompt_tokens == -1 else body.truncate_prompt_tokens
+    return prompt[-length:] if body.truncation_side == "left" else prompt[:length]
+
+
 def _seed(seed: int | None) -> int:
     if seed is None:
-        return secrets.randbits(64)  # so that a failover can carry on with the same draws
+        return secrets.randbits(53)  # which JavaScript reads from the response without rounding
     if not -(2**63) <= seed < 2**64:
         raise invalid("seed", "seed must fit in 64 bits.")
     return seed % 2**64
@@ -134,7 +168,8 @@ def _sampling(body: SamplingBody, context: Context, logprobs: int | None, gramma
     eos: Iterable[int] = () if body.ignore_eos and not grammar else context.model.eos_tokens
     if grammar and body.min_tokens:
         raise invalid(
-            "min_tokens", "min_tokens cannot be combined with a schema, which decides where a reply ends."
+            "min_tokens",
+            "min_tokens cannot be combined with a schema or a grammar, which decides where a reply ends.",
         )
     greedy = setting("temperature") < _TINY or setting("top_p") < _TINY
     return Sampling(
@@ -170,6 +205,8 @@ def plan_generation(
     score_prompts: bool = False,
 ) -> Generation:
     context_limit = context.capacity.context_limit
+    room = context_limit - (default_max_tokens or 1 if max_tokens is None else max_tokens)
+    prompts = [_truncated(prompt, body, room) for prompt in prompts]
     lengths = [
         output_limit(
             len(prompt), max_tokens, default_max_tokens, context_limit, prompt_param, max_tokens_param

@@ -8,6 +8,7 @@ import msgspec
 from baton_gateway.api.body import Body
 from baton_gateway.api.chat import Messages, Tools
 from baton_gateway.api.conversation import Conversation
+from baton_gateway.api.formats import Effort
 from baton_gateway.api.prompts import check_ids, check_text_length
 from baton_gateway.errors import invalid
 from baton_gateway.fleet.dispatcher import Capacity
@@ -17,14 +18,15 @@ from baton_gateway.model import ServedModel
 class TokenizeBody(Body, kw_only=True):
     REFUSED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         "chat_template": (),
-        "continue_final_message": (False,),
         "return_token_strs": (False,),
     }
 
     prompt: str | None = None
     messages: Messages | None = None
     add_special_tokens: bool | None = None  # by default for a prompt, and not for messages
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    reasoning_effort: Effort | None = None
     tools: Tools = msgspec.field(default_factory=list)
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
@@ -35,8 +37,14 @@ class DetokenizeBody(Body, kw_only=True):
 
 def tokenize(body: TokenizeBody, model: ServedModel, capacity: Capacity | None) -> dict[str, Any]:
     if body.messages is not None and body.prompt is None:
-        conversation = Conversation(body.messages, body.tools, body.chat_template_kwargs)
-        text = conversation.render(model, add_generation_prompt=body.add_generation_prompt)
+        text = Conversation(
+            messages=body.messages,
+            tools=body.tools,
+            variables=body.chat_template_kwargs,
+            effort=body.reasoning_effort,
+            add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=body.continue_final_message,
+        ).render(model)
     elif body.prompt is not None and body.messages is None:
         text = body.prompt
     else:

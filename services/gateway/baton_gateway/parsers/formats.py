@@ -1,17 +1,56 @@
-"""The tool-call formats, by the name that `--tool-call-parser` takes."""
+"""The formats of tool calls and of reasoning. The first whose sign is in a chat template is that model's."""
 
-from types import MappingProxyType
+from collections.abc import Sequence
+from typing import TypeVar
 
-from baton_gateway.parsers import hermes, llama3_json, minimax_m2
+from baton_gateway.parsers import (
+    gemma4,
+    glm,
+    granite,
+    harmony,
+    hermes,
+    llama3_json,
+    minimax_m2,
+    mistral,
+    qwen3_xml,
+    reasoning,
+    smollm2,
+)  # fmt: skip
+from baton_gateway.parsers.reasoning import ReasoningFormat
+from baton_gateway.parsers.tools import ToolFormat
 
-TOOL_FORMATS = MappingProxyType(
-    {
-        "minimax_m2": minimax_m2.FORMAT,
-        "hermes": hermes.FORMAT,
-        "llama3_json": llama3_json.FORMAT,
-    }
+TOOL_FORMATS = (
+    minimax_m2.FORMAT,
+    gemma4.FORMAT,
+    harmony.FORMAT,
+    glm.FORMAT_4_7,
+    glm.FORMAT_4_5,
+    qwen3_xml.FORMAT,
+    mistral.FORMAT,
+    mistral.LIST_FORMAT,
+    granite.FORMAT,
+    smollm2.FORMAT,
+    hermes.FORMAT,
+    llama3_json.FORMAT,
 )
+REASONING_FORMATS = (
+    harmony.REASONING,
+    gemma4.REASONING,
+    mistral.REASONING,
+    granite.REASONING_3_2,
+    granite.REASONING_3_3,
+    reasoning.THINK_TAGS,
+)
+DEFAULT_TOOL_FORMAT = smollm2.FORMAT
+
+F = TypeVar("F", ToolFormat, ReasoningFormat)
 
 
-def detect_tool_format(template: str) -> str | None:
-    return next((name for name, candidate in TOOL_FORMATS.items() if candidate.sign in template), None)
+def names_of(formats: Sequence[F]) -> tuple[str, ...]:
+    return tuple(sorted({name for one in formats for name in one.names}))
+
+
+def pick(formats: Sequence[F], name: str | None, template: str) -> F | None:
+    """One name may stand for several versions of a format, and then the template decides."""
+    named = [one for one in formats if name in one.names]
+    return next((one for one in named or formats if one.sign in template), named[0] if named else None)

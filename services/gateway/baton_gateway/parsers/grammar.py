@@ -1,110 +1,136 @@
-"""Grammars in llguidance's Lark dialect: optional reasoning, then JSON or tool calls."""
+"""The grammar of a reply: optional reasoning, then an answer of some form, or tool calls."""
 
 import json
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits
 
-from baton_gateway.errors import invalid
-from baton_gateway.limits import MAX_SCHEMA_BYTES, MAX_SCHEMA_MEMBERS, MAX_SCHEMA_WIDTH
-from baton_gateway.parsers.reasoning import CLOSE, OPEN, Thinking
-from baton_gateway.parsers.tools import Schemas
+from baton_gateway.errors import invalid, quoted
+from baton_gateway.notices import warn_once
+from baton_gateway.parsers.call_rules import call_rule
+from baton_gateway.parsers.formats import DEFAULT_TOOL_FORMAT
+from baton_gateway.parsers.json_calls import CALL_KEYS
+from baton_gateway.parsers.lark import Lark, literal
+from baton_gateway.parsers.reasoning import ReasoningFormat, Thinking
+from baton_gateway.parsers.schemas import Schema, check_size, close_objects, enforceable
+from baton_gateway.parsers.tools import Schemas, ToolFormat
+from baton_gateway.text.tokenizer import Tokenizer
 
-# Given free whitespace, a small model may write nothing else until it runs out of tokens. Given no line
-# breaks, one that would close an object on a new line takes the comma instead, and never ends either.
-_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
 # llguidance recurses along `$ref`s, and a chain of a thousand overflows a usual stack and ends the process.
 _STACK_BYTES = 512 * 2**20
 _STACK_SIZE_LOCK = threading.Lock()  # the size of new stacks is a setting of the whole process
+# Otherwise llguidance tokenizes fixed text itself, and turns text that looks like a special token into one.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+_GAP = r"/\n{1,2}/?"
+_BARE_CALL = rf'/\s*(\[\s*)?\{{\s*"({"|".join(CALL_KEYS)})"(?s:.*)/'
 
 
 @dataclass(frozen=True)
+class Answer:
+    """What the content must be: JSON of a schema, or text of a grammar in Lark."""
+
+    param: str
+    form: Schema | str
+    strict: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Shape:
-    """What a reply may be: JSON of the `answer` schema, or calls of `tools`, or either."""
+    """What a reply may be: an `answer`, or calls of `tools`, or either."""
 
-    answer: dict[str, Any] | None = None
+    answer: Answer | None = None
+    free_text: bool = False  # in place of an answer, and before calls
     tools: Schemas = field(default_factory=dict)
+    strict_tools: Collection[str] = ()
     many_calls: bool = False
-    arguments_key: str = "arguments"
+    tool_format: ToolFormat = DEFAULT_TOOL_FORMAT
+    reasoning: ReasoningFormat | None = None
+    thinking: Thinking = "closed"
 
 
-def _json(schema: dict[str, Any]) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": _JSON_OPTIONS}, ensure_ascii=False)
+class _Builder:
+    def __init__(self, shape: Shape, tokenizer: Tokenizer):
+        self._shape = shape
+        self._lark = Lark(tokenizer)
+        self.left_out: list[str] = []
+
+    def grammar(self) -> str:
+        shape = self._shape
+        grammars: list[dict[str, Any]] = [{"lark_grammar": _OPTIONS + self._lark.source(self._start())}]
+        if shape.answer and isinstance(shape.answer.form, str):
+            grammars.append({"name": "answer", "lark_grammar": shape.answer.form})
+        return json.dumps({"grammars": grammars}, ensure_ascii=False)
+
+    def _start(self) -> str:
+        lark, form, thinking = self._lark, self._shape.reasoning, self._shape.thinking
+        if form is None or thinking == "closed":
+            return self._reply("")
+        reply = self._reply(lark.spell(form.before_answer))
+        text = lark.text_without((form.opening, form.closing))
+        thought = f"{lark.text_through(form.closing, text)} {lark.spell(form.after) or _GAP}"
+        if thinking == "open":
+            return f"{thought} {reply}"
+        opening = lark.spell(form.opening)
+        if opening == literal(form.opening):
+            opening = lark.rule(rf"/\n?/ {opening}", lazy=True)
+        return f"({opening} {thought})? {reply}"
+
+    def _reply(self, before_answer: str) -> str:
+        shape, lark, form = self._shape, self._lark, self._shape.tool_format
+        options = [f"{before_answer} {self._answer(shape.answer)}"] if shape.answer else []
+        if shape.free_text:
+            text = lark.text_without(form.openings, _BARE_CALL if form.bare else None)
+            options.append(f"{before_answer} {text}?")
+            options += [f"{lark.text_through(opening, text)} {self._calls()}" for opening in form.openings]
+            if form.bare or not form.openings:
+                options.append(self._calls(bare=form.bare))
+        elif shape.tools:
+            options.append(f"{lark.spell(''.join(form.openings[:1]))} {self._calls()}")
+        return lark.rule(" | ".join(options))
+
+    def _answer(self, answer: Answer) -> str:
+        if isinstance(answer.form, str):
+            return "@answer"
+        return self._lark.json(self._enforceable(answer.form, answer.strict), strict=answer.strict)
+
+    def _calls(self, *, bare: bool = False) -> str:
+        shape, lark, form = self._shape, self._lark, self._shape.tool_format
+        like_json = shape.answer is not None and not form.openings
+
+        def any_call(prefix: str) -> str:
+            return lark.rule(
+                " | ".join(
+                    call_rule(lark, form, prefix, name, schema, strict=strict, like_json=like_json)
+                    for name, schema, strict in tools
+                )
+            )
+
+        tools = [self._tool(name) for name in shape.tools]
+        more = shape.many_calls and form.between is not None
+        others = f"({lark.spell(form.between or '')} {any_call('')})*" if more else ""
+        # The first call takes in what precedes it, so as to outlast free text that begins the same way.
+        return f"{any_call(form.first)} {others} {lark.spell(form.last + ('' if bare else form.closing))}"
+
+    def _tool(self, name: str) -> tuple[str, Schema, bool]:
+        strict = name in self._shape.strict_tools
+        if self._shape.free_text and not strict:  # it is in the grammar only because another tool is strict
+            return name, {"type": "object"}, False
+        schema = self._enforceable(self._shape.tools[name], strict)
+        close_objects(schema)
+        return name, schema, strict
+
+    def _enforceable(self, schema: Schema, strict: bool) -> Schema:
+        schema, left_out = enforceable(schema, strict=strict)
+        self.left_out += left_out
+        return schema
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _reply_rules(shape: Shape) -> list[str]:
-    rules, options = [], []
-    if shape.answer is not None:
-        options.append("answer")
-        rules.append(f"answer: {_json(shape.answer)}")
-    if shape.tools:
-        options.append('call ("\\n" call)*' if shape.many_calls else "call")
-        rules.append("call: " + " | ".join(f"call_{number}" for number in range(len(shape.tools))))
-    for number, (name, schema) in enumerate(shape.tools.items()):
-        # Cut as JSON's own terminals are: the lexer takes the longest match, and never goes back to `answer`.
-        terminals = (
-            "{",
-            '"name"',
-            ":",
-            " ",
-            _literal(name),
-            ",",
-            " ",
-            _literal(shape.arguments_key),
-            ":",
-            " ",
-        )
-        head = " ".join(map(_literal, terminals))
-        rules.append(f'call_{number}: {head} arguments_{number} "}}"')
-        rules.append(f"arguments_{number}: {_json(schema | {'type': 'object'})}")
-    return ["reply: " + " | ".join(options), *rules]
-
-
-def _start_rules(thinking: Thinking, added_tokens: Mapping[str, int]) -> list[str]:
-    if thinking == "closed":
-        return ["start: reply"]
-    # Text in a grammar never matches an added token, which has to be named by its id.
-    opening = f"<[{added_tokens[OPEN]}]>" if OPEN in added_tokens else _literal(OPEN)
-    if CLOSE in added_tokens:
-        rules = [
-            f"thought: THOUGHT <[{added_tokens[CLOSE]}]>",
-            f"THOUGHT: ANY & ~(ANY {_literal(CLOSE)} ANY)",
-        ]
-    else:
-        rules = [f"thought[lazy]: ANY {_literal(CLOSE)}"]
-    start = "thought GAP? reply" if thinking == "open" else f"({opening} thought GAP?)? reply"
-    return [f"start: {start}", *rules, "ANY: /(?s:.*)/", "GAP: /\\n{1,2}/"]
-
-
-def _check_size(schemas: list[dict[str, Any]], param: str) -> None:
-    def check(size: int, unit: str, limit: int) -> None:
-        if size > limit:
-            raise invalid(param, f"The schemas in {param} have {size:,} {unit}, but the limit is {limit:,}.")
-
-    check(sum(len(json.dumps(schema)) for schema in schemas), "bytes", MAX_SCHEMA_BYTES)
-    members = 0
-    pending: list[Any] = list(schemas)
-    while pending:
-        value = pending.pop()
-        if isinstance(value, dict):
-            value = [None if key == "enum" and type(child) is list else child for key, child in value.items()]
-        if isinstance(value, list):
-            check(len(value), "members in one object or list", MAX_SCHEMA_WIDTH)
-            members += len(value)
-            pending += value
-    check(members, "keys and list items", MAX_SCHEMA_MEMBERS)
-
-
-def _problem(grammar: str) -> str | None:
+def _validate(grammar: str) -> tuple[bool, list[str]]:
     limits = LLParserLimits(verbose_errors=False)
     with ThreadPoolExecutor(1, "deep-stack") as thread, _STACK_SIZE_LOCK:
         usual = threading.stack_size(_STACK_BYTES)
@@ -112,16 +138,27 @@ def _problem(grammar: str) -> str | None:
             check = thread.submit(LLMatcher.validate_grammar_with_warnings, grammar, limits=limits)
         finally:
             threading.stack_size(usual)
-    failed, messages = check.result()
-    return re.sub(r"^at \d+\(\d+\): ", "", messages[0].splitlines()[0])[:500] if failed else None
+    return check.result()
 
 
-def build_grammar(shape: Shape, thinking: Thinking, added_tokens: Mapping[str, int], param: str) -> str:
+def _cause(message: str) -> str:
+    """Without the excerpt of Baton's own grammar that follows it."""
+    cause = re.split(r"\n +\d+ \| ", message)[0]
+    return " ".join(re.sub(r"at \d+\(\d+\): ", "", cause).split())[:500]
+
+
+def build_grammar(shape: Shape, tokenizer: Tokenizer) -> str:
     """Compiles the grammar to check it, which can take a while: call this off the event loop."""
-    _check_size([shape.answer or {}, *shape.tools.values()], param)
-    grammar = LLMatcher.grammar_from_lark(
-        "\n".join(_start_rules(thinking, added_tokens) + _reply_rules(shape))
+    param = shape.answer.param if shape.answer else "tools"
+    answers = [shape.answer.form] if shape.answer else []
+    check_size(
+        [{"": form} if isinstance(form, str) else form for form in (*answers, *shape.tools.values())], param
     )
-    if problem := _problem(grammar):
-        raise invalid(param, f"The schema in {param} cannot be enforced: {problem}")
+    builder = _Builder(shape, tokenizer)
+    grammar = builder.grammar()
+    failed, messages = _validate(grammar)
+    if failed:
+        raise invalid(param, f"The constraint in {param} cannot be enforced: {_cause(messages[0])}")
+    if left_out := sorted({*builder.left_out, *map(_cause, messages)}):
+        warn_once(f"Not enforced in {param}, which is not strict: {quoted('; '.join(left_out), 300)}")
     return grammar

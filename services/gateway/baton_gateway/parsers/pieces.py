@@ -1,7 +1,6 @@
-"""The parts of a reply. Plain `str` is content."""
+"""The parts of a reply, as a parser gives them out. Plain `str` is content."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 
 @dataclass(frozen=True, slots=True)
@@ -10,42 +9,17 @@ class Reasoning:
 
 
 @dataclass(frozen=True, slots=True)
-class ToolCall:
+class Call:
+    """A tool call begins."""
+
     name: str
-    arguments: str  # a JSON object
 
 
-Piece = str | Reasoning | ToolCall
+@dataclass(frozen=True, slots=True)
+class Arguments:
+    """More of the latest call's JSON object. It stays unfinished if the model leaves it so."""
+
+    text: str
 
 
-class Parser(Protocol):
-    """Fed a model's text in any pieces, it gives the same reply. No piece that it gives is empty."""
-
-    def push(self, text: str) -> list[Piece]: ...
-    def flush(self) -> list[Piece]: ...
-
-
-class PlainText:
-    def push(self, text: str) -> list[Piece]:
-        return [text] if text else []
-
-    def flush(self) -> list[Piece]:
-        return []
-
-
-class FirstCallOnly:
-    def __init__(self, parser: Parser):
-        self._parser = parser
-        self._calls = 0
-
-    def push(self, text: str) -> list[Piece]:
-        return [piece for piece in self._parser.push(text) if self._admits(piece)]
-
-    def flush(self) -> list[Piece]:
-        return [piece for piece in self._parser.flush() if self._admits(piece)]
-
-    def _admits(self, piece: Piece) -> bool:
-        if isinstance(piece, ToolCall):
-            self._calls += 1
-            return self._calls == 1
-        return True
+Piece = str | Reasoning | Call | Arguments

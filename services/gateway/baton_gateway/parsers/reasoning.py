@@ -1,66 +1,59 @@
-"""Reasoning between `<think>` and `</think>`, as Qwen3 and MiniMax-M2 write it."""
+"""What describes a format of reasoning: a stretch between two markers, at the start of a reply."""
 
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Literal
 
-from baton_gateway.parsers.pieces import Parser, Piece, Reasoning
-from baton_gateway.parsers.scanner import Scanner
-
-OPEN = "<think>"
-CLOSE = "</think>"
+from baton_gateway.parsers.reader import Reader
 
 Thinking = Literal["possible", "open", "closed"]
 
 
-def thinking_after(prompt: str) -> Thinking:
-    """MiniMax-M2's prompt ends inside the reasoning. Qwen3's ends before it, or after it if that is off."""
-    tail = prompt.rstrip()
-    return "open" if tail.endswith(OPEN) else "closed" if tail.endswith(CLOSE) else "possible"
+@dataclass(frozen=True, kw_only=True)
+class ReasoningFormat:
+    names: tuple[str, ...]  # for --reasoning-parser, as vLLM spells them
+    sign: str  # found in the chat templates that teach this format
+    opening: str
+    closing: str
+    after: str = ""  # always follows `closing`, if anything does
+    before_answer: str = ""  # announces content, with or without reasoning before it
+    read_answer: Callable[[Reader], Awaitable[None]] = Reader.rest  # when no tool can be called
+    other_markers: str = ""
+
+    @property
+    def markers(self) -> str:
+        """The special tokens in this text must reach the parser."""
+        return " ".join((self.opening, self.closing, self.after, self.before_answer, self.other_markers))
+
+    def state_after(self, prompt: str, begun: str = "") -> Thinking:
+        """A prompt may end before the reasoning, inside it, or after it. `begun` is a reply's given start."""
+        if begun.strip():
+            return "open" if self.opening in begun and self.closing not in begun else "closed"
+        tail = prompt.rstrip()
+        if tail.endswith(self.opening):
+            return "open"
+        return "closed" if tail.endswith(self.closing) else "possible"
+
+    async def read(self, reader: Reader, thinking: Thinking) -> None:
+        """Read the reasoning, if there is any, and stop where the answer begins."""
+        if thinking == "possible":
+            gap = await reader.space()
+            if not await reader.take(self.opening):
+                reader.put_back(gap)
+                return
+        if thinking != "closed":
+            # A marker that is a phrase is followed by a space, and a tag by line breaks.
+            padding = r"\s" if " " in self.closing else "\n"
+            reader.thinking = True
+            await reader.run(padding)
+            await reader.prose((self.closing,), reader.reasoning)
+            reader.thinking = False
+            await reader.run(padding)
 
 
-class ReasoningParser:
-    """Splits off reasoning at the start of a reply, and hands the rest to `answer`."""
-
-    def __init__(self, thinking: Thinking, answer: Parser):
-        self.thinking = thinking
-        self._answer = answer
-        self._opening = ""
-        self._scanner = Scanner(CLOSE)
-        self._after_marker = thinking == "open"
-
-    def push(self, text: str) -> list[Piece]:
-        pieces: list[Piece] = []
-        if self.thinking == "possible":
-            text = self._decide(text)
-        if self.thinking == "open":
-            thought, rest = self._scanner.push(self._trim(text))
-            if thought:
-                pieces.append(Reasoning(thought))
-            if rest is None:
-                return pieces
-            self.thinking, self._after_marker = "closed", True
-            text = rest.partition(CLOSE)[2]
-        return pieces + self._answer.push(self._trim(text))
-
-    def flush(self) -> list[Piece]:
-        if self.thinking == "open":
-            held = self._scanner.flush().rstrip()
-            return [Reasoning(held)] if held else []
-        return self._answer.push(self._opening) + self._answer.flush()
-
-    def _decide(self, text: str) -> str:
-        self._opening += text
-        start = self._opening.lstrip()
-        if start.startswith(OPEN):
-            self.thinking, self._after_marker, text = "open", True, start.removeprefix(OPEN)
-        elif OPEN.startswith(start):
-            return ""
-        else:
-            self.thinking, text = "closed", self._opening
-        self._opening = ""
-        return text
-
-    def _trim(self, text: str) -> str:
-        if self._after_marker:
-            text = text.lstrip("\n")
-            self._after_marker = not text
-        return text
+THINK_TAGS = ReasoningFormat(
+    names=("qwen3", "deepseek_r1", "glm45", "minimax_m2"),
+    sign="think>",
+    opening="<think>",
+    closing="</think>",
+)

@@ -1,96 +1,109 @@
-"""What the tool-call formats share. A call is given out whole; one that cannot be read stays text."""
+"""What describes a format of tool calls, and the reading that most formats share.
 
-from collections.abc import Callable, Mapping
+A call is given out once its name is known and its arguments begin. What fails before that point stays text.
+"""
+
+import json
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
-from baton_gateway.parsers.pieces import Parser, Piece, ToolCall
-from baton_gateway.parsers.scanner import Scanner
+from baton_gateway.parsers.json_calls import read_json_calls
+from baton_gateway.parsers.reader import Reader
 
 Schemas = Mapping[str, dict[str, Any]]  # of each tool's parameters, by its name
 
 
 @dataclass(frozen=True)
+class Parameter:
+    """How an XML-like format writes one argument: `opening`, key, `middle`, value, `closing`, `gap`."""
+
+    opening: str
+    middle: str
+    closing: str
+    gap: str = "\n"
+
+
+@dataclass(frozen=True, kw_only=True)
 class ToolFormat:
+    names: tuple[str, ...]  # for --tool-call-parser, as vLLM spells them
     sign: str  # found in the chat templates that teach this format
-    markers: tuple[str, ...]  # must reach the parser even if they are special tokens
-    parser: Callable[[Schemas], Parser]
-    arguments_key: str = "arguments"  # in a call that a grammar forces
+    # Calls are written as `openings[0]`, `first`, each `call` with `between` them, `last` and `closing`.
+    openings: tuple[str, ...]
+    first: str = ""
+    call: str = '{"name": "NAME", "arguments": ARGUMENTS}'
+    between: str | None  # None if a reply holds only one
+    last: str = ""
+    closing: str = ""
+    parameter: Parameter | None = None  # without one, the arguments are written as JSON
+    bare: bool = False  # a reply may also begin with JSON calls that nothing announces
+    # Reads the calls after an opening, and says whether they were well-formed.
+    read_calls: Callable[[Reader, Schemas], Awaitable[bool]] = lambda reader, _: read_json_calls(reader)
+    read_reply: Callable[[Reader, Schemas], Awaitable[None]] | None = None  # replaces all of `read`
+    other_markers: str = ""  # tokens that the reading needs, besides those above
+    end_of_turn: str | None = None  # a token that ends a reply with calls, if the usual one does not
+
+    @property
+    def markers(self) -> str:
+        """The special tokens in this text must reach the parser."""
+        tags = vars(self.parameter).values() if self.parameter else ()
+        return " ".join((*self.openings, self.call, self.closing, self.other_markers, *tags))
+
+    def around_arguments(self, name: str) -> tuple[str, str]:
+        before, _, after = self.call.partition("ARGUMENTS")
+        if '"NAME"' in before:
+            return before.replace('"NAME"', json.dumps(name, ensure_ascii=False)), after
+        return before.replace("NAME", name), after
+
+    def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
+        """The text that a model would have written for these calls."""
+        texts = [
+            self._write_arguments(arguments).join(self.around_arguments(name)) for name, arguments in calls
+        ]
+        listed = (self.between or "").join(texts)
+        return "".join((*self.openings[:1], self.first, listed, self.last, self.closing))
+
+    def _write_arguments(self, arguments: dict[str, Any]) -> str:
+        if (tags := self.parameter) is None:
+            return json.dumps(arguments, ensure_ascii=False)
+        return "".join(
+            f"{tags.opening}{key}{tags.middle}"
+            + (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+            + f"{tags.closing}{tags.gap}"
+            for key, value in arguments.items()
+        )
+
+    async def read(self, reader: Reader, schemas: Schemas, *, only_at_start: bool = False) -> None:
+        """Read content with calls in it. `only_at_start` is for content that a schema shapes."""
+        if self.read_reply:
+            return await self.read_reply(reader, schemas)
+        if self.bare and not (only_at_start and self.openings):
+            await _read_bare_calls(reader, schemas)
+        if not self.openings or (only_at_start and not await reader.sees(self.openings[0])):
+            return await reader.rest()
+        while True:
+            opening, gap = await reader.prose(self.openings, reader.content)
+            if opening is None:
+                return reader.content(gap)
+            reader.mark(gap + opening)
+            well_formed = await self.read_calls(reader, schemas)
+            if (unread := reader.unmark()) and not well_formed:
+                reader.content(unread)
+            else:
+                await reader.space()
+                await reader.take(self.closing)  # models sometimes end their turn without it
+                await reader.space()
 
 
-class _JsonCall(msgspec.Struct):
-    name: str
-    arguments: msgspec.Raw = msgspec.Raw()
-    parameters: msgspec.Raw = msgspec.Raw()
-
-
-def read_json_call(text: str) -> ToolCall | None:
-    """Read `{"name": ..., "arguments": {...}}`. The arguments keep the model's own spelling."""
-    try:
-        call = msgspec.json.decode(text, type=_JsonCall)
-    except (msgspec.DecodeError, RecursionError):
-        return None
-    arguments = bytes(call.arguments or call.parameters).decode()
-    if arguments in ("", "null"):
-        arguments = "{}"
-    return ToolCall(call.name, arguments) if call.name and arguments.startswith("{") else None
-
-
-class TaggedCalls:
-    """Content with blocks of calls in it, each between two tags."""
-
-    def __init__(
-        self,
-        opening: str,
-        closing: str,
-        read: Callable[[str], list[ToolCall]],
-        is_whole: Callable[[str], bool],
-    ):
-        """`read` gives a block's calls. `is_whole` tells the closing tag from the same text in a value."""
-        self._opening = opening
-        self._closing = closing
-        self._read = read
-        self._is_whole = is_whole
-        self._scanner = Scanner(opening)
-        self._block: str | None = None  # with its opening tag, and the gap before that
-        self._searched = 0
-        self._after_call = False
-
-    def push(self, text: str) -> list[Piece]:
-        pieces: list[Piece] = []
-        while text:
-            if self._block is None:
-                if self._after_call:
-                    text = text.lstrip()
-                    self._after_call = not text
-                content, rest = self._scanner.push(text)
-                if content:
-                    pieces.append(content)
-                if rest is None:
-                    break
-                self._block, self._searched, text = "", 0, rest
-            self._block += text
-            text = self._close_block(self._block, pieces)
-        return pieces
-
-    def flush(self) -> list[Piece]:
-        if self._block is None:
-            held = self._scanner.flush()
-            return [held] if held else []
-        # Models sometimes end their turn without the closing tag.
-        return [*self._read(self._block.partition(self._opening)[2])] or [self._block]
-
-    def _close_block(self, block: str, pieces: list[Piece]) -> str:
-        """If the block is whole, add what it holds to `pieces`, and return the text after it."""
-        while (end := block.find(self._closing, self._searched)) >= 0:
-            self._searched = end + len(self._closing)
-            body = block[:end].partition(self._opening)[2]
-            if self._is_whole(body):
-                calls = self._read(body)
-                pieces.extend(calls or [block[: self._searched]])
-                self._block, self._after_call = None, bool(calls)
-                return block[self._searched :]
-        self._searched = max(self._searched, len(block) - len(self._closing) + 1)
-        return ""
+async def _read_bare_calls(reader: Reader, schemas: Schemas) -> None:
+    """With no tag to go by, an object is a call only if it names a tool that was offered."""
+    reader.mark()
+    await reader.space()
+    while await reader.peek() in ("{", "["):
+        await read_json_calls(reader, among=schemas)
+        if unread := reader.unmark():
+            reader.put_back(unread)
+            return
+        await reader.run(r"[;\s]")
+        reader.mark()
+    reader.put_back(reader.unmark())

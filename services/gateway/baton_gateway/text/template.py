@@ -1,9 +1,10 @@
 """The chat template, rendered by transformers in its sandbox."""
 
+import json
 import logging
 import os
-from contextlib import suppress
-from itertools import takewhile
+import re
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from baton_wire.settings import StartupError
 
 log = logging.getLogger(__name__)
 
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 # Arguments of the renderer itself, which a client's variables must not replace.
 _RESERVED = frozenset(
     {
@@ -45,13 +47,14 @@ def find_sources(folder: Path, flag: str | None) -> dict[str, str]:
     return {}
 
 
-def _join_opening_system_messages(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Clients often send two: `instructions` or a system message, and then a developer message."""
-    opening = list(takewhile(lambda message: message["role"] == "system", messages))
-    if len(opening) < 2:
-        return messages
-    text = "\n\n".join(message["content"] for message in opening)
-    return [{"role": "system", "content": text}, *messages[len(opening) :]]
+def _with_clock_stopped(source: str, now: Any) -> str:
+    """transformers passes templates no functions, so the date goes into the source."""
+    try:
+        date = datetime.fromisoformat(now)
+        return _CLOCK.sub(lambda call: json.dumps(date.strftime(call[2])), source)
+    except (TypeError, ValueError):
+        message = 'chat_template_kwargs.now must be a date such as "2025-07-26".'
+        raise invalid("chat_template_kwargs", message) from None
 
 
 class ChatTemplate:
@@ -66,14 +69,26 @@ class ChatTemplate:
                 raise StartupError(
                     f"The chat template is broken at line {error.lineno}: {error.message}"
                 ) from None
-        shown = {role: self._shows(role) for role in ("system", "tool")}
-        self._dropped_roles = {role for role in shown if shown[role] is False}
-        self._takes_one_system_message = not shown["system"]
+        # The second is Granite's.
+        self.thinking_switches = [
+            name for name in ("enable_thinking", "thinking") if self._heeds(name, True, False)
+        ]
+        self.takes_effort = self._heeds("reasoning_effort", "high", "low")
+        self.takes_no_effort = self.takes_effort and any(word in self.source for word in ('"none"', "'none'"))
         if "strftime_now" in self.source:
             log.warning(
                 "The chat template prints the date, so the same messages make another prompt tomorrow. "
-                'Fix it with chat_template_kwargs: for Llama 3, {"date_string": "26 Jul 2024"}.'
+                'Fix it with chat_template_kwargs, such as {"now": "2025-07-26"}.'
             )
+
+    def _heeds(self, variable: str, one: object, other: object) -> bool:
+        def outcome(value: object) -> str:
+            try:
+                return self.render([{"role": "user", "content": "q"}], None, {variable: value})
+            except ApiError as error:
+                return error.message
+
+        return outcome(one) != outcome(other)
 
     def render(
         self,
@@ -82,34 +97,19 @@ class ChatTemplate:
         variables: dict[str, Any],
         *,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         param: str = "messages",
     ) -> str:
         if reserved := _RESERVED.intersection(variables):
             raise invalid("chat_template_kwargs", f"chat_template_kwargs cannot set {min(reserved)}.")
-        if self._takes_one_system_message:
-            messages = _join_opening_system_messages(messages)
-        if dropped := self._dropped_roles.intersection(message["role"] for message in messages[1:]):
-            raise invalid(
-                param,
-                f"This model's chat template would leave out a {min(dropped)} message that is not the first. "
-                "Send its text as a user message.",
-            )
-        return self._render(messages, tools, variables, add_generation_prompt, param)
-
-    def _render(
-        self,
-        messages: list[dict[str, Any]],
-        tools: list[dict[str, Any]] | None,
-        variables: dict[str, Any],
-        add_generation_prompt: bool,
-        param: str,
-    ) -> str:
         source = (tools and self._sources.get("tool_use")) or self._sources.get("default")
         if not source:
             raise invalid(
                 param,
                 "This model has no chat template. Use /v1/completions, or serve it with --chat-template.",
             )
+        if "now" in variables and _CLOCK.search(source):
+            source = _with_clock_stopped(source, variables["now"])
         variables = self._named_tokens | variables
         try:
             rendered = render_jinja_template(
@@ -117,20 +117,9 @@ class ChatTemplate:
                 tools=list(tools) if tools else None,
                 chat_template=source,
                 add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
                 **variables,
             )
         except Exception as error:  # a template is a program, and can fail in any way on what it is given
             raise invalid(param, f"The chat template refused these messages: {str(error)[:500]}") from None
         return rendered[0][0]  # of the texts and their masks, the first text
-
-    def _shows(self, role: str) -> bool | None:
-        """Some templates skip a role that they do not expect in mid-conversation. Others refuse: `None`."""
-        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
-        messages: list[dict[str, Any]] = [
-            {"role": "user", "content": "a"},
-            {"role": "assistant", "content": "b"} | ({"tool_calls": [call]} if role == "tool" else {}),
-            {"role": role, "content": "NEEDLE", "tool_call_id": call["id"]},
-        ]
-        with suppress(ApiError):
-            return "NEEDLE" in self._render(messages, None, {}, True, "messages")
-        return None

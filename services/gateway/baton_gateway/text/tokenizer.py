@@ -4,26 +4,20 @@ import hashlib
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import tokenizers
+from tokenizers import normalizers
 
 from baton_wire.settings import StartupError
-from baton_wire.vocabulary import Vocabulary
+from baton_wire.vocabulary import Vocabulary, piece_bytes
 
-
-def _byte_level_alphabet() -> dict[int, int]:
-    """Byte-level BPE writes printable bytes as themselves, and the rest as U+0100 onwards."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {0x100 + place: byte for place, byte in enumerate(others)}
-
-
-_BYTE_LEVEL = _byte_level_alphabet()
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# A noncharacter. Inside a special token's text it prevents the match, and the normalizer then removes it.
+_BREAK = "\ufdd0"
 
 
 class Tokenizer:
-    def __init__(self, folder: Path):
+    def __init__(self, folder: Path, *, split_special_tokens: bool = False):
         path = folder / "tokenizer.json"
         if not path.exists():
             raise StartupError(
@@ -31,6 +25,9 @@ class Tokenizer:
                 "and write the file with save_pretrained."
             )
         vocabulary = Vocabulary(folder)
+        self._splits = split_special_tokens
+        for token in vocabulary.added if self._splits else ():
+            token.normalized &= not token.special
         source = vocabulary.source()
         try:
             self._backend = tokenizers.Tokenizer.from_str(source)
@@ -38,14 +35,17 @@ class Tokenizer:
             raise StartupError(f"{path} is not a tokenizer: {error}.") from None
         self._backend.no_truncation()
         self._backend.no_padding()
-        decoder = vocabulary.part("decoder", dict) or {}
-        stages = decoder.get("decoders", [decoder])
-        self._byte_level = any(stage.get("type") == "ByteLevel" for stage in stages)
+        if self._splits:
+            own = self._backend.normalizer
+            self._backend.normalizer = normalizers.Sequence(
+                [normalizers.Replace(_BREAK, ""), *([own] if own else [])]
+            )
+        self._byte_level = vocabulary.byte_level
         # SentencePiece puts a space before the first word, and its decoder takes that off again.
         self.pads_first_word = any(
             stage.get("type") == "Strip"
             or (stage.get("type") == "Metaspace" and stage.get("prepend_scheme") != "never")
-            for stage in stages
+            for stage in vocabulary.decoders
         )
         self.digest = hashlib.sha256(source.encode()).hexdigest()
         self.named_tokens = vocabulary.named
@@ -56,7 +56,8 @@ class Tokenizer:
         self.longest_token: int = max(map(len, self._backend.get_vocab()))
         self._bytes = {number: content.encode() for content, number in self.added.items()}
         specials = sorted((added[number].content for number in self.special), key=len, reverse=True)
-        self._blank = re.compile(f"(?:{'|'.join(map(re.escape, specials))})*+")
+        self._special_text = re.compile(f"({'|'.join(map(re.escape, specials)) or '(?!)'})")
+        self._blank = re.compile(f"{self._special_text.pattern}*+")
         self._bos = self.named_id("bos_token")
 
     def named_id(self, name: str) -> int | None:
@@ -66,6 +67,25 @@ class Tokenizer:
     def is_blank(self, text: str) -> bool:
         """Whether it is empty, or only special tokens."""
         return self._blank.fullmatch(text) is not None
+
+    def split_at_specials(self, text: str) -> list[str]:
+        """Plain text and special tokens in turn, beginning with plain text."""
+        return self._special_text.split(text)
+
+    def specials_in(self, text: str) -> set[int]:
+        return {self.added[token] for token in self.split_at_specials(text)[1::2]}
+
+    def as_text(self, objects: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Under --split-special-tokens, the same JSON, in which `encode` will find no special token."""
+
+        def broken(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {broken(key): broken(item) for key, item in value.items()}
+            if isinstance(value, str):
+                return self._special_text.sub(lambda match: _BREAK.join(match[0]), value)
+            return list(map(broken, value)) if isinstance(value, list) else value
+
+        return list(map(broken, objects)) if self._splits else objects
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """BOS is never doubled. Only the library's batch calls release the GIL, hence a batch of one."""
@@ -83,7 +103,7 @@ class Tokenizer:
         data = self._bytes.get(token)
         if data is None:
             # A model's vocabulary may be padded beyond its tokenizer's.
-            data = self._bytes[token] = self._piece_bytes(self._backend.id_to_token(token) or "")
+            data = self._bytes[token] = piece_bytes(self._backend.id_to_token(token) or "", self._byte_level)
         return data
 
     def token_text(self, token: int) -> str:
@@ -93,13 +113,3 @@ class Tokenizer:
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-    def _piece_bytes(self, piece: str) -> bytes:
-        if self._byte_level:
-            try:
-                return piece.translate(_BYTE_LEVEL).encode("latin-1")
-            except UnicodeEncodeError:
-                return piece.encode()
-        if match := _BYTE_TOKEN.fullmatch(piece):
-            return bytes.fromhex(match[1])
-        return piece.replace("\u2581", " ").encode()

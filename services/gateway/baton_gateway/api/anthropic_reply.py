@@ -1,0 +1,129 @@
+"""The content blocks of `/v1/messages`, the events that build them up, and its errors."""
+
+import secrets
+from typing import Any
+
+from baton_gateway.api.choices import Choices, Step
+from baton_gateway.api.messages import arguments_of
+from baton_gateway.api.reply import EventsReply
+from baton_gateway.api.sampling import SamplingBody
+from baton_gateway.errors import ApiError
+from baton_gateway.model import ServedModel
+from baton_gateway.parsers.pieces import Arguments, Call, Piece, Reasoning
+from baton_gateway.parsers.reader import Parser
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+_SIGNATURE = "unsigned"  # clients send reasoning back only if it has one
+
+
+def anthropic_error(error: ApiError) -> dict[str, Any]:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    return {"type": "error", "error": error.body()["error"] | {"type": kind}}
+
+
+class MessagesReply(EventsReply):
+    def __init__(
+        self,
+        body: SamplingBody,
+        model: ServedModel,
+        choices: Choices,
+        parser: Parser,
+        max_tokens: int,
+        shows_thinking: bool,
+    ):
+        super().__init__(body, model, choices)
+        self._parser = parser
+        self._max_tokens = max_tokens
+        self._shows_thinking = shows_thinking
+        self._blocks: list[dict[str, Any]] = []
+        self._open: dict[str, Any] | None = None
+        self._texts: list[str] = []  # of the open block
+        self._ending: dict[str, str | None] = {"stop_reason": None, "stop_sequence": None}
+
+    def last_events(self, error: ApiError | None) -> bytes:
+        if error:
+            self._send(anthropic_error(error))
+        else:
+            self._send({"type": "message_delta", "delta": self._ending, "usage": self._usage()})
+            self._send({"type": "message_stop"})
+        return self.events([])
+
+    def _take(self, step: Step) -> None:
+        if step.generated == 1:
+            self._send({"type": "message_start", "message": self._response() | {"usage": self._usage(0)}})
+        for piece in self._parser.push(step.text, last=bool(step.finish)):
+            self._add(piece)
+        if step.finish:
+            self._close()
+            self._ending = {"stop_reason": self._stop_reason(step), "stop_sequence": step.choice.stop}
+
+    def _stop_reason(self, last: Step) -> str:
+        if last.finish == "length":
+            return "max_tokens" if last.generated == self._max_tokens else "model_context_window_exceeded"
+        if last.choice.stop is not None:
+            return "stop_sequence"
+        return "tool_use" if any(block["type"] == "tool_use" for block in self._blocks) else "end_turn"
+
+    def _add(self, piece: Piece) -> None:
+        match piece:
+            case Call(name):
+                self._begin(
+                    {"type": "tool_use", "id": f"toolu_{secrets.token_hex(12)}", "name": name, "input": {}}
+                )
+            case Arguments(text):
+                self._extend("input_json_delta", "partial_json", text)
+            case Reasoning(text):
+                if self._open is None or self._open["type"] != "thinking":
+                    self._begin({"type": "thinking", "thinking": "", "signature": ""})
+                if self._shows_thinking:
+                    self._extend("thinking_delta", "thinking", text)
+            case str():
+                if self._open is None or self._open["type"] != "text":
+                    self._begin({"type": "text", "text": ""})
+                self._extend("text_delta", "text", piece)
+
+    def _begin(self, block: dict[str, Any]) -> None:
+        self._close()
+        self._open, self._texts = block, []
+        self._send({"type": "content_block_start", "index": len(self._blocks), "content_block": block})
+
+    def _extend(self, kind: str, key: str, text: str) -> None:
+        self._texts.append(text)
+        self._send(
+            {"type": "content_block_delta", "index": len(self._blocks), "delta": {"type": kind, key: text}}
+        )
+
+    def _close(self) -> None:
+        block, text, self._open = self._open, "".join(self._texts), None
+        if block is None:
+            return
+        if block["type"] == "tool_use":
+            block["input"] = arguments_of(text)
+        else:
+            block[block["type"]] = text
+        if block["type"] == "thinking":
+            block["signature"] = _SIGNATURE
+            self._extend("signature_delta", "signature", _SIGNATURE)
+        self._send({"type": "content_block_stop", "index": len(self._blocks)})
+        self._blocks.append(block)
+
+    def _response(self) -> dict[str, Any]:
+        own = {"type": "message", "role": "assistant", "content": self._blocks, "usage": self._usage()}
+        return self._identity() | own | self._ending
+
+    def _usage(self, generated: int | None = None) -> dict[str, int]:
+        """Here the input does not count what was cached."""
+        usage = self.choices.usage(self.choices.generated if generated is None else generated)
+        cached = usage["prompt_tokens_details"]["cached_tokens"]
+        return {
+            "input_tokens": usage["prompt_tokens"] - cached,
+            "cache_read_input_tokens": cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage["completion_tokens"],
+        }

@@ -1,0 +1,37 @@
+"""Granite 3: `<|tool_call|>[{"name": "f", "arguments": {...}}, ...]`, and two ways of reasoning."""
+
+from baton_gateway.parsers.reader import Reader
+from baton_gateway.parsers.reasoning import ReasoningFormat
+from baton_gateway.parsers.tools import ToolFormat
+
+FORMAT = ToolFormat(
+    names=("granite",),
+    sign="<|tool_call|>",
+    openings=("<|tool_call|>", "<tool_call>"),  # 3.1 spells it out
+    first="[",
+    between=", ",
+    last="]",
+    bare=True,
+)
+
+
+async def _read_response(reader: Reader) -> None:
+    if await reader.take("<response>"):
+        await reader.until(("</response>",), reader.content)
+    await reader.rest()
+
+
+REASONING_3_2 = ReasoningFormat(
+    names=("granite",),
+    sign="Here is my thought process:",
+    opening="Here is my thought process:",
+    closing="Here is my response:",
+)
+REASONING_3_3 = ReasoningFormat(
+    names=("granite",),
+    sign="<response></response>",
+    opening="<think>",
+    closing="</think>",
+    read_answer=_read_response,
+    other_markers="<response></response>",
+)

@@ -1,0 +1,51 @@
+"""gpt-oss: a reply is a series of messages, each a header, `<|message|>` and a body.
+
+The header's channel tells reasoning (`analysis`) from content, and `to=functions.f` makes the body a call.
+"""
+
+import re
+
+from baton_gateway.parsers.reader import Reader
+from baton_gateway.parsers.reasoning import ReasoningFormat
+from baton_gateway.parsers.tools import Schemas, ToolFormat
+
+_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+_HEADER_STARTS = ("<|start|>", "<|channel|>", " to=")
+
+
+async def _read_messages(reader: Reader, schemas: Schemas) -> None:
+    while await reader.peek():
+        parts: list[str] = []
+        # A message that the prompt began has no header here.
+        if any([await reader.sees(start) for start in _HEADER_STARTS]):
+            await reader.until(("<|message|>",), parts.append)
+        header = "".join(parts)
+        recipient = re.search(r"to=(?:functions\.)?([^\s<]+)", header)
+        if recipient and schemas and await reader.peek():
+            reader.call(recipient[1])
+            sink = reader.arguments
+        else:
+            reader.thinking = "<|channel|>analysis" in header
+            sink = reader.reasoning if reader.thinking else reader.content
+        await reader.until(_ENDS, sink)
+        reader.thinking = False
+
+
+FORMAT = ToolFormat(
+    names=("openai",),
+    sign="<|channel|>",
+    openings=(),
+    call="<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",
+    between=None,
+    read_reply=_read_messages,
+    end_of_turn="<|call|>",
+)
+REASONING = ReasoningFormat(
+    names=("openai_gptoss",),
+    sign="<|channel|>",
+    opening="<|channel|>analysis<|message|>",
+    closing="<|end|>",
+    after="<|start|>assistant",
+    before_answer="<|channel|>final<|message|>",
+    read_answer=lambda reader: _read_messages(reader, {}),
+)
