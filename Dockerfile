@@ -1,7 +1,8 @@
-# One image for the gateway and both workers: for CPUs, or with an empty TORCH_INDEX for NVIDIA GPUs.
+# One image for the gateway and both workers: for CPUs, or for NVIDIA GPUs with a TORCH_INDEX that is empty
+# (the usual CUDA build) or names another, such as https://download.pytorch.org/whl/cu126.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 
-FROM python:3.11-slim AS build
+FROM python:3.11-slim-trixie AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ make
 ARG TORCH_INDEX
 WORKDIR /src
@@ -10,14 +11,17 @@ RUN python -m venv /opt/baton
 # torch first, in a layer of its own. The CPU build saves gigabytes.
 RUN /opt/baton/bin/pip install --no-cache-dir --no-deps --constraint constraints.txt \
     ${TORCH_INDEX:+--index-url $TORCH_INDEX} torch
+# An isolated build would not heed the constraints. These tools stay out of the image.
+RUN pip install --no-cache-dir --constraint constraints.txt scikit-build-core nanobind cmake ninja
 COPY . .
-RUN /opt/baton/bin/pip install --no-cache-dir --constraint constraints.txt .
-RUN [ -z "$TORCH_INDEX" ] || /opt/baton/bin/pip uninstall --yes triton
+RUN pip wheel --no-cache-dir --no-build-isolation --no-deps --wheel-dir /wheels .
+RUN /opt/baton/bin/pip install --no-cache-dir --constraint constraints.txt /wheels/*.whl
+RUN [ "${TORCH_INDEX##*/}" != cpu ] || /opt/baton/bin/pip uninstall --yes triton
 
-FROM python:3.11-slim AS baton
+FROM python:3.11-slim-trixie AS baton
 ARG TORCH_INDEX
 # Triton compiles its launchers when it runs.
-RUN [ -n "$TORCH_INDEX" ] || (apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev)
+RUN [ "${TORCH_INDEX##*/}" = cpu ] || (apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev)
 RUN useradd --uid 10001 --create-home baton && install --directory --owner baton /cache
 COPY --from=build /opt/baton /opt/baton
 ENV PATH=/opt/baton/bin:$PATH HF_HOME=/cache/huggingface XDG_CACHE_HOME=/cache

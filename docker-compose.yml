@@ -8,6 +8,7 @@ x-model: &model ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
 
 x-service: &service
   build: .
+  pull_policy: build # or `up` after `git pull` would run the old image
   init: true
   restart: unless-stopped
   stop_grace_period: 45s # longer than the gateway's --drain-timeout
@@ -15,6 +16,8 @@ x-service: &service
     - cache:/cache # models, packed weights, and the workers' claims on cores
   # A name without a value passes through from your shell or .env file, if it is set there.
   environment:
+    HF_ENDPOINT:
+    HF_HUB_OFFLINE:
     HF_TOKEN:
     BATON_API_KEY:
     BATON_BACKEND:
@@ -54,7 +57,17 @@ x-health: &health
   timeout: 10s
   start_period: 30m # the first start downloads the model
 
+x-prepared: &prepared
+  prepare: {condition: service_completed_successfully}
+
 services:
+  # Downloads and checks the model. If it is wrong, `up` stops here with the reason.
+  prepare:
+    <<: *service
+    entrypoint: [python, -m, baton.prepare]
+    command: [*model]
+    restart: "no"
+
   gateway:
     <<: *service
     command: [gateway, *model, --host=0.0.0.0, "--prefill=tcp://prefill:5601", "--decode=tcp://decode:5602"]
@@ -69,6 +82,7 @@ services:
   prefill:
     <<: *service
     command: [prefill, *model, "--listen=tcp://0.0.0.0:5601", --insecure-transport]
+    depends_on: *prepared
     healthcheck:
       <<: *health
       test: [CMD, baton, ping, "tcp://127.0.0.1:5601"]
@@ -76,20 +90,24 @@ services:
   decode:
     <<: *service
     command: [decode, *model, "--listen=tcp://0.0.0.0:5602", --insecure-transport]
+    depends_on: *prepared
     healthcheck:
       <<: *health
       test: [CMD, baton, ping, "tcp://127.0.0.1:5602"]
 
   # docker compose run --rm guidellm
+  # It depends on no service, or Compose would recreate the fleet with the settings of that command.
   guidellm:
     profiles: [guidellm]
     build: {context: ., target: guidellm}
+    pull_policy: build
     volumes:
       - cache:/cache
     environment:
+      HF_ENDPOINT:
+      HF_HUB_OFFLINE:
       HF_TOKEN:
-    depends_on:
-      gateway: {condition: service_healthy}
+      GUIDELLM__DEFAULT_RESULTS_DIR: /cache # docker compose cp gateway:/cache/benchmarks.json .
     command:
       - run
       - --backend=kind=openai_http,target=http://gateway:8000

@@ -58,7 +58,7 @@ class Service:
             environment[lifeline.PARENT] = str(os.getpid())
         with self._log_path.open("ab") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", *self._fleet.launcher, self.role, *map(str, words)],
+                [self._fleet.python, "-P", *self._fleet.launcher, self.role, *map(str, words)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -112,11 +112,13 @@ class Fleet:
         route=None,
         env=None,
         launcher=("-m", "baton"),
+        python=sys.executable,
     ):
         """`route(role, address)` gives the address that the gateway is told, such as a relay's."""
         self.source = str(model)
         self.env = env or {}
         self.launcher = launcher
+        self.python = python
         self._logs = tempfile.TemporaryDirectory(prefix="baton-fleet-")
         ports = free_ports(len(prefill) + len(decode) + 1)
 

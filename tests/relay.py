@@ -14,6 +14,7 @@ from baton_wire.sockets import Address
 
 _GREETING_BYTES = 64
 _MORE, _LONG = 1, 2
+_FROM_PREFILL = {b"Offer", b"Blocks", b"Pending"}
 
 
 def _read_message(stream):
@@ -45,6 +46,7 @@ class Relay:
     def __init__(self):
         self.tamper = None  # given the frames of a `Blocks` message, returns the messages to send instead
         self.kinds = {b"Blocks"}  # to let `tamper` see other messages too
+        self.cutting = False  # while set, a connection from a prefill worker goes silent, for good
         self._listeners = []
         self._blocks_go_to = None
         self._sending = threading.Lock()
@@ -84,6 +86,10 @@ class Relay:
             with client.makefile("rb") as stream:
                 while True:
                     frames, raw = _read_message(stream)
+                    if self.cutting and frames[0] in _FROM_PREFILL:
+                        while stream.read1():
+                            pass
+                        return
                     if frames[0] in self.kinds and (tamper := self.tamper):
                         self._blocks_go_to = worker
                         raw = b"".join(map(_framed, tamper(frames)))

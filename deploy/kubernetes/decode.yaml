@@ -3,6 +3,10 @@ kind: Deployment
 metadata:
   name: baton-decode
 spec:
+  # The cluster's DNS may be 30 s out of date, so an old pod stays until gateways can have found the new one.
+  minReadySeconds: 40
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   selector:
     matchLabels: {app.kubernetes.io/name: baton, app.kubernetes.io/component: decode}
   template:
@@ -11,7 +15,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false # a Service named baton would otherwise set BATON_PORT
-      terminationGracePeriodSeconds: 45
+      terminationGracePeriodSeconds: 80
       securityContext:
         runAsNonRoot: true
         fsGroup: 10001
@@ -22,7 +26,7 @@ spec:
           args:
             - decode
             - $(MODEL)
-            - --listen=tcp://0.0.0.0:5602
+            - --listen=tcp://[::]:5602
           envFrom:
             - configMapRef: {name: baton-settings}
             - secretRef: {name: baton-secrets}
@@ -42,6 +46,9 @@ spec:
               command: [baton, ping, "tcp://127.0.0.1:5602"]
             timeoutSeconds: 10
             periodSeconds: 20
+          lifecycle:
+            preStop: # likewise when a pod is evicted: it serves until its name has gone
+              sleep: {seconds: 35}
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}

@@ -22,7 +22,7 @@ spec:
           args:
             - gateway
             - $(MODEL)
-            - --host=0.0.0.0
+            - "--host=::"
             - --prefill=tcp://baton-prefill:5601
             - --decode=tcp://baton-decode:5602
           envFrom:
@@ -56,6 +56,7 @@ kind: Service
 metadata:
   name: baton-gateway
 spec:
+  ipFamilyPolicy: PreferDualStack
   selector: {app.kubernetes.io/name: baton, app.kubernetes.io/component: gateway}
   ports:
     - port: 8000

@@ -18,4 +18,5 @@ configMapGenerator:
   - name: baton-settings
     literals:
       - MODEL=HuggingFaceTB/SmolLM2-360M-Instruct
+      - BATON_REVISION= # a commit on the hub; without one, pods that start later may get a newer model
       - BATON_KV_CACHE_MEMORY=2GiB

@@ -1,7 +1,9 @@
 """Which back end a worker runs on, and the settings whose defaults follow from that."""
 
+import contextlib
 import importlib.util
 import logging
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +16,7 @@ logger = logging.getLogger(__name__)
 _DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL
 _GPU_STEP_TOKENS = 2048
 _GPU_RESERVE = 1024**3  # for the driver's context, kernels and graphs
+_HOST_RESERVE = 1024**3  # for the processes themselves, and the system
 
 
 def _has_driver() -> bool:
@@ -37,14 +40,33 @@ def gpu_bytes(settings: EngineSettings, *, free_only: bool) -> int:
     return min(share, torch.cuda.mem_get_info()[0]) if free_only else share
 
 
+def host_bytes() -> int:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)
+
+
+def _fit_to_host(folder: Path, settings: EngineSettings) -> EngineSettings:
+    """Where two workers' default pools would not fit, they shrink, but never so far as to cut the context."""
+    if settings.kv_cache_memory is not None:
+        return settings
+    spec = ModelSpec.read(folder, settings)
+    share = (host_bytes() - _HOST_RESERVE - spec.outline.weight_bytes()) // 2
+    context = -(-spec.context_limit // spec.cache.block_size) * spec.cache.block_bytes
+    return replace(settings, kv_cache_memory=min(max(share, context), settings.pool_bytes))
+
+
 def settle(folder: Path, settings: EngineSettings, *, free_only: bool) -> EngineSettings:
-    """Choose the back end, and on a GPU size the pool and the step."""
+    """Choose the back end, size the pool, and on a GPU the step too."""
     if not gpu_count(settings):
         if free_only and settings.backend == "auto" and _has_driver():
             logger.warning(
                 "This host has a GPU driver, but torch or triton cannot use it, so Baton runs on the CPU. "
                 "Install a GPU build of torch, or pass --backend cpu."
             )
+        settings = _fit_to_host(folder, settings)
         return replace(settings, backend="cpu") if settings.backend == "auto" else settings
     rows = settings.max_num_batched_tokens or _GPU_STEP_TOKENS
     settings = replace(settings, backend="triton", max_num_batched_tokens=rows)

@@ -1,7 +1,6 @@
 """Refusals that need only config.json, so that they come before a download."""
 
-import contextlib
-import os
+import logging
 from pathlib import Path
 
 from baton_engine import devices
@@ -12,8 +11,10 @@ from baton_kernels.fusion import fuse
 from baton_kernels.triton import support
 from baton_wire.settings import StartupError
 
+logger = logging.getLogger(__name__)
 
-def check(folder: Path, settings: EngineSettings) -> None:
+
+def check(folder: Path, settings: EngineSettings, workers: int = 1) -> None:
     settings = devices.settle(folder, settings, free_only=False)
     spec = ModelSpec.read(folder, settings)
     if settings.backend == "triton":
@@ -21,7 +22,9 @@ def check(folder: Path, settings: EngineSettings) -> None:
             support.check(fuse(spec.outline))
         except BackendError as error:
             raise StartupError(str(error)) from None
-    memory = devices.gpu_bytes(settings, free_only=False) if devices.gpu_count(settings) else _memory_bytes()
+    memory = (
+        devices.gpu_bytes(settings, free_only=False) if devices.gpu_count(settings) else devices.host_bytes()
+    )
     stored = spec.matrices
     if (needed := spec.outline.weight_bytes()) > memory:
         smaller = {"float32": "--dtype bfloat16", "bfloat16": "--quantization int8 on a CPU"}.get(stored)
@@ -30,11 +33,11 @@ def check(folder: Path, settings: EngineSettings) -> None:
             f"This model's weights take {needed / 1e9:,.1f} GB in {stored}, but there are "
             f"{memory / 1e9:,.1f} GB of memory. {advice} smaller model or a larger machine."
         )
-
-
-def _memory_bytes() -> int:
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)
+    if not devices.gpu_count(settings) and (whole := needed + workers * settings.pool_bytes) > memory:
+        logger.warning(
+            "The weights and %s take %s GB when full, but there are %s GB of memory. "
+            "Lower --kv-cache-memory, or a worker may be killed.",
+            "the KV pool" if workers == 1 else f"{workers} KV pools",
+            f"{whole / 1e9:,.1f}",
+            f"{memory / 1e9:,.1f}",
+        )

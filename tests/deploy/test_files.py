@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import kubernetes_validate
@@ -21,6 +22,7 @@ from baton_wire.settings import TransportSettings
 
 ROOT = Path(__file__).parents[2]
 ROLES = ("gateway", "prefill", "decode")
+DNS_SECONDS = 30
 
 
 def run(tool, *words, env=None):
@@ -73,26 +75,60 @@ def test_the_monitoring_profile_mounts_what_its_files_refer_to(variables):
 
 
 def test_the_gpu_file_gives_a_device_and_the_usual_torch_to_the_workers_alone():
-    services = compose("--file", "docker-compose.yml", "--file", "docker-compose.gpu.yml")["services"]
+    files = ("--file", "docker-compose.yml", "--file", "docker-compose.gpu.yml")
+    services = compose(*files)["services"]
     assert "deploy" not in services["gateway"]
     for role in ("prefill", "decode"):
         assert services[role]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
         assert services[role]["build"]["args"] == {"TORCH_INDEX": ""}
+    other = compose(*files, TORCH_CUDA="cu126")["services"]["decode"]
+    assert other["build"]["args"]["TORCH_INDEX"].endswith("/whl/cu126")
+    assert len({"baton-decode", services["decode"]["image"], other["image"]}) == 3
+
+
+def test_up_builds_the_present_code_and_a_load_test_leaves_the_fleet_alone():
+    services = compose("--profile", "guidellm")["services"]
+    assert {service["pull_policy"] for service in services.values()} == {"build"}
+    assert "depends_on" not in services["guidellm"]
+    (volume,) = services["guidellm"]["volumes"]
+    assert services["guidellm"]["environment"]["GUIDELLM__DEFAULT_RESULTS_DIR"] == volume["target"]
+
+
+def test_a_wrong_model_stops_compose_before_anything_that_restarts(tiny_llama, tmp_path):
+    def prepare(model):
+        services = compose(MODEL=str(model))["services"]
+        assert services["prepare"]["restart"] == "no"
+        for role in ("prefill", "decode"):
+            assert services[role]["depends_on"]["prepare"]["condition"] == "service_completed_successfully"
+        words = [sys.executable, *services["prepare"]["entrypoint"][1:], *services["prepare"]["command"]]
+        return subprocess.run(words, capture_output=True, text=True)
+
+    assert prepare(tiny_llama).returncode == 0
+    refused = prepare(tmp_path)
+    assert refused.returncode == 1 and "has no config.json" in refused.stderr
 
 
 def test_compose_hands_the_model_and_variables_to_every_role():
-    services = compose(MODEL="owner/name", BATON_KV_CACHE_DTYPE="int8", HF_TOKEN="token")["services"]
+    variables = {
+        "BATON_KV_CACHE_DTYPE": "int8",
+        "HF_TOKEN": "token",
+        "HF_ENDPOINT": "a",
+        "HF_HUB_OFFLINE": "1",
+    }
+    services = compose(MODEL="owner/name", **variables)["services"]
     for role in ROLES:
         assert parse(services[role]["command"])[0].model == "owner/name"
         given = {name: value for name, value in services[role]["environment"].items() if value is not None}
-        assert given == {"BATON_KV_CACHE_DTYPE": "int8", "HF_TOKEN": "token"}
+        assert given == variables
 
 
 def test_compose_lists_every_setting():
     groups = (GatewaySettings, EngineSettings, DecodeSettings, TransportSettings, LogSettings)
     set_by_the_file = {"BATON_HOST", "BATON_PORT", "BATON_CACHE_DIR", "BATON_INSECURE_TRANSPORT"}
     listed = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["x-service"]["environment"]
-    assert listed.keys() - {"HF_TOKEN"} == {flag.variable for flag in flags_of(*groups)} - set_by_the_file
+    assert {name for name in listed if name.startswith("BATON_")} == {
+        flag.variable for flag in flags_of(*groups)
+    } - set_by_the_file
 
 
 @pytest.fixture(scope="module")
@@ -117,6 +153,10 @@ def test_the_gateway_looks_for_workers_where_they_listen(manifests):
         assert service["selector"] == pods[role]["metadata"]["labels"]
         assert address.port == arguments[role].listen.port == rule["ports"][0]["port"]
         assert not arguments[role].insecure_transport
+        assert arguments[role].listen.host == arguments["gateway"].host == "::"
+        rollout = named["Deployment", address.host]
+        assert rollout["minReadySeconds"] > DNS_SECONDS
+        assert rollout["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
         for probe in ("startupProbe", "livenessProbe"):
             _, *words = pods[role]["spec"]["containers"][0][probe]["exec"]["command"]
             assert parse(words)[0].address.port == address.port

@@ -5,11 +5,14 @@ A tiny model is so quick that a fault would otherwise miss the moment that it is
 
 import contextlib
 import os
+import resource
 import sys
 from pathlib import Path
 
 FOLDER = "_BRAKES"
+OPEN_FILES = "_OPEN_FILES"  # the soft and the hard limit
 LAUNCHER = (__file__,)
+POISON = [3, 3, 3]  # a worker dies of a prompt that starts so
 
 
 class Brake:
@@ -56,8 +59,11 @@ class Brake:
 
 def main():
     from baton import cli
+    from baton_engine.engine import Engine
     from baton_wire.endpoint import Endpoint
 
+    if limits := os.environ.get(OPEN_FILES):
+        resource.setrlimit(resource.RLIMIT_NOFILE, tuple(map(int, limits.split())))
     brake, computing = Brake(os.environ[FOLDER], os.getpid()), Endpoint.computing
 
     @contextlib.contextmanager
@@ -66,7 +72,12 @@ def main():
             brake.obey()
             yield
 
-    Endpoint.computing = braked
+    def step(engine, plan, computing):
+        if any(work.sequence.tokens(0, 3) == POISON for work in plan):
+            os._exit(1)
+        return usual_step(engine, plan, computing)
+
+    usual_step, Engine.step, Endpoint.computing = Engine.step, step, braked
     sys.exit(cli.main())
 
 

@@ -1,26 +1,31 @@
-"""A seeded run of mixed requests on two workers of each role, under kills, freezes and damaged blocks.
+"""A seeded run of mixed requests on two workers of each role, under faults.
 
-    python -m tests.faults.chaos --requests 2000 --faults 100
+Those are kills, freezes, damaged blocks, silent links, heavy requests and clients that stop reading.
+
+    python -m tests.faults.chaos --requests 2000 --faults 150
 
 The seed fixes the requests and the faults. What each fault hits depends on timing too.
 """
 
 import argparse
+import http.client
 import json
 import os
 import random
 import sys
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from baton import models
 from tests import checkpoints
-from tests.answers import Answer, ask
-from tests.faults.clients import Stream
+from tests.answers import Answer, ask, body
+from tests.faults.clients import Stream, read_into, sent
 from tests.faults.rig import SMALL_POOL, Rig
 from tests.fleet import wait_until
 from tests.prompts import random_prompt
@@ -32,6 +37,9 @@ _FAULTS = (
     ("freeze", "prefill"),
     ("damage", "blocks"),
     ("damage", "blocks"),
+    ("silence", "links"),
+    ("send", "a heavy request"),
+    ("stall", "a reader"),
 )
 _DAMAGE = (
     lambda kind, fields, data: [[kind, fields, bytes([data[0] ^ 1]) + data[1:]]],
@@ -52,6 +60,17 @@ _STYLES = (
         "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": _SCHEMA}},
     },
 )
+
+_HEAVY = {
+    "n": 128,
+    "max_tokens": 3,
+    "temperature": 1,
+    "seed": 1,
+    "logit_bias": {token: token % 3 for token in range(49_152)},
+}
+_HEAVY_PROMPTS = [random_prompt(length, "heavy") for length in (99, 900)]
+_UNREAD = {"n": 16, "max_tokens": 400, "logprobs": 20, "stream": True}  # more than all buffers hold
+_UNREAD_PROMPT = random_prompt(110, "unread")
 
 
 @dataclass
@@ -74,6 +93,14 @@ def _request(rng):
     return prompt, {"max_tokens": rng.randrange(10, 50), "seed": rng.randrange(2**32), **rng.choice(_STYLES)}
 
 
+def _read_at_last(client):
+    with client:
+        response, answers = http.client.HTTPResponse(client), [Answer([], []) for _ in range(_UNREAD["n"])]
+        response.begin()
+        list(read_into(answers, response.read().decode().split("\n")))
+        return answers
+
+
 class _Run:
     def __init__(self, rig, seed, distinct):
         self.report = Report()
@@ -84,6 +111,11 @@ class _Run:
         self._deck = []
         self._damage = []
         self._frozen = []
+        self._heavy_answer = self._ask_heavily()
+        self._unread_answer = ask(rig, _UNREAD_PROMPT, max_tokens=_UNREAD["max_tokens"])
+        self._threads = ThreadPoolExecutor()
+        self._heavy = []
+        self._stalled = []
         rig.relay.tamper = self._tamper
 
     def round(self, requests, faults):
@@ -101,7 +133,13 @@ class _Run:
         self._wait(streams, sys.maxsize)
         while self._frozen:
             self._frozen.pop().thaw()
+        self._rig.relay.cutting = False
+        while self._heavy:
+            self._compare(self._heavy.pop().result, self._heavy_answer)
+        while self._stalled:
+            self._compare(partial(_read_at_last, self._stalled.pop()), [self._unread_answer] * _UNREAD["n"])
         self._rig.wait_ready()
+        self._rig.wait_for(lambda status: not any(each["unreachable"] for each in status["workers"]))
         self._rig.wait_idle()
         for outcome in started:
             self._check(*outcome)
@@ -119,9 +157,23 @@ class _Run:
         self._deck = self._deck or self._rng.sample(_FAULTS, len(_FAULTS))
         action, target = self._deck.pop()
         self.report.faults[f"{action} {target}"] += 1
-        if action == "damage":
-            self._damage += self._rng.sample(_DAMAGE, 4)
-            return
+        match action:
+            case "damage":
+                self._damage += self._rng.sample(_DAMAGE, 4)
+            case "silence":
+                self._rig.relay.cutting = True
+            case "send":
+                self._heavy.append(self._threads.submit(self._ask_heavily))
+            case "stall":
+                self._stalled.append(sent(self._rig, _UNREAD_PROMPT, **_UNREAD))
+            case _:
+                self._strike_worker(action, target)
+
+    def _ask_heavily(self):
+        response = self._rig.post("/v1/completions", body(self._rig, _HEAVY_PROMPTS, **_HEAVY))
+        return response.raise_for_status().json()["choices"]
+
+    def _strike_worker(self, action, target):
         # One worker of each role lives throughout, or a leak would go with it.
         survivor, mortal = self._rig.decodes if target == "decode" else self._rig.prefills
         if action == "kill":
@@ -140,9 +192,12 @@ class _Run:
         self.report.requests += 1
         self.report.cancelled += bool(leave_after)
         expected = Answer(reference.tokens[:leave_after], reference.logprobs[:leave_after])
+        self._compare(stream.answer, expected)
+
+    def _compare(self, read, expected):
         try:
-            if (answer := stream.answer()) != expected:
-                self.report.lost.append(f"{answer} is not {expected}")
+            if (answer := read()) != expected:
+                self.report.lost.append(f"{answer!s:.500} is not {expected!s:.500}")
         except Exception as failure:
             self.report.lost.append(repr(failure))
 
@@ -155,7 +210,7 @@ class _Run:
 
 def run(model, requests, faults, seed=0):
     """Raises if a stream hangs, a service exits unasked, or a pool is not empty after a round."""
-    rounds = max(1, faults // 2)
+    rounds = max(1, faults // 3)
     with Rig(model, prefill=[SMALL_POOL] * 2, decode=[SMALL_POOL] * 2, gateway=["--worker-wait=90"]) as rig:
         chaos = _Run(rig, seed, distinct=max(1, requests // 4))
         for number in range(rounds):
@@ -169,7 +224,7 @@ def run(model, requests, faults, seed=0):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for flag, default in (("--requests", 2000), ("--faults", 100), ("--seed", 0)):
+    for flag, default in (("--requests", 2000), ("--faults", 150), ("--seed", 0)):
         parser.add_argument(flag, type=int, default=default)
     arguments = parser.parse_args()
     tokenizer = models.without_weights("HuggingFaceTB/SmolLM2-135M-Instruct")

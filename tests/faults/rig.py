@@ -47,7 +47,7 @@ class Rig(Fleet):
         try:
             yield self
         finally:
-            self.relay.tamper, self.relay.kinds = None, {b"Blocks"}
+            self.relay.tamper, self.relay.kinds, self.relay.cutting = None, {b"Blocks"}, False
             for service in (self.gateway, *self.workers):
                 if not service.expected:
                     service.restart(wait=False)

@@ -1,8 +1,11 @@
 """Workers that die, freeze, hang, crawl, restart and drain. The client sees a pause and the same answer."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.answers import ask, body
+from tests.faults.braked import POISON
 from tests.faults.clients import Stream
 from tests.faults.rig import SMALL_POOL, Rig
 from tests.faults.scrape import Scrape
@@ -72,6 +75,25 @@ def test_streams_resume_unchanged_when_decode_is_killed(rig, references):
     victim.kill()
     assert answers(streams) == references
     assert rig.status()["resumed"] == before + len(LOAD) // 2
+
+
+def test_a_request_that_kills_workers_is_stopped_and_its_neighbours_keep_their_bits(rig, references):
+    def all_have_ended():
+        for decode in rig.decodes:
+            if decode.exit_code() is not None:
+                decode.restart(wait=False)
+        return killer.done() and all(stream.ended for stream in streams)
+
+    lost = rig.status()["lost_workers"]["decode"]
+    streams = under_load(rig, *rig.decodes)
+    with ThreadPoolExecutor() as pool:
+        killer = pool.submit(rig.post, "/v1/completions", body(rig, POISON))
+        wait_until(lambda: Scrape(rig).total("baton_requests_in_flight") > len(LOAD), "the request")
+        rig.release()
+        wait_until(all_have_ended, "the end")
+    assert killer.result().json()["error"]["code"] == "too_many_failovers"
+    assert answers(streams) == references
+    assert rig.status()["lost_workers"]["decode"] == lost + 3
 
 
 def test_decode_computes_what_a_killed_prefill_worker_owed(rig, references):

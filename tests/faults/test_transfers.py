@@ -93,6 +93,38 @@ def test_a_transfer_that_never_arrives_is_recomputed_while_others_keep_flowing(p
     assert pair.status()["transfers"]["recomputed"]["stalled"] == stalled + 1
 
 
+def test_a_link_that_goes_silent_is_shown_avoided_and_mended(pair):
+    (prefill,), (decode,), prompt = pair.prefills, pair.decodes, random_prompt(200, "cut")
+    reference, stalled = ask(pair, prompt), pair.status()["transfers"]["recomputed"].get("stalled", 0)
+    pair.relay.cutting = True
+    assert ask(pair, prompt) == reference
+    before = pair.wait_for(lambda status: pair.entry(prefill, status)["unreachable"] == [decode.routed])
+    assert before["transfers"]["recomputed"]["stalled"] == stalled + 1
+    assert Scrape(pair).total("baton_worker_dead_links") == 1
+    assert ask(pair, prompt) == reference
+    assert pair.status()["transfers"] == before["transfers"]
+    pair.relay.cutting = False  # the connections that were cut stay dead
+    pair.wait_for(lambda status: not pair.entry(prefill, status)["unreachable"])
+    assert ask(pair, prompt) == reference
+    assert pair.status()["transfers"]["accepted"] == before["transfers"]["accepted"] + 1
+
+
+def test_decode_prefills_by_itself_only_where_prefill_would_compute_several_times_as_much(pair):
+    def transfers_for(length):
+        before = pair.status()["transfers"]
+        assert ask(pair, text[:length], max_tokens=2, cache_salt="chat") == references[length]
+        after = pair.status()["transfers"]
+        assert after["recomputed"] == before["recomputed"]
+        return after["accepted"] - before["accepted"]
+
+    text = random_prompt(1500, "chat")
+    references = {length: ask(pair, text[:length], max_tokens=2) for length in (900, 1400, 1500)}
+    ask(pair, text[:800], max_tokens=1, cache_salt="chat")
+    pair.prefills[0].restart()
+    # It is cold for 100 more, would compute under three times 500 more, and is warm after that.
+    assert [transfers_for(length) for length in references] == [0, 1, 1]
+
+
 @pytest.mark.parametrize(
     ("length", "phases"), [(10, {"queue", "prefill"}), (600, {"queue", "prefill", "transfer"})]
 )

@@ -28,7 +28,7 @@ STALLED_SECONDS = 60  # for a client that takes nothing of what is waiting for i
 
 _SWEEP_SECONDS = 1.0
 _FULL_SECONDS = 0.02  # between two looks for room
-_GRACE_SECONDS = 0.25  # a connection this fresh may have a request on its way
+_GRACE_SECONDS = 2.0  # a connection this fresh may have a request on its way
 _ACCEPTS_A_TURN = 64
 _BACKLOG = 4096
 _WARNING_SECONDS = 60

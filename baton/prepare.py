@@ -1,0 +1,33 @@
+"""`python -m baton.prepare MODEL`: downloads and checks a model, and exits. It is private.
+
+Compose runs it before the services, so that a wrong MODEL stops `up` once and does not restart for ever.
+"""
+
+import sys
+
+from baton import cli, models
+from baton.flags import read
+from baton.logs import LogSettings, start_logging
+from baton_engine.preflight import check
+from baton_engine.settings import EngineSettings
+from baton_gateway.model import load_model
+from baton_gateway.settings import GatewaySettings
+from baton_wire.settings import StartupError
+
+_WORKERS = 2  # one of each role
+
+
+def main() -> None:
+    try:
+        arguments, _ = cli.parse(["serve", *sys.argv[1:]])
+        start_logging("prepare", read(LogSettings, arguments))
+        engine = read(EngineSettings, arguments)
+        folder = models.with_weights(arguments.model, engine)
+        check(folder, engine, _WORKERS)
+        load_model(folder, arguments.model, read(GatewaySettings, arguments))
+    except StartupError as error:
+        sys.exit(f"baton: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+import socket
+
+import pytest
+import zmq
+
+from baton.ports import free_ports
+from baton_wire import sockets
+from baton_wire.settings import TransportSettings
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
+def test_a_worker_on_the_unspecified_ipv6_address_is_reached_by_both_families(host):
+    if host == "::1" and not socket.has_dualstack_ipv6():
+        pytest.skip("needs IPv6")
+    (port,), transport = free_ports(1), TransportSettings("a secret")
+    context = zmq.Context()
+    with (
+        sockets.listen(context, sockets.Address("::", port), transport) as worker,
+        sockets.connect(context, sockets.Address(host, port), transport, 1) as gateway,
+    ):
+        gateway.send(b"hello")
+        assert worker.poll(20_000) and worker.recv_multipart()[1:] == [b"hello"]
+    context.destroy(linger=0)
