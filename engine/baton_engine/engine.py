@@ -254,6 +254,7 @@ class Engine:
             blocks_in_use=scheduler.pool.in_use,
             blocks_total=scheduler.pool.size,
             counters=dict(self.counters),
+            device=self.runner.device,
         )
 
 

@@ -104,6 +104,6 @@ def _fingerprint(
             groups=tuple(metadata.CacheGroup("full", *dataclasses.astuple(group)) for group in cache.groups),
         ),
         numerics=metadata.Numerics(
-            spec.dtype, settings.quantization, settings.backend, runner.device, backend.REVISION
+            spec.dtype, settings.quantization, settings.backend, runner.arithmetic, backend.REVISION
         ),
     )

@@ -1,11 +1,14 @@
 """Rotary frequencies, and which regime a sequence is in.
 
 Each step is rounded to float32 where transformers rounds it: at position 100,000, the last bit of a frequency
-moves its angle by up to a hundredth of a radian.
+moves its angle by up to a hundredth of a radian. Powers and logarithms come from `decimal`, whose results no
+libm decides.
 """
 
+import decimal
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -15,6 +18,7 @@ from baton_kernels.weights import Floats
 from baton_wire.metadata import Regime
 from baton_wire.settings import StartupError
 
+_DIGITS = 24
 _ORIGINAL = "original_max_position_embeddings"
 
 
@@ -74,8 +78,7 @@ def table(layer: Config, *, partial: bool) -> RopeTable:
             f"dimensions, which a {layer.get('model_type')} model cannot."
         )
     theta = rope.number("rope_theta", 10_000.0)
-    exponents = np.arange(0, width, 2, dtype=np.float32) / width
-    periods: Floats = np.array([math.pow(np.float32(theta), exponent) for exponent in exponents], np.float32)
+    periods = np.array(_periods(theta, width), np.float32)
 
     match kind:
         case "longrope":
@@ -105,6 +108,20 @@ def table(layer: Config, *, partial: bool) -> RopeTable:
     return RopeTable((rotation,))
 
 
+def _log(value: float) -> float:
+    return float(decimal.Context(_DIGITS).ln(decimal.Decimal(value)))
+
+
+@cache
+def _periods(theta: float, width: int) -> tuple[float, ...]:
+    """theta ** (2 * pair / width), of both as float32."""
+    context, exponents = decimal.Context(_DIGITS), np.arange(0, width, 2, dtype=np.float32) / width
+    log = context.ln(decimal.Decimal(float(np.float32(theta))))
+    return tuple(
+        float(context.exp(context.multiply(log, decimal.Decimal(each)))) for each in exponents.tolist()
+    )
+
+
 def _rotation(frequencies: Floats, factor: float = 1.0) -> Rotation:
     return Rotation(tuple(frequencies.tolist()), float(np.float32(factor)))
 
@@ -117,7 +134,7 @@ def _longrope(rope: Config, key: str, periods: Floats, original: int, positions:
         )
     stretches = np.array([Config({key: value}).number(key) for value in listed], np.float32)
     extension = rope.number("factor", positions / original)
-    usual = math.sqrt(1 + math.log(extension) / math.log(original)) if extension > 1 else 1.0
+    usual = math.sqrt(1 + _log(extension) / _log(original)) if extension > 1 else 1.0
     return _rotation(1 / (stretches * periods), rope.number("attention_factor", usual))
 
 
@@ -136,10 +153,10 @@ def _yarn(rope: Config, periods: Floats, theta: float, factor: float, original: 
     pairs = len(periods)
 
     def pair_that_turns(times: float) -> float:
-        return pairs * math.log(original / (times * 2 * math.pi)) / math.log(theta)
+        return pairs * _log(original / (times * 2 * math.pi)) / _log(theta)
 
     def sharpening(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(factor) if factor > 1 else 1.0
+        return 1 + 0.1 * strength * _log(factor) if factor > 1 else 1.0
 
     first, last = pair_that_turns(rope.get("beta_fast") or 32), pair_that_turns(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):

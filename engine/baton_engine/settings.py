@@ -76,7 +76,7 @@ class EngineSettings:
     )
     cpu_isa: str = setting(
         "auto",
-        "instruction set of the cpu back end; give a mixed fleet the one that all its hosts have",
+        "instruction set of the cpu back end; it changes the speed, and no answer",
         choices=("auto", "avx512_bf16", "avx512", "avx2", "neon", "portable"),
     )
     threads: int | None = setting(

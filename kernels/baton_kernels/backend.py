@@ -8,10 +8,10 @@ from typing import Protocol
 from baton_kernels.cache import Bytes, CacheShape
 from baton_kernels.graph import Graph
 from baton_kernels.step import Chunk, Draw, StepResult
-from baton_kernels.weights import Floats
+from baton_kernels.weights import Dtype, Floats
 
 # Raise it with any change to a kernel or the sampler that can change a bit: it is part of the fingerprint.
-REVISION = 1
+REVISION = 2
 
 
 class BackendError(Exception):
@@ -21,7 +21,7 @@ class BackendError(Exception):
 @dataclass(frozen=True)
 class Blueprint:
     graph: Graph  # not yet fused, and every weight has its encoding
-    dtype: str  # in which queries meet keys
+    dtype: Dtype  # in which queries meet keys
     cache: CacheShape
     blocks: int
     most_rows: int  # in a step
@@ -35,6 +35,7 @@ class Runner(Protocol):
     """A model on a device, with its pool of blocks."""
 
     device: str  # instruction set or GPU
+    arithmetic: str  # equal for the devices that give equal bits
     layout: str
     balanced_rows: int  # with about this many, a step's arithmetic takes as long as reading the weights
 

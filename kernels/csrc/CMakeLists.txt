@@ -6,12 +6,12 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 # A fused multiply-add is written out where it is wanted. One that the compiler chose could differ
-# between two instances of a template, and so between batch sizes.
+# between two instances of a template, and so between batch sizes and between processors.
 add_compile_options(-ffp-contract=off -fno-math-errno -fno-strict-aliasing)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")  # the kernels unroll by hand, so -O3 only slows the build
 
 find_package(Threads REQUIRED)
-add_library(baton_core STATIC core_claims.cpp dispatch.cpp program.cpp thread_pool.cpp)
+add_library(baton_core STATIC core_claims.cpp dispatch.cpp elementary.cpp program.cpp thread_pool.cpp)
 target_link_libraries(baton_core PUBLIC Threads::Threads)
 
 # isa.cpp holds every kernel, and is compiled once for each instruction set.

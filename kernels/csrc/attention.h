@@ -77,18 +77,21 @@ template <class Format, bool Scaled, int R>
       peaks[row] = max(peaks[row], score);
     }
   }
-  Vec totals[R];
-  BATON_UNROLL for (int row = 0; row < R; row++) peaks[row] = splat(lane_max(peaks[row])), totals[row] = Vec{};
-  for (int key = first * kPanel; key < last * kPanel; key += kLanes) {
-    BATON_UNROLL for (int row = 0; row < R; row++) {
-      Vec weight = exp2<sizeof(Act) == 2>(load(scores + row * kStride + key) - peaks[row]);
-      totals[row] += weight;
-      if (Scaled) weight *= load(segment.scales[key / kPanel] + kPanel + key % kPanel);
-      Format::narrow(weights + row * kStride + key, weight);
+  Sum totals[R];
+  BATON_UNROLL for (int row = 0; row < R; row++) peaks[row] = splat(lane_max(peaks[row]));
+  for (int slab = first; slab < last; slab++) {
+    BATON_UNROLL for (int part = 0; part < kVecsPerPanel; part++) {
+      BATON_UNROLL for (int row = 0; row < R; row++) {
+        int at = row * kStride + slab * kPanel + part * kLanes;
+        Vec weight = exp2<Format::kRounded>(load(scores + at) - peaks[row]);
+        totals[row].parts[part] += weight;
+        if (Scaled) weight *= load(segment.scales[slab] + kPanel + part * kLanes);
+        Format::narrow(weights + at, weight);
+      }
     }
   }
   BATON_UNROLL for (int row = 0; row < R; row++) {
-    store(partials + row * (width + kPanel) + width, Softmax{peaks[row][0], lane_sum(totals[row])});
+    store(partials + row * (width + kPanel) + width, Softmax{peaks[row][0], totals[row].total()});
   }
 
   cover_panels<P>(0, width / kPanel, [&]<int Panels>(int panel) {
@@ -154,8 +157,10 @@ class AttentionKernel {
     constexpr int kVecBytes = kStepBytes<Format> / kVecsPerPanel;
     for (int slab = 0; slab < kSegmentSlabs; slab++) {
       const char* from = std::exchange(segment.keys[slab], to);
-      for (int at = 0; at < 2 * cache.key_bytes(); at += kVecBytes, to += sizeof(Vec)) {
-        store(to, format.right(from + at, 0));
+      for (int at = 0; at < 2 * cache.key_bytes(); at += kVecBytes) {
+        BATON_UNROLL for (int pass = 0; pass < Format::kPasses; pass++, to += sizeof(Vec)) {
+          store(to, format.right(from + at, pass));
+        }
       }
       segment.values[slab] = to - cache.key_bytes() * sizeof(Act);
     }

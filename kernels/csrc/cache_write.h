@@ -41,8 +41,7 @@ inline float encode(Type type, float* x, int width) {
   if (type == Type::fp8_e4m3) return quantize<Type::fp8_e4m3>(x, width);
   if (type == Type::fp8_e5m2) return quantize<Type::fp8_e5m2>(x, width);
   for (int at = 0; type == Type::bfloat16 && at < width; at += kLanes) {
-    Bits bits = load<Bits>(x + at);
-    store(x + at, (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    store(x + at, Bits(round_to_bfloat16(load(x + at))) >> 16);
   }
   return 1;
 }

@@ -1,6 +1,7 @@
 // Ops on one value at a time. linear.h calls the same `glu`, so fusing it changes no bit.
 #pragma once
 
+#include "elementary.h"
 #include "ops.h"
 #include "simd.h"
 
@@ -29,7 +30,7 @@ inline void elementwise(ThreadPool& pool, const Elementwise& op, const int* posi
     };
     float constant = op.constant;
     if (op.kind == Kind::mul_by_position) {
-      constant = 1 + constant * float(std::log(double(1 + positions[row] / op.period)));
+      constant = 1 + constant * float(logarithm(1 + positions[row] / op.period));
     }
     switch (op.kind) {
       case Kind::add: return each([](Vec x, Vec y) { return x + y; });

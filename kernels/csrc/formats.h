@@ -1,5 +1,5 @@
 // How a panel of each stored type is multiplied. A format says:
-//   Act, narrow     the type of the left operand, and how floats become it
+//   Act, narrow     the type of the left operand, and how floats become it; kRounded if that is as bfloat16
 //   kDepth, kBytes  terms in a step, and bytes in a stored element
 //   kPasses         multiply-adds that a step takes: one for each term, or one for the pair
 //   left, right     the operands of a pass: one row's terms in every lane, and kLanes outputs of the panel
@@ -10,16 +10,32 @@
 
 namespace baton::BATON_ISA {
 
-struct FloatArithmetic {
+struct Floats {
   using Act = float;
+  static constexpr bool kRounded = false;
   static BATON_INLINE void narrow(Act* to, Vec value) { store(to, value); }
-  static BATON_INLINE Vec left(const Act* terms, int pass) { return splat(terms[pass]); }
   static BATON_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return fma(a, b, sum); }
 };
 
-struct Float32 : FloatArithmetic {
+struct RoundedFloats : Floats {
+  static constexpr bool kRounded = true;
+  static BATON_INLINE void narrow(Act* to, Vec value) { store(to, round_to_bfloat16(value)); }
+#if defined(BATON_PORTABLE)
+  static BATON_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return a * b + sum; }  // the product is exact
+#endif
+};
+
+struct Float32 : Floats {
   static constexpr int kDepth = 1, kPasses = 1, kBytes = 4;
+  static BATON_INLINE Vec left(const Act* terms, int) { return splat(*terms); }
   BATON_INLINE Vec right(const char* from, int) const { return load(from); }
+};
+
+// Of a pair of terms, the second is added first, because `vdpbf16ps` does so.
+template <class Left>
+struct InPairs : Left {
+  static constexpr int kDepth = 2, kPasses = 2;
+  static BATON_INLINE Vec left(const float* terms, int pass) { return splat(terms[1 - pass]); }
 };
 
 // The value of an 8-bit code. Each is exact in bfloat16. The codes of NaN and infinity are never written.
@@ -49,32 +65,38 @@ struct ByteTables {
 template <Type T>
 inline constexpr ByteTables<T> kByteTables;
 
-template <Type T>
-struct BytesAsFloat : FloatArithmetic {
-  using Decoded = Float32;
-  static constexpr int kDepth = 1, kPasses = 1, kBytes = 1;
-  BATON_INLINE Vec right(const char* from, int) const {
-    // An fp8 code, moved to the top of a float16, is its value times a power of two.
-    [[maybe_unused]] auto as_halves = [](auto codes) {
-      return T == Type::fp8_e5m2 ? codes << 8 : (codes << 7) & int16_t(0xbf80);
-    };
-    [[maybe_unused]] auto rescaled = [](Vec value) { return T == Type::fp8_e5m2 ? value : value * 256.f; };
-#if defined(BATON_AVX512)
-    __m128i codes = load<__m128i>(from);
-    if (T == Type::int8) return __builtin_convertvector(Ints(_mm512_maskz_cvtepi8_epi32(0xffff, codes)), Vec);
-    return rescaled(_mm512_maskz_cvtph_ps(0xffff, __m256i(as_halves(__v16hi(_mm256_cvtepi8_epi16(codes))))));
-#elif defined(BATON_AVX2)
-    __m128i codes = _mm_cvtsi64_si128(load<int64_t>(from));
-    if (T == Type::int8) return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(codes));
-    return rescaled(_mm256_cvtph_ps(__m128i(as_halves(__v8hi(_mm_cvtepi8_epi16(codes))))));
-#elif defined(BATON_NEON)
-    int16x4_t codes = vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from))));
-    if (T == Type::int8) return vcvtq_f32_s32(vmovl_s16(codes));
-    return rescaled(vcvt_f32_f16(vreinterpret_f16_s16(as_halves(codes))));
-#else
+template <class Left>
+struct DecodedPairs : InPairs<Left> {
+  static constexpr int kBytes = 4;
+  BATON_INLINE Vec right(const char* from, int pass) const { return load(from + pass * sizeof(Vec)); }
+};
+
+template <Type T, class Left>
+struct Bytes : InPairs<Left> {
+  using Decoded = DecodedPairs<Left>;
+  static constexpr int kBytes = 1;
+  BATON_INLINE Vec right(const char* from, int pass) const {
+#if defined(BATON_PORTABLE)
     Vec values;
-    for (int lane = 0; lane < kLanes; lane++) values[lane] = kByteTables<T>.value[uint8_t(from[lane])];
+    for (int lane = 0; lane < kLanes; lane++) values[lane] = kByteTables<T>.value[uint8_t(from[2 * lane + 1 - pass])];
     return values;
+#else
+    using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
+    Shorts pairs = load<Shorts>(from);
+    if (T == Type::int8) {
+#if defined(BATON_AVX512)
+      Ints wide = Ints(_mm512_maskz_cvtepi16_epi32(0xffff, __m256i(pairs)));
+#elif defined(BATON_AVX2)
+      Ints wide = Ints(_mm256_cvtepi16_epi32(__m128i(pairs)));
+#else
+      Ints wide = vmovl_s16(pairs);
+#endif
+      return __builtin_convertvector(pass == 0 ? wide >> 8 : wide << 24 >> 24, Vec);
+    }
+    // An fp8 code, moved to the top of a float16, is its value times a power of two.
+    Shorts halves = pass == 0 ? pairs : pairs << 8;
+    halves = T == Type::fp8_e5m2 ? halves & int16_t(0xff00) : halves >> 1 & int16_t(0xbf80);
+    return T == Type::fp8_e5m2 ? from_float16(&halves) : from_float16(&halves) * 256.f;
 #endif
   }
 };
@@ -83,8 +105,12 @@ struct BytesAsFloat : FloatArithmetic {
 
 struct PairArithmetic {
   using Act = uint16_t;
+  static constexpr bool kRounded = true;
   static constexpr int kDepth = 2, kPasses = 1;
-  static BATON_INLINE void narrow(Act* to, Vec value) { store(to, _mm512_cvtneps_pbh(value)); }
+  static BATON_INLINE void narrow(Act* to, Vec value) {
+    __mmask16 kept = _mm512_cmp_ps_mask(abs(value), splat(kSmallestBfloat16), _CMP_NLT_UQ);
+    store(to, _mm512_maskz_cvtneps_pbh(kept, value));
+  }
   static BATON_INLINE Vec left(const Act* terms, int) { return Vec(_mm512_set1_epi32(load<int32_t>(terms))); }
   static BATON_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
     return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
@@ -117,24 +143,23 @@ struct BytesAsBfloat16 : PairArithmetic {
 
 #else
 
-// Without a bfloat16 instruction the left operand stays float32, and the two terms are added in turn.
-struct Bfloat16 : FloatArithmetic {
-  static constexpr int kDepth = 2, kPasses = 2, kBytes = 2;
+struct Bfloat16 : InPairs<RoundedFloats> {
+  static constexpr int kBytes = 2;
   BATON_INLINE Vec right(const char* from, int pass) const {
-    return Vec(pass == 0 ? load<Bits>(from) << 16 : load<Bits>(from) & 0xffff0000);
+    return Vec(pass == 0 ? load<Bits>(from) & 0xffff0000 : load<Bits>(from) << 16);
   }
 };
 
 template <Type T>
-using BytesAsBfloat16 = BytesAsFloat<T>;
+using BytesAsBfloat16 = Bytes<T, RoundedFloats>;
 
 #endif
 
-// Calls `use` with the format in which this instruction set keeps the cache.
+// Calls `use` with the cache's format.
 template <class Use>
 void with_format(const Cache& cache, Use use) {
   auto bytes = [&]<Type T>() {
-    cache.compute == Type::bfloat16 ? use(BytesAsBfloat16<T>()) : use(BytesAsFloat<T>());
+    cache.compute == Type::bfloat16 ? use(BytesAsBfloat16<T>()) : use(Bytes<T, Floats>());
   };
   switch (cache.type) {
     case Type::float32: return use(Float32());

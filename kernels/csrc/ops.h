@@ -15,7 +15,7 @@ namespace baton {
 enum class Type { float32, bfloat16, int8, fp8_e4m3, fp8_e5m2 };
 
 // Weights, keys and values all lie in panels of 16 outputs: [step][output][depth]. A step covers `depth`
-// consecutive terms of the sum, which is 2 where pairs are multiplied at once and otherwise 1.
+// consecutive terms of the sum, which is 1 for float32, 4 for int8 weights and otherwise 2.
 constexpr int kPanel = 16;
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }

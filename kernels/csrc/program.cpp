@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <bit>
 #include <chrono>
-#include <cmath>
 #include <cstring>
 #include <stdexcept>
+
+#include "elementary.h"
 
 namespace baton {
 namespace {
@@ -38,9 +39,9 @@ void look_up(const Matrix& table, int token, float* out) {
 void write_angles(const Rotation& rotation, int position, float* out) {
   const auto& [frequencies, factor] = rotation;
   for (size_t pair = 0; pair < frequencies.size(); pair++) {
-    double angle = float(position) * frequencies[pair];
-    out[pair] = float(std::cos(angle)) * factor;
-    out[frequencies.size() + pair] = float(std::sin(angle)) * factor;
+    auto [cos, sin] = turn(float(position) * frequencies[pair]);
+    out[pair] = float(cos) * factor;
+    out[frequencies.size() + pair] = float(sin) * factor;
   }
 }
 

@@ -1,9 +1,10 @@
 // Turns a row of logits into a token and its log-probabilities. A task is one row.
 //
-// Sums run lane by lane over runs of 256 tokens, and the runs are added in order as float64. Tokens rank by
-// logit, and ties go to the lowest id.
+// reference/sampler.py defines the draw. Each run of 256 tokens has a `Sum`, and the runs are added in order as
+// float64. Tokens rank by logit, and ties go to the lowest id.
 #pragma once
 
+#include "elementary.h"
 #include "ops.h"
 #include "simd.h"
 
@@ -21,7 +22,7 @@ class RowSampler {
   };
 
   const int vocabulary, padded = round_up(vocabulary, kRun);
-  float *const logits, *const weights = logits + padded, *const run_sums = weights + padded;
+  float *const logits, *const weights = logits + padded;
 
   float peak() const {
     Vec peaks[4] = {load(logits), load(logits), load(logits), load(logits)};
@@ -30,7 +31,7 @@ class RowSampler {
         peaks[chain] = max(peaks[chain], load(logits + at + chain * kLanes));
       }
     }
-    return lane_max(max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3])));
+    return lane_max(max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3]))) + 0.f;  // never -0
   }
 
   // Sets every weight to `weight_at(first token of the vector)`, and returns their sum.
@@ -38,13 +39,15 @@ class RowSampler {
   double weigh(WeightAt weight_at) {
     double total = 0;
     for (int run = 0; run < padded; run += kRun) {
-      Vec sum{};
-      for (int at = run; at < run + kRun; at += kLanes) {
-        Vec weight = weight_at(at);
-        store(weights + at, weight);
-        sum += weight;
+      Sum sum;
+      for (int start = run; start < run + kRun; start += Sum::kTerms) {
+        BATON_UNROLL for (int part = 0; part < Sum::kParts; part++) {
+          Vec weight = weight_at(start + part * kLanes);
+          store(weights + start + part * kLanes, weight);
+          sum.parts[part] += weight;
+        }
       }
-      total += run_sums[run / kRun] = lane_sum(sum);
+      total += sum.total();
     }
     return total;
   }
@@ -88,23 +91,27 @@ class RowSampler {
     }
   }
 
-  // The SplitMix64 finalizer over (key, round), as a number in [0, 1).
-  static double uniform(uint64_t key, int round) {
-    uint64_t bits = key + 0x9e3779b97f4a7c15 * uint64_t(round + 1);
-    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
-    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-    return double((bits ^ bits >> 31) >> 11) * 0x1p-53;
-  }
-
-  // The index at which the running sum passes `target`, which is left as what remains of it there.
-  static int search(const float* masses, int count, double& target) {
-    int found = 0;
-    double before = 0, sum = 0;
-    for (int at = 0; at < count && sum <= target; at++) {
-      if (masses[at] > 0) found = at, before = sum, sum += masses[at];
+  // The token whose weight is largest in proportion to its wait, which is -log(1 - noise).
+  int race(uint64_t key) const {
+    key = (key ^ key >> 30) * 0xbf58476d1ce4e5b9;
+    key = (key ^ key >> 27) * 0x94d049bb133111eb;
+    key ^= key >> 31;
+    int winner = 0;
+    double speed = 0;
+    float bar = 0;  // a wait is never less than its noise, so few tokens need their logarithm
+    for (int at = 0; at < padded; at += kLanes) {
+      Bits noise = Bits(lane_indices() + at) + uint32_t(key);
+      noise = (noise ^ noise >> 16) * 0x7feb352d ^ uint32_t(key >> 32);
+      noise = (noise ^ noise >> 15) * 0x846ca68b;
+      noise = (noise ^ noise >> 16) * 0x9e3779b1;
+      noise ^= noise >> 15;
+      Ints contends = load(weights + at) > __builtin_convertvector(Ints(noise >> 1), Vec) * bar;
+      for (int lane = 0; any(contends) && lane < kLanes; lane++) {
+        double own = contends[lane] ? weights[at + lane] / -logarithm(1 - (noise[lane] + 0.5) * 0x1p-32) : 0;
+        if (own > speed) winner = at + lane, speed = own, bar = float(speed * 0.99 * 0x1p-31);
+      }
     }
-    target -= before;
-    return found;
+    return winner;
   }
 
   // Weighs the tokens that min_p and top_k keep.
@@ -120,13 +127,10 @@ class RowSampler {
   int draw_token(const Draw& draw) {
     if (draw.temperature == 0) return best(1)[0].token;
     double total = filter(draw);
-    // Top-p needs no sort. A token is in the nucleus when those before it weigh less than top_p. When it is
-    // not, the nucleus lies among them, so drawing again from them alone leaves the distribution exact.
-    double nucleus = total * draw.top_p;
-    for (int round = 0;; round++) {
-      double target = uniform(draw.key, round) * total;
-      int run = search(run_sums, padded / kRun, target) * kRun;
-      int token = run + search(weights + run, kRun, target);
+    // Top-p needs no sort. A token is in the nucleus when those before it weigh less than top_p. When the winner
+    // is not, the nucleus lies among them, and they race again.
+    for (double nucleus = total * draw.top_p;;) {
+      int token = race(draw.key);
       if (draw.top_p >= 1) return token;
       total = keep_those_before({logits[token], token});
       if (total < nucleus || total == 0) return token;
@@ -156,7 +160,7 @@ class RowSampler {
     float top = 0, log_total = 0, own = logits[pick.token];
     if (draw.normalized) {
       top = peak();
-      log_total = float(std::log(weigh([&](int at) { return exp2((load(logits + at) - top) * kLog2E); })));
+      log_total = float(logarithm(weigh([&](int at) { return exp2((load(logits + at) - top) * kLog2E); })));
     }
     pick.logprob = own - top - log_total;
     Ints before{};
@@ -173,7 +177,7 @@ class RowSampler {
   }
 
  public:
-  static size_t scratch_bytes(int vocabulary) { return 3 * size_t(round_up(vocabulary, kRun)) * sizeof(float); }
+  static size_t scratch_bytes(int vocabulary) { return 2 * size_t(round_up(vocabulary, kRun)) * sizeof(float); }
 
   RowSampler(int vocabulary, char* scratch) : vocabulary(vocabulary), logits(reinterpret_cast<float*>(scratch)) {}
 

@@ -1,5 +1,8 @@
 // The thin layer that kernels are written over: a register of floats, and what differs by instruction set.
 // A tail is padded and runs the same vector code as the rest.
+//
+// Every function here gives the same bits on every instruction set, and so does a kernel that keeps to them and
+// sums across lanes with `Sum` alone.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +15,7 @@
 #define BATON_AVX512
 #endif
 
-#if defined(BATON_AVX512) || defined(BATON_AVX2)
+#if defined(__x86_64__)
 #include <immintrin.h>
 #elif defined(BATON_NEON)
 #include <arm_neon.h>
@@ -79,8 +82,22 @@ BATON_INLINE Vec fma(Vec a, Vec b, Vec c) {
   return _mm256_fmadd_ps(a, b, c);
 #elif defined(BATON_NEON)
   return vfmaq_f32(c, a, b);
+#elif defined(__x86_64__)
+  // In float64 the product is exact. The sum is rounded to odd, so that rounding it again is rounding it once.
+  using Two = double __attribute__((vector_size(16)));
+  using TwoBits = int64_t __attribute__((vector_size(16)));
+  auto lower = [](Vec a, Vec b, Vec c) __attribute__((always_inline)) {
+    Two product = _mm_cvtps_pd(a) * _mm_cvtps_pd(b), addend = _mm_cvtps_pd(c), sum = product + addend;
+    Two added = sum - product, error = (product - (sum - added)) + (addend - added);
+    auto below = [](Two x, Two y) { return TwoBits(_mm_cmplt_pd(x, y)); };
+    TwoBits inexact = below(error, Two{}) | below(Two{}, error);
+    TwoBits too_large = inexact & (below(error, Two{}) ^ below(sum, Two{}));
+    return _mm_cvtpd_ps(Two((TwoBits(sum) + too_large) | (inexact & 1)));
+  };
+  return _mm_movelh_ps(lower(a, b, c), lower(_mm_movehl_ps(a, a), _mm_movehl_ps(b, b), _mm_movehl_ps(c, c)));
 #else
-  return a * b + c;
+  for (int lane = 0; lane < kLanes; lane++) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+  return c;
 #endif
 }
 
@@ -119,11 +136,61 @@ BATON_INLINE float reduce(Vec value, Combine combine) {
     return reduce<Half / 2>(combine(value, swap_lanes<Half>(value)), combine);
   }
 }
+// The order follows the register's width, so this is for sums that are exact.
 BATON_INLINE float lane_sum(Vec value) {
   return reduce(value, [](Vec a, Vec b) { return a + b; });
 }
 BATON_INLINE float lane_max(Vec value) {
   return reduce(value, [](Vec a, Vec b) { return max(a, b); });
+}
+
+BATON_INLINE bool any(Ints mask) {
+#if defined(BATON_AVX512)
+  return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
+#elif defined(BATON_AVX2)
+  return _mm256_movemask_ps(Vec(mask));
+#else
+  return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
+// A sum in 16 lanes, whatever the register's width. Term `n` goes to lane `n % 16`, in ascending order, and at the
+// end the upper half of the lanes is added to the lower until one is left.
+struct Sum {
+  static constexpr int kTerms = 16, kParts = kTerms / kLanes;
+  Vec parts[kParts] = {};
+
+  BATON_INLINE float total() {
+    BATON_UNROLL for (int half = kParts / 2; half > 0; half /= 2) {
+      BATON_UNROLL for (int part = 0; part < half; part++) parts[part] += parts[part + half];
+    }
+    return lane_sum(parts[0]);
+  }
+};
+
+// kLanes finite float16 values.
+BATON_INLINE Vec from_float16(const void* from) {
+#if defined(BATON_AVX512)
+  return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from));
+#elif defined(BATON_AVX2)
+  return _mm256_cvtph_ps(load<__m128i>(from));
+#elif defined(BATON_NEON)
+  return vcvt_f32_f16(load<float16x4_t>(from));
+#else
+  Bits halves = __builtin_convertvector(load<uint16_t __attribute__((vector_size(2 * kLanes)))>(from), Bits);
+  Bits size = halves & 0x7fff;
+  Vec value = size < 0x400 ? __builtin_convertvector(Ints(size), Vec) * 0x1p-24f : Vec((size << 13) + (112 << 23));
+  return Vec(Bits(value) | (halves & 0x8000) << 16);
+#endif
+}
+
+// Anything smaller counts as zero in bfloat16. Then the product of two is exact, and never denormal.
+constexpr float kSmallestBfloat16 = 0x1p-63f;
+
+// To the nearest, ties to even.
+BATON_INLINE Vec round_to_bfloat16(Vec value) {
+  Bits rounded = (Bits(value) + 0x7fff + (Bits(value) >> 16 & 1)) & 0xffff0000;
+  return abs(value) >= kSmallestBfloat16 ? Vec(rounded) : value - value;  // +0, and NaN stays NaN
 }
 
 // 2^x for x below 127: exactly 1 at 0, and exactly 0 from -127 down. The relative error is 2e-7, or with
@@ -144,14 +211,16 @@ BATON_INLINE Vec exp2(Vec x) {
 
 BATON_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp2(min(splat(126), x * -kLog2E))); }
 
-// 1 / rms of `width` floats. Each lane sums its squares in order, and then the lanes are folded.
 inline float inverse_rms(const float* x, int width, float eps) {
-  Vec squares{};
-  for (int at = 0; at < width; at += kLanes) {
-    Vec value = load_first(x + at, width - at);
-    squares = fma(value, value, squares);
+  Sum squares;
+  for (int start = 0; start < width; start += Sum::kTerms) {
+    BATON_UNROLL for (int part = 0; part < Sum::kParts; part++) {
+      int at = start + part * kLanes;
+      Vec value = load_first(x + at, width - at);
+      squares.parts[part] = fma(value, value, squares.parts[part]);
+    }
   }
-  return 1.f / std::sqrt(lane_sum(squares) / float(width) + eps);
+  return 1.f / std::sqrt(squares.total() / float(width) + eps);
 }
 
 }  // namespace baton::BATON_ISA

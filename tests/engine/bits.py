@@ -1,6 +1,6 @@
-"""Hashes of tokens and log-probabilities, pinned in bits.json.
+"""Hashes of tokens and log-probabilities, which every CPU must give. They are pinned in bits.json.
 
-python -m tests.engine.bits   # pins them anew, after a change that is meant to move them
+python -m tests.engine.bits   # pins them and the self-test's answers anew; raise REVISION if one has moved
 """
 
 import hashlib
@@ -9,39 +9,60 @@ import os
 import tempfile
 from pathlib import Path
 
-from baton_kernels.cpu import _native
+from baton_kernels.cpu import self_test
 from tests import checkpoints
 from tests.engine import driving
 from tests.engine.families import CASES
+from tests.kernels import toys
+from tests.kernels.models import EDGES
 
 PINNED = Path(__file__).with_suffix(".json")
 NUMERICS = {
     "float32": {"dtype": "float32"},
+    "float32, int8 KV": {"dtype": "float32", "kv_cache_dtype": "int8"},
     "bfloat16": {"dtype": "bfloat16"},
-    "bfloat16, fp8 KV": {"dtype": "bfloat16", "kv_cache_dtype": "fp8"},
+    "bfloat16, e4m3 KV": {"dtype": "bfloat16", "kv_cache_dtype": "fp8_e4m3"},
+    "bfloat16, e5m2 KV": {"dtype": "bfloat16", "kv_cache_dtype": "fp8_e5m2"},
     "int8, int8 KV": {"dtype": "bfloat16", "quantization": "int8", "kv_cache_dtype": "int8"},
 }
-PROMPTS = [[(7 * at * at + length) % 997 for at in range(length)] for length in (1, 38, 95, 270)]
+PROMPTS = [[(7 * at * at + length) % 997 for at in range(length)] for length in (1, 38, 270)]
 
 
-def hashes(folder, isa):
+def pinned(name):
+    return json.loads(PINNED.read_text())[name]
+
+
+def of_model(folder, isa):
+    """Greedy and sampled, for each of NUMERICS."""
     found = {}
     for name, settings in NUMERICS.items():
-        engine = driving.load(folder, cpu_isa=isa, threads=1, **settings)
-        answers = [driving.generate(engine, PROMPTS, temperature=heat, seed=5) for heat in (0, 1)]
-        answers = [[[pick[:3] for pick in picks] for picks in each] for each in answers]
+        engine = driving.load(folder, cpu_isa=isa, threads=1, kv_cache_memory=2**24, **settings)
+        assert engine.runner.device == isa
+        draws = ({"temperature": 0}, {"temperature": 1, "top_p": 0.9, "seed": 5})
+        answers = [driving.generate(engine, PROMPTS, max_tokens=6, **draw) for draw in draws]
         found[name] = hashlib.sha256(json.dumps(answers).encode()).hexdigest()[:16]
     return found
 
 
+def of_edges(isa):
+    """Of every output of the toys with denormals, and with widths that are no multiple of a register."""
+    found = {}
+    for name, (model, rows, settings) in EDGES.items():
+        runner = toys.runner(model, isa, **settings)
+        assert runner.device == isa
+        found[name] = hashlib.sha256(toys.outputs(runner, rows, steps=(1, 2, 200)).tobytes()).hexdigest()[:16]
+    return found
+
+
 def main():
-    pinned = {}
+    known = {" ".join(types): self_test.answer("portable", *types) for types in toys.CACHES}
+    self_test.KNOWN_ANSWERS.write_text(json.dumps(known, indent=1) + "\n")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["BATON_CACHE_DIR"] = scratch
+        found = {"edges": of_edges("portable")}
         for case, (family, fields) in CASES.items():
-            folder = checkpoints.write(Path(scratch, case), family, **fields)
-            pinned[case] = {isa: hashes(folder, isa) for isa in _native.instruction_sets()}
-    PINNED.write_text(json.dumps(pinned, indent=1) + "\n")
+            found[case] = of_model(checkpoints.write(Path(scratch, case), family, **fields), "portable")
+    PINNED.write_text(json.dumps(found, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """Every architecture and kind of rope, on small seeded checkpoints."""
 
-import json
-
 import pytest
 
 from baton_engine.models import FAMILIES
@@ -38,10 +36,7 @@ def test_every_family_has_a_case():
 
 @every_isa
 def test_its_bits_are_the_pinned_ones(case, folder, isa):
-    pinned = json.loads(bits.PINNED.read_text())[case]
-    if isa not in pinned:
-        pytest.skip(f"no bits are pinned for {isa}")
-    assert bits.hashes(folder, isa) == pinned[isa]
+    assert bits.of_model(folder, isa) == bits.pinned(case)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

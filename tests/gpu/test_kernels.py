@@ -5,18 +5,20 @@ import pytest
 
 from baton_kernels.step import Chunk
 from tests.gpu.card import HALF, INTERPRETED, every_dtype
-from tests.kernels import toys
-from tests.kernels.models import GROUPED, MODELS, Heads
-from tests.kernels.models import SHAPES as ALL_SHAPES
+from tests.kernels import models, toys
+from tests.kernels.models import GROUPED, Heads
 from tests.kernels.toys import EIGHT_BIT
 
-SHAPES = {name: heads for name, heads in ALL_SHAPES.items() if not heads.sinks}
+SHAPES = {name: heads for name, heads in models.SHAPES.items() if not heads.sinks}
 ROWS = 70  # more than a tile
 LENGTH = 275  # more than a segment
 
-every_model = pytest.mark.parametrize(
-    "name", ["one by one", "odd", "wide", "experts", "tied experts", "softmax experts"]
-)
+MODELS = {name: models.MODELS[name] for name in ("one by one", "odd", "wide")} | {
+    "experts": models.experts("sigmoid", selection_bias=toys.random(19, scale=0.1), down_in=None),
+    "tied experts": models.experts("sigmoid", tied=True, down_in=None),
+    "softmax experts": models.experts("softmax", normalize=False, onto=False, down_in=None),
+}
+every_model = pytest.mark.parametrize("name", MODELS)
 CACHES = [(dtype, kv) for dtype in ("float32", HALF) for kv in (dtype, *EIGHT_BIT)]
 # The interpreter is slow, so there each cache gets one of the shapes.
 every_attention = pytest.mark.parametrize(
@@ -35,9 +37,7 @@ every_attention = pytest.mark.parametrize(
 def test_matmuls_match_the_reference_with_the_same_bits_among_any_rows(name, dtype):
     runner = toys.runner(MODELS[name], "triton", dtype)
     together = toys.outputs(runner, ROWS)
-    toys.assert_close(
-        together, toys.outputs(toys.runner(MODELS[name], "reference", dtype), ROWS), "triton", dtype
-    )
+    toys.assert_close_in(dtype, together, toys.outputs(toys.runner(MODELS[name], "reference", dtype), ROWS))
     toys.assert_same_bits(toys.outputs(runner, 12, steps=(1, 1, 3, 7)), together[:12])
     runner.run([Chunk([ROWS - 1], 0, [0], 0, 1)], [])
     toys.assert_same_bits(runner.logits(1), together[-1:])
@@ -54,7 +54,7 @@ def test_attention_matches_the_reference_with_the_same_bits_in_any_chunk_and_blo
         patch.setattr("baton_kernels.triton.batch._MOST_PARTIALS", 0)
         whole = toys.outputs(runner, LENGTH, rotation=1)
     expected = toys.outputs(SHAPES[shape].runner("reference", dtype, kv), LENGTH, rotation=1)
-    toys.assert_close(whole, expected, "triton", dtype)
+    toys.assert_close_in(dtype, whole, expected)
 
     # Decode from its blocks, moved elsewhere in a pool that is otherwise NaN in every type.
     blocks, scattered = runner.read_blocks(range(64)), np.random.default_rng(0).permutation(128).tolist()

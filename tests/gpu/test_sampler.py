@@ -9,7 +9,7 @@ from tests.gpu.card import INTERPRETED
 from tests.kernels import toys
 from tests.kernels.draws import BEST, LOGITS, REPORTS, SETTINGS, VOCABULARY, check_reports
 
-DRAWS = 40 if INTERPRETED else 20_000
+DRAWS = 6 if INTERPRETED else 500
 
 
 @pytest.fixture(autouse=True)
@@ -26,14 +26,10 @@ def sample():
 
 
 @pytest.mark.parametrize("draw", SETTINGS.values(), ids=SETTINGS)
-def test_draws_follow_the_reference_distribution(sample, draw):
-    chances = reference.distribution(torch.tensor(LOGITS), draw).numpy()
-    tokens = [pick.token for pick in sample(LOGITS, [draw._replace(key=key) for key in range(DRAWS)])]
-    assert (chances[tokens] > 0).all()
-    # Kolmogorov's test at 0.1%, with the tokens in order of their chance.
-    order = np.argsort(-chances, kind="stable")
-    seen = np.bincount(tokens, minlength=VOCABULARY)[order].cumsum() / DRAWS
-    assert np.abs(seen - chances[order].cumsum()).max() < 1.95 / DRAWS**0.5
+def test_each_key_draws_the_references_token(sample, draw):
+    draws = [draw._replace(key=key * 0x0123456789ABCDEF % 2**64) for key in range(DRAWS)]
+    expected = [reference.pick(torch.tensor(LOGITS), each).token for each in draws]
+    assert [pick.token for pick in sample(LOGITS, draws)] == expected
 
 
 def test_logprobs_come_before_every_adjustment_and_ties_go_to_the_lowest_id(sample):

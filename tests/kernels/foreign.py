@@ -56,6 +56,8 @@ class Toolchain(NamedTuple):
 
 
 ARM = Toolchain("aarch64-linux-gnu-g++", ("-static",), "aarch64", ("qemu-aarch64",))
+CLANG = Toolchain("clang++")
+CLANG_ARM = ARM._replace(compiler="clang++", flags=("-static", "--target=aarch64-linux-gnu"))
 
 
 def _struct(name):

@@ -1,5 +1,6 @@
 """Awkward shapes for every op, which every back end is tested on."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,7 +29,7 @@ def gated(inputs, outputs, activation=SILU, *, bias=False):
     return Glu(*(Linear(x, projection(outputs, inputs, seed, bias=bias)) for seed in (1, 2)), activation)
 
 
-def experts(scoring, *, tied=False, activation=SILU, bias=False, onto=True, **routing):
+def experts(scoring, *, tied=False, activation=SILU, bias=False, onto=True, down_in="float32", **routing):
     """`down` stays float32: back ends differ in the last bit of its input, and would round it differently."""
     width, hidden, count = 45, 21, 19
     x = Embed(toys.inputs(ROWS, width))
@@ -38,7 +39,7 @@ def experts(scoring, *, tied=False, activation=SILU, bias=False, onto=True, **ro
     def expert(seed):
         gate, up = (projection(hidden, width, seed + n, bias=bias) for n in (0, 1))
         down = projection(width, hidden, seed, bias=bias)
-        return ops.Expert(gate, up, Projection(down.weight.encoded("float32"), down.bias))
+        return ops.Expert(gate, up, Projection(down.weight.encoded(down_in), down.bias))
 
     return ops.Experts(x, route, tuple(map(expert, range(0, 2 * count, 2))), activation, x if onto else None)
 
@@ -88,7 +89,7 @@ class Heads:
         q, k = (ops.Rope(each, toys.rope(self.pairs), self.size) for each in (q, k))
         kv = ops.CacheWrite(k, ops.Slice(x, queries + keys, x.width), self.size)
         sinks = toys.random(self.queries, scale=3) if self.sinks else None
-        return ops.Attention(q, kv, self.size**-0.5, self.window, sinks)
+        return ops.Attention(q, kv, 1 / math.sqrt(self.size), self.window, sinks)
 
     def runner(self, isa, dtype, kv, table=None, threads=2):
         return toys.runner(self.model(table), isa, dtype, kv=kv, block_size=self.block_size, threads=threads)
@@ -101,3 +102,28 @@ SHAPES = {
     "padded, normed": Heads(7, 1, 22, pairs=11, window=300, normed=True),
     "512 wide, with sinks": Heads(2, 1, 512, pairs=256, sinks=True),
 }
+
+
+def faint(rows, width, seed=0):
+    """Each row has one size, from ordinary down through 2**-63 and the denormals."""
+    exponents = np.array([0, -20, -60, -63, -64, -66, -100, -125, -127, -140])[np.arange(rows) % 10]
+    return toys.given(np.ldexp(toys.random(rows, width, scale=1, seed=seed).read(), exponents[:, None]))
+
+
+def _edges():
+    """A model, its rows and its settings."""
+    for matrices in ("float32", "bfloat16", "int8"):
+        for name in ("odd", "gelu with biases", "clamped", "experts", "scaled experts", "elementwise"):
+            yield f"{name}, {matrices}", (MODELS[name], 20, {"matrices": matrices})
+        product = Linear(Embed(faint(20, 37)), Projection(faint(30, 37, seed=1)))
+        yield f"denormals, {matrices}", (product * 2.0**60, 20, {"matrices": matrices})
+    odd = Heads(3, 1, 22, pairs=11, normed=True, sinks=True)
+    for dtype, kv in toys.CACHES:
+        yield f"attention, {dtype}, {kv}", (odd.model(), 270, {"dtype": dtype, "kv": kv})
+        yield (
+            f"denormal KV, {dtype}, {kv}",
+            (Heads(1, 1, 22, 11, window=3).model(faint(40, 66)), 40, {"dtype": dtype, "kv": kv}),
+        )
+
+
+EDGES = dict(_edges())

@@ -19,7 +19,7 @@ every_shape = pytest.mark.parametrize("heads", SHAPES.values(), ids=SHAPES)
 def test_attention_matches_the_reference(heads, isa, dtype, kv):
     expected = toys.outputs(heads.runner("reference", dtype, kv), LENGTH, rotation=1)
     actual = toys.outputs(heads.runner(isa, dtype, kv), LENGTH, rotation=1)
-    toys.assert_close(actual, expected, isa, dtype)
+    toys.assert_close_in(dtype, actual, expected)
 
 
 @every_isa

@@ -18,7 +18,7 @@ every_encoding = pytest.mark.parametrize("matrices", ["float32", "bfloat16", "in
 @every_model
 def test_it_matches_the_reference(model, isa, matrices):
     expected = toys.outputs(toys.runner(model, "reference", matrices=matrices), ROWS)
-    toys.assert_close(toys.outputs(toys.runner(model, isa, matrices=matrices), ROWS), expected, isa, matrices)
+    toys.assert_close(toys.outputs(toys.runner(model, isa, matrices=matrices), ROWS), expected)
 
 
 @every_isa

@@ -30,6 +30,14 @@ def test_draws_follow_the_reference_distribution(isa, draw):
 
 
 @every_isa
+@pytest.mark.parametrize("draw", SETTINGS.values(), ids=SETTINGS)
+def test_each_key_draws_the_references_token(isa, draw):
+    draws = [draw._replace(key=key * 0x0123456789ABCDEF % 2**64) for key in range(200)]
+    expected = [reference.pick(torch.tensor(LOGITS), each).token for each in draws]
+    assert [pick.token for pick in sample(isa, LOGITS, draws)] == expected
+
+
+@every_isa
 def test_logprobs_come_before_every_adjustment_and_ties_go_to_the_lowest_id(isa):
     draws = [draw._replace(logprobs=20) for draw in SETTINGS.values()] + [Draw(forced=1002, logprobs=20)]
     for pick in sample(isa, LOGITS, draws):

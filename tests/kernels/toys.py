@@ -1,6 +1,7 @@
 """Models of one or two ops on seeded weights. Their inputs are the rows of an embedding table."""
 
 import itertools
+import math
 import os
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from baton_kernels.build import build
 from baton_kernels.graph import Graph
 from baton_kernels.step import Chunk
 from baton_kernels.weights import constant
+from tests import checkpoints
 
 EIGHT_BIT = ("int8", "fp8_e4m3", "fp8_e5m2")
 CACHES = [(dtype, kv) for dtype in ("float32", "bfloat16") for kv in (dtype, *EIGHT_BIT)]
@@ -25,8 +27,8 @@ def given(values):
 
 
 def random(*shape, scale=None, seed=0):
-    scale = scale or (shape[-1] ** -0.5 if len(shape) == 2 else 1)
-    return given(np.random.default_rng([seed, *shape]).standard_normal(shape) * scale)
+    scale = scale or (1 / math.sqrt(shape[-1]) if len(shape) == 2 else 1)
+    return given(checkpoints.noise(f"{seed} {shape}", shape) * np.float32(scale))
 
 
 def inputs(rows, width):
@@ -40,8 +42,10 @@ def norm(width, seed=0):
 
 def rope(pairs):
     """Of two regimes."""
-    frequencies = np.float32(100.0) ** -np.linspace(0, 1, pairs, dtype=np.float32)
-    return ops.RopeTable(tuple(ops.Rotation(tuple((frequencies / n).tolist()), float(n**-1)) for n in (1, 4)))
+    frequencies = 1 / (1 + np.arange(pairs, dtype=np.float32) * np.float32(99 / pairs))
+    return ops.RopeTable(
+        tuple(ops.Rotation(tuple((frequencies / n).tolist()), 1 + (n - 1) / 8) for n in (1, 4))
+    )
 
 
 def blueprint(model, dtype="float32", *, matrices=None, kv=None, block_size=16, threads=2, isa=None):
@@ -67,15 +71,23 @@ def outputs(runner, length, *, steps=(1024,), blocks=range(64), rotation=0):
     return np.concatenate(rows)
 
 
-def assert_close(actual, expected, isa, dtype):
+def assert_close(actual, expected):
     """On every row, to float32's error in a long sum.
 
-    That holds for 8-bit codes too, because the toys round only values that all back ends compute to the bit.
-    Some kernels round the left operand of a product as well: by 2**-9 a term, or in float16 by 2**-12.
+    That holds for bfloat16 and 8-bit codes too: the toys round only what all back ends have to the bit.
     """
-    rounded = {"bfloat16": 2e-2, "float16": 2.5e-3} if isa in ("avx512_bf16", "triton") else {}
-    share = rounded.get(dtype, 2e-5)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=share * np.abs(expected).max())
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-5 * np.abs(expected).max())
+
+
+def assert_close_in(dtype, actual, expected):
+    """For kernels that round values on their way to `dtype`, such as attention's queries and weights.
+
+    One rounding moves a value by up to a share `unit` of it. The bound is two, of the largest value.
+    """
+    if dtype == "float32":
+        return assert_close(actual, expected)
+    unit = {"bfloat16": 2**-8, "float16": 2**-11}[dtype]
+    return np.testing.assert_allclose(actual, expected, rtol=0, atol=2 * unit * np.abs(expected).max())
 
 
 def assert_same_bits(actual, expected):

@@ -100,7 +100,6 @@ def test_damage_is_recomputed_and_counted(fleet, relay, reference, monkeypatch, 
         (["--hf-overrides", '{"rope_theta": 9999}'], "rope", "rope.frequencies is"),
         (["--rope-policy", "long"], "rope", "rope.policy is long at prefill and exact at decode"),
         (["--dtype", "float32"], "numerics", "numerics.dtype is float32 at prefill and bfloat16 at decode"),
-        (["--cpu-isa", "portable"], "numerics", "numerics.device is portable at prefill"),
     ],
 )
 def test_kv_of_a_worker_that_differs_in_one_thing_is_recomputed(fleet, reference, flags, reason, logged):

@@ -45,6 +45,7 @@ class Heartbeat:
     blocks_in_use: int
     blocks_total: int
     counters: dict[str, int]  # totals since boot, such as `computed_tokens`
+    device: str = ""  # instruction set or GPU
     identity: Identity | None = None  # added by the endpoint
     boot: str = ""  # likewise; new when the worker restarts, which in a container its pid is not
     unreachable: tuple[str, ...] = ()  # decode workers from which a prefill worker gets no `Receipt`

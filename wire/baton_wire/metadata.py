@@ -51,7 +51,7 @@ class Numerics:
     dtype: str
     quantization: str
     backend: str
-    device: str  # instruction set or GPU
+    device: str  # the class of devices that give these bits: any CPU, or one kind of GPU
     revision: int  # of kernels and sampler
 
 

@@ -1,6 +1,7 @@
 """The blocks that families share. A value is one row for each token: [tokens, width]."""
 
 from itertools import accumulate, groupby
+from math import sqrt
 from types import MappingProxyType
 
 from baton_engine import rope as frequencies
@@ -86,7 +87,7 @@ def attention(
 ) -> Node:
     """Adds the keys and values to the cache, and attends to it: [tokens, heads * head size]."""
     head_size = layer.config.head_size
-    return ops.Attention(q, ops.CacheWrite(k, v, head_size), scale or head_size**-0.5, window, sinks)
+    return ops.Attention(q, ops.CacheWrite(k, v, head_size), scale or 1 / sqrt(head_size), window, sinks)
 
 
 def activation(config: Config) -> Activation:

@@ -1,6 +1,7 @@
 """Gemma 3: a norm before and after each block, and windowed layers with a rope of their own."""
 
 from functools import partial
+from math import sqrt
 
 from baton_engine.models import blocks
 from baton_engine.models.blocks import attention, embed, linear, logits, mlp, project_qkv, rope
@@ -14,8 +15,8 @@ def forward(model: Module) -> Node:
     config, bias = model.config, model.config.flag("attention_bias")
     config.choice("use_bidirectional_attention", [False])
     config.choice("attn_logit_softcapping", [None])
-    scale = config.number("query_pre_attn_scalar") ** -0.5
-    x = embed(model) * config.count("hidden_size") ** 0.5
+    scale = 1 / sqrt(config.number("query_pre_attn_scalar"))
+    x = embed(model) * sqrt(config.count("hidden_size"))
     for layer in model.layers():
         q, k, v = project_qkv(rms_norm(x, layer["input_layernorm"]), layer["self_attn"], bias=bias)
         q = rope(rms_norm(q, layer["self_attn.q_norm"], config.head_size), layer)

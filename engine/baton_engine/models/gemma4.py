@@ -3,6 +3,8 @@
 The small models give each layer an embedding of its own, and one model has experts beside each MLP.
 """
 
+from math import sqrt
+
 import numpy as np
 
 from baton_engine.models.blocks import (
@@ -26,7 +28,7 @@ from baton_wire.settings import StartupError
 def forward(model: Module) -> Node:
     config = model.config
     config.choice("use_bidirectional_attention", [None, "vision"])
-    x = embed(model) * config.count("hidden_size") ** 0.5
+    x = embed(model) * sqrt(config.count("hidden_size"))
     own_inputs = _per_layer_inputs(x, model["model"]) if config.get("hidden_size_per_layer_input") else []
     latest: dict[str, CacheWrite] = {}
     for layer in model.layers():
@@ -59,9 +61,9 @@ def _per_layer_inputs(x: Node, model: Module) -> list[Node]:
     width, rows = config.count("hidden_size_per_layer_input"), config.count("vocab_size_per_layer_input")
     if rows < config.vocabulary:
         raise StartupError("The model's vocab_size_per_layer_input is less than its vocab_size.")
-    looked_up = Embed(model["embed_tokens_per_layer"].weight(rows, config.layers * width)) * width**0.5
-    projected = linear(x, model["per_layer_model_projection"], looked_up.width) * x.width**-0.5
-    mixed = (rms_norm(projected, model["per_layer_projection_norm"], width) + looked_up) * 0.5**0.5
+    looked_up = Embed(model["embed_tokens_per_layer"].weight(rows, config.layers * width)) * sqrt(width)
+    projected = linear(x, model["per_layer_model_projection"], looked_up.width) * sqrt(1 / x.width)
+    mixed = (rms_norm(projected, model["per_layer_projection_norm"], width) + looked_up) * sqrt(0.5)
     return split(mixed, *[width] * config.layers)
 
 
@@ -88,7 +90,7 @@ def _attention(x: Node, module: Module, latest: dict[str, CacheWrite], shares_kv
 def _experts(x: Node, layer: Module) -> Node:
     config, count = layer.config, layer.config.count("num_experts")
     scaled = Norm(x, RMSNorm(layer["router"].tensor("scale", x.width), config.number("rms_norm_eps")))
-    scores = router(scaled * x.width**-0.5, layer["router.proj"], count)
+    scores = router(scaled * sqrt(1 / x.width), layer["router.proj"], count)
     scales = layer["router"].tensor("per_expert_scale", count)
     route = Route(scores, top_k(layer, count, "top_k_experts"), "softmax", scales=scales)
     normed = rms_norm(x, layer["pre_feedforward_layernorm_2"])

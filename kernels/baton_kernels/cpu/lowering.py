@@ -1,7 +1,7 @@
 """Turns a graph into the native ops of kernels/csrc/ops.h, and gives each value its memory."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -9,13 +9,14 @@ import numpy as np
 from baton_kernels import ops
 from baton_kernels.backend import Blueprint
 from baton_kernels.cache import Bytes
-from baton_kernels.cpu import _native, memory
+from baton_kernels.cpu import _native, cores, memory
 from baton_kernels.cpu._native import ElementwiseKind, Rows, Vector
 from baton_kernels.cpu.packing import PANEL, Packing
-from baton_kernels.cpu.weight_file import map_packed
 from baton_kernels.graph import Graph
 from baton_kernels.ops import Activation, Node, Projection, RMSNorm, RopeTable
 from baton_kernels.weights import Floats, Weight
+
+Packer = Callable[[Sequence[Packing]], Mapping[Packing, Bytes]]
 
 _SILU = Activation()
 
@@ -40,6 +41,13 @@ def _activation(activation: Activation) -> _native.Activation:
     return _native.Activation(_native.ActivationKind[activation.kind], activation.alpha, activation.limit)
 
 
+def _bounds(graph: Graph, blueprint: Blueprint) -> _native.Bounds:
+    vocabulary = min(len(node.table) for node in graph.nodes if isinstance(node, ops.Embed))
+    regimes = min((len(table.rotations) for table in graph.rope_tables), default=1)
+    step = blueprint.most_rows, blueprint.most_outputs
+    return _native.Bounds(*step, vocabulary, regimes, blueprint.blocks, blueprint.cache.block_size)
+
+
 class _Buffers:
     """A buffer is used again once its value has been read for the last time, so that few stay in cache."""
 
@@ -59,19 +67,19 @@ class _Buffers:
 
 
 class Lowering:
-    """The ops point into arrays that this holds, so it must outlive them."""
+    """Its program points into arrays that this holds, so it must outlive the program."""
 
-    def __init__(self, graph: Graph, blueprint: Blueprint, pool: Bytes, isa: str) -> None:
+    def __init__(self, graph: Graph, blueprint: Blueprint, pool: Bytes, isa: str, pack: Packer) -> None:
         self._graph = graph
         self._blueprint = blueprint
         self._pool = pool
         self._dot_product = _native.has_dot_product(isa)
-        self._packed = map_packed(list(dict.fromkeys(_packings(graph))), blueprint.folder)
+        self._packed = pack(list(dict.fromkeys(_packings(graph))))
         self._buffers = _Buffers()
         self._values: dict[Node | RopeTable, Floats] = {}
         self._vectors: list[Floats] = []
         self.ops: list[object] = []
-        self.ops_for_cache = 0
+        ops_for_cache = 0
 
         for table in graph.rope_tables:
             self._values[table] = self._buffers.take(blueprint.most_rows, 2 * table.pairs)
@@ -88,8 +96,10 @@ class Lowering:
                 if not isinstance(read, ops.Slice | ops.CacheWrite):
                     self._buffers.give_back(self._values[read])
             if count == len(graph.for_cache):
-                self.ops_for_cache = len(self.ops)
+                ops_for_cache = len(self.ops)
         self.logits = self._values[graph.logits]
+        bounds, threads = _bounds(graph, blueprint), blueprint.threads or cores.default_threads()
+        self.program = _native.Program(isa, self.ops, ops_for_cache, Rows(self.logits), bounds, threads)
 
     def _lower(self, node: Node) -> Iterator[object]:
         out = self._rows(node)

@@ -1,5 +1,6 @@
 """Matrices in the panel layout of kernels/csrc/ops.h."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from baton_kernels.groups import Grouping
 from baton_kernels.weights import INT8_GROUP, Floats, Weight
 
 PANEL = 16
+SMALLEST_BFLOAT16 = 2.0**-63  # as in kernels/csrc/simd.h
 _SLICE_VALUES = 1 << 19  # packed at a time, so that memory stays small whatever the model
 
 
@@ -81,7 +83,7 @@ class Packing:
 
 def _int8(values: Floats) -> NDArray[np.uint32]:
     """Each group's codes and then its scale. No BLAS is used, since its bits depend on the host."""
-    groups = np.ascontiguousarray(values.reshape(-1, INT8_GROUP).T) * np.float32(INT8_GROUP**-0.5)
+    groups = np.ascontiguousarray(values.reshape(-1, INT8_GROUP).T) * np.float32(1 / math.sqrt(INT8_GROUP))
     with np.errstate(invalid="ignore", over="ignore"):  # a weight that is not finite shows in its scale
         for level in range(INT8_GROUP.bit_length() - 1):  # the Hadamard transform
             low, high = groups.reshape(-1, 2, groups.shape[1] << level).swapaxes(0, 1)
@@ -96,4 +98,4 @@ def _bfloat16(values: Floats) -> NDArray[np.uint16]:
     bits = values.view(np.uint32)
     if (bits & 0xFFFF).any():
         bits = np.where(np.isnan(values), np.uint32(0x7FC00000), bits + 0x7FFF + (bits >> 16 & 1))
-    return (bits >> 16).astype(np.uint16)
+    return np.where(np.abs(values) < SMALLEST_BFLOAT16, 0, bits >> 16).astype(np.uint16)

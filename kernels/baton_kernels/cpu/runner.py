@@ -2,15 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from types import MappingProxyType
 
 from baton_kernels import fusion
 from baton_kernels.backend import BackendError, Blueprint
 from baton_kernels.cache import Bytes
-from baton_kernels.cpu import _native, cores, memory
+from baton_kernels.cpu import _native, cores, memory, self_test
 from baton_kernels.cpu.lowering import Lowering
-from baton_kernels.graph import Graph
-from baton_kernels.ops import Embed
+from baton_kernels.cpu.weight_file import map_packed
 from baton_kernels.step import Chunk, Draw, Pick, StepResult
 from baton_kernels.weights import Floats
 
@@ -19,18 +19,12 @@ _READY_BYTES, _PREPARED_AT_ONCE = 96 << 20, 2 << 20
 _BALANCED_ROWS = MappingProxyType({"avx512_bf16": 16, "avx512": 10, "avx2": 5, "neon": 4})
 
 
-def _instruction_set(wanted: str | None) -> str:
+def _instruction_sets(wanted: str | None) -> list[str]:
+    """From the wanted one down."""
     available = _native.instruction_sets()
     if wanted is not None and wanted not in available:
         raise BackendError(f"This processor cannot run --cpu-isa {wanted}. It has: {', '.join(available)}.")
-    return wanted or available[0]
-
-
-def _bounds(graph: Graph, blueprint: Blueprint) -> _native.Bounds:
-    vocabulary = min(len(node.table) for node in graph.nodes if isinstance(node, Embed))
-    regimes = min((len(table.rotations) for table in graph.rope_tables), default=1)
-    step = blueprint.most_rows, blueprint.most_outputs
-    return _native.Bounds(*step, vocabulary, regimes, blueprint.blocks, blueprint.cache.block_size)
+    return available[available.index(wanted) if wanted else 0 :]
 
 
 def _picks(native: Sequence[tuple[int, float, tuple[tuple[int, float], ...], int]]) -> list[Pick | None]:
@@ -38,23 +32,17 @@ def _picks(native: Sequence[tuple[int, float, tuple[tuple[int, float], ...], int
 
 
 class CpuRunner:
-    layout = "panels-1"
+    layout = "panels-2"
 
     def __init__(self, blueprint: Blueprint) -> None:
-        self.device = _instruction_set(blueprint.isa)
+        isas = _instruction_sets(blueprint.isa)
+        self.device, self.arithmetic = self_test.choose(isas, blueprint.dtype, blueprint.cache.dtype)
         self.balanced_rows = _BALANCED_ROWS.get(self.device, 2)
         self._pool = memory.block_pool(blueprint.blocks, blueprint.cache.block_bytes)
         self._prepared = 0  # blocks below this have their memory
-        graph = fusion.fuse(blueprint.graph)
-        self._lowered = lowered = Lowering(graph, blueprint, self._pool, self.device)
-        self._program = _native.Program(
-            self.device,
-            lowered.ops,
-            lowered.ops_for_cache,
-            _native.Rows(lowered.logits),
-            _bounds(graph, blueprint),
-            blueprint.threads or cores.default_threads(),
-        )
+        pack = partial(map_packed, folder=blueprint.folder)
+        self._lowered = Lowering(fusion.fuse(blueprint.graph), blueprint, self._pool, self.device, pack)
+        self._program = self._lowered.program
         self._slot = cores.take_slot(blueprint.folder)
         if self._slot is not None:
             allowed = cores.allowed_cores()

@@ -1,4 +1,4 @@
-"""What each op means, in torch. Weights and the cache are rounded to their types; the rest is float32."""
+"""What each op means, in torch. Both sides of a matmul, and the cache, are rounded to their types."""
 
 from collections.abc import Mapping, Sequence
 
@@ -41,7 +41,9 @@ class Weights(dict[Weight, Tensor]):
         super().__init__({each: _rounded(each) for node in graph.nodes for each in held(Weight, node)})
 
     def project(self, x: Tensor, projection: Projection) -> Tensor:
-        x = _as_int8_activations(x) if projection.weight.encoding == "int8" else x
+        encoding = projection.weight.encoding or "float32"
+        if not isinstance(encoding, Grouping):
+            x = _as_int8_activations(x) if encoding == "int8" else x.to(DTYPES[encoding]).float()
         y = x @ self[projection.weight].T
         return y if projection.bias is None else y + self[projection.bias]
 
@@ -75,7 +77,8 @@ class Step:
                 return weights[table][[token for chunk in self._chunks for token in chunk.tokens]]
             case ops.Norm(x, norm):
                 runs = torch.unflatten(values[x], 1, (-1, len(norm.weight)))
-                rms = (runs.square().sum(-1, keepdim=True) / len(norm.weight) + norm.eps).sqrt()
+                squares = runs.square().sum(-1, keepdim=True) / len(norm.weight) + norm.eps
+                rms = squares.double().sqrt().float()  # torch's float32 root may be off by a bit
                 return (runs * rms.reciprocal() * weights[norm.weight]).flatten(1)
             case ops.Linear(x, projection):
                 return weights.project(values[x], projection)

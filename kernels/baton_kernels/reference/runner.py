@@ -14,7 +14,7 @@ from baton_kernels.weights import Floats
 
 
 class ReferenceRunner:
-    device = "torch"
+    device = arithmetic = "torch"
     layout = "rows-1"
     balanced_rows = 8
 

@@ -1,6 +1,15 @@
-"""What a `Draw` means."""
+"""What a `Draw` means.
 
+A token is drawn by a race (the Gumbel-max trick): each waits for an exponential time that follows from the
+key and its id alone, divided by its probability, and the first wins. So two models that are given one key
+mostly draw one token, and a filter that removes other tokens never changes the winner.
+"""
+
+from typing import Any
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from baton_kernels.step import Draw, Pick
@@ -33,14 +42,29 @@ def distribution(logits: Tensor, draw: Draw) -> Tensor:
     return torch.zeros(len(logits), dtype=torch.float64).scatter(0, order, weights / weights.sum())
 
 
+def noise_keys(key: int) -> tuple[int, int]:
+    """The halves of the key after SplitMix64's finalizer, so that near keys give unrelated noise."""
+    key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    key = (key ^ key >> 27) * 0x94D049BB133111EB % 2**64
+    high, low = divmod(key ^ key >> 31, 2**32)
+    return low, high
+
+
+def waits(key: int, vocabulary: int) -> Tensor:
+    low, high = noise_keys(key)
+    noise: NDArray[Any] = np.arange(vocabulary, dtype=np.uint32) + low
+    noise = (noise ^ noise >> 16) * 0x7FEB352D ^ high
+    noise = (noise ^ noise >> 15) * 0x846CA68B
+    noise = (noise ^ noise >> 16) * 0x9E3779B1
+    return -(1 - (torch.tensor((noise ^ noise >> 15).astype(np.float64)) + 0.5) / 2**32).log()
+
+
 def pick(logits: Tensor, draw: Draw) -> Pick | None:
     if not logits.isfinite().all():
         return None
     token = draw.forced
     if token is None:
-        token = int(
-            distribution(logits, draw).multinomial(1, generator=torch.Generator().manual_seed(draw.key))
-        )
+        token = int((distribution(logits, draw) / waits(draw.key, len(logits))).argmax())
     return report(logits, draw, token)
 
 

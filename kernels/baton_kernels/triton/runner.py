@@ -44,7 +44,8 @@ class TritonRunner:
         logger.warning(
             "The triton back end has not been tried on hardware. `make test-gpu` checks it on this card."
         )
-        self.device = f"{self._device.name}, Triton {triton.__version__}"  # the compiler decides bits too
+        self.device = self._device.name
+        self.arithmetic = f"{self.device}, Triton {triton.__version__}"  # the compiler decides bits too
         gqa = max((node.gqa for node in graph.nodes if isinstance(node, Attention)), default=1)
         self._tiling = support.QUERY_ROWS // gqa, blueprint.cache.block_size
         self._graphs: dict[Size, _Graph] = {}

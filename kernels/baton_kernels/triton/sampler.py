@@ -127,20 +127,23 @@ def _mass(
 
 
 @triton.jit
-def _rank_at(
-    row: tl.tensor, target: tl.tensor, floor: tl.tensor, peak: tl.tensor, scale: tl.tensor, min_p: tl.tensor,
+def _race(
+    row: tl.tensor, key: tl.tensor, floor: tl.tensor, peak: tl.tensor, scale: tl.tensor, min_p: tl.tensor,
     VOCABULARY: tl.constexpr, RUN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Of the token at which the running sum of weights passes `target`."""
-    found, before = tl.zeros((), tl.int64), tl.zeros((), tl.float64)
+    """The rank of the winner, as reference/sampler.py defines it."""
+    winner, speed = tl.zeros((), tl.int64), tl.zeros((), tl.float64)
     for start in range(0, VOCABULARY, RUN):
-        if before <= target:
-            rank, weight = _weights(row, start, floor, peak, scale, min_p, VOCABULARY, RUN)
-            at = tl.arange(0, RUN)
-            last = tl.max(tl.where((weight > 0) & (before + (tl.cumsum(weight) - weight) <= target), at, -1))
-            found = tl.where(last >= 0, tl.sum(tl.where(at == last, rank, 0)), found)
-            before += tl.sum(weight)
-    return found
+        rank, weight = _weights(row, start, floor, peak, scale, min_p, VOCABULARY, RUN)
+        noise = (start + tl.arange(0, RUN)).to(tl.uint32) + tl.load(key).to(tl.uint32)
+        noise = (noise ^ noise >> 16) * 0x7FEB352D ^ tl.load(key + 1).to(tl.uint32)
+        noise = (noise ^ noise >> 15) * 0x846CA68B
+        noise = (noise ^ noise >> 16) * 0x9E3779B1
+        speeds = weight / -tl.log(1 - ((noise ^ noise >> 15).to(tl.float64) + 0.5) * 2.0**-32)
+        best = tl.max(speeds)
+        winner = tl.where(best > speed, tl.max(tl.where(speeds == best, rank, _LOWEST)), winner)
+        speed = tl.maximum(speed, best)
+    return winner
 
 
 @triton.jit
@@ -185,12 +188,11 @@ def _draw(
                     floor = _floor_of_best(row, top_k, rank, VOCABULARY, RUN)
                 total = _mass(row, floor, peak, scale, min_p, VOCABULARY, RUN)
                 # Top-p needs no sort. A token is in the nucleus when those before it weigh less than top_p.
-                # Otherwise the nucleus lies among them, so drawing again from them keeps the distribution.
-                nucleus, turn = total * top_p, tl.zeros((), tl.int32)
+                # When the winner is not, the nucleus lies among them, and they race again.
+                nucleus = total * top_p
                 while (total > 0) & (total >= nucleus):
-                    uniform = tl.randint(tl.load(keys + index), turn).to(tl.uint32).to(tl.float64) * 2.0**-32
-                    rank = _rank_at(row, uniform * total, floor, peak, scale, min_p, VOCABULARY, RUN)
-                    floor, total, turn = rank, tl.zeros((), tl.float64), turn + 1
+                    rank = _race(row, keys + 2 * index, floor, peak, scale, min_p, VOCABULARY, RUN)
+                    floor, total = rank, tl.zeros((), tl.float64)
                     if top_p < 1:
                         total = _mass(row, floor, peak, scale, min_p, VOCABULARY, RUN)
             token = _token(rank)
@@ -237,7 +239,7 @@ def sample(device: Device, logits: Tensor, draws: Sequence[Draw]) -> list[Pick |
     if changes := _changes(draws, vocabulary):
         listed = sent(list(changes), "int64"), sent(list(changes.values()), "float32")
         device.launch(_adjust, (triton.cdiv(len(changes), _RUN),), adjusted, *listed, len(changes), RUN=_RUN)
-    keys = sent([draw.key for draw in draws], "uint64").view(torch.int64)
+    keys = sent([reference.noise_keys(draw.key) for draw in draws], "int64")
     device.launch(
         _draw, (rows,), logits, adjusted, settings, sent(filters, "float32"), keys, tokens, scores, **sizes
     )

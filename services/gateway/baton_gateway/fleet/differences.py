@@ -24,7 +24,7 @@ _SET_BY = MappingProxyType(
         "numerics.dtype": "--dtype",
         "numerics.quantization": "--quantization",
         "numerics.backend": "--backend",
-        "numerics.device": "--backend, --cpu-isa or the kind of GPU",
+        "numerics.device": "--backend or the kind of GPU",
         "context_limit": "--max-model-len or --kv-cache-memory",
     }
 )

@@ -12,7 +12,7 @@ function workerRow(worker) {
     html("td", {}, worker.role),
     html("td", {}, html("code", {}, worker.address)),
     html("td", {}, html("span", { class: `badge ${STATE_TONES[worker.state] ?? "bad"}` }, worker.state)),
-    cell(() => [`${worker.backend} (${worker.fingerprint_fields.numerics.device})`]),
+    cell(() => [`${worker.backend} (${worker.device})`]),
     cell(() => [html("code", { title: worker.fingerprint }, worker.fingerprint.slice(0, 12))]),
     cell(() => [count(worker.running)], { class: "number" }),
     cell(() => [count(worker.waiting)], { class: "number" }),

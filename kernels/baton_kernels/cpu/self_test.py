@@ -1,0 +1,87 @@
+"""A known-answer test. The arithmetic rests on what manuals say of instructions, so each worker checks it."""
+
+import hashlib
+import json
+import logging
+import math
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from baton_kernels import fusion, ops
+from baton_kernels.backend import Blueprint
+from baton_kernels.cache import Bytes
+from baton_kernels.cpu import memory
+from baton_kernels.cpu.lowering import Lowering
+from baton_kernels.cpu.packing import Packing
+from baton_kernels.graph import Graph
+from baton_kernels.step import Chunk, Draw
+from baton_kernels.weights import Dtype, Weight, constant
+
+logger = logging.getLogger(__name__)
+
+KNOWN_ANSWERS = Path(__file__).with_name("known_answers.json")
+ARITHMETIC = "any cpu"
+
+_TOKENS, _WIDTH, _HEAD = 37, 70, 24
+
+
+def choose(isas: Sequence[str], dtype: Dtype, kv_dtype: str) -> tuple[str, str]:
+    """The first instruction set that gives the known answer, and the name of the arithmetic that it has."""
+    known = json.loads(KNOWN_ANSWERS.read_bytes())[f"{dtype} {kv_dtype}"]
+    for isa, fallback in zip(isas, [*isas[1:], None], strict=True):
+        if (found := answer(isa, dtype, kv_dtype)) == known:
+            return isa, ARITHMETIC
+        outcome = f"stepping down to {fallback}" if fallback else "its answers will differ from other hosts'"
+        logger.warning(
+            "The %s kernels fail their self-test on this processor; %s. Please report it.", isa, outcome
+        )
+    return isas[-1], f"{platform.machine()} {found}"
+
+
+def answer(isa: str, dtype: Dtype, kv_dtype: str) -> str:
+    graph = fusion.fuse(Graph(_model()).encoded(dtype, dtype))
+    blueprint = Blueprint(
+        graph, dtype, graph.cache_shape(kv_dtype, 48), 1, _TOKENS, _TOKENS, Path(), threads=1
+    )
+    lowered = Lowering(graph, blueprint, memory.block_pool(1, blueprint.cache.block_bytes), isa, _pack)
+    content = hashlib.sha256()
+    for start, stop in ((0, _TOKENS - 1), (_TOKENS - 1, _TOKENS)):
+        draws = [Draw(logprobs=2, temperature=0.9, top_p=0.9, key=token) for token in range(start, stop)]
+        picks, _ = lowered.program.run([Chunk(range(start, stop), start, [0], 0, len(draws))], draws)
+        content.update(repr(picks).encode() + lowered.logits[: len(draws)].tobytes())
+    return content.hexdigest()[:16]
+
+
+def _pack(packings: Sequence[Packing]) -> dict[Packing, Bytes]:
+    return {
+        each: np.concatenate([piece.ravel() for piece in each.pieces()]).view(np.uint8) for each in packings
+    }
+
+
+def _noise(name: str, *shape: int, size: float = 0.25) -> Weight:
+    """Some of its values are denormal."""
+    words = np.frombuffer(hashlib.shake_128(name.encode()).digest(2 * math.prod(shape)), "<i2").reshape(shape)
+    return constant(np.where(words % 32, words * np.float32(size / 32_771), np.float32(1e-40)))
+
+
+def _model() -> ops.Node:
+    """It passes through every kernel."""
+
+    def projection(name: str, outputs: int, inputs: int) -> ops.Projection:
+        return ops.Projection(_noise(name, outputs, inputs), _noise(name, outputs))
+
+    x: ops.Node = ops.Embed(_noise("table", _TOKENS, _WIDTH))
+    normed = ops.Norm(x, ops.RMSNorm(_noise("norm", _WIDTH, size=2), 1e-5))
+    qkv = ops.Linear(normed, projection("qkv", 4 * _HEAD, _WIDTH))
+    q, k, v = (ops.Slice(qkv, start * _HEAD, stop * _HEAD) for start, stop in ((0, 2), (2, 3), (3, 4)))
+    table = ops.RopeTable((ops.Rotation(tuple(1 / (1 << pair) for pair in range(_HEAD // 2))),))
+    kv = ops.CacheWrite(ops.Rope(k, table, _HEAD), v, _HEAD)
+    attended = ops.Attention(ops.MulByPosition(ops.Rope(q, table, _HEAD), 0.1, 5), kv, 0.5)
+    x = x + ops.Linear(attended, ops.Projection(_noise("out", _WIDTH, 2 * _HEAD).encoded("int8")))
+    expert = ops.Expert(*(projection(name, _WIDTH, _WIDTH) for name in ("gate", "up", "down")))
+    route = ops.Route(ops.Linear(x, projection("router", 3, _WIDTH)), 2, "softmax")
+    x = ops.Experts(x, route, (expert,) * 3, ops.Activation(), x)
+    return ops.Softcap(ops.Linear(ops.Outputs(x), projection("head", _TOKENS, _WIDTH)), 3.0)

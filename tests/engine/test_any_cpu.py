@@ -1,0 +1,94 @@
+"""One arithmetic: on each instruction set of this machine, and in kernels that were built for others."""
+
+import logging
+from functools import cache
+
+import pytest
+
+from baton_kernels.cpu import _native, self_test
+from tests import checkpoints
+from tests.engine import bits, driving
+from tests.engine.families import CASES
+from tests.kernels import foreign
+from tests.kernels.isas import every_isa
+
+BEST, *LESSER = _native.instruction_sets()
+QUICK = ["gpt-oss", "phi-4-mini"]
+
+
+def builds(quick):
+    """`make test` has NEON as GCC builds it. `make test-bits` has the rest."""
+    yield pytest.param(foreign.ARM, "neon", True, id="gcc neon", marks=() if quick else pytest.mark.bits)
+    yield pytest.param(foreign.CLANG_ARM, "neon", False, id="clang neon without sdot", marks=pytest.mark.bits)
+    for isa in _native.instruction_sets():
+        yield pytest.param(
+            foreign.CLANG, isa, _native.has_dot_product(isa), id=f"clang {isa}", marks=pytest.mark.bits
+        )
+
+
+@pytest.fixture(scope="module")
+def driver_of(tmp_path_factory):
+    @cache
+    def build(toolchain):
+        if toolchain.missing:
+            pytest.skip(f"needs {', '.join(toolchain.missing)}")
+        return toolchain.build(tmp_path_factory.mktemp("driver"))
+
+    return build
+
+
+@every_isa
+def test_the_edges_have_the_pinned_bits(isa):
+    assert bits.of_edges(isa) == bits.pinned("edges")
+
+
+@pytest.mark.parametrize(("toolchain", "isa", "dot_product"), list(builds(quick=True)))
+def test_the_edges_have_the_pinned_bits_in_another_build(driver_of, monkeypatch, toolchain, isa, dot_product):
+    foreign.use(driver_of(toolchain), isa, monkeypatch, dot_product=dot_product)
+    assert bits.of_edges(isa) == bits.pinned("edges")
+
+
+@pytest.mark.parametrize(
+    ("case", "toolchain", "isa", "dot_product"),
+    [
+        pytest.param(case, *build.values, id=f"{case}, {build.id}", marks=build.marks)
+        for case in CASES
+        for build in builds(quick=case in QUICK)
+    ],
+)
+def test_a_family_has_the_pinned_bits_in_another_build(
+    driver_of, monkeypatch, tmp_path, case, toolchain, isa, dot_product
+):
+    family, fields = CASES[case]
+    foreign.use(driver_of(toolchain), isa, monkeypatch, dot_product=dot_product)
+    assert bits.of_model(checkpoints.write(tmp_path, family, **fields), isa) == bits.pinned(case)
+
+
+@pytest.fixture
+def load_where_wrong(tmp_path, monkeypatch, caplog):
+    folder, answer = checkpoints.write(tmp_path, "llama"), self_test.answer
+    caplog.set_level(logging.WARNING)
+
+    def load(*wrong):
+        monkeypatch.setattr(
+            self_test, "answer", lambda isa, *rest: "wrong" if isa in wrong else answer(isa, *rest)
+        )
+        return driving.load(folder)
+
+    return load
+
+
+@pytest.mark.skipif(not LESSER, reason="this machine has one instruction set")
+def test_a_worker_steps_down_from_an_instruction_set_that_fails_the_self_test(load_where_wrong, caplog):
+    sound = load_where_wrong()
+    assert (sound.runner.device, caplog.messages) == (BEST, [])
+    stepped = load_where_wrong(BEST)
+    assert (stepped.runner.device, stepped.fingerprint) == (LESSER[0], sound.fingerprint)
+    assert (
+        f"{BEST} kernels fail their self-test on this processor; stepping down to {LESSER[0]}" in caplog.text
+    )
+
+
+def test_a_worker_on_which_all_fail_it_has_a_fingerprint_of_its_own(load_where_wrong, caplog):
+    assert load_where_wrong().fingerprint != load_where_wrong(BEST, *LESSER).fingerprint
+    assert "its answers will differ from other hosts'" in caplog.text
