@@ -1,6 +1,8 @@
 # make serve [MODEL=...] [ARGS=...]   set up .venv and serve a model
 # make install                        only set up, with the tools for development
 # make test | lint | loadtest | bench [ARGS=...]
+# make test-models                    the tests on real weights of several GB
+# make test-gguf LLAMA_CPP=DIR        those on files that llama.cpp writes: its source, with its programs on PATH
 # make test-gpu | bench-gpu [PYTHON=...]   on a card, offline, with a Python that has torch and Triton
 
 # The versions that torch has wheels for.
@@ -14,7 +16,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 TORCH := $(shell grep '^torch==' constraints.txt)
 BUILD_INPUTS := pyproject.toml constraints.txt $(shell find kernels/csrc -type f)
 
-.PHONY: install serve test lint loadtest bench test-gpu bench-gpu
+.PHONY: install serve test test-models test-gguf lint loadtest bench test-gpu bench-gpu
 
 install: .venv/.dev
 
@@ -23,6 +25,12 @@ serve: .venv/.baton
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-models: .venv/.dev
+	$(BIN)/pytest tests/real $(ARGS)
+
+test-gguf: .venv/.dev
+	LLAMA_CPP=$(LLAMA_CPP) $(BIN)/pytest tests/llama_cpp $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -18,16 +18,16 @@ class Child:
         self._words = words
         self._variables = variables
         self._fault = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (lives as long as the supervisor)
-        self.start()
+        self.start({})
 
-    def start(self) -> None:
+    def start(self, variables: Mapping[str, str]) -> None:
         self._fault.seek(0)
         self._fault.truncate()
         ties = {lifeline.PARENT: str(os.getpid()), lifeline.FAULT_DESCRIPTOR: str(self._fault.fileno())}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "baton", *self._words],  # -P: never import from the current folder
             stdin=subprocess.DEVNULL,
-            env={**os.environ, **self._variables, **ties},
+            env={**os.environ, **self._variables, **variables, **ties},
             pass_fds=[self._fault.fileno()],
             start_new_session=True,  # Ctrl-C reaches the supervisor alone, which stops the others in order
         )
@@ -35,6 +35,10 @@ class Child:
     @property
     def is_running(self) -> bool:
         return self._process.poll() is None
+
+    @property
+    def found_another_model(self) -> bool:
+        return self._process.poll() == lifeline.MODEL_CHANGED
 
     def terminate(self) -> None:
         self._process.terminate()

@@ -19,7 +19,8 @@ from baton.serve import DEFAULT_MODEL, ServeSettings, serve
 from baton.status import status
 from baton.verify.command import verify
 from baton_decode.settings import DecodeSettings
-from baton_engine.settings import EngineSettings
+from baton_engine.restart import ModelChangedError
+from baton_engine.settings import EngineSettings, SourceSettings
 from baton_gateway.settings import GatewaySettings
 from baton_wire.settings import StartupError, TransportSettings, whole_number
 from baton_wire.sockets import Address
@@ -27,7 +28,7 @@ from baton_wire.version import version
 
 log = logging.getLogger(__name__)
 
-_MODEL_HELP = "a hub id or a folder"
+_MODEL_HELP = "a hub id, a folder, FILE.gguf, or owner/name:Q4_K_M"
 _SERVE_GROUPS = (
     ServeSettings,
     GatewaySettings,
@@ -69,13 +70,13 @@ def build_parser() -> argparse.ArgumentParser:
     gateway = command(
         "gateway", services.gateway, "MODEL --prefill ADDRESS... --decode ADDRESS...", "run the HTTP API"
     )
-    gateway.add_argument("model", metavar="MODEL", help=f"{_MODEL_HELP}; its weights are not needed")
+    gateway.add_argument("model", metavar="MODEL", help=f"{_MODEL_HELP}; safetensors are not needed")
     for role in ("prefill", "decode"):
         gateway.add_argument(
             f"--{role}", metavar="ADDRESS", type=address, nargs="+", action="extend", default=[],
             required=role == "decode", help=f"{role} workers; a name stands for every address behind it",
         )  # fmt: skip
-    add_flags(gateway, "gateway", GatewaySettings)
+    add_flags(gateway, "gateway", GatewaySettings, SourceSettings)
 
     prefill = command("prefill", services.prefill, "MODEL", "run a worker that turns prompts into KV blocks")
     decode = command("decode", services.decode, "MODEL", "run a worker that generates tokens")
@@ -156,6 +157,6 @@ def main(words: Sequence[str] | None = None) -> None:
         arguments.run(arguments)
     except (StartupError, RemoteError) as error:
         lifeline.report_fault(str(error))
-        sys.exit(1)
+        sys.exit(lifeline.MODEL_CHANGED if isinstance(error, ModelChangedError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)

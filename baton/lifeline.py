@@ -10,6 +10,7 @@ import time
 # Private, so they are not BATON_* names.
 PARENT = "_BATON_PARENT"
 FAULT_DESCRIPTOR = "_BATON_FAULT_DESCRIPTOR"
+MODEL_CHANGED = 3  # the exit status of a worker that it is no use restarting
 
 _PR_SET_PDEATHSIG = 1
 

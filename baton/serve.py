@@ -38,6 +38,7 @@ def serve(arguments: argparse.Namespace) -> None:
     read(DecodeSettings, arguments)  # a bad value should not wait for a download
     _check_port(settings)
     model = DEFAULT_MODEL if arguments.model is None else arguments.model
+    name = settings.served_model_name or model
     folder = models.with_weights(model, engine)
 
     def start(role: str, words: list[str], seat: gpus.Seat, *groups: type) -> Child:
@@ -49,7 +50,9 @@ def serve(arguments: argparse.Namespace) -> None:
     ports = [port for port in free_ports(len(roles) + 1) if port != settings.port]
     places = [(role, Address("127.0.0.1", port)) for role, port in zip(roles, ports, strict=False)]
     wiring = [f"--{role}={address}" for role, address in places]
-    gateway = start("gateway", [model, *wiring], gpus.Seat([], {}), GatewaySettings)
+    gateway = start(
+        "gateway", [str(folder), f"--served-model-name={name}", *wiring], gpus.Seat([], {}), GatewaySettings
+    )
     seats = gpus.seats(len(roles), devices.gpu_count(engine), engine.gpu_memory_utilization)
     workers = []
     for (role, address), seat in zip(places, seats, strict=True):
@@ -59,7 +62,6 @@ def serve(arguments: argparse.Namespace) -> None:
         )
 
     remote = Remote(_url(settings), settings.api_key, timeout=2)
-    name = settings.served_model_name or model
     Supervisor(gateway, workers, settings.drain_timeout).run(
         lambda: _has_all_workers(remote, len(workers)),
         lambda heartbeat: print(_welcome(name, settings, heartbeat), flush=True),

@@ -6,14 +6,14 @@ from pathlib import Path
 from baton import models
 from baton.flags import read
 from baton_decode.settings import DecodeSettings
-from baton_engine.settings import EngineSettings
+from baton_engine.settings import EngineSettings, SourceSettings
 from baton_gateway.settings import GatewaySettings
 from baton_wire.settings import TransportSettings
 
 
 def gateway(arguments: argparse.Namespace) -> None:
     settings, transport = read(GatewaySettings, arguments), read(TransportSettings, arguments)
-    folder = models.without_weights(arguments.model)
+    folder = models.without_weights(arguments.model, read(SourceSettings, arguments))
 
     from baton_gateway.main import run
 

@@ -10,6 +10,7 @@ from typing import Any
 import zmq
 
 from baton.children import Child
+from baton_engine import restart
 from baton_wire import codec, sockets
 from baton_wire.messages import SILENCE_SECONDS, Heartbeat, Ping
 from baton_wire.settings import StartupError, TransportSettings
@@ -34,6 +35,7 @@ class Worker:
             zmq.Context.instance(), address, transport, backlog=1
         )
         self._socket = self._connect()
+        self._began_with: dict[str, str] = {}
         self._silent_ticks = 0
         self._failed_starts = 0
         self._restart_in: int | None = None
@@ -43,6 +45,7 @@ class Worker:
         while self._socket.poll(0):
             if isinstance(message := codec.decode(self._socket.recv_multipart()), Heartbeat):
                 self.heartbeat, self._silent_ticks, self._failed_starts = message, 0, 0
+                self._began_with = self._began_with or {restart.FINGERPRINT: message.fingerprint.digest}
         if self._socket.poll(0, zmq.POLLOUT):
             self._socket.send_multipart(codec.encode(Ping()), zmq.NOBLOCK)
 
@@ -62,7 +65,7 @@ class Worker:
             self._restart_in = None
             self._socket.close()  # with whatever the dead process left in it
             self._socket = self._connect()
-            self.child.start()
+            self.child.start(self._began_with)
 
     def _plan_restart(self, cause: str) -> None:
         self._failed_starts += self.heartbeat is None
@@ -118,6 +121,9 @@ class Supervisor:
             if not self._gateway.is_running:
                 raise StartupError(self._gateway.cause_of_death())
             for worker in self._workers:
+                if worker.child.found_another_model:
+                    self._finish_requests()
+                    raise StartupError(worker.child.cause_of_death())
                 worker.keep_alive()
             time.sleep(_TICK_SECONDS)
 
@@ -127,7 +133,10 @@ class Supervisor:
             log.info("Stopping.")
             return
         log.info("Stopping once the running requests have finished. Signal again to stop at once.")
-        # The gateway goes first: its requests need the workers until they end.
+        self._finish_requests()
+
+    def _finish_requests(self) -> None:
+        """The gateway goes first: its requests need the workers until they end."""
         self._stop([self._gateway], self._drain_seconds + _WORKER_EXIT_SECONDS)
         self._stop([worker.child for worker in self._workers], _WORKER_EXIT_SECONDS)
 

@@ -41,7 +41,11 @@ _IDLE_OPTIONS = MappingProxyType({
 
 _WHOLE_MODEL = "Each worker holds the whole model. Remove the flag; --decode-workers adds workers"
 _AS_FOLDER = "Download what you want into a folder, and give that as MODEL"
-_QUANTIZATION = "Baton has int8. fp8 checkpoints load without the flag, and other kinds not at all"
+_QUANTIZATION = "Baton has int8. A checkpoint that comes quantized loads without the flag"
+# vLLM's names for what a checkpoint says of itself.
+_STORED_KINDS = (
+    "awq", "awq_marlin", "compressed-tensors", "gguf", "gptq", "gptq_marlin", "modelopt_fp4", "mxfp4",
+)  # fmt: skip
 _OVERRIDES = "Put it in --hf-overrides, a JSON object of config.json's keys"
 
 # Flags that work only with the value that changes nothing, if there is one, and what to do otherwise.
@@ -49,10 +53,9 @@ _REFUSED: MappingProxyType[str, tuple[tuple[str, ...], str]] = MappingProxyType(
     "--tensor-parallel-size": (("1",), f"Baton has no tensor parallelism yet. {_WHOLE_MODEL}"),
     "--pipeline-parallel-size": (("1",), _WHOLE_MODEL),
     "--data-parallel-size": (("1",), "Use --decode-workers and --prefill-workers"),
-    "--revision": (("main",), _AS_FOLDER),
     "--tokenizer": ((), _AS_FOLDER),
     "--tokenizer-mode": (("auto",), "Remove the flag: Baton uses the model's tokenizer.json"),
-    "--load-format": (("auto", "safetensors"), "Remove the flag: Baton reads safetensors"),
+    "--load-format": (("auto", "safetensors", "gguf"), "Remove the flag: MODEL says which"),
     "--generation-config": (("auto",), "Remove the flag, and set sampling in each request"),
     "--download-dir": ((), "Set the variable HF_HUB_CACHE instead"),
     "--hf-token": ((), "Set the variable HF_TOKEN instead"),
@@ -108,9 +111,12 @@ def translate(words: Sequence[str], known: Collection[str]) -> tuple[list[str], 
             else:
                 kept.append(f"{flag}={_spelt_out(value)}")
         elif flag == "--quantization":
-            if (value := value_of(flag, attached)) not in ("none", "int8"):
+            if (value := value_of(flag, attached)) in _STORED_KINDS:
+                notices.append(f"{flag} {value} has no effect: a checkpoint says how it is quantized.")
+            elif value in ("none", "int8"):
+                kept.append(f"{flag}={value}")
+            else:
                 raise StartupError(f"{flag} {value} is not supported. {_QUANTIZATION}.")
-            kept.append(f"{flag}={value}")
         elif flag in known:
             kept.append(flag + equals + attached)
         elif flag == "--model":

@@ -2,12 +2,19 @@
 
 import copy
 import hashlib
+import itertools
+import json
 import math
 import shutil
+import string
 
 import numpy as np
 
 BOUNDARY = 100  # of the small LongRoPE model, and no multiple of a block
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    "<|im_start|>assistant\n"
+)
 
 SMALL = {
     "vocab_size": 1000,
@@ -74,4 +81,24 @@ def write(folder, family, *, dtype="bfloat16", seed=0, tokenizer=None, shard="1G
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
     for file in tokenizer.glob("tokenizer*") if tokenizer else ():
         shutil.copyfile(file, folder / file.name)
+    return folder
+
+
+def write_tokenizer(folder):
+    """Byte-level, with as many tokens as `SMALL` has: three markers, the bytes, and pairs of letters."""
+    import tokenizers
+    from tokenizers.models import BPE
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    markers, alphabet = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"], sorted(ByteLevel.alphabet())
+    merges = list(itertools.product("Ġ" + string.ascii_lowercase, string.ascii_letters))
+    merges = merges[: SMALL["vocab_size"] - len(markers) - len(alphabet)]
+    tokens = [*markers, *alphabet, *map("".join, merges)]
+    tokenizer = tokenizers.Tokenizer(BPE({token: number for number, token in enumerate(tokens)}, merges))
+    tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(markers)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "GPT2Tokenizer", "eos_token": markers[2], "chat_template": CHAT_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder

@@ -104,7 +104,8 @@ def read(folder: Path, overrides: dict[str, Any], families: Collection[str], cac
     values = auto_config.complete(given, cache_folder)
     _check_type(values.get("model_type"), families)
     of_whole = {
-        "quantization_config": given.get("quantization_config"),
+        "quantization_config": given.get("quantization_config")
+        or read_object(folder / "hf_quant_config.json").get("quantization"),  # ModelOpt's own file
         "dtype": given.get("dtype") or given.get("torch_dtype"),
     }
     return Config(values | {key: value for key, value in of_whole.items() if value is not None})

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 from pathlib import Path
 
-from baton_engine import devices, models, tensor_files
+from baton_engine import devices, models, restart, tensor_files
 from baton_engine.checkpoint import Checkpoint
 from baton_engine.engine import Engine
 from baton_engine.model_spec import ModelSpec
@@ -39,6 +39,7 @@ def load(folder: Path, settings: EngineSettings) -> Engine:
         graph = _trace(spec, settings, Checkpoint(folder, tensors, spec.config))
         runner = _build(graph.encoded(spec.matrices, spec.dtype), spec, settings, limits)
         fingerprint = _fingerprint(graph, spec, settings, runner)
+    restart.check(folder, fingerprint.digest)
     logger.info(
         "Context limit %s tokens (the model allows %s, the pool holds %s); "
         "%s KV; %s back end on %s; fingerprint %s",

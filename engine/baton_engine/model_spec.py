@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from baton_engine import config, models, rope
-from baton_engine.checkpoint import Placeholders, check_quantization
+from baton_engine import config, models, quantization, rope
+from baton_engine.checkpoint import Placeholders
 from baton_engine.config import Config
 from baton_engine.settings import EngineSettings
 from baton_kernels.cache import CacheShape
@@ -27,11 +27,16 @@ class ModelSpec:
     @classmethod
     def read(cls, folder: Path, settings: EngineSettings) -> "ModelSpec":
         own = config.read(folder, settings.hf_overrides or {}, models.FAMILIES, settings.cache_folder)
-        check_quantization(own)
+        scheme = quantization.read_scheme(own)
+        if scheme.typical and settings.quantization != "none":
+            raise StartupError(
+                f"This model's weights come quantized ({scheme.method}), and --quantization "
+                f"{settings.quantization} would round them again. Leave the flag out."
+            )
         wide = settings.dtype == "float32" or (settings.dtype == "auto" and own.get("dtype") == "float32")
         dtype: Dtype = "float32" if wide else "bfloat16"
         matrices: Dtype = "int8" if settings.quantization == "int8" else dtype
-        outline = models.trace(own, Placeholders()).encoded(matrices, dtype)
+        outline = models.trace(own, Placeholders(scheme)).encoded(matrices, dtype)
         regimes = rope.regimes(own, settings.rope_policy)
 
         kv_dtype = {"auto": dtype, "fp8": "fp8_e4m3"}.get(settings.kv_cache_dtype, settings.kv_cache_dtype)

@@ -86,6 +86,12 @@ def table(layer: Config, *, partial: bool) -> RopeTable:
             return RopeTable(tuple(_longrope(rope, key, periods, original, positions) for key in keys))
         case "default":
             rotation = _rotation(np.reciprocal(periods))
+        case "divided":  # how a GGUF file gives Llama 3's scaling
+            if len(divisors := np.array(rope.get("divisors", []), np.float32)) != len(periods):
+                raise StartupError(
+                    f"The model's rope needs {len(periods)} divisors, but has {len(divisors)}."
+                )
+            rotation = _rotation(np.divide(np.reciprocal(periods), divisors))
         case "linear":
             rotation = _rotation(np.divide(np.reciprocal(periods), rope.number("factor")))
         case "proportional":  # spaced as for the whole head, but only the fastest pairs turn

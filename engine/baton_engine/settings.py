@@ -23,7 +23,21 @@ def _share(text: str) -> float:
 
 
 @dataclass(frozen=True)
-class EngineSettings:
+class SourceSettings:
+    """The gateway takes these too."""
+
+    revision: str | None = setting(None, "branch, tag or commit of a model on the hub (default: main)")
+    cache_dir: Path | None = setting(
+        None, "folder for packed weights and claims on cores (default: ~/.cache/baton)", parse=Path
+    )
+
+    @property
+    def cache_folder(self) -> Path:
+        return self.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "baton"
+
+
+@dataclass(frozen=True)
+class EngineSettings(SourceSettings):
     dtype: str = setting(
         "auto",
         "type of the weights and of matrix products; auto is float32 for float32 checkpoints, else bfloat16",
@@ -84,14 +98,7 @@ class EngineSettings:
         "most threads that a worker uses (default: the cores it may run on)",
         parse=whole_number(1, 1024),
     )
-    cache_dir: Path | None = setting(
-        None, "folder for packed weights and claims on cores (default: ~/.cache/baton)", parse=Path
-    )
 
     @property
     def pool_bytes(self) -> int:
         return 2 * 1024**3 if self.kv_cache_memory is None else self.kv_cache_memory
-
-    @property
-    def cache_folder(self) -> Path:
-        return self.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "baton"

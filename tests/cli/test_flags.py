@@ -69,7 +69,7 @@ def test_a_misspelt_variable_gets_a_warning(monkeypatch, caplog):
         ("serve m --max-model-length 9", "Did you mean --max-model-len?"),
         ("serve m --enable-lora", "Baton has no --enable-lora. Remove it"),
         ("serve m --download-dir /models", "HF_HUB_CACHE"),
-        ("serve m -q awq", "fp8 checkpoints load without the flag"),
+        ("serve m -q bitsandbytes", "comes quantized loads without the flag"),
         ("serve m --served-model-name a b", "Remove b. A flag takes one value"),
         ("decode m --port 1", "Remove --port 1. See `baton decode --help`"),
         ("serve m --max-model-len 8x", "--max-model-len: expected a whole number"),

@@ -104,9 +104,9 @@ def test_a_refusal_by_the_hub_says_what_to_do(refusal, advice, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("", "has no config.json"), ("absent", "There is no folder"), ("model.gguf", "is a file")],
+    [("", "has no config.json"), ("absent", "There is no folder"), ("model.bin", "is a file")],
 )
 def test_a_wrong_path_is_not_taken_for_a_hub_id(name, message, tmp_path):
-    (tmp_path / "model.gguf").touch()
+    (tmp_path / "model.bin").touch()
     with pytest.raises(StartupError, match=message):
         models.without_weights(str(tmp_path / name))

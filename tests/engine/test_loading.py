@@ -30,7 +30,7 @@ def folder(original, tmp_path):
     ("settings", "message"),
     [
         ({"hf_overrides": {"model_type": "gpt2"}}, "type 'gpt2'.*llama"),
-        ({"hf_overrides": {"quantization_config": {"quant_method": "awq"}}}, "quantized with 'awq'"),
+        ({"hf_overrides": {"quantization_config": {"quant_method": "hqq"}}}, "quantized with 'hqq'"),
         ({"hf_overrides": {"hidden_act": "gelu"}}, "hidden_act is 'gelu'"),
         ({"hf_overrides": {"hidden_size": "64"}}, "'hidden_size'.*'64'"),
         ({"hf_overrides": {"num_hidden_layers": 3}}, "lack model.layers.2"),

@@ -2,7 +2,7 @@
 
 from baton_engine.models.blocks import attention, embed, linear, logits, project_qkv, rms_norm, rope
 from baton_engine.models.module import Module
-from baton_engine.models.moe import router, top_k
+from baton_engine.models.moe import one_by_one, router, top_k
 from baton_kernels.ops import Activation, Expert, Experts, Node, Projection, Route
 from baton_kernels.weights import Weight
 
@@ -23,14 +23,19 @@ def _add_experts(x: Node, moe: Module, onto: Node) -> Node:
     config = moe.config
     count, width = config.count("num_local_experts"), config.count("intermediate_size")
     route = Route(router(x, moe["router"], count, bias=True), top_k(moe, count), "softmax")
-    gate_up = _projections(moe["experts"], "gate_up_proj", count, 2 * width, x.width)
-    down = _projections(moe["experts"], "down_proj", count, x.width, width)
-    stored = tuple(  # the outputs of gate and up alternate
+    clamped = Activation("clamped", config.number("swiglu_alpha", 1.702), config.number("swiglu_limit", 7.0))
+    return Experts(x, route, _experts(moe["experts"], count, width, x.width), clamped, onto)
+
+
+def _experts(module: Module, count: int, width: int, hidden: int) -> tuple[Expert, ...]:
+    if "0.gate_proj.weight" in module:
+        return one_by_one(module, count, width, hidden, bias=True)
+    gate_up = _projections(module, "gate_up_proj", count, 2 * width, hidden)
+    down = _projections(module, "down_proj", count, hidden, width)
+    return tuple(  # the outputs of gate and up alternate
         Expert(Projection(both[::2], bias[::2]), Projection(both[1::2], bias[1::2]), Projection(*last))
         for (both, bias), last in zip(gate_up, down, strict=True)
     )
-    clamped = Activation("clamped", config.number("swiglu_alpha", 1.702), config.number("swiglu_limit", 7.0))
-    return Experts(x, route, stored, clamped, onto)
 
 
 def _projections(

@@ -11,7 +11,7 @@ from baton_engine.models.blocks import (
     rope,
 )
 from baton_engine.models.module import Module
-from baton_engine.models.moe import router, stacked, top_k
+from baton_engine.models.moe import experts, router, stacked, top_k
 from baton_kernels.ops import Experts, Node, Route
 
 
@@ -29,7 +29,10 @@ def forward(model: Module) -> Node:
 
 def _experts(x: Node, moe: Module) -> Node:
     count, width = moe.config.count("num_local_experts"), moe.config.count("intermediate_size")
-    route = Route(router(x, moe["router.layer"], count), top_k(moe, count), "softmax")
+    scores = router(x, moe["router.layer" if "router.layer.weight" in moe else "router"], count)
+    route = Route(scores, top_k(moe, count), "softmax")
+    if "input_linear.weight" not in moe:
+        return experts(x, route, moe["experts"], width)
     gate_up = moe["input_linear"].stack("weight", count, 2 * width, x.width)
     down = moe["output_linear"].stack("weight", count, x.width, width)
     return Experts(x, route, stacked(gate_up, down), activation(moe.config))

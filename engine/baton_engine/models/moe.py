@@ -9,6 +9,8 @@ from baton_kernels.ops import Expert, Node, Projection, Route
 from baton_kernels.weights import Weight
 from baton_wire.settings import StartupError
 
+_NAMES = ("gate_proj", "up_proj", "down_proj")
+
 
 def router(x: Node, module: Module, count: int, *, bias: bool = False) -> Node:
     """[tokens, experts]. It stays float32, since a rounding here would choose another expert."""
@@ -28,7 +30,7 @@ def experts(
     module: Module,
     width: int,
     *,
-    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    names: tuple[str, str, str] = _NAMES,
     onto: Node | None = None,
 ) -> Node:
     """They are stored one by one, with these names for gate, up and down, or else in two stacks."""
@@ -37,12 +39,30 @@ def experts(
         gate_up = module.stack("gate_up_proj", count, 2 * width, x.width)
         stored = stacked(gate_up, module.stack("down_proj", count, x.width, width))
     else:
-        shapes = dict(zip(names, [(width, x.width), (width, x.width), (x.width, width)], strict=True))
-        stored = tuple(
-            Expert(*(projection(module[index][name], *shape) for name, shape in shapes.items()))
-            for index in range(count)
-        )
+        stored = one_by_one(module, count, width, x.width, names=names)
     return ops.Experts(x, route, stored, activation(module.config), onto)
+
+
+def one_by_one(
+    module: Module,
+    count: int,
+    width: int,
+    hidden: int,
+    *,
+    names: tuple[str, ...] = _NAMES,
+    bias: bool = False,
+) -> tuple[Expert, ...]:
+    shapes = dict(zip(names, [(width, hidden), (width, hidden), (hidden, width)], strict=True))
+    stored = tuple(
+        Expert(*(projection(module[index][name], *shape, bias=bias) for name, shape in shapes.items()))
+        for index in range(count)
+    )
+    if any(each.gate.weight.encoding != each.up.weight.encoding for each in stored):
+        raise StartupError(
+            f"The gate and up matrices in {module.prefix}* are quantized in different ways, and Baton "
+            "multiplies by them together. Use another quantization of the model."
+        )
+    return stored
 
 
 def stacked(gate_up: Iterable[Weight], down: Iterable[Weight]) -> tuple[Expert, ...]:

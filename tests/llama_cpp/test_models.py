@@ -1,0 +1,100 @@
+"""Small seeded checkpoints of every family, as llama.cpp converts, quantizes and splits them."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+from baton_engine import tensor_files
+from baton_engine.gguf_model.config import ARCHITECTURES
+from baton_kernels import ggml
+from tests import checkpoints, gguf_files
+from tests.engine import driving
+from tests.engine.families import CASES, FULL, SLIDING
+from tests.llama_cpp import programs
+from tests.prompts import random_prompt
+
+pytestmark = pytest.mark.timeout(900)
+
+PROMPTS = [random_prompt(length) for length in (40, 150)]
+# What a GGUF file has no key for is set to what the published models have.
+AS_PUBLISHED = {
+    "mistral": {"sliding_window": None},
+    "mixtral": {"sliding_window": None},
+    "qwen2": {"use_sliding_window": False},
+    "gemma 3 in gemma3": {
+        "query_pre_attn_scalar": 256,
+        "num_hidden_layers": 6,
+        "layer_types": [SLIDING] * 5 + [FULL],
+    },
+    "qwen3 with experts": {"mlp_only_layers": []},
+    "gpt-oss": {"swiglu_limit": 7.0},
+    "minimax-m2": {"rotary_dim": 16},
+}
+CONVERTED = [case for case in CASES if case != "ministral"]  # which llama.cpp does not convert
+WIDE = {"hidden_size": 256, "intermediate_size": 512}  # K-quants need multiples of 256
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """For each case, its folder, which has the GGUF file too."""
+    folders = {}
+    for case, (family, fields) in {
+        **{case: CASES[case] for case in CONVERTED},
+        "wide": ("llama", WIDE),
+    }.items():
+        folder = checkpoints.write(
+            tmp_path_factory.mktemp(family), family, **fields | AS_PUBLISHED.get(case, {})
+        )
+        folders[case] = checkpoints.write_tokenizer(folder)
+    programs.convert({folder: folder / "model.gguf" for folder in folders.values()}, "--outtype", "f32")
+    return folders
+
+
+def weights(file, cache_folder):
+    """Each tensor's values, and the encodings that occur."""
+    with contextlib.ExitStack() as files:
+        found = tensor_files.open_all(gguf_files.folder(file), cache_folder, files)
+        return {name: each.read() for name, each in found.items()}, {each.encoding for each in found.values()}
+
+
+def test_every_architecture_has_a_case(converted):
+    found = {
+        gguf_files.metadata(folder / "model.gguf")["general.architecture"] for folder in converted.values()
+    }
+    assert found == set(ARCHITECTURES)
+
+
+@pytest.mark.parametrize("case", CONVERTED)
+def test_a_converted_family_is_within_a_thousandth_of_transformers(converted, case):
+    oracle, engine = driving.Oracle(converted[case]), gguf_files.load(converted[case] / "model.gguf")
+    for prompt, picks in zip(PROMPTS, driving.generate(engine, PROMPTS), strict=True):
+        assert oracle.error(prompt, picks) < 0.001
+
+
+@pytest.mark.parametrize(
+    ("kind", "stored"),
+    [
+        *((kind, kind) for kind in ("Q8_0", "Q6_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "IQ4_XS")),
+        ("Q4_K_M", "Q4_K"),
+        ("Q5_K_M", "Q5_K"),
+        ("MXFP4_MOE", "MXFP4"),
+        ("F16", None),
+        ("BF16", None),
+    ],
+)
+def test_a_type_decodes_as_llama_cpp_decodes_it(converted, cache_folder, kind, stored):
+    file = programs.quantize(converted["gpt-oss" if stored == "MXFP4" else "wide"] / "model.gguf", kind)
+    values, encodings = weights(file, cache_folder)
+    expected, _ = weights(programs.quantize(file, "F32"), cache_folder)
+    assert (stored and ggml.TYPES[stored][0]) in encodings
+    assert values.keys() == expected.keys()
+    assert [name for name in values if not np.array_equal(values[name], expected[name])] == []
+
+
+def test_a_file_in_parts_is_the_same_model(converted, tmp_path):
+    whole = converted["llama 3"] / "model.gguf"
+    programs.run("llama-gguf-split", "--split-max-tensors", 8, whole, tmp_path / "model")
+    first, *_, last = sorted(tmp_path.iterdir())
+    assert gguf_files.load(first).fingerprint == gguf_files.load(last).fingerprint
+    assert gguf_files.load(first).fingerprint == gguf_files.load(whole).fingerprint
