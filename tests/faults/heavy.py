@@ -28,6 +28,7 @@ from baton import models
 from baton.table import table
 from baton_gateway.connections import raise_open_files_limit
 from tests import checkpoints
+from tests.faults.scrape import Scrape
 from tests.fleet import Fleet
 from tests.prompts import random_prompt
 
@@ -107,7 +108,9 @@ def _probe(running, once, pause):
 
 
 def _steps(fleet):
-    return [worker["steps"] for worker in fleet.wait_idle()["workers"]]
+    """Of each worker; then the number of gaps between tokens, and their seconds."""
+    steps, scrape = [worker["steps"] for worker in fleet.wait_idle()["workers"]], Scrape(fleet)
+    return *steps, *(scrape.total(f"baton_token_gap_seconds_{part}") for part in ("count", "sum"))
 
 
 def _alone(fleet, case):
@@ -129,8 +132,9 @@ def _beside_others(fleet, case):
         waits = _probe(heavy, small, 0.1)
     status, seconds = heavy.result()
     assert status == 200
-    steps = max(now - then for now, then in zip(_steps(fleet), before, strict=True))
-    figures = (seconds / steps, statistics.median(waits), max(waits), max(health.result()))
+    *steps, gaps, gap_seconds = (now - then for now, then in zip(_steps(fleet), before, strict=True))
+    step = gap_seconds / gaps if gaps > max(steps) else seconds / max(steps)  # streams' steps, or prompts'
+    figures = (step, statistics.median(waits), max(waits), max(health.result()))
     return [f"{1000 * figure:.0f}" for figure in figures]
 
 
