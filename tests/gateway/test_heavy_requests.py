@@ -34,6 +34,14 @@ def test_a_prompt_of_128k_tokens_fits_as_ids_as_text_and_as_a_chat(roomy, model)
     )
 
 
+def test_a_request_of_many_long_prompts_goes_out_in_parts_and_comes_back_whole(roomy):
+    roomy.worker.forget()
+    choices = roomy.complete(prompt=[[token] * 40_000 for token in range(5, 10)], n=2).json()["choices"]
+    assert [choice["token_ids"] for choice in choices] == [[100, 2]] * 10
+    asked = [roomy.worker.expect(Generate) for _ in choices]
+    assert [(one.tokens[0], one.choice) for one in asked] == [(t, c) for t in range(5, 10) for c in (0, 1)]
+
+
 @pytest.mark.parametrize("path", ["/v1/completions", "/tokenize"])
 def test_a_text_beyond_any_context_is_not_tokenized(roomy, path):
     error = roomy.http.post(path, json={"prompt": "a" * 4_000_001}).json()["error"]

@@ -18,6 +18,8 @@ from baton_wire.messages import Choice, Generate, Prompt, Token
 # Large requests go out in parts, so that they hold up neither the event loop nor a worker's heartbeat.
 _PART_TOKENS = 65_536
 _TURN_SECONDS = 0.005
+# A worker reads a part several times slower than it is written, and other requests queue behind it.
+_REST_FACTOR = 20
 
 
 class Placement:
@@ -36,6 +38,7 @@ class Placement:
         self._worker_wait = worker_wait
         self._fail = fail
         self._due: dict[Generation, None] = {}
+        self._resting: dict[Generation, asyncio.TimerHandle] = {}  # between two parts
         self._next_turn: asyncio.Handle | None = None
         self._waiting: dict[Generation, asyncio.TimerHandle | None] = {}  # no timer behind another suspect
         self._trials: dict[Worker, Generation] = {}  # the last suspect that each worker was given
@@ -52,6 +55,7 @@ class Placement:
 
     def withdraw(self, generation: Generation) -> None:
         self._due.pop(generation, None)
+        self._stop_resting(generation)
         self._stop_waiting(generation)
         for sequence in generation.sequences:
             self.end_attempt(sequence, cancel=True)
@@ -85,15 +89,16 @@ class Placement:
         self._next_turn = asyncio.get_running_loop().call_soon(self._take_turn) if self._due else None
 
     def _place_part(self, generation: Generation) -> None:
+        self._stop_resting(generation)
+        started, loop = time.thread_time(), asyncio.get_running_loop()
         if not generation.started and not any(sequence.attempt for sequence in generation.sequences):
             generation.fingerprint, generation.accepted = generation.pinned, False
         orders: defaultdict[Worker, list[Prompt]] = defaultdict(list)
-        tokens, unfit, held = 0, False, False
+        tokens, unfit, held, more = 0, False, False, False
         for group in generation.groups:
             if not (sequences := group.startable()):
                 continue
-            if tokens >= _PART_TOKENS:
-                self._due[generation] = None
+            if more := tokens >= _PART_TOKENS:
                 break
             fit = self._fit_workers(generation, group)
             if not (free := self._free_workers(generation, fit)):
@@ -108,12 +113,15 @@ class Placement:
                 tokens += len(group.prompt) + sum(len(choice.output) for choice in choices)
         for decode, prompts in orders.items():
             decode.send(Generate(generation.request, prompts, generation.sampling, generation.salt))
+        if more:
+            rest = _REST_FACTOR * (time.thread_time() - started)
+            self._resting[generation] = loop.call_later(rest, self.place, generation)
         if not unfit:
             self._stop_waiting(generation)
             if held:
                 self._waiting[generation] = None
         elif self._waiting.get(generation) is None:
-            self._waiting[generation] = asyncio.get_running_loop().call_later(
+            self._waiting[generation] = loop.call_later(
                 self._worker_wait, self._fail, generation, self.unavailable(generation.fingerprint)
             )
 
@@ -146,6 +154,10 @@ class Placement:
             sequence.interrupted = False
             self._events.resumed(sequence, decode.address)
         return choice
+
+    def _stop_resting(self, generation: Generation) -> None:
+        if timer := self._resting.pop(generation, None):
+            timer.cancel()
 
     def _stop_waiting(self, generation: Generation) -> None:
         if timer := self._waiting.pop(generation, None):
