@@ -63,6 +63,11 @@ class BlockPool:
             self._by_hash[block_hash] = block
             self._hash_of[block] = block_hash
 
+    def forget(self) -> None:
+        """Empty the prefix cache. Blocks that are in use stay with their holders."""
+        self._free += self._cached
+        self._cached, self._by_hash, self._hash_of = OrderedDict(), {}, {}
+
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # so that a prefix outlives its continuations
             self._holders[block] -= 1

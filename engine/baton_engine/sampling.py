@@ -14,7 +14,7 @@ from typing import Protocol
 
 from baton_engine.sequence import Prompt
 from baton_kernels.step import Draw
-from baton_wire.messages import MAX_TOP_LOGPROBS, Sampling
+from baton_wire.messages import Sampling
 
 _BANNED = -1e30  # finite, so that a grammar which allows nothing else still gets its way
 
@@ -49,7 +49,8 @@ def faults(settings: Sampling, vocabulary: int) -> Iterator[str]:
         "presence_penalty": abs(settings.presence_penalty) < 1e9,
         "frequency_penalty": abs(settings.frequency_penalty) < 1e9,
         "logit_bias": all(abs(bias) < 1e9 for _, bias in settings.logit_bias),
-        "logprobs": 0 <= (settings.logprobs or 0) <= MAX_TOP_LOGPROBS,
+        "logprobs": 0 <= (settings.logprobs or 0) <= vocabulary,
+        "prompt_logprobs": 0 <= settings.prompt_logprobs <= vocabulary,
         "a token id": all(0 <= token < vocabulary for token in ids),
     }
     return (name for name, holds in valid.items() if not holds)
@@ -66,6 +67,8 @@ class Rules:
         self.stop_tokens = frozenset(settings.stop_tokens)
         self.banned = array("i", settings.stop_tokens)
         self.bans = array("f", [_BANNED]) * len(self.banned)
+        self.processed = settings.logprobs_mode.startswith("processed")
+        self.normalized = settings.logprobs_mode.endswith("logprobs")
 
 
 class _History:
@@ -125,7 +128,15 @@ class Sampler:
         return "" if self._constraint is None else self._constraint.error
 
     def score(self, token: int) -> Draw:
-        return Draw(forced=token, logprobs=self._rules.settings.logprobs)
+        """Of the processing, only the temperature applies: a filter could rule out the given token."""
+        rules = self._rules
+        return Draw(
+            forced=token,
+            logprobs=rules.settings.prompt_logprobs,
+            temperature=min(rules.settings.temperature, 1e20) if rules.processed else 0.0,
+            processed=rules.processed,
+            normalized=rules.normalized,
+        )
 
     def draws(self, position: int, draft: Sequence[int]) -> list[Draw]:
         """The draw at `position`, and those that would follow if the draft came true, as far as it can."""
@@ -172,4 +183,6 @@ class Sampler:
             top_k=min(settings.top_k, 2**30),
             top_p=settings.top_p,
             key=int.from_bytes(hashlib.blake2b(counter, digest_size=8).digest(), "little"),
+            processed=rules.processed,
+            normalized=rules.normalized,
         )

@@ -33,6 +33,25 @@ SHARED = {
 }
 SCHEMA = {"type": "object", "properties": {"a": {"type": "array", "items": {"enum": [1]}, "maxItems": 2}}}
 SEEDS = {
+    "/v1/messages": {
+        "system": [{"type": "text", "text": "Help."}],
+        "messages": [
+            *HI,
+            {
+                "role": "assistant",
+                "content": [
+                    {"type": "thinking", "thinking": "Hm."},
+                    {"type": "tool_use", "id": "1", "name": "f", "input": {"n": 1}},
+                ],
+            },
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "7"}]},
+        ],
+        "tools": [{"name": "f", "input_schema": TOOL["function"]["parameters"], "strict": True}],
+        "tool_choice": {"type": "auto"},
+        "thinking": {"type": "enabled", "budget_tokens": 1024},
+        "max_tokens": 5,
+        "stop_sequences": ["x"],
+    },
     "/v1/completions": SHARED | {
         "prompt": [[5, 6], "a"], "echo": True, "n": 2, "max_tokens": 4, "logprobs": 1,
     },

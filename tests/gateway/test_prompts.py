@@ -28,14 +28,16 @@ def test_any_reply_is_read_the_same_however_it_is_cut_and_can_be_sent_back(speak
 
 def test_smollm2_gets_tools_calls_and_results_as_documented(model):
     assert conversation(LOOP, [{"type": "function", "function": {"name": "g"}}]).render(model) == (
-        "<|im_start|>system\nHelp.\n\nYou have these tools:\n"
-        '<tools>[{"type": "function", "function": {"name": "g"}}]</tools>\n\n'
-        "To call tools, reply in this format and with nothing else:\n"
-        '<tool_call>[{"name": "tool_name", "arguments": {"argument_name": "value"}}]</tool_call>\n'
-        "When you have their results, or need no tool, answer in plain words.<|im_end|>\n"
+        "<|im_start|>system\nHelp.\n\nYou are an expert in function calling. "
+        "Make one or more tool calls when they help to answer the question.\n\n"
+        'You have access to these tools:\n<tools>[{"type": "function", "function": '
+        '{"name": "g", "parameters": {"type": "object"}}}]</tools>\n'
+        "\nTo make tool calls, the output MUST be in this format, with no other text:\n"
+        '<tool_call>[{"name": "tool_name", "arguments": {"argument_name": "value"}}]</tool_call><|im_end|>\n'
         "<|im_start|>user\nGo<|im_end|>\n"
         '<|im_start|>assistant\n<tool_call>[{"name": "g", "arguments": {"n": 1}}]</tool_call><|im_end|>\n'
-        "<|im_start|>user\n<tool_response>\n7\n</tool_response><|im_end|>\n"
+        "<|im_start|>user\nTool result: 7\n\n"
+        "Go on from this result: answer in plain words, or call another tool.<|im_end|>\n"
         "<|im_start|>assistant\n"
     )
 
@@ -43,7 +45,7 @@ def test_smollm2_gets_tools_calls_and_results_as_documented(model):
 @pytest.mark.parametrize("name", ["hermes", "mistral", "mistral list", "gemma4", "openai", "llama3_json"])
 def test_a_template_that_can_print_calls_and_results_prints_them_itself(speaking, name):
     prompt = conversation(LOOP).render(speaking(name))
-    assert "<|im_start|>tool:" in prompt and "You have these tools" not in prompt
+    assert "<|im_start|>tool:" in prompt and "You have access" not in prompt
 
 
 def test_a_system_message_goes_before_the_users_where_it_has_no_place(speaking):

@@ -234,6 +234,105 @@ def test_a_response_that_runs_out_of_tokens_says_so(parrot):
     assert response.incomplete_details.reason == "max_output_tokens"
 
 
+def test_arguments_stream_as_they_are_written(thinking_parrot):
+    thinking_parrot.will_say('<tool_call>{"name": "f", "arguments": {"n": 12}}</tool_call>')
+    deltas = [
+        chunk["choices"][0]["delta"] for chunk in events_of(thinking_parrot.chat(stream=True, tools=TOOLS))
+    ]
+    first, *others = [call for delta in deltas for call in delta.get("tool_calls", ())]
+    assert (first["function"]["name"], first["type"], len(others) > 3) == ("f", "function", True)
+    assert all(call.keys() == {"index", "function"} for call in others)
+    assert "".join(call["function"]["arguments"] for call in (first, *others)) == '{"n": 12}'
+
+
+def test_a_call_that_is_cut_short_says_so_and_can_be_sent_back(parrot):
+    ids = parrot.will_say('<tool_call>[{"name": "f", "arguments": {"n": ')
+    (choice,) = parrot.chat(tools=TOOLS, max_tokens=len(ids) - 1).json()["choices"]
+    (call,) = choice["message"]["tool_calls"]
+    assert (choice["finish_reason"], call["function"]["arguments"]) == ("length", '{"n": ')
+    result = {"role": "tool", "tool_call_id": call["id"], "content": None}
+    assert parrot.chat(messages=[*HI, choice["message"], result], tools=TOOLS).status_code == 200
+
+
+def test_each_choice_begins_with_a_chunk_that_has_only_the_role(parrot):
+    chunks = [chunk["choices"][0] for chunk in events_of(parrot.chat(stream=True, n=2, logprobs=True))]
+    for index in range(2):
+        first = next(chunk for chunk in chunks if chunk["index"] == index)
+        assert (first["delta"], first["logprobs"]) == ({"role": "assistant", "content": ""}, None)
+
+
+@pytest.mark.parametrize(
+    ("fields", "text", "tokens"),
+    [
+        ({}, "one two", 4),
+        ({"skip_special_tokens": False}, "one<|im_start|> two", 4),
+        (
+            {"skip_special_tokens": False, "include_stop_str_in_output": True},
+            "one<|im_start|> two<|im_end|>",
+            4,
+        ),
+        ({"stop": "<|im_start|>"}, "one", 2),
+        ({"stop": ["e<|im_start|> t"]}, "on", 3),
+        ({"stop": ["<|im_start|> three", "|"]}, "one two", 4),
+        ({"stop": " tw", "include_stop_str_in_output": True}, "one tw", 3),
+    ],
+)
+def test_special_tokens_and_stop_strings_are_shown_as_asked(parrot, fields, text, tokens):
+    parrot.will_say("one<|im_start|> two")
+    (choice,) = parrot.complete(**fields).json()["choices"]
+    assert (choice["text"], len(choice["token_ids"]), choice["finish_reason"]) == (text, tokens, "stop")
+    chunks = events_of(parrot.chat(stream=True, **fields))
+    assert "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks) == text
+
+
+@pytest.mark.parametrize(
+    ("fields", "kept"),
+    [
+        ({"truncate_prompt_tokens": 3}, slice(-3, None)),
+        ({"truncate_prompt_tokens": 3, "truncation_side": "right"}, slice(3)),
+        ({"truncate_prompt_tokens": -1, "max_tokens": 10}, slice(10 - CONTEXT_LIMIT, None)),
+    ],
+)
+def test_a_prompt_is_cut_only_as_asked(parrot, fields, kept):
+    prompt = list(range(100, 100 + CONTEXT_LIMIT))
+    assert parrot.complete(prompt=prompt, **fields).json()["choices"][0]["prompt_token_ids"] == prompt[kept]
+
+
+def test_responses_takes_the_tools_that_coding_agents_send(parrot, model, caplog):
+    tools = [
+        {"type": "web_search"},
+        {
+            "type": "custom",
+            "name": "patch",
+            "format": {"type": "grammar", "syntax": "lark", "definition": "start: /x/"},
+        },
+        {
+            "type": "namespace",
+            "name": "crm",
+            "description": "Clients",
+            "tools": [{"type": "function", **FUNCTION}],
+        },
+    ]
+    parrot.will_say(
+        '<tool_call>[{"name": "patch", "arguments": {"input": "a\\nb"}}, {"name": "crm__f", "arguments": {}}]'
+    )
+    asked = {"model": "m", "input": "Hi", "tools": tools, "reasoning": {"effort": "low", "summary": "auto"}}
+    for event in events_of(parrot.http.post("/v1/responses", json=asked | {"stream": True})):
+        pydantic.TypeAdapter(ResponseStreamEvent).validate_python(event)
+    custom, function = parrot.openai.responses.create(**asked).output
+    assert (custom.type, custom.name, custom.input) == ("custom_tool_call", "patch", "a\nb")
+    assert (function.type, function.namespace, function.name) == ("function_call", "crm", "f")
+    assert "Skipping a tool of type 'web_search'" in caplog.text
+
+    parrot.will_say("Done")
+    result = {"type": "custom_tool_call_output", "call_id": custom.call_id, "output": "Patched"}
+    parrot.openai.responses.create(**asked | {"input": [*HI, custom, function, result]})
+    prompt = model.tokenizer.decode(parrot.worker.expect(Generate).tokens)
+    assert all(
+        part in prompt for part in ("Clients", "start: /x/", '"a\\nb"}}, {"name": "crm__f"', "Patched")
+    )
+
+
 def test_tokenize_gives_the_prompt_that_chat_sends_and_detokenize_undoes_it(parrot):
     parrot.will_say("Hello")
     parrot.chat()

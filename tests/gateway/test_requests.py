@@ -4,6 +4,8 @@ import gzip
 import json
 import logging
 import random
+from dataclasses import replace
+from functools import partial
 
 import pytest
 from openai.types import chat, completion_create_params, responses
@@ -11,6 +13,7 @@ from openai.types import chat, completion_create_params, responses
 from baton_gateway.api.chat import ChatBody
 from baton_gateway.api.completions import CompletionBody
 from baton_gateway.api.responses import ResponsesBody
+from baton_gateway.settings import GatewaySettings
 from baton_wire.messages import Generate
 from tests.gateway.fuzzing import HI, SEEDS, TOOL, mutate
 from tests.gateway.scripted import CONTEXT_LIMIT, VOCAB_SIZE, ScriptedWorker, gateway_for
@@ -141,6 +144,55 @@ def test_wrong_model_path_method_and_state_have_their_statuses(parrot):
     assert refusal(parrot.http.get("/v1/completions"), 405)["code"] == "method_not_allowed"
     stateful = parrot.http.post("/v1/responses", json={"input": "a", "previous_response_id": "resp_1"})
     assert refusal(stateful)["param"] == "previous_response_id"
+
+
+@pytest.mark.parametrize("path", ["/update_weights", "/init_communicator/", "/v1/load_lora_adapter"])
+def test_a_weight_update_is_refused_by_name(parrot, path):
+    assert path in refusal(parrot.http.post(path, json={}))["message"]
+
+
+def test_a_response_that_would_be_huge_is_refused(parrot):
+    error = refusal(parrot.complete(prompt=[5] * 4000, n=128, prompt_logprobs=20))
+    assert "the limit is 8,388,608" in error["message"]
+
+
+def test_only_allowed_origins_may_call_from_a_browser(parrot, model):
+    origin = {"Origin": "http://app.test"}
+    assert "Access-Control-Allow-Origin" not in parrot.http.get("/health", headers=origin).headers
+    worker = ScriptedWorker()
+    worker.says = [100, 2]
+    open_model = replace(model, settings=GatewaySettings(allowed_origins=("http://app.test",)))
+    with gateway_for(open_model, [worker], api_key="sesame") as gateway:
+        send, path = partial(gateway.http.request, headers=origin | {"Authorization": ""}), "/v1/completions"
+        streamed = gateway.http.post(path, json={"prompt": "a", "stream": True}, headers=origin)
+        for response, status in ((send("OPTIONS", path), 200), (send("POST", path), 401), (streamed, 200)):
+            assert response.status_code == status
+            assert response.headers["Access-Control-Allow-Origin"] == "http://app.test"
+        foreign = gateway.http.options(path, headers={"Origin": "http://other.test"})
+        assert "Access-Control-Allow-Origin" not in foreign.headers
+
+
+def test_a_pinned_fingerprint_is_served_by_its_workers_or_refused(model):
+    workers = [ScriptedWorker(model="a"), ScriptedWorker(model="b")]
+    workers[0].says, workers[1].says = [100, 2], [200, 2]
+    first, second = (model.system_fingerprint(worker.fingerprint.digest) for worker in workers)
+    with gateway_for(model, workers) as gateway:
+        for fingerprint, token in [(second, 200)] * 3 + [(first, 100)] * 3:
+            reply = gateway.complete(system_fingerprint=fingerprint).json()
+            assert (reply["system_fingerprint"], reply["choices"][0]["token_ids"][0]) == (fingerprint, token)
+        error = refusal(gateway.complete(system_fingerprint="fp_other", stream=True), 409)
+        assert first in error["message"] and second in error["message"]
+
+    for required, health, status in ((first, 200, 200), (second, 503, 409)):
+        worker = ScriptedWorker(model="a")
+        worker.says = [100, 2]
+        pinned = replace(model, settings=GatewaySettings(require_fingerprint=required))
+        with gateway_for(pinned, [worker]) as gateway:
+            assert (gateway.http.get("/health").status_code, gateway.complete().status_code) == (
+                health,
+                status,
+            )
+            assert gateway.complete(system_fingerprint=first).status_code == status
 
 
 def test_a_wrongly_encoded_body_spoils_no_later_request(parrot):

@@ -13,11 +13,11 @@ from baton_wire.metadata import BlockMetadata, Fingerprint, Regime
 HEARTBEAT_SECONDS = 0.2
 SILENCE_SECONDS = 6.0  # a peer that says nothing for this long counts as frozen
 DEAD_LINK_SECONDS = 3.0  # without a `Receipt`; it is mended before decode gives up on its transfers
-MAX_TOP_LOGPROBS = 20
 
 Role = Literal["prefill", "decode"]
 Phase = Literal["queue", "prefill", "transfer"]
 FinishReason = Literal["stop", "length"]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 FailureCode = Literal["invalid_request", "kv_mismatch", "not_finite", "step_failed"]
 
 
@@ -68,6 +68,8 @@ class Sampling:
     stop_tokens: tuple[int, ...] = ()  # the model's EOS ids too, unless they are ignored
     logprobs: int | None = None  # how many alternatives; None also leaves out the token's own
     grammar: str | None = None  # in llguidance's form
+    prompt_logprobs: int = 0  # how many alternatives to a token that is scored
+    logprobs_mode: LogprobsMode = "raw_logprobs"
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +109,11 @@ class Cancel:
     """Gateway to decode: end the attempt. To prefill: drop its transfers and its warming."""
 
     attempt: str
+
+
+@dataclass(frozen=True, slots=True)
+class Reset:
+    """Gateway to either worker: forget the prefix cache. What is running goes on."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -225,6 +232,7 @@ class Token:
     top: tuple[tuple[int, float], ...] = ()  # likeliest first
     finish: FinishReason | None = None  # set on an attempt's last token
     cached_tokens: int = 0  # of the prompt, found in decode's prefix cache
+    rank: int = 0  # from 1, where there is a `logprob`
 
 
 @dataclass(frozen=True, slots=True)
@@ -245,5 +253,5 @@ class Failed:
 
 Message = (
     Ping | Heartbeat | Generate | Accepted | Cancel | Need | Nearing | Prefill | Warm | Abandon
-    | Offer | Blocks | Pending | Receipt | Judged | Entered | Tokens | Failed
+    | Offer | Blocks | Pending | Receipt | Judged | Entered | Tokens | Failed | Reset
 )  # fmt: skip

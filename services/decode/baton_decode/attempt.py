@@ -4,8 +4,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from baton_decode.grammar import Grammar
+from baton_decode.scores import Scorer
 from baton_engine import sampling
 from baton_engine.engine import Engine
+from baton_engine.sequence import Prompt as SharedPrompt
 from baton_engine.sequence import Sequence
 from baton_wire.messages import Choice, Generate, Prompt
 
@@ -31,6 +33,17 @@ class Attempt:
     cached_tokens: int | None = None  # known once it has been admitted
     begun: bool = False  # a step has computed some of it
     warned_of_crossing: bool = False
+    scorer: Scorer | None = None  # while it scores its prompt for the cache
+
+
+@dataclass(frozen=True)
+class Start:
+    """All that an attempt is started from."""
+
+    request: Request
+    prompt: SharedPrompt
+    choice: Choice
+    reported: range
 
 
 def token_range(prompt: Prompt, choice: Choice, context_limit: int) -> range:

@@ -6,8 +6,9 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from baton_decode.attempt import Attempt, Request, fault, token_range
+from baton_decode.attempt import Attempt, Request, Start, fault, token_range
 from baton_decode.grammar import GrammarCompiler, GrammarError
+from baton_decode.scores import ScoreCache, Scorer
 from baton_decode.settings import DecodeSettings
 from baton_decode.transfers import Transfers
 from baton_engine import loading
@@ -16,6 +17,7 @@ from baton_engine.sampling import Rules
 from baton_engine.scheduler import Work
 from baton_engine.sequence import Sequence
 from baton_engine.settings import EngineSettings
+from baton_kernels.step import Pick
 from baton_wire import messages
 from baton_wire.endpoint import Endpoint
 from baton_wire.identity import Identity
@@ -27,6 +29,7 @@ from baton_wire.sockets import Address
 logger = logging.getLogger(__name__)
 
 _COMPILE_POLL_SECONDS = 0.002
+_KNOWN_SCORES_A_TURN = 1024  # so that a long prompt from the cache holds up no other stream
 _NEARING_TOKENS = 512  # this close to the rope boundary, a crossing is likely enough to prepare for
 
 
@@ -44,6 +47,13 @@ def run(
     )
 
 
+def _token(
+    attempt: str, position: int, pick: Pick, finish: messages.FinishReason | None = None, cached: int = 0
+) -> Token:
+    logprob = pick.logprob if pick.rank else None
+    return Token(attempt, position, pick.token, logprob, pick.top, finish, cached, pick.rank)
+
+
 class DecodeWorker:
     def __init__(
         self, engine: Engine, endpoint: Endpoint, settings: DecodeSettings, grammars: GrammarCompiler
@@ -58,6 +68,8 @@ class DecodeWorker:
         self._request_of: dict[str, Request] = {}  # by attempt, whether it has started or not
         self._attempts: dict[str, Attempt] = {}
         self._owners: dict[Sequence, Attempt] = {}
+        self._scores = ScoreCache()
+        self._unscored: dict[str, tuple[Start, Scorer]] = {}  # attempts that the cache may yet help
         self._last_step = 0.0
 
     @property
@@ -82,6 +94,9 @@ class DecodeWorker:
                 self._transfers.pending(peer, message)
             case messages.Abandon():
                 self._transfers.abandoned(message)
+            case messages.Reset():
+                self._engine.scheduler.pool.forget()
+                self._scores = ScoreCache()
 
     def forget(self, gateway: bytes) -> None:
         for name in [name for name, request in self._request_of.items() if request.gateway == gateway]:
@@ -114,15 +129,49 @@ class DecodeWorker:
             for choice in given.choices:
                 if choice.attempt in request.attempts and choice.attempt not in self._attempts:
                     reported = token_range(given, choice, engine.spec.context_limit)
-                    sequence = engine.add_choice(
-                        prompt, request.rules, reported, choice.number, choice.output
-                    )
-                    attempt = Attempt(choice.attempt, request, sequence, answered=bool(choice.output))
-                    self._attempts[attempt.id] = self._owners[sequence] = attempt
+                    start = Start(request, prompt, choice, reported)
+                    if reported.start < len(given.tokens) and engine.scheduler.pool.caching:
+                        scorer = Scorer(prompt.tokens, reported, message.sampling, message.salt)
+                        self._unscored[choice.attempt] = start, scorer
+                    else:
+                        self._add(start, None)
         if self._settings.on_mismatch != "reject":  # or a verdict may yet refuse it
             self._endpoint.send(request.gateway, messages.Accepted(next(iter(request.attempts))))
         tokens = sum(len(given.tokens) for given in message.prompts)
         logger.info("%s: generating after %d tokens", request.id, tokens)
+
+    def _add(self, start: Start, scorer: Scorer | None) -> Attempt:
+        choice, reported = start.choice, start.reported
+        if scorer:
+            reported = range(scorer.cursor, reported.stop)
+        sequence = self._engine.add_choice(
+            start.prompt, start.request.rules, reported, choice.number, choice.output
+        )
+        attempt = Attempt(choice.attempt, start.request, sequence, bool(choice.output), scorer=scorer)
+        self._attempts[attempt.id] = self._owners[sequence] = attempt
+        return attempt
+
+    def _start_scoring(self) -> bool:
+        """Send the scores that are known, and start an attempt where they end. True if more are known."""
+        if not self._unscored:
+            return False
+        making = {one.scorer.key: one for one in self._attempts.values() if one.scorer and one.scorer.key}
+        room = _KNOWN_SCORES_A_TURN
+        for name, (start, scorer) in list(self._unscored.items()):
+            known: list[Token] = []
+            while len(known) < room and (span := self._scores.find(scorer.key)):
+                known += [_token(name, position, pick) for position, pick in scorer.skip(span)]
+            if known:
+                self._endpoint.send(start.request.gateway, messages.Tokens(known))
+            if (room := room - len(known)) <= 0:
+                return True
+            # It waits for scores that are being made, but never in another request's queue.
+            maker = making.get(key) if (key := scorer.key) else None
+            if not (maker and (maker.request is start.request or maker.sequence.holds_blocks)):
+                del self._unscored[name]
+                attempt = self._add(start, scorer)
+                making |= {key: attempt} if key else {}
+        return False
 
     def _start_compiled(self) -> None:
         for request in list(self._compiling):
@@ -152,6 +201,7 @@ class DecodeWorker:
     def _end(self, name: str) -> None:
         if attempt := self._attempts.pop(name, None):
             del self._owners[attempt.sequence]
+        self._unscored.pop(name, None)
         request = self._request_of.pop(name)
         request.attempts.remove(name)
         if not request.attempts:
@@ -167,6 +217,7 @@ class DecodeWorker:
 
     def work(self) -> float:
         self._start_compiled()
+        more_scores = self._start_scoring()
         engine = self._engine
         admitted, preempted = engine.admit()
         for sequence in preempted:
@@ -179,7 +230,7 @@ class DecodeWorker:
             self._report(engine.step(plan, self._endpoint.computing()))
             self._last_step = time.monotonic()
             return 0
-        if engine.rest() or admitted:  # admission takes only so many at once
+        if engine.rest() or admitted or more_scores:  # admission takes only so many at once
             return 0
         return min(pause if pause > 0 else math.inf, _COMPILE_POLL_SECONDS if self._compiling else math.inf)
 
@@ -202,13 +253,14 @@ class DecodeWorker:
 
     def _report(self, outcome: Outcome) -> None:
         tokens: defaultdict[bytes, list[Token]] = defaultdict(list)
-        for sequence, position, (token, logprob, top, _), finish in outcome.outputs:
+        for sequence, position, pick, finish in outcome.outputs:
             attempt = self._owners[sequence]
             attempt.answered = True
-            score = None if attempt.request.rules.settings.logprobs is None else logprob
             tokens[attempt.request.gateway].append(
-                Token(attempt.id, position, token, score, top, finish, attempt.cached_tokens or 0)
+                _token(attempt.id, position, pick, finish, attempt.cached_tokens or 0)
             )
+            if attempt.scorer and attempt.scorer.key and (span := attempt.scorer.add(pick)):
+                self._scores.keep(*span)
             if finish:
                 self._end(attempt.id)
         for gateway, batch in tokens.items():

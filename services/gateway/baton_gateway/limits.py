@@ -5,6 +5,7 @@ MAX_CONTAINERS = 262_144  # objects and lists: making each holds the GIL, and so
 MAX_TEXT_LENGTH = 4_000_000  # characters of one prompt: the tokenizer takes over 100 bytes for each
 MAX_N = 128
 MAX_CHOICES = 1024  # prompts times `n`
+MAX_PROMPT_SCORES = 2**23  # tokens of the prompts, times their choices, times alternatives and the token
 MAX_MESSAGES = 16_384
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024

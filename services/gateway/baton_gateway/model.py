@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta
@@ -42,15 +42,14 @@ class Defaults(msgspec.Struct, frozen=True):
 @dataclass(frozen=True)
 class ServedModel:
     name: str
+    settings: GatewaySettings
     identity: Identity
     tokenizer: Tokenizer
     prompter: Prompter
-    template_defaults: dict[str, Any]
     defaults: Defaults
     eos_tokens: frozenset[int]
     markers: frozenset[int]  # special tokens that the parsers need to see
     tool_format: ToolFormat | None  # None if the template teaches one that Baton does not know
-    auto_tool_choice: bool
     reasoning: ReasoningFormat | None
     digest: str
 
@@ -95,15 +94,14 @@ def load_model(folder: Path, name: str, settings: GatewaySettings) -> ServedMode
     log.info("Format of tool calls: %s. Of reasoning: %s.", *names)
     return ServedModel(
         name=settings.served_model_name or name,
+        settings=settings,
         identity=Identity.read(folder),
         tokenizer=tokenizer,
         prompter=prompter,
-        template_defaults=settings.default_chat_template_kwargs or {},
         defaults=defaults,
         eos_tokens=eos,
         markers=frozenset(tokenizer.specials_in(" ".join(one.markers for one in formats))),
         tool_format=tool_format,
-        auto_tool_choice=settings.enable_auto_tool_choice,
         reasoning=reasoning,
         digest=digest(
             [
@@ -113,6 +111,7 @@ def load_model(folder: Path, name: str, settings: GatewaySettings) -> ServedMode
                 changed,
                 sorted(eos),
                 names,
+                settings.logprobs_mode,
                 settings.default_chat_template_kwargs,
                 settings.split_special_tokens,
             ]

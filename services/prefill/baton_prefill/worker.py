@@ -18,7 +18,7 @@ from baton_prefill.link import Link
 from baton_prefill.shipment import Shipment
 from baton_wire.endpoint import Endpoint
 from baton_wire.identity import Identity
-from baton_wire.messages import Abandon, Cancel, Entered, Heartbeat, Message, Phase, Prefill, Warm
+from baton_wire.messages import Abandon, Cancel, Entered, Heartbeat, Message, Phase, Prefill, Reset, Warm
 from baton_wire.settings import TransportSettings
 from baton_wire.sockets import Address
 
@@ -73,6 +73,8 @@ class PrefillWorker:
             case Cancel():
                 self._drop(lambda shipment: shipment.order.attempt == message.attempt)
                 self._stop_warming(message.attempt)
+            case Reset():
+                self._engine.scheduler.pool.forget()
 
     def _computable(self, order: Prefill | Warm) -> bool:
         spec = self._engine.spec

@@ -13,6 +13,7 @@ from baton_gateway.api.anthropic import CountTokensBody, MessagesBody, count_tok
 from baton_gateway.api.body import B
 from baton_gateway.api.chat import ChatBody, prepare_chat
 from baton_gateway.api.completions import CompletionBody, prepare_completion
+from baton_gateway.api.cors import allow_origins
 from baton_gateway.api.exchange import Exchange, S, json_response
 from baton_gateway.api.guards import require_key, shape_errors
 from baton_gateway.api.openapi import Route
@@ -20,13 +21,30 @@ from baton_gateway.api.reply import Reply
 from baton_gateway.api.responses import ResponsesBody, prepare_response
 from baton_gateway.api.sampling import Context
 from baton_gateway.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
-from baton_gateway.errors import ApiError
+from baton_gateway.errors import ApiError, invalid
 from baton_gateway.events import Events
 from baton_gateway.fleet.dispatcher import Capacity, Dispatcher
 from baton_gateway.metrics.exposition import Metrics
 from baton_gateway.model import ServedModel
 from baton_gateway.page.document import Page
+from baton_wire.messages import Reset
 from baton_wire.version import version
+
+# What trainers call on a vLLM server to change its weights, or to prepare for that.
+_WEIGHT_ROUTES = (
+    "/init_weight_transfer_engine", "/start_weight_update", "/update_weights", "/finish_weight_update",
+    "/init_communicator", "/update_named_param", "/close_communicator", "/collective_rpc", "/get_world_size",
+    "/server_info", "/pause", "/resume", "/sleep", "/wake_up", "/v1/load_lora_adapter",
+    "/v1/unload_lora_adapter",
+)  # fmt: skip
+
+
+async def _refuse_weight_update(request: web.Request) -> web.Response:
+    message = (
+        f"Baton does not support {request.path}: it never updates the weights of a running server. "
+        "Start workers on the new checkpoint instead."
+    )
+    raise invalid(None, message, "unsupported_route")
 
 
 class Api:
@@ -61,6 +79,7 @@ class Api:
             ),
             self._computing("/tokenize", "Text or messages to token ids", TokenizeBody, tokenize),
             self._computing("/detokenize", "Token ids to text", DetokenizeBody, detokenize),
+            Route("/reset_prefix_cache", "Empty every worker's prefix cache", self._reset, acts=True),
             Route("/v1/models", "The served model and its context limit", self._models),
             Route("/v1/models/{model:.+}", "One model", self._one_model),
             Route("/health", "200 once a request can be served, and 503 otherwise", self._health),
@@ -76,6 +95,11 @@ class Api:
             middlewares=[shape_errors(self._events), *([require_key(api_key, self._page)] if api_key else [])]
         )
         app.add_routes(web.route(route.method, route.path, route.handler) for route in self._routes)
+        app.add_routes(
+            web.route("*", path + end, _refuse_weight_update) for path in _WEIGHT_ROUTES for end in ("", "/")
+        )
+        if origins := self._model.settings.allowed_origins:
+            allow_origins(app, origins)
         app.on_cleanup.append(self._close)
         return app
 
@@ -116,7 +140,17 @@ class Api:
             raise shutting_down()
         if not self._dispatcher.roster.ready("decode"):
             raise ApiError(503, "No decode worker is ready.", code="no_decode_worker")
+        try:
+            self._exchange.pins.workers_for(None)
+        except ApiError as error:
+            raise ApiError(503, error.message, code=error.code) from None
         return json_response({"status": "ok"})
+
+    async def _reset(self, request: web.Request) -> web.Response:
+        """A worker reads this before any later request, since both take one connection."""
+        for worker in self._dispatcher.roster:
+            worker.send(Reset())
+        return json_response({"success": True})
 
     async def _status(self, request: web.Request) -> web.Response:
         fleet = self._dispatcher.roster.status()

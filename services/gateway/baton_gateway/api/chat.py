@@ -13,10 +13,12 @@ from baton_gateway.api.formats import Effort, NamedTool, ResponseFormat, Tool, T
 from baton_gateway.api.messages import Message
 from baton_gateway.api.reply import ChoicesReply
 from baton_gateway.api.sampling import (
+    ChoicesBody,
     Context,
     PositiveCount,
     SamplingBody,
     TopLogprobs,
+    alternatives,
     encode_text,
     plan_generation,
 )
@@ -29,7 +31,7 @@ Messages = Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
 Tools = Annotated[list[Tool], Meta(max_length=MAX_TOOLS)]
 
 
-class ChatBody(SamplingBody, kw_only=True):
+class ChatBody(ChoicesBody, kw_only=True):
     REFUSED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **SamplingBody.REFUSED,
         "add_special_tokens": (False,),
@@ -79,6 +81,7 @@ def plan_turn(
     max_tokens_param: str = "max_tokens",
     default_max_tokens: int | None = None,
     logprobs: int | None = None,
+    prompt_logprobs: int | None = None,
 ) -> tuple[Choices, Turn]:
     model, param = context.model, conversation.messages_param
     turn = conversation.next_turn(model)
@@ -90,7 +93,8 @@ def plan_turn(
         max_tokens=max_tokens,
         max_tokens_param=max_tokens_param,
         default_max_tokens=default_max_tokens,
-        logprobs=logprobs,
+        logprobs=None if logprobs is None else alternatives(logprobs, context, "top_logprobs"),
+        prompt_logprobs=prompt_logprobs,
         grammar=turn.grammar,
     )
     return Choices(generation, model, body, starts_text=not turn.continues, markers=model.markers), turn
@@ -117,6 +121,7 @@ def prepare_chat(body: ChatBody, context: Context) -> "ChatReply":
         max_tokens=body.max_completion_tokens or body.max_tokens,
         max_tokens_param="max_completion_tokens" if body.max_completion_tokens else "max_tokens",
         logprobs=body.top_logprobs if body.logprobs else None,
+        prompt_logprobs=body.prompt_alternatives(context),
     )
     return ChatReply(body, context.model, choices, turn)
 
@@ -136,7 +141,17 @@ class ChatReply(ChoicesReply):
         return super().whole(steps) | self._about_prompt()
 
     def _about_prompt(self) -> dict[str, Any]:
-        return {"prompt_token_ids": self.choices.generation.prompts[0]} if self._token_ids else {}
+        generation = self.choices.generation
+        about: dict[str, Any] = {"prompt_token_ids": generation.prompts[0]} if self._token_ids else {}
+        if generation.score_prompts:
+            scores, count = generation.sequences[0].scores, generation.sampling.prompt_logprobs
+            about["prompt_logprobs"] = self._describe.of_prompt(scores, count)
+        return about
+
+    def weight(self, steps: list[Step]) -> int:
+        generation = self.choices.generation
+        scores = len(generation.sequences[0].scores) * (1 + generation.sampling.prompt_logprobs)
+        return super().weight(steps) + scores
 
     def _whole_choice(self, steps: list[Step]) -> dict[str, Any]:
         said = self._parse(steps[-1], "".join([step.text for step in steps]))

@@ -1,13 +1,23 @@
 """`/v1/completions`."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, cast
 
 from baton_gateway.api.choices import Choice, Choices, Step
 from baton_gateway.api.formats import ResponseFormat
 from baton_gateway.api.prompts import empty_prompt
 from baton_gateway.api.reply import ChoicesReply
-from baton_gateway.api.sampling import Context, Count, SamplingBody, TopLogprobs, encode_text, plan_generation
+from baton_gateway.api.sampling import (
+    ChoicesBody,
+    Context,
+    Count,
+    SamplingBody,
+    TopLogprobs,
+    alternatives,
+    encode_text,
+    plan_generation,
+)
 from baton_gateway.errors import invalid
 from baton_gateway.limits import MAX_CHOICES
 from baton_gateway.model import ServedModel
@@ -18,7 +28,7 @@ from baton_wire.messages import Token
 _DEFAULT_MAX_TOKENS = 16
 
 
-class CompletionBody(SamplingBody, kw_only=True):
+class CompletionBody(ChoicesBody, kw_only=True):
     REFUSED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **SamplingBody.REFUSED,
         "prompt_embeds": (),
@@ -63,8 +73,11 @@ def _tokens(prompt: str | list[int], body: CompletionBody, context: Context) -> 
 
 
 def prepare_completion(body: CompletionBody, context: Context) -> "CompletionReply":
-    if body.max_tokens == 0 and not body.echo:
-        raise invalid("max_tokens", "max_tokens must be at least 1, unless echo is set.")
+    if body.max_tokens == 0 and not body.echo and body.prompt_logprobs is None:
+        raise invalid("max_tokens", "max_tokens must be at least 1, unless echo or prompt_logprobs is set.")
+    logprobs = None if body.logprobs is None else alternatives(body.logprobs, context, "logprobs")
+    prompt_logprobs = body.prompt_alternatives(context)
+    scored = [count for count in (logprobs if body.echo else None, prompt_logprobs) if count is not None]
     prompts = _prompts(body)
     answer = body.answer(body.response_format.answer() if body.response_format else None)
     generation = plan_generation(
@@ -75,73 +88,98 @@ def prepare_completion(body: CompletionBody, context: Context) -> "CompletionRep
         max_tokens=body.max_tokens,
         max_tokens_param="max_tokens",
         default_max_tokens=_DEFAULT_MAX_TOKENS,
-        logprobs=body.logprobs,
+        logprobs=logprobs,
         grammar=build_grammar(Shape(answer=answer), context.model.tokenizer) if answer else None,
-        score_prompts=body.echo and body.logprobs is not None,
+        prompt_logprobs=max(scored, default=None),
     )
     choices = Choices(generation, context.model, body, starts_text=False)
     if body.truncate_prompt_tokens is not None:
         prompts = list(generation.prompts)
-    return CompletionReply(body, context.model, choices, prompts)
+    return CompletionReply(body, context.model, choices, prompts, prompt_logprobs)
+
+
+@dataclass
+class _Opening:
+    """What a choice's first chunk says of its prompt."""
+
+    text: str = ""
+    columns: dict[str, Any] | None = None
+    fields: dict[str, Any] = field(default_factory=dict)
 
 
 class CompletionReply(ChoicesReply):
     KIND = CHUNK_KIND = "text_completion"
 
     def __init__(
-        self, body: CompletionBody, model: ServedModel, choices: Choices, prompts: list[str | list[int]]
+        self,
+        body: CompletionBody,
+        model: ServedModel,
+        choices: Choices,
+        prompts: list[str | list[int]],
+        prompt_logprobs: int | None,
     ):
         super().__init__(body, model, choices)
         self._echoed = prompts if body.echo else None
-        self._logprobs = body.logprobs is not None
+        self._logprobs = choices.generation.sampling.logprobs
+        self._prompt_logprobs = prompt_logprobs
         self._begun: set[int] = set()
-        self._offsets = [0] * len(choices.generation.sequences)
+        self._openings: dict[int, _Opening] = {}  # by prompt, for all its choices
 
     def weight(self, steps: list[Step]) -> int:
-        if not self._echoed:
-            return len(steps)
-        beginning = {step.choice for step in steps if step.choice.index not in self._begun}
-        return len(steps) + sum(len(choice.prompt) for choice in beginning)
+        weight = super().weight(steps)
+        if self._echoed or self._prompt_logprobs is not None:
+            beginning = {step.choice for step in steps if step.choice.index not in self._begun}
+            each = 1 + self.choices.generation.sampling.prompt_logprobs
+            weight += each * sum(len(choice.prompt) for choice in beginning)
+        return weight
 
     def _chunk_choice(self, step: Step) -> dict[str, Any]:
         return self._whole_choice([step])
 
     def _whole_choice(self, steps: list[Step]) -> dict[str, Any]:
         choice = steps[0].choice
-        rows: list[tuple[Token, int]] = []  # each token, and where its text starts
-        result: dict[str, Any] = {
+        opening, text, logprobs = self._opening(choice), "".join([step.text for step in steps]), None
+        if self._logprobs is not None:
+            rows = [(step.token, len(opening.text) + step.offset) for step in steps if step.token]
+            logprobs = self._describe.columns(rows, self._logprobs)
+        result = {
             "index": choice.index,
-            "text": "",
-            "logprobs": None,
+            "text": text,
+            "logprobs": logprobs,
             "finish_reason": steps[-1].finish,
         }
-        if choice.index not in self._begun:
-            self._begun.add(choice.index)
-            if self._token_ids:
-                result["prompt_token_ids"] = choice.prompt
-            if self._echoed:
-                result["text"] = self._echo(
-                    choice, self._echoed[choice.index // self.choices.generation.n], rows
-                )
-        result["text"] += "".join([step.text for step in steps])
-        if self._logprobs:
-            start = self._offsets[choice.index]
-            rows += [(step.token, start + step.offset) for step in steps if step.token]
-            result["logprobs"] = self._describe.columns(rows)
-        return result
+        if choice.index in self._begun:
+            return result
+        self._begun.add(choice.index)
+        if logprobs and opening.columns:
+            result["logprobs"] = {name: opening.columns[name] + column for name, column in logprobs.items()}
+        return result | {"text": opening.text + text} | opening.fields
 
-    def _echo(self, choice: Choice, prompt: str | list[int], rows: list[tuple[Token, int]]) -> str:
+    def _opening(self, choice: Choice) -> _Opening:
+        number = choice.index // self.choices.generation.n
+        if number not in self._openings:
+            opening = self._openings[number] = _Opening()
+            if self._token_ids:
+                opening.fields["prompt_token_ids"] = choice.prompt
+            if self._prompt_logprobs is not None:
+                opening.fields["prompt_logprobs"] = self._describe.of_prompt(
+                    choice.scores, self._prompt_logprobs
+                )
+            if self._echoed:
+                prompt = self._echoed[number]
+                opening.text = prompt if isinstance(prompt, str) else self._model.tokenizer.decode(prompt)
+            if self._echoed and self._logprobs is not None:
+                opening.columns = self._describe.columns(self._placed(choice, opening.text), self._logprobs)
+        return self._openings[number]
+
+    def _placed(self, choice: Choice, text: str) -> list[tuple[Token, int]]:
+        """The prompt's tokens, each with the place where its text starts."""
         tokenizer = self._model.tokenizer
-        text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
-        self._offsets[choice.index] = len(text)
-        if self._logprobs:
-            # A BOS that the tokenizer added takes no room in the text.
-            unwritten = {
-                token for token in choice.prompt[:1] if not text.startswith(tokenizer.token_text(token))
-            }
-            stream = TextStream(tokenizer, tokenizer.special & unwritten, starts_text=True)
-            offset = 0
-            for token in (Token("", 0, choice.prompt[0]), *choice.scores):
-                rows.append((token, min(offset, len(text))))
-                offset += len(stream.push(token.id))
-        return text
+        # A BOS that the tokenizer added takes no room in the text.
+        unwritten = {token for token in choice.prompt[:1] if not text.startswith(tokenizer.token_text(token))}
+        stream = TextStream(tokenizer, tokenizer.special & unwritten, starts_text=True)
+        rows, offset = [], 0
+        for token in (Token("", 0, choice.prompt[0]), *choice.scores):
+            rows.append((token, min(offset, len(text))))
+            offset += len(stream.push(token.id))
+        return rows

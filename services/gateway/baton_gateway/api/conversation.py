@@ -103,7 +103,9 @@ class Conversation:
         return model.prompter.prompt(
             messages,
             model.tokenizer.as_text([tool.for_template() for tool in self.tools]),
-            model.template_defaults | self._effort_variables(model) | self.variables,
+            (model.settings.default_chat_template_kwargs or {})
+            | self._effort_variables(model)
+            | self.variables,
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
             param=self.messages_param,
@@ -134,10 +136,11 @@ class Conversation:
             return {name: tools[name]}
         if self.tool_choice == "required" and not tools:
             raise invalid("tool_choice", "tool_choice requires a call, but there are no tools.")
-        if self.tool_choice == "auto" and tools and not (model.auto_tool_choice and model.tool_format):
+        switched_on = model.settings.enable_auto_tool_choice
+        if self.tool_choice == "auto" and tools and not (switched_on and model.tool_format):
             cause, flag = (
                 ("this model's chat template teaches an unknown format of tool calls", "--tool-call-parser")
-                if model.auto_tool_choice
+                if switched_on
                 else ("it is switched off", "--enable-auto-tool-choice")
             )
             raise invalid(

@@ -15,6 +15,7 @@ from aiohttp.http import HttpProcessingError
 from baton_gateway.api.admission import Admission, Ticket
 from baton_gateway.api.body import B, BodyReader
 from baton_gateway.api.choices import Step
+from baton_gateway.api.pins import Pins
 from baton_gateway.api.reply import Reply
 from baton_gateway.api.sampling import Context, SamplingBody
 from baton_gateway.errors import ApiError, invalid, quoted
@@ -29,6 +30,7 @@ _SMALL_BODY = 4096
 _FEW_TOKENS = 512
 # Huge bodies and grammars have threads of their own, so that ordinary requests never queue behind them.
 _HUGE_BODY = 256 * 1024
+_LARGE_GRAMMAR_BODY = 16 * 1024
 _BODY_SECONDS = 60  # of silence, or beyond the time that its bytes would take at the slowest
 _SLOWEST_BODY = 1024  # bytes a second
 KEEP_ALIVE_SECONDS = 5.0
@@ -58,13 +60,20 @@ class Exchange:
         self._model = model
         self._dispatcher = dispatcher
         self._admission = admission
+        self.pins = Pins(model, dispatcher.roster, model.settings.require_fingerprint)
         self._bodies = BodyReader()
         self._threads = ThreadPoolExecutor(4, "text")
         self._huge_threads = ThreadPoolExecutor(2, "huge-text")
         self._grammar_threads = ThreadPoolExecutor(2, "grammar")
+        self._large_grammar_threads = ThreadPoolExecutor(2, "large-grammar")
 
     def close(self) -> None:
-        for threads in (self._threads, self._huge_threads, self._grammar_threads):
+        for threads in (
+            self._threads,
+            self._huge_threads,
+            self._grammar_threads,
+            self._large_grammar_threads,
+        ):
             threads.shutdown(wait=False, cancel_futures=True)
 
     def check_model(self, name: str | None) -> None:
@@ -88,10 +97,10 @@ class Exchange:
     ) -> web.StreamResponse:
         with self._admission.admit() as ticket:
             body = await self._read(request, ticket, kind)
-            context = Context(
-                id_prefix + secrets.token_hex(12), self._model, await self._dispatcher.wait_for_capacity()
-            )
-            threads = self._grammar_threads if body.needs_grammar else self._threads_for(ticket)
+            capacity = await self._dispatcher.wait_for_capacity()
+            pinned = self.pins.workers_for(body.system_fingerprint)
+            context = Context(id_prefix + secrets.token_hex(12), self._model, capacity, pinned)
+            threads = self._threads_for(ticket, compiles=body.needs_grammar)
             reply = await _run(threads, lambda: prepare(body, context))
             generation = reply.choices.generation
             self._admission.hold_choices(ticket, len(generation.sequences))
@@ -155,7 +164,11 @@ class Exchange:
         self.check_model(body.model)
         return body
 
-    def _threads_for(self, ticket: Ticket) -> ThreadPoolExecutor | None:
+    def _threads_for(self, ticket: Ticket, *, compiles: bool = False) -> ThreadPoolExecutor | None:
+        if compiles:
+            return (
+                self._large_grammar_threads if ticket.bytes > _LARGE_GRAMMAR_BODY else self._grammar_threads
+            )
         if ticket.bytes <= _SMALL_BODY:
             return None
         return self._huge_threads if ticket.bytes > _HUGE_BODY else self._threads

@@ -7,6 +7,7 @@ import logging
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from baton_gateway.api.anthropic_reply import anthropic_error
 from baton_gateway.api.exchange import json_response
 from baton_gateway.errors import ApiError, quoted
 from baton_gateway.events import Events
@@ -28,8 +29,9 @@ def require_key(key: str, page: Page) -> Middleware:
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        if request.path == "/health" or (
-            scheme.lower() == "bearer" and hmac.compare_digest(_digest(given), expected)
+        keys = (given if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", ""))
+        if request.path == "/health" or any(
+            key and hmac.compare_digest(_digest(key), expected) for key in keys
         ):
             return await handler(request)
         if request.path == "/" and "text/html" in request.headers.get("Accept", ""):
@@ -65,7 +67,8 @@ def shape_errors(events: Events) -> Middleware:
             error = ApiError(500, "The gateway failed. Its log has the cause.", code="internal_error")
         resource = request.match_info.route.resource
         events.refused(error, resource.canonical if resource else None, request.headers.get("X-Request-Id"))
-        response = json_response(error.body(), error.status, headers | _HEADERS.get(error.status, {}))
+        body = anthropic_error(error) if request.path.startswith("/v1/messages") else error.body()
+        response = json_response(body, error.status, headers | _HEADERS.get(error.status, {}))
         # aiohttp drops a connection whose body was faulty, so the client must not reuse it.
         if request.content.exception() or error.code == "too_many_connections":
             response.force_close()

@@ -2,8 +2,16 @@
 
 from typing import Any
 
+import msgspec
+
 from baton_gateway.text.tokenizer import Tokenizer
 from baton_wire.messages import Token
+
+_LEAST = -9999.0  # JSON has no infinity, so OpenAI and vLLM write this for a token that is ruled out
+
+
+def _finite(logprob: float | None) -> float | None:
+    return logprob if logprob is None or logprob > _LEAST else _LEAST
 
 
 class Logprobs:
@@ -19,24 +27,43 @@ class Logprobs:
 
         def describe(token_id: int, logprob: float | None) -> dict[str, Any]:
             data = self._tokenizer.token_bytes(token_id)
-            return {"token": self.name(token_id), "logprob": logprob, "bytes": list(data)}
+            return {"token": self.name(token_id), "logprob": _finite(logprob), "bytes": list(data)}
 
         return describe(token.id, token.logprob) | {"top_logprobs": [describe(*other) for other in token.top]}
 
-    def columns(self, rows: list[tuple[Token, int]]) -> dict[str, Any]:
+    def of_prompt(self, scores: list[Token], count: int) -> msgspec.Raw:
+        """vLLM's `prompt_logprobs`, in which the first token has none."""
+
+        def ranked(token: Token) -> dict[int, Any]:
+            rows = [(other, logprob, rank) for rank, (other, logprob) in enumerate(token.top[:count], 1)]
+            return {
+                other: {
+                    "logprob": _finite(logprob),
+                    "rank": rank,
+                    "decoded_token": self._tokenizer.token_text(other),
+                }
+                for other, logprob, rank in ((token.id, token.logprob, token.rank), *rows)
+            }
+
+        # Encoded one by one, since encoding holds the GIL, and the objects would take far more memory.
+        return msgspec.Raw(
+            b"[%b]" % b",".join([b"null", *(msgspec.json.encode(ranked(one)) for one in scores)])
+        )
+
+    def columns(self, rows: list[tuple[Token, int]], count: int) -> dict[str, Any]:
         """As completions show tokens, each with the place where its text starts."""
 
-        def alternatives(token: Token) -> dict[str, float] | None:
+        def alternatives(token: Token) -> dict[str, float | None] | None:
             if token.logprob is None:
                 return None
-            named: dict[str, float] = {}
-            for other, logprob in (*token.top, (token.id, token.logprob)):
-                named.setdefault(self.name(other), logprob)
+            named: dict[str, float | None] = {}
+            for other, logprob in (*token.top[:count], (token.id, token.logprob)):
+                named.setdefault(self.name(other), _finite(logprob))
             return named
 
         return {
             "tokens": [self.name(token.id) for token, _ in rows],
-            "token_logprobs": [token.logprob for token, _ in rows],
+            "token_logprobs": [_finite(token.logprob) for token, _ in rows],
             "top_logprobs": [alternatives(token) for token, _ in rows],
             "text_offset": [offset for _, offset in rows],
         }

@@ -30,10 +30,11 @@ class Route:
     summary: str
     handler: Handler
     body: type[Body] | None = None  # a route with one is a POST
+    acts: bool = False  # and so is this, without one
 
     @property
     def method(self) -> str:
-        return "POST" if self.body else "GET"
+        return "POST" if self.body or self.acts else "GET"
 
 
 def describe(routes: Sequence[Route]) -> dict[str, Any]:

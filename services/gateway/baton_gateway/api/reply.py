@@ -37,8 +37,8 @@ class Reply(ABC):
     def last_events(self, error: ApiError | None) -> bytes: ...
 
     def weight(self, steps: list[Step]) -> int:
-        """How many tokens there are to write out."""
-        return len(steps)
+        """How many tokens there are to write out, alternatives included."""
+        return len(steps) * (1 + (self.choices.generation.sampling.logprobs or 0))
 
     def _identity(self) -> dict[str, Any]:
         """With the request, these fields repeat the answer."""

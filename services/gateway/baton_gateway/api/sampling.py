@@ -17,11 +17,11 @@ from baton_gateway.fleet.dispatcher import Capacity
 from baton_gateway.fleet.generation import Generation
 from baton_gateway.model import Probability, RepetitionPenalty, ServedModel, Temperature, TopK
 from baton_gateway.parsers.grammar import Answer
-from baton_wire.messages import MAX_TOP_LOGPROBS, Sampling
+from baton_wire.messages import Sampling
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 PositiveCount = Annotated[int, Meta(ge=1, le=2**31 - 1)]
-TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+TopLogprobs = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # -1 is the vocabulary
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], Meta(max_length=limits.MAX_STOPS)]
@@ -83,6 +83,7 @@ class SamplingBody(Body, kw_only=True):
     )
     ignore_eos: bool = False
     cache_salt: Annotated[str, Meta(max_length=limits.MAX_SALT_LENGTH)] = ""
+    system_fingerprint: Annotated[str, Meta(max_length=256)] | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
@@ -111,12 +112,26 @@ class SamplingBody(Body, kw_only=True):
         return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
 
 
+class ChoicesBody(SamplingBody, kw_only=True):
+    """Of chat and completions."""
+
+    prompt_logprobs: TopLogprobs | None = None
+
+    def prompt_alternatives(self, context: "Context") -> int | None:
+        if self.prompt_logprobs is None:
+            return None
+        if self.stream:
+            raise invalid("prompt_logprobs", "prompt_logprobs cannot be streamed. Leave out one of the two.")
+        return alternatives(self.prompt_logprobs, context, "prompt_logprobs")
+
+
 class Context(msgspec.Struct, frozen=True):
     """What a route needs, besides the body, to prepare a request."""
 
     request: str
     model: ServedModel
     capacity: Capacity
+    pinned: str | None  # the only fingerprint of workers that may serve it
 
 
 def encode_text(
@@ -135,6 +150,15 @@ def _truncated(prompt: list[int], body: SamplingBody, room: int) -> list[int]:
         )
     length = max(room, 1) if body.truncate_prompt_tokens == -1 else body.truncate_prompt_tokens
     return prompt[-length:] if body.truncation_side == "left" else prompt[:length]
+
+
+def alternatives(asked: int, context: Context, param: str) -> int:
+    """How many to report beside each token."""
+    vocab_size, allowed = context.capacity.vocab_size, context.model.settings.max_logprobs
+    most = vocab_size if allowed == -1 else min(allowed, vocab_size)
+    if (count := vocab_size if asked == -1 else asked) > most:
+        raise invalid(param, f"{param} is {asked:,}, but at most {most:,} are allowed. See --max-logprobs.")
+    return count
 
 
 def _seed(seed: int | None) -> int:
@@ -157,7 +181,9 @@ def _logit_bias(bias: dict[str, float], vocab_size: int) -> tuple[tuple[int, flo
     return tuple(sorted(by_id.items()))
 
 
-def _sampling(body: SamplingBody, context: Context, logprobs: int | None, grammar: str | None) -> Sampling:
+def _sampling(
+    body: SamplingBody, context: Context, logprobs: int | None, prompt_logprobs: int, grammar: str | None
+) -> Sampling:
     def setting(name: str) -> Any:
         value = getattr(body, name)
         return getattr(context.model.defaults, name) if value is None else value
@@ -188,6 +214,8 @@ def _sampling(body: SamplingBody, context: Context, logprobs: int | None, gramma
         ),
         logprobs=logprobs,
         grammar=grammar,
+        prompt_logprobs=prompt_logprobs,
+        logprobs_mode=context.model.settings.logprobs_mode,
     )
 
 
@@ -202,7 +230,7 @@ def plan_generation(
     default_max_tokens: int | None = None,
     logprobs: int | None,
     grammar: str | None,
-    score_prompts: bool = False,
+    prompt_logprobs: int | None = None,
 ) -> Generation:
     context_limit = context.capacity.context_limit
     room = context_limit - (default_max_tokens or 1 if max_tokens is None else max_tokens)
@@ -219,12 +247,20 @@ def plan_generation(
         raise invalid(
             "min_tokens", f"min_tokens is {body.min_tokens:,}, but at most {min(lengths):,} can be generated."
         )
+    scores = 0 if prompt_logprobs is None else sum(map(len, prompts)) * body.n * (prompt_logprobs + 1)
+    if scores > limits.MAX_PROMPT_SCORES:
+        raise invalid(
+            prompt_param,
+            f"The response would hold {scores:,} log-probabilities of prompt tokens, but the limit is "
+            f"{limits.MAX_PROMPT_SCORES:,}. Ask for fewer prompts, choices or alternatives at a time.",
+        )
     return Generation(
         context.request,
         prompts,
         lengths,
-        _sampling(body, context, logprobs, grammar),
+        _sampling(body, context, logprobs, prompt_logprobs or 0, grammar),
         n=body.n,
         salt=body.cache_salt,
-        score_prompts=score_prompts,
+        score_prompts=prompt_logprobs is not None,
+        pinned=context.pinned,
     )

@@ -7,7 +7,7 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any
 
 Message = dict[str, Any]
@@ -70,10 +70,15 @@ def tools_as_text(chat: Chat) -> Chat:
     if not chat.tools:
         return chat
     example = chat.write_calls([("tool_name", {"argument_name": "value"})])
+    # SmolLM2-360M calls a tool with these words and not with milder ones, and best if a schema's type leads.
+    functions = [tool["function"] for tool in chat.tools]
+    typed = [one | {"parameters": {"type": "object"} | one.get("parameters", {})} for one in functions]
+    listed = json.dumps([{"type": "function", "function": one} for one in typed], ensure_ascii=False)
     text = (
-        f"You have these tools:\n<tools>{json.dumps(chat.tools, ensure_ascii=False)}</tools>\n\n"
-        f"To call tools, reply in this format and with nothing else:\n{example}\n"
-        "When you have their results, or need no tool, answer in plain words."
+        "You are an expert in function calling. "
+        "Make one or more tool calls when they help to answer the question.\n\n"
+        f"You have access to these tools:\n<tools>{listed}</tools>\n\n"
+        f"To make tool calls, the output MUST be in this format, with no other text:\n{example}"
     )
     first, *others = chat.messages
     if first["role"] != "system":
@@ -93,12 +98,18 @@ def calls_as_text(chat: Chat) -> Chat:
 
 
 def results_as_user(chat: Chat) -> Chat:
-    def change(message: Message) -> Message:
-        if message["role"] != "tool":
-            return message
-        return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-
-    return _each(chat, change)
+    """A small model imitates tags around a result. Unadvised, it makes the same call again."""
+    messages: list[Message] = []
+    for are_results, run in groupby(chat.messages, lambda message: message["role"] == "tool"):
+        if are_results:
+            messages.append(
+                {"role": "user", "content": _joined(*(f"Tool result: {one['content']}" for one in run))}
+            )
+        else:
+            messages += run
+    if chat.messages[-1]["role"] == "tool":
+        messages[-1]["content"] += "\n\nGo on from this result: answer in plain words, or call another tool."
+    return replace(chat, messages=messages)
 
 
 def one_call_a_message(chat: Chat) -> Chat:
