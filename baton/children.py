@@ -13,8 +13,11 @@ from baton import lifeline
 class Child:
     """One `baton` service, which can be started again after it has ended."""
 
-    def __init__(self, name: str, words: Sequence[str], variables: Mapping[str, str]) -> None:
+    def __init__(
+        self, name: str, words: Sequence[str], variables: Mapping[str, str], *, silent: bool = False
+    ) -> None:
         self.name = name
+        self._output = subprocess.DEVNULL if silent else None
         self._words = words
         self._variables = variables
         self._fault = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (lives as long as the supervisor)
@@ -27,6 +30,7 @@ class Child:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "baton", *self._words],  # -P: never import from the current folder
             stdin=subprocess.DEVNULL,
+            stdout=self._output,
             env={**os.environ, **self._variables, **variables, **ties},
             pass_fds=[self._fault.fileno()],
             start_new_session=True,  # Ctrl-C reaches the supervisor alone, which stops the others in order

@@ -7,15 +7,17 @@ import os
 import shlex
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from baton import lifeline, services, vllm_flags
+from baton.batch.command import run_batch
 from baton.cache import cache
 from baton.flags import add_flags, argument_type, flags_of, read
 from baton.logs import LogSettings, start_logging
 from baton.ping import ping
 from baton.remote import RemoteError, RemoteSettings, server_url
-from baton.serve import DEFAULT_MODEL, ServeSettings, serve
+from baton.serve import DEFAULT_MODEL, SERVE_GROUPS, ServeSettings, serve
 from baton.status import status
 from baton.verify.command import verify
 from baton_decode.settings import DecodeSettings
@@ -29,14 +31,6 @@ from baton_wire.version import version
 log = logging.getLogger(__name__)
 
 _MODEL_HELP = "a hub id, a folder, FILE.gguf, or owner/name:Q4_K_M"
-_SERVE_GROUPS = (
-    ServeSettings,
-    GatewaySettings,
-    EngineSettings,
-    DecodeSettings,
-    TransportSettings,
-    LogSettings,
-)
 _VARIABLES = "Each flag under a heading is also a variable: --log-level is BATON_LOG_LEVEL."
 
 
@@ -62,10 +56,19 @@ def build_parser() -> argparse.ArgumentParser:
 
     whole = command("serve", serve, "[MODEL]", "run a gateway and its workers on this host")
     whole.add_argument("model", metavar="MODEL", nargs="?", help=f"{_MODEL_HELP} (default: {DEFAULT_MODEL})")
-    add_flags(whole, "workers", ServeSettings)
-    add_flags(whole, "gateway", GatewaySettings)
-    add_flags(whole, "engine", EngineSettings)
-    add_flags(whole, "decode", DecodeSettings)
+    batch = command(
+        "run-batch", run_batch, "MODEL -i IN -o OUT", "answer a file of requests, and resume if run again"
+    )
+    batch.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    batch.add_argument(
+        "-i", "--input-file", metavar="IN", type=Path, required=True, help="OpenAI's batch file"
+    )
+    batch.add_argument("-o", "--output-file", metavar="OUT", type=Path, required=True, help="for the results")
+    for server in (whole, batch):
+        add_flags(server, "workers", ServeSettings)
+        add_flags(server, "gateway", GatewaySettings)
+        add_flags(server, "engine", EngineSettings)
+        add_flags(server, "decode", DecodeSettings)
 
     gateway = command(
         "gateway", services.gateway, "MODEL --prefill ADDRESS... --decode ADDRESS...", "run the HTTP API"
@@ -88,7 +91,7 @@ def build_parser() -> argparse.ArgumentParser:
         add_flags(worker, "engine", EngineSettings)
     add_flags(decode, "decode", DecodeSettings)
 
-    for service in (whole, gateway, prefill, decode):
+    for service in (whole, batch, gateway, prefill, decode):
         add_flags(service, "transport and logs", TransportSettings, LogSettings)
 
     url = argument_type(server_url)
@@ -125,10 +128,12 @@ def build_parser() -> argparse.ArgumentParser:
 def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     """Return the arguments, and notices about those that have no effect."""
     notices: list[str] = []
-    if words and words[0] == "serve":
-        known = ["-h", "--help", *(name for flag in flags_of(*_SERVE_GROUPS) for name in flag.spellings)]
-        translated, notices = vllm_flags.translate(words[1:], known)
-        words = ["serve", *translated]
+    if words and words[0] in ("serve", "run-batch"):
+        files = ("-i", "--input-file", "-o", "--output-file") if words[0] == "run-batch" else ()
+        translated, notices = vllm_flags.translate(
+            words[1:], flags_of(*SERVE_GROUPS), ("-h", "--help", *files)
+        )
+        words = [words[0], *translated]
     parser = build_parser()
     arguments, extra = parser.parse_known_args(words or ["--help"])
     if extra:
@@ -138,7 +143,7 @@ def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 
 
 def _warn_of_misspelt_variables() -> None:
-    known = [flag.variable for flag in flags_of(*_SERVE_GROUPS)]
+    known = [flag.variable for flag in flags_of(*SERVE_GROUPS)]
     for name in os.environ.keys() - known:
         if name.startswith("BATON_") and (near := difflib.get_close_matches(name, known, 1, 0.85)):
             log.warning("%s means nothing to Baton. Did you mean %s?", name, near[0])

@@ -32,6 +32,16 @@ class ServeSettings:
     decode_workers: int = setting(1, "decode processes", parse=whole_number(1, 64))
 
 
+SERVE_GROUPS = (
+    ServeSettings,
+    GatewaySettings,
+    EngineSettings,
+    DecodeSettings,
+    TransportSettings,
+    LogSettings,
+)
+
+
 def serve(arguments: argparse.Namespace) -> None:
     counts, settings = read(ServeSettings, arguments), read(GatewaySettings, arguments)
     engine, transport = read(EngineSettings, arguments), read(TransportSettings, arguments)

@@ -1,78 +1,21 @@
 """Make a pasted vLLM command line work, or say what to change."""
 
 import difflib
+import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
 from types import MappingProxyType
+from typing import Any
 
-from baton_wire.settings import StartupError
+from baton.flags import Flag
+from baton.vllm_tables import IDLE_OPTIONS, IDLE_SWITCHES, IDLE_VALUES, QUANTIZATION, REFUSED, RENAMED
+from baton_wire.folder import read_text
+from baton_wire.settings import StartupError, json_object
 
-_NO_GRAPHS = "Baton decides by itself which steps to capture"
-_NO_CHOICE = "Baton has nothing to choose there"
-_LOGGING = "--log-level sets what Baton logs"
-
-# Flags that change no answer here, and why. A value that follows one is dropped with it.
-_IDLE_SWITCHES = MappingProxyType({
-    "--enforce-eager": _NO_GRAPHS,
-    "--trust-remote-code": "Baton never runs a model's own code",
-    "--enable-chunked-prefill": "prompts always go in chunks of --max-num-batched-tokens",
-    "--enable-prompt-tokens-details": "usage always counts cached tokens",
-    "--async-scheduling": _NO_CHOICE,
-    "--disable-custom-all-reduce": _NO_CHOICE,
-    "--enable-expert-parallel": "each worker holds the whole model",
-    "--calculate-kv-scales": "8-bit KV always has a scale for each token and head",
-    "--disable-log-requests": _LOGGING,
-    "--enable-log-requests": _LOGGING,
-    "--disable-log-stats": _LOGGING,
-    "--disable-uvicorn-access-log": _LOGGING,
-})  # fmt: skip
-_IDLE_OPTIONS = MappingProxyType({
-    "--max-seq-len-to-capture": f"{_NO_GRAPHS}; --max-model-len alone sets the context limit",
-    "--compilation-config": _NO_GRAPHS,
-    "--swap-space": "a preempted sequence is computed again, never swapped",
-    "--seed": "give a seed in each request",
-    "--distributed-executor-backend": _NO_CHOICE,
-    "--guided-decoding-backend": _NO_CHOICE,
-    "--attention-backend": _NO_CHOICE,
-    "--device": "--backend chooses the kernels",
-    "--uvicorn-log-level": _LOGGING,
-    "--max-log-len": _LOGGING,
-})  # fmt: skip
-
-_WHOLE_MODEL = "Each worker holds the whole model. Remove the flag; --decode-workers adds workers"
-_AS_FOLDER = "Download what you want into a folder, and give that as MODEL"
-_QUANTIZATION = "Baton has int8. A checkpoint that comes quantized loads without the flag"
-# vLLM's names for what a checkpoint says of itself.
-_STORED_KINDS = (
-    "awq", "awq_marlin", "compressed-tensors", "gguf", "gptq", "gptq_marlin", "modelopt_fp4", "mxfp4",
-)  # fmt: skip
-_OVERRIDES = "Put it in --hf-overrides, a JSON object of config.json's keys"
-
-# Flags that work only with the value that changes nothing, if there is one, and what to do otherwise.
-_REFUSED: MappingProxyType[str, tuple[tuple[str, ...], str]] = MappingProxyType({
-    "--tensor-parallel-size": (("1",), f"Baton has no tensor parallelism yet. {_WHOLE_MODEL}"),
-    "--pipeline-parallel-size": (("1",), _WHOLE_MODEL),
-    "--data-parallel-size": (("1",), "Use --decode-workers and --prefill-workers"),
-    "--tokenizer": ((), _AS_FOLDER),
-    "--tokenizer-mode": (("auto",), "Remove the flag: Baton uses the model's tokenizer.json"),
-    "--load-format": (("auto", "safetensors", "gguf"), "Remove the flag: MODEL says which"),
-    "--generation-config": (("auto",), "Remove the flag, and set sampling in each request"),
-    "--download-dir": ((), "Set the variable HF_HUB_CACHE instead"),
-    "--hf-token": ((), "Set the variable HF_TOKEN instead"),
-    "--rope-scaling": ((), _OVERRIDES),
-    "--rope-theta": ((), _OVERRIDES),
-    "--speculative-config": ((), "Remove the flag: n-gram speculation is on already, and there is no other"),
-    "--config": ((), "Give its settings as flags, or as BATON_* variables"),
-    "--kv-transfer-config": ((), "Remove the flag: prefill and decode are always separate here"),
-})  # fmt: skip
-
-_RENAMED = MappingProxyType({
-    "-tp": "--tensor-parallel-size",
-    "-pp": "--pipeline-parallel-size",
-    "-dp": "--data-parallel-size",
-    "-q": "--quantization",
-    "--kv-cache-memory-bytes": "--kv-cache-memory",
-})  # fmt: skip
+_FLAG = re.compile(r"--?[A-Za-z]")
+_VLLMS_TEMPLATE = re.compile(r"(.*/)?examples/tool_chat_template_[\w.]+\.jinja")
+_CONFIG_KEYS = ("--rope-scaling", "--rope-theta")  # older spellings of keys in --hf-overrides
 _TOKEN_COUNTS = ("--max-model-len", "--max-num-batched-tokens")
 _SUFFIXES = MappingProxyType({"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20})
 _LAUNCHER = re.compile(r"vllm serve|python[\d.]* -m vllm\.entrypoints\.openai\.api_server")
@@ -84,58 +27,133 @@ def _spelt_out(count: str) -> str:
     return str(round(float(match[1]) * _SUFFIXES[match[2]])) if match else count
 
 
-def translate(words: Sequence[str], known: Collection[str]) -> tuple[list[str], list[str]]:
-    """Return the words in Baton's terms, and notices for the user. `known` holds Baton's own flags."""
-    rest = list(words)
-    if launcher := _LAUNCHER.match(" ".join(rest)):
-        del rest[: len(launcher[0].split())]
-    kept, notices = [], []
+def _words_of_config(path: str) -> list[str]:
+    """vLLM's --config is a YAML mapping of flags."""
+    import yaml  # few commands need it, and every worker starts through this file
 
-    def value_of(flag: str, attached: str) -> str:
-        if not attached and (not rest or rest[0].startswith("--")):
-            raise StartupError(f"{flag} needs a value.")
-        return attached or rest.pop(0)
+    try:
+        settings = yaml.safe_load(read_text(Path(path)))
+    except yaml.YAMLError as error:
+        raise StartupError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(settings, dict):
+        raise StartupError(f"{path} should map flags to their values.")
+    return [
+        f"--{'' if value else 'no-'}{name}"
+        if isinstance(value, bool)
+        else f"--{name}={value if isinstance(value, str) else json.dumps(value, default=str)}"
+        for name, value in settings.items()
+        if value is not None and not (value is False and str(name).startswith("no-"))
+    ]
 
-    while rest:
-        word = rest.pop(0)
-        if not re.match(r"--?[A-Za-z]", word):
-            kept.append(word)
-            continue
-        flag, equals, attached = word.partition("=")
-        flag = flag.replace("_", "-")
-        flag = _RENAMED.get(flag, flag)
-        if flag in _TOKEN_COUNTS:
-            value = value_of(flag, attached)
-            if (flag, value) in (("--max-model-len", "auto"), ("--max-model-len", "-1")):
-                notices.append(f"{flag} {value} has no effect: the longest context that fits is the default.")
-            else:
-                kept.append(f"{flag}={_spelt_out(value)}")
-        elif flag == "--quantization":
-            if (value := value_of(flag, attached)) in _STORED_KINDS:
-                notices.append(f"{flag} {value} has no effect: a checkpoint says how it is quantized.")
-            elif value in ("none", "int8"):
-                kept.append(f"{flag}={value}")
-            else:
-                raise StartupError(f"{flag} {value} is not supported. {_QUANTIZATION}.")
-        elif flag in known:
-            kept.append(flag + equals + attached)
-        elif flag == "--model":
-            kept.append(value_of(flag, attached))
-        elif reason := _IDLE_SWITCHES.get(flag.replace("--no-", "--")):
-            notices.append(f"{flag} has no effect: {reason}.")
-        elif reason := _IDLE_OPTIONS.get(flag):
-            value_of(flag, attached)
-            notices.append(f"{flag} has no effect: {reason}.")
-        elif flag in _REFUSED:
-            harmless, advice = _REFUSED[flag]
-            if not harmless:
-                raise StartupError(f"Baton has no {flag}. {advice}.")
-            if (value := value_of(flag, attached)) not in harmless:
-                raise StartupError(f"{flag} {value} is not supported. {advice}.")
-        else:
-            near = difflib.get_close_matches(flag, known, 1, 0.8)
+
+class _Translation:
+    def __init__(self, flags: Iterable[Flag], others: Collection[str]):
+        self._flags = {name: flag for flag in flags for name in flag.spellings}
+        self._others = others
+        self._overrides: dict[str, Any] = {}
+        self._configured: list[str] = []  # from --config, which the command line wins over
+        self._kept: list[str] = []
+        self.notices: list[str] = []
+        self.problems: list[str] = []
+
+    def words(self) -> list[str]:
+        overrides = [f"--hf-overrides={json.dumps(self._overrides)}"] if self._overrides else []
+        return [*self._configured, *self._kept, *overrides]
+
+    def read(self, words: list[str]) -> None:
+        while words:
+            word = re.sub(r"^-O(?=[0-9])", "-O=", words.pop(0))
+            if not _FLAG.match(word):
+                self._kept.append(word)
+                continue
+            name, equals, value = word.partition("=")
+            flag, dot, key = name.partition(".")  # --a.b=1 is --a '{"b": 1}'
+            flag = RENAMED.get(flag.replace("_", "-"), flag.replace("_", "-"))
+            try:
+                if flag in self._others or (flag in self._flags and self._flags[flag].is_switch):
+                    self._kept.append(flag + equals + value)
+                elif reason := IDLE_SWITCHES.get(flag.replace("--no-", "--")):
+                    self.notices.append(f"{flag} has no effect: {reason}.")
+                else:
+                    if not equals and words and not words[0].startswith("--"):
+                        equals, value = "=", words.pop(0)
+                    self._option(flag, key if dot else None, value if equals else None)
+            except StartupError as error:
+                self.problems.append(str(error))
+
+    def _option(self, flag: str, key: str | None, value: str | None) -> None:
+        if not any(
+            flag in known
+            for known in (self._flags, IDLE_OPTIONS, REFUSED, (*_CONFIG_KEYS, "--model", "--config"))
+        ):
+            near = difflib.get_close_matches(flag, self._flags, 1, 0.8)
             advice = (
                 f"Did you mean {near[0]}?" if near else "Remove it; `baton serve --help` lists the flags."
             )
             raise StartupError(f"Baton has no {flag}. {advice}")
-    return kept, notices
+        if value is None:
+            raise StartupError(f"{flag} needs a value.")
+        if flag in IDLE_OPTIONS:
+            self.notices.append(f"{flag} has no effect: {IDLE_OPTIONS[flag]}.")
+        elif reason := _why_idle(flag, value):
+            self.notices.append(f"{flag} {value} has no effect: {reason}.")
+        elif flag in REFUSED:
+            harmless, advice = REFUSED[flag]
+            if value not in harmless:
+                raise StartupError(
+                    f"{flag} {value} is not supported. {advice}."
+                    if harmless
+                    else f"Baton has no {flag}. {advice}."
+                )
+        elif flag == "--hf-overrides" or flag in _CONFIG_KEYS:
+            self._override(flag, key if flag == "--hf-overrides" else flag[2:].replace("-", "_"), value)
+        elif key is not None:
+            raise StartupError(f"Baton has no {flag}.{key}. Give {flag} its whole value.")
+        elif flag == "--config":
+            given, self._kept = self._kept, []
+            self.read([word for word in _words_of_config(value) if not word.startswith("--config=")])
+            self._configured, self._kept = self._configured + self._kept, given
+        else:
+            self._kept.append(value if flag == "--model" else f"{flag}={self._checked(flag, value)}")
+
+    def _override(self, flag: str, key: str | None, value: str) -> None:
+        try:
+            if key and "." in key:
+                raise ValueError("a nested key needs the whole JSON object")
+            self._overrides |= {key: json.loads(value)} if key else json_object(value)
+        except ValueError as error:
+            raise StartupError(f"{flag}: {error}.") from None
+
+    def _checked(self, flag: str, value: str) -> str:
+        if flag in _TOKEN_COUNTS:
+            value = _spelt_out(value)
+        if flag == "--quantization":
+            value = "int8" if value == "int8_per_channel_weight_only" else value
+            if value not in self._flags[flag].declaration.choices:
+                raise StartupError(f"{flag} {value} is not supported. {QUANTIZATION}.")
+        self._flags[flag].parse(value, flag)
+        return value
+
+
+def _why_idle(flag: str, value: str) -> str | None:
+    values, reason = IDLE_VALUES.get(flag, ((), ""))
+    if flag == "--chat-template" and _VLLMS_TEMPLATE.fullmatch(value) and not Path(value).exists():
+        return "that file is in vLLM's source, and Baton fits tools to the model's own template"
+    if flag == "--speculative-config" and re.search(r'"method": *"ngram"', value):
+        return "n-gram speculation is on already"
+    return reason if value in values else None
+
+
+def translate(
+    words: Sequence[str], flags: Iterable[Flag], others: Collection[str]
+) -> tuple[list[str], list[str]]:
+    """Return the words in Baton's terms, and notices for the user. `others` are flags that are no setting."""
+    rest = list(words)
+    if launcher := _LAUNCHER.match(" ".join(rest)):
+        del rest[: len(launcher[0].split())]
+    translation = _Translation(flags, others)
+    translation.read(rest)
+    if problems := list(dict.fromkeys(translation.problems)):
+        heading = [f"{len(problems)} flags cannot be honoured:"] if len(problems) > 1 else []
+        raise StartupError("\n  ".join(heading + problems))
+    return translation.words(), list(dict.fromkeys(translation.notices))

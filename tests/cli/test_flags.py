@@ -99,13 +99,55 @@ def test_a_vllm_line_keeps_its_meaning(start):
 
 
 @pytest.mark.parametrize(
+    ("flags", "idle"),
+    [
+        (
+            "--tokenizer_mode mistral --config_format mistral --load_format mistral",
+            3,
+        ),
+        ("--reasoning-parser gemma4 --chat-template examples/tool_chat_template_gemma4.jinja", 1),
+        ("--limit-mm-per-prompt.image 4 --limit-mm-per-prompt.audio=1 --language-model-only", 2),
+        ("-cc.pass_config.fuse=True -O3 --tool-call-parser openai --moe-backend triton", 3),
+        ("""--speculative-config '{"method": "ngram"}' --tool-call-parser qwen3_coder""", 1),
+    ],
+)
+def test_what_the_families_publish_is_taken_with_notices(flags, idle):
+    given, notices = parse(shlex.split(f"serve {flags} --enable-auto-tool-choice m"))
+    assert (given.model, read(GatewaySettings, given).chat_template, len(notices)) == ("m", None, idle)
+
+
+def test_every_flag_that_cannot_be_honoured_is_named_in_one_error():
+    with pytest.raises(StartupError, match="4 flags") as error:
+        arguments("serve m -tp 8 --enable-lora --dtype half --speculative-config.method mtp")
+    named = ["--tensor-parallel-size", "--enable-lora", "--dtype", "--speculative-config"]
+    assert all(flag in line for flag, line in zip(named, str(error.value).splitlines()[1:], strict=True))
+
+
+def test_a_config_file_gives_flags_that_the_command_line_wins_over(tmp_path):
+    text = "max-model-len: 9\nblock_size: 32\nno-enable-prefix-caching: true\nhf-overrides: {a: 1}\nport:\n"
+    (tmp_path / "c.yaml").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    given = arguments(
+        f"""serve m --block-size 64 --config {tmp_path}/c.yaml --rope-scaling '{{"factor": 4}}' -dp 2"""
+    )
+    assert given.decode_workers == "2"
+    assert read(EngineSettings, given) == EngineSettings(
+        max_model_len=9,
+        block_size=64,
+        enable_prefix_caching=False,
+        hf_overrides={"a": 1, "rope_scaling": {"factor": 4}},
+    )
+
+
+@pytest.mark.parametrize(
     ("text", "tokens"), [("32k", 32_000), ("32K", 32_768), ("25.6k", 25_600), ("auto", None), ("-1", None)]
 )
 def test_lengths_are_read_as_vllm_reads_them(text, tokens):
     assert read(EngineSettings, arguments(f"serve m --max-model-len {text}")).max_model_len == tokens
 
 
-@pytest.mark.parametrize("command", ["serve", "gateway", "prefill", "decode", "status", "verify", "ping"])
+@pytest.mark.parametrize(
+    "command", ["serve", "run-batch", "gateway", "prefill", "decode", "status", "verify", "ping"]
+)
 def test_every_flag_in_the_help_is_in_the_docs(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])

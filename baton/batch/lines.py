@@ -1,0 +1,88 @@
+"""The lines of a batch file, and the rows that answer them."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from baton_wire.settings import StartupError
+
+
+class Request(msgspec.Struct):
+    custom_id: str
+    url: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
+    body: msgspec.Raw
+    method: Literal["POST"] = "POST"
+
+
+class _Named(msgspec.Struct):
+    custom_id: Any = None
+
+
+class _Streaming(msgspec.Struct):
+    stream: bool | None = None
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    id: str  # follows from its text and the model, so a row is found again wherever the line has moved
+    custom_id: Any
+    request: Request | str  # or what is wrong with it
+
+    def refused(self, problem: str) -> dict[str, Any]:
+        error = {"code": "invalid_line", "message": f"Line {self.number}: {problem}"}
+        return {"id": self.id, "custom_id": self.custom_id, "response": None, "error": error}
+
+    def answered(self, status: int, request_id: str | None, body: bytes) -> dict[str, Any]:
+        response = {"status_code": status, "request_id": request_id, "body": msgspec.Raw(body)}
+        error = (
+            None if status == 200 else {key: json.loads(body)["error"][key] for key in ("code", "message")}
+        )
+        return {"id": self.id, "custom_id": self.custom_id, "response": response, "error": error}
+
+
+def _read_line(text: str) -> tuple[Any, Request | str]:
+    custom_id = None
+    try:
+        data = text.encode()
+        custom_id = msgspec.json.decode(data, type=_Named).custom_id
+        request = msgspec.json.decode(data, type=Request)
+    except UnicodeEncodeError:
+        return None, "it is not UTF-8 text. Save the file as UTF-8."
+    except (msgspec.DecodeError, RecursionError) as error:
+        return custom_id, f"{error}."
+    try:
+        streams = msgspec.json.decode(request.body, type=_Streaming).stream
+    except msgspec.DecodeError as error:
+        return custom_id, f"its body is wrong: {error}."
+    return custom_id, "a batch cannot stream. Leave out `stream`." if streams else request
+
+
+def read_lines(path: Path, model: str) -> list[Line]:
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data), "surrogateescape")  # a bad byte spoils only its line
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
+    lines: list[Line] = []
+    taken: dict[str, int] = {}
+    repeats: Counter[bytes] = Counter()
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+        if not (line := line.lstrip("\ufeff").strip()):  # files that were joined have a mark each
+            continue
+        custom_id, request = _read_line(line)
+        if isinstance(request, Request) and (first := taken.setdefault(custom_id, number)) != number:
+            request = f"line {first} has the same custom_id."
+        key = hashlib.sha256(ascii((model, line, isinstance(request, str))).encode()).digest()
+        repeats[key] += 1
+        name = hashlib.sha256(b"%b%d" % (key, repeats[key])).hexdigest()[:24]
+        lines.append(Line(number, f"batch_req_{name}", custom_id, request))
+    if not lines:
+        raise StartupError(f"{path} has no requests. It should have one JSON object on each line.")
+    return lines

@@ -1,0 +1,108 @@
+"""What the flags of `vllm serve` mean to Baton."""
+
+from types import MappingProxyType
+
+_NO_GRAPHS = "Baton decides by itself which steps to capture"
+_NO_CHOICE = "Baton has nothing to choose there"
+_LOGGING = "--log-level sets what Baton logs"
+_TEXT_ONLY = "Baton takes text only"
+_ONE_LAYOUT = "Baton reads the model's config.json, tokenizer.json and weights in its own way"
+
+# Flags that change no answer here, and why. A value that follows one is dropped with it.
+IDLE_SWITCHES = MappingProxyType({
+    "--enforce-eager": _NO_GRAPHS,
+    "--trust-remote-code": "Baton never runs a model's own code",
+    "--enable-chunked-prefill": "prompts always go in chunks of --max-num-batched-tokens",
+    "--enable-prompt-tokens-details": "usage always counts cached tokens",
+    "--async-scheduling": _NO_CHOICE,
+    "--disable-custom-all-reduce": _NO_CHOICE,
+    "--enable-expert-parallel": "each worker holds the whole model",
+    "--calculate-kv-scales": "8-bit KV always has a scale for each token and head",
+    "--enable-flashinfer-autotune": _NO_CHOICE,
+    "--disable-cascade-attn": _NO_CHOICE,
+    "--disable-frontend-multiprocessing": _NO_CHOICE,
+    "--enable-eplb": "each worker holds the whole model",
+    "--enable-reasoning": "reasoning is always parsed",
+    "--language-model-only": _TEXT_ONLY,
+    "--skip-mm-profiling": _TEXT_ONLY,
+    "--disable-mm-preprocessor-cache": _TEXT_ONLY,
+    "--disable-log-requests": _LOGGING,
+    "--enable-log-requests": _LOGGING,
+    "--disable-log-stats": _LOGGING,
+    "--disable-uvicorn-access-log": _LOGGING,
+})  # fmt: skip
+IDLE_OPTIONS = MappingProxyType({
+    "--max-seq-len-to-capture": f"{_NO_GRAPHS}; --max-model-len alone sets the context limit",
+    "--compilation-config": _NO_GRAPHS,
+    "--cuda-graph-sizes": _NO_GRAPHS,
+    "--max-cudagraph-capture-size": _NO_GRAPHS,
+    "--optimization-level": _NO_GRAPHS,
+    "--swap-space": "a preempted sequence is computed again, never swapped",
+    "--seed": "give a seed in each request",
+    "--distributed-executor-backend": _NO_CHOICE,
+    "--guided-decoding-backend": _NO_CHOICE,
+    "--attention-backend": _NO_CHOICE,
+    "--moe-backend": _NO_CHOICE,
+    "--all2all-backend": _NO_CHOICE,
+    "--model-impl": _NO_CHOICE,
+    "--api-server-count": _NO_CHOICE,
+    "--stream-interval": "every token is sent as it comes",
+    "--config-format": _ONE_LAYOUT,
+    "--safetensors-load-strategy": _ONE_LAYOUT,
+    "--limit-mm-per-prompt": _TEXT_ONLY,
+    "--allowed-local-media-path": _TEXT_ONLY,
+    "--media-io-kwargs": _TEXT_ONLY,
+    "--mm-encoder-tp-mode": _TEXT_ONLY,
+    "--mm-processor-cache-gb": _TEXT_ONLY,
+    "--mm-processor-cache-type": _TEXT_ONLY,
+    "--mm-processor-kwargs": _TEXT_ONLY,
+    "--tool-server": "Baton runs no tools itself, and skips hosted ones in a request",
+    "--device": "--backend chooses the kernels",
+    "--uvicorn-log-level": _LOGGING,
+    "--max-log-len": _LOGGING,
+})  # fmt: skip
+# Likewise, with these values only.
+IDLE_VALUES = MappingProxyType({
+    "--max-model-len": (("auto", "-1"), "the longest context that fits is the default"),
+    "--tokenizer-mode": (("mistral", "hf", "slow"), _ONE_LAYOUT),
+    "--load-format": (("mistral", "hf", "fastsafetensors", "runai_streamer"), _ONE_LAYOUT),
+    "--quantization": (
+        (
+            "awq", "awq_marlin", "compressed-tensors", "gguf", "gptq", "gptq_marlin", "modelopt_fp4",
+            "moe_wna16", "mxfp4",
+        ),
+        "a checkpoint says how it is quantized",
+    ),
+})  # fmt: skip
+
+_WHOLE_MODEL = "Each worker holds the whole model. Remove the flag; --decode-workers adds workers"
+_AS_FOLDER = "Download what you want into a folder, and give that as MODEL"
+QUANTIZATION = "Baton has int8. A checkpoint that comes quantized loads without the flag"
+
+# Flags that work only with the value that changes nothing, if there is one, and what to do otherwise.
+REFUSED: MappingProxyType[str, tuple[tuple[str, ...], str]] = MappingProxyType({
+    "--tensor-parallel-size": (("1",), f"Baton has no tensor parallelism yet. {_WHOLE_MODEL}"),
+    "--pipeline-parallel-size": (("1",), _WHOLE_MODEL),
+    "--tokenizer": ((), _AS_FOLDER),
+    "--tokenizer-mode": (("auto",), "Remove the flag: Baton uses the model's tokenizer.json"),
+    "--load-format": (("auto", "safetensors", "gguf"), "Remove the flag: MODEL says which"),
+    "--generation-config": (("auto",), "Remove the flag, and set sampling in each request"),
+    "--download-dir": ((), "Set the variable HF_HUB_CACHE instead"),
+    "--hf-token": ((), "Set the variable HF_TOKEN instead"),
+    "--runner": (("auto", "generate"), "Baton only generates"),
+    "--task": (("auto", "generate"), "Baton only generates"),
+    "--weight-transfer-config": ((), "Remove the flag: Baton never updates the weights of a running server"),
+    "--speculative-config": ((), "Remove the flag: n-gram speculation is on already, and there is no other"),
+    "--kv-transfer-config": ((), "Remove the flag: prefill and decode are always separate here"),
+})  # fmt: skip
+
+RENAMED = MappingProxyType({
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-dp": "--decode-workers",
+    "--data-parallel-size": "--decode-workers",
+    "-cc": "--compilation-config",
+    "-O": "--optimization-level",
+    "-q": "--quantization",
+    "--kv-cache-memory-bytes": "--kv-cache-memory",
+})  # fmt: skip

@@ -1,0 +1,94 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from baton.batch.lines import read_lines
+from baton.cli import main
+from tests.fleet import wait_until
+
+
+def request(name, url="/v1/completions", **body):
+    body = {"prompt": f"Café {name}\u2028", "max_tokens": 4, "seed": 1} | body
+    return json.dumps({"custom_id": name, "method": "POST", "url": url, "body": body}, ensure_ascii=False)
+
+
+def rows_of(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def test_an_interrupted_batch_resumes_and_each_bad_line_gets_its_own_error(tiny_llama, tiny_server, tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    good = [request("long", max_tokens=600, ignore_eos=True), *(request(f"r{number}") for number in range(6))]
+    bad = ["{oops", request("r0"), request("far", url="/v1/embeddings"), request("hot", temperature=9)]
+    source.write_text("\n".join([*good[:3], *bad, *good[3:]]))
+    command = [sys.executable, "-P", "-m", "baton", "run-batch", tiny_llama, "-i", source, "-o", target]
+    command += ["--prefill-workers", "0", "--max-num-batched-tokens", "2"]
+    with subprocess.Popen(command) as first:
+        wait_until(lambda: target.exists() and b'"status_code":200' in target.read_bytes(), "a result")
+        first.kill()
+    kept = target.read_bytes().splitlines()
+    assert len(kept) < len(good) + len(bad)
+    with target.open("ab") as file:
+        file.write(kept[-1][:40])
+
+    run = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "11 of 11 done, 4 failed" in run.stderr and not run.stdout
+    assert set(kept) <= set(target.read_bytes().splitlines())
+    rows = rows_of(target)
+    assert [row["custom_id"] for row in rows] == [
+        "long",
+        "r0",
+        "r1",
+        None,
+        "r0",
+        "far",
+        "hot",
+        "r2",
+        "r3",
+        "r4",
+        "r5",
+    ]
+    for row, cause in zip(
+        rows[3:7], ("Line 4", "line 2 has the same", "/v1/embeddings", "temperature"), strict=True
+    ):
+        assert cause in row["error"]["message"]
+    for row, line in zip(rows[:3] + rows[7:], good, strict=True):
+        served = tiny_server.post("/v1/completions", json.loads(line)["body"]).json()
+        assert (row["error"], row["response"]["body"]["choices"]) == (None, served["choices"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_has_the_requests_of_a_clean_one(tmp_path, encoding):
+    clean, saved = tmp_path / "clean", tmp_path / "saved"
+    clean.write_text(f"{request('a')}\n{request('b')}\n")
+    saved.write_text(f"\n{request('a')} \n \n{request('b')}", encoding=encoding, newline="\r\n")
+    read = [[(line.id, line.request) for line in read_lines(path, "m")] for path in (clean, saved)]
+    assert read[0] == read[1] and len(read[0]) == 2
+
+
+def test_a_byte_that_is_not_utf_8_spoils_only_its_line(tmp_path):
+    (tmp_path / "in").write_bytes(
+        b"%b\n%b" % (request("a").encode("cp1252", "ignore"), request("b").encode())
+    )
+    first, second = read_lines(tmp_path / "in", "m")
+    assert "not UTF-8" in first.request and second.request.custom_id == "b"
+
+
+@pytest.mark.parametrize("earlier", ["My notes", '{"id":"batch_req_1","custom_id":"a","error":null}\n'])
+def test_an_output_file_of_something_else_is_left_alone(tmp_path, capsys, earlier):
+    (tmp_path / "in").write_text(request("a"))
+    (tmp_path / "out").write_text(earlier)
+    with pytest.raises(SystemExit, match="1"):
+        main(["run-batch", "./model", "-i", str(tmp_path / "in"), "-o", str(tmp_path / "out")])
+    assert "Cannot resume" in capsys.readouterr().err
+    assert (tmp_path / "out").read_text() == earlier
+
+
+def test_the_error_of_a_line_that_was_changed_since_is_replaced(tmp_path):
+    for line in ("{oops", request("a", stream=True)):
+        (tmp_path / "in").write_text(line)
+        main(["run-batch", "./model", "-i", str(tmp_path / "in"), "-o", str(tmp_path / "out")])
+    (row,) = rows_of(tmp_path / "out")
+    assert (row["custom_id"], "cannot stream" in row["error"]["message"]) == ("a", True)
