@@ -2,6 +2,7 @@
 # make install                        only set up, with the tools for development
 # make test | lint | loadtest | bench [ARGS=...]
 # make test-models                    the tests on real weights of several GB
+# make test-clients                   agent frameworks, TRL and lm-eval against a real server
 # make test-gguf LLAMA_CPP=DIR        those on files that llama.cpp writes: its source, with its programs on PATH
 # make test-gpu | bench-gpu [PYTHON=...]   on a card, offline, with a Python that has torch and Triton
 
@@ -16,7 +17,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 TORCH := $(shell grep '^torch==' constraints.txt)
 BUILD_INPUTS := pyproject.toml constraints.txt $(shell find kernels/csrc -type f)
 
-.PHONY: install serve test test-models test-gguf lint loadtest bench test-gpu bench-gpu
+.PHONY: install serve test test-models test-clients test-gguf lint loadtest bench test-gpu bench-gpu
 
 install: .venv/.dev
 
@@ -28,6 +29,9 @@ test: .venv/.dev
 
 test-models: .venv/.dev
 	$(BIN)/pytest tests/real $(ARGS)
+
+test-clients: .venv/.clients
+	$(BIN)/pytest tests/clients $(ARGS)
 
 test-gguf: .venv/.dev
 	LLAMA_CPP=$(LLAMA_CPP) $(BIN)/pytest tests/llama_cpp $(ARGS)
@@ -81,3 +85,7 @@ endif
 .venv/.dev: .venv/.torch .venv/.tools $(BUILD_INPUTS)
 	$(PIP) --no-build-isolation --editable '.[dev]'
 	@touch .venv/.baton $@
+
+.venv/.clients: .venv/.dev
+	$(PIP) --no-build-isolation --editable '.[dev,clients]'
+	@touch $@

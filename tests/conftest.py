@@ -7,7 +7,7 @@ from baton_engine.settings import EngineSettings
 from tests import checkpoints
 from tests.fleet import Fleet
 
-collect_ignore = ["real", "llama_cpp"]  # each has a make target of its own
+collect_ignore = ["real", "clients", "llama_cpp"]  # each has a make target of its own
 
 # Before anything imports triton. `make test-gpu` leaves this file out, and so runs on the card.
 os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")

@@ -1,0 +1,28 @@
+"""Other projects' clients, against a real server. `make test-clients` installs them and runs these."""
+
+import os
+
+import pytest
+
+from baton import models
+from baton.serve import DEFAULT_MODEL
+from baton_engine.settings import EngineSettings
+from tests.fleet import Fleet
+
+# Before they are imported: none of them may call home.
+os.environ.update(
+    LANGSMITH_TRACING="false",
+    LITELLM_LOCAL_MODEL_COST_MAP="true",
+    LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS="true",
+    OPENAI_AGENTS_DISABLE_TRACING="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+)
+
+
+@pytest.fixture(scope="session")
+def default_server():
+    with Fleet(
+        models.with_weights(DEFAULT_MODEL, EngineSettings()), gateway=["--api-key", "sesame"]
+    ) as fleet:
+        yield fleet
