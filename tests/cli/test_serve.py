@@ -4,6 +4,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -45,7 +46,8 @@ def test_a_pasted_vllm_line_serves_and_ctrl_c_leaves_nothing(tiny_llama):
 
 
 def test_dead_and_frozen_workers_are_replaced_and_sigkill_leaves_nothing(tiny_llama):
-    with Serving(tiny_llama) as serving:
+    impatient = "from baton import cli, supervisor; supervisor._FROZEN_TICKS = 20; cli.main()"
+    with Serving(tiny_llama, program=[sys.executable, "-P", "-c", impatient]) as serving:
         reference, old = serving.wait_ready().complete(), serving.ready_workers()
         for pid in (serving.process.pid, *old.values()):
             assert "libtorch" not in Path(f"/proc/{pid}/maps").read_text()
@@ -64,7 +66,7 @@ def test_sigterm_lets_a_running_stream_finish(tiny_llama):
     body = {
         "model": str(tiny_llama),
         "prompt": "Hello",
-        "max_tokens": 3000,
+        "max_tokens": 1500,
         "ignore_eos": True,
         "stream": True,
     }

@@ -45,8 +45,8 @@ def test_the_openai_client_chats_and_streams(server):
     assert chunks[-1].choices[0].finish_reason == choice.finish_reason
 
 
-def test_prefill_does_the_prompts_arithmetic_and_decode_uses_its_blocks(smollm):
-    with Fleet(smollm) as fleet:
+def test_prefill_does_the_prompts_arithmetic_and_decode_uses_its_blocks(tiny_llama):
+    with Fleet(tiny_llama) as fleet:
         ask(fleet, random_prompt(100), max_tokens=3)
         assert wait_for_counter(fleet, "prefill", "sent_tokens", 96) == 96
         assert wait_for_counter(fleet, "decode", "computed_tokens", 6) == 4 + 2  # the tail, and two outputs
@@ -70,21 +70,16 @@ def test_a_warm_cache_answers_as_a_cold_one(server, references):
     wait_for_counter(server, "decode", "cached_tokens", before + 64 + 64 + 96 + 288)
 
 
-@pytest.mark.parametrize(
-    ("prefill", "decode"),
-    [
-        (
-            [["--max-num-batched-tokens", 37, "--threads", 1]],
-            [["--max-num-batched-tokens", 7, "--threads", 3]],
-        ),
-        ([], [[]]),
-    ],
-    ids=["other chunks and threads", "computed locally"],
-)
-def test_another_arrangement_of_workers_answers_the_same(smollm, weights, references, prefill, decode):
-    with Fleet(smollm, prefill=prefill, decode=decode, env=weights) as fleet:
+def test_other_chunks_and_threads_and_a_decode_worker_alone_answer_the_same(smollm, weights, references):
+    prefill = ["--max-num-batched-tokens", 37, "--threads", 1]
+    decode = ["--max-num-batched-tokens", 7, "--threads", 3]
+    with Fleet(smollm, prefill=[prefill], decode=[decode], env=weights) as fleet:
         assert at_once(lambda request: ask(fleet, **request), REQUESTS) == references
-        assert bool(fleet.status()["transfers"]["accepted"]) == bool(prefill)
+        accepted = fleet.status()["transfers"]["accepted"]
+        fleet.prefills[0].kill()
+        fleet.decodes[0].restart([])
+        assert at_once(lambda request: ask(fleet, **request), REQUESTS) == references
+        assert fleet.status()["transfers"]["accepted"] == accepted > 0
 
 
 @pytest.mark.parametrize("index", [-2, -1], ids=["greedy", "seeded"])

@@ -1,5 +1,6 @@
 """The failures that Baton exists to end, for every type of KV and for int8 weights, through real workers."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,22 @@ NUMERICS = (*(f"--kv-cache-dtype={kv}" for kv in ("auto", "fp8", "fp8_e5m2", "in
 TEXT = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
 
 
-def fleet_of(model, *flags):
-    return Fleet(model, prefill=[flags], decode=[flags])
+@pytest.fixture(scope="module")
+def fleet_of():
+    """New workers with these flags. A model's gateway, which is the slowest to start, is kept."""
+    fleets = {}
+
+    def start(model, *flags):
+        if model not in fleets:
+            fleets[model] = stack.enter_context(Fleet(model, prefill=[flags], decode=[flags]))
+        else:
+            for worker in fleets[model].workers:
+                worker.restart(flags, wait=False)
+            fleets[model].wait_ready()
+        return fleets[model]
+
+    with ExitStack() as stack:
+        yield start
 
 
 @pytest.fixture(scope="module")
@@ -37,17 +52,15 @@ def numerics(request):
 
 
 @pytest.fixture(scope="module")
-def fleet(tiny_longrope, numerics):
-    with fleet_of(tiny_longrope, numerics) as fleet:
-        yield fleet
+def fleet(fleet_of, tiny_longrope, numerics):
+    return fleet_of(tiny_longrope, numerics)
 
 
 @pytest.fixture(scope="module")
-def early(trained, numerics):
+def early(fleet_of, trained, numerics):
     """The trained model with its boundary moved near."""
     overrides = f'{{"original_max_position_embeddings": {BOUNDARY}}}'
-    with fleet_of(trained, numerics, "--hf-overrides", overrides) as fleet:
-        yield fleet
+    return fleet_of(trained, numerics, "--hf-overrides", overrides)
 
 
 def tokenized(fleet, text):
@@ -86,19 +99,20 @@ def test_fp8_long_context(early):
     assert_leads_on_like_a_fresh_prompt(early, prompt, answer, BOUNDARY)
 
 
-def test_warm_cache_loop(minimax, numerics):
-    prompt = random_prompt(150)
-    with fleet_of(minimax, numerics) as fleet:
-        cold, warm = (ask(fleet, prompt, max_tokens=64, cache_salt="one") for _ in range(2))
-        assert warm == cold
-        assert wait_for_counter(fleet, "decode", "cached_tokens", 144) == 144
-        assert fleet.status()["transfers"]["accepted"] == 1
-        fleet.prefills[0].kill()
-        assert ask(fleet, prompt, max_tokens=64) == cold
+def test_warm_cache_loop(fleet_of, minimax, numerics):
+    prompt, fleet = random_prompt(150), fleet_of(minimax, numerics)
+    accepted = fleet.status()["transfers"]["accepted"]
+    cold, warm = (ask(fleet, prompt, max_tokens=64, cache_salt="one") for _ in range(2))
+    assert warm == cold
+    assert wait_for_counter(fleet, "decode", "cached_tokens", 144) == 144
+    assert fleet.status()["transfers"]["accepted"] == accepted + 1
+    fleet.prefills[0].kill()
+    assert ask(fleet, prompt, max_tokens=64) == cold
 
 
 def test_rope_crossing_and_fp8_long_context_at_the_real_boundary(trained):
-    with fleet_of(trained, "--kv-cache-dtype", "fp8_e5m2") as fleet:
+    flags = ["--kv-cache-dtype", "fp8_e5m2"]
+    with Fleet(trained, prefill=[flags], decode=[flags]) as fleet:
         text = tokenized(fleet, TEXT)[:1500] * 3
         answer = ask(fleet, text[:4090], max_tokens=15)
         assert wait_for_counter(fleet, "decode", "crossings", 1) == 1

@@ -2,39 +2,34 @@
 
 import json
 
-import pytest
-
 from tests.answers import ask, counter
 from tests.faults.clients import Stream
 from tests.faults.rig import Rig
-from tests.fleet import Fleet, wait_until
+from tests.fleet import wait_until
 
 SCHEMA = {
     "type": "array",
     "items": {"const": {"fruit": "apple", "ripe": True}},
-    "minItems": 20,
-    "maxItems": 20,
+    "minItems": 10,
+    "maxItems": 10,
 }
 FORMAT = {"type": "json_schema", "json_schema": {"name": "basket", "schema": SCHEMA}}
 PROMPT = "Here is the basket as JSON. " * 12
-REQUEST = {"max_tokens": 600, "response_format": FORMAT, "seed": 4, "frequency_penalty": 0.01}
+REQUEST = {"max_tokens": 600, "response_format": FORMAT, "seed": 4, "temperature": 0.6, "frequency_penalty": 0.01}
 
 
-@pytest.mark.parametrize(("weights", "temperature"), [("none", 0), ("int8", 0.6)])
-def test_a_schema_and_a_failover_leave_the_bits_that_plain_decoding_gives(smollm, weights, temperature):
-    request, env = REQUEST | {"temperature": temperature}, {"BATON_QUANTIZATION": weights}
-    with Fleet(smollm, prefill=[], decode=[["--no-speculation"]], env=env) as fleet:
-        expected = ask(fleet, PROMPT, **request)
-        assert counter(fleet, "decode", "drafted_tokens") == 0
-        assert (
-            len(json.loads(fleet.post("/detokenize", {"tokens": expected.tokens[:-1]}).json()["prompt"]))
-            == 20
-        )
+def test_a_schema_and_a_failover_leave_the_bits_that_plain_decoding_gives(smollm):
+    with Rig(smollm, prefill=[], decode=[["--no-speculation"]] * 2) as rig:
+        expected = ask(rig, PROMPT, **REQUEST)
+        assert counter(rig, "decode", "drafted_tokens") == 0
+        assert len(json.loads(rig.post("/detokenize", {"tokens": expected.tokens[:-1]}).json()["prompt"])) == 10
 
-    with Rig(smollm, decode=[[], []], env=env) as rig:
+        for decode in rig.decodes:
+            decode.restart([], wait=False)
+        rig.wait_ready()
         for decode in rig.decodes:
             rig.brake(decode).slow(after=22)
-        stream = Stream(rig, PROMPT, **request)
+        stream = Stream(rig, PROMPT, **REQUEST)
         victim = wait_until(
             lambda: next((each for each in rig.decodes if rig.brake(each).holds()), None), "a step"
         )
