@@ -15,14 +15,22 @@ SCHEMA = {
 }
 FORMAT = {"type": "json_schema", "json_schema": {"name": "basket", "schema": SCHEMA}}
 PROMPT = "Here is the basket as JSON. " * 12
-REQUEST = {"max_tokens": 600, "response_format": FORMAT, "seed": 4, "temperature": 0.6, "frequency_penalty": 0.01}
+REQUEST = {
+    "max_tokens": 600,
+    "response_format": FORMAT,
+    "seed": 4,
+    "temperature": 0.6,
+    "frequency_penalty": 0.01,
+}
 
 
 def test_a_schema_and_a_failover_leave_the_bits_that_plain_decoding_gives(smollm):
     with Rig(smollm, prefill=[], decode=[["--no-speculation"]] * 2) as rig:
         expected = ask(rig, PROMPT, **REQUEST)
         assert counter(rig, "decode", "drafted_tokens") == 0
-        assert len(json.loads(rig.post("/detokenize", {"tokens": expected.tokens[:-1]}).json()["prompt"])) == 10
+        assert (
+            len(json.loads(rig.post("/detokenize", {"tokens": expected.tokens[:-1]}).json()["prompt"])) == 10
+        )
 
         for decode in rig.decodes:
             decode.restart([], wait=False)
