@@ -4,6 +4,7 @@
 # make test-models                    the tests on real weights of several GB
 # make test-clients                   agent frameworks, TRL and lm-eval against a real server
 # make test-gguf LLAMA_CPP=DIR        those on files that llama.cpp writes: its source, with its programs on PATH
+# make test-bits                      the pinned bits of every family, on Arm under qemu and built by Clang
 # make test-gpu | bench-gpu [PYTHON=...]   on a card, offline, with a Python that has torch and Triton
 
 # The versions that torch has wheels for.
@@ -17,7 +18,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 TORCH := $(shell grep '^torch==' constraints.txt)
 BUILD_INPUTS := pyproject.toml constraints.txt $(shell find kernels/csrc -type f)
 
-.PHONY: install serve test test-models test-clients test-gguf lint loadtest bench test-gpu bench-gpu
+.PHONY: install serve test test-models test-clients test-gguf test-bits lint loadtest bench test-gpu bench-gpu
 
 install: .venv/.dev
 
@@ -35,6 +36,9 @@ test-clients: .venv/.clients
 
 test-gguf: .venv/.dev
 	LLAMA_CPP=$(LLAMA_CPP) $(BIN)/pytest tests/llama_cpp $(ARGS)
+
+test-bits: .venv/.dev
+	$(BIN)/pytest -m bits tests/engine/test_any_cpu.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

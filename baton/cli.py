@@ -111,6 +111,13 @@ def build_parser() -> argparse.ArgumentParser:
         "--boundary", metavar="TOKENS", type=argument_type(whole_number(2, 2**20)), default=4096,
         help="length to cross: the model's original_max_position_embeddings (default: %(default)s)",
     )  # fmt: skip
+    saved = check.add_mutually_exclusive_group()
+    saved.add_argument(
+        "--save", metavar="FILE", type=Path, help="instead, write some of its answers to a file"
+    )
+    saved.add_argument(
+        "--against", metavar="FILE", type=Path, help="instead, check that it gives those answers"
+    )
     for client in (show, check):
         add_flags(client, "access and logs", RemoteSettings, LogSettings)
 

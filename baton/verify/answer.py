@@ -20,6 +20,7 @@ class Answer:
     tokens: Sequence[Token]  # words, where the server reports no log-probabilities
     prompt_tokens: int | None
     cached_tokens: int | None
+    fingerprint: str | None = None
 
     @classmethod
     def parse(cls, response: Mapping[str, Any]) -> "Answer":
@@ -28,7 +29,9 @@ class Answer:
             Token(w) for w in re.findall(r"\s*\S+|\s+", choice["text"])
         ]
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-        return cls(choice["text"], tokens, usage.get("prompt_tokens"), cached)
+        return cls(
+            choice["text"], tokens, usage.get("prompt_tokens"), cached, response.get("system_fingerprint")
+        )
 
     @property
     def has_logprobs(self) -> bool:

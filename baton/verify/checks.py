@@ -15,7 +15,7 @@ from baton.verify.target import Target, Unsupported
 _ROUNDING = 0.5
 _TOKENS_COMPARED = 16
 _PASSPHRASES = ("amber kettle", "silent walnut", "copper meadow", "violet anchor", "paper thunder")
-_NOTES = (
+NOTES = (
     "The lighthouse keeper kept a record of every ship that passed the cape. ",
     "In winter the supply boat came only once a month, and often it was late. ",
     "Her brother mended nets in the village and wrote long letters about the weather. ",
@@ -82,7 +82,7 @@ def fp8_long_context(target: Target, boundary: int) -> Outcome:
 def warm_cache_loop(target: Target) -> Outcome:
     """The second of two equal requests must get the first one's answer."""
     salt = secrets.token_hex(8)
-    prompt = f"{salt}\n{''.join(_NOTES * 4)}\n\nThe next morning, to everyone's surprise,"
+    prompt = f"{salt}\n{''.join(NOTES * 4)}\n\nThe next morning, to everyone's surprise,"
     cold, warm = (target.complete(prompt, 2 * _TOKENS_COMPARED, salt=salt) for _ in range(2))
     if fault := _inequality([(cold, warm)], "when the request is repeated"):
         return fault
@@ -95,7 +95,7 @@ def batch_drift(target: Target) -> Outcome:
     """Requests of different lengths must answer together as they do one at a time."""
     prompts = [
         f"{secrets.token_hex(4)} Remember this passphrase: {phrase}.\n"
-        f"{''.join((_NOTES * 3)[: 2 + 2 * number])}\n"
+        f"{''.join((NOTES * 3)[: 2 + 2 * number])}\n"
         "Question: What is the passphrase, and what was the story about?\nAnswer:"
         for number, phrase in enumerate(_PASSPHRASES)
     ]

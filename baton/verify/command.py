@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from baton.flags import read
 from baton.remote import Remote, RemoteError, RemoteSettings
 from baton.table import table
-from baton.verify import checks
+from baton.verify import checks, saved
 from baton.verify.checks import Outcome
 from baton.verify.target import Target, Unsupported
 
@@ -40,7 +40,15 @@ def verify(arguments: argparse.Namespace) -> None:
     target = Target(
         Remote(arguments.url, read(RemoteSettings, arguments).api_key, _ANSWER_SECONDS), arguments.model
     )
-    outcomes = dict(run_checks(target, arguments.boundary))
+    if arguments.save is not None:
+        print(saved.save(target, arguments.save))
+    elif arguments.against is not None:
+        _report(target, dict(saved.compare(target, arguments.against)))
+    else:
+        _report(target, dict(run_checks(target, arguments.boundary)))
+
+
+def _report(target: Target, outcomes: dict[str, Outcome]) -> None:
     rows = [(name, each.result, each.difference, each.detail) for name, each in outcomes.items()]
     print(table([("CHECK", "RESULT", "FIRST DIFFERING TOKEN", "DETAIL"), *rows]))
     counts = Counter(each.result for each in outcomes.values())

@@ -47,10 +47,10 @@ class Target:
             fields["cache_prompt"] = salt is not None
         return fields
 
-    def complete(self, prompt: str, max_tokens: int, *, salt: str | None = None) -> Answer:
-        """A greedy completion. Without a salt, the server is asked to use nothing that it has cached."""
+    def complete(self, prompt: str, max_tokens: int, *, salt: str | None = None, **sampling: float) -> Answer:
+        """Greedy by default. Without a salt, the server is asked to use nothing that it has cached."""
         fields = {name: value for name, value in self._extra_fields(salt).items() if name in self._extras}
-        return self._post(prompt, max_tokens, fields)
+        return self._post(prompt, max_tokens, fields | sampling)
 
     def _post(self, prompt: str, max_tokens: int, fields: dict[str, Any]) -> Answer:
         body = {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, **fields}

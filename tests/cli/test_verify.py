@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -7,6 +8,7 @@ from baton.verify.answer import Difference, Token
 from baton.verify.checks import is_near_tie
 from tests.cli.json_server import json_server
 from tests.cli.parrot import BOUNDARY, Parrot
+from tests.fleet import Fleet
 
 CHECKS = ("rope-crossing", "fp8-long-context", "warm-cache-loop", "batch-drift", "lost-prompt")
 
@@ -87,3 +89,65 @@ def test_a_choice_that_rounding_could_tip_is_no_evidence():
     ours = Token("a", -0.7, {"a": -0.7, "b": -0.8})
     assert is_near_tie(Difference(0, ours, Token("b", -0.7, {"a": -0.75, "b": -0.7})))
     assert not is_near_tie(Difference(0, ours, Token("b", -0.1, {"a": -4.0, "b": -0.1})))
+
+
+def run(capsys, *words):
+    """The exit status, and all that was printed."""
+    status = 0
+    try:
+        main(["verify", *map(str, words)])
+    except SystemExit as stop:
+        status = stop.code
+    return status, "".join(capsys.readouterr())
+
+
+@pytest.fixture(scope="module")
+def saved(tiny_server, tmp_path_factory):
+    path = tmp_path_factory.mktemp("verify") / "answers.json"
+    main(["verify", tiny_server.url, "--save", str(path)])
+    return path
+
+
+def test_a_server_on_another_instruction_set_gives_the_saved_answers(saved, tiny_llama, capsys, tmp_path):
+    edited = tmp_path / "from windows.json"
+    edited.write_text(saved.read_text(), encoding="utf-8-sig", newline="\r\n")
+    with Fleet(tiny_llama, prefill=[], decode=[["--cpu-isa", "portable"]]) as other:
+        status, printed = run(capsys, other.url, "--against", edited)
+    assert (status, printed.count("48 tokens are as saved")) == (0, 8)
+
+
+@pytest.mark.parametrize(
+    ("change", "evidence"),
+    [
+        ({"text": "zebra"}, r"#7: .*, not 'zebra' +the text differs, under one fingerprint"),
+        ({"logprob": -0.25}, r"#7 .*: log-probability -[\d.]+, not -0.25"),
+        ({"alternatives": {}}, "the alternatives to token #7 differ"),
+    ],
+)
+def test_the_first_token_that_differs_from_the_file_is_named(
+    saved, tiny_server, capsys, tmp_path, change, evidence
+):
+    values = json.loads(saved.read_text())
+    for at in (7, 20):
+        values["answers"]["code-sampled"]["tokens"][at] |= change
+    (tmp_path / "changed").write_text(json.dumps(values))
+    status, printed = run(capsys, tiny_server.url, "--against", tmp_path / "changed")
+    assert (status, "7 passed, 1 FAILED" in printed) == (1, True)
+    assert re.search(f"code-sampled +FAILED .*{evidence}", printed)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, "There is no file"),
+        ('{"version": 1, "mod', "not valid JSON"),
+        ("{}", "not a file that"),
+        ('{"version": 2}', "from a later Baton"),
+        ('{"version": 1, "model": "m", "answers": {}}', "holds no answers"),
+    ],
+)
+def test_a_file_that_cannot_be_checked_against_is_named(tiny_server, capsys, tmp_path, text, message):
+    if text:
+        (tmp_path / "bad").write_text(text)
+    status, printed = run(capsys, tiny_server.url, "--against", tmp_path / "bad")
+    assert (status, message in printed, str(tmp_path / "bad") in printed) == (1, True, True)
