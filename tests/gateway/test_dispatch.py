@@ -71,6 +71,7 @@ def test_a_need_goes_to_a_compatible_prefill_worker_and_its_verdict_is_counted(m
             decode.fingerprint.digest,
         )
         decode.send(Judged(attempt, "t1", "accepted"))
+        wait_until(lambda: gateway.status()["transfers"]["accepted"])
         prefill.die()
         wait_until(lambda: "lost" in gateway.states())
         decode.send(Need(attempt, "t2", 0, 4, "long"))

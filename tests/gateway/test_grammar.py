@@ -201,12 +201,13 @@ class Everything(pydantic.BaseModel):
     tags: set[int]
     names: dict[pydantic.constr(max_length=3), int]
     price: Decimal
+    size: pydantic.confloat(le=3.4e38)
 
 
 def test_what_pydantic_writes_is_taken_and_what_is_not_enforced_is_logged(words, caplog):
     value = {
         "path": "a", "data": "b", "id": "3f2b8c1e-9d4a-4e6b-8a7c-0123456789ab", "secret": "c",
-        "coded": "YQ==", "tags": [1], "names": {"a": 1}, "price": "1.5",
+        "coded": "YQ==", "tags": [1], "names": {"a": 1}, "price": "1.5", "size": 2.5,
     }  # fmt: skip
     shape = following(Everything.model_json_schema())
     assert words.accepts(shape, json.dumps(value))
@@ -218,6 +219,7 @@ def test_what_zod_writes_for_nothing_and_for_a_record_is_enforced(words):
     record = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"type": "null"}}
     shape = following({"anyOf": [{"not": {}}, record]}, strict=True)
     assert words.accepts(shape, '{"a": null}') and not words.accepts(shape, "1")
+    assert words.accepts(following({"properties": {"a": {"not": {}}}, "required": ["a"]}), '{"a": null}')
 
 
 def test_an_object_may_have_thousands_of_optional_properties(words):

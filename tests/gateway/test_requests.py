@@ -102,6 +102,7 @@ def test_a_prompt_beyond_the_context_is_refused_before_any_stream(parrot, prompt
         ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs.choice"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
+        ({"tools": [TOOL], "tool_choice": "required", "min_tokens": 9}, "min_tokens"),
         ({"grammar": "root := 'a"}, "grammar"),
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
         ({"tool_choice": "required"}, "tool_choice"),

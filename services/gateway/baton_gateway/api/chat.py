@@ -84,6 +84,8 @@ def plan_turn(
     prompt_logprobs: int | None = None,
 ) -> tuple[Choices, Turn]:
     model, param = context.model, conversation.messages_param
+    if conversation.forces_call:
+        body.refuse_min_tokens("tool_choice")
     turn = conversation.next_turn(model)
     generation = plan_generation(
         body,

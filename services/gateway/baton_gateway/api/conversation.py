@@ -51,9 +51,13 @@ class Conversation:
     effort_param: str = "reasoning_effort"
 
     @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    @property
     def needs_grammar(self) -> bool:
         strict = self.tool_choice == "auto" and any(tool.function.strict for tool in self.tools)
-        return strict or self.answer is not None or self.tool_choice not in ("none", "auto")
+        return strict or self.answer is not None or self.forces_call
 
     def render(self, model: ServedModel) -> str:
         return self._render(model, self._template_messages(model))
@@ -62,10 +66,9 @@ class Conversation:
         tools, messages = self._callable_tools(model), self._template_messages(model)
         text = self._render(model, messages)
         begun = messages[-1]["content"] if self.continue_final_message else None
-        forced = self.tool_choice not in ("none", "auto")
         shape = Shape(
-            answer=None if forced else self.answer,
-            free_text=not forced and self.answer is None,
+            answer=None if self.forces_call else self.answer,
+            free_text=not self.forces_call and self.answer is None,
             tools=tools,
             strict_tools={tool.function.name for tool in self.tools if tool.function.strict},
             many_calls=self.parallel_tool_calls and not isinstance(self.tool_choice, NamedTool),

@@ -105,7 +105,15 @@ class SamplingBody(Body, kw_only=True):
         """The one constraint on the content. `own` is from the route's own field."""
         schema = None if self.json_schema is None else Answer("json_schema", self.json_schema)
         grammar = grammar_answer("grammar", self.grammar) if self.grammar else None
-        return only_answer([own, *self.structured_outputs.answers(), schema, grammar])
+        if answer := only_answer([own, *self.structured_outputs.answers(), schema, grammar]):
+            self.refuse_min_tokens(answer.param)
+        return answer
+
+    def refuse_min_tokens(self, param: str) -> None:
+        if self.min_tokens:
+            raise invalid(
+                "min_tokens", f"min_tokens cannot be combined with {param}, which decides where a reply ends."
+            )
 
     @property
     def stops(self) -> list[str]:
@@ -192,11 +200,6 @@ def _sampling(
     check_ids(body.stop_token_ids, vocab_size, "stop_token_ids")
     # After a finished grammar nothing but the end of the turn can follow.
     eos: Iterable[int] = () if body.ignore_eos and not grammar else context.model.eos_tokens
-    if grammar and body.min_tokens:
-        raise invalid(
-            "min_tokens",
-            "min_tokens cannot be combined with a schema or a grammar, which decides where a reply ends.",
-        )
     greedy = setting("temperature") < _TINY or setting("top_p") < _TINY
     return Sampling(
         seed=_seed(body.seed),

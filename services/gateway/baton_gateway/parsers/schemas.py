@@ -18,6 +18,7 @@ Schema = dict[str, Any]
 _ONE_SCHEMA = ("additionalProperties", "items", "additionalItems", "propertyNames", "not", "contains")
 _LISTS_OF_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 
 # Formats that pydantic and zod write and llguidance does not know. Those without a pattern admit any text.
 _BASE64 = "^({0}{{4}})*({0}{{2}}==|{0}{{3}}=)?$"
@@ -77,8 +78,11 @@ def check_size(schemas: list[Schema], param: str) -> None:
 def enforceable(schema: Schema, *, strict: bool) -> tuple[Schema, list[str]]:
     """A copy in llguidance's terms, and what had to be left out. Nothing is left out of a strict schema."""
     schema, left_out = json.loads(json.dumps(schema)), []
-    for node in _nodes(schema):
-        if node.get("not") in ({}, True):  # zod's way to say "nothing"
+    nodes = list(_nodes(schema))
+    needed = {id(schema), *(id(properties_of(node).get(key)) for node in nodes for key in required_of(node))}
+    for node in nodes:
+        # zod's way to say "nothing". Where a value is needed, that cannot be enforced.
+        if node.get("not") in ({}, True) and id(node) not in needed:
             del node["not"]
             node["allOf"] = [False]
         if node.get("propertyNames") in ({}, {"type": "string"}):
@@ -91,6 +95,9 @@ def enforceable(schema: Schema, *, strict: bool) -> tuple[Schema, list[str]]:
                 node.setdefault("pattern", _FORMATS[name])
         if not strict and isinstance(node.get("pattern"), str) and _NOT_REGULAR.search(node["pattern"]):
             left_out.append(f"the pattern {node.pop('pattern')}")
+        for bound in () if strict else _BOUNDS:
+            if isinstance(node.get(bound), int | float) and abs(node[bound]) >= 2**63:  # as of zod's float32
+                left_out.append(f"{bound} {node.pop(bound)}")
     return schema, left_out
 
 
