@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextlib.contextmanager
-def json_server(answer):
+def json_server(answer, before_content=lambda path: None):
     """Yield its URL. `answer(path, body)` returns a status, JSON or bytes, and perhaps headers."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -20,6 +20,7 @@ def json_server(answer):
                 self.send_header(name, str(value))
             self.end_headers()
             if self.command != "HEAD":
+                before_content(self.path)
                 self.wfile.write(content)
 
         do_GET = do_HEAD = do_POST = respond

@@ -1,28 +1,53 @@
-"""Every architecture gives the same bits from KV that was sent to it as from its own."""
+"""Every family gives the same bits from KV that was sent, from its own, and across a worker's death."""
 
 import pytest
 
+from baton_engine.models import FAMILIES
 from tests import checkpoints
 from tests.answers import ask, at_once
-from tests.fleet import Fleet
+from tests.engine import driving
+from tests.engine.families import CASES
+from tests.faults.clients import Stream
+from tests.faults.rig import Rig
+from tests.fleet import wait_until
 from tests.prompts import random_prompt
 
-EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "head_dim": 32, "intermediate_size": 48}
-FAMILIES = {  # Llama and Phi-3 are the models of the other tests here
-    "mistral": {"sliding_window": 37, "head_dim": 24},
-    "qwen2": {"use_sliding_window": True, "sliding_window": 37, "max_window_layers": 1},
-    "qwen3": {"head_dim": 32},
-    "minimax_m2": EXPERTS,
-}
-PROMPTS = [random_prompt(length) for length in (70, 95, 290)]
+PROMPTS = [random_prompt(length) for length in (70, 290)]  # neither crosses a rope boundary
+SAMPLED = {"temperature": 1, "seed": 3}
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory):
+    """One gateway serves every family, since its config names no shape."""
+    folder = checkpoints.write_tokenizer(checkpoints.write(tmp_path_factory.mktemp("gateway"), "llama"))
+    with Rig(folder, decode=[(), ()]) as rig:
+        (folder / "config.json").write_text("{}")
+        rig.gateway.restart()
+        yield rig
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_transferred_kv_answers_as_local_kv_does(family, smollm, tmp_path):
-    checkpoints.write(tmp_path, family, tokenizer=smollm, **FAMILIES[family])
-    with Fleet(tmp_path) as fleet:
-        sent = at_once(lambda prompt: ask(fleet, prompt, temperature=1, seed=3), PROMPTS)
-        fleet.prefills[0].kill()
-        fleet.wait_for(lambda status: fleet.entry(fleet.prefills[0], status)["state"] != "ready")
-        assert [ask(fleet, prompt, temperature=1, seed=3) for prompt in PROMPTS] == sent
-        assert fleet.status()["transfers"] == {"accepted": len(PROMPTS), "recomputed": {}, "rejected": {}}
+def test_transfer_and_failover_change_no_bit(rig, family, tmp_path):
+    checkpoints.write(tmp_path, family, **dict(CASES.values())[family])
+    driving.load(tmp_path)  # the workers then find its config read and its weights packed
+    for worker in rig.workers:
+        worker.restart(model=tmp_path, wait=False)
+    before = rig.wait_ready()
+
+    sent = at_once(lambda prompt: ask(rig, prompt, **SAMPLED), PROMPTS)
+    rig.prefills[0].kill()
+    rig.wait_for(lambda status: rig.entry(rig.prefills[0], status)["state"] != "ready")
+    assert [ask(rig, prompt, **SAMPLED) for prompt in PROMPTS] == sent
+
+    for worker in rig.decodes:
+        rig.brake(worker).slow(after=5)
+    stream = Stream(rig, PROMPTS[0], **SAMPLED)
+    (victim,) = wait_until(lambda: [each for each in rig.decodes if rig.brake(each).holds()], "a held step")
+    wait_until(lambda: stream.so_far.tokens, "the first tokens")
+    victim.kill()
+    rig.release()
+    assert stream.answer() == sent[0]
+
+    after, accepted = rig.status(), before["transfers"]["accepted"] + len(PROMPTS)
+    assert after["transfers"] == before["transfers"] | {"accepted": accepted}
+    assert after["resumed"] == before["resumed"] + 1

@@ -16,10 +16,10 @@ from baton_wire.settings import StartupError
 Values = dict[str, Any]
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
-# The tensors' shapes say these again, or they concern images.
+# The tensors' shapes say these again, or they concern training or images.
 _IDLE = (
     "vocab_size", "attention.value_length", "attention.value_length_swa", "expert_shared_feed_forward_length",
-    "deepstack_mapping",
+    "rope.scaling.finetuned", "deepstack_mapping",
 )  # fmt: skip
 
 
