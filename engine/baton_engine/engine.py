@@ -90,7 +90,7 @@ class Engine:
         self._rotations = list(spec.rope.rotations)
 
     def knows(self, tokens: Collection[int]) -> bool:
-        return min(tokens, default=0) >= 0 and max(tokens, default=0) < self.spec.size.vocabulary
+        return min(tokens, default=0) >= 0 and max(tokens, default=0) < self.spec.config.vocabulary
 
     def prompt(self, tokens: Iterable[int], request: str, salt: str) -> Prompt:
         """The worker is shared equally among the values of `request`."""
@@ -247,7 +247,7 @@ class Engine:
             state="draining" if draining else "ready",
             fingerprint=self.fingerprint,
             context_limit=self.spec.context_limit,
-            vocab_size=self.spec.size.vocabulary,
+            vocab_size=self.spec.config.vocabulary,
             steps=scheduler.steps,
             running=scheduler.running,
             waiting=scheduler.waiting,

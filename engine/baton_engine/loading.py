@@ -37,7 +37,7 @@ def load(folder: Path, settings: EngineSettings) -> Engine:
     with contextlib.ExitStack() as files:
         tensors = tensor_files.open_all(folder, settings.cache_folder, files)
         graph = _trace(spec, settings, Checkpoint(folder, tensors, spec.config))
-        runner = _build(graph.encoded(spec.matrices, spec.dtype), spec, settings, limits)
+        runner = _build(spec.encoded(graph), spec, settings, limits)
         fingerprint = _fingerprint(graph, spec, settings, runner)
     restart.check(folder, fingerprint.digest)
     logger.info(

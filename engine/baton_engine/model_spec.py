@@ -1,12 +1,14 @@
 """All that follows from a model's config and a worker's settings, before any weight is read."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from baton_engine import config, models, quantization, rope
 from baton_engine.checkpoint import Placeholders
 from baton_engine.config import Config
 from baton_engine.settings import EngineSettings
+from baton_kernels import int4
 from baton_kernels.cache import CacheShape
 from baton_kernels.graph import Graph
 from baton_kernels.weights import Dtype
@@ -18,8 +20,8 @@ class ModelSpec:
     config: Config
     rope: rope.Rope
     dtype: Dtype
-    matrices: Dtype
-    outline: Graph  # with placeholders for weights
+    quantization: str
+    traced: Graph  # with placeholders for weights
     cache: CacheShape
     blocks: int
     context_limit: int
@@ -35,19 +37,24 @@ class ModelSpec:
             )
         wide = settings.dtype == "float32" or (settings.dtype == "auto" and own.get("dtype") == "float32")
         dtype: Dtype = "float32" if wide else "bfloat16"
-        matrices: Dtype = "int8" if settings.quantization == "int8" else dtype
-        outline = models.trace(own, Placeholders(scheme)).encoded(matrices, dtype)
+        traced = models.trace(own, Placeholders(scheme))
         regimes = rope.regimes(own, settings.rope_policy)
 
         kv_dtype = {"auto": dtype, "fp8": "fp8_e4m3"}.get(settings.kv_cache_dtype, settings.kv_cache_dtype)
-        cache = outline.cache_shape(kv_dtype, settings.block_size)
+        cache = traced.cache_shape(kv_dtype, settings.block_size)
         blocks = settings.pool_bytes // cache.block_bytes
         limit = _context_limit(settings, regimes.positions, cache, blocks)
-        return cls(own, regimes, dtype, matrices, outline, cache, blocks, limit)
+        return cls(own, regimes, dtype, settings.quantization, traced, cache, blocks, limit)
 
-    @property
-    def size(self) -> Config:
-        return self.config
+    def encoded(self, graph: Graph) -> Graph:
+        """What int4 cannot take, because its inputs are not whole groups, becomes int8."""
+        graph = int4.quantize(graph) if self.quantization == "int4" else graph
+        return graph.encoded(self.dtype if self.quantization == "none" else "int8", self.dtype)
+
+    @cached_property
+    def outline(self) -> Graph:
+        """For sizes."""
+        return self.encoded(self.traced)
 
 
 def _context_limit(settings: EngineSettings, positions: int, cache: CacheShape, blocks: int) -> int:

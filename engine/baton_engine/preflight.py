@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from types import MappingProxyType
 
 from baton_engine import devices
 from baton_engine.model_spec import ModelSpec
@@ -12,6 +13,10 @@ from baton_kernels.triton import support
 from baton_wire.settings import StartupError
 
 logger = logging.getLogger(__name__)
+
+_SMALLER = MappingProxyType(
+    {"float32": "--dtype bfloat16", "bfloat16": "--quantization int8 on a CPU", "int8": "--quantization int4"}
+)
 
 
 def check(folder: Path, settings: EngineSettings, workers: int = 1) -> None:
@@ -25,9 +30,9 @@ def check(folder: Path, settings: EngineSettings, workers: int = 1) -> None:
     memory = (
         devices.gpu_bytes(settings, free_only=False) if devices.gpu_count(settings) else devices.host_bytes()
     )
-    stored = spec.matrices
+    stored = spec.dtype if spec.quantization == "none" else spec.quantization
     if (needed := spec.outline.weight_bytes()) > memory:
-        smaller = {"float32": "--dtype bfloat16", "bfloat16": "--quantization int8 on a CPU"}.get(stored)
+        smaller = _SMALLER.get(stored)
         advice = f"Try {smaller}, a" if smaller else "Use a"
         raise StartupError(
             f"This model's weights take {needed / 1e9:,.1f} GB in {stored}, but there are "

@@ -44,7 +44,7 @@ class EngineSettings(SourceSettings):
         choices=("auto", "bfloat16", "float32"),
     )
     quantization: str = setting(
-        "none", "int8 halves the weights, by quantizing them once at load", choices=("none", "int8")
+        "none", "quantize the weights once, at load", choices=("none", "int8", "int4")
     )
     kv_cache_dtype: str = setting(
         "auto",

@@ -1,6 +1,6 @@
 """The quantized types of GGUF files. A row is a run of records, each with its scales and codes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any
 
@@ -17,7 +17,7 @@ _HALF = "<f2"
 def _type(grouping: Grouping, weights: int, **fields: str | int) -> tuple[Grouping, int, np.dtype[Any]]:
     """`weights` are those of a record. A field is a NumPy type, or a number of bytes."""
     record = [(name, kind if isinstance(kind, str) else f"{kind}u1") for name, kind in fields.items()]
-    return grouping, weights, np.dtype(record)
+    return replace(grouping, blocks="float16"), weights, np.dtype(record)
 
 
 def _span(first: int, count: int) -> tuple[int, ...]:

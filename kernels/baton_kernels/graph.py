@@ -17,11 +17,8 @@ T = TypeVar("T")
 
 
 def _parts(value: Any) -> dict[str, Any]:
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-
-
-def inputs(node: Node) -> dict[str, Node]:
-    return {name: part for name, part in _parts(node).items() if isinstance(part, Node)}
+    """What a dataclass was made from."""
+    return {name: getattr(value, name) for name in value.__match_args__}
 
 
 def _storage(node: Node) -> Node:
@@ -78,7 +75,7 @@ class Graph:
         ordered: dict[Node, None] = {}
         path = [self.logits]
         while path:
-            pending = [node for node in inputs(path[-1]).values() if node not in ordered]
+            pending = [node for node in path[-1].inputs.values() if node not in ordered]
             if pending:
                 path.append(pending[0])
             else:
@@ -87,14 +84,14 @@ class Graph:
 
     @cached_property
     def readers(self) -> Counter[Node]:
-        return Counter(source for node in self.nodes for source in inputs(node).values())
+        return Counter(source for node in self.nodes for source in node.inputs.values())
 
     @cached_property
     def per_output(self) -> frozenset[Node]:
         """The nodes that have a row for each output of a step, and not for each token."""
         found: set[Node] = set()
         for node in self.nodes:
-            if isinstance(node, Outputs) or not found.isdisjoint(inputs(node).values()):
+            if isinstance(node, Outputs) or not found.isdisjoint(node.inputs.values()):
                 found.add(node)
         return frozenset(found)
 
@@ -110,7 +107,7 @@ class Graph:
         last = {
             needed: node
             for node in self.nodes
-            for source in inputs(node).values()
+            for source in node.inputs.values()
             for needed in (source, _storage(source))
         }
         freed: dict[Node, list[Node]] = {node: [] for node in self.nodes}
@@ -187,8 +184,8 @@ class Graph:
         """`rewrite` gets each node, and its copy that reads the rewritten inputs."""
         new: dict[Node, Node] = {}
         for node in self.nodes:
-            rewired: dict[str, Any] = {name: new[source] for name, source in inputs(node).items()}
-            new[node] = rewrite(node, dataclasses.replace(node, **rewired))
+            rewired: dict[str, Any] = {name: new[source] for name, source in node.inputs.items()}
+            new[node] = rewrite(node, type(node)(**_parts(node) | rewired))
         return Graph(new[self.logits])
 
     def encoded(self, matrices: Encoding, tables: Encoding) -> "Graph":

@@ -28,6 +28,7 @@ class Grouping:
     size: int  # inputs in a group
     scales: Literal["int8", "float16", "bfloat16", "float32"]
     offsets: Literal["none", "int8", "float16", "zero_point"] = "none"
+    blocks: Literal["float16", "bfloat16", "float32"] = "float32"  # the type of a block's scale and offset
 
     @property
     def code_bits(self) -> int:
@@ -38,10 +39,17 @@ class Grouping:
         return self.offsets in ("int8", "float16")
 
     @property
+    def group_bits(self) -> int:
+        return _BITS[self.scales] + _BITS[self.offsets]
+
+    @property
+    def block_bits(self) -> int:
+        return _BITS[self.blocks] * (1 + self.has_block_offsets)
+
+    @property
     def bits(self) -> float:
         """For each weight, with its share of the scales and offsets."""
-        of_group = _BITS[self.scales] + _BITS[self.offsets]
-        return self.code_bits + of_group / self.size + 32 * (1 + self.has_block_offsets) / BLOCK
+        return self.code_bits + self.group_bits / self.size + self.block_bits / BLOCK
 
 
 class Groups(NamedTuple):

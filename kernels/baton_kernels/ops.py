@@ -7,8 +7,7 @@ Fields below a line `# Fused:` are set by fusion.py alone. A node then does the 
 has absorbed, with the same bits.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Literal
 
 from baton_kernels.weights import Weight
@@ -68,12 +67,13 @@ class Expert:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    @cached_property
-    def width(self) -> int:
-        return self._width()
+    width: int = field(init=False)
+    inputs: dict[str, "Node"] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.width  # noqa: B018 (known at once, so that asking never recurses through the whole model)
+        """Both are known at once, so that asking never recurses through the whole model."""
+        inputs = {name: part for name, part in vars(self).items() if isinstance(part, Node)}
+        vars(self).update(width=self._width(), inputs=inputs)
 
     def _width(self) -> int:
         raise NotImplementedError

@@ -17,10 +17,14 @@ bool live(int64_t until, int64_t time) { return until > time && until < time + 2
 
 }  // namespace
 
+CoreClaims::CoreClaims(std::span<Claim> table, int slot, std::span<const int> own) : table(table), mine(table[slot]) {
+  for (int core : own) cores[core / 64 % kWords] |= uint64_t(1) << core % 64;
+}
+
 void CoreClaims::renew() {
   int64_t time = now();
   if (live(mine.until, time) && mine.until > time + kLifetime * 9 / 10) return;  // spare the others' caches
-  mine.cores = cores;
+  for (int word = 0; word < kWords; word++) mine.cores[word] = cores[word];
   mine.until = time + kLifetime;
 }
 
@@ -29,7 +33,12 @@ void CoreClaims::release() { mine.until = 0; }
 int CoreClaims::rivals() const {
   int64_t time = now();
   int count = 0;
-  for (const Claim& claim : table) count += &claim != &mine && live(claim.until, time) && claim.cores & cores;
+  for (const Claim& claim : table) {
+    if (&claim == &mine || !live(claim.until, time)) continue;
+    uint64_t shared = 0;
+    for (int word = 0; word < kWords; word++) shared |= claim.cores[word] & cores[word];
+    count += shared != 0;
+  }
   return count;
 }
 

@@ -12,12 +12,14 @@ namespace baton {
 
 class CoreClaims {
  public:
+  static constexpr int kWords = 15;  // so that a claim fills two cache lines
+
   struct Claim {
     std::atomic<int64_t> until;  // microseconds of the host's monotonic clock
-    std::atomic<uint64_t> cores;  // a bit for each core, modulo 64
+    std::atomic<uint64_t> cores[kWords];  // a bit for each core
   };
 
-  CoreClaims(std::span<Claim> table, int slot, uint64_t cores) : table(table), mine(table[slot]), cores(cores) {}
+  CoreClaims(std::span<Claim> table, int slot, std::span<const int> cores);
 
   void renew();
   void release();
@@ -26,7 +28,7 @@ class CoreClaims {
  private:
   std::span<Claim> table;
   Claim& mine;
-  uint64_t cores;
+  uint64_t cores[kWords] = {};
 };
 
 }  // namespace baton

@@ -167,6 +167,7 @@ void with_format(const Cache& cache, Use use) {
     case Type::int8: return bytes.template operator()<Type::int8>();
     case Type::fp8_e4m3: return bytes.template operator()<Type::fp8_e4m3>();
     case Type::fp8_e5m2: return bytes.template operator()<Type::fp8_e5m2>();
+    case Type::grouped: return;  // only weights are
   }
 }
 

@@ -5,14 +5,16 @@
 #include "attention.h"
 #include "cache_write.h"
 #include "elementwise.h"
+#include "embed.h"
 #include "experts.h"
 #include "linear.h"
 #include "sampler.h"
+#include "search.h"
 
 #define BATON_QUOTE(name) #name
 #define BATON_NAME(name) BATON_QUOTE(name)
 
 namespace baton::BATON_ISA {
-extern const Kernels kernels = {
-    BATON_NAME(BATON_ISA), has_dot_product, linear, elementwise, norm_rope, write_cache, attend, route, experts, sample};
+extern const Kernels kernels = {BATON_NAME(BATON_ISA), has_dot_product, look_up, linear, elementwise, norm_rope,
+                                write_cache, attend, route, experts, sample, search};
 }

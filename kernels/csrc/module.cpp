@@ -15,6 +15,8 @@ namespace {
 
 using Floats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig>;
 using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig>;
+template <class T>
+using Table = nb::ndarray<T, nb::ndim<2>, nb::c_contig>;
 
 template <class T>
 T field(nb::handle object, const char* name) {
@@ -84,12 +86,36 @@ NB_MODULE(_native, module) {
 
   module.def("has_dot_product", [](const std::string& isa) { return kernels_named(isa).has_dot_product(); });
 
+  module.def("search", [](const std::string& isa, Table<const float> values, Floats importance, std::vector<int> levels,
+                          Table<uint8_t> codes, Table<float> scales, Table<float> block_scales) {
+    const int rows = int(values.shape(0)), inputs = int(values.shape(1));
+    if (inputs % Grouping::kStrip || importance.size() != size_t(inputs) || codes.size() != values.size() ||
+        scales.size() * Grouping::kStrip != values.size() ||
+        block_scales.size() != size_t(rows) * ceil_div(inputs, Grouping::kBlock)) {
+      throw std::invalid_argument("the shapes do not fit");
+    }
+    const Kernels& kernels = kernels_named(isa);
+    nb::gil_scoped_release released;
+    FlushDenormals mode;
+    kernels.search({values.data(), importance.data(), rows, inputs, levels.data(), int(levels.size()), codes.data(),
+                    scales.data(), block_scales.data()});
+  });
+
   nb::enum_<Type>(module, "Type")
       .value("float32", Type::float32)
       .value("bfloat16", Type::bfloat16)
       .value("int8", Type::int8)
       .value("fp8_e4m3", Type::fp8_e4m3)
-      .value("fp8_e5m2", Type::fp8_e5m2);
+      .value("fp8_e5m2", Type::fp8_e5m2)
+      .value("grouped", Type::grouped);
+
+  nb::enum_<Number>(module, "Number")
+      .value("none", Number::none)
+      .value("int8", Number::int8)
+      .value("zero_point", Number::uint8)
+      .value("float16", Number::float16)
+      .value("bfloat16", Number::bfloat16)
+      .value("float32", Number::float32);
 
   nb::enum_<Activation::Kind>(module, "ActivationKind")
       .value("silu", Activation::Kind::silu)
@@ -111,10 +137,13 @@ NB_MODULE(_native, module) {
     new (self) Vector{values.data(), int(values.size())};
   });
 
+  bind<Grouping, int, int, int, int, uint64_t, uint64_t, Number, Number, Number>(module, "Grouping").def(nb::init<>());
+
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", [](Matrix* self, nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig> packed, Type type,
-                          int outputs, int inputs, bool gated, bool dot_product) {
-        new (self) Matrix{reinterpret_cast<const char*>(packed.data()), type, outputs, inputs, gated, dot_product};
+                          int outputs, int inputs, bool gated, bool dot_product, Grouping grouping) {
+        auto data = reinterpret_cast<const char*>(packed.data());
+        new (self) Matrix{data, type, outputs, inputs, gated, dot_product, grouping};
         if (packed.size() != self->panels() * self->panel_bytes()) throw std::invalid_argument("wrong packed size");
       });
 
@@ -150,9 +179,9 @@ NB_MODULE(_native, module) {
            [](Program* self, const std::string& isa, std::vector<Op> ops, int ops_for_cache, Rows logits, Bounds bounds,
               int threads) { new (self) Program(kernels_named(isa), std::move(ops), ops_for_cache, logits, bounds, threads); })
       .def("share_cores",
-           [](Program& self, Bytes table, int slot, uint64_t mask, int cores) {
+           [](Program& self, Bytes table, int slot, std::vector<int> cores) {
              auto claims = reinterpret_cast<CoreClaims::Claim*>(table.data());
-             self.share_cores(CoreClaims({claims, table.size() / sizeof *claims}, slot, mask), cores);
+             self.share_cores(CoreClaims({claims, table.size() / sizeof *claims}, slot, cores), int(cores.size()));
            })
       .def("release_cores", &Program::release_cores)
       .def("cores_contended", &Program::cores_contended)

@@ -12,7 +12,7 @@
 
 namespace baton {
 
-enum class Type { float32, bfloat16, int8, fp8_e4m3, fp8_e5m2 };
+enum class Type { float32, bfloat16, int8, fp8_e4m3, fp8_e5m2, grouped };
 
 // Weights, keys and values all lie in panels of 16 outputs: [step][output][depth]. A step covers `depth`
 // consecutive terms of the sum, which is 1 for float32, 4 for int8 weights and otherwise 2.
@@ -33,6 +33,33 @@ struct Rows {
 // float32 scale for each output.
 constexpr int kGroupTerms = 64, kGroupBytes = (kGroupTerms + sizeof(float)) * kPanel;
 
+enum class Number { none, int8, uint8, float16, bfloat16, float32 };
+
+constexpr int size_of(Number number) {
+  return number == Number::none ? 0 : number <= Number::uint8 ? 1 : number == Number::float32 ? 4 : 2;
+}
+
+// Weights that are quantized in groups, as baton_kernels/groups.py defines them. A panel is a run of blocks of 256
+// terms, of which the last may be shorter. A block is its strips of 32 terms, and then rows of 16 numbers, one for
+// each output: the groups' scales, their offsets, the block's scale and its offset.
+//
+// A strip is rows of [output][4 bytes]. With 8 bits, each row is one step of 4 terms. Otherwise row `j` has the
+// low four bits of steps 2j and 2j + 1, and the rows after those four have each step's other bits, lowest first.
+struct Grouping {
+  static constexpr int kStrip = 32, kBlock = 256;
+  int bits = 0, size = kStrip;
+  int lowest = 0, highest = 0;  // of the levels
+  uint64_t first_levels = 0, last_levels = 0;  // a table of 16 bytes, unless the levels are consecutive
+  Number scales{}, offsets{}, blocks{};  // offsets of uint8 are zero points
+
+  bool has_block_offsets() const { return offsets != Number::none && offsets != Number::uint8; }
+  int strip_bytes() const { return kStrip * kPanel * bits / 8; }
+  int block_bytes(int strips) const {
+    int of_groups = strips * kStrip / size * (size_of(scales) + size_of(offsets));
+    return strips * strip_bytes() + (of_groups + (1 + has_block_offsets()) * size_of(blocks)) * kPanel;
+  }
+};
+
 // An even number of zero-padded panels. A gated matrix alternates panels of gate and of up.
 struct Matrix {
   const char* data = nullptr;
@@ -41,9 +68,14 @@ struct Matrix {
   int inputs = 0;
   bool gated = false;
   bool dot_product = false;  // multiply int8 with that instruction, which gives the same bits sooner
+  Grouping grouping;
   int panels() const { return gated ? 2 * ceil_div(outputs, kPanel) : 2 * ceil_div(outputs, 2 * kPanel); }
   size_t panel_bytes() const { return bytes_of(inputs); }
   size_t bytes_of(int terms) const {
+    if (type == Type::grouped) {
+      int strips = ceil_div(terms, Grouping::kStrip);
+      return size_t(strips / 8) * grouping.block_bytes(8) + (strips % 8 ? grouping.block_bytes(strips % 8) : 0);
+    }
     if (type == Type::int8) return size_t(ceil_div(terms, kGroupTerms)) * kGroupBytes;
     return size_t(type == Type::bfloat16 ? ceil_div(terms, 2) : terms) * 64;
   }
@@ -207,9 +239,20 @@ struct Pick {
   std::vector<Alternative> top;  // the caller gives it its size
 };
 
+// Finds the `Groups` of baton_kernels/groups.py for a matrix, with int8 scales and bfloat16 block scales.
+struct Search {
+  const float *values, *importance;  // [row][input], and how much the error at each input counts
+  int rows, inputs;  // the inputs are whole groups of 32
+  const int* levels;  // ascending, within 32 of zero
+  int count;
+  uint8_t* codes;
+  float *scales, *block_scales;
+};
+
 struct Kernels {
   const char* name;
   bool (*has_dot_product)();
+  void (*look_up)(const Matrix&, int token, float* out);
   void (*linear)(ThreadPool&, const Linear&, int rows);
   void (*elementwise)(ThreadPool&, const Elementwise&, const int* positions, int rows);
   void (*norm_rope)(ThreadPool&, const NormRope&, int rows);
@@ -218,6 +261,7 @@ struct Kernels {
   void (*route)(ThreadPool&, const Route&, int rows);
   void (*experts)(ThreadPool&, const Experts&, int rows);
   void (*sample)(ThreadPool&, Rows logits, std::span<const Draw>, Pick*);
+  void (*search)(const Search&);
 };
 
 // Those that this processor can run, fastest first.

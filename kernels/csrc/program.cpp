@@ -1,7 +1,6 @@
 #include "program.h"
 
 #include <algorithm>
-#include <bit>
 #include <chrono>
 #include <cstring>
 #include <stdexcept>
@@ -24,15 +23,6 @@ double timed(Work work) {
   auto start = std::chrono::steady_clock::now();
   work();
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
-
-// Reads from the packed matrix, so that tied embeddings are held once.
-void look_up(const Matrix& table, int token, float* out) {
-  auto words = reinterpret_cast<const uint32_t*>(table.data + token / kPanel * table.panel_bytes()) + token % kPanel;
-  for (int at = 0; at < table.inputs; at++) {
-    uint32_t bits = table.type == Type::float32 ? words[at * kPanel] : words[at / 2 * kPanel] >> at % 2 * 16 << 16;
-    out[at] = std::bit_cast<float>(bits);
-  }
 }
 
 // The angle is a float32 product, as in transformers. Its cosine and sine are rounded from float64.
@@ -80,7 +70,7 @@ void Program::run_op(const Op& any, Step& step) {
   auto each_row = [&](auto body) { pool.run_rows(step.rows, 0, [&](int row, Scratch&) { body(row); }); };
   std::visit(
       Overloaded{
-          [&](const Embed& op) { each_row([&](int row) { look_up(op.table, step.tokens[row], op.out[row]); }); },
+          [&](const Embed& op) { each_row([&](int row) { kernels.look_up(op.table, step.tokens[row], op.out[row]); }); },
           [&](const Angles& op) {
             each_row([&](int row) { write_angles(op.rotations[step.rotations[row]], step.positions[row], op.out[row]); });
           },

@@ -36,7 +36,7 @@ struct Int8Weights {
 // The even terms of each step as int16, and then the odd ones. `vpmaddubsw` would saturate.
 struct Int8Plain : Int8Weights {
   using Act = int16_t;
-  using Shorts = uint16_t __attribute__((vector_size(sizeof(Vec))));
+  using Halves = uint16_t __attribute__((vector_size(sizeof(Vec))));
   static constexpr int kPasses = 2;
   static BATON_INLINE void narrow(Act* to, Ints codes) {  // each step in the order 0, 2, 1, 3
 #if defined(BATON_AVX512)
@@ -48,7 +48,7 @@ struct Int8Plain : Int8Weights {
   }
   static BATON_INLINE Vec left(const Act* terms, int pass) { return Vec(Ints{} + load<int32_t>(terms + 2 * pass)); }
   BATON_INLINE Vec right(const char* from, int pass) const {
-    return Vec(pass == 0 ? load<Shorts>(from) & 0xff : load<Shorts>(from) >> 8);
+    return Vec(pass == 0 ? load<Halves>(from) & 0xff : load<Halves>(from) >> 8);
   }
   static BATON_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
 #if defined(BATON_AVX512)

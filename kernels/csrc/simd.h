@@ -140,6 +140,12 @@ BATON_INLINE float reduce(Vec value, Combine combine) {
 BATON_INLINE float lane_sum(Vec value) {
   return reduce(value, [](Vec a, Vec b) { return a + b; });
 }
+// Likewise. Lane `n` gets the sum of those whose index is `n` modulo `Lanes`.
+template <int Lanes, int Half = kLanes / 2>
+BATON_INLINE Vec reduce_to(Vec value) {
+  if constexpr (Half >= Lanes) return reduce_to<Lanes, Half / 2>(value + swap_lanes<Half>(value));
+  return value;
+}
 BATON_INLINE float lane_max(Vec value) {
   return reduce(value, [](Vec a, Vec b) { return max(a, b); });
 }
@@ -168,7 +174,7 @@ struct Sum {
   }
 };
 
-// kLanes finite float16 values.
+// Of kLanes float16 values.
 BATON_INLINE Vec from_float16(const void* from) {
 #if defined(BATON_AVX512)
   return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from));
@@ -180,6 +186,7 @@ BATON_INLINE Vec from_float16(const void* from) {
   Bits halves = __builtin_convertvector(load<uint16_t __attribute__((vector_size(2 * kLanes)))>(from), Bits);
   Bits size = halves & 0x7fff;
   Vec value = size < 0x400 ? __builtin_convertvector(Ints(size), Vec) * 0x1p-24f : Vec((size << 13) + (112 << 23));
+  value = size < 0x7c00 ? value : Vec(size << 13 | 0x7f800000);
   return Vec(Bits(value) | (halves & 0x8000) << 16);
 #endif
 }

@@ -15,6 +15,7 @@ using Clock = std::chrono::steady_clock;
 
 // Longer than the pause between two ops. The gateway and its clients need these cores too.
 constexpr auto kSpin = std::chrono::microseconds(300);
+constexpr int kNeighbours = 3;
 constexpr std::align_val_t kLine{64};
 
 // One turn of a spin. Now and then it offers the core, which the awaited thread may be queued on.
@@ -113,7 +114,8 @@ void ThreadPool::dispatch(int tasks, size_t scratch_bytes, void* erased, Call fu
 void ThreadPool::work(int self) {
   Lane& mine = lanes[self];
   int done = 0;
-  for (int offset = 0; offset < threads(); offset++) {
+  // If each looked at every share, an op would cost the square of the threads. The first does, so none is left.
+  for (int offset = 0, reach = self ? std::min(threads(), kNeighbours + 1) : threads(); offset < reach; offset++) {
     for (int task; (task = take(lanes[(self + offset) % threads()].share, offset == 0)) >= 0; done++) {
       if (std::exchange(mine.last_op, op) != op) mine.scratch.holds = -1;
       call(body, task, mine.scratch);

@@ -1,6 +1,6 @@
 // Runs the tasks of one op on several threads.
 //
-// Each thread starts on a contiguous share of the tasks, and then takes from the end of the others' shares. An
+// Each thread starts on a contiguous share of the tasks, and then takes from the end of its neighbours' shares. An
 // op is over when its tasks are, so a thread that the system has paused between tasks delays nobody.
 #pragma once
 

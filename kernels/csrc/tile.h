@@ -9,6 +9,7 @@
 namespace baton::BATON_ISA {
 
 constexpr int kVecsPerPanel = kPanel / kLanes;
+constexpr int kTaskPanels = 4, kTaskColumns = kTaskPanels * kPanel;  // of a matmul
 constexpr int kTileRows = std::min(6, (kRegisters - 2) / kVecsPerPanel - 1);
 
 // The most panels whose accumulators and operands fit in registers beside this many rows.

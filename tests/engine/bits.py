@@ -24,6 +24,7 @@ NUMERICS = {
     "bfloat16, e4m3 KV": {"dtype": "bfloat16", "kv_cache_dtype": "fp8_e4m3"},
     "bfloat16, e5m2 KV": {"dtype": "bfloat16", "kv_cache_dtype": "fp8_e5m2"},
     "int8, int8 KV": {"dtype": "bfloat16", "quantization": "int8", "kv_cache_dtype": "int8"},
+    "int4": {"dtype": "bfloat16", "quantization": "int4"},
 }
 PROMPTS = [[(7 * at * at + length) % 997 for at in range(length)] for length in (1, 38, 270)]
 

@@ -58,7 +58,9 @@ def test_attention_matters_enough_for_that_to_show_a_fault(folder, oracle, monke
     assert oracle.error(PROMPTS[-1], picks) > 0.05
 
 
-@pytest.mark.parametrize("numerics", [{}, {"kv_cache_dtype": "fp8"}, {"quantization": "int8"}], ids=str)
+@pytest.mark.parametrize(
+    "numerics", [{}, {"kv_cache_dtype": "fp8", "quantization": "int4"}, {"quantization": "int8"}], ids=str
+)
 def test_its_bits_do_not_depend_on_batch_chunk_threads_cache_or_fusion(folder, numerics, monkeypatch):
     sampled = {"temperature": 1.0, "seed": 5}
     with monkeypatch.context() as patch:

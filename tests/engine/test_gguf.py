@@ -58,7 +58,7 @@ def test_each_matrix_may_have_its_own_type(contents, file):
         {name: rounded(name, each) for name, each in contents[1].items()},
     )
     ours, expected = (
-        driving.all_logprobs(load(each, dtype="float32", backend="reference"), PROMPT)
+        driving.all_logprobs(load(each, dtype="float32"), PROMPT)
         for each in (save(file, *contents, kind), plain)
     )
     assert (ours - expected).abs().mean() < 0.05  # what rounding the activations to 8 bits may cost

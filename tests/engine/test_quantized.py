@@ -56,7 +56,7 @@ def test_a_format_decodes_exactly_and_runs(plain, tmp_path, cache_folder, kind):
             assert (weight.encoding is None) == ("fp8" in kind)
 
     ours, expected = (
-        driving.all_logprobs(driving.load(each, backend="reference"), PROMPT)
+        driving.all_logprobs(driving.load(each), PROMPT)
         for each in (folder, edit(shutil.copytree(plain, tmp_path / "decoded"), values))
     )
     assert (ours - expected).abs().mean() < 0.1  # what rounding the activations to 8 bits may cost

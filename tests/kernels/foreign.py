@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from baton_kernels.cpu import _native, lowering, runner
+from baton_kernels.cpu import _native, grouped_panels, lowering, runner
 
 SOURCES = Path(__file__).parents[2] / "kernels" / "csrc"
 OPS = [
@@ -27,7 +27,7 @@ OPS = [
     "Experts",
     "Outputs",
 ]
-STRUCTS = ["Norm", "Activation", "Rotation", "Heads", "Bounds", "Matrix"]
+STRUCTS = ["Norm", "Activation", "Rotation", "Heads", "Bounds", "Matrix", "Grouping"]
 
 
 class Toolchain(NamedTuple):
@@ -138,7 +138,7 @@ def use(command, isa, monkeypatch, *, dot_product=False):
     """From now on the cpu back end runs in the driver."""
 
     class Native:
-        Type, ActivationKind = _native.Type, _native.ActivationKind
+        Type, Number, ActivationKind = _native.Type, _native.Number, _native.ActivationKind
 
     replaced = {name: _struct(name) for name in OPS + STRUCTS} | {
         "Rows": _rows,
@@ -146,11 +146,12 @@ def use(command, isa, monkeypatch, *, dot_product=False):
         "Cache": lambda layer, *rest: (layer, layer.strides[0], *rest),
         "Program": lambda *arguments: Program(command, *arguments),
         "instruction_sets": lambda: [isa],
+        "search": lambda isa, *arguments: _native.search("portable", *arguments),
         "has_dot_product": lambda isa: dot_product,
     }
     for name, value in replaced.items():
         setattr(Native, name, value)
-    for module in (lowering, runner):
+    for module in (grouped_panels, lowering, runner):
         monkeypatch.setattr(module, "_native", Native)
     for name in ("Rows", "Vector"):
         monkeypatch.setattr(lowering, name, replaced[name])

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from baton_kernels import ops
+from baton_kernels import ggml, int4, ops
+from baton_kernels.groups import E2M1, Grouping
 from baton_kernels.ops import Activation, Embed, Glu, Linear, Norm, Projection
 from tests.kernels import toys
 
@@ -65,6 +66,24 @@ MODELS = {
     "elementwise": elementwise(),
 }
 
+GROUPINGS = {name: grouping for name, (grouping, *_) in ggml.TYPES.items()} | {
+    "int4": int4.FOUR_BITS,
+    "int5": int4.FIVE_BITS,
+    "NVFP4": Grouping(E2M1, 16, "float32"),
+    "AWQ": Grouping(tuple(range(16)), 32, "float16", "zero_point"),
+    "8 bits with zero points": Grouping(tuple(range(-128, 128)), 16, "bfloat16", "zero_point"),
+}
+
+
+def grouped(grouping):
+    """Its last block is short and may end inside a strip. Two rows of inputs are all 1 or -1."""
+    inputs = 512 + 3 * grouping.size
+    table = toys.inputs(ROWS, inputs).read().copy()
+    table[:2] = [[1], [-1]]
+    gate, up = (Projection(toys.grouped(83, inputs, grouping, seed)) for seed in (1, 2))
+    x = Embed(toys.given(table))
+    return Glu(Linear(x, gate), Linear(x, up), SILU) + Linear(x, up)
+
 
 LENGTH = 555  # three segments of keys, the last of them ending inside a slab
 
@@ -117,6 +136,8 @@ def _edges():
             yield f"{name}, {matrices}", (MODELS[name], 20, {"matrices": matrices})
         product = Linear(Embed(faint(20, 37)), Projection(faint(30, 37, seed=1)))
         yield f"denormals, {matrices}", (product * 2.0**60, 20, {"matrices": matrices})
+    for name, grouping in GROUPINGS.items():
+        yield name, (grouped(grouping), 20, {})
     odd = Heads(3, 1, 22, pairs=11, normed=True, sinks=True)
     for dtype, kv in toys.CACHES:
         yield f"attention, {dtype}, {kv}", (odd.model(), 270, {"dtype": dtype, "kv": kv})

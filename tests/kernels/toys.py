@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,9 @@ from baton_kernels import ops
 from baton_kernels.backend import Blueprint
 from baton_kernels.build import build
 from baton_kernels.graph import Graph
+from baton_kernels.groups import Grouping, Groups
 from baton_kernels.step import Chunk
-from baton_kernels.weights import constant
+from baton_kernels.weights import Grouped, constant, quantized
 from tests import checkpoints
 
 EIGHT_BIT = ("int8", "fp8_e4m3", "fp8_e5m2")
@@ -29,6 +31,35 @@ def given(values):
 def random(*shape, scale=None, seed=0):
     scale = scale or (1 / math.sqrt(shape[-1]) if len(shape) == 2 else 1)
     return given(checkpoints.noise(f"{seed} {shape}", shape) * np.float32(scale))
+
+
+@dataclass(frozen=True)
+class _Noise(Grouped):
+    shape: tuple = ()
+    grouping: Grouping = None
+    seed: int = 0
+
+    def groups(self, rows):
+        (height, inputs), grouping = self.shape, self.grouping
+
+        def whole(name, count, span):
+            return np.floor(
+                np.abs(random(height, count, scale=span / 1.7321, seed=f"{name} {self.seed}").read())
+            )
+
+        count, blocks = inputs // grouping.size, -(-inputs // 256)
+        codes = whole("codes", inputs, len(grouping.levels)).astype(np.uint8)
+        codes[:2] = np.array([[np.argmin(grouping.levels)], [np.argmax(grouping.levels)]])  # the largest sums
+        parts = [codes, whole("scales", count, 200) - 100, (1 + whole("blocks", blocks, 50)) / 2**18]
+        if grouping.offsets != "none":
+            parts.append(whole("offsets", count, 16))
+        if grouping.has_block_offsets:
+            parts.append(-whole("block offsets", blocks, 50) / 2**12)
+        return Groups(*(part[list(rows)] for part in parts))
+
+
+def grouped(rows, inputs, grouping, seed=0):
+    return quantized(_Noise((rows, inputs), grouping, seed))
 
 
 def inputs(rows, width):

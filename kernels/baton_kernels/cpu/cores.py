@@ -55,7 +55,7 @@ def take_slot(folder: Path) -> ClaimSlot | None:
     size = _SLOTS * _native.CLAIM_BYTES
     with contextlib.suppress(OSError):
         (folder / "cores").mkdir(parents=True, exist_ok=True)
-        with (folder / "cores/claims").open("a+b") as file:
+        with (folder / "cores/claims-2").open("a+b") as file:
             # Allocated, not just sized: on a full disk, the first store into a hole would be a SIGBUS.
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(file.fileno(), 0, size)

@@ -9,10 +9,12 @@ import numpy as np
 from baton_kernels import ops
 from baton_kernels.backend import Blueprint
 from baton_kernels.cache import Bytes
-from baton_kernels.cpu import _native, cores, memory
+from baton_kernels.cpu import _native, cores, grouped_panels, memory
 from baton_kernels.cpu._native import ElementwiseKind, Rows, Vector
-from baton_kernels.cpu.packing import PANEL, Packing
+from baton_kernels.cpu.grouped_panels import PANEL
+from baton_kernels.cpu.packing import Packing
 from baton_kernels.graph import Graph
+from baton_kernels.groups import Grouping
 from baton_kernels.ops import Activation, Node, Projection, RMSNorm, RopeTable
 from baton_kernels.weights import Floats, Weight
 
@@ -199,10 +201,12 @@ class Lowering:
         return Rows() if value is None or isinstance(value, ops.CacheWrite) else Rows(self._values[value])
 
     def _matrix(self, packing: Packing) -> _native.Matrix:
+        kind, grouping = packing.encoding, _native.Grouping()
+        if isinstance(kind, Grouping):
+            grouping = grouped_panels.native(kind)
+        stored = _native.Type.grouped if isinstance(kind, Grouping) else _native.Type[kind]
         shape = packing.outputs, packing.inputs, packing.gated
-        return _native.Matrix(
-            self._packed[packing], _native.Type[packing.encoding], *shape, self._dot_product
-        )
+        return _native.Matrix(self._packed[packing], stored, *shape, self._dot_product, grouping)
 
     def _norm(self, norm: RMSNorm | None) -> _native.Norm:
         return _native.Norm(self._vector(norm.weight), norm.eps) if norm else _native.Norm(Vector(), 0.0)

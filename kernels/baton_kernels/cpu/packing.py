@@ -1,17 +1,19 @@
 """Matrices in the panel layout of kernels/csrc/ops.h."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from baton_kernels.backend import BackendError
+from baton_kernels.cache import Bytes
+from baton_kernels.cpu import grouped_panels
+from baton_kernels.cpu.grouped_panels import PANEL
 from baton_kernels.groups import Grouping
-from baton_kernels.weights import INT8_GROUP, Floats, Weight
+from baton_kernels.weights import INT8_GROUP, Encoding, Floats, Weight, bits
 
-PANEL = 16
 SMALLEST_BFLOAT16 = 2.0**-63  # as in kernels/csrc/simd.h
 _SLICE_VALUES = 1 << 19  # packed at a time, so that memory stays small whatever the model
 
@@ -23,10 +25,8 @@ class Packing:
     weights: tuple[Weight, ...]
 
     @property
-    def encoding(self) -> str:
-        if isinstance(encoding := self.weights[0].encoding or "float32", Grouping):
-            raise BackendError("The cpu back end has no weights that are quantized in groups.")
-        return encoding
+    def encoding(self) -> Encoding:
+        return self.weights[0].encoding or "float32"
 
     @property
     def gated(self) -> bool:
@@ -42,7 +42,7 @@ class Packing:
 
     @property
     def size(self) -> int:
-        return len(self.weights) * self._padded_outputs * self._steps * 4
+        return len(self.weights) * self._padded_outputs // PANEL * self._panel_bytes
 
     @property
     def _padded_outputs(self) -> int:
@@ -51,34 +51,36 @@ class Packing:
 
     @property
     def _padded_inputs(self) -> int:
-        unit = {"float32": 1, "bfloat16": 2, "int8": INT8_GROUP}[self.encoding]
+        unit = INT8_GROUP if self.encoding == "int8" else 2 if self.encoding == "bfloat16" else 1
         return -(-self.inputs // unit) * unit
 
     @property
-    def _steps(self) -> int:
-        """Words of 32 bits for each output."""
-        if self.encoding == "int8":
-            return self._padded_inputs // INT8_GROUP * (INT8_GROUP // 4 + 1)
-        return self._padded_inputs // (2 if self.encoding == "bfloat16" else 1)
+    def _panel_bytes(self) -> int:
+        if isinstance(self.encoding, Grouping):
+            return grouped_panels.panel_bytes(self.encoding, self.inputs)
+        return round(PANEL * self._padded_inputs * bits(self.encoding) / 8)
 
-    def pieces(self) -> Iterator[NDArray[np.uint32]]:
-        """The packed matrix, a few panels at a time."""
+    def pieces(self) -> Iterator[Callable[[], Bytes]]:
+        """Each packs a few panels, and can run beside the others."""
         height = max(1, _SLICE_VALUES // self.inputs // (2 * PANEL)) * 2 * PANEL
         for start in range(0, self._padded_outputs, height):
-            stop = min(start + height, self._padded_outputs)
-            words = [
-                self._words(weight, start, stop).reshape(-1, PANEL, self._steps) for weight in self.weights
-            ]
-            yield np.ascontiguousarray(
-                np.stack(words, axis=1).swapaxes(2, 3)
-            )  # [panel, weight, step, output]
+            yield partial(self._piece, start, min(start + height, self._padded_outputs))
 
-    def _words(self, weight: Weight, start: int, stop: int) -> NDArray[np.uint32]:
+    def _piece(self, start: int, stop: int) -> Bytes:
+        return np.stack([self._panels(weight, start, stop) for weight in self.weights], axis=1).ravel()
+
+    def _panels(self, weight: Weight, start: int, stop: int) -> Bytes:
+        """[panel, byte]"""
+        if isinstance(self.encoding, Grouping):
+            return grouped_panels.panels(weight.groups(start, stop), self.encoding, stop - start)
         values = np.zeros((stop - start, self._padded_inputs), np.float32)
-        values[: self.outputs - start, : self.inputs] = weight.read(start, min(stop, self.outputs))
+        values[: self.outputs - start, : self.inputs] = weight.read(start, stop)
         if self.encoding == "int8":
-            return _int8(values)
-        return (_bfloat16(values) if self.encoding == "bfloat16" else values).view(np.uint32)
+            words = _int8(values)
+        else:
+            words = (_bfloat16(values) if self.encoding == "bfloat16" else values).view(np.uint32)
+        by_step = np.ascontiguousarray(words.reshape(-1, PANEL, words.shape[1]).swapaxes(1, 2))
+        return by_step.reshape(len(by_step), -1).view(np.uint8)
 
 
 def _int8(values: Floats) -> NDArray[np.uint32]:
@@ -95,7 +97,9 @@ def _int8(values: Floats) -> NDArray[np.uint32]:
 
 
 def _bfloat16(values: Floats) -> NDArray[np.uint16]:
-    bits = values.view(np.uint32)
-    if (bits & 0xFFFF).any():
-        bits = np.where(np.isnan(values), np.uint32(0x7FC00000), bits + 0x7FFF + (bits >> 16 & 1))
-    return np.where(np.abs(values) < SMALLEST_BFLOAT16, 0, bits >> 16).astype(np.uint16)
+    words = values.view(np.uint32)
+    if (words & 0xFFFF).any():
+        words = np.where(np.isnan(values), np.uint32(0x7FC00000), words + 0x7FFF + (words >> 16 & 1))
+    halves = (words >> 16).astype(np.uint16)
+    halves[np.abs(values) < SMALLEST_BFLOAT16] = 0
+    return halves

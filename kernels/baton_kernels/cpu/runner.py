@@ -45,9 +45,7 @@ class CpuRunner:
         self._program = self._lowered.program
         self._slot = cores.take_slot(blueprint.folder)
         if self._slot is not None:
-            allowed = cores.allowed_cores()
-            mask = sum({1 << core % 64 for core in allowed})
-            self._program.share_cores(self._slot.table, self._slot.index, mask, len(allowed))
+            self._program.share_cores(self._slot.table, self._slot.index, list(cores.allowed_cores()))
 
     def run(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
         picks, broken = self._program.run(chunks, draws)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from baton_kernels import fusion, ops
+from baton_kernels import fusion, int4, ops
 from baton_kernels.backend import Blueprint
 from baton_kernels.cache import Bytes
 from baton_kernels.cpu import memory
@@ -18,7 +18,7 @@ from baton_kernels.cpu.lowering import Lowering
 from baton_kernels.cpu.packing import Packing
 from baton_kernels.graph import Graph
 from baton_kernels.step import Chunk, Draw
-from baton_kernels.weights import Dtype, Weight, constant
+from baton_kernels.weights import Dtype, Weight, constant, quantized
 
 logger = logging.getLogger(__name__)
 
@@ -56,9 +56,7 @@ def answer(isa: str, dtype: Dtype, kv_dtype: str) -> str:
 
 
 def _pack(packings: Sequence[Packing]) -> dict[Packing, Bytes]:
-    return {
-        each: np.concatenate([piece.ravel() for piece in each.pieces()]).view(np.uint8) for each in packings
-    }
+    return {each: np.concatenate([piece() for piece in each.pieces()]) for each in packings}
 
 
 def _noise(name: str, *shape: int, size: float = 0.25) -> Weight:
@@ -81,6 +79,8 @@ def _model() -> ops.Node:
     kv = ops.CacheWrite(ops.Rope(k, table, _HEAD), v, _HEAD)
     attended = ops.Attention(ops.MulByPosition(ops.Rope(q, table, _HEAD), 0.1, 5), kv, 0.5)
     x = x + ops.Linear(attended, ops.Projection(_noise("out", _WIDTH, 2 * _HEAD).encoded("int8")))
+    searched = int4.Searched(_noise("int4", _WIDTH, 64).view, int4.FOUR_BITS, None)
+    x = x + ops.Linear(ops.Slice(x, 0, 64), ops.Projection(quantized(searched)))
     expert = ops.Expert(*(projection(name, _WIDTH, _WIDTH) for name in ("gate", "up", "down")))
     route = ops.Route(ops.Linear(x, projection("router", 3, _WIDTH)), 2, "softmax")
     x = ops.Experts(x, route, (expert,) * 3, ops.Activation(), x)

@@ -12,15 +12,18 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate
 from pathlib import Path
 
 import xxhash
 
-from baton_kernels import ggml, groups, packed, weights
-from baton_kernels.backend import BackendError
+from baton_kernels import ggml, groups, int4, packed, weights
+from baton_kernels.backend import REVISION, BackendError
 from baton_kernels.cache import Bytes
+from baton_kernels.cpu import cores, grouped_panels
 from baton_kernels.cpu import packing as packer
 from baton_kernels.cpu.memory import map_file
 from baton_kernels.cpu.packing import Packing
@@ -34,8 +37,9 @@ _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 def packer_version() -> str:
     """Of the code between a checkpoint's bytes and the file's, so that no change to it can be forgotten."""
-    modules = (weights, groups, ggml, packed, packer, sys.modules[__name__])
-    return hashlib.sha256("".join(map(inspect.getsource, modules)).encode()).hexdigest()
+    modules = (weights, groups, ggml, packed, int4, packer, grouped_panels, sys.modules[__name__])
+    sources = "".join(map(inspect.getsource, modules))
+    return hashlib.sha256(f"{REVISION} {sources}".encode()).hexdigest()  # the search for scales is a kernel
 
 
 def map_packed(packings: Sequence[Packing], folder: Path) -> dict[Packing, Bytes]:
@@ -81,16 +85,26 @@ def _map_if_sound(path: Path, size: int) -> Bytes | None:
     return mapped if xxhash.xxh3_128_digest(mapped[:size].data) == mapped[size:].tobytes() else None
 
 
+def _packed_pieces(packings: Sequence[Packing]) -> Iterator[Bytes]:
+    """In order, from every core, which never run far ahead of the disk."""
+    threads, begun = cores.default_threads(), deque[Future[Bytes]]()
+    with ThreadPoolExecutor(threads) as pool:
+        for piece in (piece for packing in packings for piece in packing.pieces()):
+            begun.append(pool.submit(piece))
+            if len(begun) > 2 * threads:
+                yield begun.popleft().result()
+        yield from (piece.result() for piece in begun)
+
+
 def _write(packings: Sequence[Packing], path: Path, size: int) -> None:
     logger.info("Packing %s MB of weights; later starts reuse them", f"{size / 1e6:,.0f}")
     partial = path.with_suffix(".partial")
     reported, checksum = time.monotonic(), xxhash.xxh3_128()
     try:
         with partial.open("wb") as file:
-            for packing in packings:
-                for piece in packing.pieces():
-                    file.write(piece.data)
-                    checksum.update(piece.data)
+            for piece in _packed_pieces(packings):
+                file.write(piece.data)
+                checksum.update(piece.data)
                 if time.monotonic() > reported + 3:
                     reported = time.monotonic()
                     logger.info("Packed %d%%", 100 * file.tell() // size)

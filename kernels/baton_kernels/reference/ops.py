@@ -26,6 +26,13 @@ def _as_int8_activations(x: Tensor) -> Tensor:
     return (x * scale.reciprocal()).round() * scale
 
 
+def _as_int8_strips(x: Tensor) -> Tensor:
+    """With one scale for each 32 values."""
+    strips = torch.unflatten(pad(x, (0, -x.shape[1] % 32)), 1, (-1, 32))
+    scales = (strips.abs().amax(2, keepdim=True) / 127).clamp(min=1e-30)
+    return ((strips * scales.reciprocal()).round() * scales).flatten(1)[:, : x.shape[1]]
+
+
 def _rounded(weight: Weight) -> Tensor:
     values = torch.tensor(weight.read()).contiguous()  # or a transposed source would be summed otherwise
     if isinstance(weight.encoding, Grouping):
@@ -42,7 +49,9 @@ class Weights(dict[Weight, Tensor]):
 
     def project(self, x: Tensor, projection: Projection) -> Tensor:
         encoding = projection.weight.encoding or "float32"
-        if not isinstance(encoding, Grouping):
+        if isinstance(encoding, Grouping):
+            x = _as_int8_strips(x)
+        else:
             x = _as_int8_activations(x) if encoding == "int8" else x.to(DTYPES[encoding]).float()
         y = x @ self[projection.weight].T
         return y if projection.bias is None else y + self[projection.bias]

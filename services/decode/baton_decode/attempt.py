@@ -54,7 +54,7 @@ def token_range(prompt: Prompt, choice: Choice, context_limit: int) -> range:
 
 def fault(message: Generate, engine: Engine) -> str | None:
     """Why it cannot be served. A gateway checks this too, but its tokenizer or its limit may differ."""
-    if name := next(sampling.faults(message.sampling, engine.spec.size.vocabulary), None):
+    if name := next(sampling.faults(message.sampling, engine.spec.config.vocabulary), None):
         return f"The value of {name} is out of range."
     return next(filter(None, (_prompt_fault(prompt, engine) for prompt in message.prompts)), None)
 
@@ -63,7 +63,7 @@ def _prompt_fault(prompt: Prompt, engine: Engine) -> str | None:
     limit = engine.spec.context_limit
     texts = [prompt.tokens, *(choice.output for choice in prompt.choices)]
     if not (prompt.tokens and all(map(engine.knows, texts))):
-        return f"The prompt must be token ids from 0 to {engine.spec.size.vocabulary - 1:,}."
+        return f"The prompt must be token ids from 0 to {engine.spec.config.vocabulary - 1:,}."
     for choice in prompt.choices:
         length, reported = len(prompt.tokens) + len(choice.output), token_range(prompt, choice, limit)
         if length + (prompt.max_tokens > 0) > limit:

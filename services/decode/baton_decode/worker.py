@@ -43,7 +43,7 @@ def run(
     endpoint = Endpoint(listen, transport, Identity.read(folder))
     engine = loading.load(folder, settings)
     endpoint.serve(
-        DecodeWorker(engine, endpoint, decode, GrammarCompiler(folder, engine.spec.size.vocabulary))
+        DecodeWorker(engine, endpoint, decode, GrammarCompiler(folder, engine.spec.config.vocabulary))
     )
 
 

@@ -1,0 +1,81 @@
+"""Weights that are quantized in groups, in the layout that `Grouping` has in kernels/csrc/ops.h."""
+
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton_kernels.cache import Bytes
+from baton_kernels.cpu import _native
+from baton_kernels.groups import BLOCK, Grouping, Groups
+from baton_kernels.weights import Floats
+
+PANEL, STRIP = 16, 32
+
+_T = TypeVar("_T", bound=np.generic)
+
+
+def native(grouping: Grouping) -> _native.Grouping:
+    lowest, highest = min(grouping.levels), max(grouping.levels)
+    consecutive = grouping.levels == tuple(range(lowest, highest + 1))
+    table = [0, 0] if consecutive else np.array(grouping.levels, np.int8).view("<u8").tolist()
+    numbers = (_native.Number[name] for name in (grouping.scales, grouping.offsets, grouping.blocks))
+    return _native.Grouping(grouping.code_bits, grouping.size, lowest, highest, *table, *numbers)
+
+
+def panel_bytes(grouping: Grouping, inputs: int) -> int:
+    terms, blocks = -(-inputs // STRIP) * STRIP, -(-inputs // BLOCK)
+    bits = (
+        terms * grouping.code_bits
+        + terms // grouping.size * grouping.group_bits
+        + blocks * grouping.block_bits
+    )
+    return PANEL * bits // 8
+
+
+def panels(groups: Groups, grouping: Grouping, rows: int) -> Bytes:
+    """[panel, byte]. Up to `rows`, and to a whole strip, there are zeros."""
+    terms = -(-groups.codes.shape[1] // STRIP) * STRIP
+    count, blocks = terms // grouping.size, groups.block_scales.shape[1]
+    # Each part is [panel, piece, byte], and a block has so many of its pieces.
+    parts = [(_strips(_padded(groups.codes, rows, terms), grouping.code_bits), BLOCK // STRIP)]
+    for numbers, kind, width, share in (
+        (groups.scales, grouping.scales, count, BLOCK // grouping.size),
+        (groups.offsets, grouping.offsets, count, BLOCK // grouping.size),
+        (groups.block_scales, grouping.blocks, blocks, 1),
+        (groups.block_offsets, grouping.blocks, blocks, 1),
+    ):
+        if numbers is not None:
+            parts.append((_numbers(_padded(numbers, rows, width), kind), share))
+    pieces = [
+        part[:, block * share : (block + 1) * share] for block in range(blocks) for part, share in parts
+    ]
+    return np.concatenate([piece.reshape(rows // PANEL, -1) for piece in pieces], axis=1)
+
+
+def _padded(values: NDArray[_T], rows: int, width: int) -> NDArray[_T]:
+    if values.shape == (rows, width):
+        return np.ascontiguousarray(values)
+    return np.pad(values, ((0, rows - len(values)), (0, width - values.shape[1])))
+
+
+def _strips(codes: Bytes, bits: int) -> Bytes:
+    steps = codes.view(np.uint32).reshape(len(codes) // PANEL, PANEL, -1, 8).transpose(3, 0, 2, 1)
+    words = list(steps)  # each is [panel, strip, output], with four codes in a word
+    if bits < 8:
+        more, nibbles = bits - 4, np.uint32(0x0F0F0F0F)
+        words = [steps[at] & nibbles | (steps[at + 1] & nibbles) << 4 for at in range(0, 8, 2)]
+        for own in np.split(steps, more) if more else ():
+            words.append(
+                np.bitwise_or.reduce([(step >> 4 & nibbles) << at * more for at, step in enumerate(own)])
+            )
+    stacked: Bytes = np.ascontiguousarray(np.stack(words, axis=2)).view(np.uint8)
+    return stacked.reshape(*stacked.shape[:2], -1)
+
+
+def _numbers(values: Floats, kind: str) -> Bytes:
+    if kind == "bfloat16":
+        stored = (values.view(np.uint32) >> 16).astype(np.uint16)
+    else:
+        stored = values.astype("uint8" if kind == "zero_point" else kind)
+    return np.ascontiguousarray(stored.reshape(-1, PANEL, values.shape[1]).swapaxes(1, 2)).view(np.uint8)

@@ -1,0 +1,82 @@
+"""`--quantization int4`: groups of 32 with searched scales, from the weights alone."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from baton_kernels import ops
+from baton_kernels.graph import Graph
+from baton_kernels.groups import BLOCK, Grouping, Groups
+from baton_kernels.ops import Node, Projection
+from baton_kernels.weights import Grouped, View, Weight, quantized
+
+# Levels within 16 of zero let AVX2 sum a whole group in 16 bits. Those of four bits are closer near zero.
+FOUR_BITS = Grouping(
+    (-16, -13, -10, -8, -6, -4, -2, -1, 0, 1, 3, 5, 7, 9, 11, 14), 32, "int8", blocks="bfloat16"
+)
+FIVE_BITS = replace(FOUR_BITS, levels=tuple(range(-16, 16)))
+
+
+@dataclass(frozen=True)
+class Searched(Grouped):
+    matrix: View
+    into: Grouping
+    norm: View | None  # the weights of the norm before it: the larger, the more an input's error counts
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.matrix.shape
+
+    @property
+    def grouping(self) -> Grouping:
+        return self.into
+
+    def groups(self, rows: range) -> Groups:
+        from baton_kernels.cpu import _native  # here, so that a graph can be sized without compiled kernels
+
+        values, inputs = np.ascontiguousarray(self.matrix.read(rows)), self.shape[1]
+        importance = np.ones(inputs, np.float32)
+        if self.norm is not None and (sizes := np.abs(self.norm.read(range(inputs)))).any():
+            importance = np.square(sizes / sizes.max()) + np.float32(2**-20)
+        scales = (np.empty((len(rows), -(-inputs // size)), np.float32) for size in (self.into.size, BLOCK))
+        found = Groups(np.empty(values.shape, np.uint8), *scales)
+        _native.search(_native.instruction_sets()[0], values, importance, self.into.levels, *found[:3])
+        return found
+
+
+def quantize(graph: Graph) -> Graph:
+    """Every matrix whose encoding is open, and whose inputs are whole groups. A tied embedding stays tied."""
+    found: dict[Weight, Weight] = {}
+
+    def matrix(weight: Weight, grouping: Grouping, x: Node | None = None) -> Weight:
+        if weight.encoding or weight.shape[1] % grouping.size:
+            return weight
+        norm = x.norm.weight.view if isinstance(x, ops.Norm) and len(x.norm.weight) == x.width else None
+        return found.setdefault(weight, quantized(Searched(weight.view, grouping, norm)))
+
+    def projection(own: Projection, grouping: Grouping, x: Node | None = None) -> Projection:
+        return replace(own, weight=matrix(own.weight, grouping, x))
+
+    def expert(own: ops.Expert, x: Node) -> ops.Expert:
+        gate, up = (projection(part, FOUR_BITS, x) for part in (own.gate, own.up))
+        return ops.Expert(gate, up, projection(own.down, FIVE_BITS))
+
+    def rewrite(old: Node, node: Node) -> Node:
+        match node:
+            case ops.Embed(table):
+                return replace(node, table=matrix(table, FOUR_BITS))
+            case ops.Linear(x, own):
+                return replace(node, projection=projection(own, _grouping(graph, old), x))
+            case ops.Experts(x, _, experts):
+                return replace(node, experts=tuple(expert(each, x) for each in experts))
+        return node
+
+    for head in graph.per_output:  # before an embedding that shares its weight
+        if isinstance(head, ops.Linear):
+            rewrite(head, head)
+    return graph.rewritten(rewrite)
+
+
+def _grouping(graph: Graph, linear: Node) -> Grouping:
+    assert isinstance(linear, ops.Linear)
+    return FIVE_BITS if linear in graph.per_output or isinstance(linear.x, ops.Glu) else FOUR_BITS

@@ -1,0 +1,129 @@
+// The sums of a matmul whose weights are floats or int8, for linear.h.
+//
+// Long sums are cut into chunks, between which the accumulators rest in memory as float32, so the order stays
+// that of tile.h.
+#pragma once
+
+#include "quantized.h"
+#include "tile.h"
+
+namespace baton::BATON_ISA {
+
+template <class Format>
+class DenseMatmul {
+  using Act = typename Format::Act;
+  static constexpr int kChunk = 1024;  // terms, so that the panels in use and the next ones stay in L2
+  static constexpr bool kQuantized = std::is_base_of_v<Int8Weights, Format>;
+  // Not a power of two, which would crowd a few cache sets. An int8 row ends with an int32 for each group.
+  static constexpr int kStride = kChunk + (kQuantized ? 64 : 32);
+  static constexpr int kNearBytes = 1024;  // a single tile only streams, and prefetches just ahead of itself
+
+  // Without a bfloat16 instruction, each weight is first converted to float32 by the units that also multiply.
+  // A taller tile shares that conversion among more rows.
+  // Without a dot product, an int8 tile needs a register for the product on its way.
+  static constexpr int kRows = Format::kPasses != 2 ? kTileRows
+                               : kQuantized         ? kTileRows - (kRegisters == 16)
+                                                    : kTileRows * (kLanes == kPanel ? 2 : 1);
+
+  const Matrix& matrix;
+  const int block_rows;
+  const int chunks = ceil_div(matrix.inputs, kChunk);
+  const int chunk_terms = round_up(ceil_div(matrix.inputs, chunks), kQuantized ? kGroupTerms : kPanel);
+  const int padded_inputs = round_up(matrix.inputs, kGroupTerms);
+  const size_t panel_bytes = matrix.panel_bytes();
+  const size_t chunks_bytes = size_t(chunks) * block_rows * kStride * sizeof(Act);
+
+  template <int R, int P>
+  [[gnu::noinline]] void multiply_tile(const Act* left, const char* right, int steps, const char* next,
+                                       size_t next_bytes, float* sums, bool resume) const {
+    const char *panels[P], *ahead[P];
+    BATON_UNROLL for (int panel = 0; panel < P; panel++) {
+      panels[panel] = right + panel * panel_bytes;
+      ahead[panel] = next + panel * panel_bytes;
+    }
+    Tile<Format, R, P> tile;
+    if constexpr (kQuantized) {
+      constexpr int kSteps = kGroupTerms / Format::kDepth;
+      if (!resume) tile.each([&](Vec&, int row, int column) { store(sums + row * kTaskColumns + column, Vec{}); });
+      for (int group = 0; group < steps / kSteps; group++) {
+        const Act* unbias = left + kChunk + group * sizeof(int32_t);
+        tile.each([&](Vec& sum, int row, int) { sum = Vec(Ints{} + load<int32_t>(unbias + row * kStride)); });
+        tile.template add<kStride>(Format(), left + group * kGroupTerms, panels, kSteps, ahead, next_bytes);
+        tile.each([&](Vec& sum, int row, int column) {
+          Vec scale = load(panels[column / kPanel] + kGroupTerms * kPanel + column % kPanel * sizeof(float));
+          float* total = sums + row * kTaskColumns + column;
+          store(total, fma(__builtin_convertvector(Ints(sum), Vec), scale, load(total)));
+        });
+        BATON_UNROLL for (int panel = 0; panel < P; panel++) {
+          __builtin_prefetch(ahead[panel] + kSteps * next_bytes - next_bytes / 2);
+          panels[panel] += kGroupBytes, ahead[panel] += kSteps * next_bytes;
+        }
+        asm volatile("" ::: "memory");  // or GCC keeps a second copy of every total on the stack
+      }
+    } else {
+      tile.clear();
+      if (resume) tile.each([&](Vec& sum, int row, int column) { sum = load(sums + row * kTaskColumns + column); });
+      tile.template add<kStride>(Format(), left, panels, steps, ahead, next_bytes);
+      tile.each([&](Vec& sum, int row, int column) { store(sums + row * kTaskColumns + column, sum); });
+    }
+  }
+
+ public:
+  DenseMatmul(const Matrix& matrix, int block_rows) : matrix(matrix), block_rows(block_rows) {}
+
+  // [chunk][row][kStride], and then a scale for each row.
+  size_t left_bytes() const { return chunks_bytes + block_rows * sizeof(float); }
+
+  template <class Values>
+  BATON_INLINE void prepare(char* left, int row, Values values, float* whole) const {
+    float scale = 1;
+    if constexpr (kQuantized) {
+      for (int at = 0; at < padded_inputs; at += kLanes) store(whole + at, values(at));
+      scale = spread_row(whole, padded_inputs);
+      store(left + chunks_bytes + row * sizeof(float), scale);
+    }
+    for (int chunk = 0; chunk < chunks; chunk++) {
+      Act* to = reinterpret_cast<Act*>(left) + size_t(chunk * block_rows + row) * kStride;
+      int begin = chunk * chunk_terms, terms = std::min(chunk_terms, matrix.inputs - begin);
+      if constexpr (kQuantized) {
+        const float inverse = 1 / scale;
+        for (int at = 0; at < terms; at += kGroupTerms) {
+          int sum = quantize_group<Format>(whole + begin + at, inverse, to + at);
+          store(to + kChunk + at / kGroupTerms * sizeof(int32_t), int32_t(-Format::kBias * sum));
+        }
+      } else {
+        for (int at = 0; at < terms; at += kLanes) Format::narrow(to + at, values(begin + at));
+      }
+    }
+  }
+
+  BATON_INLINE Vec scaled(Vec sum, const char* left, int row) const {
+    return kQuantized ? sum * load<float>(left + chunks_bytes + row * sizeof(float)) : sum;
+  }
+
+  void multiply(const char* prepared, int count, int first_panel, int panels, int then, float* sums) const {
+    const Act* left = reinterpret_cast<const Act*>(prepared);
+    int tiles = ceil_div(count, kRows);
+    for (int chunk = 0; chunk < chunks; chunk++) {
+      int terms = std::min(chunk_terms, (kQuantized ? padded_inputs : matrix.inputs) - chunk * chunk_terms);
+      int steps = ceil_div(terms, Format::kDepth);
+      size_t chunk_bytes = matrix.bytes_of(chunk_terms);
+      const char* right = matrix.data + first_panel * panel_bytes + chunk * chunk_bytes;
+      const char* next = chunk + 1 < chunks ? right + chunk_bytes : matrix.data + then * panel_bytes;
+      if (tiles == 1) next = right + kNearBytes;
+      size_t next_bytes = ceil_div(kStepBytes<Format> + (kQuantized ? 4 : 0), tiles);  // each tile fetches its share
+      for (int tile = 0; tile < tiles; tile++) {
+        int row = count * tile / tiles;
+        with_rows<kRows>(count * (tile + 1) / tiles - row, [&]<int R>() {
+          cover_panels<tile_panels(R)>(0, panels, [&]<int P>(int panel) {
+            multiply_tile<R, P>(left + size_t(chunk * block_rows + row) * kStride, right + panel * panel_bytes,
+                                steps, next + panel * panel_bytes + tile * next_bytes * steps, next_bytes,
+                                sums + row * kTaskColumns + panel * kPanel, chunk > 0);
+          });
+        });
+      }
+    }
+  }
+};
+
+}  // namespace baton::BATON_ISA

@@ -1,0 +1,30 @@
+// Reads a token's row from the packed matrix, so that tied embeddings are held once.
+#pragma once
+
+#include "unpack.h"
+
+namespace baton::BATON_ISA {
+
+inline void look_up(const Matrix& table, int token, float* out) {
+  const char* panel = table.data + token / kPanel * table.panel_bytes();
+  const int output = token % kPanel;
+  if (table.type != Type::grouped) {
+    auto words = reinterpret_cast<const uint32_t*>(panel) + output;
+    for (int at = 0; at < table.inputs; at++) {
+      store(out + at, table.type == Type::float32 ? words[at * kPanel] : words[at / 2 * kPanel] >> at % 2 * 16 << 16);
+    }
+    return;
+  }
+  const Grouping& grouping = table.grouping;
+  for (int first = 0; first < table.inputs; first += Grouping::kBlock) {
+    const int terms = std::min(Grouping::kBlock, table.inputs - first);
+    Unpacked block;
+    block.unpack(grouping, panel + table.bytes_of(first), ceil_div(terms, Grouping::kStrip), 0, panel);
+    for (int at = 0; at < terms; at++) {
+      float value = block.scales[at / grouping.size][output] * block.codes[at / 4][output][at % 4];
+      out[first + at] = grouping.offsets == Number::none ? value : value + block.offsets[at / grouping.size][output];
+    }
+  }
+}
+
+}  // namespace baton::BATON_ISA

@@ -1,0 +1,244 @@
+// The sums of a matmul whose weights are quantized in groups, for linear.h.
+//
+// Each strip of 32 activations is rounded to int8, with a scale of its own. The sum of level times code over a run of
+// terms is then an exact integer, however it is computed. Runs are added in ascending order, as
+//   sum = fma(integer * strip's scale, group's scale, sum)
+//   sum = fma(run's codes, summed * strip's scale, group's offset, sum)    if there are offsets
+#pragma once
+
+#include "quantized.h"
+#include "tile.h"
+#include "unpack.h"
+
+namespace baton::BATON_ISA {
+
+// Ways to sum four terms in each lane. With kUnsigned, the weights are their levels less the lowest, and the sum
+// starts from what that leaves out.
+using Shorts = int16_t __attribute__((vector_size(sizeof(Vec))));
+
+struct InLanes {
+  static constexpr bool kInHalves = false;
+  static BATON_INLINE Ints total(Ints sum) { return sum; }
+};
+
+#if defined(BATON_AVX512) || defined(BATON_AVX2)
+
+BATON_INLINE Shorts sum_pairs(Ints unsigned_bytes, Ints bytes) {
+#if defined(BATON_AVX512)
+  return Shorts(_mm512_maddubs_epi16(__m512i(unsigned_bytes), __m512i(bytes)));
+#else
+  return Shorts(_mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(bytes)));
+#endif
+}
+
+BATON_INLINE Ints sum_halves(Shorts halves) {
+#if defined(BATON_AVX512)
+  return Ints(_mm512_madd_epi16(__m512i(halves), __m512i(Shorts{} + 1)));
+#else
+  return Ints(_mm256_madd_epi16(__m256i(halves), __m256i(Shorts{} + 1)));
+#endif
+}
+
+// For levels so small that each half of a run's sum fits 16 bits. On the way there it may wrap around.
+struct SmallLevels {
+  static constexpr bool kUnsigned = true, kInHalves = true;
+  static BATON_INLINE Ints add(Ints sum, Ints weights, Ints terms) {
+    using Wrapping = uint16_t __attribute__((vector_size(sizeof(Vec))));
+    sum = Ints(Wrapping(sum) + Wrapping(sum_pairs(weights, terms)));
+    asm("" : "+v"(sum));  // or GCC regroups the integer sums, and runs out of registers
+    return sum;
+  }
+  static BATON_INLINE Ints total(Ints sum) { return sum_halves(Shorts(sum)); }
+};
+
+// Moves each weight's sign to its term, so that no pair saturates.
+struct AnyLevels : InLanes {
+  static constexpr bool kUnsigned = false;
+  static BATON_INLINE Ints add(Ints sum, Ints weights, Ints terms) {
+#if defined(BATON_AVX512)
+    __m512i sizes = _mm512_maskz_abs_epi8(~0ull, __m512i(weights)), own = __m512i(terms);
+    own = _mm512_mask_sub_epi8(own, _mm512_movepi8_mask(__m512i(weights)), __m512i{}, own);
+#else
+    __m256i sizes = _mm256_abs_epi8(__m256i(weights)), own = _mm256_sign_epi8(__m256i(terms), __m256i(weights));
+#endif
+    sum += sum_halves(sum_pairs(Ints(sizes), Ints(own)));
+    asm("" : "+v"(sum));
+    return sum;
+  }
+};
+
+struct DotProduct : InLanes {
+  static constexpr bool kUnsigned = true;
+  static BATON_INLINE Ints add(Ints sum, Ints weights, Ints terms) {
+    return Ints(Int8Dot::multiply_add(Vec(terms), Vec(weights), Vec(sum)));
+  }
+};
+
+#else
+
+struct AnyLevels : InLanes {
+  static constexpr bool kUnsigned = false;
+  static BATON_INLINE Ints add(Ints sum, Ints weights, Ints terms) {
+    auto even = [](Ints bytes) { return Shorts(Bits(bytes) << 8) >> 8; };
+    Ints pairs = Ints(even(weights) * even(terms) + (Shorts(weights) >> 8) * (Shorts(terms) >> 8));
+    return sum + (pairs >> 16) + (Ints(Bits(pairs) << 16) >> 16);
+  }
+};
+using SmallLevels = AnyLevels;
+
+#if defined(BATON_NEON)
+struct DotProduct : AnyLevels {
+  static BATON_INLINE Ints add(Ints sum, Ints weights, Ints terms) {
+    return Ints(Int8Dot::multiply_add(Vec(terms), Vec(weights), Vec(sum)));
+  }
+};
+#else
+using DotProduct = AnyLevels;
+#endif
+#endif
+
+struct Strip {
+  int8_t codes[Grouping::kStrip];
+  float scale;
+  // For each run: with offsets, its codes' sum times the scale; otherwise where its integer sum starts.
+  union {
+    float sum;
+    int32_t start;
+  } runs[2];
+};
+
+class GroupedMatmul {
+  static constexpr int kStrips = Grouping::kBlock / Grouping::kStrip;
+  static constexpr int kPanels = kVecsPerPanel == 1 ? 2 : 1, kVecs = kPanels * kVecsPerPanel;  // of a tile
+  static constexpr int kRows = std::min(6, (kRegisters - 4) / kVecs - 1);
+
+  using Tiles = void (*)(const Strip*, int rows, const Unpacked*, int strips, int size, float* sums);
+
+  template <class Dot, bool Offsets, int Run, int R>
+  [[gnu::noinline]] static void tile(const Strip* left, const Unpacked* right, int strips, int size, float* sums) {
+    auto each = [](auto visit) __attribute__((always_inline)) {
+      BATON_UNROLL for (int row = 0; row < R; row++) {
+        BATON_UNROLL for (int vec = 0; vec < kVecs; vec++) visit(row, vec, vec / kVecsPerPanel, vec % kVecsPerPanel * kLanes);
+      }
+    };
+    for (unsigned first = 0; first < unsigned(strips) * Grouping::kStrip; first += Run) {
+      const Strip* strip = left + first / Grouping::kStrip;
+      const unsigned within = first % Grouping::kStrip, group = size == 16 ? first / 16 : first / 32;
+      Ints integers[R][kVecs];
+      each([&](int row, int vec, int, int) {
+        integers[row][vec] = Ints{} + (Offsets || !Dot::kUnsigned ? 0 : strip[row * kStrips].runs[within / 16].start);
+      });
+      BATON_UNROLL for (int step = 0; step < Run / 4; step++) {
+        each([&](int row, int vec, int panel, int lane) {
+          Ints terms = Ints{} + load<int32_t>(strip[row * kStrips].codes + within + 4 * step);
+          integers[row][vec] = Dot::add(integers[row][vec], load<Ints>(right[panel].codes[first / 4 + step][lane]), terms);
+        });
+      }
+      each([&](int row, int vec, int panel, int lane) {
+        const Strip& own = strip[row * kStrips];
+        float* total = sums + row * kTaskColumns + vec * kLanes;
+        Vec scaled = __builtin_convertvector(Dot::total(integers[row][vec]), Vec) * own.scale;
+        Vec sum = fma(scaled, load(&right[panel].scales[group][lane]), load(total));
+        if (Offsets) sum = fma(splat(own.runs[within / 16].sum), load(&right[panel].offsets[group][lane]), sum);
+        store(total, sum);
+      });
+    }
+  }
+
+  template <class Dot, bool Offsets, int Run>
+  static void tiles(const Strip* left, int rows, const Unpacked* right, int strips, int size, float* sums) {
+    for (int row = 0, left_over = ceil_div(rows, kRows); row < rows; left_over--) {
+      int count = ceil_div(rows - row, left_over);
+      with_rows<kRows>(count, [&]<int R>() {
+        tile<Dot, Offsets, Run, R>(left + row * kStrips, right, strips, size, sums + row * kTaskColumns);
+      });
+      row += count;
+    }
+  }
+
+  const Matrix& matrix;
+  const int block_rows;
+  const Grouping& grouping = matrix.grouping;
+  const bool offsets = grouping.offsets != Number::none;
+  const int all_strips = ceil_div(matrix.inputs, Grouping::kStrip), blocks = ceil_div(all_strips, kStrips);
+  const int largest = std::max(grouping.highest, -grouping.lowest);
+  // Part of the arithmetic. A shorter run lets levels of five bits be summed in 16.
+  const int run = grouping.size == 16 || (largest > 16 && largest <= 32) ? 16 : 32;
+  Tiles multiply_block;
+  int bias;
+  bool in_halves;
+
+  template <class Dot>
+  void choose() {
+    bias = Dot::kUnsigned ? -grouping.lowest : 0, in_halves = Dot::kInHalves;
+    if (offsets) multiply_block = run == 16 ? tiles<Dot, true, 16> : tiles<Dot, true, 32>;
+    if (!offsets) multiply_block = run == 16 ? tiles<Dot, false, 16> : tiles<Dot, false, 32>;
+  }
+
+ public:
+  GroupedMatmul(const Matrix& matrix, int block_rows) : matrix(matrix), block_rows(block_rows) {
+    bool unsigned_will_do = !offsets || grouping.lowest == 0;  // a strip has no room for both sum and start
+    if (unsigned_will_do && matrix.dot_product) {
+      choose<DotProduct>();
+    } else {
+      unsigned_will_do && largest * run <= 512 ? choose<SmallLevels>() : choose<AnyLevels>();
+    }
+  }
+
+  // [block][row][strip]
+  size_t left_bytes() const { return size_t(blocks) * block_rows * kStrips * sizeof(Strip); }
+
+  template <class Values>
+  BATON_INLINE void prepare(char* left, int row, Values values, float*) const {
+    constexpr int kParts = Grouping::kStrip / kLanes;
+    constexpr float kRounder = 12582912.f;  // adding it leaves the rounded integer in the low bits
+    for (int index = 0; index < all_strips; index++) {
+      Strip& strip = reinterpret_cast<Strip*>(left)[(index / kStrips * block_rows + row) * kStrips + index % kStrips];
+      Vec x[kParts], peak{}, probe{}, codes[2] = {};
+      BATON_UNROLL for (int part = 0; part < kParts; part++) {
+        x[part] = values(index * Grouping::kStrip + part * kLanes);
+        peak = max(abs(x[part]), peak), probe += x[part] - x[part];
+      }
+      strip.scale = any(probe != 0) ? NAN : std::max(lane_max(peak) / 127, 1e-30f);
+      const float inverse = 1 / strip.scale;
+      BATON_UNROLL for (int part = 0; part < kParts; part++) {
+        Vec shifted = max(x[part] * inverse, splat(-127)) + kRounder;  // NaN becomes a number
+        Int8Weights::narrow(strip.codes + part * kLanes, Ints(shifted));
+        codes[2 * part / kParts] += shifted - kRounder;
+      }
+      if (run == 32) codes[0] += codes[1];
+      for (int half = 0; half < Grouping::kStrip / run; half++) {
+        // Of the first two terms of each step, and of the last two.
+        Vec sums = reduce_to<4>(codes[half]);
+        int low = int(sums[0] + sums[1]), high = int(sums[2] + sums[3]);
+        if (offsets) {
+          strip.runs[half].sum = float(low + high) * strip.scale;
+        } else {
+          strip.runs[half].start = in_halves ? uint16_t(-bias * low) | uint32_t(-bias * high) << 16 : -bias * (low + high);
+        }
+      }
+    }
+  }
+
+  BATON_INLINE Vec scaled(Vec sum, const char*, int) const { return sum; }
+
+  void multiply(const char* left, int count, int first_panel, int panels, int then, float* sums) const {
+    const size_t panel_bytes = matrix.panel_bytes(), block_bytes = grouping.block_bytes(kStrips);
+    std::memset(sums, 0, size_t(count) * kTaskColumns * sizeof(float));
+    Unpacked right[kPanels];
+    for (int block = 0; block < blocks; block++) {
+      const int strips = std::min(kStrips, all_strips - block * kStrips);
+      const char* from = matrix.data + first_panel * panel_bytes + block * block_bytes;
+      const char* ahead = block + 1 < blocks ? from + block_bytes : matrix.data + then * panel_bytes;
+      const Strip* own = reinterpret_cast<const Strip*>(left) + block * block_rows * kStrips;
+      for (int panel = 0; panel < panels; panel += kPanels) {
+        for (int at = panel; at < panel + kPanels; at++) {
+          right[at - panel].unpack(grouping, from + at * panel_bytes, strips, bias, ahead + at * panel_bytes);
+        }
+        multiply_block(own, count, right, strips, grouping.size, sums + panel * kPanel);
+      }
+    }
+  }
+};
+
+}  // namespace baton::BATON_ISA
