@@ -33,6 +33,13 @@ _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "n
 VISION = {
     "gemma3": _TOWER,
     "gemma4": _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16},
+    "qwen3_5": {
+        "depth": 1,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_heads": 2,
+        "out_hidden_size": 64,
+    },
     "mistral3": _TOWER | {"model_type": "pixtral"},
 }
 
@@ -76,6 +83,8 @@ def write(folder, family, *, dtype="bfloat16", seed=0, tokenizer=None, shard="1G
             tensor.copy_(values * (1.5 / math.sqrt(tensor.shape[-1])))
         elif family == "gemma4_text" and "q_norm" in name:  # its scores have no scale of their own
             tensor.copy_((0.2 * values + 1) / 8)
+        elif name.endswith("A_log"):  # so that the state remembers dozens of tokens
+            tensor.copy_(values - 3)
         else:
             tensor.copy_(0.2 * values + ("norm" in name or "scal" in name))
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)

@@ -47,6 +47,7 @@ def _answer(given: dict[str, Any]) -> str:
         return json.dumps(" ".join(str(error).split()))
     text = whole.get_text_config()
     values = json.loads(text.to_json_string(use_diff=False))
+    values |= {key: getattr(text, key, None) for key in ("num_hidden_layers", "layer_types")}  # or aliases
     values.pop("_name_or_path", None)
     values["tie_word_embeddings"] = any(getattr(part, "tie_word_embeddings", False) for part in (whole, text))
     return json.dumps(values)

@@ -1,7 +1,7 @@
 """Who holds which block, and the prefix cache. Integers only: the bytes are the back end's."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 
 class BlockPool:
@@ -62,6 +62,15 @@ class BlockPool:
         if self.caching and block_hash not in self._by_hash:
             self._by_hash[block_hash] = block
             self._hash_of[block] = block_hash
+
+    def withdraw(self, published: Mapping[bytes, int]) -> None:
+        """Take these blocks out of the prefix cache, if they are still there."""
+        for block_hash, block in published.items():
+            if self._by_hash.get(block_hash) == block:
+                del self._by_hash[block_hash], self._hash_of[block]
+                if block in self._cached:
+                    del self._cached[block]
+                    self._free.append(block)
 
     def forget(self) -> None:
         """Empty the prefix cache. Blocks that are in use stay with their holders."""

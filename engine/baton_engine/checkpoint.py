@@ -12,9 +12,10 @@ from baton_engine.config import Config
 from baton_kernels.weights import Source, Stored, Weight
 from baton_wire.settings import StartupError
 
-_TEXT_PART = re.compile(r"^(model\.)?language_model\.(model\.)?")
+_TEXT_PART = re.compile(r"^((model\.)?language_model\.(model\.)?|backbone\.)")
 _NO_PART_OF_THE_TEXT = re.compile(
-    r"""(model\.)?(vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.
+    r"""(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.
+    | mtp\.                                                # a head that predicts a further token
     | (v_head|score)\.                                     # a value or reward head that a trainer left
     | .*\.rotary_emb\.(original_)?(inv_freq|cos_cached|sin_cached)$
     | .*\.(k|v|q|kv|prob|input|input_global|activation)_scale$  # calibration for other servers' arithmetic

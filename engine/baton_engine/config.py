@@ -10,7 +10,8 @@ from baton_kernels.cache import LARGEST_HEAD
 from baton_wire.folder import read_object
 from baton_wire.settings import StartupError
 
-_WRAPPERS = ("gemma3", "gemma4", "mistral3")  # multimodal types, of which the text part is served
+# Multimodal types, of which the text part is served.
+_WRAPPERS = ("gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe")
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 

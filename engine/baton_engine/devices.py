@@ -54,7 +54,7 @@ def _fit_to_host(folder: Path, settings: EngineSettings) -> EngineSettings:
         return settings
     spec = ModelSpec.read(folder, settings)
     share = (host_bytes() - _HOST_RESERVE - spec.outline.weight_bytes()) // 2
-    context = -(-spec.context_limit // spec.cache.block_size) * spec.cache.block_bytes
+    context = spec.cache.most_blocks(spec.context_limit, settings.step_rows) * spec.cache.block_bytes
     return replace(settings, kv_cache_memory=min(max(share, context), settings.pool_bytes))
 
 

@@ -11,6 +11,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from baton_engine.block_pool import BlockPool
+from baton_engine.intake import Cache
 from baton_engine.model_spec import ModelSpec
 from baton_engine.sampling import Rules, Sampler
 from baton_engine.scheduler import Limits, Scheduler, Work
@@ -18,7 +19,7 @@ from baton_engine.scheduling.step_times import StepTimes
 from baton_engine.sequence import Prompt, Sequence
 from baton_engine.speculation import Drafter
 from baton_kernels.backend import Runner
-from baton_kernels.step import Chunk, Draw, Pick
+from baton_kernels.step import Blocks, Chunk, Draw, Pick, first_chunk
 from baton_wire.messages import FailureCode, FinishReason, Heartbeat, Role
 from baton_wire.metadata import PROTOCOL, Fingerprint, Regime
 
@@ -51,11 +52,26 @@ class _Part:
 
     work: Work
     blocks: list[int]
+    tail: tuple[list[Blocks], list[int], list[Blocks]] | None
     sampler: Sampler | None
     draws: list[Draw] = field(default_factory=list)
     picks: list[Pick] = field(default_factory=list)
     finite: bool = True
+    spoilt: bool = False  # a step that raised may have moved its state on
     error: Exception | None = None
+
+    @classmethod
+    def of(cls, work: Work, sampler: Sampler | None) -> "_Part":
+        sequence, start, end, _, draft = work
+        tail = sequence.tail.for_chunk(start, end, end + len(draft)) if sequence.tail else None
+        return cls(work, sequence.blocks, tail, sampler)
+
+    def chunk(self, tokens: list[int], rotation: int, outputs: int) -> Chunk:
+        if self.tail is None:
+            return Chunk(tokens, self.work.start, self.blocks, rotation, outputs)
+        windows, state, saves = self.tail
+        saves = [save for save in saves if save.at <= len(tokens)]
+        return Chunk(tokens, self.work.start, self.blocks, rotation, outputs, windows, state, saves)
 
     def prepare(self) -> None:
         """The draft is cut where a stop token or a grammar rules it out."""
@@ -83,7 +99,9 @@ class Engine:
         self.runner = runner
         self.fingerprint = fingerprint
         self.fingerprint_digest = fingerprint.digest
-        self.scheduler = Scheduler(BlockPool(spec.blocks, caching), limits, StepTimes(runner.balanced_rows))
+        pool, times = BlockPool(spec.blocks, caching), StepTimes(runner.balanced_rows)
+        self.scheduler = Scheduler(pool, limits, times, spec.cache.tables)
+        self.cache = Cache(spec.cache, fingerprint, self.scheduler, runner)
         self.counters: Counter[str] = Counter(computed_tokens=0, cached_tokens=0)
         self._samplers: dict[Sequence, Sampler] = {}
         self._speculation = speculation
@@ -134,7 +152,7 @@ class Engine:
 
     def step(self, plan: list[Work], computing: AbstractContextManager[None] | None = None) -> Outcome:
         """Inside `computing`, another thread may add and remove sequences."""
-        parts = [_Part(work, work.sequence.blocks, self._samplers.get(work.sequence)) for work in plan]
+        parts = [_Part.of(work, self._samplers.get(work.sequence)) for work in plan]
         contended, started = self.runner.contended(), time.perf_counter()
         with computing or nullcontext():
             for part in parts:  # in here, because a grammar can take long
@@ -158,6 +176,8 @@ class Engine:
             if parts:
                 self._run(parts)
         except Exception as error:
+            for part in parts:
+                part.spoilt = self.spec.cache.state_blocks > 0
             if len(parts) > 1:
                 self._run_or_blame(parts[: len(parts) // 2])
                 self._run_or_blame(parts[len(parts) // 2 :])
@@ -165,14 +185,14 @@ class Engine:
             parts[0].error = error
             # If the plainest step raises too, the device is to blame, and the worker must exit.
             unpublished = parts[0].blocks[parts[0].work.start // self.spec.cache.block_size]
-            self.runner.run([Chunk([0], 0, [unpublished], 0, 1)], [Draw()])
+            self.runner.run([first_chunk(self.spec.cache, [0], unpublished)], [Draw()])
 
     def _run(self, parts: list[_Part]) -> None:
         chunks = []
         for part in parts:
             sequence, start, end, _, draft = part.work
             tokens, rotation = [*sequence.tokens(start, end), *draft], self._rotations.index(sequence.regime)
-            chunks.append(Chunk(tokens, start, part.blocks, rotation, len(part.draws)))
+            chunks.append(part.chunk(tokens, rotation, len(part.draws)))
         result = self.runner.run(chunks, [draw for part in parts for draw in part.draws])
         remaining = iter(result.picks)
         for part, broken in zip(parts, result.broken, strict=True):
@@ -184,6 +204,9 @@ class Engine:
         if part.work.draft and (part.error or not part.finite):
             # A token that would never have been drawn may be to blame, and has spoilt the block.
             sequence.drafter = None
+            self.scheduler.drop_kv(sequence)
+            return
+        if part.spoilt and not part.error:
             self.scheduler.drop_kv(sequence)
             return
         if (failure := _failure(part)) is None:
@@ -208,7 +231,8 @@ class Engine:
             if sequence.output[-1] != token:
                 break
             self.counters.update(("accepted_draft_tokens", "computed_tokens"))
-            self.scheduler.advance(sequence, sequence.length)
+            if sequence.tail is None or sequence.tail.keeps_draft(sequence.length):
+                self.scheduler.advance(sequence, sequence.length)  # or else the next step runs it again
             outputs.append(self._settle(sequence, pick))
 
     def _settle(self, sequence: Sequence, pick: Pick) -> Output:

@@ -13,13 +13,13 @@ from baton_engine.scheduler import Limits
 from baton_engine.settings import EngineSettings
 from baton_kernels import backend
 from baton_kernels.build import build
+from baton_kernels.cache import Group, State, Window
 from baton_kernels.graph import Graph
 from baton_wire import metadata
 from baton_wire.settings import StartupError
 
 logger = logging.getLogger(__name__)
 
-_STEP_TOKENS = 256
 _FEWEST_OUTPUTS = 64  # rows of logits in a step, so that a small batch limit does not slow scoring
 
 
@@ -31,7 +31,7 @@ def load(folder: Path, settings: EngineSettings) -> Engine:
     )
     limits = Limits(
         sequences=settings.max_num_seqs,
-        rows=settings.max_num_batched_tokens or _STEP_TOKENS,
+        rows=settings.step_rows,
         outputs=max(settings.max_num_seqs, _FEWEST_OUTPUTS),
     )
     with contextlib.ExitStack() as files:
@@ -83,10 +83,18 @@ def _build(graph: Graph, spec: ModelSpec, settings: EngineSettings, limits: Limi
         ) from None
 
 
+def _described(group: Group) -> metadata.CacheGroup:
+    if isinstance(group, State):
+        return metadata.CacheGroup("state", group.layers, group.pieces, group.floats)
+    kind, window = ("window", group.window) if isinstance(group, Window) else ("full", None)
+    return metadata.CacheGroup(kind, group.layers, group.heads, group.head_size, group.value_size, window)
+
+
 def _fingerprint(
     graph: Graph, spec: ModelSpec, settings: EngineSettings, runner: backend.Runner
 ) -> metadata.Fingerprint:
-    cache, first = spec.cache, spec.cache.groups[0]
+    cache, groups = spec.cache, tuple(map(_described, spec.cache.groups))
+    first = groups[0]
     return metadata.Fingerprint(
         model=graph.digest(),
         rope=metadata.Rope(
@@ -102,7 +110,7 @@ def _fingerprint(
             layers=first.layers,
             heads=first.heads,
             head_size=first.head_size,
-            groups=tuple(metadata.CacheGroup("full", *dataclasses.astuple(group)) for group in cache.groups),
+            groups=groups,
         ),
         numerics=metadata.Numerics(
             spec.dtype, settings.quantization, settings.backend, runner.arithmetic, backend.REVISION

@@ -1,5 +1,6 @@
 """All that follows from a model's config and a worker's settings, before any weight is read."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -58,11 +59,15 @@ class ModelSpec:
 
 
 def _context_limit(settings: EngineSettings, positions: int, cache: CacheShape, blocks: int) -> int:
-    wanted, held = settings.max_model_len, blocks * cache.block_size
+    wanted, rows = settings.max_model_len, settings.step_rows
+    entries = bisect_right(
+        range(1, blocks + 1), blocks, key=lambda count: cache.most_blocks(count * cache.block_size, rows)
+    )
+    held = entries * cache.block_size
     if wanted is not None and wanted > positions:
         raise StartupError(f"--max-model-len is {wanted:,}, but this model allows {positions:,}. Lower it.")
     if held < (wanted or 1):
-        needed = -(-(wanted or 1) // cache.block_size) * cache.block_bytes
+        needed = cache.most_blocks(wanted or 1, rows) * cache.block_bytes
         raise StartupError(
             f"A KV pool of {settings.pool_bytes:,} bytes holds {held:,} tokens, too few for "
             f"a context of {wanted or cache.block_size:,}. "

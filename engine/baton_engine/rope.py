@@ -118,6 +118,18 @@ def _log(value: float) -> float:
     return float(decimal.Context(_DIGITS).ln(decimal.Decimal(value)))
 
 
+def _sharpening(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * _log(factor) if factor > 1 else 1.0
+
+
+def sharpening(layer: Config) -> float:
+    """By which DeepSeek scales the whole of its queries and keys, and not only what rope turns."""
+    rope = _parameters(layer)
+    if rope.get("rope_type") == "default" or not rope.get("mscale_all_dim"):
+        return 1.0
+    return _sharpening(rope.number("factor"), rope.number("mscale_all_dim"))
+
+
 @cache
 def _periods(theta: float, width: int) -> tuple[float, ...]:
     """theta ** (2 * pair / width), of both as float32."""
@@ -161,16 +173,15 @@ def _yarn(rope: Config, periods: Floats, theta: float, factor: float, original: 
     def pair_that_turns(times: float) -> float:
         return pairs * _log(original / (times * 2 * math.pi)) / _log(theta)
 
-    def sharpening(strength: float) -> float:
-        return 1 + 0.1 * strength * _log(factor) if factor > 1 else 1.0
-
     first, last = pair_that_turns(rope.get("beta_fast") or 32), pair_that_turns(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     kept = 1 - ((np.arange(pairs, dtype=np.float32) - first) / (last - first or 0.001)).clip(0, 1)
-    usual = sharpening(1)
+    usual = _sharpening(factor, 1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        usual = sharpening(rope.number("mscale")) / sharpening(rope.number("mscale_all_dim"))
+        usual = _sharpening(factor, rope.number("mscale")) / _sharpening(
+            factor, rope.number("mscale_all_dim")
+        )
     frequencies = 1 / (factor * periods) * (1 - kept) + 1 / periods * kept
     return _rotation(frequencies, rope.number("attention_factor", usual))

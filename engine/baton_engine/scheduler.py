@@ -11,8 +11,10 @@ from baton_engine.scheduling.block_tables import BlockTables
 from baton_engine.scheduling.line import Line, Request
 from baton_engine.scheduling.sharing import Limits, Work, divide
 from baton_engine.scheduling.step_times import StepTimes
+from baton_engine.scheduling.tail import Tail
 from baton_engine.sequence import Sequence, State
 from baton_engine.speculation import least_chance
+from baton_kernels.cache import Table
 
 __all__ = ["Limits", "Scheduler", "Work"]
 
@@ -21,11 +23,14 @@ PACED_STEPS = 64  # for one transfer at most, so that a very long prompt does no
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, limits: Limits, times: StepTimes) -> None:
+    def __init__(
+        self, pool: BlockPool, limits: Limits, times: StepTimes, tables: tuple[Table, ...] = ()
+    ) -> None:
         self.pool = pool
         self.times = times
         self.steps = 0
         self._limits = limits
+        self._cache_tables = tables
         self._line = Line()
         self._tables = BlockTables(pool)
         self._admission = Admission(self._line, pool, self._tables, limits.sequences)
@@ -40,8 +45,16 @@ class Scheduler:
         return self._line.waiting
 
     def add(self, sequence: Sequence) -> None:
-        assert 0 < sequence.blocks_wanted <= self.pool.size
+        self._give_tail(sequence)
+        assert 0 < sequence.blocks_after(0) <= self.pool.size
         self._line.join(sequence)
+
+    def _give_tail(self, sequence: Sequence) -> None:
+        if self._cache_tables[1:]:
+            sequence.tail = Tail(self.pool, self._cache_tables, self._limits.rows, sequence.block_hash)
+            # Where the same prompt, or the next turn of its chat, can go on.
+            known = len(sequence.prompt.tokens) - (sequence.final is not None)
+            sequence.tail.marks.add(known - known % sequence.block_size)
 
     def remove(self, sequence: Sequence) -> None:
         self.drop_kv(sequence)
@@ -57,22 +70,30 @@ class Scheduler:
         return self._admission.run()
 
     def uncached(self, sequence: Sequence) -> int:
-        """How many tokens it would have to compute if it were admitted now."""
+        """How many tokens a sequence that has not been added would have to compute."""
+        self._give_tail(sequence)
         return sequence.goal - len(self._tables.cached(sequence)) * sequence.block_size
 
     def advance(self, sequence: Sequence, computed: int) -> None:
         self._tables.advance(sequence, computed)
 
     def trim(self, sequence: Sequence) -> None:
-        """Take back what was lent for a draft that missed."""
+        """After a step, take back what was lent for it."""
+        if sequence.tail:
+            sequence.tail.trim(sequence.computed)
         if len(sequence.blocks) > sequence.blocks_wanted:
             self._tables.resize(sequence, sequence.blocks_wanted)
 
-    def begin_receiving(self, sequence: Sequence) -> None:
-        """Another worker computes its next blocks, so no step does."""
+    def begin_receiving(self, sequence: Sequence, end: int) -> bool:
+        """Its blocks up to `end` come from elsewhere, so no step computes them. False if they do not fit."""
+        if sequence.tail and not sequence.tail.reserve(sequence.computed, end):
+            return False
         sequence.state = State.RECEIVING
+        return True
 
     def end_receiving(self, sequence: Sequence) -> None:
+        if sequence.tail:
+            sequence.tail.reset(sequence.computed)
         sequence.state = State.RUNNING
         self._nearby.pop(sequence, None)
 
@@ -96,7 +117,11 @@ class Scheduler:
         plan = divide(ready, self._limits)
         for work in plan:
             work.sequence.last_step = ready[work.sequence].last_step = self.steps + 1
-        return self._with_drafts(plan)
+        plan = self._with_drafts(plan)
+        for one, start, end, _, draft in plan if self._cache_tables[1:] else ():
+            assert one.tail
+            one.tail.lend_saves(start, end, len(draft), answering=end >= one.silent and one.final is not None)
+        return plan
 
     def stepped(self, plan: list[Work], seconds: float, contended: bool) -> None:
         self.steps += 1
@@ -107,7 +132,9 @@ class Scheduler:
         ready = {
             sequence: request
             for sequence, request in self._line.resident.items()
-            if sequence.state is State.RUNNING and sequence.computed < sequence.goal
+            if sequence.state is State.RUNNING
+            and sequence.computed < sequence.goal
+            and not (sequence.tail and sequence.blocks_lacking)  # until the next `admit`
         }
         return {sequence: request for sequence, request in ready.items() if not request.background} or ready
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 
+from baton_engine.scheduling.tail import Tail
 from baton_engine.speculation import Drafter
 from baton_wire.metadata import Regime, digest
 
@@ -60,6 +61,7 @@ class Sequence:
 
     state: State = State.WAITING
     blocks: list[int] = field(default_factory=list)
+    tail: Tail | None = None  # in a model with windows or a recurrent state
     computed: int = 0
     length: int = field(init=False)
     goal: int = field(init=False)  # how many tokens have to be computed, as things stand
@@ -88,11 +90,24 @@ class Sequence:
     def blocks_wanted(self) -> int:
         return -(-self.goal // self.block_size)
 
+    @property
+    def blocks_held(self) -> int:
+        """Of all its tables, like the next two."""
+        return len(self.blocks) + (self.tail.held if self.tail else 0)
+
+    @property
+    def blocks_lacking(self) -> int:
+        """For its next step."""
+        full = max(0, self.blocks_wanted - len(self.blocks))
+        stepping = self.tail and self.state is State.RUNNING and self.computed < self.goal
+        return full + self.tail.lacking(self.computed, self.goal) if self.tail and stepping else full
+
     def blocks_after(self, more: int) -> int:
-        """How many it will want once it has drawn that many more tokens."""
-        if self.final is None:
-            return self.blocks_wanted
-        return -(-self.within_reach(self.length + more) // self.block_size)
+        """The most that it will want once it has drawn that many more tokens."""
+        entries = -(
+            -(self.goal if self.final is None else self.within_reach(self.length + more)) // self.block_size
+        )
+        return entries + (self.tail.most(entries) if self.tail else 0)
 
     def within_reach(self, end: int) -> int:
         """No token is computed after the last that gives an output, or beyond the regime."""

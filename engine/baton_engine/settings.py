@@ -102,3 +102,7 @@ class EngineSettings(SourceSettings):
     @property
     def pool_bytes(self) -> int:
         return 2 * 1024**3 if self.kv_cache_memory is None else self.kv_cache_memory
+
+    @property
+    def step_rows(self) -> int:
+        return self.max_num_batched_tokens or 256

@@ -45,10 +45,10 @@ class Runner(Protocol):
     def logits(self, rows: int) -> Floats:
         """Those of the last step's first output rows."""
 
-    def read_blocks(self, blocks: Sequence[int]) -> Bytes:
-        """A copy, [blocks, block bytes]."""
+    def read_blocks(self, blocks: Sequence[int], table: int = 0) -> Bytes:
+        """A copy of whole entries of a table: [blocks, block bytes]."""
 
-    def write_blocks(self, blocks: Sequence[int], data: Bytes) -> None: ...
+    def write_blocks(self, blocks: Sequence[int], data: Bytes, table: int = 0) -> None: ...
 
     def prepare_blocks(self, unused: int) -> bool:
         """Do a little to make blocks from `unused` on quick to use. Returns whether there is more to do."""

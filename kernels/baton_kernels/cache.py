@@ -1,13 +1,18 @@
 """The shape of the KV cache, as far as all back ends agree on it.
 
-A block holds every group's part of its tokens: [group][layer][head][slab]. A slab holds 16 tokens: their
-keys, their values and, for 8-bit types, 16 key scales and 16 value scales as float32. The order inside the
-keys and values is the back end's own.
+There is one pool of equal blocks, and a sequence has a few tables of them. An entry of a table stands for
+`block_size` tokens, and is one block or several. The first table has every `Full` group: [group][layer][head]
+[slab]. Each `Window` group has a table, and the `State` groups share the last.
+
+A slab holds 16 tokens: their keys, their values and, for 8-bit types, 16 key scales and 16 value scales as
+float32. The order inside the keys and values is the back end's own.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +20,7 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 
 SLAB = 16
-LARGEST_HEAD = 512
+LARGEST_HEAD = 576
 ELEMENT_BYTES = MappingProxyType(
     {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
 )
@@ -28,6 +33,57 @@ class Full:
     layers: int
     heads: int
     head_size: int
+    value_size: int
+
+
+@dataclass(frozen=True)
+class Window(Full):
+    """Layers that keep only what a query can still see."""
+
+    window: int
+    together: int = 1  # layers in a block
+
+
+@dataclass(frozen=True)
+class State:
+    """Layers that carry float32 values from token to token, in pieces of 16 channels."""
+
+    layers: int
+    pieces: int  # of a layer
+    floats: int  # of a piece
+    together: int = 1  # pieces in a block
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.layers * self.pieces // self.together)
+
+
+Group = Full | State
+
+
+class Table(NamedTuple):
+    name: str
+    reach: int | None  # how many of the tokens before it a position needs, if not all
+    columns: int  # blocks in an entry
+    block_size: int
+
+    @property
+    def is_state(self) -> bool:
+        """Then an entry is the state after its last token, and few entries are ever made."""
+        return self.name == "state"
+
+    def needed(self, position: int) -> range:
+        """The entries from which a sequence can go on at this position."""
+        first = 0 if self.reach is None else max(0, position - self.reach) // self.block_size
+        return range(first, -(-position // self.block_size))
+
+    def most_blocks(self, entries: int, step_rows: int) -> int:
+        """That a sequence of so many entries holds at one time."""
+        if self.reach is None:
+            return entries
+        if self.is_state:  # one to work in, and one to start from or to save to
+            return 2 * self.columns
+        return self.columns * min(entries + 1, (self.reach + step_rows) // self.block_size + 2)
 
 
 @dataclass(frozen=True)
@@ -38,11 +94,17 @@ class LayerShape:
     block_size: int
     heads: int
     head_size: int
-    offset: int  # in the block, in bytes
+    value_size: int
+    offset: int = 0  # in the block, in bytes
+    table: int = 0
+    column: int = 0  # which block of the table's entry
 
     @property
     def scaled(self) -> bool:
         return ELEMENT_BYTES[self.dtype] == 1
+
+    def _part_bytes(self, size: int) -> int:
+        return SLAB * -(-size // SLAB) * SLAB * ELEMENT_BYTES[self.dtype]
 
     @property
     def padded_head(self) -> int:
@@ -50,47 +112,115 @@ class LayerShape:
 
     @property
     def key_bytes(self) -> int:
-        """Of one slab. Its values take as many."""
-        return SLAB * self.padded_head * ELEMENT_BYTES[self.dtype]
+        """Of one slab."""
+        return self._part_bytes(self.head_size)
+
+    @property
+    def data_bytes(self) -> int:
+        """Of one slab's keys and values."""
+        return self.key_bytes + self._part_bytes(self.value_size)
 
     @property
     def slab_bytes(self) -> int:
-        return 2 * self.key_bytes + (2 * SLAB * 4 if self.scaled else 0)
+        return self.data_bytes + (2 * SLAB * 4 if self.scaled else 0)
+
+    @property
+    def head_bytes(self) -> int:
+        return self.block_size // SLAB * self.slab_bytes
 
     @property
     def end(self) -> int:
-        return self.offset + self.heads * (self.block_size // SLAB) * self.slab_bytes
+        return self.offset + self.heads * self.head_bytes
 
 
 @dataclass(frozen=True)
 class CacheShape:
     dtype: str
     block_size: int
-    groups: tuple[Full, ...]
+    groups: tuple[Group, ...]
+
+    @classmethod
+    def of(cls, dtype: str, block_size: int, groups: Iterable[Group]) -> "CacheShape":
+        """The `Full` layers decide a block's size, and the other groups fill blocks of that size."""
+        loose = cls(dtype, block_size, tuple(groups))
+
+        def filled(index: int, group: Group) -> Group:
+            if isinstance(group, State):
+                return replace(group, together=loose.block_bytes // (4 * group.floats))
+            if isinstance(group, Window):
+                return replace(
+                    group, together=min(group.layers, loose.block_bytes // loose.layers[index, 0].end)
+                )
+            return group
+
+        return replace(loose, groups=tuple(filled(*each) for each in enumerate(loose.groups)))
 
     @property
     def scaled(self) -> bool:
         return ELEMENT_BYTES[self.dtype] == 1
 
     @cached_property
-    def layers(self) -> dict[tuple[int, int], LayerShape]:
-        """By group, and layer in the group."""
-        layers, offset = {}, 0
+    def tables(self) -> tuple[Table, ...]:
+        found = [Table("full", None, 1, self.block_size)]
         for index, group in enumerate(self.groups):
+            if isinstance(group, Window):
+                columns = -(-group.layers // group.together)
+                found.append(Table(f"window {index}", max(1, group.window - 1), columns, self.block_size))
+        return (
+            (*found, Table("state", 1, self.state_blocks, self.block_size))
+            if self.state_blocks
+            else (*found,)
+        )
+
+    @cached_property
+    def state_blocks(self) -> int:
+        return sum(group.blocks for group in self.groups if isinstance(group, State))
+
+    def first_piece(self, index: int, layer: int) -> int:
+        """Of a layer of a `State` group, were all of a state's blocks filled with pieces of that group."""
+        group = self.groups[index]
+        assert isinstance(group, State)
+        before = sum(other.blocks for other in self.groups[:index] if isinstance(other, State))
+        return before * group.together + layer * group.pieces
+
+    @cached_property
+    def layers(self) -> dict[tuple[int, int], LayerShape]:
+        """Those with keys and values: by group, and layer in the group."""
+        layers, offset, table = {}, 0, 0
+        for index, group in enumerate(self.groups):
+            if isinstance(group, State):
+                continue
+            first = LayerShape(self.dtype, self.block_size, group.heads, group.head_size, group.value_size)
+            table += isinstance(group, Window)
             for layer in range(group.layers):
-                shape = LayerShape(self.dtype, self.block_size, group.heads, group.head_size, offset)
-                layers[index, layer], offset = shape, shape.end
+                if isinstance(group, Window):
+                    column, place = divmod(layer, group.together)
+                    layers[index, layer] = replace(
+                        first, offset=place * first.end, table=table, column=column
+                    )
+                else:
+                    layers[index, layer], offset = replace(first, offset=offset), offset + first.end
         return layers
 
     @cached_property
     def block_bytes(self) -> int:
-        return max((layer.end for layer in self.layers.values()), default=0)
+        states = (4 * group.floats * group.together for group in self.groups if isinstance(group, State))
+        return max([0, *states, *(layer.end for layer in self.layers.values())])
 
-    def scales(self, blocks: Bytes) -> NDArray[np.float32]:
-        """Every scale in whole blocks. There are none unless the type has 8 bits."""
-        rows, found = blocks.reshape(-1, self.block_bytes), []
-        for index, group in enumerate(self.groups):
-            first, last = self.layers[index, 0], self.layers[index, group.layers - 1]
-            slabs = rows[:, first.offset : last.end].reshape(len(rows), -1, first.slab_bytes)
-            found.append(slabs[..., 2 * first.key_bytes :].ravel())
+    def most_blocks(self, tokens: int, step_rows: int) -> int:
+        """That a sequence of this length holds at one time."""
+        return sum(table.most_blocks(-(-tokens // self.block_size), step_rows) for table in self.tables)
+
+    def scales(self, entries: Bytes, table: int = 0) -> NDArray[np.float32]:
+        """Every scale in whole entries of a table. There are none unless the type has 8 bits."""
+        blocks, found = (
+            entries.reshape(-1, self.tables[table].columns, self.block_bytes),
+            [np.empty(0, np.uint8)],
+        )
+        for layer in self.layers.values() if self.scaled else ():
+            if layer.table == table:
+                slabs = blocks[:, layer.column, layer.offset : layer.end].reshape(
+                    len(blocks), -1, layer.slab_bytes
+                )
+                found.append(slabs[..., layer.data_bytes :].ravel())
         return np.concatenate(found).view(np.float32)

@@ -16,6 +16,7 @@ def _pair_gate_and_up(graph: Graph) -> Graph:
         match old, node:
             case Glu(), Glu(Linear() as gate, Linear() as up, activation) if (
                 gate.x is up.x
+                and gate.width == up.width
                 and gate.projection.weight.encoding == up.projection.weight.encoding
                 and graph.readers[old.x] == graph.readers[old.up] == 1
             ):
@@ -39,7 +40,7 @@ def _absorb_neighbours(graph: Graph) -> Graph:
 
     def absorb(node: Node) -> Node:
         match node:
-            case Linear(Norm(x, norm)) if node.x in private and len(norm.weight) == x.width:
+            case Linear(Norm(x, norm)) if node.x in private and norm.size == x.width:
                 return replace(node, x=x, norm=norm)
             case Add(residual, Linear(residual=None) as linear) if linear in private:
                 return replace(linear, residual=residual)

@@ -3,14 +3,25 @@
 import dataclasses
 import hashlib
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from baton_kernels.cache import CacheShape, Full
-from baton_kernels.ops import CacheWrite, Embed, Experts, Node, Outputs, RopeTable, Slice
+from baton_kernels.cache import SLAB, CacheShape, Full, Group, State, Window
+from baton_kernels.ops import (
+    Attention,
+    CacheWrite,
+    Conv,
+    Embed,
+    Experts,
+    Node,
+    Outputs,
+    RopeTable,
+    Scan,
+    Slice,
+)
 from baton_kernels.weights import Encoding, Source, Weight, bits
 
 T = TypeVar("T")
@@ -98,7 +109,7 @@ class Graph:
     @cached_property
     def for_cache(self) -> tuple[Node, ...]:
         """The leading nodes that a step without outputs needs."""
-        ends = (at + 1 for at, node in enumerate(self.nodes) if isinstance(node, CacheWrite))
+        ends = (at + 1 for at, node in enumerate(self.nodes) if node in self.cache_layers)
         return self.nodes[: max(ends, default=1)]
 
     @cached_property
@@ -120,24 +131,40 @@ class Graph:
         return tuple(dict.fromkeys(table for node in self.nodes for table in held(RopeTable, node)))
 
     @cached_property
-    def cache_layers(self) -> Mapping[CacheWrite, tuple[int, int]]:
-        """Each write's group, and its layer in that group. Layers of one shape make a group."""
-        groups: dict[tuple[int, int], list[CacheWrite]] = {}
+    def _cache_groups(self) -> Mapping[Group, list[Node]]:
+        """Layers of one shape make a group. Where every layer slides, all are kept whole."""
+        windows: dict[Node, float] = {}
         for node in self.nodes:
-            if isinstance(node, CacheWrite):
-                groups.setdefault((node.heads, node.head_size), []).append(node)
+            if isinstance(node, Attention):
+                windows[node.kv] = max(windows.get(node.kv, 0), node.window or math.inf)
+        slides, groups = math.inf in windows.values(), defaultdict[Group, list[Node]](list)
+        for node in self.nodes:
+            match node:
+                case CacheWrite():
+                    shape = 0, node.all_heads or node.heads, node.head_size, node.value_size
+                    window = windows.get(node, math.inf) if slides else math.inf
+                    groups[Full(*shape) if window == math.inf else Window(*shape, int(window))].append(node)
+                case Conv():
+                    groups[State(0, -(-node.width // SLAB), SLAB * (node.weight.shape[1] - 1))].append(node)
+                case Scan():
+                    pieces = node.heads * -(-node.width // node.heads // SLAB)
+                    groups[State(0, pieces, SLAB * node.key_size)].append(node)
+        return groups
+
+    @cached_property
+    def cache_layers(self) -> Mapping[Node, tuple[int, int]]:
+        """For each node that writes to the cache, its group, and its layer in that group."""
         return {
-            write: (group, layer)
-            for group, writes in enumerate(groups.values())
-            for layer, write in enumerate(writes)
+            node: (group, layer)
+            for group, nodes in enumerate(self._cache_groups.values())
+            for layer, node in enumerate(nodes)
         }
 
     def cache_shape(self, dtype: str, block_size: int) -> CacheShape:
-        groups = {
-            group: Full(layer + 1, write.heads, write.head_size)
-            for write, (group, layer) in self.cache_layers.items()
-        }
-        return CacheShape(dtype, block_size, tuple(groups.values()))
+        groups = (
+            dataclasses.replace(group, layers=len(nodes)) for group, nodes in self._cache_groups.items()
+        )
+        return CacheShape.of(dtype, block_size, groups)
 
     def digest(self) -> str:
         """Of every op and weight. Rope's frequencies are left out, so that a mismatch can name them."""

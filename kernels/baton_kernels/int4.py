@@ -58,8 +58,8 @@ def quantize(graph: Graph) -> Graph:
         return replace(own, weight=matrix(own.weight, grouping, x))
 
     def expert(own: ops.Expert, x: Node) -> ops.Expert:
-        gate, up = (projection(part, FOUR_BITS, x) for part in (own.gate, own.up))
-        return ops.Expert(gate, up, projection(own.down, FIVE_BITS))
+        up = own.up and projection(own.up, FOUR_BITS, x)
+        return ops.Expert(projection(own.gate, FOUR_BITS, x), up, projection(own.down, FIVE_BITS))
 
     def rewrite(old: Node, node: Node) -> Node:
         match node:

@@ -32,10 +32,14 @@ class RopeTable:
 
 @dataclass(frozen=True)
 class RMSNorm:
-    """Over each run of `len(weight)` values: a whole row, or a head."""
-
     weight: Weight
     eps: float
+    groups: int = 1
+
+    @property
+    def size(self) -> int:
+        """Each run of so many values is normalized by itself: a whole row, or a head. The weights repeat."""
+        return len(self.weight) // self.groups
 
 
 @dataclass(frozen=True)
@@ -45,9 +49,10 @@ class Activation:
     silu       silu(gate) * up
     gelu_tanh  gelu(gate) * up, in the tanh approximation
     clamped    g * sigmoid(alpha * g) * (u + 1), where g is at most `limit` and u within it of zero
+    relu, sigmoid and identity are like silu.
     """
 
-    kind: Literal["silu", "gelu_tanh", "clamped"] = "silu"
+    kind: Literal["silu", "gelu_tanh", "clamped", "relu", "sigmoid", "identity"] = "silu"
     alpha: float = 1.0
     limit: float = 0.0
 
@@ -57,11 +62,14 @@ class Projection:
     weight: Weight
     bias: Weight | None = None
 
+    def __getitem__(self, outputs: slice) -> "Projection":
+        return Projection(self.weight[outputs], self.bias and self.bias[outputs])
+
 
 @dataclass(frozen=True)
 class Expert:
     gate: Projection
-    up: Projection
+    up: Projection | None  # without one, the gate is its own: with relu, that is its square
     down: Projection
 
 
@@ -126,11 +134,24 @@ class Linear(Unary):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class HeadLinear(Unary):
+    """Each head times a matrix of its own."""
+
+    weights: tuple[Weight, ...]
+
+    def _width(self) -> int:
+        return len(self.weights) * len(self.weights[0])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Glu(Unary):
-    """`x` is the gate."""
+    """`x` is the gate, which may be one value for the whole row."""
 
     up: Node
     activation: Activation
+
+    def _width(self) -> int:
+        return self.up.width
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -168,6 +189,17 @@ class Slice(Unary):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Concat(Unary):
+    """Each head of `x`, followed by that of `y`."""
+
+    y: Node
+    heads: int
+
+    def _width(self) -> int:
+        return self.x.width + self.y.width
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Rope(Unary):
     table: RopeTable
     head_size: int
@@ -183,10 +215,15 @@ class CacheWrite(Node):
     # Fused: the keys are rope(norm(k))
     norm: RMSNorm | None = None
     rope: RopeTable | None = None
+    all_heads: int | None = None  # set by sharding.py: those of all the ranks
 
     @property
     def heads(self) -> int:
         return self.k.width // self.head_size
+
+    @property
+    def value_size(self) -> int:
+        return self.v.width // self.heads
 
     def _width(self) -> int:
         return 0
@@ -211,13 +248,54 @@ class Attention(Unary):
         """Query heads for each KV head."""
         return self.x.width // self.kv.k.width
 
+    def _width(self) -> int:
+        return self.gqa * self.kv.v.width
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Conv(Unary):
+    """A causal convolution of each channel by itself. Its state is the last inputs."""
+
+    weight: Weight  # [channels, taps], the oldest first
+    bias: Weight | None = None
+    silu: bool = False
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan(Unary):
+    """Each head has a state S of [key size, value size], to which every token writes its value `x`.
+
+        step = softplus(dt + dt_bias)
+        S = S * exp(rate * step)
+        S = S + outer(k, step * x)                       Mamba-2
+        S = S + outer(k, sigmoid(beta) * (x - k @ S))    with `beta`: the gated delta rule
+        out = q @ S + skip * x
+
+    Consecutive heads share a head of `q` and `k`, or with `tiled` the heads go round them.
+    """
+
+    q: Node
+    k: Node
+    key_size: int
+    dt: Node  # this and the rest have one value for each head
+    dt_bias: Weight
+    rates: Weight
+    beta: Node | None = None
+    skip: Weight | None = None
+    tiled: bool = False
+
+    @property
+    def heads(self) -> int:
+        return self.dt.width
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Route(Unary):
     """Chooses each row's experts from the router's logits `x`. Ties go to the lowest.
 
     A row is the chosen experts in ascending order, and then their weights: the scores, made to sum to 1 if
-    `normalize`, times `scales`. The selection bias counts for the choice alone.
+    `normalize`, times `scales`. The selection bias counts for the choice alone. Of equal `groups` of
+    experts, only the `top_groups` with the largest sums of their best two are chosen from.
     """
 
     top_k: int
@@ -225,6 +303,8 @@ class Route(Unary):
     normalize: bool = True
     selection_bias: Weight | None = None
     scales: Weight | None = None
+    groups: int = 1
+    top_groups: int = 1
 
     def _width(self) -> int:
         return 2 * self.top_k
@@ -238,6 +318,20 @@ class Experts(Unary):
     experts: tuple[Expert, ...]
     activation: Activation
     onto: Node | None = None
+    hidden_shares: tuple[int, ...] = ()  # set by sharding.py: the hidden values are gathered, as by AllGather
+
+    def _width(self) -> int:
+        return len(self.experts[0].down.weight)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AllGather(Unary):
+    """The first `shares[rank]` values of each rank's `x`, in the order of the ranks."""
+
+    shares: tuple[int, ...]
+
+    def _width(self) -> int:
+        return sum(self.shares)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

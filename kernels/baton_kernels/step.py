@@ -3,15 +3,31 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from baton_kernels.cache import CacheShape
+
+
+class Blocks(NamedTuple):
+    at: int
+    ids: Sequence[int]
+
 
 class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence."""
+    """Consecutive tokens of one sequence, and its blocks in each of the cache's tables."""
 
     tokens: Sequence[int]
     position: int  # of the first
-    blocks: Sequence[int]  # the sequence's, from its start
+    blocks: Sequence[int]  # from the sequence's start
     rotation: int = 0  # the regime, as an index into each rope table
     outputs: int = 0  # how many of the last tokens get logits
+    windows: Sequence[Blocks] = ()  # each table's entries, from entry `at` on
+    state: Sequence[int] = ()  # holds the recurrent state before the first token, unless the position is 0
+    saves: Sequence[Blocks] = ()  # each gets the state after `at` of the tokens
+
+
+def first_chunk(shape: CacheShape, tokens: Sequence[int], block: int) -> Chunk:
+    """For trying a runner. Every table has only that block, so the results mean nothing."""
+    windows = [Blocks(0, [block] * table.columns) for table in shape.tables[1:] if not table.is_state]
+    return Chunk(tokens, 0, [block], 0, 1, windows)
 
 
 class Draw(NamedTuple):

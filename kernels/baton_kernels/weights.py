@@ -3,6 +3,7 @@
 Nothing is read until a back end asks, and then a few rows at a time. A matrix is [outputs, inputs].
 """
 
+import decimal
 import hashlib
 import math
 from abc import ABC, abstractmethod
@@ -142,6 +143,22 @@ class Shifted:
 
 
 @dataclass(frozen=True)
+class NegatedExp:
+    """Of a vector. No libm decides the bits of `decimal`."""
+
+    view: "View"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.view.shape
+
+    def read(self, rows: range, *rest: range) -> Floats:
+        context = decimal.Context(24, traps=[])
+        powers = [float(context.exp(decimal.Decimal(each))) for each in self.view.read(rows).tolist()]
+        return -np.array(powers, np.float32)
+
+
+@dataclass(frozen=True)
 class Joined:
     """One below the other, so that one matmul serves several projections."""
 
@@ -165,7 +182,7 @@ class Joined:
                 break
 
 
-View = Stored | BlockScaled | Grouped | Sliced | Transposed | Shifted | Joined
+View = Stored | BlockScaled | Grouped | Sliced | Transposed | Shifted | NegatedExp | Joined
 
 
 def _groups(view: View, rows: range) -> Groups:

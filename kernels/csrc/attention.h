@@ -11,7 +11,7 @@
 namespace baton::BATON_ISA {
 
 constexpr int kSegmentSlabs = 16, kSegment = kSegmentSlabs * kPanel;
-constexpr int kQueryStride = 512 + 32;  // the largest head, and enough more that rows fall in different cache sets
+constexpr int kQueryStride = 576 + 32;  // the largest head, and enough more that rows fall in different cache sets
 constexpr float kNoPeak = -1e30f;  // finite, so that an empty partial folds without NaN
 
 // A partial is `width` weighted values, followed by this.
@@ -43,8 +43,8 @@ struct Segment {
 // While it reads keys it prefetches `soon`, and while it reads values, `later`.
 template <class Format, bool Scaled, int R>
 [[gnu::noinline]] void attend_segment(const typename Format::Act* queries, const Segment& segment, const int* from,
-                                      const int* to, const char* const* soon, const char* const* later, int width,
-                                      float* partials) {
+                                      const int* to, const char* const* soon, const char* const* later,
+                                      int key_width, int width, float* partials) {
   using Act = typename Format::Act;
   constexpr int P = tile_panels(R), kStep = kStepBytes<Format>;
   constexpr int kStride = Segment::kPointers * kPanel;
@@ -56,7 +56,7 @@ template <class Format, bool Scaled, int R>
   for (int slab = first; slab < last; slab += P) {
     Tile<Format, R, P> tile;
     tile.clear();
-    tile.template add<kQueryStride>(format, queries, segment.keys + slab, width / Format::kDepth, soon + slab, kStep);
+    tile.template add<kQueryStride>(format, queries, segment.keys + slab, key_width / Format::kDepth, soon + slab, kStep);
     tile.each([&](Vec& sum, int row, int key) {
       Vec score = Scaled ? sum * load(segment.scales[slab + key / kPanel] + key % kPanel) : sum;
       store(scores + row * kStride + slab * kPanel + key, score);
@@ -127,17 +127,18 @@ class AttentionKernel {
 
   const Attention& op;
   const Cache& cache = op.cache;
-  const int width = cache.padded_head(), partial_floats = width + kPanel;
+  const int key_width = round_up(cache.head_size, kPanel), width = round_up(cache.value_size, kPanel);
+  const int partial_floats = width + kPanel;
   const int gqa = op.queries.width / (cache.heads * cache.head_size);  // query heads for a KV head
   const int task_tokens = std::max(1, kTaskRows / gqa), most_rows = task_tokens * gqa;
   std::vector<Task> tasks;
 
   int first_key(int position) const { return op.window ? std::max(0, position - op.window + 1) : 0; }
-  int column(const Task& task, int row) const { return (task.head * gqa + row % gqa) * cache.head_size; }
+  int query_head(const Task& task, int row) const { return task.head * gqa + row % gqa; }
 
   // A sink is a first key that has a score and no value.
   Softmax before_keys(const Task& task, int row) const {
-    return op.sinks.data ? Softmax{op.sinks.data[task.head * gqa + row % gqa] * kLog2E, 1} : Softmax{kNoPeak, 0};
+    return op.sinks.data ? Softmax{op.sinks.data[query_head(task, row)] * kLog2E, 1} : Softmax{kNoPeak, 0};
   }
 
   void locate(const Task& task, int index, Segment& segment) const {
@@ -145,9 +146,9 @@ class AttentionKernel {
     last = std::min(last, (index + 1) * kSegmentSlabs - 1);
     for (int at = 0; at < Segment::kPointers; at++) {
       int slab = index * kSegmentSlabs + at;
-      segment.keys[at] = slab <= last ? cache.slab(task.span.blocks, task.head, slab) : segment.keys[at - 1];
+      segment.keys[at] = slab <= last ? cache.slab(*task.span.chunk, task.head, slab) : segment.keys[at - 1];
       segment.values[at] = segment.keys[at] + cache.key_bytes();
-      segment.scales[at] = reinterpret_cast<const float*>(segment.values[at] + cache.key_bytes());
+      segment.scales[at] = reinterpret_cast<const float*>(segment.keys[at] + cache.data_bytes());
       if (kScaled) __builtin_prefetch(segment.scales[at], 0, 2), __builtin_prefetch(segment.scales[at] + kPanel, 0, 2);
     }
   }
@@ -157,12 +158,12 @@ class AttentionKernel {
     constexpr int kVecBytes = kStepBytes<Format> / kVecsPerPanel;
     for (int slab = 0; slab < kSegmentSlabs; slab++) {
       const char* from = std::exchange(segment.keys[slab], to);
-      for (int at = 0; at < 2 * cache.key_bytes(); at += kVecBytes) {
+      segment.values[slab] = to + cache.key_bytes() * sizeof(Act);
+      for (int at = 0, end = cache.data_bytes(); at < end; at += kVecBytes) {
         BATON_UNROLL for (int pass = 0; pass < Format::kPasses; pass++, to += sizeof(Vec)) {
           store(to, format.right(from + at, pass));
         }
       }
-      segment.values[slab] = to - cache.key_bytes() * sizeof(Act);
     }
     return segment;
   }
@@ -187,7 +188,7 @@ class AttentionKernel {
       const char* const* soon = tile == 0 ? segment.values : tile == 1 ? next.values : idle;
       with_rows(count, [&]<int R>() {
         attend_segment<Stored, kScaled, R>(queries + row * kQueryStride, segment, from, to,
-                                           soon, tile < 2 ? next.keys : idle, width, results);
+                                           soon, tile < 2 ? next.keys : idle, key_width, width, results);
       });
       for (int at = 0; !task.partials && at < count; at++) {
         fold_partial(folded + (row + at) * partial_floats, results + at * partial_floats, width);
@@ -196,10 +197,10 @@ class AttentionKernel {
   }
 
   void emit(const Task& task, int row, const float* folded) const {
-    float* out = op.out[task.span.row + row / gqa] + column(task, row);
+    float* out = op.out[task.span.row + row / gqa] + query_head(task, row) * cache.value_size;
     float scale = 1 / load<Softmax>(folded + width).total;
-    for (int at = 0; at < cache.head_size; at += kLanes) {
-      store_first(out + at, load(folded + at) * scale, cache.head_size - at);
+    for (int at = 0; at < cache.value_size; at += kLanes) {
+      store_first(out + at, load(folded + at) * scale, cache.value_size - at);
     }
   }
 
@@ -209,8 +210,8 @@ class AttentionKernel {
     Act* queries = reinterpret_cast<Act*>(partials + kTileRows * partial_floats);
     float scale = kLog2E / op.divisor;
     for (int row = 0; row < rows; row++) {
-      const float* query = op.queries[task.span.row + row / gqa] + column(task, row);
-      for (int at = 0; at < width; at += kLanes) {
+      const float* query = op.queries[task.span.row + row / gqa] + query_head(task, row) * cache.head_size;
+      for (int at = 0; at < key_width; at += kLanes) {
         Format::narrow(queries + row * kQueryStride + at, load_first(query + at, cache.head_size - at) * scale);
       }
       clear_partial(folded + row * partial_floats, width, before_keys(task, row));
@@ -234,7 +235,7 @@ class AttentionKernel {
 
   void run_tasks(ThreadPool& pool, const std::vector<Task>& list) const {
     size_t bytes = (most_rows + kTileRows) * partial_floats * sizeof(float) +
-                   (most_rows * kQueryStride + (kScaled ? 2 * kSegment * width : 0)) * sizeof(Act);
+                   (most_rows * kQueryStride + (kScaled ? kSegment * (key_width + width) : 0)) * sizeof(Act);
     pool.run(int(list.size()), bytes, [&](int task, Scratch& scratch) {
       run_task(list[task], list[std::min(task + 1, int(list.size()) - 1)], scratch.data);
     });
@@ -274,7 +275,7 @@ class AttentionKernel {
     for (const Span& span : spans) {
       for (int head = 0; head < cache.heads; head++) {
         for (int done = 0; done < span.count; done += task_tokens) {
-          Span part{span.row + done, std::min(task_tokens, span.count - done), span.position + done, span.blocks};
+          Span part{span.row + done, std::min(task_tokens, span.count - done), span.position + done, span.chunk};
           int first = first_key(part.position) / kSegment, last = ceil_div(part.position + part.count, kSegment);
           tasks.push_back({part, head, first, last, nullptr});
         }

@@ -56,10 +56,10 @@ inline bool storable(const float* x, int width) {
 template <class Format>
 void write_token(const Cache& cache, char* slab, int slot, const float* key, const float* value, float* codes) {
   constexpr int kDepth = Format::kDepth, kBytes = Format::kBytes;
-  int width = cache.padded_head();
-  float* scales = reinterpret_cast<float*>(slab + 2 * cache.key_bytes());
-  auto write = [&](const float* x, char* panels, int scale_at, auto place) {
-    for (int at = 0; at < width; at += kLanes) store(codes + at, load_first(x + at, cache.head_size - at));
+  float* scales = reinterpret_cast<float*>(slab + cache.data_bytes());
+  auto write = [&](const float* x, int size, char* panels, int scale_at, auto place) {
+    const int width = round_up(size, kPanel);
+    for (int at = 0; at < width; at += kLanes) store(codes + at, load_first(x + at, size - at));
     float scale = encode(cache.type, codes, width);
     if (kBytes == 1) scales[scale_at] = scale;
     for (unsigned at = 0; at < unsigned(width); at++) std::memcpy(panels + place(at) * kBytes, codes + at, kBytes);
@@ -68,8 +68,8 @@ void write_token(const Cache& cache, char* slab, int slot, const float* key, con
     return (term / kDepth * kPanel + output) * kDepth + term % kDepth;
   };
   if (slot == 0) std::memset(slab, 0, cache.slab_bytes());
-  write(key, slab, slot, [&](unsigned at) { return in_panel(at, slot); });
-  write(value, slab + cache.key_bytes(), kPanel + slot,
+  write(key, cache.head_size, slab, slot, [&](unsigned at) { return in_panel(at, slot); });
+  write(value, cache.value_size, slab + cache.key_bytes(), kPanel + slot,
         [&](unsigned at) { return at / kPanel * kPanel * kPanel + in_panel(slot, at % kPanel); });
 }
 
@@ -81,23 +81,24 @@ inline void write_cache(ThreadPool& pool, const CacheWrite& op, std::span<const 
   for (const Span& span : spans) {
     for (int done = 0, count; done < span.count; done += count) {
       count = std::min(span.count - done, kPanel - (span.position + done) % kPanel);
-      runs.push_back({{span.row + done, count, span.position + done, span.blocks}});
+      runs.push_back({{span.row + done, count, span.position + done, span.chunk}});
     }
   }
   const Cache& cache = op.cache;
-  int key_width = cache.heads * cache.head_size;
+  const int key_width = cache.heads * cache.head_size;
+  const int most_codes = round_up(std::max(cache.head_size, cache.value_size), kPanel);
 
-  pool.run(int(runs.size()), (key_width + cache.padded_head()) * sizeof(float), [&](int task, Scratch& scratch) {
+  pool.run(int(runs.size()), (key_width + most_codes) * sizeof(float), [&](int task, Scratch& scratch) {
     const Span& part = runs[task].span;
-    float *codes = reinterpret_cast<float*>(scratch.data), *keys = codes + cache.padded_head();
+    float *codes = reinterpret_cast<float*>(scratch.data), *keys = codes + most_codes;
     for (int row = part.row, position = part.position; row < part.row + part.count; row++, position++) {
       const float* values = op.values[row];
       prepare_heads(op.keys, row, keys);
-      if (!storable(keys, key_width) || !storable(values, key_width)) row_broken[row] = 1;
+      if (!storable(keys, key_width) || !storable(values, op.values.width)) row_broken[row] = 1;
       with_format(cache, [&]<class Format>(const Format&) {
-        for (int head = 0, at = 0; head < cache.heads; head++, at += cache.head_size) {
-          char* slab = cache.slab(part.blocks, head, position / kPanel);
-          write_token<Format>(cache, slab, position % kPanel, keys + at, values + at, codes);
+        for (int head = 0; head < cache.heads; head++) {
+          const float *key = keys + head * cache.head_size, *value = values + head * cache.value_size;
+          write_token<Format>(cache, cache.slab(*part.chunk, head, position / kPanel), position % kPanel, key, value, codes);
         }
       });
     }

@@ -8,6 +8,9 @@
 namespace baton::BATON_ISA {
 
 BATON_INLINE Vec glu(const Activation& activation, Vec gate, Vec up) {
+  if (activation.kind == Activation::Kind::identity) return gate * up;
+  if (activation.kind == Activation::Kind::relu) return max(Vec{}, gate) * up;
+  if (activation.kind == Activation::Kind::sigmoid) return sigmoid(gate) * up;
   Vec logit = gate;
   if (activation.kind == Activation::Kind::gelu_tanh) {  // (1 + tanh(z)) / 2 is sigmoid(2z)
     logit = 1.5957691216057308f * (gate + 0.044715f * gate * gate * gate);
@@ -25,7 +28,7 @@ inline void elementwise(ThreadPool& pool, const Elementwise& op, const int* posi
     auto each = [&](auto compute) {
       const float *x = op.x[row], *y = op.y.data ? op.y[row] : x;
       for (int at = 0, left = op.out.width; left > 0; at += kLanes, left -= kLanes) {
-        store(op.out[row] + at, compute(load_first(x + at, left), load_first(y + at, left)));
+        store(op.out[row] + at, compute(op.x.width == 1 ? splat(*x) : load_first(x + at, left), load_first(y + at, left)));
       }
     };
     float constant = op.constant;

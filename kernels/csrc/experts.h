@@ -12,6 +12,23 @@ struct Candidate {
   int expert;
 };
 
+inline bool goes_first(const Candidate& a, const Candidate& b) {
+  return a.rank != b.rank ? a.rank > b.rank : a.expert < b.expert;
+}
+
+inline void rule_out_groups(const Route& op, Candidate* candidates, Candidate* groups) {
+  const int size = op.logits.width / op.groups;
+  for (int group = 0; group < op.groups; group++) {
+    Candidate* own = candidates + group * size;
+    std::partial_sort(own, own + 2, own + size, goes_first);
+    groups[group] = {0, own[0].rank + own[1].rank, group};
+  }
+  std::sort(groups, groups + op.groups, goes_first);
+  for (int at = op.top_groups * size; at < op.groups * size; at++) {
+    candidates[groups[at / size].expert * size + at % size].rank = -INFINITY;
+  }
+}
+
 inline void route_row(const Route& op, int row, Candidate* candidates) {
   const int count = op.logits.width, top_k = op.out.width / 2;
   const float* logits = op.logits[row];
@@ -28,9 +45,8 @@ inline void route_row(const Route& op, int row, Candidate* candidates) {
       total += score;
     }
   }
-  std::partial_sort(candidates, candidates + top_k, candidates + count, [](const Candidate& a, const Candidate& b) {
-    return a.rank != b.rank ? a.rank > b.rank : a.expert < b.expert;
-  });
+  if (op.top_groups < op.groups) rule_out_groups(op, candidates, candidates + count);
+  std::partial_sort(candidates, candidates + top_k, candidates + count, goes_first);
   std::sort(candidates, candidates + top_k, [](const Candidate& a, const Candidate& b) { return a.expert < b.expert; });
   if (op.normalize) {
     total = 0;
@@ -46,7 +62,7 @@ inline void route_row(const Route& op, int row, Candidate* candidates) {
 }
 
 inline void route(ThreadPool& pool, const Route& op, int rows) {
-  pool.run_rows(rows, op.logits.width * sizeof(Candidate), [&](int row, Scratch& scratch) {
+  pool.run_rows(rows, (op.logits.width + op.groups) * sizeof(Candidate), [&](int row, Scratch& scratch) {
     route_row(op, row, reinterpret_cast<Candidate*>(scratch.data));
   });
 }
@@ -59,27 +75,29 @@ inline void experts(ThreadPool& pool, const Experts& op, int rows) {
     float value;
   };
   struct Assigned {
-    std::vector<Row> rows;
+    std::vector<Row> rows, choices;
     std::vector<Weight> weights;
   };
-  const int count = int(op.down.size()), top_k = op.route.width / 2;
-  const size_t row_bytes = op.out.width * sizeof(float);
+  const int count = int(op.linears.size()), top_k = op.route.width / 2;
+  const Rows& out = op.linears[0].out;
+  const size_t row_bytes = out.width * sizeof(float);
   std::vector<Assigned> assigned(count);
   for (int row = 0; row < rows; row++) {
-    op.onto.data ? std::memcpy(op.out[row], op.onto[row], row_bytes) : std::memset(op.out[row], 0, row_bytes);
+    if (op.down) op.onto.data ? std::memcpy(out[row], op.onto[row], row_bytes) : std::memset(out[row], 0, row_bytes);
     for (int at = 0; at < top_k; at++) {
       Assigned& expert = assigned[int(op.route[row][at])];
       expert.rows.push_back({row});
+      expert.choices.push_back({row * top_k + at});
       expert.weights.push_back({op.route[row][top_k + at]});
     }
   }
   for (int expert = 0; expert < count; expert++) {
-    const auto& [mine, weights] = assigned[expert];
+    const auto& [mine, choices, weights] = assigned[expert];
     if (mine.empty()) continue;
-    Linear up = op.gate_up[expert], down = op.down[expert];
-    up.in_rows = down.out_rows = &mine[0].index, down.row_scales = &weights[0].value;
-    linear(pool, up, int(mine.size()));
-    linear(pool, down, int(mine.size()));
+    Linear own = op.linears[expert];
+    own.in_rows = &mine[0].index, own.out_rows = &choices[0].index;
+    if (op.down) std::swap(own.in_rows, own.out_rows), own.row_scales = &weights[0].value;
+    linear(pool, own, int(mine.size()));
   }
 }
 

@@ -8,6 +8,7 @@
 #include "embed.h"
 #include "experts.h"
 #include "linear.h"
+#include "recurrent.h"
 #include "sampler.h"
 #include "search.h"
 
@@ -16,5 +17,5 @@
 
 namespace baton::BATON_ISA {
 extern const Kernels kernels = {BATON_NAME(BATON_ISA), has_dot_product, look_up, linear, elementwise, norm_rope,
-                                write_cache, attend, route, experts, sample, search};
+                                write_cache, attend, conv, scan, route, experts, sample, search};
 }

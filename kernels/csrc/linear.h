@@ -50,9 +50,10 @@ class LinearKernel {
         };
         Vec value = biased(sum, op.bias);
         if (op.matrix.gated) value = glu(op.activation, value, biased(sum + kPanel, op.up_bias));
+        if (!op.matrix.gated && op.activation.kind == Activation::Kind::relu) value = glu(op.activation, value, value);
         if (op.row_scales) value *= op.row_scales[row];
         if (op.residual.data) value += load(op.residual[target] + begin + at);
-        store(out + at, value);
+        store_first(out + at, value, op.matrix.outputs - begin - at);
       }
     }
   }

@@ -1,6 +1,7 @@
 // The Python face of Program. It keeps pointers into the arrays that it is given, and Python keeps those alive.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
@@ -32,12 +33,19 @@ std::vector<T> items(nb::handle object, const char* name) {
   return {array.data(), array.data() + array.size()};
 }
 
-// These read the `Chunk` and `Draw` of baton_kernels.step.
+// These read the types of baton_kernels.step.
+std::vector<Blocks> read_blocks(nb::handle chunk, const char* name) {
+  std::vector<Blocks> read;
+  for (nb::handle blocks : chunk.attr(name)) read.push_back({field<int>(blocks, "at"), items<int>(blocks, "ids")});
+  return read;
+}
+
 std::vector<Chunk> read_chunks(nb::iterable chunks) {
   std::vector<Chunk> read;
   for (nb::handle chunk : chunks) {
     read.push_back({items<int>(chunk, "tokens"), field<int>(chunk, "position"), items<int>(chunk, "blocks"),
-                    field<int>(chunk, "rotation"), field<int>(chunk, "outputs")});
+                    field<int>(chunk, "rotation"), field<int>(chunk, "outputs"), read_blocks(chunk, "windows"),
+                    items<int>(chunk, "state"), read_blocks(chunk, "saves")});
   }
   return read;
 }
@@ -120,7 +128,10 @@ NB_MODULE(_native, module) {
   nb::enum_<Activation::Kind>(module, "ActivationKind")
       .value("silu", Activation::Kind::silu)
       .value("gelu_tanh", Activation::Kind::gelu_tanh)
-      .value("clamped", Activation::Kind::clamped);
+      .value("clamped", Activation::Kind::clamped)
+      .value("relu", Activation::Kind::relu)
+      .value("sigmoid", Activation::Kind::sigmoid)
+      .value("identity", Activation::Kind::identity);
 
   nb::enum_<Elementwise::Kind>(module, "ElementwiseKind")
       .value("add", Elementwise::Kind::add)
@@ -149,19 +160,25 @@ NB_MODULE(_native, module) {
 
   nb::class_<Cache>(module, "Cache")
       .def("__init__", [](Cache* self, nb::ndarray<uint8_t, nb::ndim<2>> layer, Type type, Type compute,
-                          int block_size, int heads, int head_size) {
+                          int block_size, int heads, int head_size, int value_size, int table, int columns, int column) {
         new (self) Cache{reinterpret_cast<char*>(layer.data()), size_t(layer.stride(0)), type, compute, block_size,
-                         heads, head_size};
+                         heads, head_size, value_size, table, columns, column};
         if (layer.shape(1) != size_t(heads) * (block_size / kPanel) * self->slab_bytes()) {
           throw std::invalid_argument("wrong block size");
         }
       });
 
-  bind<Norm, Vector, float>(module, "Norm");
+  nb::class_<State>(module, "State")
+      .def("__init__", [](State* self, nb::ndarray<uint8_t, nb::ndim<2>> pool, int floats, int together, int first) {
+        new (self) State{reinterpret_cast<char*>(pool.data()), size_t(pool.stride(0)), floats, together, first};
+        if (pool.shape(1) < floats * sizeof(float) * together) throw std::invalid_argument("wrong block size");
+      });
+
+  bind<Norm, Vector, float, int>(module, "Norm");
   bind<Activation, Activation::Kind, float, float>(module, "Activation");
   bind<Rotation, std::vector<float>, float>(module, "Rotation");
   bind<Heads, Rows, Norm, Rows, int, bool>(module, "Heads");
-  bind<Bounds, int, int, int, int, int, int>(module, "Bounds");
+  bind<Bounds, int, int, int, int, int, int, std::vector<int>, int>(module, "Bounds");
 
   bind<Embed, Matrix, Rows>(module, "Embed");
   bind<Angles, std::vector<Rotation>, Rows>(module, "Angles");
@@ -170,8 +187,12 @@ NB_MODULE(_native, module) {
   bind<NormRope, Heads, Rows>(module, "NormRope");
   bind<CacheWrite, Heads, Rows, Cache>(module, "CacheWrite");
   bind<Attention, Rows, Cache, float, int, Vector, Rows>(module, "Attention");
-  bind<Route, Rows, bool, bool, Vector, Vector, Rows>(module, "Route");
-  bind<Experts, Rows, Rows, std::vector<Linear>, std::vector<Linear>, Rows>(module, "Experts");
+  bind<Concat, Rows, Rows, int, Rows>(module, "Concat");
+  bind<Conv, Rows, Vector, Vector, bool, State, Rows>(module, "Conv");
+  bind<Scan, Rows, Rows, Rows, Rows, Rows, Vector, Vector, Vector, bool, State, Rows>(module, "Scan");
+  bind<Route, Rows, bool, bool, Vector, Vector, int, int, Rows>(module, "Route");
+  bind<Experts, Rows, std::vector<Linear>, bool, Rows>(module, "Experts");
+  bind<AllGather, int>(module, "AllGather");
   bind<Outputs, Rows, Rows>(module, "Outputs");
 
   nb::class_<Program>(module, "Program")
@@ -183,6 +204,7 @@ NB_MODULE(_native, module) {
              auto claims = reinterpret_cast<CoreClaims::Claim*>(table.data());
              self.share_cores(CoreClaims({claims, table.size() / sizeof *claims}, slot, cores), int(cores.size()));
            })
+      .def_rw("all_gather", &Program::all_gather)
       .def("release_cores", &Program::release_cores)
       .def("cores_contended", &Program::cores_contended)
       .def("profile", &Program::profile)

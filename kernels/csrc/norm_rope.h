@@ -7,8 +7,9 @@
 namespace baton::BATON_ISA {
 
 inline void rms_norm(float* x, int width, const Norm& norm) {
-  const auto [weight, size] = norm.weight;
+  const int size = norm.size;
   for (float* run = x; run < x + width; run += size) {
+    const float* weight = norm.weight.data + (run - x) % norm.weight.size;
     float scale = inverse_rms(run, size, norm.eps);
     for (int at = 0; at < size; at += kLanes) {
       store_first(run + at, load_first(run + at, size - at) * scale * load_first(weight + at, size - at), size - at);

@@ -86,15 +86,41 @@ struct Vector {
   int size = 0;
 };
 
-// RMSNorm, over each run of `weight.size` values.
+// RMSNorm, over each run of `size` values. The weights repeat.
 struct Norm {
   Vector weight;
   float eps = 0;
+  int size = 0;
 };
 
 struct Activation {
-  enum class Kind { silu, gelu_tanh, clamped } kind = Kind::silu;
+  enum class Kind { silu, gelu_tanh, clamped, relu, sigmoid, identity } kind = Kind::silu;
   float alpha = 1, limit = 0;
+};
+
+// These two are as in baton_kernels/step.py.
+struct Blocks {
+  int at;
+  std::vector<int> ids;
+};
+
+struct Chunk {
+  std::vector<int> tokens;
+  int position;
+  std::vector<int> blocks;
+  int rotation;
+  int outputs;
+  std::vector<Blocks> windows;
+  std::vector<int> state;
+  std::vector<Blocks> saves;
+};
+
+// Consecutive rows of a step that are consecutive tokens of one chunk.
+struct Span {
+  int row;
+  int count;
+  int position;
+  const Chunk* chunk;
 };
 
 // One layer of the cache, whose part of a block is [head][slab]. A slab holds 16 tokens: one panel of keys, a
@@ -106,24 +132,36 @@ struct Cache {
   Type compute = Type::float32;
   int block_size = 0;
   int heads = 0;
-  int head_size = 0;
+  int head_size = 0, value_size = 0;
+  int table = 0;  // 0 is a chunk's `blocks`, and the others are its `windows`
+  int columns = 1, column = 0;  // the blocks in an entry of that table, and the one that has this layer
 
   bool scaled() const { return type != Type::float32 && type != Type::bfloat16; }
-  int padded_head() const { return round_up(head_size, kPanel); }
-  int key_bytes() const { return kPanel * padded_head() * (scaled() ? 1 : type == Type::bfloat16 ? 2 : 4); }
-  int slab_bytes() const { return 2 * key_bytes() + (scaled() ? 2 * kPanel * int(sizeof(float)) : 0); }
-  char* slab(const int* table, int head, int index) const {
-    int slabs = block_size / kPanel;
-    return data + table[index / slabs] * block_stride + size_t(head * slabs + index % slabs) * slab_bytes();
+  int part_bytes(int size) const {
+    return kPanel * round_up(size, kPanel) * (scaled() ? 1 : type == Type::bfloat16 ? 2 : 4);
+  }
+  int key_bytes() const { return part_bytes(head_size); }
+  int data_bytes() const { return key_bytes() + part_bytes(value_size); }
+  int slab_bytes() const { return data_bytes() + (scaled() ? 2 * kPanel * int(sizeof(float)) : 0); }
+  // For a slab that has slid out, and that no query sees, it gives another.
+  char* slab(const Chunk& chunk, int head, int index) const {
+    const int slabs = block_size / kPanel, entry = index / slabs;
+    const Blocks* window = table ? &chunk.windows[table - 1] : nullptr;
+    int block = window ? window->ids[(entry > window->at ? entry - window->at : 0) * columns + column] : chunk.blocks[entry];
+    return data + block * block_stride + size_t(head * slabs + index % slabs) * slab_bytes();
   }
 };
 
-// Consecutive rows of a step that are consecutive tokens of one sequence.
-struct Span {
-  int row;
-  int count;
-  int position;
-  const int* blocks;
+// One layer's recurrent state: pieces of `floats`, which lie one after another in the blocks of a state.
+struct State {
+  char* data = nullptr;  // of the first block
+  size_t block_stride = 0;
+  int floats = 0, together = 0;  // pieces in a block
+  int first = 0;
+
+  char* piece(const int* blocks, int index) const {
+    return data + blocks[(first + index) / together] * block_stride + (first + index) % together * floats * sizeof(float);
+  }
 };
 
 struct Embed {
@@ -147,7 +185,7 @@ struct Linear {
   Norm norm;
   Matrix matrix;
   Vector bias, up_bias;
-  Activation activation;  // of a gated matrix
+  Activation activation;  // of a gated matrix; with relu, any other is its own gate
   Rows residual, out;
   const int* in_rows = nullptr;  // gather
   const int* out_rows = nullptr;  // scatter, for `residual` too
@@ -156,7 +194,7 @@ struct Linear {
 
 struct Elementwise {
   enum class Kind { add, mul, mul_by_position, glu, softcap } kind;
-  Rows x, y;
+  Rows x, y;  // an `x` of one value stands for a row of it
   float constant;  // the factor, beta or cap
   int period;
   Activation activation;
@@ -192,19 +230,49 @@ struct Attention {
   Rows out;
 };
 
+struct Concat {
+  Rows x, y;
+  int heads;
+  Rows out;
+};
+
+struct Conv {
+  Rows in;
+  Vector weights, bias;  // [tap][channel]
+  bool silu;
+  State state;
+  Rows out;
+};
+
+struct Scan {
+  Rows values, queries, keys, steps, betas;
+  Vector rates, step_bias, skip;
+  bool tiled;
+  State state;
+  Rows out;
+};
+
 // A row of `out` is the chosen experts, as floats, and then their weights.
 struct Route {
   Rows logits;
   bool sigmoid;  // or else softmax
   bool normalize;
   Vector selection_bias, scales;
+  int groups, top_groups;
   Rows out;
 };
 
+// One of the two matmuls of every expert. Between them there is a row for each row's each choice.
 struct Experts {
-  Rows route, onto;
-  std::vector<Linear> gate_up, down;  // each `down` adds to `out`
-  Rows out;
+  Rows route;
+  std::vector<Linear> linears;
+  bool down;  // then each adds to its `out`, which starts as `onto`
+  Rows onto;
+};
+
+// Has the program's owner exchange a value with the other ranks.
+struct AllGather {
+  int index;
 };
 
 // Gathers the rows that get logits. Later ops have only those.
@@ -258,6 +326,8 @@ struct Kernels {
   void (*norm_rope)(ThreadPool&, const NormRope&, int rows);
   void (*write_cache)(ThreadPool&, const CacheWrite&, std::span<const Span>, char* row_broken);
   void (*attend)(ThreadPool&, const Attention&, std::span<const Span>);
+  void (*conv)(ThreadPool&, const Conv&, std::span<const Span>);
+  void (*scan)(ThreadPool&, const Scan&, std::span<const Span>);
   void (*route)(ThreadPool&, const Route&, int rows);
   void (*experts)(ThreadPool&, const Experts&, int rows);
   void (*sample)(ThreadPool&, Rows logits, std::span<const Draw>, Pick*);

@@ -35,6 +35,16 @@ void write_angles(const Rotation& rotation, int position, float* out) {
   }
 }
 
+void concatenate(const Concat& op, int row) {
+  float* out = op.out[row];
+  for (int head = 0; head < op.heads; head++) {
+    for (const Rows& part : {op.x, op.y}) {
+      const int size = part.width / op.heads;
+      out = std::copy_n(part[row] + head * size, size, out);
+    }
+  }
+}
+
 template <class... Cases>
 struct Overloaded : Cases... {
   using Cases::operator()...;
@@ -79,6 +89,10 @@ void Program::run_op(const Op& any, Step& step) {
           [&](const NormRope& op) { kernels.norm_rope(pool, op, step.rows); },
           [&](const CacheWrite& op) { kernels.write_cache(pool, op, step.spans, step.broken.data()); },
           [&](const Attention& op) { kernels.attend(pool, op, step.spans); },
+          [&](const Concat& op) { each_row([&](int row) { concatenate(op, row); }); },
+          [&](const Conv& op) { kernels.conv(pool, op, step.spans); },
+          [&](const Scan& op) { kernels.scan(pool, op, step.spans); },
+          [&](const AllGather& op) { all_gather(op.index, step.rows); },
           [&](const Route& op) { kernels.route(pool, op, step.rows); },
           [&](const Experts& op) { kernels.experts(pool, op, step.rows); },
           [&](const Outputs& op) {
@@ -89,6 +103,24 @@ void Program::run_op(const Op& any, Step& step) {
       any);
 }
 
+void Program::check_blocks(const Chunk& chunk) const {
+  const size_t count = chunk.tokens.size(), entries = (chunk.position + count - 1) / bounds.block_size + 1;
+  auto check = [&](const std::vector<int>& ids, bool enough) {
+    require(all_below(ids, bounds.blocks), "a block is outside the pool");
+    require(enough, "a chunk lacks blocks");
+  };
+  check(chunk.blocks, chunk.blocks.size() >= entries && chunk.windows.size() == bounds.window_columns.size());
+  for (size_t table = 0; table < chunk.windows.size(); table++) {
+    const auto& [first, ids] = chunk.windows[table];
+    bool begins = first >= 0 && first <= chunk.position / bounds.block_size;
+    check(ids, begins && first + ids.size() / bounds.window_columns[table] >= entries);
+  }
+  check(chunk.state, !chunk.position || int(chunk.state.size()) == bounds.state_blocks);
+  for (const auto& [at, ids] : chunk.saves) {
+    check(ids, int(ids.size()) == bounds.state_blocks && at > 0 && size_t(at) <= count);
+  }
+}
+
 Program::Step Program::lay_out(const std::vector<Chunk>& chunks) const {
   Step step;
   for (const Chunk& chunk : chunks) {
@@ -97,9 +129,8 @@ Program::Step Program::lay_out(const std::vector<Chunk>& chunks) const {
     require(chunk.outputs >= 0 && chunk.outputs <= count, "a chunk has more outputs than tokens");
     require(chunk.rotation >= 0 && chunk.rotation < bounds.rotations, "no such rotation");
     require(all_below(chunk.tokens, bounds.vocabulary), "a token is outside the vocabulary");
-    require(all_below(chunk.blocks, bounds.blocks), "a block is outside the pool");
-    require(chunk.blocks.size() * bounds.block_size >= size_t(chunk.position) + count, "a chunk lacks blocks");
-    step.spans.push_back({step.rows, count, chunk.position, chunk.blocks.data()});
+    check_blocks(chunk);
+    step.spans.push_back({step.rows, count, chunk.position, &chunk});
     for (int at = 0; at < count; at++) {
       if (at >= count - chunk.outputs) step.outputs.push_back(step.rows);
       step.tokens.push_back(chunk.tokens[at]);

@@ -1,6 +1,7 @@
 // A model's ops, each with its memory, which a step runs in order.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <variant>
 
@@ -9,20 +10,14 @@
 
 namespace baton {
 
-// Tokens of one sequence that a step computes. The last `outputs` of them get logits.
-struct Chunk {
-  std::vector<int> tokens;
-  int position;
-  std::vector<int> blocks;
-  int rotation;
-  int outputs;
-};
-
-using Op = std::variant<Embed, Angles, Linear, Elementwise, NormRope, CacheWrite, Attention, Route, Experts, Outputs>;
+using Op = std::variant<Embed, Angles, Linear, Elementwise, NormRope, CacheWrite, Attention, Concat, Conv, Scan, Route,
+                        Experts, AllGather, Outputs>;
 
 // What a step is checked against before any op runs.
 struct Bounds {
   int rows, outputs, vocabulary, rotations, blocks, block_size;
+  std::vector<int> window_columns;
+  int state_blocks;
 };
 
 struct StepResult {
@@ -40,6 +35,8 @@ class Program {
   void release_cores();
   bool cores_contended() const;
 
+  std::function<void(int index, int rows)> all_gather;
+
   // Without `draws` the logits are computed and left in their buffer.
   StepResult run(const std::vector<Chunk>& chunks, const std::vector<Draw>& draws);
   std::vector<Pick> sample(Rows logits, const std::vector<Draw>& draws);
@@ -55,6 +52,7 @@ class Program {
     int rows = 0;  // that the next op works on
   };
 
+  void check_blocks(const Chunk& chunk) const;
   Step lay_out(const std::vector<Chunk>& chunks) const;
   void run_op(const Op& op, Step& step);
   void take_cores();

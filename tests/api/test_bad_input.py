@@ -102,7 +102,8 @@ def test_the_client_raises_its_own_errors_before_any_stream(cramped_server):
 
 def test_openapi_admits_the_bodies_that_are_served(cramped_server):
     described = cramped_server.http.get("/openapi.json").json()
-    posts = {path: item["post"] for path, item in described["paths"].items() if "post" in item}
+    paths = described["paths"].items()
+    posts = {path: item["post"] for path, item in paths if "requestBody" in item.get("post", ())}
     assert posts.keys() == SEEDS.keys()
     for path, operation in posts.items():
         schema = operation["requestBody"]["content"]["application/json"]["schema"]

@@ -77,7 +77,7 @@ def test_real_weights_write_a_json_object(server):
 def test_every_sampled_choice_fits_the_schema_whatever_the_bias(tiny_server):
     hostile = {"logit_bias": {EOS: 100, 0: 100, 1: 100}, "ignore_eos": True}
     reply = complete(
-        tiny_server, "Hi", response_format=following(SCHEMA), n=16, max_tokens=99, **hostile, **SAMPLED
+        tiny_server, "Hi", response_format=following(SCHEMA), n=16, max_tokens=999, **hostile, **SAMPLED
     )
     for choice in reply.choices:
         jsonschema.validate(json.loads(choice.text), SCHEMA)

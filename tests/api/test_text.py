@@ -22,7 +22,8 @@ def test_chat_answers_ends_its_turn_and_streams_the_same(server):
     options = {"include_usage": True}
     *chunks, last = chat(server, QUESTION, logprobs=True, top_logprobs=3, stream=True, stream_options=options)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == choice.message.content
-    assert [each for chunk in chunks for each in chunk.choices[0].logprobs.content] == choice.logprobs.content
+    streamed = [each for chunk in chunks[1:] for each in chunk.choices[0].logprobs.content]  # after the role
+    assert streamed == choice.logprobs.content
     assert (last.choices, last.usage, last.system_fingerprint) == ([], whole.usage, whole.system_fingerprint)
     assert all(chunk.choices and not chunk.usage for chunk in chat(server, QUESTION, stream=True))
 

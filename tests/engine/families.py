@@ -41,6 +41,28 @@ MINISTRAL3 = {
 }
 MINISTRAL3["rope_parameters"]["llama_4_scaling_beta"] = 0.1
 
+LINEAR = "linear_attention"
+QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": [LINEAR, FULL, LINEAR],
+    "head_dim": 256,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+BIASED = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "moe_intermediate_size": 24,
+    "routed_scaling_factor": 2.5,
+}
+NEMOTRON = {"mamba_num_heads": 8, "mamba_head_dim": 24, "n_groups": 2, "ssm_state_size": 18, "head_dim": 128}
+
 CASES = {
     "llama in float16 shards": ("llama", {"dtype": "float16", "shard": "100KB", "attention_bias": True}),
     "llama 3": ("llama", rope("llama3", low_freq_factor=4.0, high_freq_factor=32.0, **SCALED)),
@@ -131,5 +153,43 @@ CASES = {
             "moe_intermediate_size": 24,
             "routed_scaling_factor": 2.5,
         },
+    ),
+    "qwen3.5 in qwen3_5": ("qwen3_5_text", QWEN3_5 | {"wrapper": "qwen3_5"}),
+    "qwen3.5 with experts": (
+        "qwen3_5_moe_text",
+        QWEN3_5
+        | {"num_key_value_heads": 2, "head_dim": 64, "linear_key_head_dim": 32, "linear_value_head_dim": 40}
+        | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+        | {"shared_expert_intermediate_size": 40},
+    ),
+    "lfm2": (
+        "lfm2",
+        {
+            "num_hidden_layers": 3,
+            "layer_types": [FULL, "conv", "conv"],
+            "block_multiple_of": 32,
+            "hidden_size": 256,
+        },
+    ),
+    "granite 4": (
+        "granitemoehybrid",
+        MULTIPLIERS
+        | {"hidden_size": 128, "num_attention_heads": 2, "layer_types": [LINEAR, FULL]}
+        | {"mamba_n_heads": 4, "mamba_d_state": 128, "position_embedding_type": "nope"}
+        | {"num_local_experts": 6, "intermediate_size": 48, "shared_intermediate_size": 80},
+    ),
+    "nemotron-h": ("nemotron_h", NEMOTRON | {"num_hidden_layers": 4, "hybrid_override_pattern": "*M-M"}),
+    "nemotron 3": (
+        "nemotron_h",
+        NEMOTRON
+        | BIASED
+        | {"num_hidden_layers": 3, "hybrid_override_pattern": "*ME", "moe_latent_size": 32}
+        | {"moe_shared_expert_intermediate_size": 40},
+    ),
+    "deepseek-v3": (  # its latent is 512 wide, and its heads 128 + 64
+        "deepseek_v3",
+        BIASED
+        | {"first_k_dense_replace": 1, "q_lora_rank": 48, "num_attention_heads": 3, "num_key_value_heads": 3}
+        | rope("yarn", mscale=1.0, mscale_all_dim=1.0, **SCALED),
     ),
 }

@@ -1,5 +1,6 @@
 """Whatever transformers loads, Baton loads with the same logits or refuses by name."""
 
+import contextlib
 import json
 import logging
 import os
@@ -9,6 +10,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from baton_engine import models, tensor_files
+from baton_engine.checkpoint import Checkpoint
+from baton_engine.model_spec import ModelSpec
+from baton_engine.settings import EngineSettings
+from baton_kernels.graph import held
+from baton_kernels.weights import Weight
 from baton_wire.settings import StartupError
 from tests import checkpoints
 from tests.engine import driving
@@ -35,6 +42,15 @@ def written(folder, case, **fields):
 
 def answer(folder, **settings):
     return driving.generate(driving.load(folder, dtype="float32", **settings), [PROMPT])[0]
+
+
+def weights_of(folder):
+    settings = EngineSettings(cache_dir=folder.parent / "cache")
+    config = ModelSpec.read(folder, settings).config
+    with contextlib.ExitStack() as files:
+        tensors = tensor_files.open_all(folder, settings.cache_folder, files)
+        graph = models.trace(config, Checkpoint(folder, tensors, config))
+        return [weight.read().tolist() for node in graph.nodes for weight in held(Weight, node)]
 
 
 def assert_matches_transformers(folder, original=None):
@@ -148,7 +164,7 @@ def test_mxfp4_experts_load_as_transformers_unpacks_them(tmp_path):
             stored |= {name: None, f"{name}_blocks": codes, f"{name}_scales": scales}
             unpacked[name] = convert_moe_packed_tensors(codes, scales).contiguous()
     edit(quantized, stored, quantization_config={"quant_method": "mxfp4"})
-    assert answer(quantized, backend="reference") == answer(edit(plain, unpacked), backend="reference")
+    assert weights_of(quantized) == weights_of(edit(plain, unpacked))
 
 
 @pytest.fixture

@@ -229,7 +229,7 @@ def test_streams_pause_only_for_a_prefill_on_their_own_host_that_slows_them():
     scheduler = scheduler_of(40)
     stream, receiver = sequence_of([1], output=99), sequence_of([2] * 40, output=1)
     started(scheduler, stream, receiver)
-    scheduler.begin_receiving(receiver)
+    scheduler.begin_receiving(receiver, 16)
     scheduler.advance(stream, 1)
     stream.append(5)
     plan = [Work(stream, 1, 2, 1)]

@@ -75,6 +75,7 @@ SEEDS = {
         "max_output_tokens": 8, "tools": [{"type": "function", "name": "f", "parameters": SCHEMA}],
         "tool_choice": {"type": "function", "name": "f"}, "text": {"format": {"type": "json_object"}},
     },
+    "/v1/messages/count_tokens": {"messages": HI, "system": "Help."},
     "/tokenize": {"messages": HI, "tools": [TOOL], "add_special_tokens": True},
     "/detokenize": {"tokens": [5, 6]},
 }  # fmt: skip

@@ -44,6 +44,10 @@ GEMMA_VALUE = (
     "{% elif v is sequence %}[{% for one in v %}{{ value(one) }}{{ '' if loop.last else ',' }}{% endfor %}]"
     "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
 )
+CALLS, CALL, SEPARATOR, CALL_END, CALLS_END = DEEPSEEK = [
+    f"<\uff5ctool {name}\uff5c>".replace(" ", "\u2581")
+    for name in ("calls begin", "call begin", "sep", "call end", "calls end")
+]
 NINE = "{% if (ID or '') | length != 9 %}{{ raise_exception('An id has nine characters') }}{% endif %}"
 
 # By the name of the format, and for its versions a suffix.
@@ -97,6 +101,27 @@ TEMPLATES = {
         content="{% if m.role == 'tool' %}" + NINE.replace("ID", "m.tool_call_id") + "{% endif %}"
         "{{ '' if m.tool_calls or (m.role == 'system' and messages[-1].role != 'user') else m.content }}",
     ),
+    "deepseek_v31": template(
+        f"{CALL}{{{{ f.name }}}}{SEPARATOR}{{{{ f.arguments | tojson }}}}{CALL_END}",
+        calls=f"{CALLS}EACH{CALLS_END}",
+    ),
+    "deepseek_v3": template(
+        CALL
+        + "{{ c['type'] + '"
+        + SEPARATOR
+        + "' + f.name }}\n```json\n{{ f.arguments | tojson }}\n```"
+        + CALL_END,
+        calls=f"{CALLS}EACH{CALLS_END}",
+    ),
+    "nemotron_json": template("{{ f | tojson }}" + COMMA, calls="<TOOLCALL>[EACH]</TOOLCALL>"),
+    "lfm2": template(
+        "{{ f.name }}("
+        + parameters("{{ k }}={{ v | tojson if v is string or v is mapping else v }}" + COMMA)
+        + ")"
+        + COMMA,
+        calls="<|tool_call_start|>[EACH]<|tool_call_end|>",
+        hint='"List of tools: ',
+    ),
     "gemma4": template(
         "<|tool_call>call:{{ f.name }}{{ value(f.arguments) }}<tool_call|>",
         think=("<|channel>thought\n", "\n<channel|>"),
@@ -126,9 +151,9 @@ FORGETFUL = {
 SPECIAL = [
     "<|tool_call|>", "[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]", "<|tool_call>", "<tool_call|>", '<|"|>',
     "<|channel>", "<channel|>", "<|channel|>", "<|message|>", "<|start|>", "<|end|>", "<|constrain|>",
-    "<|call|>", "<arg_value>", "</arg_value>",
+    "<|call|>", "<arg_value>", "</arg_value>", "<|tool_call_start|>", "<|tool_call_end|>",
 ]  # fmt: skip
-ORDINARY = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+ORDINARY = ["<think>", "</think>", "<tool_call>", "</tool_call>", *DEEPSEEK]
 
 
 def write_tokenizer(folder, smollm=None):

@@ -59,6 +59,15 @@ CASES = {
         ("Here is my thought process:\nSo.\n\nHere is my response: Yes", ("So.", "Yes", [])),
         text("Here is my answer"),
     ],
+    "lfm2": [
+        (
+            "So<|tool_call_start|>[f(text='it's \\'a\\'\\n', nested={'a': (1, None)}, on=True), "
+            "g()]<|tool_call_end|>",
+            ("", "So", [("f", {"text": "it's 'a'\n", "nested": {"a": [1, None]}, "on": True}), *G]),
+        ),
+        ('<|tool_call_start|>[f({"count": 7})]<|tool_call_end|>Wait.', ("", "Wait.", [("f", {"count": 7})])),
+        text("[g()]"),
+    ],
     "llama3_json": [
         (
             '{"type": "function", "name": "f", "parameters": {"text": "}"}}; {"name": "g", "parameters": {}}',

@@ -23,8 +23,12 @@ OPS = [
     "NormRope",
     "CacheWrite",
     "Attention",
+    "Concat",
+    "Conv",
+    "Scan",
     "Route",
     "Experts",
+    "AllGather",
     "Outputs",
 ]
 STRUCTS = ["Norm", "Activation", "Rotation", "Heads", "Bounds", "Matrix", "Grouping"]
@@ -144,6 +148,7 @@ def use(command, isa, monkeypatch, *, dot_product=False):
         "Rows": _rows,
         "Vector": lambda values=None: () if values is None else (values, len(values)),
         "Cache": lambda layer, *rest: (layer, layer.strides[0], *rest),
+        "State": lambda pool, *rest: (pool, pool.strides[0], *rest),
         "Program": lambda *arguments: Program(command, *arguments),
         "instruction_sets": lambda: [isa],
         "search": lambda isa, *arguments: _native.search("portable", *arguments),

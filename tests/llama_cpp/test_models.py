@@ -1,6 +1,7 @@
 """Small seeded checkpoints of every family, as llama.cpp converts, quantizes and splits them."""
 
 import contextlib
+import json
 
 import numpy as np
 import pytest
@@ -31,6 +32,12 @@ AS_PUBLISHED = {
     "gpt-oss": {"swiglu_limit": 7.0},
     "minimax-m2": {"rotary_dim": 16},
 }
+# The converter knows only the published configs' spellings.
+SPELT = {
+    "granite 4": {"layer_types": ["mamba", "attention"]},
+    "nemotron-h": {"hybrid_override_pattern": "*M-M", "num_hidden_layers": 4}
+    | dict.fromkeys(("layers_block_type", "num_experts_per_tok"), ...),
+}
 CONVERTED = [case for case in CASES if case != "ministral"]  # which llama.cpp does not convert
 WIDE = {"hidden_size": 256, "intermediate_size": 512}  # K-quants need multiples of 256
 
@@ -47,6 +54,8 @@ def converted(tmp_path_factory):
             tmp_path_factory.mktemp(family), family, **fields | AS_PUBLISHED.get(case, {})
         )
         folders[case] = checkpoints.write_tokenizer(folder)
+        config = json.loads((folder / "config.json").read_text()) | SPELT.get(case, {})
+        (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v is not ...}))
     programs.convert({folder: folder / "model.gguf" for folder in folders.values()}, "--outtype", "f32")
     return folders
 

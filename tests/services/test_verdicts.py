@@ -8,6 +8,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from baton_engine.intake import checksum
 from baton_wire import codec
 from baton_wire.messages import Blocks
 from tests.answers import ask, body
@@ -48,7 +49,7 @@ def recomputes_of_an_unchanged_answer(fleet, reference):
 def resealed(frames, payload=None, **changes):
     """As a faulty sender would have sent it, with a checksum that fits."""
     payload = frames[2] if payload is None else bytes(payload)
-    metadata = dataclasses.replace(codec.decode(frames).metadata, checksum=codec.checksum(payload), **changes)
+    metadata = dataclasses.replace(codec.decode(frames).metadata, checksum=checksum(payload), **changes)
     return [[*codec.encode(Blocks(metadata)), payload]]
 
 

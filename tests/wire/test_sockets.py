@@ -20,4 +20,4 @@ def test_a_worker_on_the_unspecified_ipv6_address_is_reached_by_both_families(ho
     ):
         gateway.send(b"hello")
         assert worker.poll(20_000) and worker.recv_multipart()[1:] == [b"hello"]
-    context.destroy(linger=0)
+    context.term()

@@ -6,7 +6,6 @@ from typing import get_args
 
 import msgpack
 import msgspec
-import xxhash
 
 from baton_wire.messages import Message
 
@@ -31,7 +30,3 @@ def decode(frames: Sequence[bytes | memoryview]) -> Message:
     except (msgspec.ValidationError, ValueError) as error:
         raise MalformedMessage(f"{bytes(frames[0]).decode()}: {str(error) or type(error).__name__}") from None
     return message
-
-
-def checksum(payload: bytes | memoryview) -> str:
-    return xxhash.xxh3_128_hexdigest(payload)

@@ -26,12 +26,14 @@ class Rope:
 
 @dataclass(frozen=True, slots=True)
 class CacheGroup:
-    """Layers of one shape. A block holds each group's part, in order."""
+    """Layers of one shape."""
 
-    kind: str
+    kind: str  # full, window or state
     layers: int
-    heads: int
-    head_size: int
+    heads: int  # of a state, its pieces
+    head_size: int  # and their floats
+    value_size: int = 0
+    window: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +77,7 @@ class Position:
     start: int
     end: int
     tokens: str  # the chained hash of tokens [0, end)
+    group: str = "full"  # or "window" and the group's number, or "state"
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,21 +11,27 @@ from baton_kernels.graph import Graph
 # A config's `model_type`, and the file that runs it.
 FAMILIES = MappingProxyType(
     {
+        "deepseek_v3": "deepseek_v3",
         "gemma3_text": "gemma3",
         "gemma4_text": "gemma4",
         "glm4_moe": "glm4_moe",
         "gpt_oss": "gpt_oss",
         "granite": "granite",
         "granitemoe": "granitemoe",
+        "granitemoehybrid": "granitemoehybrid",
+        "lfm2": "lfm2",
         "llama": "llama",
         "minimax_m2": "minimax_m2",
         "ministral": "mistral",
         "ministral3": "ministral3",
         "mistral": "mistral",
         "mixtral": "mixtral",
+        "nemotron_h": "nemotron_h",
         "phi3": "phi3",
         "qwen2": "qwen2",
         "qwen3": "qwen3",
+        "qwen3_5_moe_text": "qwen3_5",
+        "qwen3_5_text": "qwen3_5",
         "qwen3_moe": "qwen3_moe",
         "smollm3": "smollm3",
     }

@@ -1,5 +1,6 @@
 """The blocks that families share. A value is one row for each token: [tokens, width]."""
 
+from collections.abc import Sequence
 from itertools import accumulate, groupby
 from math import sqrt
 from types import MappingProxyType
@@ -18,21 +19,23 @@ _ACTIVATIONS = MappingProxyType(
 )
 
 
-def _embedding(model: Module) -> Weight:
-    return model["model.embed_tokens"].weight(model.config.vocabulary, model.config.count("hidden_size"))
+def _embedding(model: Module, table: str) -> Weight:
+    return model["model"][table].weight(model.config.vocabulary, model.config.count("hidden_size"))
 
 
-def embed(model: Module) -> Node:
-    return ops.Embed(_embedding(model))
+def embed(model: Module, table: str = "embed_tokens") -> Node:
+    return ops.Embed(_embedding(model, table))
 
 
-def logits(x: Node, model: Module, *, shift: float = 0.0) -> Node:
+def logits(
+    x: Node, model: Module, *, shift: float = 0.0, norm: str = "norm", table: str = "embed_tokens"
+) -> Node:
     """The final norm and the head: [outputs, vocabulary]."""
-    head, tied = _embedding(model), model.config.flag("tie_word_embeddings")
+    head, tied = _embedding(model, table), model.config.flag("tie_word_embeddings")
     if not tied or "lm_head.weight" in model:  # as in transformers, a stored head wins over the tie
         stored = model["lm_head"].weight(*head.shape)
         head = head if tied and describe(stored) == describe(head) else stored
-    return ops.Linear(rms_norm(ops.Outputs(x), model["model.norm"], shift=shift), Projection(head))
+    return ops.Linear(rms_norm(ops.Outputs(x), model["model"][norm], shift=shift), Projection(head))
 
 
 def rms_norm(x: Node, module: Module, width: int | None = None, *, shift: float = 0.0) -> Node:
@@ -58,16 +61,32 @@ def qkv_widths(config: Config) -> dict[str, int]:
     return {"q": config.heads * config.head_size, "k": keys, "v": keys}
 
 
-def project_qkv(x: Node, module: Module, *, bias: bool = False, only: str = "qkv") -> list[Node]:
+def _joined(parts: Sequence[Projection]) -> Projection:
+    biases = [part.bias for part in parts if part.bias is not None]
+    return Projection(join(*(part.weight for part in parts)), join(*biases) if biases else None)
+
+
+def of_heads(whole: Projection, heads: int, *runs: slice) -> Projection:
+    """These runs of each head's rows."""
+    size = len(whole.weight) // heads
+    starts = range(0, len(whole.weight), size)
+    return _joined([whole[start : start + size][run] for start in starts for run in runs])
+
+
+def project(x: Node, *projections: Projection) -> list[Node]:
     """In one matmul, as far as their encodings are the same."""
-    widths, values = qkv_widths(module.config), []
-    stored = [projection(module[f"{name}_proj"], widths[name], x.width, bias=bias) for name in only]
-    for _, run in groupby(stored, lambda part: part.weight.encoding):
+    values = []
+    for _, run in groupby(projections, lambda part: part.weight.encoding):
         parts = list(run)
-        biases = join(*(part.bias for part in parts if part.bias is not None)) if bias else None
-        joined = ops.Linear(x, Projection(join(*(part.weight for part in parts)), biases))
-        values += split(joined, *(len(part.weight) for part in parts))
+        values += split(ops.Linear(x, _joined(parts)), *(len(part.weight) for part in parts))
     return values
+
+
+def project_qkv(x: Node, module: Module, *, bias: bool = False, only: str = "qkv") -> list[Node]:
+    widths = qkv_widths(module.config)
+    return project(
+        x, *(projection(module[f"{name}_proj"], widths[name], x.width, bias=bias) for name in only)
+    )
 
 
 def rope(x: Node, layer: Module, *, partial: bool = False) -> Node:

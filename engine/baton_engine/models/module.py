@@ -20,6 +20,10 @@ class Module:
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.tensors
 
+    def having(self, **values: object) -> "Module":
+        """For a family whose config has other keys than the shared blocks read."""
+        return replace(self, config=Config({**self.config.values, **values}))
+
     def layers(self) -> list["Module"]:
         return [
             replace(self["model.layers"][index], config=self.config.of_layer(index), index=index)

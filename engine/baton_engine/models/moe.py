@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from baton_engine.models.blocks import activation, projection
+from baton_engine.models.blocks import activation, mlp, projection
 from baton_engine.models.module import Module
 from baton_kernels import ops
 from baton_kernels.ops import Expert, Node, Projection, Route
@@ -57,7 +57,7 @@ def one_by_one(
         Expert(*(projection(module[index][name], *shape, bias=bias) for name, shape in shapes.items()))
         for index in range(count)
     )
-    if any(each.gate.weight.encoding != each.up.weight.encoding for each in stored):
+    if any(each.up and each.gate.weight.encoding != each.up.weight.encoding for each in stored):
         raise StartupError(
             f"The gate and up matrices in {module.prefix}* are quantized in different ways, and Baton "
             "multiplies by them together. Use another quantization of the model."
@@ -71,3 +71,35 @@ def stacked(gate_up: Iterable[Weight], down: Iterable[Weight]) -> tuple[Expert, 
         Expert(Projection(both[: len(both) // 2]), Projection(both[len(both) // 2 :]), Projection(last))
         for both, last in zip(gate_up, down, strict=True)
     )
+
+
+def biased_route(x: Node, moe: Module) -> Route:
+    """DeepSeek's: by sigmoid scores and a learnt bias, from the best groups of experts."""
+    config, count = moe.config, moe.config.count("n_routed_experts")
+    chosen, groups = top_k(moe, count), config.count("n_group", 1)
+    top_groups = min(groups, config.count("topk_group", groups))
+    if top_groups < groups and (
+        count % groups or count < 2 * groups or count // groups * top_groups < chosen
+    ):
+        raise StartupError(
+            f"The model cannot choose {chosen} of {count} experts from {top_groups} of {groups} groups."
+        )
+    scores, bias = router(x, moe["gate"], count), moe["gate"].tensor("e_score_correction_bias", count)
+    return Route(scores, chosen, "sigmoid", config.flag("norm_topk_prob"), bias, None, groups, top_groups)
+
+
+def routed_and_shared(x: Node, moe: Module) -> Node:
+    config, width = moe.config, moe.config.count("moe_intermediate_size")
+    routed = experts(x, biased_route(x, moe), moe["experts"], width) * config.number("routed_scaling_factor")
+    return routed + mlp(x, moe["shared_experts"], width * config.count("n_shared_experts"))
+
+
+def granite_experts(x: Node, moe: Module) -> Node:
+    count, width = moe.config.count("num_local_experts"), moe.config.count("intermediate_size")
+    scores = router(x, moe["router.layer" if "router.layer.weight" in moe else "router"], count)
+    route = Route(scores, top_k(moe, count), "softmax")
+    if "input_linear.weight" not in moe:
+        return experts(x, route, moe["experts"], width)
+    gate_up = moe["input_linear"].stack("weight", count, 2 * width, x.width)
+    down = moe["output_linear"].stack("weight", count, x.width, width)
+    return ops.Experts(x, route, stacked(gate_up, down), activation(moe.config))

@@ -42,20 +42,21 @@ class Admission:
 
     def run(self) -> Admissions:
         changes = Admissions([], [])
-        for sequence in [one for one in self._line.resident if one.goal > len(one.blocks) * one.block_size]:
+        resident = self._line.resident
+        for sequence in [one for one in resident if one.tail or one.goal > len(one.blocks) * one.block_size]:
             self._grow(sequence, changes)
         if self._line.waiting:
             self._let_in(changes)
         return changes
 
     def _grow(self, sequence: Sequence, changes: Admissions) -> None:
-        while sequence.holds_blocks and sequence.blocks_wanted - len(sequence.blocks) > self._pool.available:
+        while sequence.holds_blocks and sequence.blocks_lacking > self._pool.available:
             largest = max(
                 self._line.resident.values(), key=lambda one: (one.background, len(one.resident), one.arrival)
             )
             self._preempt(largest, changes)
-        if sequence.holds_blocks:
-            self._tables.resize(sequence, sequence.blocks_wanted)
+        if sequence.blocks_lacking and sequence.holds_blocks:
+            self._tables.grow(sequence)
 
     def _preempt(self, request: Request, changes: Admissions) -> None:
         youngest = max(request.resident, key=lambda sequence: sequence.arrival)
@@ -80,10 +81,10 @@ class Admission:
             if request not in candidates:
                 candidates[request] = self._candidates(request, census)
             sequence = next(candidates[request], None)
-            if sequence is None or (allowance is not None and sequence.blocks_wanted > allowance):
+            if sequence is None or (allowance is not None and sequence.blocks_after(0) > allowance):
                 heapq.heappop(turns)
                 continue
-            lender = census.lender(sequence)
+            lender = None if sequence.tail else census.lender(sequence)  # a tail is shared through the cache
             found = self._tables.cached(sequence, common_blocks(sequence.prompt) if lender else 0)
             lookups += len(found)
             if lender is None and self._begins_to_wait(sequence, len(found), census):
@@ -94,7 +95,7 @@ class Admission:
                 census.add(sequence, request)
                 changes.admitted.append(sequence)
                 heapq.heapreplace(turns, (_rank(request), request))
-                allowance = None if allowance is None else allowance - sequence.blocks_wanted
+                allowance = None if allowance is None else allowance - sequence.blocks_after(0)
             elif rival := self._rival(request, sequence):
                 self._preempt(rival, changes)
                 census = Census(self._line)
@@ -130,11 +131,15 @@ class Admission:
                 other.computed < (found + 1) * size <= other.goal <= other.computed + patience
                 and other.block_hash(found) == wanted
             ):
-                self._awaited[sequence] = other, _common_prefix(sequence, other)
+                self._awaited[sequence] = other, (fork := _common_prefix(sequence, other))
+                if other.tail:
+                    other.tail.marks.add(fork)
                 return True
         return False
 
     def _fits(self, sequence: Sequence, lender: Sequence | None, found: list[int], census: Census) -> bool:
+        if sequence.tail:
+            found = found + sequence.tail.cached(len(found) * sequence.block_size)
         known = len(found) + (common_blocks(sequence.prompt) if lender else 0)
         needed = blocks_soon(sequence) - known + census.headroom
         return not self._line.resident or self._pool.can_take(found, needed)
@@ -145,7 +150,7 @@ class Admission:
         background = next((rival for rival in rivals if rival.background), None)
         if background and not request.background:
             return background
-        if request.resident or request.background or sequence.blocks_wanted > self._small:
+        if request.resident or request.background or sequence.blocks_after(0) > self._small:
             return None
         held = {rival: sum(map(self._tables.owned, rival.resident)) for rival in rivals}
         large = (rival for rival in rivals if len(rival.resident) > 1 and held[rival] > self._small)

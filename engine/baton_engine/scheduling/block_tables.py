@@ -25,11 +25,20 @@ class BlockTables:
         self._borrowers: set[Sequence] = set()
 
     def cached(self, sequence: Sequence, first: int = 0) -> list[int]:
-        """The blocks from `first` on that the prefix cache has for it."""
-        return self._pool.find(map(sequence.block_hash, range(first, sequence.silent // sequence.block_size)))
+        """The blocks from `first` on that the prefix cache has for it, as far as it can go on from them."""
+        found = self._pool.find(
+            map(sequence.block_hash, range(first, sequence.silent // sequence.block_size))
+        )
+        if sequence.tail:
+            sequence.tail.marks.add(len(found) * sequence.block_size)  # here it forks from an earlier one
+            del found[sequence.tail.resume_point(len(found)) :]
+        return found
+
+    def _borrowed(self, sequence: Sequence) -> int:
+        return common_blocks(sequence.prompt) if sequence in self._borrowers else 0
 
     def owned(self, sequence: Sequence) -> int:
-        return len(sequence.blocks) - (common_blocks(sequence.prompt) if sequence in self._borrowers else 0)
+        return sequence.blocks_held - self._borrowed(sequence)
 
     def open(self, sequence: Sequence, lender: Sequence | None, found: list[int]) -> None:
         """It begins with the lender's prompt, if it has a lender, and goes on with the `found` blocks."""
@@ -42,8 +51,16 @@ class BlockTables:
             self._borrowers.add(sequence)
             borrowed = self._loans[key].blocks
         known = len(borrowed) + len(found)
-        sequence.blocks = borrowed + self._pool.take(found, sequence.blocks_wanted - known)
         sequence.computed = known * sequence.block_size
+        if sequence.tail:
+            sequence.tail.resume(sequence.computed)
+        sequence.blocks = borrowed + self._pool.take(found, sequence.blocks_wanted - known)
+        self.grow(sequence)
+
+    def grow(self, sequence: Sequence) -> None:
+        self.resize(sequence, sequence.blocks_wanted)
+        if sequence.tail and sequence.computed < sequence.goal:
+            sequence.tail.grow(sequence.computed, sequence.goal)
 
     def resize(self, sequence: Sequence, blocks: int) -> None:
         if blocks > len(sequence.blocks):
@@ -53,7 +70,9 @@ class BlockTables:
             del sequence.blocks[blocks:]
 
     def close(self, sequence: Sequence) -> None:
-        self._pool.release(sequence.blocks[len(sequence.blocks) - self.owned(sequence) :])
+        if sequence.tail:
+            sequence.tail.close()
+        self._pool.release(sequence.blocks[self._borrowed(sequence) :])
         sequence.blocks, sequence.computed = [], 0
         if sequence in self._borrowers:
             self._borrowers.remove(sequence)
@@ -67,4 +86,6 @@ class BlockTables:
         size = sequence.block_size
         for index in range(sequence.computed // size, computed // size):
             self._pool.publish(sequence.blocks[index], sequence.block_hash(index))
+        if sequence.tail:
+            sequence.tail.advance(sequence.computed, computed)
         sequence.computed = computed

@@ -25,7 +25,7 @@ class Census:
             self.add(sequence, request)
 
     def add(self, sequence: Sequence, request: Request) -> None:
-        self.headroom += max(0, blocks_soon(sequence) - len(sequence.blocks))
+        self.headroom += max(0, blocks_soon(sequence) - sequence.blocks_held)
         self._choices[sequence.prompt].append(sequence)
         if not request.background:
             self.requests.add(request)

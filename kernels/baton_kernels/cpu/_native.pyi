@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from baton_kernels.cache import Bytes
@@ -36,6 +36,9 @@ class ActivationKind(enum.Enum):
     silu = ...
     gelu_tanh = ...
     clamped = ...
+    relu = ...
+    sigmoid = ...
+    identity = ...
 
 class ElementwiseKind(enum.Enum):
     add = ...
@@ -72,11 +75,15 @@ class Matrix:
 
 class Cache:
     def __init__(
-        self, layer: Bytes, type: Type, compute: Type, block_size: int, heads: int, head_size: int, /
-    ) -> None: ...
+        self, layer: Bytes, type: Type, compute: Type, block_size: int, heads: int, head_size: int,
+        value_size: int, table: int, columns: int, column: int, /,
+    ) -> None: ...  # fmt: skip
+
+class State:
+    def __init__(self, pool: Bytes, floats: int, together: int, first: int, /) -> None: ...
 
 class Norm:
-    def __init__(self, weight: Vector, eps: float, /) -> None: ...
+    def __init__(self, weight: Vector, eps: float, size: int, /) -> None: ...
 
 class Activation:
     def __init__(self, kind: ActivationKind, alpha: float, limit: float, /) -> None: ...
@@ -89,8 +96,9 @@ class Heads:
 
 class Bounds:
     def __init__(
-        self, rows: int, outputs: int, vocabulary: int, rotations: int, blocks: int, block_size: int, /
-    ) -> None: ...
+        self, rows: int, outputs: int, vocabulary: int, rotations: int, blocks: int, block_size: int,
+        window_columns: Sequence[int], state_blocks: int, /,
+    ) -> None: ...  # fmt: skip
 
 class Embed:
     def __init__(self, table: Matrix, out: Rows, /) -> None: ...
@@ -121,27 +129,37 @@ class Attention:
         self, queries: Rows, cache: Cache, divisor: float, window: int, sinks: Vector, out: Rows, /
     ) -> None: ...
 
-class Route:
+class Concat:
+    def __init__(self, x: Rows, y: Rows, heads: int, out: Rows, /) -> None: ...
+
+class Conv:
     def __init__(
-        self,
-        logits: Rows,
-        sigmoid: bool,
-        normalize: bool,
-        selection_bias: Vector,
-        scales: Vector,
-        out: Rows,
-        /,
+        self, x: Rows, weights: Vector, bias: Vector, silu: bool, state: State, out: Rows, /
     ) -> None: ...
 
-class Experts:
+class Scan:
     def __init__(
-        self, route: Rows, onto: Rows, gate_up: Sequence[Linear], down: Sequence[Linear], out: Rows, /
-    ) -> None: ...
+        self, values: Rows, queries: Rows, keys: Rows, steps: Rows, betas: Rows, rates: Vector,
+        step_bias: Vector, skip: Vector, tiled: bool, state: State, out: Rows, /,
+    ) -> None: ...  # fmt: skip
+
+class Route:
+    def __init__(
+        self, logits: Rows, sigmoid: bool, normalize: bool, selection_bias: Vector, scales: Vector,
+        groups: int, top_groups: int, out: Rows, /,
+    ) -> None: ...  # fmt: skip
+
+class Experts:
+    def __init__(self, route: Rows, linears: Sequence[Linear], down: bool, onto: Rows, /) -> None: ...
+
+class AllGather:
+    def __init__(self, index: int, /) -> None: ...
 
 class Outputs:
     def __init__(self, x: Rows, out: Rows, /) -> None: ...
 
 class Program:
+    all_gather: Callable[[int, int], None]
     def __init__(
         self,
         isa: str,

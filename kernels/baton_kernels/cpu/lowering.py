@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
 from baton_kernels import ops
 from baton_kernels.backend import Blueprint
-from baton_kernels.cache import Bytes
+from baton_kernels.cache import Bytes, State
 from baton_kernels.cpu import _native, cores, grouped_panels, memory
 from baton_kernels.cpu._native import ElementwiseKind, Rows, Vector
 from baton_kernels.cpu.grouped_panels import PANEL
@@ -34,6 +35,8 @@ def _packings(graph: Graph) -> Iterator[Packing]:
                 yield Packing((node.table,))
             case ops.Linear():
                 yield _packing(node.projection, node.up)
+            case ops.HeadLinear():
+                yield from (Packing((weight,)) for weight in node.weights)
             case ops.Experts():
                 for expert in node.experts:
                     yield from (_packing(expert.gate, expert.up), _packing(expert.down))
@@ -47,7 +50,20 @@ def _bounds(graph: Graph, blueprint: Blueprint) -> _native.Bounds:
     vocabulary = min(len(node.table) for node in graph.nodes if isinstance(node, ops.Embed))
     regimes = min((len(table.rotations) for table in graph.rope_tables), default=1)
     step = blueprint.most_rows, blueprint.most_outputs
-    return _native.Bounds(*step, vocabulary, regimes, blueprint.blocks, blueprint.cache.block_size)
+    shape = blueprint.cache
+    windows = [table.columns for table in shape.tables[1:] if not table.is_state]
+    return _native.Bounds(
+        *step, vocabulary, regimes, blueprint.blocks, shape.block_size, windows, shape.state_blocks
+    )
+
+
+class Gather(NamedTuple):
+    """What a native `AllGather` stands for."""
+
+    own: Floats
+    shares: tuple[int, ...]
+    out: Floats
+    rows: int = 1  # for each of the step's
 
 
 class _Buffers:
@@ -81,6 +97,7 @@ class Lowering:
         self._values: dict[Node | RopeTable, Floats] = {}
         self._vectors: list[Floats] = []
         self.ops: list[object] = []
+        self.gathers: list[Gather] = []
         ops_for_cache = 0
 
         for table in graph.rope_tables:
@@ -120,21 +137,31 @@ class Lowering:
             case ops.Attention(x, kv, scale, window, sinks, norm, rope):
                 heads = self._heads(x, norm, rope, kv.head_size, spread=self._blueprint.cache.scaled)
                 with self._scratch(x.width) as queries:
-                    yield _native.NormRope(heads, queries)
+                    yield _native.NormRope(heads, Rows(queries))
                     yield _native.Attention(
-                        queries, self._cache(kv), 1 / scale, window or 0, self._vector(sinks), out
+                        Rows(queries), self._cache(kv), 1 / scale, window or 0, self._vector(sinks), out
                     )
-            case ops.Route(x, _, scoring, normalize, selection_bias, scales):
+            case ops.HeadLinear(x, weights):
+                heads_in, heads_out = (np.split(self._values[each], len(weights), 1) for each in (x, node))
+                for weight, head, own in zip(weights, heads_in, heads_out, strict=True):
+                    yield self._linear(Rows(head), None, Projection(weight), None, None, Rows(), Rows(own))
+            case ops.Concat(x, y, count):
+                yield _native.Concat(self._rows(x), self._rows(y), count, out)
+            case ops.Conv(x, weight, bias, silu):
+                vectors = self._vector(weight.transposed()), self._vector(bias)
+                yield _native.Conv(self._rows(x), *vectors, silu, self._state(node), out)
+            case ops.Scan(x, q, k, _, dt, dt_bias, rates, beta, skip, tiled):
+                operands = self._rows(x), self._rows(q), self._rows(k), self._rows(dt), self._rows(beta)
+                of_heads = self._vector(rates), self._vector(dt_bias), self._vector(skip)
+                yield _native.Scan(*operands, *of_heads, tiled, self._state(node), out)
+            case ops.Route(x, _, scoring, normalize, selection_bias, scales, groups, top_groups):
                 vectors = self._vector(selection_bias), self._vector(scales)
-                yield _native.Route(self._rows(x), scoring == "sigmoid", normalize, *vectors, out)
-            case ops.Experts(x, route, experts, activation, onto):
-                with self._scratch(len(experts[0].gate.weight)) as hidden:
-                    gate_up = [
-                        self._linear(self._rows(x), None, each.gate, each.up, activation, Rows(), hidden)
-                        for each in experts
-                    ]
-                    down = [self._linear(hidden, None, each.down, None, None, out, out) for each in experts]
-                    yield _native.Experts(self._rows(route), self._rows(onto), gate_up, down, out)
+                sigmoid = scoring == "sigmoid"
+                yield _native.Route(self._rows(x), sigmoid, normalize, *vectors, groups, top_groups, out)
+            case ops.Experts():
+                yield from self._experts(node)
+            case ops.AllGather(x, shares):
+                yield self._gather(Gather(self._values[x], shares, self._values[node]))
             case ops.Outputs(x):
                 yield _native.Outputs(self._rows(x), out)
             case ops.Add(x, y):
@@ -150,6 +177,25 @@ class Lowering:
                 yield self._elementwise(ElementwiseKind.softcap, node, cap)
             case _:
                 assert isinstance(node, ops.Slice)
+
+    def _experts(self, node: ops.Experts) -> Iterator[object]:
+        x, route, out, top_k = self._rows(node.x), self._rows(node.route), self._rows(node), node.route.top_k
+        first = node.experts[0]
+        with self._scratch(len(first.gate.weight), top_k) as own, ExitStack() as held:
+            up = [
+                self._linear(x, None, e.gate, e.up, node.activation, Rows(), Rows(own)) for e in node.experts
+            ]
+            yield _native.Experts(route, up, False, Rows())
+            hidden = own
+            if node.hidden_shares:
+                hidden = held.enter_context(self._scratch(first.down.weight.shape[1], top_k))
+                yield self._gather(Gather(own, node.hidden_shares, hidden, top_k))
+            down = [self._linear(Rows(hidden), None, e.down, None, None, out, out) for e in node.experts]
+            yield _native.Experts(route, down, True, self._rows(node.onto))
+
+    def _gather(self, gather: Gather) -> _native.AllGather:
+        self.gathers.append(gather)
+        return _native.AllGather(len(self.gathers) - 1)
 
     def _linear(
         self,
@@ -189,12 +235,21 @@ class Lowering:
         layer = self._blueprint.cache.layers[self._graph.cache_layers[write]]
         types = _native.Type[layer.dtype], _native.Type[self._blueprint.dtype]
         part = self._pool[:, layer.offset : layer.end]
-        return _native.Cache(part, *types, layer.block_size, layer.heads, layer.head_size)
+        sizes = layer.block_size, layer.heads, layer.head_size, layer.value_size
+        columns = self._blueprint.cache.tables[layer.table].columns
+        return _native.Cache(part, *types, *sizes, layer.table, columns, layer.column)
+
+    def _state(self, node: Node) -> _native.State:
+        shape, place = self._blueprint.cache, self._graph.cache_layers[node]
+        group = shape.groups[place[0]]
+        assert isinstance(group, State)
+        return _native.State(self._pool, group.floats, group.together, shape.first_piece(*place))
 
     @contextmanager
-    def _scratch(self, width: int) -> Iterator[Rows]:
-        buffer = self._buffers.take(self._blueprint.most_rows, width)
-        yield Rows(buffer)
+    def _scratch(self, width: int, rows: int = 1) -> Iterator[Floats]:
+        """With `rows` for each of the step's."""
+        buffer = self._buffers.take(rows * self._blueprint.most_rows, width)
+        yield buffer
         self._buffers.give_back(buffer)
 
     def _rows(self, value: Node | RopeTable | None) -> Rows:
@@ -209,10 +264,12 @@ class Lowering:
         return _native.Matrix(self._packed[packing], stored, *shape, self._dot_product, grouping)
 
     def _norm(self, norm: RMSNorm | None) -> _native.Norm:
-        return _native.Norm(self._vector(norm.weight), norm.eps) if norm else _native.Norm(Vector(), 0.0)
+        if norm is None:
+            return _native.Norm(Vector(), 0.0, 0)
+        return _native.Norm(self._vector(norm.weight), norm.eps, norm.size)
 
     def _vector(self, weight: Weight | None) -> Vector:
         if weight is None:
             return Vector()
-        self._vectors.append(np.ascontiguousarray(weight.read()))
+        self._vectors.append(weight.read().ravel())
         return Vector(self._vectors[-1])

@@ -58,10 +58,10 @@ class CpuRunner:
     def logits(self, rows: int) -> Floats:
         return self._lowered.logits[:rows].copy()
 
-    def read_blocks(self, blocks: Sequence[int]) -> Bytes:
+    def read_blocks(self, blocks: Sequence[int], table: int = 0) -> Bytes:
         return self._pool[list(blocks)]
 
-    def write_blocks(self, blocks: Sequence[int], data: Bytes) -> None:
+    def write_blocks(self, blocks: Sequence[int], data: Bytes, table: int = 0) -> None:
         self._pool[list(blocks)] = data
 
     def prepare_blocks(self, unused: int) -> bool:

@@ -17,7 +17,7 @@ from baton_kernels.cpu import memory
 from baton_kernels.cpu.lowering import Lowering
 from baton_kernels.cpu.packing import Packing
 from baton_kernels.graph import Graph
-from baton_kernels.step import Chunk, Draw
+from baton_kernels.step import Blocks, Chunk, Draw
 from baton_kernels.weights import Dtype, Weight, constant, quantized
 
 logger = logging.getLogger(__name__)
@@ -43,14 +43,15 @@ def choose(isas: Sequence[str], dtype: Dtype, kv_dtype: str) -> tuple[str, str]:
 
 def answer(isa: str, dtype: Dtype, kv_dtype: str) -> str:
     graph = fusion.fuse(Graph(_model()).encoded(dtype, dtype))
-    blueprint = Blueprint(
-        graph, dtype, graph.cache_shape(kv_dtype, 48), 1, _TOKENS, _TOKENS, Path(), threads=1
-    )
-    lowered = Lowering(graph, blueprint, memory.block_pool(1, blueprint.cache.block_bytes), isa, _pack)
+    shape = graph.cache_shape(kv_dtype, 48)
+    state = range(1, 1 + shape.state_blocks)
+    blueprint = Blueprint(graph, dtype, shape, state.stop, _TOKENS, _TOKENS, Path(), threads=1)
+    lowered = Lowering(graph, blueprint, memory.block_pool(state.stop, shape.block_bytes), isa, _pack)
     content = hashlib.sha256()
     for start, stop in ((0, _TOKENS - 1), (_TOKENS - 1, _TOKENS)):
         draws = [Draw(logprobs=2, temperature=0.9, top_p=0.9, key=token) for token in range(start, stop)]
-        picks, _ = lowered.program.run([Chunk(range(start, stop), start, [0], 0, len(draws))], draws)
+        chunk = Chunk(range(start, stop), start, [0], 0, len(draws), (), state, [Blocks(len(draws), state)])
+        picks, _ = lowered.program.run([chunk], draws)
         content.update(repr(picks).encode() + lowered.logits[: len(draws)].tobytes())
     return content.hexdigest()[:16]
 
@@ -81,6 +82,9 @@ def _model() -> ops.Node:
     x = x + ops.Linear(attended, ops.Projection(_noise("out", _WIDTH, 2 * _HEAD).encoded("int8")))
     searched = int4.Searched(_noise("int4", _WIDTH, 64).view, int4.FOUR_BITS, None)
     x = x + ops.Linear(ops.Slice(x, 0, 64), ops.Projection(quantized(searched)))
+    mixed, of_heads = ops.Conv(x, _noise("conv", _WIDTH, 3).encoded("float32"), silu=True), _noise("heads", 2)
+    q, k, dt = (ops.Slice(mixed, start, stop) for start, stop in ((0, 9), (9, 18), (18, 20)))
+    x = x + ops.Scan(mixed, q, k, 9, dt, of_heads, of_heads + -0.25, dt, of_heads)
     expert = ops.Expert(*(projection(name, _WIDTH, _WIDTH) for name in ("gate", "up", "down")))
     route = ops.Route(ops.Linear(x, projection("router", 3, _WIDTH)), 2, "softmax")
     x = ops.Experts(x, route, (expert,) * 3, ops.Activation(), x)

@@ -1,12 +1,12 @@
 """The reference's KV cache. Inside a slab, keys and values are [token][dimension]."""
 
-from collections.abc import Sequence
 from types import MappingProxyType
 
 import torch
 from torch import Tensor
 
-from baton_kernels.cache import SLAB, LayerShape
+from baton_kernels.cache import SLAB, CacheShape, LayerShape, State
+from baton_kernels.step import Chunk
 
 DTYPES = MappingProxyType(
     {
@@ -44,30 +44,59 @@ def spread(x: Tensor) -> Tensor:
 class Layer:
     """One layer's part of the pool."""
 
-    def __init__(self, shape: LayerShape, pool: Tensor) -> None:
+    def __init__(self, shape: LayerShape, columns: int, pool: Tensor) -> None:
         self.shape = shape
+        self._columns = columns
         slabs = torch.unflatten(pool[:, shape.offset : shape.end], 1, (shape.heads, -1, shape.slab_bytes))
-        # Both are [block, head, slab, key or value, token, ...]; data stays bytes, to index fp8.
-        self._data = torch.unflatten(slabs[..., : 2 * shape.key_bytes], -1, (2, SLAB, -1))
-        if shape.scaled:
-            self._scales = torch.unflatten(
-                slabs[..., 2 * shape.key_bytes :].view(torch.float32), -1, (2, SLAB)
-            )
+        keys, values, scales = slabs.tensor_split([shape.key_bytes, shape.data_bytes], -1)
+        # Each is [block, head, slab, token, ...]; data stays bytes, to index fp8.
+        self._data = [torch.unflatten(part, -1, (SLAB, -1)) for part in (keys, values)]
+        self._scales = scales.view(torch.float32).chunk(2, -1) if shape.scaled else ()
 
-    def _index(self, blocks: Sequence[int], positions: Tensor) -> tuple[Tensor | slice, ...]:
-        block, within = positions // self.shape.block_size, positions % self.shape.block_size
-        return torch.tensor(blocks)[block], slice(None), within // SLAB, slice(None), within % SLAB
+    def _index(self, chunk: Chunk, positions: Tensor) -> tuple[Tensor | slice, ...]:
+        first, ids = chunk.windows[self.shape.table - 1] if self.shape.table else (0, chunk.blocks)
+        entry, within = positions // self.shape.block_size - first, positions % self.shape.block_size
+        blocks = torch.tensor(ids)[entry * self._columns + self.shape.column]
+        return blocks, slice(None), within // SLAB, within % SLAB
 
-    def write(self, blocks: Sequence[int], positions: Tensor, kv: Tensor) -> None:
-        """`kv` is [token, head, 2, head size]."""
-        index, dtype = self._index(blocks, positions), DTYPES[self.shape.dtype]
-        kv = torch.nn.functional.pad(kv, (0, self.shape.padded_head - self.shape.head_size))
-        if self.shape.scaled:
-            kv, self._scales[index] = quantize(kv, dtype)
-        self._data[index] = kv.to(dtype).contiguous().view(torch.uint8)
+    def write(self, chunk: Chunk, positions: Tensor, k: Tensor, v: Tensor) -> None:
+        """Both are [token, head, size]."""
+        index, dtype = self._index(chunk, positions), DTYPES[self.shape.dtype]
+        for part, x in enumerate((k, v)):
+            x = torch.nn.functional.pad(x, (0, -x.shape[-1] % SLAB))
+            if self.shape.scaled:
+                x, self._scales[part][index] = quantize(x, dtype)
+            self._data[part][index] = x.to(dtype).contiguous().view(torch.uint8)
 
-    def read(self, blocks: Sequence[int], positions: Tensor) -> Tensor:
-        index = self._index(blocks, positions)
-        kv: Tensor = self._data[index].contiguous().view(DTYPES[self.shape.dtype]).float()
-        kv = kv[..., : self.shape.head_size]
-        return torch.mul(kv, self._scales[index][..., None]) if self.shape.scaled else kv
+    def read(self, chunk: Chunk, positions: Tensor) -> list[Tensor]:
+        index, found = self._index(chunk, positions), []
+        for part, size in enumerate((self.shape.head_size, self.shape.value_size)):
+            x = self._data[part][index].contiguous().view(DTYPES[self.shape.dtype]).float()[..., :size]
+            found.append(x * self._scales[part][index][..., None] if self.shape.scaled else x)
+        return found
+
+
+class StateLayer:
+    """One layer's pieces of a state. Its values lie in them in their own order."""
+
+    def __init__(self, shape: CacheShape, index: int, layer: int, pool: Tensor) -> None:
+        group = shape.groups[index]
+        assert isinstance(group, State)
+        floats = pool[:, : 4 * group.floats * group.together].view(torch.float32)
+        self._pieces = torch.unflatten(floats, 1, (group.together, group.floats))
+        places = shape.first_piece(index, layer) + torch.arange(group.pieces)
+        self._columns, self._places = places // group.together, places % group.together
+
+    def load(self, chunk: Chunk, *shape: int) -> Tensor:
+        state = torch.zeros(shape)
+        if not chunk.position:
+            return state
+        pieces = self._pieces[torch.tensor(chunk.state)[self._columns], self._places]
+        return pieces.flatten()[: state.numel()].view(shape)
+
+    def save(self, chunk: Chunk, done: int, state: Tensor) -> None:
+        """If the chunk wants the state after so many tokens."""
+        for ids in (ids for at, ids in chunk.saves if at == done):
+            pieces = torch.zeros(len(self._places), self._pieces.shape[2])
+            pieces.view(-1)[: state.numel()] = state.flatten()
+            self._pieces[torch.tensor(ids)[self._columns], self._places] = pieces

@@ -1,18 +1,23 @@
 """What each op means, in torch. Both sides of a matmul, and the cache, are rounded to their types."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, pad, silu
+from torch.nn.functional import gelu, pad, silu, softplus
 
 from baton_kernels import ops
 from baton_kernels.graph import Graph, held
 from baton_kernels.groups import Grouping
 from baton_kernels.ops import Activation, Node, Projection
-from baton_kernels.reference.cache import DTYPES, Layer, quantize, spread
+from baton_kernels.reference.cache import DTYPES, Layer, StateLayer, quantize, spread
 from baton_kernels.step import Chunk
 from baton_kernels.weights import INT8_GROUP, Weight
+
+_GATES: Mapping[str, Callable[[Tensor], Tensor]] = MappingProxyType(
+    {"silu": silu, "relu": torch.relu, "sigmoid": torch.sigmoid, "identity": torch.clone}
+)
 
 
 def _spread_groups(x: Tensor) -> Tensor:
@@ -61,13 +66,20 @@ def _glu(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     if activation.kind == "clamped":
         gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
         return gate * (activation.alpha * gate).sigmoid() * (up + 1)
-    return (silu(gate) if activation.kind == "silu" else gelu(gate, approximate="tanh")) * up
+    if activation.kind == "gelu_tanh":
+        return gelu(gate, approximate="tanh") * up
+    return _GATES[activation.kind](gate) * up
 
 
 class Step:
     def __init__(
-        self, weights: Weights, layers: Mapping[ops.CacheWrite, Layer], chunks: Sequence[Chunk]
+        self,
+        weights: Weights,
+        layers: Mapping[Node, Layer],
+        states: Mapping[Node, StateLayer],
+        chunks: Sequence[Chunk],
     ) -> None:
+        self._states = states
         self._weights = weights
         self._layers = layers
         self._chunks = chunks
@@ -85,12 +97,30 @@ class Step:
             case ops.Embed(table):
                 return weights[table][[token for chunk in self._chunks for token in chunk.tokens]]
             case ops.Norm(x, norm):
-                runs = torch.unflatten(values[x], 1, (-1, len(norm.weight)))
-                squares = runs.square().sum(-1, keepdim=True) / len(norm.weight) + norm.eps
+                runs = torch.unflatten(values[x], 1, (-1, norm.size))
+                squares = runs.square().sum(-1, keepdim=True) / norm.size + norm.eps
                 rms = squares.double().sqrt().float()  # torch's float32 root may be off by a bit
-                return (runs * rms.reciprocal() * weights[norm.weight]).flatten(1)
+                return (runs * rms.reciprocal()).flatten(1) * weights[norm.weight].repeat(
+                    x.width // len(norm.weight)
+                )
             case ops.Linear(x, projection):
                 return weights.project(values[x], projection)
+            case ops.HeadLinear(x, matrices):
+                heads = zip(values[x].chunk(len(matrices), 1), matrices, strict=True)
+                return torch.cat([weights.project(head, Projection(own)) for head, own in heads], 1)
+            case ops.Concat(x, y, count):
+                return torch.cat(
+                    [torch.unflatten(values[each], 1, (count, -1)) for each in (x, y)], 2
+                ).flatten(1)
+            case ops.Conv(x):
+                return torch.cat(
+                    [self._conv(node, chunk, rows) for chunk, _, rows in self._by_chunk(values[x])]
+                )
+            case ops.Scan():
+                operands = torch.cat([values[each] for each in node.inputs.values()], 1)
+                return torch.cat(
+                    [self._scan(node, chunk, rows) for chunk, _, rows in self._by_chunk(operands)]
+                )
             case ops.Glu(x, up, activation):
                 return _glu(values[x], values[up], activation)
             case ops.Add(x, y):
@@ -120,15 +150,43 @@ class Step:
 
     def _write(self, node: ops.CacheWrite, k: Tensor, v: Tensor) -> None:
         layer = self._layers[node]
-        k, v = (torch.unflatten(x, 1, (-1, node.head_size)) for x in (k, v))
-        written = torch.stack([spread(k) if layer.shape.scaled else k, v], dim=2)
+        k, v = (torch.unflatten(x, 1, (node.heads, -1)) for x in (k, v))
+        written = torch.cat([spread(k) if layer.shape.scaled else k, v], dim=2)
         for index, (chunk, positions, kv) in enumerate(self._by_chunk(written)):
             self.broken[index] |= not kv.isfinite().all()
-            layer.write(chunk.blocks, positions, kv)
+            layer.write(chunk, positions, *kv.tensor_split([node.head_size], 2))
+
+    def _conv(self, node: ops.Conv, chunk: Chunk, x: Tensor) -> Tensor:
+        layer, weight = self._states[node], self._weights[node.weight]
+        taps = weight.shape[1]
+        inputs = torch.cat([layer.load(chunk, taps - 1, node.width), x])
+        for done, _ in chunk.saves:
+            layer.save(chunk, done, inputs[done : done + taps - 1])
+        sums = (inputs.unfold(0, taps, 1) * weight).sum(-1)
+        sums = sums if node.bias is None else sums + self._weights[node.bias]
+        return silu(sums) if node.silu else sums
+
+    def _scan(self, node: ops.Scan, chunk: Chunk, operands: Tensor) -> Tensor:
+        layer, weights, heads = self._states[node], self._weights, torch.arange(node.heads)
+        state = layer.load(chunk, node.heads, node.key_size, node.width // node.heads)
+        key_heads = node.k.width // node.key_size
+        shared, rows = heads % key_heads if node.tiled else heads // (node.heads // key_heads), []
+        for done, row in enumerate(operands, 1):
+            x, q, k, dt, *beta = torch.split(row, [each.width for each in node.inputs.values()])
+            x, q, k = x.view(node.heads, 1, -1), *(each.view(key_heads, -1, 1)[shared] for each in (q, k))
+            step = softplus(dt + weights[node.dt_bias])
+            state = state * (weights[node.rates] * step).exp()[:, None, None]
+            new = x - (k * state).sum(1, keepdim=True) if beta else x
+            state = state + k * new * (beta[0].sigmoid() if beta else step)[:, None, None]
+            layer.save(chunk, done, state)
+            out = (q * state).sum(1)
+            rows.append(out if node.skip is None else out + weights[node.skip][:, None] * x[:, 0])
+        return torch.stack(rows).flatten(1)
 
     def _attend(self, node: ops.Attention, chunk: Chunk, positions: Tensor, q: Tensor) -> Tensor:
-        layer, keys = self._layers[node.kv], torch.arange(chunk.position + len(q))
-        k, v = layer.read(chunk.blocks, keys).unbind(2)
+        first = max(0, chunk.position - node.window + 1) if node.window else 0
+        layer, keys = self._layers[node.kv], torch.arange(first, chunk.position + len(q))
+        k, v = layer.read(chunk, keys)
         q = torch.unflatten(q, 1, (node.kv.heads, node.gqa, -1))
         scores = torch.einsum("qhgd,khd->hgqk", spread(q) if layer.shape.scaled else q, k) * node.scale
         age = positions[:, None] - keys
@@ -142,6 +200,12 @@ class Step:
         scores = logits.sigmoid() if node.scoring == "sigmoid" else logits.softmax(1)
         ranks = scores if node.scoring == "sigmoid" else logits
         ranks = ranks if node.selection_bias is None else ranks + self._weights[node.selection_bias]
+        if node.top_groups < node.groups:
+            grouped = torch.unflatten(ranks, 1, (node.groups, -1))
+            order = grouped.topk(2).values.sum(2).sort(descending=True, stable=True).indices
+            ranks = grouped.masked_fill((order.argsort() >= node.top_groups)[..., None], -torch.inf).flatten(
+                1
+            )
         chosen = ranks.sort(descending=True, stable=True).indices[:, : node.top_k].sort().values
         shares = scores.gather(1, chosen)
         shares = shares / shares.sum(1, keepdim=True) if node.normalize else shares
@@ -153,7 +217,9 @@ class Step:
         chosen, shares = route.chunk(2, dim=1)
         for index, expert in enumerate(node.experts):
             rows, slots = torch.where(chosen == index)
-            hidden = _glu(project(x[rows], expert.gate), project(x[rows], expert.up), node.activation)
+            hidden = _glu(
+                project(x[rows], expert.gate), project(x[rows], expert.up or expert.gate), node.activation
+            )
             out[rows] += project(hidden, expert.down) * shares[rows, slots, None]
         return out
 

@@ -6,8 +6,9 @@ import torch
 
 from baton_kernels.backend import Blueprint
 from baton_kernels.cache import Bytes
+from baton_kernels.ops import Node
 from baton_kernels.reference import sampler
-from baton_kernels.reference.cache import Layer
+from baton_kernels.reference.cache import Layer, StateLayer
 from baton_kernels.reference.ops import Step, Weights
 from baton_kernels.step import Chunk, Draw, StepResult
 from baton_kernels.weights import Floats
@@ -22,15 +23,19 @@ class ReferenceRunner:
         self._graph, shape = blueprint.graph, blueprint.cache
         self._weights = Weights(self._graph)
         self._pool = torch.empty(blueprint.blocks, shape.block_bytes, dtype=torch.uint8)
-        self._layers = {
-            write: Layer(shape.layers[place], self._pool) for write, place in self._graph.cache_layers.items()
-        }
+        self._layers: dict[Node, Layer] = {}
+        self._states: dict[Node, StateLayer] = {}
+        for node, place in self._graph.cache_layers.items():
+            if layer := shape.layers.get(place):
+                self._layers[node] = Layer(layer, shape.tables[layer.table].columns, self._pool)
+            else:
+                self._states[node] = StateLayer(shape, *place, self._pool)
         self._logits = torch.empty(0)
         if blueprint.threads:
             torch.set_num_threads(blueprint.threads)
 
     def run(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
-        step = Step(self._weights, self._layers, chunks)
+        step = Step(self._weights, self._layers, self._states, chunks)
         self._logits = self._graph.evaluate(step.compute)
         return StepResult(
             [sampler.pick(self._logits[row], draw) for row, draw in enumerate(draws)], step.broken
@@ -39,10 +44,10 @@ class ReferenceRunner:
     def logits(self, rows: int) -> Floats:
         return self._logits[:rows].numpy()
 
-    def read_blocks(self, blocks: Sequence[int]) -> Bytes:
+    def read_blocks(self, blocks: Sequence[int], table: int = 0) -> Bytes:
         return self._pool[list(blocks)].numpy()
 
-    def write_blocks(self, blocks: Sequence[int], data: Bytes) -> None:
+    def write_blocks(self, blocks: Sequence[int], data: Bytes, table: int = 0) -> None:
         self._pool[list(blocks)] = torch.tensor(data)
 
     def prepare_blocks(self, unused: int) -> bool:

@@ -111,10 +111,10 @@ class TritonRunner:
     def logits(self, rows: int) -> Floats:
         return self._logits[:rows].cpu().numpy().copy()
 
-    def read_blocks(self, blocks: Sequence[int]) -> Bytes:
+    def read_blocks(self, blocks: Sequence[int], table: int = 0) -> Bytes:
         return self._pool.read(blocks)
 
-    def write_blocks(self, blocks: Sequence[int], data: Bytes) -> None:
+    def write_blocks(self, blocks: Sequence[int], data: Bytes, table: int = 0) -> None:
         self._pool.write(blocks, data)
 
     def prepare_blocks(self, unused: int) -> bool:

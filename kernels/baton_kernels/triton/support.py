@@ -18,6 +18,10 @@ def _lacking(node: ops.Node) -> str | None:
     if kinds := {activation.kind for activation in held(ops.Activation, node)} - {"silu"}:
         return f"{kinds.pop()} activation"
     match node:
+        case ops.Conv() | ops.Scan():
+            return "recurrent layers"
+        case ops.HeadLinear() | ops.Concat():
+            return "latent attention"
         case ops.Softcap():
             return "softcap"
         case ops.MulByPosition():

@@ -39,9 +39,11 @@ class Transfers:
 
     def ask(self, attempt: Attempt, end: int) -> None:
         sequence = attempt.sequence
-        transfer = Transfer(sequence, end, self._engine, "recompute" if attempt.answered else self._policy)
+        if not self._engine.scheduler.begin_receiving(sequence, end):
+            return
+        policy = "recompute" if attempt.answered else self._policy
+        transfer = Transfer(sequence, end, self._engine.cache, policy)
         self._open[transfer.id] = attempt, transfer
-        self._engine.scheduler.begin_receiving(sequence)
         need = Need(attempt.id, transfer.id, sequence.computed, end, sequence.regime)
         self._endpoint.send(attempt.request.gateway, need)
 
@@ -70,11 +72,17 @@ class Transfers:
         if isinstance(message, Offer) and message.host == host_id():
             self._engine.scheduler.make_way_for(attempt.sequence)
         metadata = message.metadata
-        if transfer.start <= metadata.position.start < attempt.sequence.computed:  # a repeat
+        if transfer.has(metadata.position):
             self._engine.counters["late_messages"] += 1
             return
-        match transfer.consider(metadata) if isinstance(message, Offer) else transfer.take(metadata, payload):
-            case Accept() if transfer.complete:
+        before = attempt.sequence.computed
+        verdict = (
+            transfer.consider(metadata) if isinstance(message, Offer) else transfer.take(metadata, payload)
+        )
+        if received := attempt.sequence.computed - before:
+            self._engine.counters["received_tokens"] += received
+        match verdict:
+            case Accept() if not transfer.parts:
                 self._close(transfer.id, "accepted")
             case Accept() if isinstance(message, Offer) and self._policy == "reject":
                 self._endpoint.send(attempt.request.gateway, Accepted(attempt.id))

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from baton_gateway.parsers import (
+    deepseek,
     gemma4,
     glm,
     granite,
     harmony,
     hermes,
+    lfm2,
     llama3_json,
     minimax_m2,
     mistral,
+    nemotron,
     qwen3_xml,
     reasoning,
     smollm2,
@@ -21,6 +24,10 @@ from baton_gateway.parsers.tools import ToolFormat
 
 TOOL_FORMATS = (
     minimax_m2.FORMAT,
+    deepseek.FORMAT_3,
+    deepseek.FORMAT_3_1,
+    lfm2.FORMAT,
+    nemotron.FORMAT,
     gemma4.FORMAT,
     harmony.FORMAT,
     glm.FORMAT_4_7,

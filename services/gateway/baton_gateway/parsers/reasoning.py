@@ -52,7 +52,16 @@ class ReasoningFormat:
 
 
 THINK_TAGS = ReasoningFormat(
-    names=("qwen3", "deepseek_r1", "glm45", "minimax_m2"),
+    names=(
+        "qwen3",
+        "deepseek_r1",
+        "deepseek_v3",
+        "nemotron_v3",
+        "nano_v3",
+        "glm45",
+        "minimax_m2",
+        "minimax_m2_append_think",
+    ),
     sign="think>",
     opening="<think>",
     closing="</think>",

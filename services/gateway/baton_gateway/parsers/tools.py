@@ -35,7 +35,8 @@ class ToolFormat:
     between: str | None  # None if a reply holds only one
     last: str = ""
     closing: str = ""
-    parameter: Parameter | None = None  # without one, the arguments are written as JSON
+    parameter: Parameter | None = None  # without one, a grammar asks for the arguments as JSON
+    write_arguments: Callable[[dict[str, Any]], str] = lambda value: json.dumps(value, ensure_ascii=False)
     bare: bool = False  # a reply may also begin with JSON calls that nothing announces
     # Reads the calls after an opening, and says whether they were well-formed.
     read_calls: Callable[[Reader, Schemas], Awaitable[bool]] = lambda reader, _: read_json_calls(reader)
@@ -65,7 +66,7 @@ class ToolFormat:
 
     def _write_arguments(self, arguments: dict[str, Any]) -> str:
         if (tags := self.parameter) is None:
-            return json.dumps(arguments, ensure_ascii=False)
+            return self.write_arguments(arguments)
         return "".join(
             f"{tags.opening}{key}{tags.middle}"
             + (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
