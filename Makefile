@@ -5,6 +5,7 @@
 # make test-clients                   agent frameworks, TRL and lm-eval against a real server
 # make test-gguf LLAMA_CPP=DIR        those on files that llama.cpp writes: its source, with its programs on PATH
 # make test-bits                      the pinned bits of every family, on Arm under qemu and built by Clang
+# make test-ranks                     more sizes and faults of tensor parallelism
 # make test-gpu | bench-gpu [PYTHON=...]   on a card, offline, with a Python that has torch and Triton
 
 # The versions that torch has wheels for.
@@ -18,7 +19,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 TORCH := $(shell grep '^torch==' constraints.txt)
 BUILD_INPUTS := pyproject.toml constraints.txt $(shell find kernels/csrc -type f)
 
-.PHONY: install serve test test-models test-clients test-gguf test-bits lint loadtest bench test-gpu bench-gpu
+.PHONY: install serve test test-models test-clients test-gguf test-bits test-ranks lint loadtest bench test-gpu bench-gpu
 
 install: .venv/.dev
 
@@ -39,6 +40,9 @@ test-gguf: .venv/.dev
 
 test-bits: .venv/.dev
 	$(BIN)/pytest -m bits tests/engine/test_any_cpu.py $(ARGS)
+
+test-ranks: .venv/.dev
+	$(BIN)/pytest -m ranks tests/services/test_ranks.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

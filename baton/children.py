@@ -44,6 +44,11 @@ class Child:
     def found_another_model(self) -> bool:
         return self._process.poll() == lifeline.MODEL_CHANGED
 
+    @property
+    def has_reported(self) -> bool:
+        """A fault that it would meet again."""
+        return os.fstat(self._fault.fileno()).st_size > 0
+
     def terminate(self) -> None:
         self._process.terminate()
 

@@ -5,9 +5,10 @@ Compose runs it before the services, so that a wrong MODEL stops `up` once and d
 
 import sys
 
-from baton import cli, models
+from baton import cli, models, services
 from baton.flags import read
 from baton.logs import LogSettings, start_logging
+from baton_decode.settings import DecodeSettings
 from baton_engine.preflight import check
 from baton_engine.settings import EngineSettings
 from baton_gateway.model import load_model
@@ -24,6 +25,8 @@ def main() -> None:
         engine = read(EngineSettings, arguments)
         folder = models.with_weights(arguments.model, engine)
         check(folder, engine, _WORKERS)
+        if speculation := read(DecodeSettings, arguments).speculation:
+            services.draft_folder(folder, engine, speculation)
         load_model(folder, arguments.model, read(GatewaySettings, arguments))
     except StartupError as error:
         sys.exit(f"baton: {error}")

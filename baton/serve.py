@@ -6,13 +6,13 @@ import shlex
 import socket
 from dataclasses import dataclass
 
-from baton import gpus, models
+from baton import gpus, models, ranks, services
 from baton.children import Child
 from baton.flags import hand_on, read
 from baton.logs import LogSettings
 from baton.ports import free_ports
 from baton.remote import Remote, RemoteError
-from baton.supervisor import Supervisor, Worker
+from baton.supervisor import Supervisor, Worker, keep_running
 from baton_decode.settings import DecodeSettings
 from baton_engine import devices
 from baton_engine.settings import EngineSettings
@@ -45,11 +45,15 @@ SERVE_GROUPS = (
 def serve(arguments: argparse.Namespace) -> None:
     counts, settings = read(ServeSettings, arguments), read(GatewaySettings, arguments)
     engine, transport = read(EngineSettings, arguments), read(TransportSettings, arguments)
-    read(DecodeSettings, arguments)  # a bad value should not wait for a download
-    _check_port(settings)
+    speculation = read(DecodeSettings, arguments).speculation  # a bad value should not wait for a download
+    ranks.check(engine, transport)
+    if not engine.node_rank:
+        _check_port(settings)
     model = DEFAULT_MODEL if arguments.model is None else arguments.model
     name = settings.served_model_name or model
     folder = models.with_weights(model, engine)
+    if speculation and not engine.node_rank:
+        services.draft_folder(folder, engine, speculation)
 
     def start(role: str, words: list[str], seat: gpus.Seat, *groups: type) -> Child:
         flags, secrets = hand_on(arguments, *groups, TransportSettings, LogSettings)
@@ -60,16 +64,22 @@ def serve(arguments: argparse.Namespace) -> None:
     ports = [port for port in free_ports(len(roles) + 1) if port != settings.port]
     places = [(role, Address("127.0.0.1", port)) for role, port in zip(roles, ports, strict=False)]
     wiring = [f"--{role}={address}" for role, address in places]
+    seats = gpus.seats(len(roles), devices.gpu_count(engine), engine.gpu_memory_utilization)
+    children = []
+    for number, ((role, address), seat) in enumerate(zip(places, seats, strict=True)):
+        groups = (EngineSettings, DecodeSettings) if role == "decode" else (EngineSettings,)
+        if engine.nnodes > 1:
+            seat.flags.append(f"--master-port={engine.master_port + number}")
+        children.append(start(role, [str(folder), f"--listen={address}"], seat, *groups))
+    if engine.node_rank:
+        keep_running(children)
+        return
     gateway = start(
         "gateway", [str(folder), f"--served-model-name={name}", *wiring], gpus.Seat([], {}), GatewaySettings
     )
-    seats = gpus.seats(len(roles), devices.gpu_count(engine), engine.gpu_memory_utilization)
-    workers = []
-    for (role, address), seat in zip(places, seats, strict=True):
-        groups = (EngineSettings, DecodeSettings) if role == "decode" else (EngineSettings,)
-        workers.append(
-            Worker(start(role, [str(folder), f"--listen={address}"], seat, *groups), address, transport)
-        )
+    workers = [
+        Worker(child, address, transport) for child, (_, address) in zip(children, places, strict=True)
+    ]
 
     remote = Remote(_url(settings), settings.api_key, timeout=2)
     Supervisor(gateway, workers, settings.drain_timeout).run(

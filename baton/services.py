@@ -1,14 +1,19 @@
 """`baton gateway`, `baton prefill` and `baton decode`. Each imports only the service that it runs."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from baton import models
+from baton import models, ranks
 from baton.flags import read
 from baton_decode.settings import DecodeSettings
-from baton_engine.settings import EngineSettings, SourceSettings
+from baton_engine.settings import EngineSettings, SourceSettings, Speculation
 from baton_gateway.settings import GatewaySettings
 from baton_wire.settings import TransportSettings
+
+if TYPE_CHECKING:
+    from baton_engine.engine import Engine
 
 
 def gateway(arguments: argparse.Namespace) -> None:
@@ -20,29 +25,45 @@ def gateway(arguments: argparse.Namespace) -> None:
     run(folder, arguments.model, arguments.prefill, arguments.decode, settings, transport)
 
 
-def _runnable(model: str, engine: EngineSettings) -> Path:
-    """Weights that are on disk already can be too large as well, and packing them would take minutes."""
+def draft_folder(target: Path, engine: EngineSettings, speculation: Speculation) -> Path:
+    from baton_engine.preflight import check_draft
+
+    model, settings = str(speculation.model), speculation.applied_to(engine)
+    check_draft(target, models.without_weights(model, settings), engine)
+    return models.with_weights(model, settings)
+
+
+def _loader(
+    model: str, engine: EngineSettings, transport: TransportSettings, speculation: Speculation | None = None
+) -> tuple[Path, Callable[[], "Engine"]]:
+    """Only a worker's first rank gets an answer. The others follow it from here, until it ends."""
+    from baton_engine import loading
     from baton_engine.preflight import check
 
+    ranks.check(engine, transport)
     folder = models.with_weights(model, engine)
+    # Weights that are on disk already can be too large as well, and packing them would take minutes.
     check(folder, engine)
-    return folder
+    if ranks.own_rank(engine):
+        loading.load(folder, *ranks.join(engine))
+    draft = loading.Draft(draft_folder(folder, engine, speculation), speculation) if speculation else None
+    return folder, lambda: loading.load(folder, *ranks.join(engine), draft=draft)
 
 
 def prefill(arguments: argparse.Namespace) -> None:
     engine, transport = read(EngineSettings, arguments), read(TransportSettings, arguments)
-    folder = _runnable(arguments.model, engine)
+    folder, load = _loader(arguments.model, engine, transport)
 
     from baton_prefill.worker import run
 
-    run(folder, arguments.listen, engine, transport)
+    run(folder, arguments.listen, load, transport)
 
 
 def decode(arguments: argparse.Namespace) -> None:
     engine, transport = read(EngineSettings, arguments), read(TransportSettings, arguments)
     settings = read(DecodeSettings, arguments)
-    folder = _runnable(arguments.model, engine)
+    folder, load = _loader(arguments.model, engine, transport, settings.speculation)
 
     from baton_decode.worker import run
 
-    run(folder, arguments.listen, engine, settings, transport)
+    run(folder, arguments.listen, load, settings, transport)

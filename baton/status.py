@@ -17,6 +17,7 @@ _COLUMNS = (
     "state",
     "pid",
     "backend",
+    "ranks",
     "fingerprint",
     "running",
     "waiting",

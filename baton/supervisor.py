@@ -2,6 +2,7 @@
 
 import logging
 import signal
+import sys
 import time
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -72,6 +73,18 @@ class Worker:
         self.heartbeat = None
         self._restart_in = min(4**self._failed_starts - 1, _LONGEST_BACKOFF_TICKS)
         log.warning("%s Restarting it in %.0f s.", cause, self._restart_in * _TICK_SECONDS)
+
+
+def keep_running(ranks: Sequence[Child]) -> None:
+    """On a machine that only has ranks. They end with their worker, and must be there when it restarts."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    while True:
+        time.sleep(1)
+        for child in (child for child in ranks if not child.is_running):
+            if child.has_reported:
+                raise StartupError(child.cause_of_death())
+            log.warning("%s Restarting it.", child.cause_of_death())
+            child.start({})
 
 
 class Supervisor:

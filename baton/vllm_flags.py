@@ -51,6 +51,7 @@ class _Translation:
         self._flags = {name: flag for flag in flags for name in flag.spellings}
         self._others = others
         self._overrides: dict[str, Any] = {}
+        self._speculation: dict[str, str] = {}
         self._configured: list[str] = []  # from --config, which the command line wins over
         self._kept: list[str] = []
         self.notices: list[str] = []
@@ -58,7 +59,8 @@ class _Translation:
 
     def words(self) -> list[str]:
         overrides = [f"--hf-overrides={json.dumps(self._overrides)}"] if self._overrides else []
-        return [*self._configured, *self._kept, *overrides]
+        speculation = [f"--speculative-config={json.dumps(self._speculation)}"] if self._speculation else []
+        return [*self._configured, *self._kept, *overrides, *speculation]
 
     def read(self, words: list[str]) -> None:
         while words:
@@ -107,6 +109,9 @@ class _Translation:
                 )
         elif flag == "--hf-overrides" or flag in _CONFIG_KEYS:
             self._override(flag, key if flag == "--hf-overrides" else flag[2:].replace("-", "_"), value)
+        elif flag == "--speculative-config" and key:
+            self._speculation[key] = value
+            self._checked(flag, json.dumps(self._speculation))
         elif key is not None:
             raise StartupError(f"Baton has no {flag}.{key}. Give {flag} its whole value.")
         elif flag == "--config":

@@ -6,6 +6,7 @@ _NO_GRAPHS = "Baton decides by itself which steps to capture"
 _NO_CHOICE = "Baton has nothing to choose there"
 _LOGGING = "--log-level sets what Baton logs"
 _TEXT_ONLY = "Baton takes text only"
+_EXPERTS = "every rank has a part of each expert"
 _ONE_LAYOUT = "Baton reads the model's config.json, tokenizer.json and weights in its own way"
 
 # Flags that change no answer here, and why. A value that follows one is dropped with it.
@@ -15,13 +16,14 @@ IDLE_SWITCHES = MappingProxyType({
     "--enable-chunked-prefill": "prompts always go in chunks of --max-num-batched-tokens",
     "--enable-prompt-tokens-details": "usage always counts cached tokens",
     "--async-scheduling": _NO_CHOICE,
+    "--headless": "a machine with a --node-rank above 0 never has a gateway",
     "--disable-custom-all-reduce": _NO_CHOICE,
-    "--enable-expert-parallel": "each worker holds the whole model",
+    "--enable-expert-parallel": _EXPERTS,
     "--calculate-kv-scales": "8-bit KV always has a scale for each token and head",
     "--enable-flashinfer-autotune": _NO_CHOICE,
     "--disable-cascade-attn": _NO_CHOICE,
     "--disable-frontend-multiprocessing": _NO_CHOICE,
-    "--enable-eplb": "each worker holds the whole model",
+    "--enable-eplb": _EXPERTS,
     "--enable-reasoning": "reasoning is always parsed",
     "--language-model-only": _TEXT_ONLY,
     "--skip-mm-profiling": _TEXT_ONLY,
@@ -37,6 +39,7 @@ IDLE_OPTIONS = MappingProxyType({
     "--cuda-graph-sizes": _NO_GRAPHS,
     "--max-cudagraph-capture-size": _NO_GRAPHS,
     "--optimization-level": _NO_GRAPHS,
+    "--num-speculative-tokens": "a draft's length follows its measured acceptance and cost",
     "--swap-space": "a preempted sequence is computed again, never swapped",
     "--seed": "give a seed in each request",
     "--distributed-executor-backend": _NO_CHOICE,
@@ -75,14 +78,12 @@ IDLE_VALUES = MappingProxyType({
     ),
 })  # fmt: skip
 
-_WHOLE_MODEL = "Each worker holds the whole model. Remove the flag; --decode-workers adds workers"
 _AS_FOLDER = "Download what you want into a folder, and give that as MODEL"
-QUANTIZATION = "Baton has int8. A checkpoint that comes quantized loads without the flag"
+QUANTIZATION = "Baton has int8 and int4. A checkpoint that comes quantized loads without the flag"
 
 # Flags that work only with the value that changes nothing, if there is one, and what to do otherwise.
 REFUSED: MappingProxyType[str, tuple[tuple[str, ...], str]] = MappingProxyType({
-    "--tensor-parallel-size": (("1",), f"Baton has no tensor parallelism yet. {_WHOLE_MODEL}"),
-    "--pipeline-parallel-size": (("1",), _WHOLE_MODEL),
+    "--pipeline-parallel-size": (("1",), "Remove the flag; --tensor-parallel-size divides a model"),
     "--tokenizer": ((), _AS_FOLDER),
     "--tokenizer-mode": (("auto",), "Remove the flag: Baton uses the model's tokenizer.json"),
     "--load-format": (("auto", "safetensors", "gguf"), "Remove the flag: MODEL says which"),
@@ -92,12 +93,14 @@ REFUSED: MappingProxyType[str, tuple[tuple[str, ...], str]] = MappingProxyType({
     "--runner": (("auto", "generate"), "Baton only generates"),
     "--task": (("auto", "generate"), "Baton only generates"),
     "--weight-transfer-config": ((), "Remove the flag: Baton never updates the weights of a running server"),
-    "--speculative-config": ((), "Remove the flag: n-gram speculation is on already, and there is no other"),
     "--kv-transfer-config": ((), "Remove the flag: prefill and decode are always separate here"),
 })  # fmt: skip
 
 RENAMED = MappingProxyType({
     "-tp": "--tensor-parallel-size",
+    "-n": "--nnodes",
+    "-r": "--node-rank",
+    "-sc": "--speculative-config",
     "-pp": "--pipeline-parallel-size",
     "-dp": "--decode-workers",
     "--data-parallel-size": "--decode-workers",

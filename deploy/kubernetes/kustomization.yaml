@@ -7,6 +7,8 @@ resources:
   - decode.yaml
   - network-policy.yaml
 
+components: [] # any of components/kv-disk and components/ranks
+
 # Build the Dockerfile, push the image where your cluster can pull it, and name it here.
 images:
   - name: baton

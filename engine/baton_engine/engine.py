@@ -8,20 +8,24 @@ from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from baton_engine.block_pool import BlockPool
+from baton_engine.draft_model import DraftModel, Order
 from baton_engine.intake import Cache
 from baton_engine.model_spec import ModelSpec
 from baton_engine.sampling import Rules, Sampler
 from baton_engine.scheduler import Limits, Scheduler, Work
 from baton_engine.scheduling.step_times import StepTimes
 from baton_engine.sequence import Prompt, Sequence
-from baton_engine.speculation import Drafter
+from baton_engine.speculation import Drafter, Forecast, Lookup
 from baton_kernels.backend import Runner
 from baton_kernels.step import Blocks, Chunk, Draw, Pick, first_chunk
 from baton_wire.messages import FailureCode, FinishReason, Heartbeat, Role
 from baton_wire.metadata import PROTOCOL, Fingerprint, Regime
+
+if TYPE_CHECKING:
+    from baton_engine.disk.cache import DiskCache
 
 logger = logging.getLogger(__name__)
 
@@ -95,6 +99,8 @@ class Engine:
         caching: bool,
         speculation: bool,
     ) -> None:
+        self.draft_model: DraftModel | None = None
+        self.disk: DiskCache | None = None
         self.spec = spec
         self.runner = runner
         self.fingerprint = fingerprint
@@ -132,19 +138,30 @@ class Engine:
             final=reported.stop,
             output=list(output),
             boundary=rope.boundary,
-            drafter=Drafter() if self._speculation else None,
+            drafter=self._drafter(),
         )
         self.scheduler.add(sequence)
         self._samplers[sequence] = Sampler(rules, prompt, choice, sequence.output)
         return sequence
 
+    def _drafter(self) -> Drafter | None:
+        if self.draft_model:
+            return Forecast(self.draft_model.record)
+        return Lookup() if self._speculation else None
+
     def remove(self, sequence: Sequence) -> None:
+        if self.draft_model:
+            self.draft_model.forget(sequence)
+        if self.disk:
+            self.disk.remove(sequence)
         self.scheduler.remove(sequence)
         self._samplers.pop(sequence, None)
 
     def admit(self) -> tuple[list[Sequence], list[Sequence]]:
         """Returns the sequences that got their blocks, and those that lost them."""
         admitted, preempted = self.scheduler.admit()
+        if self.disk:
+            admitted = self.disk.admit(admitted, preempted)
         if admitted or preempted:
             self.counters["cached_tokens"] += sum(sequence.computed for sequence in admitted)
             self.counters["preemptions"] += len(preempted)
@@ -153,8 +170,11 @@ class Engine:
     def step(self, plan: list[Work], computing: AbstractContextManager[None] | None = None) -> Outcome:
         """Inside `computing`, another thread may add and remove sequences."""
         parts = [_Part.of(work, self._samplers.get(work.sequence)) for work in plan]
-        contended, started = self.runner.contended(), time.perf_counter()
+        contended, began = self.runner.contended(), time.perf_counter()
+        usual_seconds = self.scheduler.times.seconds(len(plan))
         with computing or nullcontext():
+            self._write_drafts(parts, usual_seconds)
+            started = time.perf_counter()
             for part in parts:  # in here, because a grammar can take long
                 try:
                     part.prepare()
@@ -168,7 +188,25 @@ class Engine:
         for part in parts:
             if part.work.sequence.holds_blocks:
                 self._conclude(part, outcome)
+        if usual_seconds and any(work.draft for work in plan) and all(work.outputs == 1 for work in plan):
+            self.counters["speculative_microseconds"] += round(1e6 * (time.perf_counter() - began))
+            self.counters["replaced_microseconds"] += round(
+                1e6 * usual_seconds * len(outcome.outputs) / len(plan)
+            )
         return outcome
+
+    def _write_drafts(self, parts: list[_Part], usual_seconds: float | None) -> None:
+        asking = [
+            (part, forecast, Order(part.work.sequence, part.sampler, len(part.work.draft)))
+            for part in (parts if self.draft_model else ())
+            if part.work.draft and part.sampler
+            if isinstance(forecast := part.work.sequence.drafter, Forecast) and forecast.is_asking
+        ]
+        if asking and self.draft_model:
+            self.runner.rest()
+            drafts = self.draft_model.write([order for _, _, order in asking], usual_seconds)
+            for (part, forecast, _), draft in zip(asking, drafts, strict=True):
+                part.work, forecast.written = part.work._replace(draft=tuple(draft)), draft
 
     def _run_or_blame(self, parts: list[_Part]) -> None:
         """A step that raises is halved until the cause is alone. Rows are independent, so no bit moves."""
@@ -258,8 +296,16 @@ class Engine:
     def rest(self) -> bool:
         """Between steps. Returns whether it should be called again at once, to use an idle host's time."""
         self.runner.rest()
+        if self.draft_model:
+            self.draft_model.tidy()
+        if self.disk and self.disk.wait():
+            return True
         idle = not (self.scheduler.running or self.runner.contended())
         return idle and self.runner.prepare_blocks(self.scheduler.pool.touched)
+
+    def close(self) -> None:
+        if self.disk:
+            self.disk.flush()
 
     def heartbeat(self, role: Role, session: str, draining: bool) -> Heartbeat:
         scheduler = self.scheduler
@@ -279,6 +325,7 @@ class Engine:
             blocks_total=scheduler.pool.size,
             counters=dict(self.counters),
             device=self.runner.device,
+            ranks=self.spec.ranks,
         )
 
 

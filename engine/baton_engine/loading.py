@@ -4,27 +4,109 @@ import contextlib
 import dataclasses
 import logging
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
-from baton_engine import devices, models, restart, tensor_files
+from baton_engine import devices, models, preflight, restart, tensor_files
 from baton_engine.checkpoint import Checkpoint
+from baton_engine.draft_model import DraftModel
 from baton_engine.engine import Engine
 from baton_engine.model_spec import ModelSpec
 from baton_engine.scheduler import Limits
-from baton_engine.settings import EngineSettings
-from baton_kernels import backend
+from baton_engine.settings import EngineSettings, Speculation
+from baton_kernels import backend, sharding
 from baton_kernels.build import build
 from baton_kernels.cache import Group, State, Window
 from baton_kernels.graph import Graph
 from baton_wire import metadata
 from baton_wire.settings import StartupError
 
+if TYPE_CHECKING:
+    from baton_engine.disk.folder import Folder
+    from baton_engine.ranks.group import Group as RankGroup
+
 logger = logging.getLogger(__name__)
 
 _FEWEST_OUTPUTS = 64  # rows of logits in a step, so that a small batch limit does not slow scoring
 
 
-def load(folder: Path, settings: EngineSettings) -> Engine:
+class Loaded(NamedTuple):
+    spec: ModelSpec
+    runner: backend.Runner
+    fingerprint: metadata.Fingerprint
+    limits: Limits
+
+
+class Draft(NamedTuple):
+    folder: Path
+    speculation: Speculation
+
+
+def load(
+    folder: Path, settings: EngineSettings, group: "RankGroup | None" = None, draft: Draft | None = None
+) -> Engine:
+    """Of a group's ranks, it returns at the first alone."""
+    disk = _disk_folder(settings)
+    # First, because on a GPU the target's pool takes what is left.
+    small = _load_draft(folder, settings, draft) if draft else None
     settings = devices.settle(folder, settings, free_only=True)
+    spec, runner, fingerprint, limits = (
+        _load_rank(folder, settings, group) if group else _load(folder, settings)
+    )
+    restart.check(folder, fingerprint.digest)
+    logger.info(
+        "Context limit %s tokens (the model allows %s, the pool holds %s); "
+        "%s KV; %s back end on %s; fingerprint %s",
+        *(
+            f"{tokens:,}"
+            for tokens in (spec.context_limit, spec.rope.positions, spec.blocks * spec.cache.block_size)
+        ),
+        *(spec.cache.dtype, settings.backend, runner.device, fingerprint.digest),
+    )
+    engine = Engine(spec, runner, fingerprint, limits, settings.enable_prefix_caching, settings.speculation)
+    if small and draft:
+        longest = draft.speculation.num_speculative_tokens
+        engine.draft_model = DraftModel(small.spec, small.runner, small.limits, spec, longest)
+    if disk:
+        from baton_engine.disk.cache import DiskCache
+
+        engine.disk = DiskCache(disk, engine.cache, engine.counters)
+    return engine
+
+
+def _disk_folder(settings: EngineSettings) -> "Folder | None":
+    if settings.kv_disk_cache is None:
+        return None
+    if not settings.enable_prefix_caching:
+        raise StartupError("--kv-disk-cache keeps the prefix cache. Leave out --no-enable-prefix-caching.")
+    from baton_engine.disk.folder import Folder  # here, so that the engine runs without msgspec
+
+    return Folder(settings.kv_disk_cache, settings.kv_disk_size)
+
+
+def _load_draft(target: Path, settings: EngineSettings, draft: Draft) -> Loaded:
+    preflight.check_draft(target, draft.folder, settings)
+    own = draft.speculation.applied_to(settings)
+    if draft.speculation.quantization is None and not ModelSpec.read(draft.folder, own).config.get(
+        "quantization_config"
+    ):
+        own = dataclasses.replace(own, quantization="int8")
+    return _load(draft.folder, devices.settle(draft.folder, own, free_only=True))
+
+
+def _load_rank(folder: Path, settings: EngineSettings, group: "RankGroup") -> Loaded:
+    from baton_engine.ranks import agreement
+    from baton_engine.ranks.runner import GroupRunner
+
+    loaded = _load(folder, agreement.settings_of_all(group, settings), group)
+    agreement.check_fingerprints(group, loaded.fingerprint)
+    runner = GroupRunner(loaded.runner, group, loaded.spec.cache)
+    if group.rank:
+        logger.info("Rank %d of %d is ready", group.rank, group.size)
+        runner.follow()
+    return loaded._replace(runner=runner)
+
+
+def _load(folder: Path, settings: EngineSettings, group: "RankGroup | None" = None) -> Loaded:
     spec = ModelSpec.read(folder, settings)
     logger.info(
         "Loading a %s model of %d layers in %s", spec.config.get("model_type"), spec.config.layers, spec.dtype
@@ -37,19 +119,8 @@ def load(folder: Path, settings: EngineSettings) -> Engine:
     with contextlib.ExitStack() as files:
         tensors = tensor_files.open_all(folder, settings.cache_folder, files)
         graph = _trace(spec, settings, Checkpoint(folder, tensors, spec.config))
-        runner = _build(spec.encoded(graph), spec, settings, limits)
-        fingerprint = _fingerprint(graph, spec, settings, runner)
-    restart.check(folder, fingerprint.digest)
-    logger.info(
-        "Context limit %s tokens (the model allows %s, the pool holds %s); "
-        "%s KV; %s back end on %s; fingerprint %s",
-        *(
-            f"{tokens:,}"
-            for tokens in (spec.context_limit, spec.rope.positions, spec.blocks * spec.cache.block_size)
-        ),
-        *(spec.cache.dtype, settings.backend, runner.device, fingerprint.digest),
-    )
-    return Engine(spec, runner, fingerprint, limits, settings.enable_prefix_caching, settings.speculation)
+        runner = _build(spec.encoded(graph), spec, settings, limits, group)
+        return Loaded(spec, runner, _fingerprint(graph, spec, settings, runner), limits)
 
 
 def _trace(spec: ModelSpec, settings: EngineSettings, checkpoint: Checkpoint) -> Graph:
@@ -60,17 +131,20 @@ def _trace(spec: ModelSpec, settings: EngineSettings, checkpoint: Checkpoint) ->
     return graph
 
 
-def _build(graph: Graph, spec: ModelSpec, settings: EngineSettings, limits: Limits) -> backend.Runner:
+def _build(
+    graph: Graph, spec: ModelSpec, settings: EngineSettings, limits: Limits, group: "RankGroup | None"
+) -> backend.Runner:
     blueprint = backend.Blueprint(
-        graph=graph,
+        graph=sharding.shard(graph, group.rank, group.size) if group else graph,
         dtype=spec.dtype,
-        cache=spec.cache,
+        cache=sharding.cache_shape(spec.cache, group.rank, group.size) if group else spec.cache,
         blocks=spec.blocks,
         most_rows=limits.rows,
         most_outputs=limits.outputs,
         folder=settings.cache_folder,
         threads=settings.threads,
         isa=None if settings.cpu_isa == "auto" else settings.cpu_isa,
+        ranks=group,
     )
     try:
         return build(settings.backend, blueprint)

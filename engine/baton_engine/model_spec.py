@@ -26,6 +26,7 @@ class ModelSpec:
     cache: CacheShape
     blocks: int
     context_limit: int
+    ranks: int
 
     @classmethod
     def read(cls, folder: Path, settings: EngineSettings) -> "ModelSpec":
@@ -45,7 +46,17 @@ class ModelSpec:
         cache = traced.cache_shape(kv_dtype, settings.block_size)
         blocks = settings.pool_bytes // cache.block_bytes
         limit = _context_limit(settings, regimes.positions, cache, blocks)
-        return cls(own, regimes, dtype, settings.quantization, traced, cache, blocks, limit)
+        return cls(
+            own,
+            regimes,
+            dtype,
+            settings.quantization,
+            traced,
+            cache,
+            blocks,
+            limit,
+            settings.tensor_parallel_size,
+        )
 
     def encoded(self, graph: Graph) -> Graph:
         """What int4 cannot take, because its inputs are not whole groups, becomes int8."""

@@ -10,6 +10,7 @@ from baton_engine.settings import EngineSettings
 from baton_kernels.backend import BackendError
 from baton_kernels.fusion import fuse
 from baton_kernels.triton import support
+from baton_wire.identity import Identity
 from baton_wire.settings import StartupError
 
 logger = logging.getLogger(__name__)
@@ -30,8 +31,9 @@ def check(folder: Path, settings: EngineSettings, workers: int = 1) -> None:
     memory = (
         devices.gpu_bytes(settings, free_only=False) if devices.gpu_count(settings) else devices.host_bytes()
     )
+    sharers = settings.tensor_parallel_size if devices.gpu_count(settings) else settings.nnodes
     stored = spec.dtype if spec.quantization == "none" else spec.quantization
-    if (needed := spec.outline.weight_bytes()) > memory:
+    if (needed := spec.outline.weight_bytes() // sharers) > memory:
         smaller = _SMALLER.get(stored)
         advice = f"Try {smaller}, a" if smaller else "Use a"
         raise StartupError(
@@ -45,4 +47,19 @@ def check(folder: Path, settings: EngineSettings, workers: int = 1) -> None:
             "the KV pool" if workers == 1 else f"{workers} KV pools",
             f"{whole / 1e9:,.1f}",
             f"{memory / 1e9:,.1f}",
+        )
+
+
+def check_draft(target: Path, draft: Path, settings: EngineSettings) -> None:
+    if not settings.speculation:
+        raise StartupError("A draft model is for speculation. Leave out --no-speculation.")
+    ours, theirs = (Identity.read(folder) for folder in (target, draft))
+    field = "tokenizer" if ours.tokenizer and theirs.tokenizer else "vocab_size"
+    own, other = (
+        each.tokenizer if field == "tokenizer" else each.shape.get(field) for each in (ours, theirs)
+    )
+    if own != other:
+        raise StartupError(
+            f"The draft model in {draft} has another vocabulary than the model: its {field} is {other}, and "
+            f"the model's is {own}. Give --speculative-model a smaller model of the same family."
         )

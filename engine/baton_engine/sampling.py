@@ -138,22 +138,31 @@ class Sampler:
             normalized=rules.normalized,
         )
 
-    def draws(self, position: int, draft: Sequence[int]) -> list[Draw]:
-        """The draw at `position`, and those that would follow if the draft came true, as far as it can."""
+    def _catch_up(self) -> None:
         if self._unread is not None:
             self._constraint = self._rules.constraint and self._rules.constraint.copy()
             for token in self._unread:
                 self._observe(token)
             self._unread = None
+
+    def fork(self) -> "Sampler":
+        """One that can be told of tokens which may never be drawn."""
+        self._catch_up()
+        twin = copy.copy(self)
+        twin._history = self._history and self._history.copy()
+        twin._constraint = self._constraint and self._constraint.copy()
+        return twin
+
+    def draws(self, position: int, draft: Sequence[int] = ()) -> list[Draw]:
+        """The draw at `position`, and those that would follow if the draft came true, as far as it can."""
+        self._catch_up()
         draws, ahead = [self._draw(position)], self
         for token in draft:
             allowed = draws[-1].allowed
             if allowed and not allowed[token // 8] >> token % 8 & 1:
                 break
             if ahead is self:
-                ahead = copy.copy(self)
-                ahead._history = self._history and self._history.copy()
-                ahead._constraint = self._constraint and self._constraint.copy()
+                ahead = self.fork()
             if ahead.stops_after(token):
                 break
             draw = ahead._draw(position + len(draws))

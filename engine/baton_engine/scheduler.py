@@ -13,7 +13,7 @@ from baton_engine.scheduling.sharing import Limits, Work, divide
 from baton_engine.scheduling.step_times import StepTimes
 from baton_engine.scheduling.tail import Tail
 from baton_engine.sequence import Sequence, State
-from baton_engine.speculation import least_chance
+from baton_engine.speculation import Load
 from baton_kernels.cache import Table
 
 __all__ = ["Limits", "Scheduler", "Work"]
@@ -143,9 +143,8 @@ class Scheduler:
         rows, balanced = sum(work.end - work.start for work in plan), self.times.balanced_rows
         if rows >= balanced:
             return plan
-        least = least_chance(rows, balanced)
         guesses = [
-            [guess for guess in drafter.guess(one.tokens(drafter.known, end)) if guess.chance > least]
+            drafter.guess(one.tokens(drafter.known, end), Load(rows, balanced))
             if outputs == 1 and end == one.length and (drafter := one.drafter)
             else []
             for one, _, end, outputs, _ in plan
@@ -153,11 +152,11 @@ class Scheduler:
         room = min(self._limits.rows - rows, self._limits.outputs - sum(work.outputs for work in plan))
         ranked = sorted((-guess.chance, index) for index, own in enumerate(guesses) for guess in own)
         for index, wanted in Counter(index for _, index in ranked[:room]).items():
-            length = self._lend(plan[index].sequence, plan[index].end + wanted) - plan[index].end
+            length = self.lend(plan[index].sequence, plan[index].end + wanted) - plan[index].end
             plan[index] = plan[index]._replace(draft=tuple(guess.token for guess in guesses[index][:length]))
         return plan
 
-    def _lend(self, sequence: Sequence, end: int) -> int:
+    def lend(self, sequence: Sequence, end: int) -> int:
         """Blocks for a draft, if nobody waits for any. Returns how far they reach, up to `end`."""
         end, held = sequence.within_reach(end), len(sequence.blocks)
         lacking = -(-end // sequence.block_size) - held

@@ -26,6 +26,7 @@ class Prompt:
     def __init__(self, tokens: Iterable[int], request: str, salt: str, fingerprint: str, block_size: int):
         self.tokens = array("i", tokens)
         self.request = request
+        self.salt = salt
         self.block_size = block_size
         self.hashes: defaultdict[Regime, list[bytes]] = defaultdict(list)  # as far as they were needed
         self._root = {"fingerprint": fingerprint, "salt": salt}

@@ -2,11 +2,13 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from baton_wire.settings import byte_size, json_object, setting, whole_number
+
+_QUANTIZATIONS = ("none", "int8", "int4")
 
 
 def _block_size(text: str) -> int:
@@ -20,6 +22,46 @@ def _share(text: str) -> float:
     if not re.fullmatch(r"[0-9]*\.?[0-9]+", text.strip()) or not 0 < float(text) <= 1:
         raise ValueError(f"expected a number above 0 and up to 1, got {text!r}")
     return float(text)
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """vLLM's `--speculative-config`."""
+
+    model: str | None = None
+    num_speculative_tokens: int | None = None  # at most
+    quantization: str | None = None
+    revision: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Speculation":
+        given = {key: value for key, value in json_object(text).items() if value is not None}
+        method = given.pop("method", "ngram" if given.get("model") == "ngram" else "draft_model")
+        if method == "ngram":  # which is on already
+            return cls()
+        if method != "draft_model":
+            raise ValueError(f"Baton has the methods draft_model and ngram, and no {method!r}")
+        for idle in ("draft_tensor_parallel_size", "max_model_len", "enforce_eager"):
+            given.pop(idle, None)
+        if unknown := given.keys() - cls.__match_args__:
+            raise ValueError(f"Baton has no {', '.join(sorted(unknown))} there")
+        if given.get("quantization", "none") not in _QUANTIZATIONS:
+            raise ValueError(f"expected a quantization among {', '.join(_QUANTIZATIONS)}")
+        most = given.pop("num_speculative_tokens", None)
+        texts = {key: str(value) for key, value in given.items()}
+        return cls(num_speculative_tokens=None if most is None else whole_number(1)(str(most)), **texts)
+
+    def applied_to(self, target: "EngineSettings") -> "EngineSettings":
+        """The draft model's own settings. It runs whole at the first rank, with a quarter of a pool."""
+        return replace(
+            target,
+            revision=self.revision,
+            quantization=self.quantization or "none",
+            kv_cache_memory=target.pool_bytes // 4,
+            max_model_len=None,
+            hf_overrides=None,
+            tensor_parallel_size=1,
+        )
 
 
 @dataclass(frozen=True)
@@ -43,9 +85,7 @@ class EngineSettings(SourceSettings):
         "type of the weights and of matrix products; auto is float32 for float32 checkpoints, else bfloat16",
         choices=("auto", "bfloat16", "float32"),
     )
-    quantization: str = setting(
-        "none", "quantize the weights once, at load", choices=("none", "int8", "int4")
-    )
+    quantization: str = setting("none", "quantize the weights once, at load", choices=_QUANTIZATIONS)
     kv_cache_dtype: str = setting(
         "auto",
         "type of the KV cache; auto follows --dtype, and fp8 is fp8_e4m3",
@@ -72,6 +112,10 @@ class EngineSettings(SourceSettings):
         "tokens computed in one step; longer prompts go in chunks (default: 256, or 2048 on a GPU)",
         parse=whole_number(1, 2**20),
     )
+    kv_disk_cache: Path | None = setting(
+        None, "folder in which to keep KV across restarts; workers may share it (default: none)", parse=Path
+    )
+    kv_disk_size: int = setting(20 * 1024**3, "most that the KV in that folder takes", parse=byte_size)
     block_size: int = setting(16, "tokens in a KV block, a multiple of 16", parse=_block_size)
     enable_prefix_caching: bool = setting(True, "reuse the KV of prefixes that were seen before")
     speculation: bool = setting(True, "guess tokens from the text so far, which changes no answer")
@@ -97,6 +141,19 @@ class EngineSettings(SourceSettings):
         None,
         "most threads that a worker uses (default: the cores it may run on)",
         parse=whole_number(1, 1024),
+    )
+    tensor_parallel_size: int = setting(
+        1, "ranks that each worker's model is divided among; it changes no answer", parse=whole_number(1, 64)
+    )
+    nnodes: int = setting(1, "machines that the ranks are spread over", parse=whole_number(1, 64))
+    node_rank: int = setting(
+        0, "which of them this is; the first takes the requests", parse=whole_number(0, 63)
+    )
+    master_addr: str = setting("127.0.0.1", "address of the first machine, at which the ranks meet")
+    master_port: int = setting(
+        29501,
+        "its port, with several machines; `serve` counts up for each worker",
+        parse=whole_number(1, 65535),
     )
 
     @property

@@ -18,6 +18,13 @@ class BackendError(Exception):
     """A back end cannot start. The message is for the user."""
 
 
+class Ranks(Protocol):
+    """The processes that run the shards of one graph. All of them make each call."""
+
+    def all_gather(self, own: Floats, shares: Sequence[int], out: Floats) -> None:
+        """As the op does."""
+
+
 @dataclass(frozen=True)
 class Blueprint:
     graph: Graph  # not yet fused, and every weight has its encoding
@@ -29,6 +36,7 @@ class Blueprint:
     folder: Path  # shared by the workers of a host
     threads: int | None = None
     isa: str | None = None  # the best instruction set there is, unless named
+    ranks: Ranks | None = None  # if the graph is a shard
 
 
 class Runner(Protocol):

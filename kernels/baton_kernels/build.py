@@ -8,6 +8,8 @@ from baton_kernels.backend import BackendError, Blueprint, Runner
 def build(backend: str, blueprint: Blueprint) -> Runner:
     # Imported here because all but `cpu` need torch, which costs seconds and hundreds of megabytes.
     if backend == "reference":
+        if blueprint.ranks:
+            raise BackendError("--backend reference runs on one rank. Leave out --tensor-parallel-size.")
         from baton_kernels.reference.runner import ReferenceRunner
 
         return ReferenceRunner(blueprint)

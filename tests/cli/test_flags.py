@@ -64,8 +64,9 @@ def test_a_misspelt_variable_gets_a_warning(monkeypatch, caplog):
         ("verify ftp://x", "expected a URL such as"),
         ("serve m --api-key ''", "--api-key is empty"),
         ("serve m --dtype half", "expected one of auto, bfloat16, float32"),
-        ("serve m --tensor-parallel-size 2", "no tensor parallelism"),
-        ("serve m -tp=4", "no tensor parallelism"),
+        ("serve m -pp=4", "--tensor-parallel-size divides a model"),
+        ("""serve m --speculative-config '{"method": "eagle3"}' """, "no 'eagle3'"),
+        ("""serve m --speculative-config '{"model": "d", "tree": 1}' """, "no tree"),
         ("serve m --max-model-length 9", "Did you mean --max-model-len?"),
         ("serve m --enable-lora", "Baton has no --enable-lora. Remove it"),
         ("serve m --download-dir /models", "HF_HUB_CACHE"),
@@ -118,8 +119,8 @@ def test_what_the_families_publish_is_taken_with_notices(flags, idle):
 
 def test_every_flag_that_cannot_be_honoured_is_named_in_one_error():
     with pytest.raises(StartupError, match="4 flags") as error:
-        arguments("serve m -tp 8 --enable-lora --dtype half --speculative-config.method mtp")
-    named = ["--tensor-parallel-size", "--enable-lora", "--dtype", "--speculative-config"]
+        arguments("serve m -pp 8 --enable-lora --dtype half --speculative-config.method mtp")
+    named = ["--pipeline-parallel-size", "--enable-lora", "--dtype", "--speculative-config"]
     assert all(flag in line for flag, line in zip(named, str(error.value).splitlines()[1:], strict=True))
 
 

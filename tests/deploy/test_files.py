@@ -125,10 +125,11 @@ def test_compose_hands_the_model_and_variables_to_every_role():
 def test_compose_lists_every_setting():
     groups = (GatewaySettings, EngineSettings, DecodeSettings, TransportSettings, LogSettings)
     set_by_the_file = {"BATON_HOST", "BATON_PORT", "BATON_CACHE_DIR", "BATON_INSECURE_TRANSPORT"}
+    across_machines = {"BATON_NNODES", "BATON_NODE_RANK", "BATON_MASTER_ADDR", "BATON_MASTER_PORT"}
     listed = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["x-service"]["environment"]
     assert {name for name in listed if name.startswith("BATON_")} == {
         flag.variable for flag in flags_of(*groups)
-    } - set_by_the_file
+    } - set_by_the_file - across_machines
 
 
 @pytest.fixture(scope="module")
@@ -140,6 +141,25 @@ def test_manifests_match_the_kubernetes_schemas(manifests):
     assert len(manifests) > len(ROLES)
     for manifest in manifests:
         kubernetes_validate.validate(manifest, "1.33", strict=True)
+
+
+def test_the_components_give_both_workers_a_volume_of_kv_and_ranks(tmp_path):
+    file = shutil.copytree(ROOT / "deploy/kubernetes", tmp_path / "copy") / "kustomization.yaml"
+    file.write_text(file.read_text().replace("[]", "[components/kv-disk, components/ranks]"))
+    manifests = list(yaml.safe_load_all(run("kubectl", "kustomize", str(file.parent))))
+    for manifest in manifests:
+        kubernetes_validate.validate(manifest, "1.33", strict=True)
+    (settings,) = (each["data"] for each in manifests if each["kind"] == "ConfigMap")
+    assert settings.keys() - {"MODEL"} <= {flag.variable for flag in flags_of(EngineSettings)}
+    assert settings["BATON_TENSOR_PARALLEL_SIZE"] == "2"
+    pods = {
+        each["metadata"]["name"]: each["spec"]["template"]
+        for each in manifests
+        if each["kind"] == "Deployment"
+    }
+    for role in ("prefill", "decode"):
+        mounts = pods[f"baton-{role}"]["spec"]["containers"][0]["volumeMounts"]
+        assert {"name": "kv", "mountPath": settings["BATON_KV_DISK_CACHE"]} in mounts
 
 
 def test_the_gateway_looks_for_workers_where_they_listen(manifests):

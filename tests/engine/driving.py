@@ -17,9 +17,9 @@ from baton_wire.messages import Sampling
 GREEDY = Sampling(temperature=0, logprobs=5)
 
 
-def load(folder, **settings):
+def load(folder, draft=None, **settings):
     usual = {"cache_dir": Path(os.environ["BATON_CACHE_DIR"]), "kv_cache_memory": 2**29}
-    return loading.load(folder, EngineSettings(**usual | settings))
+    return loading.load(folder, EngineSettings(**usual | settings), draft=draft)
 
 
 def generate(engine, prompts, *, salt="", scored=False, max_tokens=12, **settings):
@@ -35,7 +35,10 @@ def finish(engine, results):
     """`results` has an empty list for each sequence."""
     while engine.scheduler.running or engine.scheduler.waiting:
         engine.admit()
-        outcome = engine.step(engine.scheduler.plan())
+        if not (plan := engine.scheduler.plan()):
+            engine.rest()
+            continue
+        outcome = engine.step(plan)
         for output in outcome.outputs:
             results[output.sequence].append(output.pick)
         results |= {failure.sequence: failure for failure in outcome.failures}

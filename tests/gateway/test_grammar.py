@@ -1,5 +1,6 @@
 import json
 import random
+from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
 
@@ -143,8 +144,10 @@ def test_forced_and_strict_calls_follow_their_schema_in_the_models_own_format(
     offered = tools(choice == "auto", f=FLAT, fn=COUNT)
     grammar = conversation(tools=offered, tool_choice=choice).next_turn(model).grammar
 
-    def accepts(*calls, before=""):
-        return letters.accepts(grammar, before + model.tool_format.write(calls))
+    def accepts(*calls, before=""):  # a schema is enforced on JSON, and not on Python's keywords
+        return letters.accepts(
+            grammar, before + replace(model.tool_format, write_arguments=json.dumps).write(calls)
+        )
 
     good = ("f", {"n": 1, "text": 'a "b"\n', "unit": "c"})
     assert accepts(good) and accepts(("fn", {"n": -2}))

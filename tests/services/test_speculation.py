@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.answers import ask, counter
 from tests.faults.clients import Stream
 from tests.faults.rig import Rig
@@ -24,7 +26,10 @@ REQUEST = {
 }
 
 
-def test_a_schema_and_a_failover_leave_the_bits_that_plain_decoding_gives(smollm):
+@pytest.mark.parametrize("by_model", [False, True], ids=["lookup", "draft model"])
+def test_a_schema_and_a_failover_leave_the_bits_that_plain_decoding_gives(smollm, tiny_llama, by_model):
+    # The draft's weights are random, so its guesses come true only by the grammar.
+    flags = [f"--speculative-config={json.dumps({'model': str(tiny_llama)})}"] * by_model
     with Rig(smollm, prefill=[], decode=[["--no-speculation"]] * 2) as rig:
         expected = ask(rig, PROMPT, **REQUEST)
         assert counter(rig, "decode", "drafted_tokens") == 0
@@ -33,7 +38,7 @@ def test_a_schema_and_a_failover_leave_the_bits_that_plain_decoding_gives(smollm
         )
 
         for decode in rig.decodes:
-            decode.restart([], wait=False)
+            decode.restart(flags, wait=False)
         rig.wait_ready()
         for decode in rig.decodes:
             rig.brake(decode).slow(after=22)

@@ -49,6 +49,7 @@ class Heartbeat:
     identity: Identity | None = None  # added by the endpoint
     boot: str = ""  # likewise; new when the worker restarts, which in a container its pid is not
     unreachable: tuple[str, ...] = ()  # decode workers from which a prefill worker gets no `Receipt`
+    ranks: int = 1
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,6 +25,10 @@ class StepTimes:
         """With this many, a step's arithmetic takes as long as what it would do for one row."""
         return self._prior * math.exp(self._drift)
 
+    def seconds(self, rows: int) -> float | None:
+        """For a step of streams, once one has been timed."""
+        return self._row_seconds and self._row_seconds * (self.balanced_rows + rows)
+
     def record(self, rows: int, seconds: float, contended: bool) -> None:
         """Only for steps of streams."""
         weight, last = self.balanced_rows + rows, self._last

@@ -6,10 +6,10 @@ from functools import partial
 from types import MappingProxyType
 
 from baton_kernels import fusion
-from baton_kernels.backend import BackendError, Blueprint
+from baton_kernels.backend import BackendError, Blueprint, Ranks
 from baton_kernels.cache import Bytes
 from baton_kernels.cpu import _native, cores, memory, self_test
-from baton_kernels.cpu.lowering import Lowering
+from baton_kernels.cpu.lowering import Gather, Lowering
 from baton_kernels.cpu.weight_file import map_packed
 from baton_kernels.step import Chunk, Draw, Pick, StepResult
 from baton_kernels.weights import Floats
@@ -31,6 +31,11 @@ def _picks(native: Sequence[tuple[int, float, tuple[tuple[int, float], ...], int
     return [Pick(*pick) if pick[0] >= 0 else None for pick in native]
 
 
+def _all_gather(ranks: Ranks, gathers: Sequence[Gather], index: int, rows: int) -> None:
+    own, shares, out, each = gathers[index]
+    ranks.all_gather(own[: rows * each], shares, out[: rows * each])
+
+
 class CpuRunner:
     layout = "panels-2"
 
@@ -43,6 +48,8 @@ class CpuRunner:
         pack = partial(map_packed, folder=blueprint.folder)
         self._lowered = Lowering(fusion.fuse(blueprint.graph), blueprint, self._pool, self.device, pack)
         self._program = self._lowered.program
+        if blueprint.ranks:
+            self._program.all_gather = partial(_all_gather, blueprint.ranks, self._lowered.gathers)
         self._slot = cores.take_slot(blueprint.folder)
         if self._slot is not None:
             self._program.share_cores(self._slot.table, self._slot.index, list(cores.allowed_cores()))

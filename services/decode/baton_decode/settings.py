@@ -1,8 +1,9 @@
 """The flags that only decode takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from baton_wire.settings import setting, whole_number
+from baton_engine.settings import Speculation
+from baton_wire.settings import StartupError, setting, whole_number
 from baton_wire.verdict import MismatchPolicy
 
 
@@ -16,3 +17,21 @@ class DecodeSettings:
     local_prefill_tokens: int = setting(
         64, "decode prefills by itself when at most this many tokens are uncached", parse=whole_number(0)
     )
+    speculative_model: str | None = setting(
+        None, "a small model with the same tokenizer, whose guesses speed up decoding and change no answer"
+    )
+    speculative_config: Speculation | None = setting(
+        None,
+        "the same as vLLM's JSON, with model, num_speculative_tokens, quantization and revision",
+        parse=Speculation.parse,
+    )
+
+    @property
+    def speculation(self) -> Speculation | None:
+        """Of both flags, if they name a model."""
+        config, model = self.speculative_config or Speculation(), self.speculative_model
+        if model and config.model not in (None, model):
+            raise StartupError(
+                f"--speculative-model is {model}, but --speculative-config names {config.model}."
+            )
+        return replace(config, model=model) if model else config if config.model else None

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 from baton_decode.attempt import Attempt, Request, Start, fault, token_range
@@ -11,12 +12,10 @@ from baton_decode.grammar import GrammarCompiler, GrammarError
 from baton_decode.scores import ScoreCache, Scorer
 from baton_decode.settings import DecodeSettings
 from baton_decode.transfers import Transfers
-from baton_engine import loading
 from baton_engine.engine import Engine, Outcome
 from baton_engine.sampling import Rules
 from baton_engine.scheduler import Work
 from baton_engine.sequence import Sequence
-from baton_engine.settings import EngineSettings
 from baton_kernels.step import Pick
 from baton_wire import messages
 from baton_wire.endpoint import Endpoint
@@ -36,15 +35,16 @@ _NEARING_TOKENS = 512  # this close to the rope boundary, a crossing is likely e
 def run(
     folder: Path,
     listen: Address,
-    settings: EngineSettings,
+    load: Callable[[], Engine],
     decode: DecodeSettings,
     transport: TransportSettings,
 ) -> None:
     endpoint = Endpoint(listen, transport, Identity.read(folder))
-    engine = loading.load(folder, settings)
+    engine = load()
     endpoint.serve(
         DecodeWorker(engine, endpoint, decode, GrammarCompiler(folder, engine.spec.config.vocabulary))
     )
+    engine.close()
 
 
 def _token(

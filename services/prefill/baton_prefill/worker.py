@@ -10,10 +10,8 @@ from pathlib import Path
 
 import zmq
 
-from baton_engine import loading
 from baton_engine.engine import Engine, Failure
 from baton_engine.sequence import Sequence
-from baton_engine.settings import EngineSettings
 from baton_prefill.link import Link
 from baton_prefill.shipment import Shipment
 from baton_wire.endpoint import Endpoint
@@ -29,9 +27,9 @@ _DOWN_LINK_SECONDS = 3600  # gateways avoid it while it is known, but its peer m
 _RETRY_SECONDS = 0.001  # for a link that has no room
 
 
-def run(folder: Path, listen: Address, settings: EngineSettings, transport: TransportSettings) -> None:
+def run(folder: Path, listen: Address, load: Callable[[], Engine], transport: TransportSettings) -> None:
     endpoint = Endpoint(listen, transport, Identity.read(folder))
-    worker = PrefillWorker(loading.load(folder, settings), endpoint, transport)
+    worker = PrefillWorker(load(), endpoint, transport)
     endpoint.serve(worker)
     worker.close()
 
@@ -195,3 +193,4 @@ class PrefillWorker:
     def close(self) -> None:
         for link in self._links.values():
             link.close(linger_ms=1000)
+        self._engine.close()

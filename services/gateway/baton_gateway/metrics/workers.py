@@ -15,6 +15,7 @@ _GAUGES: tuple[tuple[str, str, Callable[[Heartbeat], int]], ...] = (
     ("running_sequences", "Sequences that hold blocks", lambda beat: beat.running),
     ("waiting_sequences", "Sequences that wait for blocks", lambda beat: beat.waiting),
     ("blocks_in_use", "KV blocks held, leaving out those only cached", lambda beat: beat.blocks_in_use),
+    ("ranks", "Processes that the model is divided among", lambda beat: beat.ranks),
     ("pool_blocks", "KV blocks in the pool", lambda beat: beat.blocks_total),
 )
 
@@ -25,7 +26,14 @@ _COUNTERS = MappingProxyType(
         "computed_tokens": "Tokens run through the model, leaving out drafts that missed",
         "drafted_tokens": "Tokens guessed by speculation and run through the model",
         "accepted_draft_tokens": "Guessed tokens that the sampler then drew",
-        "cached_tokens": "Tokens found in the prefix cache",
+        "speculative_microseconds": "Time of the steps that had drafts, writing those included",
+        "replaced_microseconds": "Time that their tokens would have taken without drafts, by estimate",
+        "cached_tokens": "Tokens found in the prefix cache, on disk too",
+        "disk_tokens": "Tokens whose KV was read from disk and accepted",
+        "disk_written_bytes": "KV saved to disk",
+        "disk_rejected_entries": "Entries on disk that were damaged or foreign, and so removed",
+        "disk_failed_writes": "Entries that could not be saved, as on a full disk",
+        "sent_bytes": "KV and state sent",
         "sent_tokens": "Tokens whose KV was sent",
         "received_tokens": "Tokens whose KV was received and accepted",
         "crossings": "Sequences that crossed the LongRoPE boundary",

@@ -12,7 +12,7 @@ function workerRow(worker) {
     html("td", {}, worker.role),
     html("td", {}, html("code", {}, worker.address)),
     html("td", {}, html("span", { class: `badge ${STATE_TONES[worker.state] ?? "bad"}` }, worker.state)),
-    cell(() => [`${worker.backend} (${worker.device})`]),
+    cell(() => [`${worker.backend} (${worker.device})${worker.ranks > 1 ? `, ${worker.ranks} ranks` : ""}`]),
     cell(() => [html("code", { title: worker.fingerprint }, worker.fingerprint.slice(0, 12))]),
     cell(() => [count(worker.running)], { class: "number" }),
     cell(() => [count(worker.waiting)], { class: "number" }),
@@ -64,6 +64,14 @@ function byReason(counts) {
   return total ? `${count(total)} (${reasons.join(", ")})` : "0";
 }
 
+function speculation(workers) {
+  const total = (name) => workers.reduce((sum, worker) => sum + (worker.counters?.[name] ?? 0), 0);
+  const [drafted, spent] = [total("drafted_tokens"), total("speculative_microseconds")];
+  if (!drafted) return "–";
+  const gain = spent ? `, ${(total("replaced_microseconds") / spent).toFixed(1)}× as fast` : "";
+  return `${Math.round((100 * total("accepted_draft_tokens")) / drafted)}%${gain}`;
+}
+
 function showFleet(status, scrape) {
   const prompts = scrape.value("baton_prompt_tokens_total");
   const cached = scrape.value("baton_cached_prompt_tokens_total");
@@ -75,6 +83,7 @@ function showFleet(status, scrape) {
     "Workers lost": byReason(status.lost_workers),
     "Restarts": byReason(status.restarts),
     "Prompt tokens cached": prompts ? `${Math.round((100 * cached) / prompts)}%` : "–",
+    "Drafts accepted": speculation(status.workers),
     "Transfers accepted": count(status.transfers.accepted),
     "Recomputed": byReason(status.transfers.recomputed),
     "Rejected": byReason(status.transfers.rejected),

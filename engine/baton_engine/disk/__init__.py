@@ -1,0 +1,1 @@
+"""KV that outlives a worker: a folder of entries, keyed by the prefix cache's hash chain."""

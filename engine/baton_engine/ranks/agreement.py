@@ -1,0 +1,43 @@
+"""What the ranks settle before and after they load."""
+
+from dataclasses import replace
+
+import msgspec
+
+from baton_engine.ranks.group import Group
+from baton_engine.settings import EngineSettings
+from baton_wire.metadata import Fingerprint, differences
+from baton_wire.settings import StartupError
+
+_SHARED = ("tensor_parallel_size", "nnodes", "max_num_seqs", "step_rows")
+
+
+def settings_of_all(group: Group, settings: EngineSettings) -> EngineSettings:
+    """With the pool that the smallest machine has room for."""
+    all_ranks = group.exchange(
+        "settings", {name: getattr(settings, name) for name in (*_SHARED, "pool_bytes")}
+    )
+    for name in _SHARED:
+        for rank, other in enumerate(all_ranks):
+            if other[name] != all_ranks[0][name]:
+                field = name.replace("step_rows", "max_num_batched_tokens")
+                _refuse(group, field, all_ranks[0][name], rank, other[name])
+    return replace(settings, kv_cache_memory=min(own["pool_bytes"] for own in all_ranks))
+
+
+def check_fingerprints(group: Group, fingerprint: Fingerprint) -> None:
+    all_ranks = msgspec.convert(
+        group.exchange("fingerprint", msgspec.to_builtins(fingerprint)), list[Fingerprint]
+    )
+    for rank, other in enumerate(all_ranks):
+        for mismatch in differences(other, all_ranks[0]):
+            _refuse(group, mismatch.field, mismatch.expected, rank, mismatch.offered)
+    group.connect()
+
+
+def _refuse(group: Group, field: str, first: object, rank: int, other: object) -> None:
+    group.part()
+    raise StartupError(
+        f"The ranks do not match: {field} is {first} at rank 0 and {other} at rank {rank}. "
+        "Start every machine with the same model and engine flags."
+    )

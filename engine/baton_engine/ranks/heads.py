@@ -1,0 +1,40 @@
+"""Between a whole model's blocks and the ranks', which have some of each layer's KV heads."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from baton_kernels import sharding
+from baton_kernels.cache import Bytes, CacheShape
+
+
+class Heads:
+    def __init__(self, whole: CacheShape, ranks: int) -> None:
+        self._whole = whole
+        self._shapes = [sharding.cache_shape(whole, rank, ranks) for rank in range(ranks)]
+        self.widest = max(shape.block_bytes for shape in self._shapes)  # every rank's blocks travel so wide
+
+    def _runs(self, rank: int, table: int) -> Iterator[tuple[slice, slice, slice]]:
+        """Among whole entries of a table: which blocks, their bytes in the whole, and those at the rank."""
+        shape, columns = self._shapes[rank], self._whole.tables[table].columns
+        if self._whole.tables[table].is_state:  # every rank has all of it
+            yield slice(None), slice(shape.block_bytes), slice(shape.block_bytes)
+        for place, layer in self._whole.layers.items():
+            if layer.table == table:
+                own, heads = shape.layers[place], sharding.kv_heads(layer.heads, len(self._shapes))[rank]
+                start, stop = (layer.offset + head * layer.head_bytes for head in (heads.start, heads.stop))
+                yield slice(layer.column, None, columns), slice(start, stop), slice(own.offset, own.end)
+
+    def join(self, parts: Sequence[Bytes], table: int) -> Bytes:
+        whole = np.zeros((len(parts[0]), self._whole.block_bytes), np.uint8)
+        for rank, part in enumerate(parts):
+            for blocks, there, here in self._runs(rank, table):
+                whole[blocks, there] = part[blocks, here]
+        return whole
+
+    def split(self, whole: Bytes, table: int) -> list[Bytes]:
+        parts = [np.zeros((len(whole), self.widest), np.uint8) for _ in self._shapes]
+        for rank, part in enumerate(parts):
+            for blocks, there, here in self._runs(rank, table):
+                part[blocks, here] = whole[blocks, there]
+        return parts

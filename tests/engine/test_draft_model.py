@@ -1,0 +1,100 @@
+"""A draft model changes no bit, whether it is good, useless or broken."""
+
+import pytest
+
+from baton_engine.loading import Draft
+from baton_engine.settings import Speculation
+from baton_engine.speculation import Forecast, Load, Record
+from baton_wire.settings import StartupError
+from tests import checkpoints
+from tests.engine import driving
+from tests.engine.families import CASES
+from tests.engine.test_speculation import eager
+from tests.prompts import random_prompt
+
+PROMPTS = [random_prompt(length) for length in (3, 70, 300)]
+SAMPLINGS = {
+    "greedy": {"max_tokens": 60},
+    "sampled": {"max_tokens": 60, "temperature": 1.0, "seed": 2, "top_p": 0.9, "frequency_penalty": 0.5},
+}
+KINDS = ["llama 3", "phi-4-mini", "gpt-oss", "qwen3.5 with experts", "lfm2"]
+
+
+def written(folder, case, **changes):
+    family, fields = CASES[case]
+    return checkpoints.write(folder, family, **fields | changes)
+
+
+def with_draft(folder, draft, quantization="none", **settings):
+    """Its cost is taken to be nothing, so that the tests do not depend on the clock."""
+    engine = eager(folder, draft=Draft(draft, Speculation(quantization=quantization)), **settings)
+    engine.draft_model.record.cost = engine.draft_model.record.prior_cost = 0.0
+    return engine
+
+
+def acceptance(engine):
+    return engine.counters["accepted_draft_tokens"] / engine.counters["drafted_tokens"]
+
+
+@pytest.mark.parametrize("case", KINDS)
+@pytest.mark.parametrize("sampling", SAMPLINGS.values(), ids=SAMPLINGS)
+def test_a_twin_a_rough_twin_and_a_stranger_all_leave_the_bits(tmp_path, case, sampling, caplog):
+    folder, stranger = written(tmp_path / "own", case), written(tmp_path / "other", case, seed=1)
+    expected = driving.generate(driving.load(folder, speculation=False), PROMPTS, **sampling)
+    engines = with_draft(folder, folder), with_draft(folder, folder, "int4"), with_draft(folder, stranger)
+    for engine in engines:
+        assert driving.generate(engine, PROMPTS, **sampling) == expected
+        engine.rest()
+        assert engine.draft_model.scheduler.pool.audit() == {}
+    twin, rough, useless = map(acceptance, engines)
+    if case != "phi-4-mini":  # where the draft has the long regime throughout
+        assert twin > 0.95  # so it draws with the target's noise and penalties, and its own KV is right
+    assert twin > rough > useless
+    assert "failed" not in caplog.text
+
+
+@pytest.mark.parametrize("case", ["llama 3", "gpt-oss", "lfm2"])
+@pytest.mark.parametrize("rows", [7, 40])
+def test_small_steps_and_a_draft_pool_too_small_for_all_leave_the_bits(tmp_path, case, rows, caplog):
+    folder, prompts = written(tmp_path, case), [random_prompt(length) for length in range(20, 100, 10)]
+    plain = driving.load(folder, speculation=False)
+    pool = 5 * plain.spec.cache.most_blocks(160, rows) * plain.spec.cache.block_bytes
+    engine = with_draft(folder, folder, kv_cache_memory=pool, max_num_batched_tokens=rows)
+    assert driving.generate(engine, prompts, max_tokens=50) == driving.generate(plain, prompts, max_tokens=50)
+    assert acceptance(engine) > 0.9 and "failed" not in caplog.text
+
+
+def test_a_draft_model_that_raises_fails_no_request(tmp_path, monkeypatch):
+    engine = with_draft(written(tmp_path, "llama 3"), tmp_path)
+    monkeypatch.setattr(engine.draft_model.runner, "run", lambda *_: 1 / 0)
+    assert driving.generate(engine, PROMPTS) == driving.generate(driving.load(tmp_path), PROMPTS)
+
+
+def test_one_tokenizer_is_needed_but_the_tables_may_be_padded(tmp_path):
+    folder, padded, other = (
+        checkpoints.write_tokenizer(written(tmp_path / name, "llama 3", vocab_size=size))
+        for name, size in (("own", 1000), ("padded", 1200), ("other", 1000))
+    )
+    for target, draft in ((folder, padded), (padded, folder)):
+        expected = driving.generate(driving.load(target), PROMPTS, max_tokens=40)
+        assert driving.generate(with_draft(target, draft), PROMPTS, max_tokens=40) == expected
+    tokenizer = other / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace("<|im_end|>", "<|end|>"))
+    with pytest.raises(StartupError, match=r"other has another vocabulary.*tokenizer"):
+        with_draft(folder, other)
+
+
+def drafted_lengths(hits, load, cost=0.05, steps=600):
+    forecast, new, lengths = Forecast(Record(cost, 15, cost)), [0], []
+    for _ in range(steps):
+        lengths.append(len(forecast.guess(new, load)))
+        new = [forecast.known + at + 1 for at in range(lengths[-1] + 1 if hits else 1)]  # never a repeat
+        forecast.written = new[:-1] if hits else [0] * lengths[-1]
+    return lengths
+
+
+def test_the_length_follows_acceptance_and_cost_down_to_none():
+    assert drafted_lengths(True, Load(1, 16))[-1] == 15
+    assert 0 < sum(drafted_lengths(False, Load(1, 16))[100:]) < 25  # it still tries, now and then
+    assert not any(drafted_lengths(True, Load(1, 16), cost=1.0))
+    assert not any(drafted_lengths(True, Load(15, 16)))
