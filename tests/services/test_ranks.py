@@ -76,7 +76,7 @@ def test_a_lost_rank_is_a_lost_worker(dense, fault):
         expected = ask(rig, PROMPTS[0], **SAMPLED)
         (follower,) = psutil.Process(group.pid).children()
         listening = [each for rank in (follower, follower.parent()) for each in rank.net_connections()]
-        assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
+        assert {each.laddr.ip.removeprefix("::ffff:") for each in listening} == {"127.0.0.1"}
 
         rig.brake(group).slow(after=5)
         stream = Stream(rig, PROMPTS[0], **SAMPLED)
