@@ -47,7 +47,11 @@ def run(*words, text=None):
 
 def convert(files, *flags):
     """`files` has the file to write for each model's folder."""
-    calls = [[str(folder), "--outfile", str(file), *flags] for folder, file in files.items()]
+    calls = [
+        # The seeded Qwen3.5 has no head for a further token.
+        [str(folder), "--outfile", str(file), *flags, *["--no-mtp"] * ("qwen3_5" in folder.name)]
+        for folder, file in files.items()
+    ]
     run(sys.executable, "-c", _CONVERT, source(), json.dumps(calls))
 
 

@@ -21,7 +21,17 @@ TEXTS = [
     + " " * 41
     + "end ",
 ]
-IN_THE_SOURCE = ["llama-spm", "llama-bpe", "phi-3", "qwen2", "gemma-4", "gpt-2", "refact", "starcoder"]
+IN_THE_SOURCE = [
+    "llama-spm",
+    "llama-bpe",
+    "phi-3",
+    "qwen2",
+    "qwen35",
+    "gemma-4",
+    "gpt-2",
+    "refact",
+    "starcoder",
+]
 ON_THE_HUB = [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolLM3-3B",
@@ -51,7 +61,9 @@ def test_a_published_vocabulary(model, tmp_path):
     assert_same_ids(tmp_path / "vocabulary.gguf", tmp_path)
 
 
-@pytest.mark.parametrize("splitter", ["glm4", "tekken", "gpt-4o", "minimax-m2", "dbrx", "olmo"])
+@pytest.mark.parametrize(
+    "splitter", ["glm4", "tekken", "gpt-4o", "minimax-m2", "dbrx", "olmo", "deepseek-v3", "lfm2"]
+)
 def test_another_way_to_cut_words_on_qwens_vocabulary(splitter, tmp_path):
     metadata = gguf_files.metadata(programs.source() / "models" / "ggml-vocab-qwen2.gguf")
     gguf_files.save(tmp_path / "vocabulary.gguf", metadata | {"tokenizer.ggml.pre": splitter}, {})

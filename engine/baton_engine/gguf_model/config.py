@@ -1,73 +1,20 @@
-"""The config.json that a GGUF file's metadata stands for. A key that nothing reads is refused."""
+"""The config.json that a GGUF file's metadata stands for."""
 
 import math
 from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 from types import MappingProxyType
-from typing import Any
 
-from baton_engine.gguf_model import tensors
+from baton_engine.gguf_model import hybrids
 from baton_engine.gguf_model.header import Header
+from baton_engine.gguf_model.keys import Keys, Values
 from baton_kernels import ggml
-from baton_kernels.weights import Source
 from baton_wire.settings import StartupError
 
-Values = dict[str, Any]
-
 _SLIDING, _FULL = "sliding_attention", "full_attention"
-# The tensors' shapes say these again, or they concern training or images.
-_IDLE = (
-    "vocab_size", "attention.value_length", "attention.value_length_swa", "expert_shared_feed_forward_length",
-    "rope.scaling.finetuned", "deepstack_mapping",
-)  # fmt: skip
 
 
-class _Keys:
-    """The metadata under the architecture's name."""
-
-    def __init__(self, header: Header, architecture: str) -> None:
-        self.tensors, self._parts, self._prefix = header.tensors, header.parts, f"{architecture}."
-        self._values = header.metadata
-        self._unread = {key for key in self._values if key.startswith(self._prefix)}
-
-    def get(self, key: str, default: Any = None) -> Any:
-        self._unread.discard(self._prefix + key)
-        return self._values.get(self._prefix + key, default)
-
-    def __getitem__(self, key: str) -> Any:
-        if (value := self.get(key)) is None:
-            raise KeyError(self._prefix + key)
-        return value
-
-    def renamed(self, **keys: str) -> Values:
-        """Those that are there."""
-        return {name: value for name, key in keys.items() if (value := self.get(key)) is not None}
-
-    def expect(self, key: str, *supported: Any) -> None:
-        if (value := self.get(key, supported[0])) not in supported:
-            raise StartupError(f"Baton cannot run a GGUF file whose {self._prefix}{key} is {value!r}.")
-
-    def has(self, tensor: str) -> bool:
-        return any(name.endswith(tensor) for name in self.tensors)
-
-    def vector(self, name: str) -> list[float]:
-        entry = self.tensors[name]
-        with Path(next(part.path for part in self._parts if name in part.tensors)).open("rb") as file:
-            file.seek(entry.start)
-            data = file.read(entry.size)
-        values: list[float] = tensors.weight(entry, Source(lambda *_: data, str)).read().tolist()
-        return values
-
-    def check_all_read(self) -> None:
-        if unread := sorted(self._unread - {self._prefix + key for key in _IDLE}):
-            raise StartupError(
-                f"The GGUF file sets {', '.join(unread)}, which Baton does not know. "
-                "Without it the answers could be wrong."
-            )
-
-
-def _rope(keys: _Keys, head_size: int) -> Values:
+def _rope(keys: Keys, head_size: int) -> Values:
     rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", 10_000.0)}
     if (turned := keys.get("rope.dimension_count", head_size)) != head_size:
         rope["partial_rotary_factor"] = turned / head_size
@@ -93,7 +40,7 @@ def _rope(keys: _Keys, head_size: int) -> Values:
     return rope | {"rope_type": kind, "factor": factor}
 
 
-def _layer_types(keys: _Keys, period: int) -> list[str]:
+def _layer_types(keys: Keys, period: int) -> list[str]:
     """The pattern is a list that says which layers slide, or the period of those that do not."""
     pattern = keys.get("attention.sliding_window_pattern", period)
     if not isinstance(pattern, list):
@@ -101,45 +48,36 @@ def _layer_types(keys: _Keys, period: int) -> list[str]:
     return [_SLIDING if slides else _FULL for slides in pattern]
 
 
-def _experts(keys: _Keys, count: str = "num_local_experts", chosen: str = "num_experts_per_tok") -> Values:
-    return {count: keys["expert_count"], chosen: keys["expert_used_count"]}
-
-
-def _llama(keys: _Keys, _: Values) -> Values:
+def _llama(keys: Keys, _: Values) -> Values:
     if keys.get("expert_count"):
-        return {"model_type": "mixtral", **_experts(keys)}
+        return {"model_type": "mixtral", **keys.experts()}
     keys.expect("expert_used_count", 0)
     return {"model_type": "llama"}
 
 
-def _mistral3(keys: _Keys, common: Values) -> Values:
+def _mistral3(keys: Keys, common: Values) -> Values:
     rope = common["rope_parameters"] | keys.renamed(llama_4_scaling_beta="attention.temperature_scale")
     if log_multiplier := keys.get("rope.scaling.yarn_log_multiplier"):
         rope |= {"mscale": 1.0, "mscale_all_dim": log_multiplier}
     return {"model_type": "ministral3", "rope_parameters": rope}
 
 
-def _smollm3(keys: _Keys, _: Values) -> Values:
+def _smollm3(keys: Keys, _: Values) -> Values:
     usual = [(index + 1) % 4 != 0 for index in range(keys["block_count"])]
     has_rope = keys.get("attention.rope_pattern", usual)
     return {"model_type": "smollm3", "no_rope_layers": list(map(int, has_rope))}
 
 
-def _granite(keys: _Keys, common: Values) -> Values:
+def _granite(keys: Keys, common: Values) -> Values:
     keys.expect("rope.scaling.finetuned", True)  # llama.cpp's way to say that there is rope
-    multipliers = {
-        "attention_multiplier": keys.get("attention.scale") or 1 / math.sqrt(common["head_dim"]),
-        "embedding_multiplier": keys.get("embedding_scale") or 1.0,
-        "residual_multiplier": keys.get("residual_scale") or 1.0,
-        "logits_scaling": keys["logit_scale"],
-    }
+    multipliers = keys.multipliers(common["head_dim"])
     if keys.get("expert_count"):
-        return {"model_type": "granitemoe", **multipliers, **_experts(keys)}
+        return {"model_type": "granitemoe", **multipliers, **keys.experts()}
     keys.expect("expert_used_count", 0)
     return {"model_type": "granite", **multipliers}
 
 
-def _phi3(keys: _Keys, common: Values) -> Values:
+def _phi3(keys: Keys, common: Values) -> Values:
     return {
         "model_type": "phi3",
         "sliding_window": keys.get("attention.sliding_window") or None,
@@ -149,16 +87,16 @@ def _phi3(keys: _Keys, common: Values) -> Values:
     }
 
 
-def _qwen3_moe(keys: _Keys, _: Values) -> Values:
+def _qwen3_moe(keys: Keys, _: Values) -> Values:
     return {
         "model_type": "qwen3_moe",
-        **_experts(keys, "num_experts"),
+        **keys.experts("num_experts"),
         "moe_intermediate_size": keys["expert_feed_forward_length"],
         "norm_topk_prob": True,
     }
 
 
-def _gemma(keys: _Keys, full_rope: Values) -> Values:
+def _gemma(keys: Keys, full_rope: Values) -> Values:
     sliding_rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", 10_000.0)}
     window = keys.get("attention.sliding_window")
     return {
@@ -169,7 +107,7 @@ def _gemma(keys: _Keys, full_rope: Values) -> Values:
     }
 
 
-def _gemma3(keys: _Keys, common: Values) -> Values:
+def _gemma3(keys: Keys, common: Values) -> Values:
     """The file does not have the scores' scale. Only the 27B model, of 62 layers, has one of its own."""
     of_27b = common["hidden_size"] // common["num_attention_heads"]
     scalar = of_27b if keys["block_count"] == 62 else common["head_dim"]
@@ -177,7 +115,7 @@ def _gemma3(keys: _Keys, common: Values) -> Values:
     return own | _gemma(keys, common["rope_parameters"])
 
 
-def _gemma4(keys: _Keys, common: Values) -> Values:
+def _gemma4(keys: Keys, common: Values) -> Values:
     """A full layer's rope is stopped for its slower pairs, by huge divisors."""
     rope, head_size = dict(common["rope_parameters"]), keys["attention.key_length_swa"]
     divisors = rope.pop("divisors")
@@ -193,7 +131,7 @@ def _gemma4(keys: _Keys, common: Values) -> Values:
     widths, kv_heads = by_layer(common["intermediate_size"]), by_layer(common["num_key_value_heads"])
     full = own["layer_types"].index(_FULL)
     if keys.get("expert_count"):
-        own |= _experts(keys, "num_experts", "top_k_experts") | {"enable_moe_block": True}
+        own |= keys.experts("num_experts", "top_k_experts") | {"enable_moe_block": True}
     keys.get("expert_used_count")
     return own | {
         "model_type": "gemma4_text",
@@ -211,11 +149,11 @@ def _gemma4(keys: _Keys, common: Values) -> Values:
     }
 
 
-def _gpt_oss(keys: _Keys, common: Values) -> Values:
+def _gpt_oss(keys: Keys, common: Values) -> Values:
     keys.expect("rope.freq_base_swa", common["rope_parameters"]["rope_theta"])
     return {
         "model_type": "gpt_oss",
-        **_experts(keys),
+        **keys.experts(),
         "intermediate_size": keys["expert_feed_forward_length"],
         "sliding_window": keys["attention.sliding_window"],
         "layer_types": _layer_types(keys, 2),
@@ -223,43 +161,59 @@ def _gpt_oss(keys: _Keys, common: Values) -> Values:
     }
 
 
-def _glm4_moe(keys: _Keys, common: Values) -> Values:
-    keys.expect("expert_gating_func", 2)  # sigmoid
-    return {
+def _glm4_moe(keys: Keys, common: Values) -> Values:
+    return keys.biased_experts() | {
         "model_type": "glm4_moe",
-        **_experts(keys, "n_routed_experts"),
-        "num_hidden_layers": keys["block_count"] - keys.get("nextn_predict_layers", 0),
-        "moe_intermediate_size": keys["expert_feed_forward_length"],
-        "n_shared_experts": keys["expert_shared_count"],
-        "n_group": keys.get("expert_group_count") or 1,
-        "topk_group": keys.get("expert_group_used_count") or 1,
-        "first_k_dense_replace": keys.get("leading_dense_block_count", 0),
-        "routed_scaling_factor": keys.get("expert_weights_scale", 1.0),
-        "norm_topk_prob": keys.get("expert_weights_norm", False),
         "use_qk_norm": keys.has("attn_q_norm.weight"),
         "rope_parameters": {"partial_rotary_factor": 1.0} | common["rope_parameters"],
     }
 
 
-def _minimax_m2(keys: _Keys, _: Values) -> Values:
+def _deepseek(keys: Keys, common: Values) -> Values:
+    """Older files have the heads' own sizes where newer ones have the latent's."""
+    turned, rope = keys["rope.dimension_count"], dict(common["rope_parameters"])
+    rope.pop("partial_rotary_factor", None)
+    if log_multiplier := keys.get("rope.scaling.yarn_log_multiplier"):
+        rope |= dict.fromkeys(("mscale", "mscale_all_dim"), round(10 * log_multiplier, 6))
+    return keys.biased_experts() | {
+        "model_type": "deepseek_v3",
+        "num_key_value_heads": common["num_attention_heads"],
+        "head_dim": turned,
+        "q_lora_rank": keys.get("attention.q_lora_rank") or None,
+        "kv_lora_rank": keys["attention.kv_lora_rank"],
+        "qk_rope_head_dim": turned,
+        "qk_nope_head_dim": keys.get("attention.key_length_mla", common["head_dim"]) - turned,
+        "v_head_dim": keys.get("attention.value_length_mla") or keys["attention.value_length"],
+        "rope_parameters": rope,
+    }
+
+
+def _minimax_m2(keys: Keys, _: Values) -> Values:
     keys.expect("expert_gating_func", 2)
     width = keys["expert_feed_forward_length"]
-    return {"model_type": "minimax_m2", **_experts(keys), "intermediate_size": width}
+    return {"model_type": "minimax_m2", **keys.experts(), "intermediate_size": width}
 
 
-ARCHITECTURES: MappingProxyType[str, Callable[[_Keys, Values], Values]] = MappingProxyType({
+ARCHITECTURES: MappingProxyType[str, Callable[[Keys, Values], Values]] = MappingProxyType({
+    "deepseek2": _deepseek,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "glm4moe": _glm4_moe,
     "gpt-oss": _gpt_oss,
     "granite": _granite,
+    "granitehybrid": hybrids.granite,
     "granitemoe": _granite,
+    "lfm2": hybrids.lfm2,
     "llama": _llama,
     "minimax-m2": _minimax_m2,
     "mistral3": _mistral3,
+    "nemotron_h": hybrids.nemotron,
+    "nemotron_h_moe": hybrids.nemotron,
     "phi3": _phi3,
     "qwen2": lambda *_: {"model_type": "qwen2"},
     "qwen3": lambda *_: {"model_type": "qwen3"},
+    "qwen35": hybrids.qwen,
+    "qwen35moe": hybrids.qwen,
     "qwen3moe": _qwen3_moe,
     "smollm3": _smollm3,
 })  # fmt: skip
@@ -281,25 +235,26 @@ def translate(header: Header) -> Values:
             f"Baton cannot run GGUF files of the architecture {architecture!r}. "
             f"Choose one of: {', '.join(ARCHITECTURES)}."
         )
-    keys = _Keys(header, architecture)
+    keys = Keys(header, architecture)
     heads, hidden = keys["attention.head_count"], keys["embedding_length"]
     head_size = keys.get("attention.key_length", hidden // heads)
     common = {
         "vocab_size": keys.tensors["token_embd.weight"].shape[0],
         "hidden_size": hidden,
-        "intermediate_size": keys["feed_forward_length"],
-        "num_hidden_layers": keys["block_count"],
+        "intermediate_size": keys.get("feed_forward_length") or keys["expert_feed_forward_length"],
+        "num_hidden_layers": keys["block_count"] - keys.get("nextn_predict_layers", 0),
         "num_attention_heads": heads,
         "num_key_value_heads": keys.get("attention.head_count_kv", heads),
         "head_dim": head_size,
         "max_position_embeddings": keys["context_length"],
-        "rms_norm_eps": keys["attention.layer_norm_rms_epsilon"],
+        "rms_norm_eps": keys.get("attention.layer_norm_epsilon") or keys["attention.layer_norm_rms_epsilon"],
         "rope_parameters": _rope(keys, head_size),
         "attention_bias": keys.has("attn_q.bias"),
         "mlp_bias": keys.has("ffn_up.bias"),
         "tie_word_embeddings": "output.weight" not in keys.tensors,
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
     }
+    keys.get("attention.layer_norm_rms_epsilon")  # some files have both
     values = common | ARCHITECTURES[architecture](keys, common) | _storage(header)
     keys.expect("attention.causal", True)
     keys.check_all_read()

@@ -5,9 +5,9 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from baton_engine.gguf_model.names import OF_FAMILY, OF_LAYER, OF_MODEL
 from baton_engine.open_file import OpenFile
 from baton_engine.restart import ModelChangedError
 from baton_kernels import ggml
@@ -31,74 +31,10 @@ class Part(NamedTuple):
     tensors: dict[str, Entry]
 
 
-_OF_MODEL = MappingProxyType({
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-    "per_layer_token_embd": "model.embed_tokens_per_layer",
-    "per_layer_model_proj": "model.per_layer_model_projection",
-    "per_layer_proj_norm": "model.per_layer_projection_norm",
-})  # fmt: skip
-# A key without a suffix stands for both the weight and the bias. {} is an expert's number.
-_OF_LAYER = MappingProxyType({
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_qkv": "self_attn.qkv_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "attn_sinks.weight": "self_attn.sinks",
-    "attn_output": "self_attn.o_proj",
-    "post_attention_norm": "post_attention_layernorm",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-    "ffn_gate_inp": "mlp.gate",
-    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
-    "ffn_gate_exps": "mlp.experts.{}.gate_proj",
-    "ffn_up_exps": "mlp.experts.{}.up_proj",
-    "ffn_down_exps": "mlp.experts.{}.down_proj",
-    "ffn_gate_shexp": "mlp.shared_experts.gate_proj",
-    "ffn_up_shexp": "mlp.shared_experts.up_proj",
-    "ffn_down_shexp": "mlp.shared_experts.down_proj",
-})  # fmt: skip
-
-
-def _experts(
-    prefix: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
-) -> dict[str, str]:
-    names = {"gate": gate, "up": up, "down": down}
-    return {f"ffn_{part}_exps": f"{prefix}experts.{{}}.{name}" for part, name in names.items()}
-
-
-_GEMMA = MappingProxyType(
-    {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
-)
-_OF_FAMILY = MappingProxyType({
-    "phi3": {"ffn_up": "mlp.gate_up_proj"},
-    "mixtral": _experts("mlp.", "w1", "w3", "w2"),
-    "minimax_m2": _experts("mlp.", "w1", "w3", "w2") | {"exp_probs_b.bias": "mlp.e_score_correction_bias"},
-    "granitemoe": _experts("block_sparse_moe.") | {"ffn_gate_inp": "block_sparse_moe.router"},
-    "gpt_oss": {"ffn_gate_inp": "mlp.router"},
-    "gemma3_text": dict(_GEMMA),
-    "gemma4_text": _GEMMA | _experts("") | {
-        "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
-        "post_ffw_norm_1": "post_feedforward_layernorm_1",
-        "post_ffw_norm_2": "post_feedforward_layernorm_2",
-        "ffn_gate_inp": "router.proj",
-        "ffn_gate_inp.scale": "router.scale",
-        "ffn_down_exps.scale": "router.per_expert_scale",
-        "inp_gate": "per_layer_input_gate",
-        "proj": "per_layer_projection",
-        "post_norm": "post_per_layer_input_norm",
-        "layer_output_scale.weight": "layer_scalar",
-    },
-})  # fmt: skip
 _IN_THE_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 # Where llama.cpp turns neighbouring dimensions of a head, and not half against half.
-_PAIRED = ("llama", "mixtral", "ministral3", "smollm3", "granite", "granitemoe")
+_PAIRED = ("llama", "mixtral", "ministral3", "smollm3", "granite", "granitemoe", "granitemoehybrid")
+_VECTORS = ("ssm_a", "ssm_d", "ssm_norm")  # stored with more axes
 
 
 def weight(entry: Entry, source: Source, *, vector: bool = False) -> Weight:
@@ -125,7 +61,7 @@ def open_all(folder: Path, cache_folder: Path, files: contextlib.ExitStack) -> d
         sources |= file.sources({name: (each.start, each.start + each.size) for name, each in own.items()})
 
     family = config["model_type"]
-    names = _OF_LAYER | _OF_FAMILY.get(family, {})
+    names = OF_MODEL | OF_LAYER | OF_FAMILY.get(family, {})
     if any(name.endswith(".ffn_gate_up_exps.weight") for name in entries):  # then both stay stacked
         prefix = names["ffn_down_exps"].partition("{}")[0]
         names["ffn_gate_up_exps.weight"] = f"{prefix}gate_up_proj"
@@ -135,27 +71,39 @@ def open_all(folder: Path, cache_folder: Path, files: contextlib.ExitStack) -> d
     def weights() -> Iterator[tuple[str, Weight]]:
         for name, entry in entries.items():
             layer, stem, suffix = _parsed(name)
-            found = weight(entry, sources[name], vector=suffix == "bias")
+            if stem == "ffn_gate_inp_shexp":  # one row, which most files store as a vector
+                entry = entry._replace(shape=[1, entry.shape[-1]])
+            found = weight(entry, sources[name], vector=suffix == ".bias" or stem in _VECTORS)
             if family in _PAIRED and stem in heads:
                 found = _halves_apart(found, heads[stem])
-            if family == "gemma3_text" and stem.endswith("norm"):  # stored with the 1 that the model adds
-                found = found + -1.0
-            table, prefix = (_OF_MODEL, "") if layer is None else (names, f"model.layers.{layer}.")
-            own = prefix + (table.get(f"{stem}.{suffix}") or f"{table.get(stem, stem)}.{suffix}")
-            if "{}" in own:
-                rows = len(found) // entry.shape[0]
-                for expert in range(entry.shape[0]):
-                    yield own.replace("{}", str(expert)), found[expert * rows : (expert + 1) * rows]
-            elif name not in _IN_THE_CONFIG:
-                yield own, found
+            if family.startswith(("gemma3", "qwen3_5")) and stem.endswith("norm") and stem != "ssm_norm":
+                found = found + -1.0  # it is stored with the 1 that the model adds
+            for part, rows in _unmerged(stem, found, config):
+                own = names.get(part + suffix) or names.get(part, part) + suffix
+                own = own if layer is None else f"model.layers.{layer}.{own}"
+                if "{}" in own:
+                    height = len(rows) // entry.shape[0]
+                    for expert in range(entry.shape[0]):
+                        yield own.replace("{}", str(expert)), rows[expert * height : (expert + 1) * height]
+                elif name not in _IN_THE_CONFIG:
+                    yield own, rows
 
     return dict(weights())
 
 
+def _unmerged(stem: str, rows: Weight, config: dict[str, Any]) -> list[tuple[str, Weight]]:
+    if stem == "ssm_beta_alpha":
+        return [("ssm_beta", rows[: len(rows) // 2]), ("ssm_alpha", rows[len(rows) // 2 :])]
+    if stem == "attn_qkv_gate":
+        gate = config.get("linear_num_value_heads", 0) * config.get("linear_value_head_dim", 0)
+        return [("attn_qkv", rows[:-gate]), ("attn_gate", rows[-gate:])]
+    return [(stem, rows)]
+
+
 def _parsed(name: str) -> tuple[str | None, str, str]:
-    match = re.match(r"blk\.(\d+)\.", name)
-    stem, _, suffix = name[match.end() if match else 0 :].rpartition(".")
-    return match[1] if match else None, stem, suffix
+    parts = re.fullmatch(r"(?:blk\.(\d+)\.)?(.*?)(\.[^.]*)?", name, re.DOTALL)
+    assert parts
+    return parts[1], parts[2], parts[3] or ""
 
 
 def _halves_apart(rows: Weight, heads: int) -> Weight:

@@ -16,10 +16,15 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"  # llama.cpp knows only ASCII's cases
 _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_DEEPSEEK = (
+    r"\p{N}{1,3}",
+    r"[\u4e00-\u9fa5\u3040-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _BLANKS,
+)
 
 
-def _gpt4(digits: int) -> str:
-    return rf"{_ENDING}|{_LEAD}\p{{L}}+|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}"
+def _gpt4(digits: int, letters: str = r"\p{L}") -> str:
+    return rf"{_ENDING}|{_LEAD}[{letters}]+|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_BLANKS}"
 
 
 def _cased(digits: int, ending: str) -> str:
@@ -39,10 +44,12 @@ _SPLITTERS = MappingProxyType({
     for names, splitter in (
         ("gpt-2 phi-2 olmo", _Splitter((_GPT2,))),
         ("smollm starcoder refact", _Splitter((r"\p{N}", _GPT2))),
-        ("llama3 llama-v3 llama-bpe falcon3", _Splitter((_gpt4(3),), whole_words=True, bos=True)),
+        ("llama3 llama-v3 llama-bpe falcon3 lfm2", _Splitter((_gpt4(3),), whole_words=True, bos=True)),
         ("dbrx smaug-bpe chatglm-bpe", _Splitter((_gpt4(3),))),
         ("glm4", _Splitter((_gpt4(3),), whole_words=True)),
         ("qwen2 deepseek-r1-qwen", _Splitter((_gpt4(1),))),
+        ("qwen35", _Splitter((_gpt4(1, r"\p{L}\p{M}"),))),
+        ("deepseek-v3", _Splitter(_DEEPSEEK)),
         ("tekken pixtral", _Splitter((_cased(1, ""),), whole_words=True, bos=True)),
         ("gpt-4o minimax-m2", _Splitter((_cased(3, f"{_ENDING}?"),))),
     )

@@ -29,6 +29,7 @@ rms_norm = partial(blocks.rms_norm, shift=1.0)
 
 def forward(model: Module) -> Node:
     block = _experts if model.config.get("model_type") == "qwen3_5_moe_text" else mlp
+    model["model.layers"][model.config.layers].ignore()  # in GGUF, the head that predicts a further token
     x = embed(model)
     for layer in model.layers():
         recurrent = (
