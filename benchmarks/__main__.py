@@ -28,9 +28,14 @@ def _parser() -> argparse.ArgumentParser:
         "measures",
         nargs="*",
         metavar="MEASURE",
-        help=f"any of {', '.join(MEASURES)} (default: all but crossing)",
+        help=f"any of {', '.join(MEASURES)} (default: those that need no particular model)",
     )
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="(default: %(default)s)")
+    add(
+        "--draft",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="its draft model (default: %(default)s)",
+    )
     add("--peers", type=Path, metavar="FILE", help="other servers; see benchmarks/peers.example.toml")
     add("--servers", nargs="+", metavar="NAME", help="run only these, such as Baton or a peer's name")
     add("--rounds", type=argument_type(whole_number(1)), default=3, help="(default: %(default)s)")
@@ -50,7 +55,7 @@ def _machine() -> str:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    measures = arguments.measures or [name for name in MEASURES if name != "crossing"]
+    measures = arguments.measures or [name for name, measure in MEASURES.items() if not measure.on_request]
     if unknown := set(measures) - MEASURES.keys():
         raise BenchmarkError(f"There is no measure {min(unknown)!r}. Choose from {', '.join(MEASURES)}.")
     peers = read_peers(arguments.peers) if arguments.peers else []
@@ -72,7 +77,7 @@ def _run(arguments: argparse.Namespace) -> None:
         workloads,
     )
     arguments.out.mkdir(parents=True, exist_ok=True)
-    Rounds(results, folder, arguments.out).run(runs, arguments.rounds)
+    Rounds(results, folder, arguments.out, arguments.draft).run(runs, arguments.rounds)
 
     text = report(results, measures)
     (arguments.out / "report.md").write_text(text)

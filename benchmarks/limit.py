@@ -6,6 +6,9 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from baton_engine.model_spec import ModelSpec
+from baton_engine.settings import EngineSettings
+from baton_kernels.ops import Conv, Experts
 from benchmarks.workloads import Workload
 
 _BFLOAT16_BYTES = 2
@@ -44,6 +47,8 @@ class ModelCost:
     query_width: int  # summed over heads and layers
     key_width: int
     vocabulary: int
+    int4_bytes: int = 0
+    is_dense: bool = True  # or else the figures above say little
 
     @classmethod
     def read(cls, folder: Path) -> "ModelCost":
@@ -57,7 +62,11 @@ class ModelCost:
         matrices = hidden * (2 * queries + 2 * keys + 3 * layers * config["intermediate_size"])
         head = hidden * config["vocab_size"]
         embedding = 0 if config.get("tie_word_embeddings") else head
-        return cls(matrices, head, embedding, queries, keys, config["vocab_size"])
+        outline = ModelSpec.read(folder, EngineSettings(quantization="int4")).outline
+        dense = not any(isinstance(node, Experts | Conv) for node in outline.nodes)
+        return cls(
+            matrices, head, embedding, queries, keys, config["vocab_size"], outline.weight_bytes(), dense
+        )
 
     @property
     def weight_bytes(self) -> int:

@@ -19,6 +19,14 @@ _EIGHT_BIT = tuple(
 )
 _SPECULATING = Recipe.baton("Baton, speculating")
 _INT8 = Recipe.baton("Baton, int8 weights", _PLAIN, "--quantization", "int8")
+_INT4 = Recipe.baton("Baton, int4", _PLAIN, "--quantization", "int4")
+_GGUF = Recipe.baton("Baton, Q4_K_M", _PLAIN, model="{name}-Q4_K_M.gguf")
+_DRAFTED = Recipe.baton("Baton, draft model", "--speculative-model", "{draft}")
+_DRAFTED_INT4 = Recipe.baton(
+    "Baton, int4, draft model", "--quantization", "int4", "--speculative-model", "{draft}"
+)
+_RANKS = Recipe.baton("Baton, two ranks", _PLAIN, "--prefill-workers", "0", "--tensor-parallel-size", "2")
+_DISK = Recipe.baton("Baton, KV on disk", _PLAIN, "--kv-disk-cache", "{scratch}")
 _GENERATE = Recipe("transformers", (sys.executable, "-m", "benchmarks.generate_server", "{folder}", "{port}"))
 
 COLD_WORKLOAD = "wave"  # runs on a server that was started for it, with no other to share pages with
@@ -26,7 +34,7 @@ COLD_WORKLOAD = "wave"  # runs on a server that was started for it, with no othe
 # A workload, and one whose prompts are as long and meet an idle fleet.
 _SIZED = (("batch", "single"), ("long", "prefill-3900"))
 _CROSSING = ((BATON, "long-run-up"), (BATON, "long-alone"), (_UNSPLIT, "long-alone"), (BATON, "long"))
-_GUESSED = ("quote", "noise")
+_USUAL = ("single", "batch")
 DRAFT_COUNTERS = ("drafted_tokens", "accepted_draft_tokens")
 
 Lines = Iterator[tuple[str, str]]
@@ -37,6 +45,7 @@ class Measure:
     runs: Sequence[tuple[Recipe, str]]
     lines: Callable[[Results], Lines]
     peers: str | None = None  # compare with those whose weights are of this kind
+    on_request: bool = False  # it needs a certain model or file
 
 
 def _against_peers(workload: str, results: Results, ours: Recipe = BATON, weights: str = "bfloat16") -> Lines:
@@ -49,7 +58,7 @@ def _against_peers(workload: str, results: Results, ours: Recipe = BATON, weight
         if peers:
             value, peer = best((results.median(name, workload, figure), name) for name in peers)
             ratio = results.median(ours.name, workload, figure) / value
-            yield f"`{workload}`, {label}, against the best peer in {weights}", f"{ratio:.2f}x {peer}"
+            yield f"{ours.name} on `{workload}`, {label}, against the best peer", f"{ratio:.2f}x {peer}"
 
 
 def _int8(results: Results) -> Lines:
@@ -57,14 +66,26 @@ def _int8(results: Results) -> Lines:
         yield from _against_peers(workload, results, _INT8, "int8")
 
 
-def _speculation(results: Results) -> Lines:
-    for name in _GUESSED:
-        on, off = (results.median(each.name, name, "tokens_per_second") for each in (_SPECULATING, BATON))
-        drafted, accepted = (sum(results.values(_SPECULATING.name, name, each)) for each in DRAFT_COUNTERS)
-        yield (
-            f"Speculation on `{name}`, tokens/s",
-            f"{on / off:.2f}x; {accepted / (drafted or 1):.0%} of {drafted:,.0f} drafted tokens accepted",
-        )
+def _four_bits(results: Results) -> Lines:
+    for recipe, workload in product((_INT4, _GGUF), _USUAL):
+        if recipe.name in results.servers(workload):
+            yield from _against_peers(workload, results, recipe, "4-bit")
+    read = results.cost.int4_bytes + results.cost.kv_bytes(results.workloads["single"].mean_context)
+    if results.cost.is_dense:
+        yield "Decode of one stream in int4", _bandwidth(results, _INT4, read)
+
+
+def _gain(ours: Recipe, plain: Recipe, *workloads: str, on_request: bool = False) -> Measure:
+    def lines(results: Results) -> Lines:
+        for name in workloads:
+            on, off = (results.median(each.name, name, "tokens_per_second") for each in (ours, plain))
+            drafted, accepted = (sum(results.values(ours.name, name, each)) for each in DRAFT_COUNTERS)
+            drafts = (
+                f"; {accepted / drafted:.0%} of {drafted:,.0f} drafted tokens accepted" if drafted else ""
+            )
+            yield f"{ours.name} on `{name}`, tokens/s", f"{on / off:.2f}x {plain.name}{drafts}"
+
+    return Measure(list(product((plain, ours), workloads)), lines, on_request=on_request)
 
 
 def _generate(results: Results) -> Lines:
@@ -77,13 +98,18 @@ def _generate(results: Results) -> Lines:
     )
 
 
+def _bandwidth(results: Results, recipe: Recipe, step_bytes: float) -> str:
+    rate = step_bytes * results.median(recipe.name, "single", "stream_tokens_per_second")
+    return (
+        f"{rate / 1e9:.1f} GB/s: {rate / results.limit.bytes_per_second:.0%} of the best bandwidth, "
+        f"{rate / results.limit.typical_bytes_per_second:.0%} of the typical"
+    )
+
+
 def _decode(results: Results) -> Lines:
-    steps = results.median(BATON.name, "single", "stream_tokens_per_second")
-    rate = steps * results.cost.step_bytes(results.workloads["single"])
     yield (
         "Decode of one stream",
-        f"{rate / 1e9:.1f} GB/s: {rate / results.limit.bytes_per_second:.0%} of the best bandwidth, "
-        f"{rate / results.limit.typical_bytes_per_second:.0%} of the typical",
+        _bandwidth(results, BATON, results.cost.step_bytes(results.workloads["single"])),
     )
 
 
@@ -173,10 +199,17 @@ MEASURES = MappingProxyType({
     "sampling": Measure([(BATON, "batch"), (BATON, "batch-sampled")], _sampling),
     "shipping": Measure([(BATON, "prefill-3900"), (_UNSPLIT, "prefill-3900")], _shipping),
     "8-bit": Measure([(each, "long") for each in (BATON, *_EIGHT_BIT)], _eight_bit),
-    "crossing": Measure(_CROSSING, _crossing),
+    "crossing": Measure(_CROSSING, _crossing, on_request=True),
     "crowd": Measure([(BATON, "batch"), (BATON, "crowd")], _crowd),
     "sizing": Measure([(BATON, name) for pair in _SIZED for name in pair], _sizing),
-    "speculation": Measure(list(product((BATON, _SPECULATING), _GUESSED)), _speculation),
+    "speculation": _gain(_SPECULATING, BATON, "quote", "noise"),
+    "draft": _gain(_DRAFTED, BATON, "chat", on_request=True),
+    "draft-sampled": _gain(_DRAFTED, BATON, "chat-sampled", on_request=True),
+    "draft-16": _gain(_DRAFTED, BATON, "chat-16", on_request=True),
+    "draft-int4": _gain(_DRAFTED_INT4, _INT4, "chat", "chat-sampled", on_request=True),
+    "ranks": _gain(_RANKS, _UNSPLIT, *_USUAL, on_request=True),
+    "disk": _gain(_DISK, BATON, "batch"),
+    "4-bit": Measure(list(product((_INT4, _GGUF), _USUAL)), _four_bits, peers="4-bit", on_request=True),
     "int8": Measure([(_INT8, "single"), (_INT8, "batch")], _int8, peers="int8"),
     "footprint": Measure([(BATON, COLD_WORKLOAD)], _footprint),
 })  # fmt: skip
@@ -184,7 +217,9 @@ MEASURES = MappingProxyType({
 
 def is_bounded(results: Results, server: str) -> bool:
     """By the limit, which is that of reading bfloat16 weights once for every token."""
-    return server not in (_INT8.name, _SPECULATING.name) and results.peers.get(server) != "int8"
+    lighter = (_INT8, _INT4, _GGUF, _SPECULATING, _DRAFTED, _DRAFTED_INT4)
+    plain = results.peers.get(server, BATON.weights) == BATON.weights
+    return results.cost.is_dense and plain and server not in (each.name for each in lighter)
 
 
 def plan(measures: Sequence[str], peers: Sequence[Recipe]) -> list[tuple[Recipe, str]]:

@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 import shlex
+import shutil
 import sys
 import time
 from collections import Counter
@@ -28,7 +29,8 @@ def _chat_prompt(server: Server, text: str) -> list[int]:
 
 
 class Rounds:
-    def __init__(self, results: Results, folder: Path, out: Path) -> None:
+    def __init__(self, results: Results, folder: Path, out: Path, draft: str) -> None:
+        self._placeholders = {"draft": draft, "scratch": out / "kv"}
         self._results = results
         self._folder = folder
         self._out = out
@@ -53,6 +55,7 @@ class Rounds:
         finally:
             for server in self._servers.values():
                 server.close()
+            shutil.rmtree(self._out / "kv", ignore_errors=True)  # or the next run would find its prompts
             self._results.save(self._out / "results.json")
 
     def _record(self, run: Run) -> None:
@@ -62,7 +65,7 @@ class Rounds:
         print(f"round {run.round + 1}  {run.workload}  {run.server}:  {shown}", file=sys.stderr)
 
     def _start(self, recipe: Recipe, workload: Workload) -> Server:
-        command = recipe.fill(self._results.model, self._folder, workload)
+        command = recipe.fill(self._results.model, self._folder, workload, **self._placeholders)
         self._results.commands[f"{recipe.name}, {workload.name}"] = shlex.join(command)
         return Server(recipe, command, self._out)
 
@@ -73,7 +76,7 @@ class Rounds:
             self._awake = None
 
     def _wake(self, recipe: Recipe, workload: Workload) -> Server:
-        key = (recipe.name, *recipe.fill(self._results.model, self._folder, workload))
+        key = (recipe.name, *recipe.fill(self._results.model, self._folder, workload, **self._placeholders))
         if key not in self._servers:
             self._pause()
             print(f"starting {recipe.name}", file=sys.stderr)

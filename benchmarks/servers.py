@@ -36,11 +36,11 @@ class Recipe:
     is_baton: bool = False
 
     @classmethod
-    def baton(cls, name: str, *flags: str) -> "Recipe":
-        command = (sys.executable, "-P", "-m", "baton", "serve", "{model}", "--port", "{port}", *flags)
+    def baton(cls, name: str, *flags: str, model: str = "{model}") -> "Recipe":
+        command = (sys.executable, "-P", "-m", "baton", "serve", model, "--port", "{port}", *flags)
         return cls(name, command, is_baton=True)
 
-    def fill(self, model: str, folder: Path, workload: Workload) -> tuple[str, ...]:
+    def fill(self, model: str, folder: Path, workload: Workload, **others: object) -> tuple[str, ...]:
         """Everything but the port, so that workloads which give the same command can share a server."""
         slot = ((workload.prompt + workload.output) // _SLOT_TOKENS + 1) * _SLOT_TOKENS
         values = {
@@ -50,6 +50,7 @@ class Recipe:
             "{threads}": usable_cores(),
             "{streams}": workload.streams,
             "{tokens}": workload.streams * slot,
+            **{f"{{{name}}}": value for name, value in others.items()},
         }
         words = self.command
         for placeholder, value in values.items():
@@ -121,7 +122,8 @@ class Server:
 
     def _with_role(self, *roles: str) -> list[psutil.Process]:
         try:
-            return [each for each in self._family() if not set(roles).isdisjoint(each.cmdline())]
+            services = psutil.Process(self._process.pid).children()  # and not their further ranks
+            return [each for each in services if not set(roles).isdisjoint(each.cmdline())]
         except psutil.NoSuchProcess:
             return []
 

@@ -8,6 +8,12 @@ from types import MappingProxyType
 from typing import Any
 
 _QUOTE = "Repeat the following text exactly, word for word.\n\n"
+_QUESTIONS = (  # prose and code in turn, each with a long answer
+    "Explain in detail why the sky is blue, and why sunsets are red.",
+    "Write a Python class for a binary search tree, with insert, search and delete.",
+    "Write a story about a lighthouse keeper who finds a message in a bottle.",
+    "Write a JavaScript function that merges two sorted arrays, with comments and examples.",
+)
 
 
 def _passages(count: int, tokens: int) -> list[str]:
@@ -26,6 +32,7 @@ class Workload:
     temperature: float = 0
     top_p: float = 1
     quoting: bool = False  # each request asks for a passage of a real text again
+    chatting: bool = False  # each asks a short question
 
     @property
     def mean_context(self) -> float:
@@ -44,6 +51,8 @@ class Workload:
         sampling: dict[str, object] = {"temperature": self.temperature, "top_p": self.top_p}
         if self.quoting and chat:
             prompts = [chat(_QUOTE + passage) for passage in _passages(self.requests, self.prompt)]
+        elif self.chatting and chat:
+            prompts = [chat(_QUESTIONS[number % len(_QUESTIONS)]) for number in range(self.requests)]
         else:
             prompts = [generator.choices(ordinary, k=self.prompt) for _ in range(self.requests)]
         return [
@@ -56,7 +65,8 @@ class Workload:
                 "stream_options": {"include_usage": True},
                 "return_token_ids": True,  # or a token without text might get no chunk, and look like a gap
                 **sampling,
-                **({"cache_salt": f"{seed} {number}"} if self.quoting else {}),
+                **({"cache_salt": f"{seed} {number}"} if self.quoting or self.chatting else {}),
+                **({"seed": generator.getrandbits(32)} if self.chatting else {}),
             }
             for number, prompt in enumerate(prompts)
         ]
@@ -76,6 +86,9 @@ WORKLOADS = MappingProxyType({
         Workload("prefill-3900", streams=1, prompt=3900, output=1, requests=2),
         Workload("quote", streams=1, prompt=256, output=192, requests=4, quoting=True),
         Workload("noise", streams=1, prompt=256, output=192, requests=4, temperature=2),
+        Workload("chat", streams=1, prompt=48, output=128, requests=4, chatting=True),
+        Workload("chat-sampled", 1, prompt=48, output=128, requests=4, temperature=0.7, chatting=True),
+        Workload("chat-16", streams=16, prompt=48, output=128, requests=16, chatting=True),
         Workload("wave", streams=16, prompt=256, output=128, requests=16),
     )
 })  # fmt: skip
