@@ -6,7 +6,8 @@
 # make test-gguf LLAMA_CPP=DIR        those on files that llama.cpp writes: its source, with its programs on PATH
 # make test-bits                      the pinned bits of every family, on Arm under qemu and built by Clang
 # make test-ranks                     more sizes and faults of tensor parallelism
-# make test-gpu | bench-gpu [PYTHON=...]   on a card, offline, with a Python that has torch and Triton
+# make test-triton                    every family and weight format under Triton's interpreter, and every card's compile
+# make gpu-report | test-gpu | bench-gpu [PYTHON=...]   on a card, offline, with a Python that has torch and Triton
 
 # The versions that torch has wheels for.
 IS_SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))
@@ -19,7 +20,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 TORCH := $(shell grep '^torch==' constraints.txt)
 BUILD_INPUTS := pyproject.toml constraints.txt $(shell find kernels/csrc -type f)
 
-.PHONY: install serve test test-models test-clients test-gguf test-bits test-ranks lint loadtest bench test-gpu bench-gpu
+.PHONY: install serve test test-models test-clients test-gguf test-bits test-ranks test-triton lint loadtest bench gpu-report test-gpu bench-gpu
 
 install: .venv/.dev
 
@@ -44,6 +45,9 @@ test-bits: .venv/.dev
 test-ranks: .venv/.dev
 	$(BIN)/pytest -m ranks tests/services/test_ranks.py $(ARGS)
 
+test-triton: .venv/.dev
+	$(BIN)/pytest -m '' tests/gpu tests/kernels/test_ahead.py tests/services/test_triton.py tests/benchmarks/test_gpu.py $(ARGS)
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -56,13 +60,17 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks $(if $(MODEL),--model $(MODEL)) $(ARGS)
 
 # These install nothing, and import from the source folders.
-test-gpu bench-gpu: export PYTHONPATH := engine:kernels:wire
+SOURCES := $(abspath . engine kernels wire $(wildcard services/*))
+gpu-report test-gpu bench-gpu: export PYTHONPATH := $(subst $() ,:,$(strip $(SOURCES) $(PYTHONPATH)))
+
+gpu-report:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 test-gpu:
-	$(PYTHON) -m pytest --confcutdir tests/gpu tests/gpu $(ARGS)
+	$(PYTHON) -m pytest -m '' --confcutdir tests/gpu tests/gpu $(ARGS)
 
 bench-gpu:
-	$(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m benchmarks.gpu rates tiles attention model
 
 $(BIN)/pip:
 	@$(or $(PYTHON),false) -c '$(IS_SUPPORTED)' \

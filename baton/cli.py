@@ -26,7 +26,7 @@ from baton_engine.settings import EngineSettings, SourceSettings
 from baton_gateway.settings import GatewaySettings
 from baton_wire.settings import StartupError, TransportSettings, whole_number
 from baton_wire.sockets import Address
-from baton_wire.version import version
+from baton_wire.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class _Parser(argparse.ArgumentParser):
 
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="baton", description="Serve a language model. Same request, same answer.")
-    parser.add_argument("--version", action="version", version=f"baton {version()}")
+    parser.add_argument("--version", action="version", version=f"baton {VERSION}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     address = argument_type(Address.parse)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from baton.children import Child
+from baton_engine import devices
 from baton_engine.settings import EngineSettings
 from baton_wire.settings import StartupError, TransportSettings
 from baton_wire.sockets import Address
@@ -50,6 +51,8 @@ def join(settings: EngineSettings) -> tuple[EngineSettings, "Group | None"]:
     rank, count = own_rank(settings), settings.tensor_parallel_size // settings.nnodes
     threads = max(1, (settings.threads or cores.default_threads()) // count)
     own_cores = share_of_cores(cores.allowed_cores(), numa_nodes(), rank % count, count)
+    if gpus := devices.gpu_count(settings):
+        devices.take_gpu(rank % count, count, gpus)
     server = None if rank else group.listen(settings)
     port = server.getsockname()[1] if server else int(os.environ.get(_PORT, settings.master_port))
     children = [

@@ -4,7 +4,7 @@ import argparse
 import json
 import shlex
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton import gpus, models, ranks, services
 from baton.children import Child
@@ -26,8 +26,10 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 @dataclass(frozen=True)
 class ServeSettings:
-    prefill_workers: int = setting(
-        1, "prefill processes; with none, decode prefills by itself", parse=whole_number(0, 64)
+    prefill_workers: int | None = setting(
+        None,
+        "prefill processes; with none, decode prefills by itself (default: 1, or 0 if it would share a GPU)",
+        parse=whole_number(0, 64),
     )
     decode_workers: int = setting(1, "decode processes", parse=whole_number(1, 64))
 
@@ -51,7 +53,13 @@ def serve(arguments: argparse.Namespace) -> None:
         _check_port(settings)
     model = DEFAULT_MODEL if arguments.model is None else arguments.model
     name = settings.served_model_name or model
-    folder = models.with_weights(model, engine)
+    cards, local_ranks = devices.gpu_count(engine), engine.tensor_parallel_size // engine.nnodes
+    prefills = counts.prefill_workers
+    if prefills is None:
+        prefills = gpus.default_prefill_workers(counts.decode_workers, cards, local_ranks)
+    roles = ["prefill"] * prefills + ["decode"] * counts.decode_workers
+    seating = len(roles), cards, engine.gpu_memory_utilization, local_ranks
+    folder = models.with_weights(model, replace(engine, gpu_memory_utilization=gpus.least_share(*seating)))
     if speculation and not engine.node_rank:
         services.draft_folder(folder, engine, speculation)
 
@@ -60,11 +68,10 @@ def serve(arguments: argparse.Namespace) -> None:
         name = role if role == "gateway" else f"{role} worker"
         return Child(name, [role, *words, *flags, *seat.flags], secrets | seat.variables)
 
-    roles = ["prefill"] * counts.prefill_workers + ["decode"] * counts.decode_workers
     ports = [port for port in free_ports(len(roles) + 1) if port != settings.port]
     places = [(role, Address("127.0.0.1", port)) for role, port in zip(roles, ports, strict=False)]
     wiring = [f"--{role}={address}" for role, address in places]
-    seats = gpus.seats(len(roles), devices.gpu_count(engine), engine.gpu_memory_utilization)
+    seats = gpus.seats(*seating)
     children = []
     for number, ((role, address), seat) in enumerate(zip(places, seats, strict=True)):
         groups = (EngineSettings, DecodeSettings) if role == "decode" else (EngineSettings,)

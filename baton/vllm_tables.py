@@ -11,7 +11,6 @@ _ONE_LAYOUT = "Baton reads the model's config.json, tokenizer.json and weights i
 
 # Flags that change no answer here, and why. A value that follows one is dropped with it.
 IDLE_SWITCHES = MappingProxyType({
-    "--enforce-eager": _NO_GRAPHS,
     "--trust-remote-code": "Baton never runs a model's own code",
     "--enable-chunked-prefill": "prompts always go in chunks of --max-num-batched-tokens",
     "--enable-prompt-tokens-details": "usage always counts cached tokens",

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from baton_engine.model_spec import ModelSpec
 from baton_engine.settings import EngineSettings
+from baton_kernels import sharding
 from baton_wire.settings import StartupError
 
 logger = logging.getLogger(__name__)
@@ -32,11 +33,23 @@ def gpu_count(settings: EngineSettings) -> int:
     return torch.cuda.device_count() if importlib.util.find_spec("triton") else 0
 
 
+def take_gpu(local_rank: int, ranks: int, gpus: int) -> None:
+    """Each of a machine's ranks has a card of its own."""
+    if ranks > gpus:
+        raise StartupError(
+            f"This machine has {ranks} of the worker's ranks, but {gpus} GPUs are visible. "
+            "Lower --tensor-parallel-size, or raise --nnodes."
+        )
+    import torch
+
+    torch.cuda.set_device(local_rank)
+
+
 def gpu_bytes(settings: EngineSettings, *, free_only: bool) -> int:
     """What this worker may take of its card."""
     import torch
 
-    share = int(settings.gpu_memory_utilization * torch.cuda.get_device_properties(0).total_memory)
+    share = int(settings.gpu_memory_utilization * torch.cuda.get_device_properties(None).total_memory)
     return min(share, torch.cuda.mem_get_info()[0]) if free_only else share
 
 
@@ -73,17 +86,18 @@ def settle(folder: Path, settings: EngineSettings, *, free_only: bool) -> Engine
     if settings.kv_cache_memory is not None:
         return settings
     spec = ModelSpec.read(folder, replace(settings, max_model_len=None))
-    available, needed = (
-        gpu_bytes(settings, free_only=free_only),
-        spec.outline.weight_bytes() + _workspace(spec, settings, rows),
-    )
-    if available - needed < spec.cache.block_bytes:
+    size = settings.tensor_parallel_size
+    graph = sharding.shard(spec.outline, 0, size) if size > 1 else spec.outline  # the first rank has the most
+    block_bytes = sharding.cache_shape(spec.cache, 0, size).block_bytes
+    available = gpu_bytes(settings, free_only=free_only)
+    needed = graph.weight_bytes() + _workspace(spec, settings, rows)
+    if available - needed < block_bytes:
         raise StartupError(
             f"This model needs {needed / 1e9:,.1f} GB before any KV, but this worker has "
             f"{available / 1e9:,.1f} GB of its GPU. Raise --gpu-memory-utilization, run fewer workers on the "
-            "card, or use --backend cpu."
+            "card, quantize it, or raise --tensor-parallel-size."
         )
-    return replace(settings, kv_cache_memory=available - needed)
+    return replace(settings, kv_cache_memory=(available - needed) * spec.cache.block_bytes // block_bytes)
 
 
 def _workspace(spec: ModelSpec, settings: EngineSettings, rows: int) -> int:

@@ -6,21 +6,20 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
-from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from baton_engine.block_pool import BlockPool
 from baton_engine.draft_model import DraftModel, Order
 from baton_engine.intake import Cache
 from baton_engine.model_spec import ModelSpec
+from baton_engine.part import Part, share_out
 from baton_engine.sampling import Rules, Sampler
 from baton_engine.scheduler import Limits, Scheduler, Work
 from baton_engine.scheduling.step_times import StepTimes
 from baton_engine.sequence import Prompt, Sequence
 from baton_engine.speculation import Drafter, Forecast, Lookup
 from baton_kernels.backend import Runner
-from baton_kernels.step import Blocks, Chunk, Draw, Pick, first_chunk
+from baton_kernels.step import Chunk, Draw, Pick, first_chunk
 from baton_wire.messages import FailureCode, FinishReason, Heartbeat, Role
 from baton_wire.metadata import PROTOCOL, Fingerprint, Regime
 
@@ -50,45 +49,6 @@ class Outcome(NamedTuple):
     failures: list[Failure]
 
 
-@dataclass(slots=True)
-class _Part:
-    """A sequence's part of a step. It holds all that it needs, as the sequence may be removed meanwhile."""
-
-    work: Work
-    blocks: list[int]
-    tail: tuple[list[Blocks], list[int], list[Blocks]] | None
-    sampler: Sampler | None
-    draws: list[Draw] = field(default_factory=list)
-    picks: list[Pick] = field(default_factory=list)
-    finite: bool = True
-    spoilt: bool = False  # a step that raised may have moved its state on
-    error: Exception | None = None
-
-    @classmethod
-    def of(cls, work: Work, sampler: Sampler | None) -> "_Part":
-        sequence, start, end, _, draft = work
-        tail = sequence.tail.for_chunk(start, end, end + len(draft)) if sequence.tail else None
-        return cls(work, sequence.blocks, tail, sampler)
-
-    def chunk(self, tokens: list[int], rotation: int, outputs: int) -> Chunk:
-        if self.tail is None:
-            return Chunk(tokens, self.work.start, self.blocks, rotation, outputs)
-        windows, state, saves = self.tail
-        saves = [save for save in saves if save.at <= len(tokens)]
-        return Chunk(tokens, self.work.start, self.blocks, rotation, outputs, windows, state, saves)
-
-    def prepare(self) -> None:
-        """The draft is cut where a stop token or a grammar rules it out."""
-        sequence, _, end, outputs, draft = self.work
-        if self.sampler is None or not outputs:
-            return
-        self.draws = [self.sampler.score(token) for token in sequence.tokens(end - outputs + 1, end + 1)]
-        if len(self.draws) < outputs:
-            self.draws += self.sampler.draws(end, draft)
-        if draft:
-            self.work = self.work._replace(draft=draft[: len(self.draws) - outputs])
-
-
 class Engine:
     def __init__(
         self,
@@ -111,7 +71,7 @@ class Engine:
         self.counters: Counter[str] = Counter(computed_tokens=0, cached_tokens=0)
         self._samplers: dict[Sequence, Sampler] = {}
         self._speculation = speculation
-        self._rotations = list(spec.rope.rotations)
+        self._rotations = {regime: index for index, regime in enumerate(spec.rope.rotations)}
 
     def knows(self, tokens: Collection[int]) -> bool:
         return min(tokens, default=0) >= 0 and max(tokens, default=0) < self.spec.config.vocabulary
@@ -169,7 +129,7 @@ class Engine:
 
     def step(self, plan: list[Work], computing: AbstractContextManager[None] | None = None) -> Outcome:
         """Inside `computing`, another thread may add and remove sequences."""
-        parts = [_Part.of(work, self._samplers.get(work.sequence)) for work in plan]
+        parts = self.parts(plan)
         contended, began = self.runner.contended(), time.perf_counter()
         usual_seconds = self.scheduler.times.seconds(len(plan))
         with computing or nullcontext():
@@ -183,11 +143,7 @@ class Engine:
             self._run_or_blame([part for part in parts if part.error is None])
         self.scheduler.stepped([part.work for part in parts], time.perf_counter() - started, contended)
 
-        outcome = Outcome([], [])
-        self.counters["computed_tokens"] += sum(work.end - work.start for work in plan)
-        for part in parts:
-            if part.work.sequence.holds_blocks:
-                self._conclude(part, outcome)
+        outcome = self.conclude(parts)
         if usual_seconds and any(work.draft for work in plan) and all(work.outputs == 1 for work in plan):
             self.counters["speculative_microseconds"] += round(1e6 * (time.perf_counter() - began))
             self.counters["replaced_microseconds"] += round(
@@ -195,7 +151,21 @@ class Engine:
             )
         return outcome
 
-    def _write_drafts(self, parts: list[_Part], usual_seconds: float | None) -> None:
+    def parts(self, plan: list[Work]) -> list[Part]:
+        return [Part.of(work, self._samplers.get(work.sequence)) for work in plan]
+
+    def chunk(self, part: Part, outputs: int) -> Chunk:
+        return part.chunk(self._rotations[part.work.sequence.regime], outputs)
+
+    def conclude(self, parts: list[Part]) -> Outcome:
+        outcome = Outcome([], [])
+        self.counters["computed_tokens"] += sum(part.work.end - part.work.start for part in parts)
+        for part in parts:
+            if part.is_current:
+                self._conclude(part, outcome)
+        return outcome
+
+    def _write_drafts(self, parts: list[Part], usual_seconds: float | None) -> None:
         asking = [
             (part, forecast, Order(part.work.sequence, part.sampler, len(part.work.draft)))
             for part in (parts if self.draft_model else ())
@@ -208,7 +178,7 @@ class Engine:
             for (part, forecast, _), draft in zip(asking, drafts, strict=True):
                 part.work, forecast.written = part.work._replace(draft=tuple(draft)), draft
 
-    def _run_or_blame(self, parts: list[_Part]) -> None:
+    def _run_or_blame(self, parts: list[Part]) -> None:
         """A step that raises is halved until the cause is alone. Rows are independent, so no bit moves."""
         try:
             if parts:
@@ -225,19 +195,11 @@ class Engine:
             unpublished = parts[0].blocks[parts[0].work.start // self.spec.cache.block_size]
             self.runner.run([first_chunk(self.spec.cache, [0], unpublished)], [Draw()])
 
-    def _run(self, parts: list[_Part]) -> None:
-        chunks = []
-        for part in parts:
-            sequence, start, end, _, draft = part.work
-            tokens, rotation = [*sequence.tokens(start, end), *draft], self._rotations.index(sequence.regime)
-            chunks.append(part.chunk(tokens, rotation, len(part.draws)))
-        result = self.runner.run(chunks, [draw for part in parts for draw in part.draws])
-        remaining = iter(result.picks)
-        for part, broken in zip(parts, result.broken, strict=True):
-            part.picks = [pick for pick in islice(remaining, len(part.draws)) if pick is not None]
-            part.finite = not broken and len(part.picks) == len(part.draws)
+    def _run(self, parts: list[Part]) -> None:
+        chunks = [self.chunk(part, len(part.draws)) for part in parts]
+        share_out(self.runner.run(chunks, [draw for part in parts for draw in part.draws]), parts)
 
-    def _conclude(self, part: _Part, outcome: Outcome) -> None:
+    def _conclude(self, part: Part, outcome: Outcome) -> None:
         sequence = part.work.sequence
         if part.work.draft and (part.error or not part.finite):
             # A token that would never have been drawn may be to blame, and has spoilt the block.
@@ -329,7 +291,7 @@ class Engine:
         )
 
 
-def _failure(part: _Part) -> Failure | None:
+def _failure(part: Part) -> Failure | None:
     sequence = part.work.sequence
     if part.error:
         return _raised(sequence, part.error)

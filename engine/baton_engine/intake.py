@@ -4,8 +4,9 @@ It comes in parts, each some entries of one table: first the full KV, and then w
 the end.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ import xxhash
 
 from baton_engine.scheduler import Scheduler
 from baton_engine.sequence import Sequence
-from baton_kernels.backend import Runner
+from baton_kernels.backend import Overlapping, Runner
 from baton_kernels.cache import CacheShape
 from baton_wire.metadata import PROTOCOL, BlockMetadata, Fingerprint, Mismatch, Position
 from baton_wire.verdict import Accept, MismatchPolicy, Recompute, Verdict, judge
@@ -22,6 +23,15 @@ from baton_wire.verdict import Accept, MismatchPolicy, Recompute, Verdict, judge
 class Part(NamedTuple):
     table: int
     entries: range
+
+
+class Payload(NamedTuple):
+    """What was offered, after the slow part of taking it."""
+
+    checksum: str
+    size: int
+    unsound_scale: str | None
+    write: Callable[[list[int]], None]
 
 
 def checksum(payload: bytes | memoryview) -> str:
@@ -55,6 +65,17 @@ class Cache:
     def entry_bytes(self, table: int) -> int:
         return self.shape.tables[table].columns * self.shape.block_bytes
 
+    def examine(self, group: str, payload: memoryview) -> Payload:
+        """On any thread. Nothing is judged yet, so neither the group nor the size need make sense."""
+        table = next((number for number, each in enumerate(self.shape.tables) if each.name == group), 0)
+        size = len(payload) - len(payload) % self.entry_bytes(table)
+        data = np.frombuffer(payload, np.uint8, size).reshape(-1, self.shape.block_bytes)
+        scales = self.shape.scales(data, table) if size else np.empty(0)
+        unsound = next(map(str, scales[~(np.isfinite(scales) & (scales > 0))]), None)
+        write = partial(self.runner.write_blocks, data=data, table=table)
+        staged = self.runner.stage(data) if isinstance(self.runner, Overlapping) else write
+        return Payload(checksum(payload), len(payload), unsound, staged)
+
 
 def blocks_of(sequence: Sequence, part: Part) -> list[int]:
     if part.table and sequence.tail:
@@ -83,23 +104,21 @@ class Intake:
         earlier = position.group == names[table] and position.start < entries.start * self.sequence.block_size
         return self.start <= position.start and (earlier or position.group in names[:table])
 
-    def take(self, offered: BlockMetadata, payload: memoryview) -> Verdict:
+    def take(self, offered: BlockMetadata, payload: Payload) -> Verdict:
         """Write the blocks to the pool if, and only if, they are accepted."""
         cache, sequence, (table, entries) = self._cache, self.sequence, self.parts[0]
         # The sender chooses where a message ends, among the ends that make sense.
         last = offered.position.end // sequence.block_size - 1
         part = Part(table, range(entries.start, last + 1) if last in entries else entries)
-        verdict = judge(offered, cache.describe(self.id, sequence, part, checksum(payload)), self._policy)
+        verdict = judge(offered, cache.describe(self.id, sequence, part, payload.checksum), self._policy)
         if not isinstance(verdict, Accept):
             return verdict
 
-        data, size = np.frombuffer(payload, np.uint8), len(part.entries) * cache.entry_bytes(table)
-        if len(data) != size:
-            return Recompute(Mismatch("payload.bytes", str(len(data)), str(size)))
-        scales = cache.shape.scales(data, table)
-        if not (sound := np.isfinite(scales) & (scales > 0)).all():
-            return Recompute(Mismatch("scales", str(scales[~sound][0]), "finite and above zero"))
-        cache.runner.write_blocks(blocks_of(sequence, part), data.reshape(-1, cache.shape.block_bytes), table)
+        if payload.size != (size := len(part.entries) * cache.entry_bytes(table)):
+            return Recompute(Mismatch("payload.bytes", str(payload.size), str(size)))
+        if payload.unsound_scale:
+            return Recompute(Mismatch("scales", payload.unsound_scale, "finite and above zero"))
+        payload.write(blocks_of(sequence, part))
         self.parts[:1] = [Part(table, rest)] if (rest := entries[len(part.entries) :]) else []
         if sequence.tail is None or not self.parts:  # or it could not go on from there
             cache.scheduler.advance(sequence, part.entries.stop * sequence.block_size)

@@ -145,6 +145,7 @@ def _build(
         threads=settings.threads,
         isa=None if settings.cpu_isa == "auto" else settings.cpu_isa,
         ranks=group,
+        eager=settings.enforce_eager,
     )
     try:
         return build(settings.backend, blueprint)

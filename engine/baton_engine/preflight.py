@@ -7,27 +7,19 @@ from types import MappingProxyType
 from baton_engine import devices
 from baton_engine.model_spec import ModelSpec
 from baton_engine.settings import EngineSettings
-from baton_kernels.backend import BackendError
-from baton_kernels.fusion import fuse
-from baton_kernels.triton import support
 from baton_wire.identity import Identity
 from baton_wire.settings import StartupError
 
 logger = logging.getLogger(__name__)
 
 _SMALLER = MappingProxyType(
-    {"float32": "--dtype bfloat16", "bfloat16": "--quantization int8 on a CPU", "int8": "--quantization int4"}
+    {"float32": "--dtype bfloat16", "bfloat16": "--quantization int8", "int8": "--quantization int4"}
 )
 
 
 def check(folder: Path, settings: EngineSettings, workers: int = 1) -> None:
     settings = devices.settle(folder, settings, free_only=False)
     spec = ModelSpec.read(folder, settings)
-    if settings.backend == "triton":
-        try:
-            support.check(fuse(spec.outline))
-        except BackendError as error:
-            raise StartupError(str(error)) from None
     memory = (
         devices.gpu_bytes(settings, free_only=False) if devices.gpu_count(settings) else devices.host_bytes()
     )

@@ -1,6 +1,7 @@
 """Decides which sequences hold blocks, what a step computes, and when it is taken.
 
-Only `admit` and `plan` hand out blocks, so everything else may be called while a step is running.
+Only `admit` and `plan` hand out blocks, so everything else may be called while a step is running. They may
+too, once the step's sequences have been told that it is in flight.
 """
 
 from collections import Counter
@@ -133,7 +134,7 @@ class Scheduler:
             sequence: request
             for sequence, request in self._line.resident.items()
             if sequence.state is State.RUNNING
-            and sequence.computed < sequence.goal
+            and sequence.behind > 0
             and not (sequence.tail and sequence.blocks_lacking)  # until the next `admit`
         }
         return {sequence: request for sequence, request in ready.items() if not request.background} or ready

@@ -64,6 +64,7 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     tail: Tail | None = None  # in a model with windows or a recurrent state
     computed: int = 0
+    in_flight: int = 0  # tokens after those, which a running step computes while the next is planned
     length: int = field(init=False)
     goal: int = field(init=False)  # how many tokens have to be computed, as things stand
     arrival: int = 0  # its place in line
@@ -86,6 +87,11 @@ class Sequence:
     def silent(self) -> int:
         """How many leading tokens need no logits. Their KV may come from the cache, or from elsewhere."""
         return self.length if self.cursor is None else self.cursor - 1
+
+    @property
+    def behind(self) -> int:
+        """How many tokens are left for steps that have yet to start."""
+        return self.goal - self.computed - self.in_flight
 
     @property
     def blocks_wanted(self) -> int:
@@ -126,6 +132,15 @@ class Sequence:
         self.output.append(token)
         self.length += 1
         self.goal = self.within_reach(self.length)
+
+    def take_off(self, end: int, draws: bool) -> None:
+        """Let the next step be planned as if the one that reaches `end` had ended."""
+        self.in_flight = end - self.computed
+        if draws and end == self.length:
+            self.goal = self.within_reach(end + 1)
+
+    def land(self) -> None:
+        self.in_flight, self.goal = 0, self.within_reach(self.length)
 
     def block_hash(self, index: int) -> bytes:
         """Of a full block. It covers the tokens to the block's end, and all that their KV depends on."""

@@ -132,6 +132,7 @@ class EngineSettings(SourceSettings):
         "kernels to run on; auto is triton where there is a GPU",
         choices=("auto", "cpu", "triton", "reference"),
     )
+    enforce_eager: bool = setting(False, "on a GPU, capture no CUDA graphs; it changes no answer")
     cpu_isa: str = setting(
         "auto",
         "instruction set of the cpu back end; it changes the speed, and no answer",

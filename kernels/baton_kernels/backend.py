@@ -1,14 +1,17 @@
 """What a back end is asked to build, and what it gives back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from baton_kernels.cache import Bytes, CacheShape
 from baton_kernels.graph import Graph
 from baton_kernels.step import Chunk, Draw, StepResult
 from baton_kernels.weights import Dtype, Floats
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # Raise it with any change to a kernel or the sampler that can change a bit: it is part of the fingerprint.
 REVISION = 2
@@ -24,6 +27,9 @@ class Ranks(Protocol):
     def all_gather(self, own: Floats, shares: Sequence[int], out: Floats) -> None:
         """As the op does."""
 
+    def stack(self, own: "Tensor") -> "Tensor":
+        """[rank, ...], of tensors of one shape. On a GPU it is queued like a kernel."""
+
 
 @dataclass(frozen=True)
 class Blueprint:
@@ -37,6 +43,7 @@ class Blueprint:
     threads: int | None = None
     isa: str | None = None  # the best instruction set there is, unless named
     ranks: Ranks | None = None  # if the graph is a shard
+    eager: bool = False  # a GPU captures no CUDA graphs
 
 
 class Runner(Protocol):
@@ -66,3 +73,24 @@ class Runner(Protocol):
 
     def contended(self) -> bool:
         """Whether another worker is busy on the same device."""
+
+
+class Launch(Protocol):
+    """`Runner.run` in stages, of which only the last waits for the device."""
+
+    def start(self, rows: Sequence[int], tokens: Sequence[int]) -> None:
+        """Once the step before has its result. These rows get these tokens, which were not known before."""
+
+    def draw(self, draws: Sequence[Draw]) -> None: ...
+
+    def result(self) -> StepResult: ...
+
+
+@runtime_checkable
+class Overlapping(Protocol):
+    """A runner whose device computes while the host does something else."""
+
+    def lay_out(self, chunks: Sequence[Chunk]) -> Launch: ...
+
+    def stage(self, data: Bytes) -> Callable[[Sequence[int]], None]:
+        """The slow part of `write_blocks`, for any thread. Returns what puts the data into given blocks."""

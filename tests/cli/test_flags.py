@@ -93,9 +93,9 @@ def test_a_vllm_line_keeps_its_meaning(start):
     given, notices = parse(shlex.split(line))
     assert given.model == "m"
     assert read(EngineSettings, given) == EngineSettings(
-        max_model_len=8192, kv_cache_dtype="fp8_e5m2", gpu_memory_utilization=0.8
+        max_model_len=8192, kv_cache_dtype="fp8_e5m2", gpu_memory_utilization=0.8, enforce_eager=True
     )
-    idle = ["--trust-remote-code", "--max-seq-len-to-capture", "--enforce-eager"]
+    idle = ["--trust-remote-code", "--max-seq-len-to-capture"]
     assert [notice.split()[0] for notice in notices] == idle
 
 

@@ -18,6 +18,7 @@ def test_a_pasted_vllm_line_serves_and_ctrl_c_leaves_nothing(tiny_llama):
     flags = [
         "--max_model_len",
         777,
+        "--async-scheduling",
         "--enforce-eager",
         "-tp",
         1,
@@ -28,7 +29,7 @@ def test_a_pasted_vllm_line_serves_and_ctrl_c_leaves_nothing(tiny_llama):
     ]
     with Serving(tiny_llama, *flags) as serving:
         output = serving.wait_ready().output()
-        assert "--enforce-eager has no effect" in output
+        assert "--async-scheduling has no effect" in output
         assert "777 tokens" in output.partition("Serving")[2]
         assert len(serving.children) == 4
         assert "sesame" not in output + str([child.cmdline() for child in serving.children])

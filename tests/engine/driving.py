@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from baton_engine import loading
 from baton_engine.sampling import Rules
 from baton_engine.settings import EngineSettings
+from baton_engine.steps import Steps
 from baton_kernels.step import Chunk
 from baton_wire.messages import Sampling
 
@@ -33,15 +34,17 @@ def generate(engine, prompts, *, salt="", scored=False, max_tokens=12, **setting
 
 def finish(engine, results):
     """`results` has an empty list for each sequence."""
-    while engine.scheduler.running or engine.scheduler.waiting:
-        engine.admit()
-        if not (plan := engine.scheduler.plan()):
-            engine.rest()
-            continue
-        outcome = engine.step(plan)
+
+    def report(outcome):
         for output in outcome.outputs:
             results[output.sequence].append(output.pick)
-        results |= {failure.sequence: failure for failure in outcome.failures}
+        results.update({failure.sequence: failure for failure in outcome.failures})
+
+    steps = Steps(engine, report)
+    while engine.scheduler.running or engine.scheduler.waiting:
+        engine.admit()
+        if not steps.take(engine.scheduler.plan()):
+            engine.rest()
     assert engine.scheduler.pool.audit() == {}
     return list(results.values())
 

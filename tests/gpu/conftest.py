@@ -11,3 +11,26 @@ pytest.importorskip("triton")
 @pytest.fixture(autouse=True)
 def own_cache_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("BATON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "gpu-cache"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quicker_interpreter():
+    """The interpreter patches Triton's language for every call inside a kernel. Once a launch is enough."""
+    from triton.runtime import interpreter
+
+    patched, launch = set(), interpreter.GridExecutor.__call__
+
+    def call(self, *arguments, **named):
+        if self.fn.__module__ not in patched:
+            patched.add(self.fn.__module__)
+            interpreter._patch_lang(self.fn)
+        return self.rewrite()(*arguments, **named)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter.InterpretedFunction, "__call__", call)
+        patch.setattr(
+            interpreter.GridExecutor,
+            "__call__",
+            lambda *each, **named: patched.clear() or launch(*each, **named),
+        )
+        yield

@@ -7,15 +7,21 @@ from baton_wire.settings import StartupError
 from tests import checkpoints
 from tests.engine import driving
 from tests.engine.families import CASES
-from tests.gpu.card import INTERPRETED
+from tests.gpu.card import INTERPRETED, swept
 from tests.prompts import random_prompt
 
-FAMILIES = ["minimax-m2", "qwen2"] if INTERPRETED else list(CASES)
 PROMPTS = [random_prompt(length) for length in ((1, 40) if INTERPRETED else (1, 36, 38, 95, 290, 1100))]
 OUTPUT = {"max_tokens": 3 if INTERPRETED else 40}
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(autouse=True)
+def fewer_rounds(monkeypatch):
+    """The interpreter pays for each round of a loop, whatever its size."""
+    if INTERPRETED:
+        monkeypatch.setattr("baton_kernels.triton.matmul._FLOAT32_DEPTH", 64)
+
+
+@pytest.fixture(scope="module", params=swept(CASES, ["qwen2"]))
 def folder(request, tmp_path_factory):
     family, fields = CASES[request.param]
     return checkpoints.write(tmp_path_factory.mktemp(family), family, **fields)
@@ -56,8 +62,6 @@ def test_what_the_device_cannot_run_is_refused_at_the_start(tmp_path, monkeypatc
     from baton_kernels.triton.device import Device
 
     folder = checkpoints.write(tmp_path, "llama")
-    with pytest.raises(StartupError, match="no --quantization int8"):
-        driving.load(folder, backend="triton", dtype="float32", quantization="int8")
     for device in (Device("cuda", "Tesla T4", 75), Device("interpreter", "interpreter")):
         monkeypatch.setattr(Device, "find", lambda device=device: device)
         with pytest.raises(StartupError, match=r"bfloat16.* Use --dtype float32"):

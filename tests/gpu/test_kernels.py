@@ -1,57 +1,132 @@
 """Each Triton kernel against the reference, and against itself among other rows."""
 
+from functools import partial
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
-from baton_kernels.step import Chunk
-from tests.gpu.card import HALF, INTERPRETED, every_dtype
+from baton_kernels import ops
+from baton_kernels.step import Blocks, Chunk
+from tests.gpu.card import HALF, INTERPRETED, every_dtype, swept
 from tests.kernels import models, toys
-from tests.kernels.models import GROUPED, Heads
+from tests.kernels.models import GROUPED, GROUPINGS, Heads
 from tests.kernels.toys import EIGHT_BIT
 
-SHAPES = {name: heads for name, heads in models.SHAPES.items() if not heads.sinks}
+SHAPES = models.SHAPES | {"more heads than a tile": Heads(70, 1, 16, pairs=8, window=20)}
 ROWS = 70  # more than a tile
 LENGTH = 275  # more than a segment
 
-MODELS = {name: models.MODELS[name] for name in ("one by one", "odd", "wide")} | {
-    "experts": models.experts("sigmoid", selection_bias=toys.random(19, scale=0.1), down_in=None),
-    "tied experts": models.experts("sigmoid", tied=True, down_in=None),
-    "softmax experts": models.experts("softmax", normalize=False, onto=False, down_in=None),
-}
-every_model = pytest.mark.parametrize("name", MODELS)
+
+def latent():
+    """Heads with matrices of their own, joined to others, and norms in groups."""
+    x = ops.Embed(toys.inputs(ROWS, 72))
+    heads = ops.HeadLinear(ops.Slice(x, 0, 60), tuple(toys.random(9, 20, seed=n) for n in range(3)))
+    gated = ops.Glu(ops.Slice(x, 3, 4), ops.Concat(heads, ops.Slice(x, 60, 72), 3), ops.Activation("sigmoid"))
+    return ops.Norm(gated, ops.RMSNorm(toys.norm(39).weight, 1e-5, groups=3))
+
+
+def squaring_experts():
+    """With no up matrix, and chosen from the best groups."""
+    x = ops.Embed(toys.inputs(ROWS, 12))
+    route = ops.Route(x, 3, "sigmoid", True, toys.random(12, scale=0.1), groups=4, top_groups=2)
+    each = [ops.Expert(models.projection(21, 12, n), None, models.projection(12, 21, n)) for n in range(12)]
+    return ops.Experts(x, route, tuple(each), ops.Activation("relu"))
+
+
+MODELS = models.MODELS | {"latent": latent(), "squaring experts": squaring_experts()}
 CACHES = [(dtype, kv) for dtype in ("float32", HALF) for kv in (dtype, *EIGHT_BIT)]
 # The interpreter is slow, so there each cache gets one of the shapes.
-every_attention = pytest.mark.parametrize(
-    ("shape", "dtype", "kv"),
-    [
-        (shape, *cache)
-        for row, cache in enumerate(CACHES)
-        for column, shape in enumerate(SHAPES)
-        if not INTERPRETED or row % len(SHAPES) == column
-    ],
-)
+ATTENTIONS = [
+    (shape, *cache)
+    for row, cache in enumerate(CACHES)
+    for column, shape in enumerate(SHAPES)
+    if not INTERPRETED or (row + 4) % len(SHAPES) == column
+]
 
 
-@every_dtype
-@every_model
-def test_matmuls_match_the_reference_with_the_same_bits_among_any_rows(name, dtype):
-    runner = toys.runner(MODELS[name], "triton", dtype)
+def check_rows(runner, expected, close):
     together = toys.outputs(runner, ROWS)
-    toys.assert_close_in(dtype, together, toys.outputs(toys.runner(MODELS[name], "reference", dtype), ROWS))
-    toys.assert_same_bits(toys.outputs(runner, 12, steps=(1, 1, 3, 7)), together[:12])
+    close(together, expected)
+    toys.assert_same_bits(toys.outputs(runner, 12, steps=(1, 11)), together[:12])
     runner.run([Chunk([ROWS - 1], 0, [0], 0, 1)], [])
     toys.assert_same_bits(runner.logits(1), together[-1:])
 
 
-@every_attention
+@pytest.mark.parametrize("matrices", swept(["float32", HALF, "int8"], [HALF]))
+@pytest.mark.parametrize(
+    "name", swept(MODELS, ["odd", "clamped", "scaled experts", "elementwise", "latent", "squaring experts"])
+)
+def test_matmuls_match_the_reference_with_the_same_bits_among_any_rows(name, matrices):
+    runner, reference = (
+        toys.runner(MODELS[name], each, matrices=matrices) for each in ("triton", "reference")
+    )
+    close = partial(toys.assert_close_in, "float32" if matrices == "int8" else matrices)
+    check_rows(runner, toys.outputs(reference, ROWS), close)
+
+
+@pytest.mark.parametrize("name", swept(GROUPINGS, ["Q6_K", "int4"]))
+def test_grouped_weights_stay_quantized_and_match_the_reference(name):
+    from baton_kernels.triton import matrices
+    from baton_kernels.triton.device import Device
+
+    def close(actual, expected):
+        for rows in (slice(2), slice(2, None)):  # the first two are far larger
+            toys.assert_close(actual[rows], expected[rows])
+
+    grouping = GROUPINGS[name]
+    model = models.grouped(grouping)
+    check_rows(toys.runner(model, "triton"), toys.outputs(toys.runner(model, "reference"), ROWS), close)
+    table = toys.grouped(37, 256 + 3 * grouping.size, grouping)
+    np.testing.assert_array_equal(toys.outputs(toys.runner(ops.Embed(table), "triton"), 37), table.read())
+    assert matrices.load(Device.find(), [toys.grouped(2, 4096, grouping)]).data.nbytes == 1024 * grouping.bits
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_int8_hides_no_value_that_is_not_finite(value):
+    def finite(x, matrix):
+        model = ops.Linear(ops.Embed(toys.given(x)), ops.Projection(toys.given(matrix)))
+        return np.isfinite(toys.outputs(toys.runner(model, "triton", matrices="int8"), 3)).tolist()
+
+    sound, spoilt = np.ones((3, 70)), np.ones((3, 70))
+    spoilt[1, 69] = value
+    assert finite(spoilt, sound) == [[True] * 3, [False] * 3, [True] * 3]
+    assert finite(sound, spoilt) == [[True, False, True]] * 3
+
+
+@pytest.mark.parametrize("delta", [False, True], ids=["mamba", "gated delta"])
+def test_a_state_matches_the_reference_and_goes_on_from_any_save(delta):
+    x = ops.Conv(
+        ops.Embed(toys.inputs(ROWS, 52)), toys.random(52, 4).encoded("float32"), toys.random(52), True
+    )
+    values, q, k, dt, beta = (ops.Slice(x, *ends) for ends in pairwise((0, 36, 42, 48, 50, 52)))
+    own = {"beta": beta, "tiled": True} if delta else {"skip": toys.random(2)}
+    model = ops.Scan(values, q, k, 6, dt, toys.random(2), toys.given([-0.5, -2]), **own)
+    columns = toys.blueprint(model).cache.state_blocks
+    first, second, third = (list(range(at * columns, (at + 1) * columns)) for at in (1, 2, 3))
+
+    def run(runner, start, end, state, *saves):
+        runner.run([Chunk(list(range(start, end)), start, [0, 0], 0, end - start, (), state, saves)], [])
+        return runner.logits(end - start)
+
+    runner = toys.runner(model, "triton")
+    whole = run(runner, 0, 19, (), Blocks(11, second), Blocks(2, first))
+    toys.assert_close(whole, run(toys.runner(model, "reference"), 0, 19, ()))
+    toys.assert_same_bits(run(runner, 11, 19, second), whole[11:])
+    toys.assert_same_bits(run(runner, 2, 4, first, Blocks(1, first), Blocks(2, third)), whole[2:4])
+    toys.assert_same_bits(run(runner, 3, 6, first), whole[3:6])
+    toys.assert_same_bits(run(runner, 4, 6, third), whole[4:6])
+
+
+@pytest.mark.parametrize(("shape", "dtype", "kv"), swept(ATTENTIONS, [ATTENTIONS[-1]]))
 def test_attention_matches_the_reference_with_the_same_bits_in_any_chunk_and_block(
     shape, dtype, kv, monkeypatch
 ):
     runner = SHAPES[shape].runner("triton", dtype, kv)
     with (
         monkeypatch.context() as patch
-    ):  # as in a large step, where one program folds all of a query's segments
-        patch.setattr("baton_kernels.triton.batch._MOST_PARTIALS", 0)
+    ):  # as in a large step, where one program folds all of a tile's segments
+        patch.setattr("baton_kernels.triton.batch._ENOUGH_ITEMS", 1)
         whole = toys.outputs(runner, LENGTH, rotation=1)
     expected = toys.outputs(SHAPES[shape].runner("reference", dtype, kv), LENGTH, rotation=1)
     toys.assert_close_in(dtype, whole, expected)
@@ -61,7 +136,7 @@ def test_attention_matches_the_reference_with_the_same_bits_in_any_chunk_and_blo
     runner.write_blocks(range(128), np.full((128, blocks.shape[1]), 0xFF, np.uint8))
     kept = 240 // SHAPES[shape].block_size
     runner.write_blocks(scattered[:kept], blocks[:kept])
-    for start, end in ((240, 255), (255, 256), (256, 257), (257, 274), (274, 275)):
+    for start, end in ((240, 255), (255, 256), (256, 257), (257, 272), (272, 275)):
         runner.run([Chunk(list(range(start, end)), start, scattered, 1, end - start)], [])
         toys.assert_same_bits(runner.logits(end - start), whole[start:end])
 

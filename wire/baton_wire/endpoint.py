@@ -9,6 +9,7 @@ import dataclasses
 import logging
 import os
 import signal
+import socket
 import threading
 import time
 import uuid
@@ -37,6 +38,7 @@ from baton_wire.settings import TransportSettings
 
 logger = logging.getLogger(__name__)
 
+_IO_THREADS = max(1, min(4, (os.cpu_count() or 1) // 4))  # each connection is served by one
 _STAND_IN_SECONDS = 0.05
 _HUNG_CHECKS = round(2.5 / _STAND_IN_SECONDS)  # with the silence that follows, under 10 s
 _READING_SECONDS = 0.05  # between two steps, so that a flood stops neither them nor the heartbeats
@@ -70,7 +72,7 @@ class _Gateway:
 
 class Endpoint:
     def __init__(self, address: sockets.Address, transport: TransportSettings, identity: Identity) -> None:
-        self.context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self.context: zmq.Context[zmq.Socket[bytes]] = zmq.Context(_IO_THREADS)
         self.counters: Counter[str] = Counter()
         self._address = address
         self._identity = identity
@@ -80,6 +82,13 @@ class Endpoint:
         self._lock = threading.Lock()
         self._next_beat = 0.0
         self._draining = False
+        self._woken, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+
+    def wake(self, *_: object) -> None:
+        """From any thread: end the wait for a message, since there is other work."""
+        with contextlib.suppress(BlockingIOError):
+            self._waker.send(b"!")
 
     def send(self, gateway: bytes, message: Message) -> None:
         """A gateway that misses one message is dropped whole, so that it never sees a stream with a hole."""
@@ -105,13 +114,16 @@ class Endpoint:
         self._lock.acquire()  # never released here, so the stand-in cannot touch a closed socket
         threading.Thread(target=self._stand_in, args=[worker, Pulse(_HUNG_CHECKS)], daemon=True).start()
         logger.info("Ready on %s", self._address)
-        drained_beats = 0
+        drained_beats, poller = 0, zmq.Poller()
+        poller.register(self._socket, zmq.POLLIN)
+        poller.register(self._woken.fileno(), zmq.POLLIN)
         # Two beats give gateways time to hear of the drain, and what they sent meanwhile time to arrive.
         while drained_beats < 2:
             beaten = self._service(worker)
             drained_beats = drained_beats + beaten if self._draining and not worker.busy else 0
-            if (pause := min(worker.work(), self._next_beat - time.monotonic())) > 0:
-                self._socket.poll(1 + int(pause * 1000))
+            pause = min(worker.work(), self._next_beat - time.monotonic())
+            if pause > 0 and self._woken.fileno() in dict(poller.poll(1 + int(pause * 1000))):
+                self._woken.recv(4096)
         self._socket.close(linger=1000)
         logger.info("Drained")
 

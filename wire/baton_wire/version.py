@@ -1,9 +1,3 @@
-"""The version of the installed package."""
+"""The version, which the package's metadata is read from too."""
 
-import importlib.metadata
-from functools import cache
-
-
-@cache
-def version() -> str:
-    return importlib.metadata.version("baton-serve")
+VERSION = "0.1.0"

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice, takewhile
 
 from baton_engine.disk.folder import Folder
-from baton_engine.intake import Cache, Intake
+from baton_engine.intake import Cache, Intake, Payload
 from baton_engine.scheduling.tail import resume_point
 from baton_engine.sequence import Sequence
 from baton_wire.metadata import BlockMetadata
@@ -18,7 +18,7 @@ TRANSFER = "disk"
 _BATCH_BYTES = 16 << 20
 _BATCHES = 4  # in memory, each for another sequence
 
-_Batch = list[tuple[str, tuple[BlockMetadata, memoryview] | Exception]]
+_Batch = list[tuple[str, tuple[BlockMetadata, Payload] | Exception]]
 
 
 def entry_name(sequence: Sequence, table: int, index: int) -> str:
@@ -80,7 +80,8 @@ class Reader:
         batch: _Batch = []
         for name in names:
             try:
-                batch.append((name, self._folder.read(name)))
+                metadata, payload = self._folder.read(name)
+                batch.append((name, (metadata, self._cache.examine(metadata.position.group, payload))))
             except (OSError, ValueError) as error:
                 batch.append((name, error))
         return batch

@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -92,6 +93,16 @@ class Group:
         """[rank, ...], of arrays of one shape."""
         gathered = np.empty((self.size, *own.shape), own.dtype)
         self._gloo._allgather_base(torch.from_numpy(gathered.ravel()), torch.from_numpy(own.ravel())).wait()
+        return gathered
+
+    @cached_property
+    def _nccl(self) -> Any:
+        nccl: Any = torch.distributed.ProcessGroupNCCL
+        return nccl(PrefixStore("nccl", self._store), self.rank, self.size, nccl.Options())
+
+    def stack(self, own: torch.Tensor) -> torch.Tensor:
+        gathered = own.new_empty((self.size, *own.shape))
+        (self._nccl if own.is_cuda else self._gloo)._allgather_base(gathered.view(-1), own.view(-1)).wait()
         return gathered
 
     def all_gather(self, own: Floats, shares: Sequence[int], out: Floats) -> None:

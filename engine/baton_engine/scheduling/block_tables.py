@@ -74,6 +74,7 @@ class BlockTables:
             sequence.tail.close()
         self._pool.release(sequence.blocks[self._borrowed(sequence) :])
         sequence.blocks, sequence.computed = [], 0
+        sequence.land()
         if sequence in self._borrowers:
             self._borrowers.remove(sequence)
             key = sequence.prompt, sequence.regime

@@ -40,11 +40,11 @@ def equal_shares(demands: Mapping[Request, int], budget: int) -> dict[Request, i
 
 def divide(ready: Mapping[Sequence, Request], limits: Limits) -> list[Work]:
     """Streams go first, up to their request's share, and prompts get the rest."""
-    streams = [sequence for sequence in ready if sequence.goal - sequence.computed == 1]
-    prompts = [sequence for sequence in ready if sequence.goal - sequence.computed > 1]
+    streams = [sequence for sequence in ready if sequence.behind == 1]
+    prompts = [sequence for sequence in ready if sequence.behind > 1]
     if prompts or len(streams) > min(limits.sequences, limits.rows, limits.outputs):
         streams = list(_streams_within_shares(streams, ready, limits))
-    plan = [Work(one, one.computed, one.goal, one.goal - one.silent) for one in streams]
+    plan = [Work(one, one.goal - 1, one.goal, int(one.goal > one.silent)) for one in streams]
     left = Limits(limits.sequences - len(plan), limits.rows - len(plan), limits.outputs - len(plan))
     return plan + _chunks(prompts, ready, left, {ready[one] for one in streams}) if prompts else plan
 
@@ -59,8 +59,8 @@ def _streams_within_shares(
     wanted_outputs = dict(wanted_rows)
     for sequence, request in ready.items():
         if request in wanted_rows:
-            wanted_rows[request] += sequence.goal - sequence.computed
-            wanted_outputs[request] += max(1, sequence.goal - max(sequence.silent, sequence.computed))
+            wanted_rows[request] += sequence.behind
+            wanted_outputs[request] += max(1, min(sequence.goal - sequence.silent, sequence.behind))
     rows, draws = equal_shares(wanted_rows, limits.rows), equal_shares(wanted_outputs, outputs)
     shares = Counter({request: min(rows[request], draws[request]) for request in rows})
     for stream in sorted(streams, key=lambda stream: stream.last_step):
@@ -79,7 +79,7 @@ def _chunks(
     by_request: defaultdict[Request, list[Sequence]] = defaultdict(list)
     for prompt in prompts:
         by_request[ready[prompt]].append(prompt)
-    behind = {request: sum(one.goal - one.computed for one in own) for request, own in by_request.items()}
+    behind = {request: sum(one.behind for one in own) for request, own in by_request.items()}
     oldest = min(behind, key=lambda request: (request in served, request.arrival))
     nearest = sorted(behind, key=lambda request: (behind[request], request.arrival))
 
@@ -90,10 +90,11 @@ def _chunks(
         for prompt in by_request[request]:
             if prompt not in plan and len(plan) == limits.sequences:
                 break
-            start = plan[prompt].end if prompt in plan else prompt.computed
+            first = prompt.goal - prompt.behind
+            start = plan[prompt].end if prompt in plan else first
             first_output = max(start, prompt.silent)
             end = min(prompt.goal, start + rows - kept_rows, first_output + outputs - kept_outputs)
             if end > start:
                 rows, outputs = rows - (end - start), outputs - max(0, end - first_output)
-                plan[prompt] = Work(prompt, prompt.computed, end, max(0, end - prompt.silent))
+                plan[prompt] = Work(prompt, first, end, max(0, end - max(first, prompt.silent)))
     return list(plan.values())

@@ -1,99 +1,188 @@
-"""A step as integer arrays, which reach the device in one copy."""
+"""A step as integer arrays, which reach the device in one copy.
+
+The arrays that launches are given have lengths that follow from a `Size` alone. All else (block tables, saves
+and attention's work lists) lies in a heap behind them, where kernels find it by offsets.
+"""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from dataclasses import dataclass
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from baton_kernels.step import Chunk
 
+Words = NDArray[np.int32]
+
 SEGMENT = 256  # keys
-TILE_FIELDS = 4  # first row, tokens, first position, and where the sequence's blocks are in `tables`
+SEQUENCE_FIELDS = 6  # first row, tokens, position, where its state's blocks are, where its saves are, saves
 
-_MOST_PARTIALS = 2048  # rows times parts; with more there is work enough without splitting the keys
+_ENOUGH_ITEMS = 64  # to keep a card busy
 _ALIGNMENT = 4  # in int32. Triton compiles another kernel for a pointer that is not a multiple of 16 bytes
-
-
-class Batch(NamedTuple):
-    tokens: Tensor
-    positions: Tensor
-    rotations: Tensor
-    blocks: Tensor  # that each row is written to, or -1
-    broken: Tensor  # set by the step, for each row
-    outputs: Tensor  # the rows that get logits
-    tiles: Tensor
-    tables: Tensor
-    parts: int  # 1, or enough for every segment to have a program of its own
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 class Size(NamedTuple):
     """All that a step's launches depend on. Steps of one size can replay one graph."""
 
     rows: int
-    outputs: int
-    tiles: int
-    blocks: int
-    parts: int
+    sequences: int  # and outputs
+    one_tile: bool = False  # each kernel keeps its smallest tile
 
-    @classmethod
-    def of(cls, chunks: Sequence[Chunk], tile_tokens: int, block_size: int, *, padded: bool) -> "Size":
-        """`padded` is for steps whose every row is an output, and rounds up so that few sizes occur."""
-        rows = sum(len(chunk.tokens) for chunk in chunks)
-        segments = -(-max(chunk.position + len(chunk.tokens) for chunk in chunks) // SEGMENT)
-        if padded:
-            rows, segments = _power_of_two(rows), _power_of_two(segments)
-            outputs, tiles, sequences = rows, rows, rows
-        else:
-            outputs, sequences = sum(chunk.outputs for chunk in chunks), len(chunks)
-            tiles = sum(-(-len(chunk.tokens) // tile_tokens) for chunk in chunks)
-        parts = segments if rows * segments <= _MOST_PARTIALS else 1
-        return cls(rows, outputs, tiles, sequences * -(-segments * SEGMENT // block_size), parts)
 
-    @property
-    def _lengths(self) -> list[int]:
-        return [*[self.rows] * 5, self.outputs, self.tiles * TILE_FIELDS, self.blocks]
+class Batch(NamedTuple):
+    size: Size
+    tokens: Tensor
+    positions: Tensor
+    rotations: Tensor
+    owners: Tensor  # each row's sequence, or -1 for a row that only pads the step
+    broken: Tensor  # set by the step, for each row
+    outputs: Tensor  # the rows that get logits
+    sequences: Tensor
+    narrow: Tensor  # offset and count of items: row, tokens, position, sequence, first key, end key, slot
+    wide: Tensor  # the same, for wide tiles
+    merges: Tensor  # offset and count of split rows: row, first slot, slots between its partials, partials
+    tables: tuple[Tensor, ...]  # for each table and sequence, where its entry 0 would be
+    heap: Tensor
 
-    @property
-    def _starts(self) -> list[int]:
-        return [0, *accumulate(-(-length // _ALIGNMENT) * _ALIGNMENT for length in self._lengths)]
 
-    def view(self, words: Tensor) -> Batch:
-        tokens, positions, rotations, blocks, broken, outputs, tiles, tables = (
-            words[start : start + length] for start, length in zip(self._starts, self._lengths, strict=False)
-        )
-        return Batch(tokens, positions, rotations, blocks, broken, outputs, tiles, tables, self.parts)
+def padded(rows: int) -> int:
+    """Few sizes occur, and rows that share a tile of a matmul are nearly free."""
+    step = 16 if rows <= 16 else 64 if rows <= 256 else max(128, 1 << (rows - 1).bit_length() - 3)
+    return -(-rows // step) * step
 
-    def lay_out(self, chunks: Sequence[Chunk], tile_tokens: int, block_size: int) -> Tensor:
-        """The words on the host. Rows and tiles beyond those of the chunks touch no block."""
-        words = np.zeros(self._starts[-1], np.int32)
-        tokens, positions, rotations, blocks, _, outputs, tiles, tables = np.split(words, self._starts[1:-1])
-        blocks[:] = -1
-        row = output = tile = table = 0
+
+def _runs(counts: Words) -> tuple[Words, Words]:
+    """For runs of these lengths laid end to end, each place's run and its index there."""
+    run = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    return run, np.arange(len(run), dtype=np.int32) - (counts.cumsum(dtype=np.int32) - counts)[run]
+
+
+class _Heap:
+    def __init__(self) -> None:
+        self.parts: list[Words] = []
+        self._used = 0
+
+    def add(self, parts: list[Words]) -> Words:
+        """Returns where each starts."""
+        starts = np.fromiter(accumulate(map(len, parts), initial=self._used), np.int32)
+        self.parts += parts
+        self._used = int(starts[-1])
+        return starts[:-1]
+
+    def add_lists(self, lists: list[Sequence[int]]) -> Words:
+        lengths = np.fromiter(map(len, lists), np.int32)
+        (start,) = self.add([np.fromiter(chain.from_iterable(lists), np.int32)])
+        return np.asarray(start + lengths.cumsum() - lengths, np.int32)
+
+    def add_records(self, records: Words) -> tuple[int, int]:
+        return self.add([records.ravel()])[0], len(records)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How attention's work is cut up."""
+
+    narrow: int  # tokens in a tile
+    wide: int  # or 0, if there are no wide tiles
+    slots: int  # for the partial results of one token over one segment
+
+    def has_wide(self, size: Size) -> bool:
+        return self.wide > 0 and size.rows >= 64 and not size.one_tile
+
+    def work(self, size: Size, firsts: Words, counts: Words, positions: Words) -> tuple[Words, Words, Words]:
+        """The narrow items, the wide ones and the merges. Only a tile that would lag the rest is split."""
+        is_wide = (counts > self.narrow) & self.has_wide(size)
+        most = np.where(is_wide, self.wide, self.narrow).astype(np.int32)
+        sequence, index = _runs(-(-counts // most))
+        done = index * most[sequence]
+        tokens = np.minimum(most[sequence], counts[sequence] - done)
+        position = positions[sequence] + done
+        tiles = np.stack([firsts[sequence] + done, tokens, position, sequence], 1)
+        tiles = tiles[np.argsort(-position, kind="stable")]  # so that the longest start first
+        row, tokens, position, _ = tiles.T
+
+        segments = -(-(position + tokens) // SEGMENT)
+        fair = np.maximum(tokens // 4, max(1, segments.sum() // _ENOUGH_ITEMS))  # each token costs partials
+        split = (segments > fair) & (tokens * segments <= self.slots)
+        ends = (split * tokens * segments).cumsum()
+        split &= ends <= self.slots
+        first_slot = ends - tokens * segments
+
+        tile, part = _runs(np.where(split, segments, 1))
+        end = np.where(split[tile], part + 1, segments[tile]) * SEGMENT
+        slot = np.where(split[tile], first_slot[tile] + part * tokens[tile], -1)
+        items = np.column_stack([tiles[tile], part * SEGMENT, end, slot]).astype(np.int32)
+        tile, token = _runs(tokens * split)
+        merges = np.stack([row[tile] + token, first_slot[tile] + token, tokens[tile], segments[tile]], 1)
+        in_wide = is_wide[items[:, 3]]
+        return items[~in_wide], items[in_wide], merges.astype(np.int32)
+
+
+class Layout:
+    """Lays a model's steps out, and finds their arrays again on the device."""
+
+    def __init__(self, tiling: Tiling, window_columns: Sequence[int]) -> None:
+        self.tiling = tiling
+        self._window_columns = window_columns
+        self._known: dict[int, tuple[Sequence[int], Words]] = {}
+
+    def _starts(self, size: Size) -> list[int]:
+        lengths = [*[size.rows] * 5, size.sequences, size.sequences * SEQUENCE_FIELDS, 2, 2, 2]
+        lengths += [size.sequences] * (1 + len(self._window_columns))
+        return [0, *accumulate(-(-length // _ALIGNMENT) * _ALIGNMENT for length in lengths)]
+
+    def view(self, size: Size, words: Tensor) -> Batch:
+        parts = words.tensor_split(self._starts(size)[1:])
+        return Batch(size, *parts[:10], tuple(parts[10:-1]), parts[-1])  # type: ignore[call-arg, arg-type]
+
+    def broken(self, size: Size) -> slice:
+        return slice(*self._starts(size)[4:6])
+
+    def _full_tables(self, chunks: Sequence[Chunk]) -> list[Words]:
+        """A table seldom changes between steps, and comparing a list is far quicker than converting it."""
+        before, self._known, tables = self._known, {}, []
         for chunk in chunks:
-            count, end = len(chunk.tokens), chunk.position + len(chunk.tokens)
-            used, rows = -(-end // block_size), slice(row, row + count)
-            tables[table : table + used] = chunk.blocks[:used]
-            tokens[rows], positions[rows], rotations[rows] = (
-                chunk.tokens,
-                range(chunk.position, end),
-                chunk.rotation,
+            known = before.get(id(chunk.blocks))
+            if known is None or known[0] != chunk.blocks:
+                known = list(chunk.blocks), np.array(chunk.blocks, np.int32)
+            self._known[id(chunk.blocks)] = known
+            tables.append(known[1])
+        return tables
+
+    def words(self, size: Size, chunks: Sequence[Chunk]) -> Words:
+        starts, heap = self._starts(size), _Heap()
+        fixed = np.zeros(starts[-1], np.int32)
+        tokens, positions, rotations, owners, _, outputs, sequences, *rest = np.split(fixed, starts[1:-1])
+        lists, full, windows = rest[:3], rest[3], rest[4:]
+        given, begun, _, regimes, wanted, *_ = zip(*chunks, strict=True)
+        counts, position, rotation, output = (
+            np.fromiter(each, np.int32) for each in (map(len, given), begun, regimes, wanted)
+        )
+        ends, (owner, index) = counts.cumsum(dtype=np.int32), _runs(counts)
+        rows, count = len(owner), len(chunks)
+        tokens[:rows] = np.fromiter(chain.from_iterable(given), np.int32)
+        positions[:rows], rotations[:rows] = position[owner] + index, rotation[owner]
+        owners[:rows], owners[rows:] = owner, -1
+        owner, index = _runs(output)
+        outputs[: len(owner)] = (ends - output)[owner] + index
+
+        full[:count] = heap.add(self._full_tables(chunks))
+        for number, (table, columns) in enumerate(zip(windows, self._window_columns, strict=True)):
+            firsts, ids = zip(*(chunk.windows[number] for chunk in chunks), strict=True)
+            table[:count] = heap.add_lists(list(ids)) - np.array(firsts) * columns
+        fields = sequences[: count * SEQUENCE_FIELDS].reshape(count, -1).T
+        fields[:3] = ends - counts, counts, position
+        if any(chunk.state or chunk.saves for chunk in chunks):
+            fields[3] = heap.add_lists([chunk.state for chunk in chunks])
+            fields[4] = heap.add_lists(
+                [[word for at, ids in sorted(chunk.saves) for word in (at, *ids)] for chunk in chunks]
             )
-            blocks[rows] = tables[table + positions[rows] // block_size]
-            outputs[output : output + chunk.outputs] = range(rows.stop - chunk.outputs, rows.stop)
-            for done in range(0, count, tile_tokens):
-                tiles[tile : tile + TILE_FIELDS] = (
-                    row + done,
-                    min(tile_tokens, count - done),
-                    chunk.position + done,
-                    table,
-                )
-                tile += TILE_FIELDS
-            row, output, table = rows.stop, output + chunk.outputs, table + used
-        return torch.from_numpy(words)
+            fields[5] = [len(chunk.saves) for chunk in chunks]
+        for where, records in zip(
+            lists, self.tiling.work(size, ends - counts, counts, position), strict=True
+        ):
+            where[:2] = heap.add_records(records)
+        return np.concatenate([fixed, *heap.parts])

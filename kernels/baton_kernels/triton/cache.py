@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -9,45 +11,71 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernels.cache import SLAB, Bytes, CacheShape, LayerShape
+from baton_kernels.cache import ELEMENT_BYTES, SLAB, Bytes, CacheShape, State
+from baton_kernels.step import Chunk
 from baton_kernels.triton.device import DTYPES, Device
 
 LAYOUT = "rows-1"
 _SLAB = tl.constexpr(SLAB)
 
 
+@dataclass(frozen=True)
+class Slabs:
+    """What kernels are compiled for. Sizes are in elements of the stored type."""
+
+    dtype: str
+    heads: int
+    key_size: int
+    value_size: int
+    key_row: int  # with its padding
+    value_row: int
+    scales_at: int  # in a slab
+    slab: int
+    block: int
+    block_size: int
+    columns: int
+
+    @property
+    def scaled(self) -> bool:
+        return self.scales_at < self.slab
+
+
 @triton.jit
 def locate(
-    block: tl.tensor, position: tl.tensor, plane: tl.tensor, BLOCK_BYTES: tl.constexpr, SLABS: tl.constexpr,
-    SLAB_BYTES: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The byte at which a token's slab starts, and its slot there. A plane is one head of a group's layer."""
-    slab = plane * SLABS + position // _SLAB % SLABS
-    return block.to(tl.int64) * BLOCK_BYTES + slab.to(tl.int64) * SLAB_BYTES, position % _SLAB
+    data: tl.tensor, table: tl.tensor, position: tl.tensor, head: tl.tensor, present: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Where a token's slab starts. `table` points at the layer's column of the sequence's entry 0."""
+    block = tl.load(table + position // S.block_size * S.columns, present, 0)
+    slab = head * (S.block_size // _SLAB) + position % S.block_size // _SLAB
+    return data + block.to(tl.int64) * S.block + slab * S.slab
 
 
 class Layer(NamedTuple):
-    """A group's layers share their compiled kernels, so a layer is its group's memory and an index."""
+    slabs: Slabs
+    data: Tensor  # from the layer's place in block 0 on
+    table: int
+    column: int
 
-    shape: LayerShape
-    index_in_group: int
-    data: Tensor
-    scales: Tensor | None
-    block_bytes: int
 
-    @property
-    def constants(self) -> dict[str, int | str]:
-        shape = self.shape
+class StateLayer(NamedTuple):
+    group: State
+    data: Tensor  # [block, float]
+    first_piece: int
+    columns: int
+
+
+@dataclass
+class _Written:
+    chunks: Sequence[Chunk]
+    size: int
+
+    @cached_property
+    def blocks(self) -> set[int]:
         return {
-            "KV": shape.dtype,
-            "HEADS": shape.heads,
-            "HEAD": shape.head_size,
-            "PADDED": shape.padded_head,
-            "DIMS": triton.next_power_of_2(shape.padded_head),
-            "ELEMENT": self.data.element_size(),
-            "BLOCK_BYTES": self.block_bytes,
-            "SLABS": shape.block_size // SLAB,
-            "SLAB_BYTES": shape.slab_bytes,
+            block
+            for tokens, first, blocks, *_ in self.chunks
+            for block in blocks[first // self.size : (first + len(tokens) - 1) // self.size + 1]
         }
 
 
@@ -57,14 +85,28 @@ class Pool:
     def __init__(self, device: Device, shape: CacheShape, blocks: int) -> None:
         self.shape = shape
         self._is_card = device.is_card
+        self._step = _Written([], shape.block_size)
         self._bytes = torch.empty(blocks, shape.block_bytes, dtype=torch.uint8, device=device.place)
         self._stream = torch.cuda.Stream() if device.is_card else None  # type: ignore[no-untyped-call]
 
     def layer(self, group: int, index: int) -> Layer:
-        shape = self.shape.layers[group, 0]
-        memory = self._bytes.view(-1)[shape.offset :]
-        data, scales = memory.view(DTYPES.get(shape.dtype, torch.int8)), memory.view(torch.float32)
-        return Layer(shape, index, data, scales if shape.scaled else None, self.shape.block_bytes)
+        own = self.shape.layers[group, index]
+        element = ELEMENT_BYTES[own.dtype]
+        slabs = Slabs(
+            own.dtype, own.heads, own.head_size, own.value_size, own.padded_head,
+            (own.data_bytes - own.key_bytes) // SLAB // element,
+            *(size // element for size in (own.data_bytes, own.slab_bytes, self.shape.block_bytes)),
+            own.block_size, self.shape.tables[own.table].columns,
+        )  # fmt: skip
+        data = self._bytes.view(-1)[own.offset :].view(DTYPES.get(own.dtype, torch.int8))
+        return Layer(slabs, data, own.table, own.column)
+
+    def state_layer(self, group: int, index: int) -> StateLayer:
+        own, shape = self.shape.groups[group], self.shape
+        assert isinstance(own, State)
+        return StateLayer(
+            own, self._bytes.view(torch.float32), shape.first_piece(group, index), shape.state_blocks
+        )
 
     def read(self, blocks: Sequence[int]) -> Bytes:
         """The steps that wrote them have ended."""
@@ -76,15 +118,22 @@ class Pool:
             self._stream.synchronize()
         return host.numpy()
 
-    def write(self, blocks: Sequence[int], data: Bytes) -> None:
-        """Returns before they have arrived: torch keeps the pinned copy until then."""
+    def staged(self, data: Bytes) -> Tensor:
         host = torch.empty(data.shape, dtype=torch.uint8, pin_memory=self._is_card)
         host.numpy()[:] = data
+        return host
+
+    def write(self, staged: Tensor, blocks: Sequence[int]) -> None:
+        """Returns before they have arrived: torch keeps the pinned copy until then."""
+        # A sequence that ends may have a row in the running step, which still writes to its last block.
+        if self._stream and not self._step.blocks.isdisjoint(blocks):
+            self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            for row, block in zip(host, blocks, strict=True):
+            for row, block in zip(staged, blocks, strict=True):
                 self._bytes[block].copy_(row, non_blocking=True)
 
-    def await_writes(self) -> None:
-        """Make the next step wait, on the device, for what has been written so far."""
+    def begin_step(self, chunks: Sequence[Chunk]) -> None:
+        """It waits, on the device, for what has been written so far."""
+        self._step = _Written(chunks, self.shape.block_size)
         if self._stream:
             torch.cuda.current_stream().wait_stream(self._stream)

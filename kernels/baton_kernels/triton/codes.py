@@ -1,4 +1,4 @@
-"""8-bit codes, in integer arithmetic: cards differ in the fp8 types that they have, and in how they round."""
+"""8-bit codes. They are made with integer arithmetic, since cards differ in how they round to fp8."""
 
 import triton
 import triton.language as tl
@@ -29,10 +29,14 @@ def encode(x: tl.tensor, KV: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def decode(stored: tl.tensor, KV: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+def decode(stored: tl.tensor, KV: tl.constexpr, NATIVE: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """Without the scale. Every code is exact in every `dtype`."""
+    if NATIVE and KV == "fp8_e4m3":
+        values = stored.to(tl.float8e4nv, bitcast=True)
+    elif NATIVE and KV == "fp8_e5m2":
+        values = stored.to(tl.float8e5, bitcast=True)
     # An fp8 code, moved to the top of a float16, is its value times a power of two.
-    if KV == "fp8_e5m2":
+    elif KV == "fp8_e5m2":
         values = (stored.to(tl.int32) << 8).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     elif KV == "fp8_e4m3":
         halves = ((stored.to(tl.int32) << 7) & ~0x4000).to(tl.int16)
@@ -42,3 +46,19 @@ def decode(stored: tl.tensor, KV: tl.constexpr, dtype: tl.constexpr) -> tl.tenso
     else:
         values = stored
     return values.to(dtype)
+
+
+@triton.jit
+def spread(x: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+    """A Hadamard transform of each row, in runs of 2 ** LEVELS."""
+    at = tl.arange(0, x.shape[1])[None, :]
+    x *= 0.5 ** (LEVELS / 2)
+    for level in tl.static_range(LEVELS):
+        other = tl.gather(x, tl.broadcast_to(at ^ (1 << level), x.shape), 1)
+        x = other + tl.where((at >> level) & 1 == 1, -x, x)
+    return x
+
+
+@triton.jit
+def nearest_int8(x: tl.tensor) -> tl.tensor:
+    return (x + _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)

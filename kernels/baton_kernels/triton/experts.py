@@ -8,51 +8,76 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton_kernels.ops import Route
 from baton_kernels.triton.device import Device
-from baton_kernels.triton.matmul import Routing, matmul
+from baton_kernels.triton.elementwise import sigmoid
+from baton_kernels.triton.matmul import Routing
 
 _BLOCK = 1024
+_ROWS, _COLUMNS = 8, 256  # in a program. A step's rows are a multiple of 16
+
+
+@triton.jit
+def _best(ranks: tl.tensor, among: tl.tensor) -> tl.tensor:
+    """For each row, a mask of the first of its highest."""
+    place = tl.arange(0, ranks.shape[1])[None, :]
+    highest = tl.max(tl.where(among, ranks, float("-inf")), 1)[:, None]
+    return place == tl.min(tl.where(among & (ranks == highest), place, ranks.shape[1]), 1)[:, None]
 
 
 @triton.jit
 def _route(
-    logits: tl.tensor, selection_bias: tl.tensor, routes: tl.tensor, EXPERTS: tl.constexpr,
-    CHOSEN: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, BLOCK: tl.constexpr,
+    logits: tl.tensor, selection_bias: tl.tensor, scales: tl.tensor, routes: tl.tensor, EXPERTS: tl.constexpr,
+    CHOSEN: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, expert = tl.program_id(0), tl.arange(0, BLOCK)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    expert = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], (ROWS, BLOCK))
     real = expert < EXPERTS
-    biased = tl.load(logits + row * EXPERTS + expert, real, float("-inf"))
+    ranks = tl.load(logits + row * EXPERTS + expert, real, float("-inf"))
     if SIGMOID:
-        scores = 1 / (1 + tl.exp(tl.minimum(-biased, 88.0)))
-        biased = scores
+        scores = sigmoid(ranks)
+        ranks = scores
     else:
-        scores = tl.exp(biased - tl.max(biased))
-        scores /= tl.sum(scores)
+        scores = tl.exp(ranks - tl.max(ranks, 1)[:, None])
+        scores /= tl.sum(scores, 1)[:, None]
     if selection_bias is not None:
-        biased += tl.load(selection_bias + expert, real, 0.0)
-    # NaN has no order.
-    biased = tl.where(real, tl.where(biased == biased, biased, float("inf")), float("-inf"))
+        ranks += tl.load(selection_bias + expert, real, 0.0)
+    ranks = tl.where(ranks == ranks, ranks, float("inf"))  # NaN has no order
+    allowed = real
+    if TOP_GROUPS < GROUPS:
+        group, worth = expert // (EXPERTS // GROUPS), tl.full((ROWS, BLOCK), 0, tl.float32)
+        for each in range(GROUPS):
+            first = _best(ranks, group == each)
+            two = first | _best(ranks, (group == each) & ~first)
+            worth = tl.where(group == each, tl.sum(tl.where(two, ranks, 0.0), 1)[:, None], worth)
+        allowed, worth = expert < 0, tl.where(worth == worth, worth, float("inf"))
+        for _ in range(TOP_GROUPS):
+            allowed |= group == tl.sum(tl.where(_best(worth, real & ~allowed), group, 0), 1)[:, None]
     chosen = expert < 0
     for _ in range(CHOSEN):
-        best = tl.min(tl.where(real & ~chosen & (biased == tl.max(biased)), expert, BLOCK))
-        chosen |= expert == best
-        biased = tl.where(chosen, float("-inf"), biased)
+        chosen |= _best(ranks, allowed & ~chosen)
     if NORMALIZE:
-        scores /= tl.sum(tl.where(chosen, scores, 0.0))
-    place = routes + 2 * row * CHOSEN + tl.cumsum(chosen.to(tl.int32)) - 1
+        scores /= tl.sum(tl.where(chosen, scores, 0.0), 1)[:, None]
+    if scales is not None:
+        scores *= tl.load(scales + expert, real, 0.0)
+    place = routes + 2 * row * CHOSEN + tl.cumsum(chosen.to(tl.int32), 1) - 1
     tl.store(place, expert.to(tl.float32), chosen)
     tl.store(place + CHOSEN, scores, chosen)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _gather(
-    routes: tl.tensor, slots: tl.tensor, counts: tl.tensor, rows: tl.tensor, CHOSEN: tl.constexpr,
-    BLOCK: tl.constexpr,
+    routes: tl.tensor, owners: tl.tensor, slots: tl.tensor, counts: tl.tensor, rows: tl.tensor,
+    CHOSEN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     expert, count, start = tl.program_id(0), tl.zeros((), tl.int32), tl.zeros((), tl.int32)
     while start < rows * CHOSEN:
         slot = start + tl.arange(0, BLOCK)
-        choice = tl.load(routes + slot // CHOSEN * CHOSEN + slot, slot < rows * CHOSEN, -1.0)
+        real = slot < rows * CHOSEN
+        if owners is not None:  # or the rows that pad a step would have experts read for nothing
+            real &= tl.load(owners + slot // CHOSEN, real, -1) >= 0
+        choice = tl.load(routes + slot // CHOSEN * CHOSEN + slot, real, -1.0)
         mine = (choice.to(tl.int32) == expert).to(tl.int32)
         tl.store(slots + expert * rows + count + tl.cumsum(mine) - 1, slot, mine > 0)
         count += tl.sum(mine)
@@ -63,12 +88,13 @@ def _gather(
 @triton.jit
 def _combine(
     onto: tl.tensor, outputs: tl.tensor, routes: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr,
-    CHOSEN: tl.constexpr, BLOCK: tl.constexpr,
+    CHOSEN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    at = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    total = tl.full((ROWS, COLUMNS), 0, tl.float32)
     if onto is not None:
-        total = tl.load(onto + row * WIDTH + at, at < WIDTH, 0.0).to(tl.float32)
+        total = tl.load(onto + row * WIDTH + at, at < WIDTH, 0.0)
     for choice in range(CHOSEN):
         slot, share = row * CHOSEN + choice, tl.load(routes + (2 * row + 1) * CHOSEN + choice)
         total += tl.load(outputs + slot * WIDTH + at, at < WIDTH, 0.0) * share
@@ -76,30 +102,30 @@ def _combine(
 
 
 def route(
-    device: Device, logits: Tensor, chosen: int, selection_bias: Tensor | None, sigmoid: bool, normalize: bool
+    device: Device, node: Route, logits: Tensor, selection_bias: Tensor | None, scales: Tensor | None
 ) -> Tensor:
-    (rows, experts), routes = logits.shape, logits.new_empty((len(logits), 2 * chosen))
+    (rows, experts), routes = logits.shape, logits.new_empty((len(logits), node.width))
     device.launch(
-        _route, (rows,), logits, selection_bias, routes,
-        EXPERTS=experts, CHOSEN=chosen, SIGMOID=sigmoid, NORMALIZE=normalize,
-        BLOCK=triton.next_power_of_2(experts),
+        _route, (rows // _ROWS,), logits, selection_bias, scales, routes, EXPERTS=experts, CHOSEN=node.top_k,
+        SIGMOID=node.scoring == "sigmoid", NORMALIZE=node.normalize, GROUPS=node.groups,
+        TOP_GROUPS=node.top_groups, ROWS=_ROWS, BLOCK=triton.next_power_of_2(experts),
     )  # fmt: skip
     return routes
 
 
-def mix(device: Device, x: Tensor, routes: Tensor, stacks: list[Tensor], onto: Tensor | None) -> Tensor:
-    """`stacks` are gate, up and down, each [expert, outputs, inputs]."""
-    (rows, width), chosen, (gate, up, down) = x.shape, routes.shape[1] // 2, stacks
-    slots, counts = (
-        x.new_empty((len(gate), rows), dtype=torch.int32),
-        x.new_empty(len(gate), dtype=torch.int32),
-    )
-    device.launch(_gather, (len(gate),), routes, slots, counts, rows, CHOSEN=chosen, BLOCK=_BLOCK)
-    hidden = matmul(device, x, gate, up=up, routing=Routing(slots, counts, chosen))
-    outputs = matmul(device, hidden, down, routing=Routing(slots, counts, 1))
+def gather(device: Device, routes: Tensor, owners: Tensor | None, experts: int) -> Routing:
+    rows, chosen = len(routes), routes.shape[1] // 2
+    slots, counts = (routes.new_empty(shape, dtype=torch.int32) for shape in ((experts, rows), (experts,)))
+    device.launch(_gather, (experts,), routes, owners, slots, counts, rows, CHOSEN=chosen, BLOCK=_BLOCK)
+    return Routing(slots, counts, chosen)
+
+
+def combine(device: Device, outputs: Tensor, routes: Tensor, onto: Tensor | None) -> Tensor:
+    """`outputs` has a row for each slot."""
+    rows, width = len(routes), outputs.shape[1]
     out = routes.new_empty((rows, width))
     device.launch(
-        _combine, (rows, triton.cdiv(width, _BLOCK)), onto, outputs, routes, out,
-        WIDTH=width, CHOSEN=chosen, BLOCK=_BLOCK
+        _combine, (rows // _ROWS, triton.cdiv(width, _COLUMNS)), onto, outputs, routes, out, WIDTH=width,
+        CHOSEN=routes.shape[1] // 2, ROWS=_ROWS, COLUMNS=_COLUMNS,
     )  # fmt: skip
     return out

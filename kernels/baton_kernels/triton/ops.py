@@ -1,30 +1,55 @@
-"""The nodes of one step, as launches. What only feeds a matmul is kept in the weights' type."""
+"""The nodes of one step, as launches. What only feeds matmuls is kept in their weights' type."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from baton_kernels import ops
+from baton_kernels.backend import Ranks
 from baton_kernels.graph import Graph
-from baton_kernels.ops import Node, RMSNorm, RopeTable
-from baton_kernels.triton import attention, cache_write, elementwise, experts, matmul
+from baton_kernels.ops import Activation, Node, Projection, RMSNorm, RopeTable
+from baton_kernels.triton import attention, cache_write, experts, matrices, recurrent
 from baton_kernels.triton.batch import Batch
 from baton_kernels.triton.cache import Pool
 from baton_kernels.triton.device import DTYPES, Device
-from baton_kernels.weights import Weight
+from baton_kernels.triton.elementwise import elementwise, packed
+from baton_kernels.triton.embedding import embed
+from baton_kernels.triton.matmul import Projections, Routing, choose_tile, input_type, matmul
+from baton_kernels.triton.matrices import Stack
+from baton_kernels.triton.norm import rms_norm
+from baton_kernels.weights import Weight, constant
 
-_SLICE_VALUES = 1 << 24  # copied at a time, so that the host needs little memory whatever the model
+
+def _kept_types(graph: Graph) -> dict[Node, torch.dtype]:
+    """A value that all its readers would round to one type may be kept in that."""
+    wanted = defaultdict[Node, set[torch.dtype]](set)
+    for node in graph.nodes:
+        for name, source in node.inputs.items():
+            rounds = isinstance(node, ops.Linear) and name == "x" and node.norm is None
+            encoding = node.projection.weight.encoding if rounds and isinstance(node, ops.Linear) else None
+            wanted[source].add(DTYPES.get(str(encoding), torch.float32))
+    return {node: wanted[node].pop() if len(wanted[node]) == 1 else torch.float32 for node in graph.nodes}
 
 
 class Model:
     """A fused graph on a device. Each weight is copied there when it is first asked for."""
 
-    def __init__(self, device: Device, graph: Graph, dtype: torch.dtype, pool: Pool) -> None:
+    def __init__(
+        self, device: Device, graph: Graph, dtype: torch.dtype, pool: Pool, ranks: Ranks | None
+    ) -> None:
+        self.ranks = ranks
         self.device = device
         self.graph = graph
         self.dtype = dtype
         self.pool = pool
+        self.kept_types = _kept_types(graph)
+        self.tiling = attention.tiling(
+            device, [node for node in graph.nodes if isinstance(node, ops.Attention)], dtype
+        )
         self.rope_tables = {
             table: torch.tensor(
                 [(*each.frequencies, each.factor) for each in table.rotations], device=device.place
@@ -36,27 +61,36 @@ class Model:
             for node in graph.nodes
             if isinstance(node, ops.Mul)
         }
-        self._stacks: dict[tuple[Weight, ...], Tensor] = {}
+        self._stacks: dict[tuple[Weight, ...], Stack] = {}
+        self._experts: dict[Node, list[Projections | None]] = {}
 
-    def stack(self, weights: Sequence[Weight]) -> Tensor:
+    def stack(self, weights: Sequence[Weight]) -> Stack:
         key = tuple(weights)
         if (stack := self._stacks.get(key)) is None:
-            dtype, height = (
-                DTYPES[str(key[0].encoding or "float32")],
-                max(1, _SLICE_VALUES // key[0].shape[-1]),
-            )
-            stack = torch.empty((len(key), *key[0].shape), dtype=dtype, device=self.device.place)
-            for tensor, weight in zip(stack, key, strict=True):
-                for start in range(0, len(weight), height):
-                    tensor[start : start + height] = torch.tensor(weight.read(start, start + height))
-            self._stacks[key] = stack
+            stack = self._stacks[key] = matrices.load(self.device, key)
         return stack
 
     def tensor(self, weight: Weight) -> Tensor:
-        return self.stack([weight])[0]
+        return self.stack([weight]).data[0]
 
     def optional(self, weight: Weight | None) -> Tensor | None:
         return None if weight is None else self.tensor(weight)
+
+    def projections(self, each: Sequence[Projection]) -> Projections:
+        stack = self.stack([own.weight for own in each])
+        if all(own.bias is None for own in each):
+            return Projections(stack)
+        biases = [
+            own.bias or constant(np.zeros(len(own.weight), np.float32)).encoded("float32") for own in each
+        ]
+        return Projections(stack, self.stack(biases).data)
+
+    def experts(self, node: ops.Experts) -> list[Projections | None]:
+        """Gate, up and down."""
+        if node not in self._experts:
+            kinds = zip(*((own.gate, own.up, own.down) for own in node.experts), strict=True)
+            self._experts[node] = [self.projections(each) if each[0] else None for each in kinds]
+        return self._experts[node]
 
 
 class Step:
@@ -70,60 +104,116 @@ class Step:
         }
 
     def _normed(self, x: Tensor, norm: RMSNorm | None, dtype: torch.dtype = torch.float32) -> Tensor:
-        if norm is None:
-            return x if x.dtype == dtype else matmul.rms_norm(self._device, x, None, 0.0, dtype)
-        return matmul.rms_norm(self._device, x, self._model.tensor(norm.weight), norm.eps, dtype)
+        return x if norm is None else rms_norm(self._device, x, norm, self._model.tensor(norm.weight), dtype)
+
+    def _matmul(
+        self, x: Tensor, own: Projections, dtype: torch.dtype, up: Projections | None = None,
+        activation: Activation | None = None, residual: Tensor | None = None, routing: Routing | None = None,
+    ) -> Tensor:  # fmt: skip
+        rows = -(-len(x) * routing.slots_per_input // len(routing.counts)) if routing else len(x)
+        tile = choose_tile(
+            self._device, own.stack, None if self._batch.size.one_tile else rows, up is not None
+        )
+        return matmul(
+            self._device,
+            x,
+            own,
+            tile,
+            dtype,
+            up=up,
+            activation=activation,
+            residual=residual,
+            routing=routing,
+        )
+
+    def _gathered(self, own: Tensor, shares: Sequence[int]) -> Tensor:
+        assert self._model.ranks
+        parts = self._model.ranks.stack(pad(own, (0, max(shares) - own.shape[1])).contiguous())
+        return torch.cat([part[:, :share] for part, share in zip(parts, shares, strict=True)], 1)
+
+    def _experts(self, node: ops.Experts, x: Tensor, routes: Tensor, onto: Tensor | None) -> Tensor:
+        device, (gate, up, down) = self._device, self._model.experts(node)
+        assert gate and down
+        owners = None if node in self._model.graph.per_output else self._batch.owners
+        routing, dtype = experts.gather(device, routes, owners, len(node.experts)), input_type(down.stack)
+        if up and (up.stack.record, up.stack.data.dtype) != (gate.stack.record, gate.stack.data.dtype):
+            both = (self._matmul(x, own, torch.float32, routing=routing) for own in (gate, up))
+            hidden = elementwise(device, "glu", *both, setting=node.activation, dtype=dtype)
+        else:
+            hidden = self._matmul(x, gate, dtype, up, node.activation, routing=routing)
+        if node.hidden_shares:
+            hidden = self._gathered(hidden, node.hidden_shares)
+        outputs = self._matmul(hidden, down, torch.float32, routing=routing._replace(slots_per_input=1))
+        return experts.combine(device, outputs, routes, None if onto is None else packed(device, onto))
 
     def compute(self, node: Node, values: Mapping[Node, Tensor]) -> Tensor:
         model, device, batch = self._model, self._device, self._batch
+        kept, place = model.kept_types[node], model.graph.cache_layers
         match node:
             case ops.Embed(table):
-                return matmul.embed(device, batch.tokens, model.tensor(table))
+                return embed(device, batch.tokens, model.stack([table]))
             case ops.Norm(x, norm):
-                return self._normed(values[x], norm)
-            case ops.Linear(x, projection, norm, up, _, residual):
-                weight = model.tensor(projection.weight)
-                return matmul.matmul(
-                    device,
-                    self._normed(values[x], norm, weight.dtype).contiguous(),
-                    weight,
-                    up=None if up is None else model.tensor(up.weight),
-                    bias=model.optional(projection.bias),
-                    residual=None if residual is None else values[residual].contiguous(),
-                )
+                return self._normed(values[x], norm, kept)
+            case ops.Linear(x, projection, norm, up, activation, residual):
+                own = model.projections([projection])
+                return self._matmul(
+                    self._normed(values[x], norm, input_type(own.stack)), own, kept,
+                    None if up is None else model.projections([up]), activation,
+                    None if residual is None else values[residual],
+                )  # fmt: skip
+            case ops.HeadLinear(x, weights):
+                return self._matmul(values[x], Projections(model.stack(weights)), kept)
+            case ops.Glu(x, y, activation):
+                return elementwise(device, "glu", values[x], values[y], setting=activation, dtype=kept)
             case ops.Add(x, y):
-                return elementwise.scale_add(device, values[x], 1.0, values[y])
+                return elementwise(device, "add", values[x], values[y])
             case ops.Mul(x):
-                return elementwise.scale_add(device, values[x], model.factors[node], None)
+                return elementwise(device, "mul", values[x], number=model.factors[node])
+            case ops.MulByPosition(x, beta, period):
+                return elementwise(
+                    device, "by_position", values[x], batch.positions, number=beta, setting=period
+                )
+            case ops.Softcap(x, cap):
+                return elementwise(device, "softcap", values[x], number=cap)
             case ops.Slice(x, start, stop):
                 return values[x][:, start:stop]
+            case ops.Concat(x, y, heads):
+                return torch.cat(
+                    [torch.unflatten(values[each], 1, (heads, -1)) for each in (x, y)], 2
+                ).flatten(1)
             case ops.Rope(x, rope, head_size):
                 return cache_write.rope(device, values[x], self._angles[rope], head_size, torch.float32)
             case ops.CacheWrite(k, v, _, norm, rope):
-                layer = model.pool.layer(*model.graph.cache_layers[node])
-                cache_write.write(
-                    device, layer, batch, self._normed(values[k], norm), values[v], self._angles[rope]
-                )
-                return values[v]  # never read: attention finds the layer by its node
-            case ops.Attention(x, kv, scale, window, _, norm, rope):
-                layer = model.pool.layer(*model.graph.cache_layers[kv])
+                layer, keys = model.pool.layer(*place[node]), self._normed(values[k], norm)
+                cache_write.write(device, layer, batch, keys, values[v], self._angles[rope])
+                return batch.broken  # never read: attention finds the layer by its node
+            case ops.Attention(x, kv, scale, window, sinks, norm, rope):
+                layer = model.pool.layer(*place[kv])
                 queries = cache_write.rope(
                     device, self._normed(values[x], norm), self._angles[rope], kv.head_size, model.dtype,
-                    spread=layer.shape.scaled, scale=scale * attention.LOG2E,
+                    spread=layer.slabs.scaled, scale=scale * attention.LOG2E,
                 )  # fmt: skip
-                return attention.attend(device, layer, batch, queries, window)
-            case ops.Route(x, top_k, scoring, normalize, selection_bias):
-                bias = model.optional(selection_bias)
-                return experts.route(device, values[x], top_k, bias, scoring == "sigmoid", normalize)
-            case ops.Experts(x, route, each, _, onto):
-                stacks = [
-                    model.stack([getattr(one, name).weight for one in each])
-                    for name in ("gate", "up", "down")
-                ]
-                inputs = self._normed(values[x], None, stacks[0].dtype).contiguous()
-                return experts.mix(
-                    device, inputs, values[route], stacks, None if onto is None else values[onto]
+                return attention.attend(
+                    device, layer, batch, model.tiling, queries, window, model.optional(sinks), kept
                 )
+            case ops.Conv(x, weight, bias, silu):
+                state = model.pool.state_layer(*place[node])
+                return recurrent.conv(
+                    device, state, batch, values[x], model.tensor(weight), model.optional(bias), silu
+                )
+            case ops.Scan(x, q, k, _, dt, dt_bias, rates, gate, skip):
+                return recurrent.scan(
+                    device, model.pool.state_layer(*place[node]), batch, node, packed(device, values[x]),
+                    *(each and packed(device, values[each]) for each in (q, k, dt, gate)),
+                    *map(model.optional, (dt_bias, rates, skip)),
+                )  # fmt: skip
+            case ops.Route(x):
+                vectors = map(model.optional, (node.selection_bias, node.scales))
+                return experts.route(device, node, packed(device, values[x]), *vectors)
+            case ops.Experts(x, route, _, _, onto):
+                return self._experts(node, values[x], values[route], None if onto is None else values[onto])
+            case ops.AllGather(x, shares):
+                return self._gathered(values[x], shares)
             case ops.Outputs(x):
-                return matmul.rms_norm(device, values[x], None, 0.0, torch.float32, batch.outputs)
+                return values[x].index_select(0, batch.outputs)
         raise NotImplementedError(type(node))

@@ -1,8 +1,8 @@
-"""Runs a model's steps on a GPU. Decode steps are captured in CUDA graphs, and replayed."""
+"""Runs a model's steps on a GPU. Each size of step is captured in a CUDA graph at the start, and replayed."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,23 +13,21 @@ from baton_kernels import fusion
 from baton_kernels.backend import BackendError, Blueprint
 from baton_kernels.cache import Bytes
 from baton_kernels.ops import Attention
-from baton_kernels.step import Chunk, Draw, Pick, StepResult
-from baton_kernels.triton import sampler, support
-from baton_kernels.triton.batch import Size
+from baton_kernels.step import Blocks, Chunk, Draw, Pick, StepResult
+from baton_kernels.triton import sampler
+from baton_kernels.triton.batch import Layout, Size, Words, padded
 from baton_kernels.triton.cache import LAYOUT, Pool
 from baton_kernels.triton.device import DTYPES, Device
+from baton_kernels.triton.launch import Launch
 from baton_kernels.triton.ops import Model, Step
 from baton_kernels.weights import Floats
 
 logger = logging.getLogger(__name__)
 
-_MOST_GRAPH_ROWS = 256
-
-
-@dataclass(frozen=True)
-class _Graph:
-    words: Tensor  # that it reads
-    graph: torch.cuda.CUDAGraph
+_GRAPH_WORDS = 1 << 22  # that graphs read. A step with longer block tables is launched without one
+_TRIAL_TOKENS = 64  # a whole tile of keys
+_LEAST_PATIENCE = 10.0  # seconds
+_SLOWEST_CARD = 1e11  # products in a second
 
 
 class TritonRunner:
@@ -38,7 +36,6 @@ class TritonRunner:
 
     def __init__(self, blueprint: Blueprint, device: Device | None = None) -> None:
         graph = fusion.fuse(blueprint.graph)
-        support.check(graph)
         self._device = device or Device.find()
         self._device.check(blueprint.dtype)
         logger.warning(
@@ -46,67 +43,115 @@ class TritonRunner:
         )
         self.device = self._device.name
         self.arithmetic = f"{self.device}, Triton {triton.__version__}"  # the compiler decides bits too
-        gqa = max((node.gqa for node in graph.nodes if isinstance(node, Attention)), default=1)
-        self._tiling = support.QUERY_ROWS // gqa, blueprint.cache.block_size
-        self._graphs: dict[Size, _Graph] = {}
-        self._graph_logits: Tensor | None = None
+        self.one_tile = False
+        self._blueprint = blueprint
+        self._graphs: dict[Size, Callable[[], object]] = {}
+        self._logits: Tensor  # of the last step
+        self._windows = [table.columns for table in blueprint.cache.tables[1:] if not table.is_state]
+        self._products_of_row = 2 * graph.weight_bytes()  # at most
+        self._products_of_key = sum(n.x.width + n.width for n in graph.nodes if isinstance(n, Attention))
         try:
             self._pool = Pool(self._device, blueprint.cache, blueprint.blocks)
-            self._model = Model(self._device, graph, DTYPES[blueprint.dtype], self._pool)
+            self._model = Model(self._device, graph, DTYPES[blueprint.dtype], self._pool, blueprint.ranks)
+            self._layout = Layout(self._model.tiling, self._windows)
             self._warm_up()
         except torch.OutOfMemoryError:
             raise BackendError(
                 f"The {self._device.name} is full. Lower --gpu-memory-utilization or --kv-cache-memory."
             ) from None
 
+    def _size(self, rows: int, sequences: int = 1) -> Size:
+        """`sequences` counts the outputs, if those are more."""
+        most = padded(max(self._blueprint.most_outputs, sequences))
+        return Size(padded(rows), min(padded(rows), most), self.one_tile)
+
+    def _trial(self, tokens: int) -> Chunk:
+        """All tables share the first blocks, so its results mean nothing. But they can be repeated."""
+        shape, vocabulary = self._blueprint.cache, self._model.graph.logits.width
+        tokens = min(tokens, self._blueprint.blocks * shape.block_size)
+        blocks = range(-(-tokens // shape.block_size))
+        windows = [Blocks(0, np.repeat(blocks, columns).tolist()) for columns in self._windows]
+        return Chunk([at % vocabulary for at in range(tokens)], 0, blocks, 0, min(tokens, 16), windows)
+
     def _warm_up(self) -> None:
-        """Loads the weights and compiles every kernel, which a request would otherwise wait for."""
-        self.run([Chunk([0, 0], 0, [0], outputs=1)], [Draw(biased=[0], biases=[0.0])])
-        if self._device.is_card:
-            self._graph_memory = torch.cuda.graph_pool_handle()
-            self._graph_logits = self._logits.new_empty((_MOST_GRAPH_ROWS, self._logits.shape[1]))
+        """Loads the weights, and does what else a request would have to wait for."""
+        self.run([self._trial(1)], [sampler.EVERY_KERNEL])
+        if self._device.vendor == "interpreter" and not self._device.captures:
+            return
+        rows = sorted({padded(rows) for rows in range(1, self._blueprint.most_rows + 1)}, reverse=True)
+        if not self._tiles_agree(rows):
+            logger.warning("On this card a tile's size changes the bits, so all steps use the smallest.")
+            self.one_tile = True
+            self._tiles_agree(rows)  # to compile them
+        if self._device.captures and not self._blueprint.eager:
+            self._capture([self._size(each) for each in rows])
 
-    def _forward(self, size: Size, words: Tensor) -> Tensor:
-        step = Step(self._model, size.view(words))
-        return self._model.graph.evaluate(step.compute, cache_only=not size.outputs)
+    def _tiles_agree(self, sizes: list[int]) -> bool:
+        """Whether steps of these rows give the bits that they would with one tile. This compiles them all."""
 
-    def _replay(self, size: Size, host: Tensor, logits: Tensor) -> Tensor:
-        """Returns the words on the device. Graphs share their memory, and leave their result in `logits`."""
-        if size not in self._graphs:
-            words, graph = host.to(self._device.place), torch.cuda.CUDAGraph()
-            logits[: size.rows] = self._forward(size, words)  # so that nothing is compiled during the capture
-            # Another thread may be copying blocks meanwhile.
-            with torch.cuda.graph(graph, pool=self._graph_memory, capture_error_mode="thread_local"):
-                logits[: size.rows] = self._forward(size, words)
-            self._graphs[size] = _Graph(words, graph)
-        known = self._graphs[size]
-        known.words.copy_(host, non_blocking=True)
-        known.graph.replay()
-        return known.words
+        def bits(rows: int, one_tile: bool) -> Tensor:
+            size, chunk = self._size(rows)._replace(one_tile=one_tile), self._trial(min(rows, _TRIAL_TOKENS))
+            logits = self._forward(size, self._device.send(self._layout.words(size, [chunk])))
+            return logits[: chunk.outputs].view(torch.int32).clone()
+
+        expected = {rows: bits(rows, True) for rows in {min(rows, _TRIAL_TOKENS) for rows in sizes}}
+        found = {rows: bits(rows, self.one_tile) for rows in sizes}
+        return all(torch.equal(found[rows], expected[min(rows, _TRIAL_TOKENS)]) for rows in sizes)
+
+    def _capture(self, sizes: list[Size]) -> None:
+        """The largest comes first, so that the others fit in its memory."""
+        self._graph_words = torch.zeros(_GRAPH_WORDS, dtype=torch.int32, device=self._device.place)
+        self._graph_logits = self._logits.new_empty((sizes[0].sequences, self._logits.shape[1]))
+        try:
+            self._graphs = {size: self._device.capture(partial(self._graph_step, size)) for size in sizes}
+        except RuntimeError as error:
+            logger.warning("Steps will be slower, since CUDA graphs could not be captured: %s", error)
+
+    def _graph_step(self, size: Size) -> None:
+        self._graph_logits[: size.sequences] = self._forward(size, self._graph_words)
+
+    def _forward(self, size: Size, words: Tensor, cache_only: bool = False) -> Tensor:
+        step = Step(self._model, self._layout.view(size, words))
+        return self._model.graph.evaluate(step.compute, cache_only=cache_only)
+
+    def _patience(self, rows: int, longest: int) -> float:
+        """Seconds after which a step is overdue on any card."""
+        return (
+            _LEAST_PATIENCE + rows * (self._products_of_row + longest * self._products_of_key) / _SLOWEST_CARD
+        )
 
     def run(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
-        lengths = [len(chunk.tokens) for chunk in chunks]
-        decoding = sum(chunk.outputs for chunk in chunks) == sum(lengths) <= _MOST_GRAPH_ROWS
-        size = Size.of(
-            chunks, *self._tiling, padded=decoding
-        )  # under the interpreter too, so that it is tested
-        host = size.lay_out(chunks, *self._tiling)
-        self._pool.await_writes()
-        with np.errstate(all="ignore"):  # the interpreter computes with numpy, in masked lanes too
-            if decoding and self._graph_logits is not None:
-                words, self._logits = self._replay(size, host, self._graph_logits), self._graph_logits
-            else:
-                words = host.to(self._device.place, non_blocking=True)
-                self._logits = self._forward(size, words)
-            picks = sampler.sample(self._device, self._logits, draws) if draws else []
-        broken = size.view(words).broken.cpu().numpy()  # which also waits for the step's end
-        starts = np.cumsum([0, *lengths[:-1]])
-        return StepResult(picks, np.add.reduceat(broken[: sum(lengths)], starts).astype(bool).tolist())
+        launch = self.lay_out(chunks)
+        launch.start([], [])
+        launch.draw(draws)
+        return launch.result()
+
+    def lay_out(self, chunks: Sequence[Chunk]) -> Launch:
+        tokens, positions, _, _, wanted, *_ = zip(*chunks, strict=True)
+        rows, outputs = sum(map(len, tokens)), sum(wanted)
+        size = self._size(rows, max(outputs, len(chunks)))
+        forward = partial(self._start, size, chunks, outputs > 0)
+        patience = self._patience(rows, max(positions) + rows)
+        return Launch(self._device, self._layout.words(size, chunks), [*map(len, tokens)], forward, patience)
+
+    def _start(
+        self, size: Size, chunks: Sequence[Chunk], outputs: bool, host: Words
+    ) -> tuple[Tensor, Tensor]:
+        self._pool.begin_step(chunks)
+        if outputs and size in self._graphs and len(host) <= _GRAPH_WORDS:
+            words, self._logits = self._graph_words, self._graph_logits
+            words[: len(host)].copy_(self._device.staged(host), non_blocking=True)
+            self._graphs[size]()
+        else:
+            words = self._device.send(host)
+            self._logits = self._forward(size, words, cache_only=not outputs)
+        return self._logits, words[self._layout.broken(size)]
 
     def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[Pick | None]:
         """The sampler alone, on logits from anywhere."""
-        with np.errstate(all="ignore"):
-            return sampler.sample(self._device, torch.tensor(logits, device=self._device.place), draws)
+        rows = self._device.send(logits)
+        results = self._device.fetch(sampler.draw(self._device, rows, draws), _LEAST_PATIENCE)
+        return sampler.picks(rows, draws, *results)
 
     def logits(self, rows: int) -> Floats:
         return self._logits[:rows].cpu().numpy().copy()
@@ -115,7 +160,10 @@ class TritonRunner:
         return self._pool.read(blocks)
 
     def write_blocks(self, blocks: Sequence[int], data: Bytes, table: int = 0) -> None:
-        self._pool.write(blocks, data)
+        self.stage(data)(blocks)
+
+    def stage(self, data: Bytes) -> Callable[[Sequence[int]], None]:
+        return partial(self._pool.write, self._pool.staged(data))
 
     def prepare_blocks(self, unused: int) -> bool:
         return False

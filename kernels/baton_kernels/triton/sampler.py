@@ -1,263 +1,357 @@
 """Turns rows of logits into tokens and log-probabilities.
 
-A program has one row, and reads it in runs of one size. A token's rank is one int64 that orders by logit and
-then by lowest id. Top-k and top-p keep the ranks above a floor.
+The vocabulary is cut into slices of one size. A program has one slice of one row, and the slices' results are
+merged in one fixed order. A kernel that no row of the step needs is left out, and changes no other row.
 """
 
-from collections import defaultdict
+from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
 from torch import Tensor
 
 from baton_kernels.reference import sampler as reference
 from baton_kernels.step import Draw, Pick
 from baton_kernels.triton.device import Device
+from baton_kernels.triton.ordering import (
+    BINS,
+    HIGHEST,
+    LOWEST,
+    PASSES,
+    count_digits,
+    floor_of_best,
+    read,
+    token_of,
+)
 
-_RUN = 4096
+EVERY_KERNEL = Draw(logprobs=1, repeated=[0], biased=[0], biases=[0.0], temperature=1, top_k=1, top_p=0.5)
+
+_RUN = 2048
 _LOG2E = 1.4426950408889634
-_LOWEST, _HIGHEST = tl.constexpr(-(2**63) + 1), tl.constexpr(2**63 - 1)
-_IDS = tl.constexpr(2**20 - 1)  # a rank's lowest bits are the id's, inverted
+_REPORTED = 32  # the token, and then its alternatives
+_WIDTH, _COUNTS = tl.constexpr(_REPORTED), tl.constexpr(PASSES * BINS)
+# A row's settings are int32, or float32 from the scale on.
+(
+    _ALTERNATIVES,
+    _MASK,
+    _FORCED,
+    _TOP_K,
+    _REPEATED,
+    _REPEATS,
+    _KEY,
+    _,
+    _SCALE,
+    _MIN_P,
+    _TOP_P,
+    _PENALTY,
+    _FIELDS,
+) = (tl.constexpr(at) for at in range(13))
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    size: int
+    run: int  # tokens in a slice
+    slices: int
+    lanes: int  # the slices, rounded up to a power of two
 
 
 @triton.jit
-def _read(
-    row: tl.tensor, start: tl.tensor, VOCABULARY: tl.constexpr, RUN: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """A run's tokens, logits and ranks."""
-    token = start + tl.arange(0, RUN)
-    logit = tl.load(row + token, token < VOCABULARY, float("-inf"))
-    bits = tl.where(logit == 0, 0, logit.to(tl.int32, bitcast=True))  # -0 ties with 0
-    order = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.int64)
-    return token, logit, order * (_IDS + 1) + (~token & _IDS)
+def _number(place: tl.tensor) -> tl.tensor:
+    return tl.load(place).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _best_below(row: tl.tensor, ceiling: tl.tensor, VOCABULARY: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
-    best = tl.full((RUN,), _LOWEST, tl.int64)
-    for start in range(0, VOCABULARY, RUN):
-        _, _, rank = _read(row, start, VOCABULARY, RUN)
-        best = tl.maximum(best, tl.where(rank < ceiling, rank, best))
-    return tl.max(best)
+def _of_slices(results: tl.tensor, index: tl.tensor, other: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    return tl.load(
+        results + index * V.slices + tl.arange(0, V.lanes), tl.arange(0, V.lanes) < V.slices, other
+    )
 
 
-@triton.jit
-def _token(rank: tl.tensor) -> tl.tensor:
-    return (~rank & _IDS).to(tl.int32)
-
-
-@triton.jit
-def _score(
-    logits: tl.tensor, wanted: tl.tensor, masks: tl.tensor, adjusted: tl.tensor, tokens: tl.tensor,
-    scores: tl.tensor, VOCABULARY: tl.constexpr, RUN: tl.constexpr, WIDTH: tl.constexpr,
+@triton.jit(do_not_specialize=["copies"])
+def _survey(
+    logits: tl.tensor, settings: tl.tensor, masks: tl.tensor, adjusted: tl.tensor, peaks: tl.tensor,
+    totals: tl.tensor, leaders: tl.tensor, copies: tl.tensor, V: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Of the logits as the model gave them: the log of their total, the alternatives, and a masked copy."""
-    index = tl.program_id(0).to(tl.int64)
-    row, mask = logits + index * VOCABULARY, tl.load(wanted + 4 * index + 1).to(tl.int64)
-    peaks, faults = tl.full((RUN,), float("-inf"), tl.float32), tl.zeros((RUN,), tl.int32)
-    for start in range(0, VOCABULARY, RUN):
-        token, logit, _ = _read(row, start, VOCABULARY, RUN)
-        real = token < VOCABULARY
-        peaks, faults = (
-            tl.maximum(peaks, logit),
-            faults | (real & ~(tl.abs(logit) < float("inf"))).to(tl.int32),
-        )
-        byte = tl.load(masks + mask * ((VOCABULARY + 7) // 8) + token // 8, real & (mask >= 0), 255).to(
-            tl.int32
-        )
+    """Of the logits as the model gave them: their total (or -1 for a fault), the best, and a masked copy."""
+    index, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    own, at = settings + index * _FIELDS, index * V.slices + part
+    token, logit, rank = read(logits + index * V.size, part, V)
+    real, mask = token < V.size, tl.load(own + _MASK).to(tl.int64)
+    if copies > 0:
+        byte = tl.load(masks + mask * ((V.size + 7) // 8) + token // 8, real & (mask >= 0), 255).to(tl.int32)
         tl.store(
-            adjusted + index * VOCABULARY + token,
-            tl.where((byte >> token % 8) & 1 == 1, logit, float("-inf")),
+            adjusted + index * V.size + token,
+            tl.where(byte >> token % 8 & 1 == 1, logit, float("-inf")),
             real,
         )
-    finite, alternatives = tl.max(faults) == 0, tl.load(wanted + 4 * index)
-    tl.store(tokens + index * WIDTH, tl.where(finite, 0, -1))
-    if finite & (alternatives >= 0):
-        peak, sums = tl.max(peaks), tl.zeros((RUN,), tl.float32)
-        for start in range(0, VOCABULARY, RUN):
-            sums += tl.exp(_read(row, start, VOCABULARY, RUN)[1] - peak)
-        log_total = peak.to(tl.float64) + tl.log(tl.sum(sums.to(tl.float64)))
-        tl.store(scores + index * WIDTH, log_total)
-        ceiling = tl.full((), _HIGHEST, tl.int64)
-        for place in range(1, alternatives + 1):
-            ceiling = _best_below(row, ceiling, VOCABULARY, RUN)
-            tl.store(tokens + index * WIDTH + place, _token(ceiling))
-            tl.store(
-                scores + index * WIDTH + place, tl.load(row + _token(ceiling)).to(tl.float64) - log_total
-            )
+    peak, faults = tl.max(logit), tl.max((real & ~(tl.abs(logit) < float("inf"))).to(tl.int32))
+    tl.store(peaks + at, peak)
+    tl.store(totals + at, tl.where(faults > 0, -1.0, tl.sum(tl.exp(logit - peak))))
+    for place in range(tl.load(own + _ALTERNATIVES)):
+        best = tl.max(rank)
+        tl.store(leaders + at * _WIDTH + place, best)
+        rank = tl.where(rank == best, LOWEST, rank)
 
 
-@triton.jit(do_not_specialize=["count"])
-def _adjust(
-    adjusted: tl.tensor, places: tl.tensor, changes: tl.tensor, count: tl.tensor, RUN: tl.constexpr
+@triton.jit
+def _penalize(
+    logits: tl.tensor, adjusted: tl.tensor, settings: tl.tensor, repeated: tl.tensor, V: tl.constexpr
 ) -> None:
-    at = tl.program_id(0) * RUN + tl.arange(0, RUN)
-    place = adjusted + tl.load(places + at, at < count, 0)
-    logit, penalty = tl.load(place, at < count, 0.0), tl.load(changes + 2 * at, at < count, 1.0)
-    changed = tl.minimum(tl.maximum(tl.where(logit > 0, logit / penalty, logit * penalty), -1e29), 1e29)
-    tl.store(
-        place,
-        changed + tl.load(changes + 2 * at + 1, at < count, 0.0),
-        (at < count) & (logit > float("-inf")),
-    )
+    index = tl.program_id(0).to(tl.int64)
+    own = settings + index * _FIELDS
+    count, penalty = tl.load(own + _REPEATS), _number(own + _PENALTY)
+    for start in range(tl.program_id(1) * 1024, count, tl.num_programs(1) * 1024):
+        at = start + tl.arange(0, 1024)
+        place = index * V.size + tl.load(repeated + tl.load(own + _REPEATED) + at, at < count, 0)
+        logit, allowed = tl.load(logits + place), tl.load(adjusted + place) > float("-inf")
+        changed = tl.minimum(tl.maximum(tl.where(logit > 0, logit / penalty, logit * penalty), -1e29), 1e29)
+        tl.store(adjusted + place, changed, (at < count) & allowed)
+
+
+@triton.jit
+def _lead(adjusted: tl.tensor, bests: tl.tensor, V: tl.constexpr) -> None:
+    index, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    tl.store(bests + index * V.slices + part, tl.max(read(adjusted + index * V.size, part, V)[2]))
+
+
+@triton.jit(do_not_specialize=["done"])
+def _count(
+    adjusted: tl.tensor, settings: tl.tensor, histograms: tl.tensor, done: tl.tensor, V: tl.constexpr
+) -> None:
+    index = tl.program_id(0).to(tl.int64)
+    top_k = tl.load(settings + index * _FIELDS + _TOP_K)
+    count_digits(adjusted + index * V.size, tl.program_id(1), histograms + index * _COUNTS, done, top_k, V)
+
+
+@triton.jit
+def _peak(row: tl.tensor, bests: tl.tensor, index: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """In a row of NaN, the best rank may be that of a token beyond the vocabulary."""
+    return tl.load(row + tl.minimum(token_of(tl.max(_of_slices(bests, index, LOWEST, V))), V.size - 1))
 
 
 @triton.jit
 def _weights(
-    row: tl.tensor, start: tl.tensor, floor: tl.tensor, peak: tl.tensor, scale: tl.tensor, min_p: tl.tensor,
-    VOCABULARY: tl.constexpr, RUN: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    _, logit, rank = _read(row, start, VOCABULARY, RUN)
-    weight = tl.exp2((logit - peak) * scale)
-    return rank, tl.where((rank > floor) & (weight >= min_p), weight, 0.0).to(tl.float64)
+    row: tl.tensor, part: tl.tensor, own: tl.tensor, floor: tl.tensor, peak: tl.tensor, V: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    token, logit, rank = read(row, part, V)
+    weight = tl.exp2((logit - peak) * _number(own + _SCALE))
+    return (
+        token,
+        rank,
+        tl.where((rank > floor) & (weight >= _number(own + _MIN_P)), weight, 0.0).to(tl.float64),
+    )
 
 
 @triton.jit
-def _mass(
-    row: tl.tensor, floor: tl.tensor, peak: tl.tensor, scale: tl.tensor, min_p: tl.tensor,
-    VOCABULARY: tl.constexpr, RUN: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    total = tl.zeros((), tl.float64)
-    for start in range(0, VOCABULARY, RUN):
-        total += tl.sum(_weights(row, start, floor, peak, scale, min_p, VOCABULARY, RUN)[1])
-    return total
+def _fastest(speeds: tl.tensor, rank: tl.tensor) -> tuple[tl.tensor, ...]:
+    best = tl.max(speeds)
+    return tl.max(tl.where(speeds == best, rank, LOWEST)), best
+
+
+@triton.jit
+def _heat(token: tl.tensor, rank: tl.tensor, weight: tl.tensor, own: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The rank and the speed of a slice's winner, as reference/sampler.py defines it."""
+    noise = token.to(tl.uint32) + tl.load(own + _KEY).to(tl.uint32, bitcast=True)
+    noise = (noise ^ noise >> 16) * 0x7FEB352D ^ tl.load(own + _KEY + 1).to(tl.uint32, bitcast=True)
+    noise = (noise ^ noise >> 15) * 0x846CA68B
+    noise = (noise ^ noise >> 16) * 0x9E3779B1
+    return _fastest(weight / -tl.log(1 - ((noise ^ noise >> 15).to(tl.float64) + 0.5) * 2.0**-32), rank)
 
 
 @triton.jit
 def _race(
-    row: tl.tensor, key: tl.tensor, floor: tl.tensor, peak: tl.tensor, scale: tl.tensor, min_p: tl.tensor,
-    VOCABULARY: tl.constexpr, RUN: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The rank of the winner, as reference/sampler.py defines it."""
-    winner, speed = tl.zeros((), tl.int64), tl.zeros((), tl.float64)
-    for start in range(0, VOCABULARY, RUN):
-        rank, weight = _weights(row, start, floor, peak, scale, min_p, VOCABULARY, RUN)
-        noise = (start + tl.arange(0, RUN)).to(tl.uint32) + tl.load(key).to(tl.uint32)
-        noise = (noise ^ noise >> 16) * 0x7FEB352D ^ tl.load(key + 1).to(tl.uint32)
-        noise = (noise ^ noise >> 15) * 0x846CA68B
-        noise = (noise ^ noise >> 16) * 0x9E3779B1
-        speeds = weight / -tl.log(1 - ((noise ^ noise >> 15).to(tl.float64) + 0.5) * 2.0**-32)
-        best = tl.max(speeds)
-        winner = tl.where(best > speed, tl.max(tl.where(speeds == best, rank, _LOWEST)), winner)
-        speed = tl.maximum(speed, best)
-    return winner
+    adjusted: tl.tensor, settings: tl.tensor, bests: tl.tensor, histograms: tl.tensor, winners: tl.tensor,
+    speeds: tl.tensor, masses: tl.tensor, V: tl.constexpr,
+) -> None:  # fmt: skip
+    index, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    own, row, at = settings + index * _FIELDS, adjusted + index * V.size, index * V.slices + part
+    if _number(own + _SCALE) > 0:
+        peak = _peak(row, bests, index, V)
+        floor = floor_of_best(histograms + index * _COUNTS, tl.load(own + _TOP_K))
+        token, rank, weight = _weights(row, part, own, floor, peak, V)
+        winner, speed = _heat(token, rank, weight, own)
+        tl.store(winners + at, winner)
+        tl.store(speeds + at, speed)
+        tl.store(masses + at, tl.sum(weight))
 
 
 @triton.jit
-def _floor_of_best(
-    row: tl.tensor, count: tl.tensor, best: tl.tensor, VOCABULARY: tl.constexpr, RUN: tl.constexpr
-) -> tl.tensor:
-    """A floor with exactly `count` ranks above it, by bisection."""
-    low, high, above = tl.full((), -(2**51), tl.int64), best, tl.zeros((), tl.int32)
-    floor = low
-    while above != count:
-        floor, counts = low + (high - low) // 2, tl.zeros((RUN,), tl.int32)
-        for start in range(0, VOCABULARY, RUN):
-            counts += (_read(row, start, VOCABULARY, RUN)[2] > floor).to(tl.int32)
-        above = tl.sum(counts)
-        low, high = tl.where(above > count, floor, low), tl.where(above < count, floor, high)
-    return floor
+def _outweigh(
+    adjusted: tl.tensor, settings: tl.tensor, bests: tl.tensor, winners: tl.tensor, speeds: tl.tensor,
+    ahead: tl.tensor, V: tl.constexpr,
+) -> None:  # fmt: skip
+    """The weight of the tokens that rank above the winner."""
+    index, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    own, row = settings + index * _FIELDS, adjusted + index * V.size
+    if (_number(own + _SCALE) > 0) & (_number(own + _TOP_P) < 1):
+        peak = _peak(row, bests, index, V)
+        winner, _ = _fastest(_of_slices(speeds, index, 0.0, V), _of_slices(winners, index, LOWEST, V))
+        tl.store(ahead + index * V.slices + part, tl.sum(_weights(row, part, own, winner, peak, V)[2]))
 
 
 @triton.jit
-def _draw(
-    logits: tl.tensor, adjusted: tl.tensor, wanted: tl.tensor, filters: tl.tensor, keys: tl.tensor,
-    tokens: tl.tensor, scores: tl.tensor, VOCABULARY: tl.constexpr, RUN: tl.constexpr, WIDTH: tl.constexpr,
+def _pick(
+    logits: tl.tensor, adjusted: tl.tensor, settings: tl.tensor, peaks: tl.tensor, totals: tl.tensor,
+    leaders: tl.tensor, bests: tl.tensor, winners: tl.tensor, speeds: tl.tensor, masses: tl.tensor,
+    ahead: tl.tensor, tokens: tl.tensor, scores: tl.tensor, V: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
-    if tl.load(tokens + index * WIDTH) >= 0:
-        row, token, top_k = (
-            adjusted + index * VOCABULARY,
-            tl.load(wanted + 4 * index + 2),
-            tl.load(wanted + 4 * index + 3),
-        )
-        scale, min_p, top_p = (
-            tl.load(filters + 3 * index),
-            tl.load(filters + 3 * index + 1),
-            tl.load(filters + 3 * index + 2),
-        )
-        if token < 0:
-            rank = _best_below(row, tl.full((), _HIGHEST, tl.int64), VOCABULARY, RUN)
-            peak = tl.load(row + _token(rank))
-            if (scale > 0) & (peak > float("-inf")):
-                floor = tl.full((), _LOWEST, tl.int64)
-                if top_k > 0:
-                    floor = _floor_of_best(row, top_k, rank, VOCABULARY, RUN)
-                total = _mass(row, floor, peak, scale, min_p, VOCABULARY, RUN)
-                # Top-p needs no sort. A token is in the nucleus when those before it weigh less than top_p.
-                # When the winner is not, the nucleus lies among them, and they race again.
-                nucleus = total * top_p
-                while (total > 0) & (total >= nucleus):
-                    rank = _race(row, keys + 2 * index, floor, peak, scale, min_p, VOCABULARY, RUN)
-                    floor, total = rank, tl.zeros((), tl.float64)
-                    if top_p < 1:
-                        total = _mass(row, floor, peak, scale, min_p, VOCABULARY, RUN)
-            token = _token(rank)
-        tl.store(tokens + index * WIDTH, token)
-        own = tl.load(logits + index * VOCABULARY + token).to(tl.float64) - tl.load(scores + index * WIDTH)
-        tl.store(scores + index * WIDTH, own)
+    own, row, token = settings + index * _FIELDS, adjusted + index * V.size, tl.full((), -1, tl.int32)
+    sums = _of_slices(totals, index, 0.0, V)
+    if tl.min(sums) >= 0:
+        rank, top_p = tl.max(_of_slices(bests, index, LOWEST, V)), _number(own + _TOP_P)
+        peak = tl.load(row + token_of(rank))
+        if (_number(own + _SCALE) > 0) & (peak > float("-inf")):
+            rank, speed = _fastest(_of_slices(speeds, index, 0.0, V), _of_slices(winners, index, LOWEST, V))
+            # Top-p needs no sort. A token is in the nucleus when those before it weigh less than top_p.
+            # When the winner is not, the nucleus lies among them, and they race again.
+            if top_p < 1:
+                nucleus = tl.sum(_of_slices(masses, index, 0.0, V)) * top_p
+                before = tl.sum(_of_slices(ahead, index, 0.0, V))
+                while (before > 0) & (before >= nucleus):
+                    floor, speed, before = rank, tl.full((), 0, tl.float64), tl.full((), 0, tl.float64)
+                    for part in range(V.slices):
+                        ids, order, weight = _weights(row, part, own, floor, peak, V)
+                        if tl.max(weight) > 0:
+                            winner, best = _heat(ids, order, weight, own)
+                            rank, speed = tl.where(best > speed, winner, rank), tl.maximum(speed, best)
+                    for part in range(V.slices):
+                        before += tl.sum(_weights(row, part, own, rank, peak, V)[2])
+        token = tl.where(tl.load(own + _FORCED) < 0, token_of(rank), tl.load(own + _FORCED))
+        if tl.load(own + _ALTERNATIVES) >= 0:
+            tops, raw = _of_slices(peaks, index, float("-inf"), V).to(tl.float64), logits + index * V.size
+            log_total = tl.max(tops) + tl.log(tl.sum(sums * tl.exp(tops - tl.max(tops))))
+            tl.store(scores + index * _WIDTH, tl.load(raw + token) - log_total)
+            lane, place = tl.arange(0, V.lanes)[:, None], tl.arange(0, _WIDTH)[None, :]
+            listed = (lane < V.slices) & (place < tl.load(own + _ALTERNATIVES))
+            candidates = tl.load(leaders + (index * V.slices + lane) * _WIDTH + place, listed, LOWEST)
+            ceiling = tl.full((), HIGHEST, tl.int64)
+            for at in range(1, tl.load(own + _ALTERNATIVES) + 1):
+                ceiling = tl.max(tl.where(candidates < ceiling, candidates, LOWEST))
+                tl.store(tokens + index * _WIDTH + at, token_of(ceiling))
+                tl.store(scores + index * _WIDTH + at, tl.load(raw + token_of(ceiling)) - log_total)
+    tl.store(tokens + index * _WIDTH, token)
 
 
-def _changes(draws: Sequence[Draw], vocabulary: int) -> dict[int, list[float]]:
-    """A penalty and a bias for each place, so that no two lanes change one logit."""
-    changes: defaultdict[int, list[float]] = defaultdict(lambda: [1.0, 0.0])
-    for index, draw in enumerate(draws):
-        for token in draw.repeated:
-            changes[index * vocabulary + token][0] = draw.repetition_penalty
-        for token, bias in zip(draw.biased, draw.biases, strict=True):
-            changes[index * vocabulary + token][1] += bias
-    return changes
+@triton.jit
+def _count_before(
+    logits: tl.tensor, settings: tl.tensor, tokens: tl.tensor, before: tl.tensor, V: tl.constexpr
+) -> None:
+    index = tl.program_id(0).to(tl.int64)
+    row, chosen = logits + index * V.size, tl.load(tokens + index * _WIDTH)
+    if (chosen >= 0) & (tl.load(settings + index * _FIELDS + _ALTERNATIVES) >= 0):
+        token, logit, _ = read(row, tl.program_id(1), V)
+        earlier = tl.where(token < chosen, logit >= tl.load(row + chosen), logit > tl.load(row + chosen))
+        tl.atomic_add(before + index, tl.sum(earlier.to(tl.int32)), sem="relaxed")
 
 
-def sample(device: Device, logits: Tensor, draws: Sequence[Draw]) -> list[Pick | None]:
-    rows, vocabulary, width = len(draws), logits.shape[1], 32  # the token, and then its alternatives
-    mask_bytes = -(-vocabulary // 8)
-    masks, wanted, filters = [bytes(mask_bytes)], [], []
-    for draw in draws:
-        masks += [draw.allowed[:mask_bytes]] if draw.allowed else []
-        wanted.append((
-            -1 if draw.logprobs is None else min(draw.logprobs, vocabulary, width - 1),
-            len(masks) - 1 if draw.allowed else -1,
-            -1 if draw.forced is None else draw.forced,
-            draw.top_k if draw.top_k < vocabulary else 0,
-        ))  # fmt: skip
-        filters.append(
-            (min(_LOG2E / draw.temperature, 1e30) if draw.temperature else 0, draw.min_p, draw.top_p)
-        )
+def _joined(code: str, lists: Sequence[Sequence[Any]]) -> NDArray[Any]:
+    """The engine's lists are arrays already, so nothing is converted."""
+    parts = [each if isinstance(each, array) else array(code, each) for each in lists if each]
+    return np.frombuffer(bytearray().join(parts), code)
 
-    def sent(values: object, dtype: str) -> Tensor:
-        return torch.from_numpy(np.array(values, dtype)).to(device.place, non_blocking=True)
 
-    sizes = {"VOCABULARY": vocabulary, "RUN": min(_RUN, triton.next_power_of_2(vocabulary)), "WIDTH": width}
-    settings, adjusted = sent(wanted, "int32"), logits.new_empty((rows, vocabulary))
-    tokens, scores = settings.new_zeros((rows, width)), logits.new_zeros((rows, width), dtype=torch.float64)
-    bitmap = sent(np.frombuffer(b"".join(masks), np.uint8), "uint8")
-    device.launch(_score, (rows,), logits, settings, bitmap, adjusted, tokens, scores, **sizes)
-    if changes := _changes(draws, vocabulary):
-        listed = sent(list(changes), "int64"), sent(list(changes.values()), "float32")
-        device.launch(_adjust, (triton.cdiv(len(changes), _RUN),), adjusted, *listed, len(changes), RUN=_RUN)
-    keys = sent([reference.noise_keys(draw.key) for draw in draws], "int64")
-    device.launch(
-        _draw, (rows,), logits, adjusted, settings, sent(filters, "float32"), keys, tokens, scores, **sizes
+def _noise_keys(keys: NDArray[np.uint64]) -> NDArray[np.int32]:
+    """As `reference.noise_keys`."""
+    keys = (keys ^ keys >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ keys >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return (keys ^ keys >> np.uint64(31)).view(np.int32).reshape(-1, 2)
+
+
+def _settings(draws: Draw, vocabulary: int) -> NDArray[np.int32]:
+    """Each field of `draws` has the values of all the rows."""
+    each: Any = draws
+    settings = np.empty((len(each.key), _FIELDS.value), np.int32)
+    words, numbers = settings.T, settings.view(np.float32).T
+    masked, repeats = np.array(list(map(bool, each.allowed))), np.array(list(map(len, each.repeated)))
+    temperature, top_k = np.array(each.temperature, np.float64), np.array(each.top_k)
+    draws_one = (temperature > 0) & np.array([forced is None for forced in each.forced])
+    words[_ALTERNATIVES] = np.minimum(
+        [-1 if n is None else n for n in each.logprobs], min(vocabulary, _REPORTED - 1)
     )
+    words[_MASK] = np.where(masked, masked.cumsum() - 1, -1)
+    words[_FORCED] = [-1 if forced is None else forced for forced in each.forced]
+    words[_TOP_K] = np.where(draws_one & (top_k < vocabulary), top_k, 0)
+    words[_REPEATED], words[_REPEATS] = repeats.cumsum() - repeats, repeats
+    words[_KEY.value : _KEY.value + 2] = _noise_keys(np.array(each.key, np.uint64)).T
+    numbers[_SCALE] = draws_one * _LOG2E / np.maximum(temperature, 1e-30)
+    numbers[_MIN_P], numbers[_TOP_P], numbers[_PENALTY] = each.min_p, each.top_p, each.repetition_penalty
+    return settings
 
-    chosen = tokens[:, :1].clamp(min=0).long()
-    own, earlier = logits[:rows].gather(1, chosen), torch.arange(vocabulary, device=chosen.device) < chosen
-    ranks = 1 + torch.where(earlier, logits[:rows] >= own, logits[:rows] > own).sum(1)
 
-    picks: list[Pick | None] = []
-    results = zip(draws, tokens.tolist(), scores.float().tolist(), ranks.tolist(), strict=True)
-    for row, (draw, ids, logprobs, rank) in enumerate(results):
-        if ids[0] < 0:
-            picks.append(None)
-        elif draw.logprobs is None:
-            picks.append(Pick(ids[0], 0.0, ()))
-        elif draw.logprobs >= width or draw.processed or not draw.normalized:
-            picks.append(reference.report(logits[row].cpu(), draw, ids[0]))  # rare, and row by row
+def draw(device: Device, logits: Tensor, draws: Sequence[Draw]) -> list[Tensor]:
+    """Launches all that `picks` needs, and waits for nothing."""
+    rows, size = len(draws), logits.shape[1]
+    run = min(_RUN, max(BINS, triton.next_power_of_2(size)))
+    slices = triton.cdiv(size, run)
+    vocabulary, grid = Vocabulary(size, run, slices, triton.next_power_of_2(slices)), (rows, slices)
+    each: Any = Draw(*zip(*draws, strict=True))  # type: ignore[arg-type]
+    host = _settings(each, size)
+    settings, drawn = device.send(host), host.view(np.float32)[:, _SCALE.value] > 0
+    masks = bytearray().join(allowed[: -(-size // 8)] for allowed in each.allowed if allowed) or bytearray(1)
+    repeats, biases = any(each.repeated), any(each.biased)
+    adjusted = logits.new_empty((rows, size)) if repeats or biases or any(each.allowed) else logits
+
+    peaks, totals = logits.new_empty(grid), logits.new_empty(grid)
+    bests, winners = (logits.new_empty(grid, dtype=torch.int64) for _ in range(2))
+    speeds, masses, ahead = (logits.new_empty(grid, dtype=torch.float64) for _ in range(3))
+    leaders, histograms = bests.new_empty((*grid, _REPORTED)), settings.new_zeros((rows, PASSES, BINS))
+    tokens, scores = settings.new_empty((rows, _REPORTED)), logits.new_empty((rows, _REPORTED))
+    before, bitmap = settings.new_zeros(rows), device.send(np.frombuffer(masks, np.uint8))
+    copies = int(adjusted is not logits)
+    device.launch(
+        _survey, grid, logits, settings, bitmap, adjusted, peaks, totals, leaders, copies, V=vocabulary
+    )
+    if repeats:
+        repeated = device.send(_joined("i", each.repeated))
+        device.launch(_penalize, (rows, min(slices, 4)), logits, adjusted, settings, repeated, V=vocabulary)
+    if biases:
+        owners = np.repeat(np.arange(rows) * size, list(map(len, each.biased)))
+        places, amounts = (
+            device.send(owners + _joined("i", each.biased)),
+            device.send(_joined("f", each.biases)),
+        )
+        adjusted.view(-1).index_put_(
+            (places,), amounts, accumulate=True
+        )  # a token's are added in their order
+    device.launch(_lead, grid, adjusted, bests, V=vocabulary)
+    for done in range(PASSES if host[:, _TOP_K.value].any() else 0):
+        device.launch(_count, grid, adjusted, settings, histograms, done, V=vocabulary)
+    if drawn.any():
+        device.launch(
+            _race, grid, adjusted, settings, bests, histograms, winners, speeds, masses, V=vocabulary
+        )
+        if min(each.top_p) < 1:
+            device.launch(_outweigh, grid, adjusted, settings, bests, winners, speeds, ahead, V=vocabulary)
+    device.launch(
+        _pick, (rows,), logits, adjusted, settings, peaks, totals, leaders, bests, winners, speeds, masses,
+        ahead, tokens, scores, V=vocabulary, warps=8,
+    )  # fmt: skip
+    if host[:, _ALTERNATIVES.value].max() >= 0:
+        device.launch(_count_before, grid, logits, settings, tokens, before, V=vocabulary)
+    return [tokens, scores, before]
+
+
+def picks(
+    logits: Tensor, draws: Sequence[Draw], tokens: NDArray[Any], scores: NDArray[Any], before: NDArray[Any]
+) -> list[Pick | None]:
+    found: list[Pick | None] = []
+    for row, (own, token) in enumerate(zip(draws, tokens[:, 0].tolist(), strict=True)):
+        if token < 0:
+            found.append(None)
+        elif own.logprobs is None:
+            found.append(Pick(token, 0.0, ()))
+        elif own.logprobs >= _REPORTED or own.processed or not own.normalized:
+            found.append(reference.report(logits[row].cpu(), own, token))  # rare, and row by row
         else:
-            top = zip(ids[1 : min(draw.logprobs, vocabulary) + 1], logprobs[1:], strict=False)
-            picks.append(Pick(ids[0], logprobs[0], tuple(top), rank))
-    return picks
+            end = min(own.logprobs, logits.shape[1]) + 1
+            top = zip(tokens[row, 1:end].tolist(), scores[row, 1:end].tolist(), strict=True)
+            found.append(Pick(token, float(scores[row, 0]), tuple(top), int(before[row]) + 1))
+    return found

@@ -3,12 +3,16 @@
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Literal
 
 from baton_decode.attempt import Attempt
 from baton_decode.transfer import Transfer
 from baton_engine.engine import Engine
+from baton_engine.intake import Payload
+from baton_kernels.backend import Overlapping
 from baton_wire.endpoint import Endpoint
 from baton_wire.host import host_id
 from baton_wire.messages import SILENCE_SECONDS, Abandon, Accepted, Blocks, Judged, Need, Offer, Pending
@@ -18,6 +22,7 @@ from baton_wire.verdict import Accept, MismatchPolicy, Recompute, Reject
 logger = logging.getLogger(__name__)
 
 _REORDERING_SECONDS = 1.0  # by which one gateway's order may overtake another's on the way to prefill
+_EXAMINERS, _MOST_ARRIVED = 2, 16
 
 
 class Transfers:
@@ -36,6 +41,9 @@ class Transfers:
         self._reject = reject
         self._open: dict[str, tuple[Attempt, Transfer]] = {}
         self._heard: dict[bytes, float] = {}  # from each prefill worker
+        self._arrived: deque[tuple[bytes, Offer | Blocks | Pending, Future[Payload] | None]] = deque()
+        self._examiners = ThreadPoolExecutor(_EXAMINERS, "examiner")
+        self._may_lag = _MOST_ARRIVED if isinstance(engine.runner, Overlapping) else 0
 
     def ask(self, attempt: Attempt, end: int) -> None:
         sequence = attempt.sequence
@@ -60,8 +68,31 @@ class Transfers:
         elif message.transfer in self._open:
             self._close(message.transfer, "recomputed", message.reason, "the transfer was abandoned")
 
-    def receive(self, peer: bytes, message: Offer | Blocks, payload: memoryview) -> None:
-        self._heard[peer] = time.monotonic()
+    def receive(self, peer: bytes, message: Offer | Blocks | Pending, payload: memoryview) -> None:
+        """Payloads are examined on another thread. Messages are still acted on in their order."""
+        self._heard[peer], examined = time.monotonic(), None
+        if isinstance(message, Blocks) and (position := message.metadata.position).transfer in self._open:
+            examined = self._examiners.submit(self._engine.cache.examine, position.group, payload)
+            examined.add_done_callback(self._endpoint.wake)
+        self._arrived.append((peer, message, examined))
+        self._act(_MOST_ARRIVED)
+
+    def catch_up(self) -> None:
+        """Before a step. On a CPU it waits for the examiners, since the step would take their cores."""
+        self._act(self._may_lag)
+
+    def _act(self, may_remain: int) -> None:
+        while self._arrived:
+            peer, message, examined = self._arrived[0]
+            if examined and not examined.done() and len(self._arrived) <= may_remain:
+                return
+            self._arrived.popleft()
+            if isinstance(message, Pending):
+                self._pending(peer, message)
+            else:
+                self._judge(peer, message, examined.result() if examined else None)
+
+    def _judge(self, peer: bytes, message: Offer | Blocks, payload: Payload | None) -> None:
         if isinstance(message, Blocks):
             self._excuse_those_behind(message.metadata.position.transfer)
         if message.metadata.position.transfer not in self._open:
@@ -76,9 +107,7 @@ class Transfers:
             self._engine.counters["late_messages"] += 1
             return
         before = attempt.sequence.computed
-        verdict = (
-            transfer.consider(metadata) if isinstance(message, Offer) else transfer.take(metadata, payload)
-        )
+        verdict = transfer.take(metadata, payload) if payload else transfer.consider(metadata)
         if received := attempt.sequence.computed - before:
             self._engine.counters["received_tokens"] += received
         match verdict:
@@ -100,9 +129,8 @@ class Transfers:
             if asked < transfer.asked + _REORDERING_SECONDS:
                 transfer.held_up = now
 
-    def pending(self, peer: bytes, message: Pending) -> None:
+    def _pending(self, peer: bytes, message: Pending) -> None:
         """Messages from one peer arrive in order, so a transfer that it no longer lists has lost its end."""
-        self._heard[peer] = time.monotonic()
         listed = set(message.transfers)
         for _, transfer in list(self._open.values()):
             if transfer.id in listed:
@@ -114,6 +142,7 @@ class Transfers:
 
     def give_up_on_stalled(self) -> None:
         """Never because of queueing: a queued transfer is listed as pending, or waits behind blocks."""
+        self._act(_MOST_ARRIVED)
         overdue = time.monotonic() - SILENCE_SECONDS
         self._heard = {peer: heard for peer, heard in self._heard.items() if heard > overdue}
         for _, transfer in list(self._open.values()):

@@ -16,6 +16,7 @@ from baton_engine.engine import Engine, Outcome
 from baton_engine.sampling import Rules
 from baton_engine.scheduler import Work
 from baton_engine.sequence import Sequence
+from baton_engine.steps import Steps
 from baton_kernels.step import Pick
 from baton_wire import messages
 from baton_wire.endpoint import Endpoint
@@ -27,7 +28,6 @@ from baton_wire.sockets import Address
 
 logger = logging.getLogger(__name__)
 
-_COMPILE_POLL_SECONDS = 0.002
 _KNOWN_SCORES_A_TURN = 1024  # so that a long prompt from the cache holds up no other stream
 _NEARING_TOKENS = 512  # this close to the rope boundary, a crossing is likely enough to prepare for
 
@@ -63,6 +63,7 @@ class DecodeWorker:
         self._settings = settings
         self._grammars = grammars
         self._transfers = Transfers(engine, endpoint, settings.on_mismatch, self._reject)
+        self._steps = Steps(engine, self._report, endpoint.computing)
         self._requests: dict[tuple[bytes, str], Request] = {}
         self._compiling: set[Request] = set()
         self._request_of: dict[str, Request] = {}  # by attempt, whether it has started or not
@@ -88,10 +89,8 @@ class DecodeWorker:
                 self._take(message, peer)
             case messages.Cancel(attempt):
                 self._cancel(attempt)
-            case messages.Offer() | messages.Blocks():
+            case messages.Offer() | messages.Blocks() | messages.Pending():
                 self._transfers.receive(peer, message, payload)
-            case messages.Pending():
-                self._transfers.pending(peer, message)
             case messages.Abandon():
                 self._transfers.abandoned(message)
             case messages.Reset():
@@ -112,6 +111,8 @@ class DecodeWorker:
             return
         if (request := self._requests.get((gateway, message.request))) is None:
             grammar = None if message.sampling.grammar is None else self._grammars.compile(message)
+            if grammar:
+                grammar.add_done_callback(self._endpoint.wake)
             request = Request(message.request, gateway, Rules(message.sampling), grammar)
             self._requests[gateway, request.id] = request
         request.attempts.update(names)
@@ -216,6 +217,7 @@ class DecodeWorker:
         self._fail(attempt.id, "kv_mismatch", reason)
 
     def work(self) -> float:
+        self._transfers.catch_up()
         self._start_compiled()
         more_scores = self._start_scoring()
         engine = self._engine
@@ -225,14 +227,14 @@ class DecodeWorker:
         for sequence in admitted:
             self._find_kv(self._owners[sequence])
         pause = self._last_step + engine.scheduler.pause(engine.runner.contended()) - time.monotonic()
-        if pause <= 0 and (plan := engine.scheduler.plan()):
-            self._announce(plan)
-            self._report(engine.step(plan, self._endpoint.computing()))
+        plan = engine.scheduler.plan() if pause <= 0 else []
+        self._announce(plan)
+        if self._steps.take(plan):
             self._last_step = time.monotonic()
             return 0
         if engine.rest() or admitted or more_scores:  # admission takes only so many at once
             return 0
-        return min(pause if pause > 0 else math.inf, _COMPILE_POLL_SECONDS if self._compiling else math.inf)
+        return pause if pause > 0 else math.inf
 
     def _find_kv(self, attempt: Attempt) -> None:
         sequence = attempt.sequence

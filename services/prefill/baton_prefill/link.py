@@ -9,8 +9,8 @@ from baton_wire import codec, sockets
 from baton_wire.messages import DEAD_LINK_SECONDS, HEARTBEAT_SECONDS, Message, Pending
 from baton_wire.settings import TransportSettings
 
-MESSAGE_BYTES = 2 << 20  # of blocks, unless one alone is larger
-_BACKLOG = 32  # messages; with the above, this caps the unsent bytes
+MESSAGE_BYTES, MESSAGE_TOKENS = 2 << 20, 64  # a message of blocks has whichever is more
+_BACKLOG = 32  # messages: a step of a GPU fits, and the unsent bytes are capped
 _PATIENCE = round(DEAD_LINK_SECONDS / HEARTBEAT_SECONDS)  # in beats, so a paused process uses up none
 
 

@@ -3,7 +3,7 @@
 from baton_engine.engine import Engine
 from baton_engine.intake import Part, blocks_of, checksum
 from baton_engine.sequence import Sequence
-from baton_prefill.link import MESSAGE_BYTES, Link
+from baton_prefill.link import MESSAGE_BYTES, MESSAGE_TOKENS, Link
 from baton_wire.host import host_id
 from baton_wire.messages import Blocks, Offer, Phase, Prefill
 from baton_wire.metadata import PROTOCOL, BlockMetadata, Position
@@ -68,7 +68,8 @@ class Shipment:
         if table and sequence.computed < self._end:
             return False
         ready = range(entries.start, sequence.computed // sequence.block_size)
-        if not (part := Part(table, ready[: max(1, MESSAGE_BYTES // cache.entry_bytes(table))])).entries:
+        most = max(MESSAGE_BYTES // cache.entry_bytes(table), -(-MESSAGE_TOKENS // sequence.block_size))
+        if not (part := Part(table, ready[:most])).entries:
             return False
         payload = cache.runner.read_blocks(blocks_of(sequence, part), table).reshape(-1).data
         if not self.link.send(

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import zmq
 
-from baton_engine.engine import Engine, Failure
+from baton_engine.engine import Engine, Outcome
 from baton_engine.sequence import Sequence
+from baton_engine.steps import Steps
 from baton_prefill.link import Link
 from baton_prefill.shipment import Shipment
 from baton_wire.endpoint import Endpoint
@@ -45,6 +46,7 @@ class PrefillWorker:
         self._engine = engine
         self._endpoint = endpoint
         self._transport = transport
+        self._steps = Steps(engine, self._discard_failed, endpoint.computing)
         self._links: dict[str, Link] = {}
         self._shipments: dict[str, Shipment] = {}  # by transfer
         self._warmings: dict[str, _Warming] = {}  # by attempt
@@ -160,17 +162,17 @@ class PrefillWorker:
         for shipment in self._shipments.values():
             if shipment.sequence in planned:
                 self._announce(shipment, "prefill")
-        if plan and (failures := self._engine.step(plan, self._endpoint.computing()).failures):
-            self._discard({failure.sequence: failure for failure in failures})
+        stepped = self._steps.take(plan)
         self._ship(list(self._shipments.values()))
         for attempt, warming in list(self._warmings.items()):
             if warming.sequence.computed == warming.sequence.goal:
                 self._stop_warming(attempt)
-        if plan or self._engine.rest():
+        if stepped or self._engine.rest():
             return 0
         return _RETRY_SECONDS if self._shipments or self._warmings else math.inf
 
-    def _discard(self, broken: dict[Sequence, Failure]) -> None:
+    def _discard_failed(self, outcome: Outcome) -> None:
+        broken = {failure.sequence: failure for failure in outcome.failures}
         for transfer, shipment in list(self._shipments.items()):
             if shipment.sequence and (failure := broken.get(shipment.sequence)):
                 self._give_up(shipment.order, shipment.gateway, failure.code, failure.reason)

@@ -28,7 +28,7 @@ from baton_gateway.metrics.exposition import Metrics
 from baton_gateway.model import ServedModel
 from baton_gateway.page.document import Page
 from baton_wire.messages import Reset
-from baton_wire.version import version
+from baton_wire.version import VERSION
 
 # What trainers call on a vLLM server to change its weights, or to prepare for that.
 _WEIGHT_ROUTES = (
@@ -160,7 +160,7 @@ class Api:
         return json_response({"state": state} | fleet | self._events.counts())
 
     async def _version(self, request: web.Request) -> web.Response:
-        return json_response({"version": version()})
+        return json_response({"version": VERSION})
 
     async def _openapi(self, request: web.Request) -> web.Response:
         return json_response(openapi.describe(self._routes))

@@ -1,0 +1,1 @@
+"""What `make gpu-report` runs. It needs no network and no checkpoint."""

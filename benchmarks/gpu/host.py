@@ -1,0 +1,209 @@
+"""What a GPU's decode worker costs the host, with a stand-in for the card.
+
+The worker, its socket and the runner are the real ones. The stand-in launches nothing, and takes a fixed time
+for each step. So the driver's own time for a graph's replay, the sampler's launches and copies is left out.
+"""
+
+import argparse
+import multiprocessing
+import os
+import random
+import signal
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import zmq
+from numpy.typing import NDArray
+
+from baton.ports import free_ports
+from baton_decode.grammar import GrammarCompiler
+from baton_decode.settings import DecodeSettings
+from baton_decode.worker import DecodeWorker
+from baton_engine import loading
+from baton_engine.engine import Engine
+from baton_engine.intake import Part, checksum
+from baton_engine.sequence import Sequence as Tokens
+from baton_engine.settings import EngineSettings
+from baton_kernels.triton.cache import Pool
+from baton_kernels.triton.device import Device
+from baton_prefill.link import MESSAGE_TOKENS
+from baton_wire import codec, messages, sockets
+from baton_wire.endpoint import Endpoint
+from baton_wire.identity import Identity
+from baton_wire.settings import TransportSettings
+from benchmarks.gpu import seeded
+
+_VOCABULARY = 8192
+_KV_OF_8B = {"num_hidden_layers": 32, "num_key_value_heads": 8, "num_attention_heads": 8, "head_dim": 128}
+_LITTLE_KV = {"num_hidden_layers": 1, "num_key_value_heads": 1, "num_attention_heads": 4, "head_dim": 16}
+_PENALTIES = messages.Sampling(top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1)
+
+
+class StandIn(Device):
+    captures = True
+
+    def __init__(self, step_seconds: float) -> None:
+        super().__init__("stand-in", "stand-in")
+        vars(self).update(step_seconds=step_seconds, starts=[], ends=[])
+
+    is_card = False
+    step_seconds: float
+    starts: list[tuple[float, float]]  # of each step, by the clock and in the thread's own time
+    ends: list[float]
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
+        """The sampler's kernels must come before the step can end."""
+        if self.ends:
+            self.ends[-1] = max(self.ends[-1], time.perf_counter())
+
+    def capture(self, launches: Callable[[], object]) -> Callable[[], object]:
+        def replay() -> None:
+            self.starts.append((time.perf_counter(), time.thread_time()))
+            self.ends.append(time.perf_counter() + self.step_seconds)
+
+        return replay
+
+    def fetch(self, tensors: list[torch.Tensor], patience: float) -> list[NDArray[Any]]:
+        results = [np.zeros(each.shape, np.int32) for each in tensors]
+        if results[1:]:
+            results[1][:, 0] = np.random.default_rng().integers(3, _VOCABULARY, len(results[1]))
+        if self.ends and (left := self.ends[-1] - time.perf_counter()) > 0:
+            time.sleep(left)
+            self.ends[-1] = time.perf_counter()  # a card is polled, so oversleeping is no cost of the host's
+        return results
+
+
+def _queue_copies(pool: Pool, staged: torch.Tensor, blocks: Sequence[int]) -> None:
+    """A card's copy engine moves the bytes. The host makes one call for each block."""
+    for row, _ in zip(staged, blocks, strict=True):
+        row[:1].copy_(row[-1:])
+
+
+class Peer:
+    """Gateway and prefill worker in one."""
+
+    def __init__(self, address: sockets.Address) -> None:
+        self._socket = sockets.connect(zmq.Context(), address, TransportSettings(), 32)
+
+    def send(self, message: messages.Message, *payload: memoryview) -> None:
+        self._socket.send_multipart([*codec.encode(message), *payload], copy=False)
+
+    def await_next(self, kind: type) -> Any:
+        while (frames := self._socket.recv_multipart())[0] != kind.__name__.encode():
+            if frames[0] == b"Heartbeat":
+                self.send(messages.Ping())
+        return codec.decode(frames)
+
+    def generate(self, name: str, tokens: list[int], output: int, sampling: messages.Sampling) -> None:
+        self.send(
+            messages.Generate(name, [messages.Prompt(tokens, output, [messages.Choice(name)])], sampling)
+        )
+
+
+@contextmanager
+def _engine(device: StandIn, sizes: dict[str, int], **settings: Any) -> Iterator[tuple[Path, Engine]]:
+    usual = {
+        "vocab_size": _VOCABULARY,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "max_position_embeddings": 8192,
+    }
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        patch.object(Device, "find", lambda: device),
+        patch.object(Pool, "write", _queue_copies),
+    ):
+        folder = seeded.write(Path(scratch), usual | sizes)
+        yield folder, loading.load(folder, EngineSettings(backend="triton", cache_dir=folder, **settings))
+
+
+def _serve(folder: Path, engine: Engine, local_tokens: int, drive: Callable[[Peer], None]) -> None:
+    """The peer has a process of its own, so that it shares no interpreter with the worker."""
+
+    def act() -> None:
+        try:
+            drive(Peer(address))
+        finally:
+            os.kill(os.getppid(), signal.SIGTERM)
+
+    address = sockets.Address("127.0.0.1", *free_ports(1))
+    (peer := multiprocessing.get_context("fork").Process(target=act)).start()
+    endpoint = Endpoint(address, TransportSettings(), Identity.read(folder))
+    settings = DecodeSettings(local_prefill_tokens=local_tokens)
+    endpoint.serve(DecodeWorker(engine, endpoint, settings, GrammarCompiler(folder, _VOCABULARY)))
+    peer.join()
+
+
+def _tokens(seed: int, count: int) -> list[int]:
+    return random.Random(seed).choices(range(3, _VOCABULARY), k=count)
+
+
+def steps(streams: int, prompt: int, output: int, step_seconds: float, sampling: messages.Sampling) -> str:
+    def drive(peer: Peer) -> None:
+        for number in range(streams):
+            peer.generate(str(number), _tokens(number, prompt), output, sampling)
+        ended = 0
+        while ended < streams:
+            ended += sum(token.finish is not None for token in peer.await_next(messages.Tokens).tokens)
+
+    device = StandIn(step_seconds)
+    with _engine(device, _LITTLE_KV, max_num_batched_tokens=16_384, speculation=False) as (folder, engine):
+        _serve(folder, engine, prompt, drive)
+    # The middle of the run, when every stream has begun and none has ended.
+    middle = slice(len(device.starts) * 2 // 5, len(device.starts) * 3 // 5)
+    whole, own = (1000 * np.diff(each) for each in zip(*device.starts[middle], strict=True))
+    lost = whole - 1000 * step_seconds
+    return f"the card waits {np.median(lost):.2f} ms a step, and the host works {np.median(own):.2f} ms"
+
+
+def receiving(prompt: int, rounds: int) -> str:
+    def drive(engine: Engine, peer: Peer) -> None:
+        size = engine.spec.cache.block_size
+        payload = np.ones(MESSAGE_TOKENS // size * engine.cache.entry_bytes(0), np.uint8).data
+        content = checksum(payload)
+        for number in range(rounds):
+            tokens = _tokens(number, prompt + 1)
+            peer.generate(str(number), tokens, 1, messages.Sampling())
+            need = peer.await_next(messages.Need)
+            sequence = Tokens(engine.prompt(tokens, "", ""), need.regime)
+            for start in range(0, prompt, MESSAGE_TOKENS):
+                part = Part(0, range(start // size, (start + MESSAGE_TOKENS) // size))
+                peer.send(
+                    messages.Blocks(engine.cache.describe(need.transfer, sequence, part, content)), payload
+                )
+            assert peer.await_next(messages.Judged).verdict == "accepted"
+            peer.await_next(messages.Tokens)
+
+    device = StandIn(0)
+    with _engine(device, _KV_OF_8B, max_num_batched_tokens=16) as (folder, engine):
+        _serve(folder, engine, 64, partial(drive, engine))
+    whole, own = (np.diff(each) / prompt for each in zip(*device.starts[-rounds:], strict=True))
+    rate = engine.spec.cache.block_bytes / engine.spec.cache.block_size / statistics.median(whole)
+    return f"holds decode's thread {1e6 * np.median(own):.1f} µs a token, and comes at {rate / 1e9:.1f} GB/s"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.host", description=__doc__)
+    parser.add_argument("--step-ms", type=float, default=20, help="the card's time (default: %(default)s)")
+    parser.add_argument("--streams", type=int, default=256, help="(default: %(default)s)")
+    parser.add_argument("--prompt", type=int, default=1024, help="a multiple of 64 (default: %(default)s)")
+    parser.add_argument("--output", type=int, default=300, help="(default: %(default)s)")
+    given = parser.parse_args()
+    torch.set_num_threads(1)
+    for name, sampling in ("greedy", messages.Sampling(temperature=0)), ("top-p and penalties", _PENALTIES):
+        figures = steps(given.streams, given.prompt, given.output, given.step_ms / 1000, sampling)
+        print(f"{given.streams} streams, {name}: {figures}", flush=True)
+    print(f"KV of 128 KiB a token {receiving(4 * given.prompt, rounds=6)}")
+
+
+if __name__ == "__main__":
+    main()

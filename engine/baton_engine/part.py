@@ -1,0 +1,61 @@
+"""What one sequence puts into a step, and what it gets from it."""
+
+from dataclasses import dataclass, field
+from itertools import islice
+
+from baton_engine.sampling import Sampler
+from baton_engine.scheduler import Work
+from baton_kernels.step import Blocks, Chunk, Draw, Pick, StepResult
+
+
+@dataclass(slots=True)
+class Part:
+    """It holds all that it needs, as the sequence may be removed meanwhile."""
+
+    work: Work
+    blocks: list[int]
+    tail: tuple[list[Blocks], list[int], list[Blocks]] | None
+    sampler: Sampler | None
+    draws: list[Draw] = field(default_factory=list)
+    picks: list[Pick] = field(default_factory=list)
+    finite: bool = True
+    spoilt: bool = False  # a step that raised may have moved its state on
+    error: Exception | None = None
+
+    @classmethod
+    def of(cls, work: Work, sampler: Sampler | None) -> "Part":
+        sequence, start, end, _, draft = work
+        tail = sequence.tail.for_chunk(start, end, end + len(draft)) if sequence.tail else None
+        return cls(work, sequence.blocks, tail, sampler)
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the sequence still has the blocks that the step writes to."""
+        return self.work.sequence.blocks is self.blocks
+
+    def chunk(self, rotation: int, outputs: int) -> Chunk:
+        sequence, start, end, _, draft = self.work
+        tokens = [*sequence.tokens(start, end), *draft] or [0]  # the step in flight has yet to draw it
+        if self.tail is None:
+            return Chunk(tokens, start, self.blocks, rotation, outputs)
+        windows, state, saves = self.tail
+        saves = [save for save in saves if save.at <= len(tokens)]
+        return Chunk(tokens, start, self.blocks, rotation, outputs, windows, state, saves)
+
+    def prepare(self) -> None:
+        """The draft is cut where a stop token or a grammar rules it out."""
+        sequence, _, end, outputs, draft = self.work
+        if self.sampler is None or not outputs:
+            return
+        self.draws = [self.sampler.score(token) for token in sequence.tokens(end - outputs + 1, end + 1)]
+        if len(self.draws) < outputs:
+            self.draws += self.sampler.draws(end, draft)
+        if draft:
+            self.work = self.work._replace(draft=draft[: len(self.draws) - outputs])
+
+
+def share_out(result: StepResult, parts: list[Part]) -> None:
+    remaining = iter(result.picks)
+    for part, broken in zip(parts, result.broken, strict=True):
+        part.picks = [pick for pick in islice(remaining, len(part.draws)) if pick is not None]
+        part.finite = not broken and len(part.picks) == len(part.draws)

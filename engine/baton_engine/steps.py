@@ -1,0 +1,126 @@
+"""Takes a worker's steps. On a GPU, the host's work for one step is done while its neighbours compute.
+
+While step n is in flight, step n + 1 is planned and laid out, as if every stream went on. When n's tokens
+arrive they are written into n + 1, which starts at once. Only then is n concluded and reported, and n + 1's
+draws are made up from the true history. The row of a sequence that has ended meanwhile is ignored.
+"""
+
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from itertools import accumulate
+from typing import NamedTuple
+
+from baton_engine.engine import Engine, Outcome
+from baton_engine.part import Part, share_out
+from baton_engine.scheduler import Work
+from baton_kernels.backend import Launch, Overlapping
+from baton_kernels.step import Draw, StepResult
+
+logger = logging.getLogger(__name__)
+
+
+class _Flight(NamedTuple):
+    parts: list[Part]
+    launch: Launch
+
+
+class Steps:
+    def __init__(
+        self,
+        engine: Engine,
+        report: Callable[[Outcome], None],
+        computing: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self._engine = engine
+        self._report = report
+        self._computing = computing
+        self._flight: _Flight | None = None
+        self._has_raised = False
+        # Which blocks a window or a state needs next depends on how the step before has ended.
+        plain = len(engine.spec.cache.tables) == 1
+        self._runner = engine.runner if plain and isinstance(engine.runner, Overlapping) else None
+
+    def take(self, plan: list[Work]) -> bool:
+        """Returns whether there was anything to do. After a step in flight, the plan may be left undone."""
+        if self._runner and not self._has_raised and self._is_large(plan):
+            self._overlap(self._runner, self._engine.parts(plan))
+        elif self._runner and self._flight:
+            self._overlap(self._runner, [])
+        elif plan:
+            self._has_raised = False
+            self._report(self._engine.step(plan, self._computing()))
+        else:
+            return False
+        return True
+
+    def _is_large(self, plan: list[Work]) -> bool:
+        """A smaller step costs the host little, and gains more from drafts, which need the last token."""
+        return sum(work.end - work.start for work in plan) >= self._engine.scheduler.times.balanced_rows
+
+    def _overlap(self, runner: Overlapping, parts: list[Part]) -> None:
+        earlier, self._flight = self._flight, None
+        with self._computing():
+            launch, result = self._hand_over(runner, earlier, parts)
+        if earlier:
+            for part in earlier.parts:
+                if part.is_current:
+                    part.work.sequence.land()
+        if earlier and result:
+            share_out(result, earlier.parts)
+            self._engine.scheduler.steps += 1
+            self._report(self._engine.conclude(earlier.parts))
+        if launch:
+            with self._computing():
+                self._draw(launch, parts)
+        if launch and not self._has_raised:
+            self._flight = _Flight(parts, launch)
+            for part in parts:
+                if part.is_current:
+                    part.work.sequence.take_off(part.work.end, part.work.outputs > 0)
+
+    def _hand_over(
+        self, runner: Overlapping, earlier: _Flight | None, parts: list[Part]
+    ) -> tuple[Launch | None, StepResult | None]:
+        """The device is idle from the earlier step's result to the start of the next."""
+        try:
+            chunks = [self._engine.chunk(part, part.work.outputs) for part in parts]
+            launch = runner.lay_out(chunks) if parts else None
+            rows, sources = _unknown_tokens(earlier.parts if earlier else [], parts)
+            result = earlier.launch.result() if earlier else None
+            picks = map(result.picks.__getitem__, sources) if result else ()
+            if launch:
+                launch.start(rows, [pick.token if pick else 0 for pick in picks])
+        except Exception as error:
+            self._give_up(error)
+            return None, None
+        return launch, result
+
+    def _draw(self, launch: Launch, parts: list[Part]) -> None:
+        try:
+            for part in parts:
+                if part.is_current:
+                    part.prepare()
+                else:
+                    part.draws = [Draw()] * part.work.outputs
+            launch.draw([draw for part in parts for draw in part.draws])
+        except Exception as error:
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        """What was not concluded is computed again, in a step by itself, which finds who is to blame."""
+        logger.warning("A step raised %.200r, and is taken again", error)
+        self._has_raised = True
+
+
+def _unknown_tokens(earlier: list[Part], parts: list[Part]) -> tuple[list[int], list[int]]:
+    """The rows whose tokens the earlier step draws, and which of its picks those are."""
+    ends = accumulate(part.work.outputs for part in earlier)
+    last_pick = {part.work.sequence: end - 1 for part, end in zip(earlier, ends, strict=True)}
+    row, rows, sources = 0, [], []
+    for sequence, start, end, _, _ in (part.work for part in parts):
+        if end > sequence.length:
+            rows.append(row)
+            sources.append(last_pick[sequence])
+        row += end - start
+    return rows, sources

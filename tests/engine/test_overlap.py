@@ -1,0 +1,103 @@
+"""Steps that are planned while the one before is in flight."""
+
+import random
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from baton_engine.sampling import Rules
+from baton_engine.sequence import State
+from baton_engine.steps import Steps
+from baton_wire.messages import Sampling
+from tests import checkpoints
+from tests.engine import driving
+from tests.prompts import random_prompt
+
+
+class Late:
+    """A runner that computes a step only when its result is asked for, as the slowest card would."""
+
+    def __init__(self, runner, raises=lambda: False):
+        self._runner, self._raises, self.patched = runner, raises, 0
+
+    def __getattr__(self, name):
+        return getattr(self._runner, name)
+
+    def stage(self, data):
+        return partial(self._runner.write_blocks, data=data)
+
+    def lay_out(self, chunks):
+        self._next = [chunk._replace(tokens=list(chunk.tokens)) for chunk in chunks]
+        return self
+
+    def start(self, rows, tokens):
+        self._chunks = self._next
+        places = [(chunk.tokens, at) for chunk in self._chunks for at in range(len(chunk.tokens))]
+        for row, token in zip(rows, tokens, strict=True):
+            places[row][0][places[row][1]] = token
+        self.patched += len(rows)
+
+    def draw(self, draws):
+        self._draws = draws
+        if self._raises():
+            raise MemoryError
+
+    def result(self):
+        if self._raises():
+            raise RuntimeError
+        return self._runner.run(self._chunks, self._draws)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    rope = checkpoints.longrope(8, checkpoints.BOUNDARY)
+    return checkpoints.write(tmp_path_factory.mktemp("phi3"), "phi3", **rope)
+
+
+def request(generator):
+    length, output = generator.randrange(1, 130), generator.randrange(1, 40)
+    sampling = Sampling(seed=generator.getrandbits(8), logprobs=1, stop_tokens=tuple(range(0, 500, 25)))
+    if generator.random() < 0.5:
+        sampling = replace(sampling, repetition_penalty=1.3, frequency_penalty=2, min_tokens=5)
+    first = generator.choice([1, length, length])
+    return random_prompt(130, generator.randrange(3))[:length], Rules(sampling), range(first, length + output)
+
+
+def add(engine, name, tokens, rules, reported):
+    return engine.add_choice(engine.prompt(tokens, str(name), ""), rules, reported)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_bit_moves_among_stops_crossings_preemptions_cancellations_and_steps_that_raise(folder, seed):
+    generator, plain = random.Random(seed), driving.load(folder)
+    requests = [request(generator) for _ in range(40)]
+    expected = driving.finish(plain, {add(plain, at, *each): [] for at, each in enumerate(requests)})
+
+    pool = (48, 400)[seed % 2] * plain.spec.cache.block_bytes
+    engine = driving.load(folder, kv_cache_memory=pool, max_num_batched_tokens=40)
+    engine.runner = Late(engine.runner, lambda: generator.random() < 0.03)
+    engine.scheduler.times._prior, picks, cancelled = 3, {}, set()
+
+    def report(outcome):
+        assert not outcome.failures
+        for output in outcome.outputs:
+            picks[output.sequence].append(output.pick)
+
+    steps = Steps(engine, report)
+    while len(picks) < len(requests) or engine.scheduler.running or engine.scheduler.waiting:
+        if len(picks) < len(requests) and generator.random() < 0.4:
+            picks[add(engine, len(picks), *requests[len(picks)])] = []
+        if running := [each for each in picks if each.state is State.RUNNING]:
+            chance, victim = generator.random(), generator.choice(running)
+            if chance < 0.02:
+                cancelled.add(victim)
+                engine.remove(victim)
+            elif chance < 0.06:
+                engine.scheduler.drop_kv(victim)
+        engine.admit()
+        steps.take(engine.scheduler.plan())
+
+    for (sequence, own), whole in zip(picks.items(), expected, strict=True):
+        assert own == (whole[: len(own)] if sequence in cancelled else whole)
+    assert engine.scheduler.pool.audit() == {} and engine.runner.patched > 50
