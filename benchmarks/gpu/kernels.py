@@ -84,7 +84,7 @@ def attention(setting: Setting) -> Iterator[str]:
             work(layer, usual, [last, *others]),
         ]
         times = (f"{1e6 * each:,.0f}" for each in setting.seconds(*works, work(layer, usual, others)))
-        yield f"{kv} KV, µs for {longest:,} keys split, unsplit, beside {short} short streams, and those alone:"
+        yield f"{kv} KV, µs for {longest:,} keys split, unsplit, beside {short} short ones, and those alone:"
         yield ", ".join(times)
         first, *rest = (each()[0].clone() for each in works)
         yield verdict("All have the same bits", all(torch.equal(each, first) for each in rest))

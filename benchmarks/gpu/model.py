@@ -113,7 +113,8 @@ def copies(setting: Setting) -> Iterator[str]:
     layers = {"num_hidden_layers": min(2, setting.sizes["num_hidden_layers"])}
     sizes = {"kv_cache_memory": setting.size(2**32 + 2**28, 2**20), "max_num_batched_tokens": 64}
     runner = (engine := _load(setting, hf_overrides=layers, **sizes)).runner
-    last, done, returned = [engine.spec.blocks - 1], threading.Event(), []
+    last, done = [engine.spec.blocks - 1], threading.Event()
+    returned: list[bool] = []
 
     def step(blocks: list[int]) -> bytes:
         runner.run([Chunk(list(range(16)), 0, blocks, 0, 1)], [])

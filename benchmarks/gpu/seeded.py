@@ -38,7 +38,8 @@ def write(folder: Path, sizes: Mapping[str, int]) -> Path:
         {f"model.layers.{number}.{name}": shape for name, shape in layer.items()}
         for number in range(sizes["num_hidden_layers"])
     ]
-    generator, files = np.random.default_rng(0), {}
+    generator = np.random.default_rng(0)
+    files: dict[str, str] = {}
     noise = torch.tensor(generator.standard_normal(1_000_003, np.float32) / math.sqrt(hidden)).bfloat16()
 
     def tensor(shape: tuple[int, ...]) -> torch.Tensor:

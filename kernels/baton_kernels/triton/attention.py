@@ -185,9 +185,10 @@ def attend(
         grid = programs, slabs.heads * triton.cdiv(gqa, tile), triton.cdiv(slabs.value_row, value_slice)
         device.launch(
             _attend, grid, queries, items, batch.tables[layer.table], batch.heap, layer.data, sinks, partials,
-            softmaxes, out, layer.column, window or 2**30, S=slabs, GQA=gqa, ROWS=tile, KEYS=32 if single else 64,
-            DIMS=min(key_slice, 32) if single else key_slice, VALUE_DIMS=value_slice, LARGE_CODE=large_code,
-            NATIVE=device.converts_fp8, warps=max(4, tile // 16), stages=1 if single else 3,
+            softmaxes, out, layer.column, window or 2**30, S=slabs, GQA=gqa, ROWS=tile,
+            KEYS=32 if single else 64, DIMS=min(key_slice, 32) if single else key_slice,
+            VALUE_DIMS=value_slice, LARGE_CODE=large_code, NATIVE=device.converts_fp8,
+            warps=max(4, tile // 16), stages=1 if single else 3,
         )  # fmt: skip
     device.launch(
         _merge, (min(rows, fewest), triton.cdiv(heads, _MERGED)), batch.merges, batch.heap, sinks, partials,

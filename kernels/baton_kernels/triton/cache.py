@@ -95,7 +95,7 @@ class Pool:
         slabs = Slabs(
             own.dtype, own.heads, own.head_size, own.value_size, own.padded_head,
             (own.data_bytes - own.key_bytes) // SLAB // element,
-            *(size // element for size in (own.data_bytes, own.slab_bytes, self.shape.block_bytes)),
+            own.data_bytes // element, own.slab_bytes // element, self.shape.block_bytes // element,
             own.block_size, self.shape.tables[own.table].columns,
         )  # fmt: skip
         data = self._bytes.view(-1)[own.offset :].view(DTYPES.get(own.dtype, torch.int8))

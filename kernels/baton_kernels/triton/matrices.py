@@ -49,7 +49,7 @@ class Record:
     @classmethod
     def of(cls, encoding: Grouping | str, inputs: int) -> "Record":
         if isinstance(encoding, Grouping):
-            strip, own, blocks = STRIP, encoding, encoding.blocks
+            strip, own, blocks = STRIP, encoding, str(encoding.blocks)
         else:
             strip, own, blocks = INT8_GROUP, Grouping(tuple(range(-128, 128)), INT8_GROUP, "float32"), "none"
         inputs, bits, first = -(-inputs // strip) * strip, own.code_bits, own.levels[0]

@@ -204,7 +204,7 @@ class Step:
             case ops.Scan(x, q, k, _, dt, dt_bias, rates, gate, skip):
                 return recurrent.scan(
                     device, model.pool.state_layer(*place[node]), batch, node, packed(device, values[x]),
-                    *(each and packed(device, values[each]) for each in (q, k, dt, gate)),
+                    *(None if each is None else packed(device, values[each]) for each in (q, k, dt, gate)),
                     *map(model.optional, (dt_bias, rates, skip)),
                 )  # fmt: skip
             case ops.Route(x):

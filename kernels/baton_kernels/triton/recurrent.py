@@ -95,7 +95,12 @@ def conv(
 ) -> Tensor:
     (rows, width), taps, out = x.shape, weight.shape[-1], x.new_empty(x.shape)
     state = batch.sequences, batch.heap, layer.data, layer.first_piece
-    shape: dict[str, Any] = {"G": layer.group, "BLOCK": layer.data.stride(0), "WIDTH": width, "STRIDE": x.stride(0)}
+    shape: dict[str, Any] = {
+        "G": layer.group,
+        "BLOCK": layer.data.stride(0),
+        "WIDTH": width,
+        "STRIDE": x.stride(0),
+    }
     device.launch(
         _conv, (rows // _ROWS, triton.cdiv(width, _CHANNELS)), x, weight, bias, out, batch.owners, *state,
         TAPS=taps, SILU=silu, ROWS=_ROWS, CHANNELS=_CHANNELS, **shape,

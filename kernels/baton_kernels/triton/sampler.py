@@ -156,7 +156,7 @@ def _fastest(speeds: tl.tensor, rank: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def _heat(token: tl.tensor, rank: tl.tensor, weight: tl.tensor, own: tl.tensor) -> tuple[tl.tensor, ...]:
+def _heat(token: tl.tensor, rank: tl.tensor, weight: tl.tensor, own: tl.tensor) -> Any:
     """The rank and the speed of a slice's winner, as reference/sampler.py defines it."""
     noise = token.to(tl.uint32) + tl.load(own + _KEY).to(tl.uint32, bitcast=True)
     noise = (noise ^ noise >> 16) * 0x7FEB352D ^ tl.load(own + _KEY + 1).to(tl.uint32, bitcast=True)
