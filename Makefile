@@ -5,6 +5,7 @@
 # make test-clients                   agent frameworks, TRL and lm-eval against a real server
 # make test-gguf LLAMA_CPP=DIR        those on files that llama.cpp writes: its source, with its programs on PATH
 # make test-bits                      the pinned bits of every family, on Arm under qemu and built by Clang
+# make test-sanitized                 the kernels' tests under GCC's address and undefined-behaviour sanitizers
 # make test-ranks                     more sizes and faults of tensor parallelism
 # make test-triton                    every family and weight format under Triton's interpreter, and every card's compile
 # make gpu-report | test-gpu | bench-gpu [PYTHON=...]   on a card, offline, with a Python that has torch and Triton
@@ -20,7 +21,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 TORCH := $(shell grep '^torch==' constraints.txt)
 BUILD_INPUTS := pyproject.toml constraints.txt $(shell find kernels/csrc -type f)
 
-.PHONY: install serve test test-models test-clients test-gguf test-bits test-ranks test-triton lint loadtest bench gpu-report test-gpu bench-gpu
+.PHONY: install serve test test-models test-clients test-gguf test-bits test-sanitized test-ranks test-triton lint loadtest bench gpu-report test-gpu bench-gpu
 
 install: .venv/.dev
 
@@ -41,6 +42,14 @@ test-gguf: .venv/.dev
 
 test-bits: .venv/.dev
 	$(BIN)/pytest -m bits tests/engine/test_any_cpu.py $(ARGS)
+
+test-sanitized: .venv/.dev
+	$(BIN)/cmake -S kernels/csrc -B build/sanitized -DSKBUILD=ON -DPython_EXECUTABLE=$(abspath $(BIN)/python) \
+		-Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir) \
+		-DCMAKE_CXX_FLAGS="-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+	$(BIN)/cmake --build build/sanitized --parallel 2
+	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+		$(BIN)/python -m pytest -p tests.kernels.sanitized --capture=sys tests/kernels --ignore tests/kernels/test_ahead.py $(ARGS)
 
 test-ranks: .venv/.dev
 	$(BIN)/pytest -m ranks tests/services/test_ranks.py $(ARGS)

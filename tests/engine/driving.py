@@ -88,3 +88,10 @@ class Oracle:
             for row, pick in zip(rows, picks, strict=True)
             for token, logprob in [(pick.token, pick.logprob), *pick.top]
         )
+
+    def mean_error(self, prompt, picks):
+        """In the log-probabilities of the picked tokens."""
+        rows = self.all_logprobs(prompt + [pick.token for pick in picks[:-1]], last=len(picks))
+        return np.mean(
+            [abs(pick.logprob - float(row[pick.token])) for row, pick in zip(rows, picks, strict=True)]
+        )

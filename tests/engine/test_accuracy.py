@@ -74,3 +74,10 @@ def test_int8_weights_lose_little_more_than_q8_0(smollm, tokens, distance):
             layer.forward = lambda x, weight=layer.weight: q8_0(x) @ q8_0(weight).T
     ours, _ = distance(driving.all_logprobs(driving.load(smollm, quantization="int8"), tokens))
     assert ours <= 1.2 * distance(simulated.all_logprobs(tokens))[0]
+
+
+def test_int4_keeps_the_logprobs_of_greedy_tokens_near_float32(smollm, tokens):
+    (picks,) = driving.generate(driving.load(smollm, quantization="int4"), [tokens[:128]], max_tokens=128)
+    error = driving.Oracle(smollm).mean_error(tokens[:128], picks)
+    print(f"error {error:.4f}")
+    assert error < 0.35

@@ -2,9 +2,12 @@
 
 import contextlib
 import json
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 
 from baton_engine import tensor_files
 from baton_engine.gguf_model.config import ARCHITECTURES
@@ -107,3 +110,15 @@ def test_a_file_in_parts_is_the_same_model(converted, tmp_path):
     first, *_, last = sorted(tmp_path.iterdir())
     assert gguf_files.load(first).fingerprint == gguf_files.load(last).fingerprint
     assert gguf_files.load(first).fingerprint == gguf_files.load(whole).fingerprint
+
+
+def test_smollm2_from_a_q8_0_file_keeps_the_logprobs_of_greedy_tokens_near_float32(smollm, tmp_path):
+    file = tmp_path / "model.gguf"
+    converter = programs.source() / "convert_hf_to_gguf.py"
+    programs.run(sys.executable, converter, smollm, "--outfile", file, "--outtype", "q8_0")
+    text = (Path(__file__).parents[2] / "LICENSE").read_text()
+    prompt = tokenizers.Tokenizer.from_file(str(smollm / "tokenizer.json")).encode(text).ids[:128]
+    (picks,) = driving.generate(gguf_files.load(file), [prompt], max_tokens=128)
+    error = driving.Oracle(smollm).mean_error(prompt, picks)
+    print(f"error {error:.4f}")
+    assert error < 0.07
