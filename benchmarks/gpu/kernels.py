@@ -35,7 +35,7 @@ def tiles(setting: Setting) -> Iterator[str]:
     hidden, inner = sizes["hidden_size"], sizes["intermediate_size"]
     keys = sizes["num_key_value_heads"] * sizes["head_dim"]
     shapes = (keys, hidden), (hidden, hidden), (inner, hidden), (hidden, inner), (sizes["vocab_size"], hidden)
-    choices = matmul.TILES if device.has_large_tiles else matmul.TILES[2:]
+    choices = matmul.TILES if device.has_large_tiles and setting.is_card else matmul.TILES[2:]
     yield f"Speed as a share of torch's. * marks the tile in use. Tiles: {[each[:2] for each in choices]}"
     for outputs, inputs in shapes[: setting.size(5, 1)]:
         weight, x, shared = (

@@ -87,8 +87,8 @@ def test_each_ratio_is_of_medians_and_against_the_peer_that_is_best_at_that_figu
             results.runs.append(Run(server, "batch", number, figures))
     text = report(results, ["batch"])
     assert "| Baton | 300 (10 to 310) |" in text
-    assert "output tokens/s, against the best peer in bfloat16 | 1.50x b |" in text
-    assert "first token, against the best peer in bfloat16 | 0.50x a |" in text
+    assert "output tokens/s, against the best peer | 1.50x b |" in text
+    assert "first token, against the best peer | 0.50x a |" in text
 
 
 def test_sizing_weighs_a_request_by_its_time_in_each_worker():

@@ -47,10 +47,11 @@ def test_by_default_no_card_holds_the_model_twice():
     assert [default_prefill_workers(1, gpus, 2) for gpus in (2, 3, 4)] == [0, 0, 1]
 
 
-def test_serve_checks_the_model_against_a_workers_share_of_the_card(card, smollm):
+def test_serve_checks_a_workers_share_of_the_card_before_a_download(card, smollm, monkeypatch):
+    monkeypatch.setattr("baton.models._missing", lambda folder: ["model.safetensors"])
     flags = ["--gpu-memory-utilization=0.15", "--prefill-workers=1", f"--port={free_ports(1)[0]}"]
     with pytest.raises(StartupError, match=r"this worker has 1\.3 GB"):
-        serve(cli.parse(["serve", str(smollm), *flags])[0])
+        serve(cli.parse(["serve", "HuggingFaceTB/SmolLM2-135M-Instruct", *flags])[0])
 
 
 def test_ranks_divide_the_weights_and_each_holds_its_heads_of_the_pool(card, smollm):

@@ -49,7 +49,7 @@ def check_rows(runner, expected, close):
     together = toys.outputs(runner, ROWS)
     close(together, expected)
     toys.assert_same_bits(toys.outputs(runner, 12, steps=(1, 11)), together[:12])
-    runner.run([Chunk([ROWS - 1], 0, [0], 0, 1)], [])
+    runner.run([Chunk([ROWS - 1], ROWS - 1, list(range(64)), 0, 1)], [])
     toys.assert_same_bits(runner.logits(1), together[-1:])
 
 
