@@ -19,7 +19,7 @@ inline void look_up(const Matrix& table, int token, float* out) {
   for (int first = 0; first < table.inputs; first += Grouping::kBlock) {
     const int terms = std::min(Grouping::kBlock, table.inputs - first);
     Unpacked block;
-    block.unpack(grouping, panel + table.bytes_of(first), ceil_div(terms, Grouping::kStrip), 0, panel);
+    block.unpack(grouping, panel + table.bytes_of(first), ceil_div(terms, Grouping::kStrip), 0);
     for (int at = 0; at < terms; at++) {
       float value = block.scales[at / grouping.size][output] * block.codes[at / 4][output][at % 4];
       out[first + at] = grouping.offsets == Number::none ? value : value + block.offsets[at / grouping.size][output];

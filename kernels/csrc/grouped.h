@@ -112,15 +112,28 @@ class GroupedMatmul {
   static constexpr int kPanels = kVecsPerPanel == 1 ? 2 : 1, kVecs = kPanels * kVecsPerPanel;  // of a tile
   static constexpr int kRows = std::min(6, (kRegisters - 4) / kVecs - 1);
 
-  using Tiles = void (*)(const Strip*, int rows, const Unpacked*, int strips, int size, float* sums);
+  // One block of a tile's panels. So that memory is read at an even rate, each step prefetches a little of the next.
+  struct Block {
+    Unpacked right[kPanels];
+    int strips, size;
+    const char* ahead;
+    size_t panel_bytes, step_bytes;
+  };
+  using Tiles = void (*)(const Strip*, int rows, Block&, float* sums);
 
   template <class Dot, bool Offsets, int Run, int R>
-  [[gnu::noinline]] static void tile(const Strip* left, const Unpacked* right, int strips, int size, float* sums) {
+  [[gnu::noinline]] static void tile(const Strip* left, Block& block, float* sums) {
+    const auto& right = block.right;
+    const int strips = block.strips, size = block.size;
+    const char* ahead = block.ahead;
+    const size_t panel_bytes = block.panel_bytes, step_bytes = block.step_bytes;
     auto each = [](auto visit) __attribute__((always_inline)) {
       BATON_UNROLL for (int row = 0; row < R; row++) {
         BATON_UNROLL for (int vec = 0; vec < kVecs; vec++) visit(row, vec, vec / kVecsPerPanel, vec % kVecsPerPanel * kLanes);
       }
     };
+    Vec totals[R][kVecs];
+    each([&](int row, int vec, int, int) { totals[row][vec] = load(sums + row * kTaskColumns + vec * kLanes); });
     for (unsigned first = 0; first < unsigned(strips) * Grouping::kStrip; first += Run) {
       const Strip* strip = left + first / Grouping::kStrip;
       const unsigned within = first % Grouping::kStrip, group = size == 16 ? first / 16 : first / 32;
@@ -128,7 +141,8 @@ class GroupedMatmul {
       each([&](int row, int vec, int, int) {
         integers[row][vec] = Ints{} + (Offsets || !Dot::kUnsigned ? 0 : strip[row * kStrips].runs[within / 16].start);
       });
-      BATON_UNROLL for (int step = 0; step < Run / 4; step++) {
+      BATON_UNROLL for (int step = 0; step < Run / 4; step++, ahead += step_bytes) {
+        BATON_UNROLL for (int panel = 0; panel < kPanels; panel++) __builtin_prefetch(ahead + panel * panel_bytes);
         each([&](int row, int vec, int panel, int lane) {
           Ints terms = Ints{} + load<int32_t>(strip[row * kStrips].codes + within + 4 * step);
           integers[row][vec] = Dot::add(integers[row][vec], load<Ints>(right[panel].codes[first / 4 + step][lane]), terms);
@@ -136,21 +150,22 @@ class GroupedMatmul {
       }
       each([&](int row, int vec, int panel, int lane) {
         const Strip& own = strip[row * kStrips];
-        float* total = sums + row * kTaskColumns + vec * kLanes;
         Vec scaled = __builtin_convertvector(Dot::total(integers[row][vec]), Vec) * own.scale;
-        Vec sum = fma(scaled, load(&right[panel].scales[group][lane]), load(total));
+        Vec sum = fma(scaled, load(&right[panel].scales[group][lane]), totals[row][vec]);
         if (Offsets) sum = fma(splat(own.runs[within / 16].sum), load(&right[panel].offsets[group][lane]), sum);
-        store(total, sum);
+        totals[row][vec] = sum;
       });
     }
+    each([&](int row, int vec, int, int) { store(sums + row * kTaskColumns + vec * kLanes, totals[row][vec]); });
+    block.ahead = ahead;
   }
 
   template <class Dot, bool Offsets, int Run>
-  static void tiles(const Strip* left, int rows, const Unpacked* right, int strips, int size, float* sums) {
+  static void tiles(const Strip* left, int rows, Block& block, float* sums) {
     for (int row = 0, left_over = ceil_div(rows, kRows); row < rows; left_over--) {
       int count = ceil_div(rows - row, left_over);
       with_rows<kRows>(count, [&]<int R>() {
-        tile<Dot, Offsets, Run, R>(left + row * kStrips, right, strips, size, sums + row * kTaskColumns);
+        tile<Dot, Offsets, Run, R>(left + row * kStrips, block, sums + row * kTaskColumns);
       });
       row += count;
     }
@@ -225,7 +240,9 @@ class GroupedMatmul {
   void multiply(const char* left, int count, int first_panel, int panels, int then, float* sums) const {
     const size_t panel_bytes = matrix.panel_bytes(), block_bytes = grouping.block_bytes(kStrips);
     std::memset(sums, 0, size_t(count) * kTaskColumns * sizeof(float));
-    Unpacked right[kPanels];
+    Block work;
+    work.size = grouping.size, work.panel_bytes = panel_bytes;
+    work.step_bytes = ceil_div(int(block_bytes), Unpacked::kSteps * ceil_div(count, kRows));
     for (int block = 0; block < blocks; block++) {
       const int strips = std::min(kStrips, all_strips - block * kStrips);
       const char* from = matrix.data + first_panel * panel_bytes + block * block_bytes;
@@ -233,9 +250,10 @@ class GroupedMatmul {
       const Strip* own = reinterpret_cast<const Strip*>(left) + block * block_rows * kStrips;
       for (int panel = 0; panel < panels; panel += kPanels) {
         for (int at = panel; at < panel + kPanels; at++) {
-          right[at - panel].unpack(grouping, from + at * panel_bytes, strips, bias, ahead + at * panel_bytes);
+          work.right[at - panel].unpack(grouping, from + at * panel_bytes, strips, bias);
         }
-        multiply_block(own, count, right, strips, grouping.size, sums + panel * kPanel);
+        work.strips = strips, work.ahead = ahead + panel * panel_bytes;
+        multiply_block(own, count, work, sums + panel * kPanel);
       }
     }
   }

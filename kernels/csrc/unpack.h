@@ -67,8 +67,7 @@ struct alignas(64) Unpacked {
   int8_t codes[kSteps][kPanel][4];  // each level plus a bias
   float scales[kMostGroups][kPanel], offsets[kMostGroups][kPanel];
 
-  // Meanwhile it prefetches as much from `ahead`.
-  [[gnu::noinline]] void unpack(const Grouping& grouping, const char* from, int strips, int bias, const char* ahead) {
+  [[gnu::noinline]] void unpack(const Grouping& grouping, const char* from, int strips, int bias) {
     const uint8_t shift = uint8_t(grouping.lowest + bias);
     if (grouping.first_levels) {
       Octets table;
@@ -77,27 +76,25 @@ struct alignas(64) Unpacked {
         store(reinterpret_cast<char*>(&table) + at + 8, grouping.last_levels);
       }
       table += uint8_t(bias);
-      unpack_codes<4>(from, strips, ahead, [=](Octets codes) { return from_table(table, codes); });
+      unpack_codes<4>(from, strips, [=](Octets codes) { return from_table(table, codes); });
     } else if (grouping.bits == 4 && shift == 0) {
-      unpack_codes<4>(from, strips, ahead, [](Octets codes) { return codes; });
+      unpack_codes<4>(from, strips, [](Octets codes) { return codes; });
     } else {
       auto shifted = [=](Octets codes) { return codes + shift; };
-      if (grouping.bits == 4) unpack_codes<4>(from, strips, ahead, shifted);
-      if (grouping.bits == 5) unpack_codes<5>(from, strips, ahead, shifted);
-      if (grouping.bits == 6) unpack_codes<6>(from, strips, ahead, shifted);
-      if (grouping.bits == 8) unpack_codes<8>(from, strips, ahead, shifted);
+      if (grouping.bits == 4) unpack_codes<4>(from, strips, shifted);
+      if (grouping.bits == 5) unpack_codes<5>(from, strips, shifted);
+      if (grouping.bits == 6) unpack_codes<6>(from, strips, shifted);
+      if (grouping.bits == 8) unpack_codes<8>(from, strips, shifted);
     }
     const int code_bytes = strips * grouping.strip_bytes();
-    for (int at = code_bytes, end = grouping.block_bytes(strips); at < end; at += 64) __builtin_prefetch(ahead + at);
     unpack_numbers(grouping, from + code_bytes, grouping.size == Grouping::kStrip ? strips : 2 * strips);
   }
 
  private:
   template <int Width, class Level>
-  BATON_INLINE void unpack_codes(const char* from, int strips, const char* ahead, Level level) {
+  BATON_INLINE void unpack_codes(const char* from, int strips, Level level) {
     char* to = reinterpret_cast<char*>(codes);
     for (int strip = 0; strip < strips; strip++, to += 8 * kStepBytes) {
-      BATON_UNROLL for (int row = 0; row < Width; row++, ahead += kStepBytes) __builtin_prefetch(ahead);
       BATON_UNROLL for (int at = 0; at < kStepBytes; at += sizeof(Vec)) {
         Bits rows[Width];
         BATON_UNROLL for (int row = 0; row < Width; row++) rows[row] = load<Bits>(from + row * kStepBytes + at);
