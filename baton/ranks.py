@@ -1,5 +1,6 @@
 """Starts a machine's ranks. The process that the user ran is the first, and the rest are its children."""
 
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ from baton_wire.sockets import Address
 
 if TYPE_CHECKING:
     from baton_engine.ranks.group import Group
+
+logger = logging.getLogger(__name__)
 
 _LOCAL_RANK, _PORT = "_BATON_LOCAL_RANK", "_BATON_MASTER_PORT"  # private
 
@@ -43,6 +46,8 @@ def own_rank(settings: EngineSettings) -> int:
 def join(settings: EngineSettings) -> tuple[EngineSettings, "Group | None"]:
     """This rank's settings, and its group."""
     if settings.tensor_parallel_size == 1:
+        if not devices.gpu_count(settings):
+            _warn_of_far_memory()
         return settings, None
 
     from baton_engine.ranks import group  # and with it torch
@@ -71,6 +76,18 @@ def join(settings: EngineSettings) -> tuple[EngineSettings, "Group | None"]:
         rank, settings.tensor_parallel_size, (settings.master_addr, port), server, check_children
     )
     return replace(settings, threads=threads), ranks
+
+
+def _warn_of_far_memory() -> None:
+    from baton_kernels.cpu import cores
+
+    if (spanned := sum(bool(node & cores.allowed_cores()) for node in numa_nodes())) > 1:
+        logger.warning(
+            "This worker's cores span %d NUMA nodes, so most threads read weights from another's memory. "
+            "--tensor-parallel-size %d gives each node its own share, with the same answers.",
+            spanned,
+            spanned,
+        )
 
 
 def numa_nodes(root: Path = Path("/sys/devices/system/node")) -> list[set[int]]:

@@ -7,14 +7,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from baton import ranks
+from baton_engine.settings import EngineSettings
 from baton_kernels.backend import BackendError
-from baton_kernels.cpu import cores, weight_file
+from baton_kernels.cpu import _native, cores, weight_file
 from baton_kernels.cpu.packing import Packing
 from baton_kernels.cpu.weight_file import map_packed
 from baton_kernels.ops import Embed
 from baton_kernels.step import Chunk
 from tests.fleet import wait_until
 from tests.kernels import toys
+from tests.kernels.models import MODELS, ROWS
 
 PACKING = Packing((toys.random(300, 70).encoded("bfloat16"),))
 
@@ -89,6 +92,40 @@ def test_a_claim_on_cores_ends_when_it_is_released_or_no_longer_renewed(tmp_path
     assert not other.contended()
     wait_until(claimed, "the claim")
     wait_until(lambda: not other.contended(), "the claim to expire", timeout=10)
+
+
+@pytest.mark.parametrize(("core", "rival"), [(3, True), (67, False), (131, False)])
+def test_claims_tell_cores_apart_beyond_the_first_64(tmp_path, monkeypatch, core, rival):
+    def runner_on(core):
+        monkeypatch.setattr(cores, "allowed_cores", lambda: {core})
+        return toys.runner(Embed(toys.random(2, 2)), "portable")
+
+    monkeypatch.setenv("BATON_CACHE_DIR", str(tmp_path))
+    one, other = runner_on(3), runner_on(core)
+    one.run([Chunk([0], 0, [0], outputs=1)], [])
+    assert other.contended() == rival
+
+
+@pytest.mark.parametrize("threads", [7, 67, 130])
+@pytest.mark.parametrize("name", ["wide", "experts"])
+def test_many_more_threads_than_cores_give_the_bits_of_one(tmp_path, monkeypatch, name, threads):
+    monkeypatch.setenv("BATON_CACHE_DIR", str(tmp_path))
+    one, many = (
+        toys.outputs(
+            toys.runner(MODELS[name], _native.instruction_sets()[0], threads=count), ROWS, steps=(1, 9, 150)
+        )
+        for count in (1, threads)
+    )
+    toys.assert_same_bits(many, one)
+
+
+def test_a_worker_that_spans_numa_nodes_is_told_how_to_keep_its_weights_near(monkeypatch, caplog):
+    monkeypatch.setattr(cores, "allowed_cores", lambda: {0, 1, 2})
+    for nodes in ([{0, 1, 2}, {3}], [{0, 1}, {2, 3}]):
+        monkeypatch.setattr(ranks, "numa_nodes", lambda nodes=nodes: nodes)
+        ranks.join(EngineSettings())
+    (message,) = caplog.messages
+    assert "--tensor-parallel-size 2" in message
 
 
 @pytest.mark.parametrize(
