@@ -103,18 +103,22 @@ def runners(everything):
 def products(device, everything):
     """Each tile as a gate and with a residual, and each kind of quantized row."""
     dense = matrices.load(device, [zeros(HIDDEN, 4096).encoded("bfloat16")])
-    tiles = {matmul.choose_tile(device, dense._replace(data=dense.data.expand(n, -1, -1)), rows, False)
-             for n in (1, 8, 16, 32, 64) for rows in (1, 128, 2048)}  # fmt: skip
-    cases = [(dense, tile) for tile in sorted(tiles)[0 if everything else -1 :]]
+    stacks = [dense._replace(data=dense.data.expand(n, -1, -1)) for n in (1, 8, 16, 32, 64)]
+    cases = []
+    for gated in (False, True):
+        tiles = {matmul.choose_tile(device, each, rows, gated) for each in stacks for rows in (1, 128, 2048)}
+        cases += [(dense, tile, gated) for tile in sorted(tiles)[0 if everything else -1 :]]
     names = ["int4", "int5", "Q4_K", "Q6_K", "Q8_0", "NVFP4", "AWQ"] if everything else ["int4"]
     weights = [toys.grouped(16, 4096, models.GROUPINGS[name]) for name in names]
     for weight in [*weights, zeros(16, 4096).encoded("int8")] if everything else weights:
         stack = matrices.load(device, [weight])
-        cases.append((stack, matmul.choose_tile(device, stack, 1, False)))
-    for stack, tile in cases:
+        cases += [(stack, matmul.choose_tile(device, stack, 1, gated), gated) for gated in (False, True)]
+    for stack, tile, gated in cases:
         x, own = torch.zeros(16, 4096), matmul.Projections(stack)
-        matmul.matmul(device, x, own, tile, torch.bfloat16, up=own, activation=models.SILU)
-        matmul.matmul(device, x, own, tile, torch.float32, residual=x)
+        if gated:
+            matmul.matmul(device, x, own, tile, torch.bfloat16, up=own, activation=models.SILU)
+        else:
+            matmul.matmul(device, x, own, tile, torch.float32, residual=x)
 
 
 def inner_loops(compiled):
@@ -125,9 +129,13 @@ def inner_loops(compiled):
         command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
         listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", listing)}
-    jumps = (
-        (re.search(r"(?:^@.*BRA|BRA.* !?U?P\d,).* 0x([0-9a-f]+)", text), at) for at, text in code.items()
-    )
+    # A loop ends in a conditional jump, or in a conditional call that steps over a plain jump.
+    back = r"(?:^@.*BRA|BRA.* !?U?P\d,|@.*CALL.*;BRA).* 0x([0-9a-f]+)"
+    pairs = {
+        at: f"{code[at - 16]};{text}" if "CALL" in code.get(at - 16, "") else text
+        for at, text in code.items()
+    }
+    jumps = ((re.search(back, text), at) for at, text in pairs.items())
     loops = sorted((range(int(jump[1], 16), at + 16, 16) for jump, at in jumps if jump), key=len)
     multiplies = r"MMA" if any("MMA" in text for text in code.values()) else r"FFMA"
     counts = {loop: sum(bool(re.search(multiplies, code[at])) for at in loop) for loop in loops}

@@ -96,12 +96,12 @@ def _attend(
                 keys, scores = (slab + slot * S.key_row)[:, None] + dim, tl.full((ROWS, KEYS), 0, tl.float32)
                 if S.key_row <= DIMS:
                     k = tl.load(keys, held[:, None] & (dim < S.key_row), 0)
-                    scores = dot(q, tl.trans(decode(k, S.dtype, NATIVE, dtype)), scores)
+                    scores = dot(q, tl.trans(decode(k, tl.constexpr(S.dtype), NATIVE, dtype)), scores)
                 else:
                     for at in range(0, S.key_row, DIMS):
                         part = tl.load(own_queries + at, present[:, None] & (at + dim < S.key_size), 0.0)
                         k = tl.load(keys + at, held[:, None] & (at + dim < S.key_row), 0)
-                        scores = dot(part, tl.trans(decode(k, S.dtype, NATIVE, dtype)), scores)
+                        scores = dot(part, tl.trans(decode(k, tl.constexpr(S.dtype), NATIVE, dtype)), scores)
                 if S.scaled:
                     scales = (slab + S.scales_at).to(tl.pointer_type(tl.float32)) + slot
                     scores *= tl.load(scales, held, 0.0)[None, :]
@@ -116,7 +116,10 @@ def _attend(
                     weights *= (tl.load(scales + _SLAB, held, 0.0) * LARGE_CODE)[None, :]
                 place = (slab + _SLAB * S.key_row + slot * S.value_row)[:, None] + value_dim
                 v = decode(
-                    tl.load(place, held[:, None] & (value_dim < S.value_row), 0), S.dtype, NATIVE, dtype
+                    tl.load(place, held[:, None] & (value_dim < S.value_row), 0),
+                    tl.constexpr(S.dtype),
+                    NATIVE,
+                    dtype,
                 )
                 own_values = dot(weights.to(dtype), v, own_values * keep[:, None])
             peak, total, values = _fold(peak, total, values, own_peak, own_total, own_values)

@@ -115,8 +115,8 @@ def _write(
     slab = locate(data, heap + tl.load(tables + owner, kept, 0) + column, position, head, kept, S)
     slot = position % _SLAB
     if S.scaled:
-        key, key_scale = encode(key, S.dtype)
-        value, value_scale = encode(value, S.dtype)
+        key, key_scale = encode(key, tl.constexpr(S.dtype))
+        value, value_scale = encode(value, tl.constexpr(S.dtype))
         scales = (slab + S.scales_at).to(tl.pointer_type(tl.float32)) + slot
         tl.store(scales, key_scale, kept)
         tl.store(scales + _SLAB, value_scale, kept)

@@ -108,7 +108,8 @@ def choose_tile(device: Device, stack: Stack, rows: int | None, gated: bool) -> 
     if rows is None:
         return TILES[-1]
     columns = len(stack.data) * stack.data.shape[1] * (1 + gated)
-    for tile in TILES if device.has_large_tiles else TILES[2:]:
+    largest = 2 if not device.has_large_tiles else int(gated and device.capability == 80)  # or it would spill
+    for tile in TILES[largest:]:
         programs = triton.cdiv(rows, tile.rows) * triton.cdiv(columns, tile.columns)
         if tile.rows <= max(rows, 64) and programs >= _ENOUGH_PROGRAMS:
             return tile

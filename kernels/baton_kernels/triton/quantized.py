@@ -36,15 +36,22 @@ def _factor(start: tl.tensor, index: tl.tensor, KIND: tl.constexpr) -> tl.tensor
 @triton.jit
 def factors(records: tl.tensor, first: tl.tensor, R: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The scale and the offset of the group with this input. A zero point comes as it is."""
-    scale = _factor(records + R.scales_at, first // R.group, R.scales)
+    scale = _factor(records + R.scales_at, first // R.group, tl.constexpr(R.scales))
     if R.blocks != "none":
-        scale *= _factor(records + R.block_scales_at, first // _BLOCK, R.blocks)
+        scale *= _factor(records + R.block_scales_at, first // _BLOCK, tl.constexpr(R.blocks))
     offset = 0.0
     if R.offsets != "none":
-        offset = _factor(records + R.offsets_at, first // R.group, R.offsets)
+        offset = _factor(records + R.offsets_at, first // R.group, tl.constexpr(R.offsets))
         if R.offsets != "zero_point":
-            offset *= _factor(records + R.block_offsets_at, first // _BLOCK, R.blocks)
+            offset *= _factor(records + R.block_offsets_at, first // _BLOCK, tl.constexpr(R.blocks))
     return scale, offset
+
+
+@triton.jit
+def _half(EIGHT: tl.constexpr, codes: tl.tensor) -> tl.tensor:
+    """The four of these levels among which each code's is. A shift of 64 bits would spill registers."""
+    eight = tl.full((), EIGHT, tl.int64)
+    return tl.where(codes & 4 == 0, eight.to(tl.int32), (eight >> 32).to(tl.int32))
 
 
 @triton.jit
@@ -65,8 +72,8 @@ def levels(records: tl.tensor, start: tl.tensor, R: tl.constexpr) -> tl.tensor:
     if R.low_levels == 0 and R.high_levels == 0:
         found = codes + R.first_level
     else:
-        eight = tl.where(codes < 8, tl.full((), R.low_levels, tl.int64), tl.full((), R.high_levels, tl.int64))
-        found = eight >> 8 * (codes & 7)
+        four = tl.where(codes < 8, _half(R.low_levels, codes), _half(R.high_levels, codes))
+        found = four >> 8 * (codes & 3)
     return found.to(tl.int8)
 
 
