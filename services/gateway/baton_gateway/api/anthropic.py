@@ -97,8 +97,7 @@ class MessagesBody(CountTokensBody, kw_only=True):
 
     @property
     def needs_grammar(self) -> bool:
-        shaped = self.output_config.format or self.output_format or any(tool.strict for tool in self.tools)
-        return super().needs_grammar or bool(shaped) or self.tool_choice.type in ("any", "tool")
+        return super().needs_grammar or bool(self.output_config.format or self.output_format or self.tools)
 
     @property
     def stops(self) -> list[str]:

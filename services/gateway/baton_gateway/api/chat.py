@@ -64,8 +64,7 @@ class ChatBody(ChoicesBody, kw_only=True):
     @property
     def needs_grammar(self) -> bool:
         constrained = self.response_format is not None and self.response_format.type != "text"
-        strict = any(tool.function.strict for tool in self.tools)
-        return super().needs_grammar or constrained or strict or self.tool_choice not in ("none", "auto")
+        return super().needs_grammar or constrained or bool(self.tools)
 
 
 def new_call_id() -> str:

@@ -54,10 +54,11 @@ class Conversation:
     def forces_call(self) -> bool:
         return self.tool_choice not in ("none", "auto")
 
-    @property
-    def needs_grammar(self) -> bool:
-        strict = self.tool_choice == "auto" and any(tool.function.strict for tool in self.tools)
-        return strict or self.answer is not None or self.forces_call
+    def _needs_grammar(self, model: ServedModel) -> bool:
+        """A model that was never taught tools makes up their names."""
+        untaught = not model.prompter.knows_tools
+        bound = self.tool_choice == "auto" and any(untaught or tool.function.strict for tool in self.tools)
+        return bound or self.answer is not None or self.forces_call
 
     def render(self, model: ServedModel) -> str:
         return self._render(model, self._template_messages(model))
@@ -83,7 +84,7 @@ class Conversation:
             )
         return Turn(
             text,
-            build_grammar(shape, model.tokenizer) if self.needs_grammar else None,
+            build_grammar(shape, model.tokenizer) if self._needs_grammar(model) else None,
             partial(Parser, partial(_read_reply, shape), many_calls=shape.many_calls),
             continues=bool(begun),
         )

@@ -90,8 +90,7 @@ class ResponsesBody(SamplingBody, kw_only=True):
     @property
     def needs_grammar(self) -> bool:
         constrained = self.text.format is not None and self.text.format.type != "text"
-        strict = any(tool.strict or tool.tools for tool in self.tools)
-        return super().needs_grammar or constrained or strict or self.tool_choice not in ("none", "auto")
+        return super().needs_grammar or constrained or bool(self.tools)
 
 
 def _messages(body: ResponsesBody) -> list[Message]:

@@ -118,7 +118,7 @@ class _Builder:
 
     def _tool(self, name: str) -> tuple[str, Schema, bool]:
         strict = name in self._shape.strict_tools
-        if self._shape.free_text and not strict:  # it is in the grammar only because another tool is strict
+        if self._shape.free_text and not strict:  # only its name is bound
             return name, {"type": "object"}, False
         schema = self._enforceable(self._shape.tools[name], strict)
         close_objects(schema)
