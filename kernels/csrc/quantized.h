@@ -96,6 +96,12 @@ struct Int8Plain : Int8Weights {
 
 #if defined(BATON_NEON)
 
+#if !defined(__ARM_FEATURE_DOTPROD)
+// Clang 14 cannot enable `sdot` for one statement, so it is encoded from the numbers of its registers.
+asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+    ".set .Lv\\n, \\n\n.endr");
+#endif
+
 struct Int8Dot : Int8Weights {
   static constexpr int kPasses = 1, kBias = 0;
   static BATON_INLINE Vec left(const Act* terms, int) { return Vec(Ints{} + load<int32_t>(terms)); }
@@ -104,7 +110,7 @@ struct Int8Dot : Int8Weights {
 #if defined(__ARM_FEATURE_DOTPROD)
     return Vec(vdotq_s32(int32x4_t(sum), int8x16_t(a), int8x16_t(b)));
 #else
-    asm(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+    asm(".inst 0x4e809400 | .L%0 | (.L%1 << 5) | (.L%2 << 16)" : "+w"(sum) : "w"(a), "w"(b));
     return sum;
 #endif
   }

@@ -20,6 +20,8 @@ def builds(quick):
     """`make test` has NEON as GCC builds it. `make test-bits` has the rest."""
     yield pytest.param(foreign.ARM, "neon", True, id="gcc neon", marks=() if quick else pytest.mark.bits)
     yield pytest.param(foreign.CLANG_ARM, "neon", False, id="clang neon without sdot", marks=pytest.mark.bits)
+    if quick:
+        yield pytest.param(foreign.CLANG_ARM, "neon", True, id="clang neon", marks=pytest.mark.bits)
     for isa in _native.instruction_sets():
         yield pytest.param(
             foreign.CLANG, isa, _native.has_dot_product(isa), id=f"clang {isa}", marks=pytest.mark.bits
