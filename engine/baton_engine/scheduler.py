@@ -19,7 +19,7 @@ from baton_kernels.cache import Table
 
 __all__ = ["Limits", "Scheduler", "Work"]
 
-_PAUSE_FACTOR = 3  # times what a step loses to contention
+_PAUSE_FACTOR = 7  # times what a step loses to contention
 PACED_STEPS = 64  # for one transfer at most, so that a very long prompt does not slow every stream
 
 
