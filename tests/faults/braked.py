@@ -21,11 +21,12 @@ class Brake:
         self._held = Path(folder, f"{pid}.held")
         self._pipe = Path(folder, f"{pid}.pipe")
         self._steps = 0
+        self.output = 0  # of the longest sequence in the worker's step
 
-    def slow(self, after=0):
-        """Let that many steps pass, and make the next one compute until it is released."""
+    def slow(self, after=0, output=0):
+        """Let that many steps and tokens pass, and make the next step compute until it is released."""
         draft = self._order.with_suffix(".draft")
-        draft.write_text(str(after))
+        draft.write_text(f"{after} {output}")
         draft.replace(self._order)
 
     def hang(self):
@@ -42,12 +43,12 @@ class Brake:
     def obey(self):
         """Called by the worker, in each step."""
         try:
-            allowed = int(self._order.read_text())
+            steps, output = map(int, self._order.read_text().split())
         except FileNotFoundError:
             self._steps = 0
             return
         self._steps += 1
-        if self._steps > allowed:
+        if self._steps > steps and self.output >= output:
             self._held.touch()
             if self._pipe.exists():
                 self._pipe.read_bytes()  # nobody ever writes
@@ -75,6 +76,7 @@ def main():
     def step(engine, plan, computing):
         if any(work.sequence.tokens(0, 3) == POISON for work in plan):
             os._exit(1)
+        brake.output = max(len(work.sequence.output) for work in plan)
         return usual_step(engine, plan, computing)
 
     usual_step, Engine.step, Endpoint.computing = Engine.step, step, braked

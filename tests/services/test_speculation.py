@@ -41,7 +41,7 @@ def test_a_schema_and_a_failover_leave_the_bits_that_plain_decoding_gives(smollm
             decode.restart(flags, wait=False)
         rig.wait_ready()
         for decode in rig.decodes:
-            rig.brake(decode).slow(after=22)
+            rig.brake(decode).slow(output=len(expected.tokens) // 3)
         stream = Stream(rig, PROMPT, **REQUEST)
         victim = wait_until(
             lambda: next((each for each in rig.decodes if rig.brake(each).holds()), None), "a step"
