@@ -46,6 +46,8 @@ class Searched(Grouped):
 
 def quantize(graph: Graph) -> Graph:
     """Every matrix whose encoding is open, and whose inputs are whole groups. A tied embedding stays tied."""
+    graph = _values_apart(graph)
+    sensitive = _sensitive(graph)
     found: dict[Weight, Weight] = {}
 
     def matrix(weight: Weight, grouping: Grouping, x: Node | None = None) -> Weight:
@@ -66,7 +68,9 @@ def quantize(graph: Graph) -> Graph:
             case ops.Embed(table):
                 return replace(node, table=matrix(table, FOUR_BITS))
             case ops.Linear(x, own):
-                return replace(node, projection=projection(own, _grouping(graph, old), x))
+                return replace(
+                    node, projection=projection(own, FIVE_BITS if old in sensitive else FOUR_BITS, x)
+                )
             case ops.Experts(x, _, experts):
                 return replace(node, experts=tuple(expert(each, x) for each in experts))
         return node
@@ -77,6 +81,27 @@ def quantize(graph: Graph) -> Graph:
     return graph.rewritten(rewrite)
 
 
-def _grouping(graph: Graph, linear: Node) -> Grouping:
-    assert isinstance(linear, ops.Linear)
-    return FIVE_BITS if linear in graph.per_output or isinstance(linear.x, ops.Glu) else FOUR_BITS
+def _values_apart(graph: Graph) -> Graph:
+    """Where attention's values end a joint product, they get one of their own."""
+    values: dict[Node, ops.Slice] = {
+        v.x: v
+        for v in (node.v for node in graph.nodes if isinstance(node, ops.CacheWrite))
+        if isinstance(v, ops.Slice) and isinstance(v.x, ops.Linear) and 0 < v.start < v.stop == v.x.width
+        if not v.x.projection.weight.encoding
+    }
+
+    def rewrite(old: Node, node: Node) -> Node:
+        match old, node:
+            case _, ops.Linear(x, joint) if old in values:
+                return ops.Linear(x, joint[: values[old].start])
+            case ops.Slice(ops.Linear(_, joint), start), ops.Slice(ops.Linear(x)) if values.get(old.x) is old:
+                return ops.Linear(x, joint[start:])
+        return node
+
+    return graph.rewritten(rewrite)
+
+
+def _sensitive(graph: Graph) -> set[Node]:
+    """The products whose errors cost most: the head, each MLP's last, and those that give values."""
+    last = {node for node in graph.nodes if isinstance(node, ops.Linear) and isinstance(node.x, ops.Glu)}
+    return {*graph.per_output, *last, *(node.v for node in graph.nodes if isinstance(node, ops.CacheWrite))}
