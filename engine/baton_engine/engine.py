@@ -211,7 +211,7 @@ class Engine:
             return
         if (failure := _failure(part)) is None:
             try:
-                self._accept(part.work, part.picks, outcome.outputs)
+                self._accept(part, outcome.outputs)
                 self.scheduler.trim(sequence)
                 return
             except Exception as error:
@@ -219,15 +219,15 @@ class Engine:
         self.remove(sequence)  # a chunk that failed has not been published, and never is
         outcome.failures.append(failure)
 
-    def _accept(self, work: Work, picks: list[Pick], outputs: list[Output]) -> None:
-        sequence = work.sequence
-        self.scheduler.advance(sequence, work.end)
-        for pick in picks[: work.outputs]:
+    def _accept(self, part: Part, outputs: list[Output]) -> None:
+        sequence, _, end, wanted, draft = part.work
+        self.scheduler.advance(sequence, end)
+        for pick in part.picks[:wanted]:
             outputs.append(self._settle(sequence, pick))
-        if not work.draft:
+        if not draft:
             return
-        self.counters["drafted_tokens"] += len(work.draft)
-        for token, pick in zip(work.draft, picks[work.outputs :], strict=True):
+        self.counters["drafted_tokens"] += len(draft)
+        for token, pick in zip(draft, part.picks[wanted:], strict=True):
             if sequence.output[-1] != token:
                 break
             self.counters.update(("accepted_draft_tokens", "computed_tokens"))
@@ -245,7 +245,7 @@ class Engine:
                 finish = "stop"
         if finish:
             self.remove(sequence)
-        elif (regime := self.spec.rope.regime(sequence.cursor)) != sequence.regime:
+        elif sequence.boundary and (regime := self.spec.rope.regime(sequence.cursor)) != sequence.regime:
             self._cross(sequence, regime)
         return Output(sequence, position, pick, finish)
 

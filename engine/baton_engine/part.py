@@ -1,11 +1,14 @@
 """What one sequence puts into a step, and what it gets from it."""
 
-from dataclasses import dataclass, field
-from itertools import islice
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
 
 from baton_engine.sampling import Sampler
 from baton_engine.scheduler import Work
 from baton_kernels.step import Blocks, Chunk, Draw, Pick, StepResult
+
+_UNKNOWN = (0,)
 
 
 @dataclass(slots=True)
@@ -16,8 +19,8 @@ class Part:
     blocks: list[int]
     tail: tuple[list[Blocks], list[int], list[Blocks]] | None
     sampler: Sampler | None
-    draws: list[Draw] = field(default_factory=list)
-    picks: list[Pick] = field(default_factory=list)
+    draws: Sequence[Draw] = ()
+    picks: Sequence[Pick] = ()
     finite: bool = True
     spoilt: bool = False  # a step that raised may have moved its state on
     error: Exception | None = None
@@ -35,7 +38,8 @@ class Part:
 
     def chunk(self, rotation: int, outputs: int) -> Chunk:
         sequence, start, end, _, draft = self.work
-        tokens = [*sequence.tokens(start, end), *draft] or [0]  # the step in flight has yet to draw it
+        # A step in flight has yet to draw the token after the sequence's end.
+        tokens = [*sequence.tokens(start, end), *draft] if start < sequence.length else _UNKNOWN
         if self.tail is None:
             return Chunk(tokens, start, self.blocks, rotation, outputs)
         windows, state, saves = self.tail
@@ -47,15 +51,17 @@ class Part:
         sequence, _, end, outputs, draft = self.work
         if self.sampler is None or not outputs:
             return
-        self.draws = [self.sampler.score(token) for token in sequence.tokens(end - outputs + 1, end + 1)]
+        if (first := end - outputs + 1) < sequence.length:
+            self.draws = [self.sampler.score(token) for token in sequence.tokens(first, end + 1)]
         if len(self.draws) < outputs:
-            self.draws += self.sampler.draws(end, draft)
+            self.draws = [*self.draws, *self.sampler.draws(end, draft)]
         if draft:
             self.work = self.work._replace(draft=draft[: len(self.draws) - outputs])
 
 
 def share_out(result: StepResult, parts: list[Part]) -> None:
-    remaining = iter(result.picks)
+    end = 0
     for part, broken in zip(parts, result.broken, strict=True):
-        part.picks = [pick for pick in islice(remaining, len(part.draws)) if pick is not None]
-        part.finite = not broken and len(part.picks) == len(part.draws)
+        picks = result.picks[end : (end := end + len(part.draws))]
+        part.finite = not broken and None not in picks
+        part.picks = cast("list[Pick]", picks) if part.finite else ()

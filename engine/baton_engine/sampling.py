@@ -69,6 +69,18 @@ class Rules:
         self.bans = array("f", [_BANNED]) * len(self.banned)
         self.processed = settings.logprobs_mode.startswith("processed")
         self.normalized = settings.logprobs_mode.endswith("logprobs")
+        self.usual = Draw(  # but for what depends on the history and the position
+            logprobs=settings.logprobs,
+            repetition_penalty=settings.repetition_penalty,
+            biased=self.biased or (),
+            biases=self.biases or (),
+            temperature=min(settings.temperature, 1e20),
+            min_p=settings.min_p,
+            top_k=min(settings.top_k, 2**30),
+            top_p=settings.top_p,
+            processed=self.processed,
+            normalized=self.normalized,
+        )
 
 
 class _History:
@@ -105,6 +117,7 @@ class Sampler:
         self._rules = rules
         self._prompt = prompt
         self._choice = choice
+        self._first_stop = len(prompt.tokens) + settings.min_tokens  # the position from which it may end
         self._unread: Sequence[int] | None = tuple(output)
         self._constraint: Constraint | None = None
         self._penalizes = bool(settings.presence_penalty or settings.frequency_penalty)
@@ -172,26 +185,22 @@ class Sampler:
         return draws
 
     def _draw(self, position: int) -> Draw:
-        rules, settings, history = self._rules, self._rules.settings, self._history
-        biased, biases = rules.biased, rules.biases
+        rules, history, constraint = self._rules, self._history, self._constraint
+        usual, is_early = rules.usual, position < self._first_stop
+        if not (usual.temperature or history or is_early) and constraint is None:
+            return usual
+        repeated, biased, biases, key = usual.repeated, usual.biased, usual.biases, 0
+        if history and usual.repetition_penalty != 1:
+            repeated = self._prompt.distinct_tokens + history.novel
         if history and self._penalizes:
-            biased, biases = biased + history.penalized, biases + history.penalties
-        if position - len(self._prompt.tokens) < settings.min_tokens:
-            biased, biases = biased + rules.banned, biases + rules.bans
-        repeats = settings.repetition_penalty != 1
-        counter = struct.pack("<3Q", settings.seed, self._choice, position)
-        return Draw(
-            logprobs=settings.logprobs,
-            repeated=self._prompt.distinct_tokens + history.novel if history and repeats else (),
-            repetition_penalty=settings.repetition_penalty,
-            biased=biased or (),
-            biases=biases or (),
-            allowed=b"" if self._constraint is None else self._constraint.allowed(),
-            temperature=min(settings.temperature, 1e20),
-            min_p=settings.min_p,
-            top_k=min(settings.top_k, 2**30),
-            top_p=settings.top_p,
-            key=int.from_bytes(hashlib.blake2b(counter, digest_size=8).digest(), "little"),
-            processed=rules.processed,
-            normalized=rules.normalized,
-        )
+            biased, biases = rules.biased + history.penalized, rules.biases + history.penalties
+        if is_early:
+            biased, biases = array("i", biased) + rules.banned, array("f", biases) + rules.bans
+        if usual.temperature:
+            counter = struct.pack("<3Q", rules.settings.seed, self._choice, position)
+            key = int.from_bytes(hashlib.blake2b(counter, digest_size=8).digest(), "little")
+        allowed = b"" if constraint is None else constraint.allowed()
+        return Draw(  # by position, which is three times as quick
+            None, usual.logprobs, repeated, usual.repetition_penalty, biased, biases, allowed,
+            usual.temperature, usual.min_p, usual.top_k, usual.top_p, key, usual.processed, usual.normalized,
+        )  # fmt: skip

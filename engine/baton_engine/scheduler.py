@@ -82,7 +82,7 @@ class Scheduler:
         """After a step, take back what was lent for it."""
         if sequence.tail:
             sequence.tail.trim(sequence.computed)
-        if len(sequence.blocks) > sequence.blocks_wanted:
+        if (len(sequence.blocks) - 1) * sequence.block_size >= sequence.goal:
             self._tables.resize(sequence, sequence.blocks_wanted)
 
     def begin_receiving(self, sequence: Sequence, end: int) -> bool:
@@ -110,7 +110,7 @@ class Scheduler:
         """
         if not contended or self.steps >= max(self._nearby.values(), default=0):
             return 0
-        only_streams = all(one.output and one.goal - one.computed == 1 for one in self._ready())
+        only_streams = all(one.output and one.behind == 1 for one in self._ready())
         return _PAUSE_FACTOR * self.times.lost_seconds if only_streams else 0
 
     def plan(self) -> list[Work]:
@@ -137,6 +137,8 @@ class Scheduler:
             and sequence.behind > 0
             and not (sequence.tail and sequence.blocks_lacking)  # until the next `admit`
         }
+        if not self._line.has_background:
+            return ready
         return {sequence: request for sequence, request in ready.items() if not request.background} or ready
 
     def _with_drafts(self, plan: list[Work]) -> list[Work]:

@@ -65,6 +65,7 @@ class Sequence:
     tail: Tail | None = None  # in a model with windows or a recurrent state
     computed: int = 0
     in_flight: int = 0  # tokens after those, which a running step computes while the next is planned
+    block_size: int = field(init=False)
     length: int = field(init=False)
     goal: int = field(init=False)  # how many tokens have to be computed, as things stand
     arrival: int = 0  # its place in line
@@ -72,12 +73,9 @@ class Sequence:
     _hashes: list[bytes] = field(default_factory=list)  # of the blocks that are not all prompt
 
     def __post_init__(self) -> None:
+        self.block_size = self.prompt.block_size
         self.length = len(self.prompt.tokens) + len(self.output)
         self.goal = self.within_reach(self.length)
-
-    @property
-    def block_size(self) -> int:
-        return self.prompt.block_size
 
     @property
     def holds_blocks(self) -> bool:

@@ -8,7 +8,6 @@ draws are made up from the true history. The row of a sequence that has ended me
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from itertools import accumulate
 from typing import NamedTuple
 
 from baton_engine.engine import Engine, Outcome
@@ -68,7 +67,7 @@ class Steps:
                     part.work.sequence.land()
         if earlier and result:
             share_out(result, earlier.parts)
-            self._engine.scheduler.steps += 1
+            self._engine.scheduler.stepped([], 0, False)  # the host's clock says nothing about its time
             self._report(self._engine.conclude(earlier.parts))
         if launch:
             with self._computing():
@@ -115,10 +114,12 @@ class Steps:
 
 def _unknown_tokens(earlier: list[Part], parts: list[Part]) -> tuple[list[int], list[int]]:
     """The rows whose tokens the earlier step draws, and which of its picks those are."""
-    ends = accumulate(part.work.outputs for part in earlier)
-    last_pick = {part.work.sequence: end - 1 for part, end in zip(earlier, ends, strict=True)}
+    last_pick, pick = {}, -1
+    for part in earlier:
+        last_pick[part.work.sequence] = (pick := pick + part.work.outputs)
     row, rows, sources = 0, [], []
-    for sequence, start, end, _, _ in (part.work for part in parts):
+    for part in parts:
+        sequence, start, end, _, _ = part.work
         if end > sequence.length:
             rows.append(row)
             sources.append(last_pick[sequence])

@@ -6,6 +6,7 @@ serves the socket in its place. So a long step delays no heartbeat, and a short 
 
 import contextlib
 import dataclasses
+import gc
 import logging
 import os
 import signal
@@ -41,6 +42,7 @@ logger = logging.getLogger(__name__)
 _IO_THREADS = max(1, min(4, (os.cpu_count() or 1) // 4))  # each connection is served by one
 _STAND_IN_SECONDS = 0.05
 _HUNG_CHECKS = round(2.5 / _STAND_IN_SECONDS)  # with the silence that follows, under 10 s
+_YOUNG_OBJECTS = 50_000  # more than a step makes, so that those die before any collection sees them
 _READING_SECONDS = 0.05  # between two steps, so that a flood stops neither them nor the heartbeats
 
 
@@ -113,6 +115,8 @@ class Endpoint:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_draining", True))
         self._lock.acquire()  # never released here, so the stand-in cannot touch a closed socket
         threading.Thread(target=self._stand_in, args=[worker, Pulse(_HUNG_CHECKS)], daemon=True).start()
+        gc.freeze()  # or a full collection would walk all that was imported, and pause every stream
+        gc.set_threshold(_YOUNG_OBJECTS)
         logger.info("Ready on %s", self._address)
         drained_beats, poller = 0, zmq.Poller()
         poller.register(self._socket, zmq.POLLIN)

@@ -224,7 +224,7 @@ class Entered:
     phase: Phase
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, which would make it several times as slow to build
 class Token:
     attempt: str
     index: int  # in the whole sequence, so a scored prompt token has one below the prompt's length

@@ -34,6 +34,10 @@ class Line:
         """Oldest first."""
         return iter(self._requests.values())
 
+    @property
+    def has_background(self) -> bool:
+        return None in self._requests
+
     def join(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._arrivals)
         if _key(sequence) not in self._requests:

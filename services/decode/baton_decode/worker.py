@@ -255,6 +255,7 @@ class DecodeWorker:
 
     def _report(self, outcome: Outcome) -> None:
         tokens: defaultdict[bytes, list[Token]] = defaultdict(list)
+        nearing: list[Attempt] = []
         for sequence, position, pick, finish in outcome.outputs:
             attempt = self._owners[sequence]
             attempt.answered = True
@@ -265,15 +266,17 @@ class DecodeWorker:
                 self._scores.keep(*span)
             if finish:
                 self._end(attempt.id)
+            elif sequence.regime == "short":
+                nearing.append(attempt)
         for gateway, batch in tokens.items():
             self._endpoint.send(gateway, messages.Tokens(batch))
         for sequence, code, reason in outcome.failures:
             attempt = self._owners[sequence]
             logger.warning("%s: %s", attempt.request.id, reason)
             self._fail(attempt.id, code, reason)
-        for output in outcome.outputs:
-            if output.sequence.regime == "short" and output.sequence in self._owners:
-                self._warn_of_crossing(self._owners[output.sequence])
+        for attempt in nearing:
+            if attempt.id in self._attempts:
+                self._warn_of_crossing(attempt)
 
     def _warn_of_crossing(self, attempt: Attempt) -> None:
         sequence = attempt.sequence
