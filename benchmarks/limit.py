@@ -8,6 +8,7 @@ from pathlib import Path
 
 from baton_engine.model_spec import ModelSpec
 from baton_engine.settings import EngineSettings
+from baton_kernels.int4 import FOUR_BITS
 from baton_kernels.ops import Conv, Experts
 from benchmarks.workloads import Workload
 
@@ -47,7 +48,7 @@ class ModelCost:
     query_width: int  # summed over heads and layers
     key_width: int
     vocabulary: int
-    int4_bytes: int = 0
+    int4_bytes: int = 0  # that a step reads
     is_dense: bool = True  # or else the figures above say little
 
     @classmethod
@@ -64,9 +65,8 @@ class ModelCost:
         embedding = 0 if config.get("tie_word_embeddings") else head
         outline = ModelSpec.read(folder, EngineSettings(quantization="int4")).outline
         dense = not any(isinstance(node, Experts | Conv) for node in outline.nodes)
-        return cls(
-            matrices, head, embedding, queries, keys, config["vocab_size"], outline.weight_bytes(), dense
-        )
+        int4_bytes = outline.weight_bytes() - round(embedding * FOUR_BITS.bits / 8)
+        return cls(matrices, head, embedding, queries, keys, config["vocab_size"], int4_bytes, dense)
 
     @property
     def weight_bytes(self) -> int:

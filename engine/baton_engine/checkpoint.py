@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -37,19 +37,20 @@ def _stacked(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (shape[0] * shape[1], *shape[2:]) if len(shape) > 2 else shape
 
 
-@dataclass(frozen=True)
 class Placeholders:
     """Whatever is asked for, without content. They give a graph's sizes before any weight is downloaded."""
 
-    scheme: quantization.Scheme = quantization.Scheme()  # noqa: RUF009 (frozen)
+    def __init__(self, scheme: quantization.Scheme) -> None:
+        self._scheme = scheme
+        self._sources: dict[str, Source] = {}  # so that a tied weight counts once
 
     def __contains__(self, name: str) -> bool:
         return False
 
     def weight(self, name: str, shape: tuple[int, ...]) -> Weight:
-        stored = Stored("F32", _stacked(shape), Source(lambda _, size: bytes(size), lambda: name))
-        is_quantized = len(shape) > 1 and self.scheme.scope in name and not name.endswith("bias")
-        return Weight(stored, self.scheme.typical if is_quantized else None)
+        source = self._sources.setdefault(name, Source(lambda _, size: bytes(size), lambda: name))
+        is_quantized = len(shape) > 1 and self._scheme.scope in name and not name.endswith("bias")
+        return Weight(Stored("F32", _stacked(shape), source), self._scheme.typical if is_quantized else None)
 
     def ignore(self, prefix: str) -> None:
         """There is nothing to ignore."""

@@ -72,6 +72,16 @@ def test_memory_is_estimated_from_the_quantized_size(plain, cache_folder):
     assert estimate(quantization_config=GPTQ) / estimate() == pytest.approx(4.625 / 32, rel=0.05)
 
 
+@pytest.mark.parametrize("quantization", ["none", "int4"])
+def test_a_tied_embedding_is_counted_once(plain, cache_folder, quantization):
+    def estimate(tied):
+        sizes = {"vocab_size": 2**16, "tie_word_embeddings": tied}
+        settings = EngineSettings(cache_dir=cache_folder, hf_overrides=sizes, quantization=quantization)
+        return ModelSpec.read(plain, settings).outline.weight_bytes()
+
+    assert estimate(tied=True) < 0.6 * estimate(tied=False)
+
+
 def test_modelopts_own_file_stands_for_a_quantization_config(plain, tmp_path):
     quantize(plain, folder := tmp_path / "model", FORMATS["modelopt nvfp4"][0], None)
     (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
