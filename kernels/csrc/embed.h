@@ -17,9 +17,10 @@ inline void look_up(const Matrix& table, int token, float* out) {
   }
   const Grouping& grouping = table.grouping;
   for (int first = 0; first < table.inputs; first += Grouping::kBlock) {
-    const int terms = std::min(Grouping::kBlock, table.inputs - first);
+    const int terms = std::min(Grouping::kBlock, table.inputs - first), strips = ceil_div(terms, Grouping::kStrip);
     Unpacked block;
-    block.unpack(grouping, panel + table.bytes_of(first), ceil_div(terms, Grouping::kStrip), 0);
+    block.unpack_codes(grouping.bits, panel + table.bytes_of(first), strips, Levels(grouping, 0));
+    block.unpack_numbers(grouping, panel + table.bytes_of(first), strips);
     for (int at = 0; at < terms; at++) {
       float value = block.scales[at / grouping.size][output] * block.codes[at / 4][output][at % 4];
       out[first + at] = grouping.offsets == Number::none ? value : value + block.offsets[at / grouping.size][output];

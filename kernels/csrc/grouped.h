@@ -111,21 +111,27 @@ class GroupedMatmul {
   static constexpr int kStrips = Grouping::kBlock / Grouping::kStrip;
   static constexpr int kPanels = kVecsPerPanel == 1 ? 2 : 1, kVecs = kPanels * kVecsPerPanel;  // of a tile
   static constexpr int kRows = std::min(6, (kRegisters - 4) / kVecs - 1);
+  static constexpr int kFewRows = std::min(4, kRows);  // so few that memory holds them back, and unpacking does not pay
+  static constexpr int kFarBytes = 8192;
 
   // One block of a tile's panels. So that memory is read at an even rate, each step prefetches a little of the next.
   struct Block {
     Unpacked right[kPanels];
-    int strips, size;
-    const char* ahead;
+    Levels levels;
+    int strips, size, bits;
+    const char *packed, *ahead;
     size_t panel_bytes, step_bytes;
+    Block(const Grouping& grouping, int bias) : levels(grouping, bias), size(grouping.size), bits(grouping.bits) {}
   };
   using Tiles = void (*)(const Strip*, int rows, Block&, float* sums);
 
-  template <class Dot, bool Offsets, int Run, int R>
+  // With a `Width` it decodes the packed codes as it goes, and otherwise it reads the unpacked ones.
+  template <class Dot, bool Offsets, int Run, int R, int Width = 0>
   [[gnu::noinline]] static void tile(const Strip* left, Block& block, float* sums) {
     const auto& right = block.right;
     const int strips = block.strips, size = block.size;
-    const char* ahead = block.ahead;
+    const Levels levels = block.levels;
+    const char *packed = block.packed, *ahead = block.ahead;
     const size_t panel_bytes = block.panel_bytes, step_bytes = block.step_bytes;
     auto each = [](auto visit) __attribute__((always_inline)) {
       BATON_UNROLL for (int row = 0; row < R; row++) {
@@ -134,27 +140,32 @@ class GroupedMatmul {
     };
     Vec totals[R][kVecs];
     each([&](int row, int vec, int, int) { totals[row][vec] = load(sums + row * kTaskColumns + vec * kLanes); });
-    for (unsigned first = 0; first < unsigned(strips) * Grouping::kStrip; first += Run) {
-      const Strip* strip = left + first / Grouping::kStrip;
-      const unsigned within = first % Grouping::kStrip, group = size == 16 ? first / 16 : first / 32;
-      Ints integers[R][kVecs];
-      each([&](int row, int vec, int, int) {
-        integers[row][vec] = Ints{} + (Offsets || !Dot::kUnsigned ? 0 : strip[row * kStrips].runs[within / 16].start);
-      });
-      BATON_UNROLL for (int step = 0; step < Run / 4; step++, ahead += step_bytes) {
-        BATON_UNROLL for (int panel = 0; panel < kPanels; panel++) __builtin_prefetch(ahead + panel * panel_bytes);
-        each([&](int row, int vec, int panel, int lane) {
-          Ints terms = Ints{} + load<int32_t>(strip[row * kStrips].codes + within + 4 * step);
-          integers[row][vec] = Dot::add(integers[row][vec], load<Ints>(right[panel].codes[first / 4 + step][lane]), terms);
+    for (size_t index = 0; index < size_t(strips); index++, packed += Width * Unpacked::kStepBytes) {
+      const Strip* strip = left + index;
+      BATON_UNROLL for (int run = 0; run < Grouping::kStrip / Run; run++) {
+        const size_t group = Run == 16 && size == 16 ? 2 * index + run : index;
+        Ints integers[R][kVecs];
+        each([&](int row, int vec, int, int) {
+          integers[row][vec] = Ints{} + (Offsets || !Dot::kUnsigned ? 0 : strip[row * kStrips].runs[run].start);
         });
+        BATON_UNROLL for (int step = run * Run / 4; step < (run + 1) * Run / 4; step++, ahead += step_bytes) {
+          BATON_UNROLL for (int panel = 0; panel < kPanels; panel++) __builtin_prefetch(ahead + panel * panel_bytes);
+          each([&](int row, int vec, int panel, int lane) {
+            Ints weights = Width ? levels.at<Width>(packed + panel * panel_bytes, step, lane)
+                                 : load<Ints>(right[panel].codes[8 * index + step][lane]);
+            Ints terms = Ints{} + load<int32_t>(strip[row * kStrips].codes + 4 * step);
+            integers[row][vec] = Dot::add(integers[row][vec], weights, terms);
+          });
+        }
+        each([&](int row, int vec, int panel, int lane) {
+          const Strip& own = strip[row * kStrips];
+          Vec scaled = __builtin_convertvector(Dot::total(integers[row][vec]), Vec) * own.scale;
+          Vec sum = fma(scaled, load(&right[panel].scales[group][lane]), totals[row][vec]);
+          if (Offsets) sum = fma(splat(own.runs[run].sum), load(&right[panel].offsets[group][lane]), sum);
+          totals[row][vec] = sum;
+        });
+        if (Run == 16) asm volatile("" ::: "memory");  // or GCC mixes the two runs, and runs out of registers
       }
-      each([&](int row, int vec, int panel, int lane) {
-        const Strip& own = strip[row * kStrips];
-        Vec scaled = __builtin_convertvector(Dot::total(integers[row][vec]), Vec) * own.scale;
-        Vec sum = fma(scaled, load(&right[panel].scales[group][lane]), totals[row][vec]);
-        if (Offsets) sum = fma(splat(own.runs[within / 16].sum), load(&right[panel].offsets[group][lane]), sum);
-        totals[row][vec] = sum;
-      });
     }
     each([&](int row, int vec, int, int) { store(sums + row * kTaskColumns + vec * kLanes, totals[row][vec]); });
     block.ahead = ahead;
@@ -162,6 +173,13 @@ class GroupedMatmul {
 
   template <class Dot, bool Offsets, int Run>
   static void tiles(const Strip* left, int rows, Block& block, float* sums) {
+    if (rows == 1) return with_width(block.bits, [&]<int Width>() { tile<Dot, Offsets, Run, 1, Width>(left, block, sums); });
+    if (rows <= kFewRows && block.bits == 4) {
+      return with_rows<kFewRows>(rows, [&]<int R>() { tile<Dot, Offsets, Run, R, 4>(left, block, sums); });
+    }
+    for (int panel = 0; panel < kPanels; panel++) {
+      block.right[panel].unpack_codes(block.bits, block.packed + panel * block.panel_bytes, block.strips, block.levels);
+    }
     for (int row = 0, left_over = ceil_div(rows, kRows); row < rows; left_over--) {
       int count = ceil_div(rows - row, left_over);
       with_rows<kRows>(count, [&]<int R>() {
@@ -240,21 +258,25 @@ class GroupedMatmul {
   void multiply(const char* left, int count, int first_panel, int panels, int then, float* sums) const {
     const size_t panel_bytes = matrix.panel_bytes(), block_bytes = grouping.block_bytes(kStrips);
     std::memset(sums, 0, size_t(count) * kTaskColumns * sizeof(float));
-    Block work;
-    work.size = grouping.size, work.panel_bytes = panel_bytes;
+    Block work(grouping, bias);
+    work.panel_bytes = panel_bytes;
     work.step_bytes = ceil_div(int(block_bytes), Unpacked::kSteps * ceil_div(count, kRows));
-    for (int block = 0; block < blocks; block++) {
-      const int strips = std::min(kStrips, all_strips - block * kStrips);
-      const char* from = matrix.data + first_panel * panel_bytes + block * block_bytes;
-      const char* ahead = block + 1 < blocks ? from + block_bytes : matrix.data + then * panel_bytes;
-      const Strip* own = reinterpret_cast<const Strip*>(left) + block * block_rows * kStrips;
-      for (int panel = 0; panel < panels; panel += kPanels) {
-        for (int at = panel; at < panel + kPanels; at++) {
-          work.right[at - panel].unpack(grouping, from + at * panel_bytes, strips, bias);
-        }
-        work.strips = strips, work.ahead = ahead + panel * panel_bytes;
-        multiply_block(own, count, work, sums + panel * kPanel);
+    auto visit = [&](int panel, int block, const char* ahead) __attribute__((always_inline)) {
+      work.strips = std::min(kStrips, all_strips - block * kStrips), work.ahead = ahead;
+      work.packed = matrix.data + (first_panel + panel) * panel_bytes + block * block_bytes;
+      for (int at = 0; at < kPanels; at++) work.right[at].unpack_numbers(grouping, work.packed + at * panel_bytes, work.strips);
+      multiply_block(reinterpret_cast<const Strip*>(left) + block * block_rows * kStrips, count, work, sums + panel * kPanel);
+    };
+    const char* first = matrix.data + first_panel * panel_bytes;
+    if (kPanels == 1 && count <= kFewRows) {  // in the order of memory
+      for (int panel = 0; panel < panels; panel++) {
+        for (int block = 0; block < blocks; block++) visit(panel, block, first + panel * panel_bytes + block * block_bytes + kFarBytes);
       }
+      return;
+    }
+    for (int block = 0; block < blocks; block++) {  // so that a block's activations stay near
+      const char* next = block + 1 < blocks ? first + (block + 1) * block_bytes : matrix.data + then * panel_bytes;
+      for (int panel = 0; panel < panels; panel += kPanels) visit(panel, block, next + panel * panel_bytes);
     }
   }
 };

@@ -61,59 +61,64 @@ BATON_INLINE void each_number(Number type, const char* from, int rows, Use use) 
   }
 }
 
+// Gives each code's level, plus a bias.
+class Levels {
+  Octets table, shift;
+
+ public:
+  Levels(const Grouping& grouping, int bias) : shift(Octets{} + uint8_t(grouping.lowest + bias)) {
+    for (size_t at = 0; at < sizeof table; at += 16) {
+      store(reinterpret_cast<char*>(&table) + at, grouping.first_levels ? grouping.first_levels : 0x0706050403020100);
+      store(reinterpret_cast<char*>(&table) + at + 8, grouping.first_levels ? grouping.last_levels : 0x0f0e0d0c0b0a0908);
+    }
+    table += grouping.first_levels ? Octets{} + uint8_t(bias) : shift;
+  }
+
+  // Of one step of a strip, for the kLanes outputs from `lane` on.
+  template <int Width>
+  BATON_INLINE Ints at(const char* strip, int step, int lane) const {
+    auto row = [=](int index) __attribute__((always_inline)) { return load<Bits>(strip + 4 * (index * kPanel + lane)); };
+    Bits four = Width == 8 ? row(step) : row(step / 2) >> step % 2 * 4 & 0x0f0f0f0f;
+    if constexpr (Width == 5 || Width == 6) {
+      constexpr int kMore = Width - 4;
+      const int place = step * kMore % 8;
+      Bits more = row(4 + step * kMore / 8);
+      four |= (place > 4 ? more >> (place - 4) : more << (4 - place)) & 0x10101010 * ((1 << kMore) - 1);
+    }
+    return Ints(Width == 4 ? from_table(table, Octets(four)) : Octets(four) + shift);
+  }
+};
+
+// Calls `use.operator()<bits>()`.
+template <class Use>
+BATON_INLINE void with_width(int bits, Use use) {
+  if (bits == 4) use.template operator()<4>();
+  if (bits == 5) use.template operator()<5>();
+  if (bits == 6) use.template operator()<6>();
+  if (bits == 8) use.template operator()<8>();
+}
+
 // A weight is scale * level + offset.
 struct alignas(64) Unpacked {
   static constexpr int kSteps = Grouping::kBlock / 4, kStepBytes = 4 * kPanel, kMostGroups = Grouping::kBlock / 16;
   int8_t codes[kSteps][kPanel][4];  // each level plus a bias
   float scales[kMostGroups][kPanel], offsets[kMostGroups][kPanel];
 
-  [[gnu::noinline]] void unpack(const Grouping& grouping, const char* from, int strips, int bias) {
-    const uint8_t shift = uint8_t(grouping.lowest + bias);
-    if (grouping.first_levels) {
-      Octets table;
-      for (size_t at = 0; at < sizeof table; at += 16) {
-        store(reinterpret_cast<char*>(&table) + at, grouping.first_levels);
-        store(reinterpret_cast<char*>(&table) + at + 8, grouping.last_levels);
-      }
-      table += uint8_t(bias);
-      unpack_codes<4>(from, strips, [=](Octets codes) { return from_table(table, codes); });
-    } else if (grouping.bits == 4 && shift == 0) {
-      unpack_codes<4>(from, strips, [](Octets codes) { return codes; });
-    } else {
-      auto shifted = [=](Octets codes) { return codes + shift; };
-      if (grouping.bits == 4) unpack_codes<4>(from, strips, shifted);
-      if (grouping.bits == 5) unpack_codes<5>(from, strips, shifted);
-      if (grouping.bits == 6) unpack_codes<6>(from, strips, shifted);
-      if (grouping.bits == 8) unpack_codes<8>(from, strips, shifted);
-    }
-    const int code_bytes = strips * grouping.strip_bytes();
-    unpack_numbers(grouping, from + code_bytes, grouping.size == Grouping::kStrip ? strips : 2 * strips);
-  }
-
- private:
-  template <int Width, class Level>
-  BATON_INLINE void unpack_codes(const char* from, int strips, Level level) {
-    char* to = reinterpret_cast<char*>(codes);
-    for (int strip = 0; strip < strips; strip++, to += 8 * kStepBytes) {
-      BATON_UNROLL for (int at = 0; at < kStepBytes; at += sizeof(Vec)) {
-        Bits rows[Width];
-        BATON_UNROLL for (int row = 0; row < Width; row++) rows[row] = load<Bits>(from + row * kStepBytes + at);
-        BATON_UNROLL for (int step = 0; step < 8; step++) {
-          Bits four = Width == 8 ? rows[step % Width] : rows[step / 2] >> step % 2 * 4 & 0x0f0f0f0f;
-          if constexpr (Width == 5 || Width == 6) {
-            constexpr int kMore = Width - 4;
-            const int place = step * kMore % 8;
-            Bits more = rows[4 + step * kMore / 8];
-            four |= (place > 4 ? more >> (place - 4) : more << (4 - place)) & 0x10101010 * ((1 << kMore) - 1);
-          }
-          store(to + step * kStepBytes + at, level(Octets(four)));
+  [[gnu::noinline]] void unpack_codes(int bits, const char* from, int strips, Levels levels) {
+    with_width(bits, [&]<int Width>() __attribute__((always_inline)) {
+      for (int strip = 0; strip < strips; strip++, from += Width * kStepBytes) {
+        BATON_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
+          Ints steps[8];
+          BATON_UNROLL for (int step = 0; step < 8; step++) steps[step] = levels.at<Width>(from, step, lane);
+          BATON_UNROLL for (int step = 0; step < 8; step++) store(codes[8 * strip + step][lane], steps[step]);
         }
       }
-      from += Width * kStepBytes;
-    }
+    });
   }
 
-  BATON_INLINE void unpack_numbers(const Grouping& grouping, const char* from, int groups) {
+  [[gnu::noinline]] void unpack_numbers(const Grouping& grouping, const char* from, int strips) {
+    const int groups = grouping.size == Grouping::kStrip ? strips : 2 * strips;
+    from += strips * grouping.strip_bytes();
     const char* own_offsets = from + groups * kPanel * size_of(grouping.scales);
     Vec of_block[2][kPanel / kLanes] = {};
     each_number(grouping.blocks, own_offsets + groups * kPanel * size_of(grouping.offsets),
