@@ -38,11 +38,13 @@ def _nodes(root: Schema) -> Iterator[Schema]:
     while pending:
         if isinstance(node := pending.pop(), dict):
             yield node
-            pending += map(node.get, _ONE_SCHEMA)
-            for key in _LISTS_OF_SCHEMAS:
-                pending += node[key] if isinstance(node.get(key), list) else ()
-            for key in _MAPS_OF_SCHEMAS:
-                pending += node[key].values() if isinstance(node.get(key), dict) else ()
+            for key, value in node.items():
+                if isinstance(value, list) and key in _LISTS_OF_SCHEMAS:
+                    pending += value
+                elif isinstance(value, dict) and key in _MAPS_OF_SCHEMAS:
+                    pending += value.values()
+                elif isinstance(value, dict) and key in _ONE_SCHEMA:
+                    pending.append(value)
 
 
 def properties_of(node: Schema) -> dict[str, Any]:
@@ -70,7 +72,7 @@ def check_size(schemas: list[Schema], param: str) -> None:
             members += len(value)
             pending += value
     nodes = [node for schema in schemas for node in _nodes(schema)]
-    optional = sum(len(properties_of(node).keys() - required_of(node)) for node in nodes)
+    optional = sum(len(own.keys() - required_of(node)) for node in nodes if (own := properties_of(node)))
     check(optional, "optional properties", MAX_OPTIONAL_PROPERTIES)
     check(members, "keys and list items", MAX_SCHEMA_MEMBERS)
 
