@@ -2,9 +2,10 @@
 
 import contextlib
 import json
+import os
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
@@ -82,17 +83,15 @@ class Group:
     def connect(self) -> None:
         gloo: Any = ProcessGroupGloo  # `init_process_group` would choose the interface by the host's name
         options = gloo._Options()
-        options._devices, options._timeout, options._threads = (
-            [gloo.create_device(hostname=self._host)],
-            _SILENCE,
-            1,
-        )
-        self._gloo = gloo(PrefixStore("gloo", self._store), self.rank, self.size, options)
+        options._timeout, options._threads = _SILENCE, 1
+        with _new_threads_wait_their_turn():
+            options._devices = [gloo.create_device(hostname=self._host)]
+            self._gloo = gloo(PrefixStore("gloo", self._store), self.rank, self.size, options)
 
     def everyones(self, own: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-        """[rank, ...], of arrays of one shape."""
-        gathered = np.empty((self.size, *own.shape), own.dtype)
-        self._gloo._allgather_base(torch.from_numpy(gathered.ravel()), torch.from_numpy(own.ravel())).wait()
+        """[rank, ...], of arrays of one shape. All-to-all takes one hop, and gloo's gather a ring of them."""
+        gathered, copies = np.empty((self.size, *own.shape), own.dtype), np.tile(own.ravel(), self.size)
+        self._gloo.alltoall_base(torch.from_numpy(gathered.ravel()), torch.from_numpy(copies), [], []).wait()
         return gathered
 
     @cached_property
@@ -133,6 +132,19 @@ class Group:
     def scatter(self, parts: Sequence[Bytes], own: Bytes) -> None:
         """From rank 0, into each rank's `own`."""
         self._gloo.scatter([torch.from_numpy(own)], [[*map(torch.from_numpy, parts)]] if parts else []).wait()
+
+
+@contextlib.contextmanager
+def _new_threads_wait_their_turn() -> Iterator[None]:
+    """Gloo's reader spins while its writer has the lock, so it must not take the writer's core."""
+    with contextlib.ExitStack() as restore:
+        with contextlib.suppress(
+            AttributeError, OSError
+        ):  # Linux alone has this, and a sandbox may forbid it
+            usual = os.sched_getscheduler(0), os.sched_getparam(0)
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            restore.callback(os.sched_setscheduler, 0, *usual)
+        yield
 
 
 def _own_address(master: tuple[str, int]) -> str:
