@@ -15,6 +15,7 @@ FOUR_BITS = Grouping(
     (-16, -13, -10, -8, -6, -4, -2, -1, 0, 1, 3, 5, 7, 9, 11, 14), 32, "int8", blocks="bfloat16"
 )
 FIVE_BITS = replace(FOUR_BITS, levels=tuple(range(-16, 16)))
+SIX_BITS = replace(FOUR_BITS, levels=tuple(range(-32, 32)))
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,7 @@ def quantize(graph: Graph) -> Graph:
             case ops.Embed(table):
                 return replace(node, table=matrix(table, FOUR_BITS))
             case ops.Linear(x, own):
-                return replace(
-                    node, projection=projection(own, FIVE_BITS if old in sensitive else FOUR_BITS, x)
-                )
+                return replace(node, projection=projection(own, sensitive.get(old, FOUR_BITS), x))
             case ops.Experts(x, _, experts):
                 return replace(node, experts=tuple(expert(each, x) for each in experts))
         return node
@@ -101,7 +100,12 @@ def _values_apart(graph: Graph) -> Graph:
     return graph.rewritten(rewrite)
 
 
-def _sensitive(graph: Graph) -> set[Node]:
-    """The products whose errors cost most: the head, each MLP's last, and those that give values."""
-    last = {node for node in graph.nodes if isinstance(node, ops.Linear) and isinstance(node.x, ops.Glu)}
-    return {*graph.per_output, *last, *(node.v for node in graph.nodes if isinstance(node, ops.CacheWrite))}
+def _sensitive(graph: Graph) -> dict[Node, Grouping]:
+    """The products whose errors cost most. An early MLP's last one writes a first token's huge activations."""
+
+    def after(op: type[Node]) -> list[Node]:
+        return [node for node in graph.nodes if isinstance(node, ops.Linear) and isinstance(node.x, op)]
+
+    downs, values = after(ops.Glu), [node.v for node in graph.nodes if isinstance(node, ops.CacheWrite)]
+    five = dict.fromkeys([*downs, *after(ops.Attention)], FIVE_BITS)
+    return five | dict.fromkeys([*downs[: len(downs) // 3], *values, *graph.per_output], SIX_BITS)

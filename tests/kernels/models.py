@@ -69,6 +69,7 @@ MODELS = {
 GROUPINGS = {name: grouping for name, (grouping, *_) in ggml.TYPES.items()} | {
     "int4": int4.FOUR_BITS,
     "int5": int4.FIVE_BITS,
+    "int6": int4.SIX_BITS,
     "NVFP4": Grouping(E2M1, 16, "float32"),
     "AWQ": Grouping(tuple(range(16)), 32, "float16", "zero_point"),
     "8 bits with zero points": Grouping(tuple(range(-128, 128)), 16, "bfloat16", "zero_point"),

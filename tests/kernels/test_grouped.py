@@ -55,7 +55,7 @@ def test_int4_hides_no_value_that_is_not_finite(isa, value):
     assert finite(sound, spoilt) == [[True, False, True]] * 3
 
 
-@pytest.mark.parametrize("grouping", [int4.FOUR_BITS, int4.FIVE_BITS], ids=["4", "5"])
+@pytest.mark.parametrize("grouping", [int4.FOUR_BITS, int4.FIVE_BITS, int4.SIX_BITS], ids=["4", "5", "6"])
 def test_the_search_beats_plain_rounding_with_the_same_codes_on_every_isa(grouping, monkeypatch):
     values = np.float32(np.random.default_rng(0).standard_normal((21, 288)) * np.logspace(-9, 3, 21)[:, None])
     values[3, :32] = values[4] = 0
