@@ -101,7 +101,7 @@ def _values_apart(graph: Graph) -> Graph:
 
 
 def _sensitive(graph: Graph) -> dict[Node, Grouping]:
-    """The products whose errors cost most. An early MLP's last one writes a first token's huge activations."""
+    """The products whose errors cost most. Early MLPs write the first token's huge activations."""
 
     def after(op: type[Node]) -> list[Node]:
         return [node for node in graph.nodes if isinstance(node, ops.Linear) and isinstance(node.x, op)]

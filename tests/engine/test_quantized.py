@@ -72,14 +72,14 @@ def test_memory_is_estimated_from_the_quantized_size(plain, cache_folder):
     assert estimate(quantization_config=GPTQ) / estimate() == pytest.approx(4.625 / 32, rel=0.05)
 
 
-@pytest.mark.parametrize("quantization", ["none", "int4"])
-def test_a_tied_embedding_is_counted_once(plain, cache_folder, quantization):
+@pytest.mark.parametrize(("quantization", "bits"), [("none", 32), ("int4", 4.3125)])
+def test_a_tied_embedding_is_counted_once(plain, cache_folder, quantization, bits):
     def estimate(tied):
-        sizes = {"vocab_size": 2**16, "tie_word_embeddings": tied}
+        sizes = {"vocab_size": 2**16, "hidden_size": 64, "tie_word_embeddings": tied}
         settings = EngineSettings(cache_dir=cache_folder, hf_overrides=sizes, quantization=quantization)
         return ModelSpec.read(plain, settings).outline.weight_bytes()
 
-    assert estimate(tied=True) < 0.6 * estimate(tied=False)
+    assert estimate(tied=False) - estimate(tied=True) == 2**16 * 64 * bits / 8
 
 
 def test_modelopts_own_file_stands_for_a_quantization_config(plain, tmp_path):
