@@ -5,6 +5,7 @@ import contextlib
 import random
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.client import BenchmarkError
@@ -16,7 +17,7 @@ _TOKENS = 4000
 def _answer(server: Server, prompt: list[int]) -> tuple[float, object]:
     body = {"model": server.model, "prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": 5}
     began = time.perf_counter()
-    choices = server.remote.call("/v1/completions", body)["choices"]
+    choices = replace(server.remote, timeout=600).call("/v1/completions", body)["choices"]
     return time.perf_counter() - began, choices
 
 

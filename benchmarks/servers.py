@@ -78,7 +78,7 @@ class Server:
     def __init__(self, recipe: Recipe, command: tuple[str, ...], logs: Path) -> None:
         (port,) = free_ports(1)
         self.recipe = recipe
-        self.remote = Remote(f"http://127.0.0.1:{port}", timeout=600)
+        self.remote = Remote(f"http://127.0.0.1:{port}")
         self.model = ""
         self._log = logs / f"{recipe.name.replace('/', '-')}-{port}.log"
         try:

@@ -138,9 +138,8 @@ class Group:
 def _new_threads_wait_their_turn() -> Iterator[None]:
     """Gloo's reader spins while its writer has the lock, so it must not take the writer's core."""
     with contextlib.ExitStack() as restore:
-        with contextlib.suppress(
-            AttributeError, OSError
-        ):  # Linux alone has this, and a sandbox may forbid it
+        # Linux alone has this, and a sandbox may forbid it.
+        with contextlib.suppress(AttributeError, OSError):
             usual = os.sched_getscheduler(0), os.sched_getparam(0)
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             restore.callback(os.sched_setscheduler, 0, *usual)
