@@ -30,7 +30,7 @@ from baton_decode.settings import DecodeSettings
 from baton_decode.worker import DecodeWorker
 from baton_engine import loading
 from baton_engine.engine import Engine
-from baton_engine.intake import Part, checksum
+from baton_engine.intake import TransferPart, checksum
 from baton_engine.sequence import Sequence as Tokens
 from baton_engine.settings import EngineSettings
 from baton_kernels.triton.cache import Pool
@@ -176,7 +176,7 @@ def receiving(prompt: int, rounds: int) -> str:
             need = peer.await_next(messages.Need)
             sequence = Tokens(engine.prompt(tokens, "", ""), need.regime)
             for start in range(0, prompt, MESSAGE_TOKENS):
-                part = Part(0, range(start // size, (start + MESSAGE_TOKENS) // size))
+                part = TransferPart(0, range(start // size, (start + MESSAGE_TOKENS) // size))
                 peer.send(
                     messages.Blocks(engine.cache.describe(need.transfer, sequence, part, content)), payload
                 )

@@ -20,7 +20,7 @@ from baton_wire.metadata import PROTOCOL, BlockMetadata, Fingerprint, Mismatch, 
 from baton_wire.verdict import Accept, MismatchPolicy, Recompute, Verdict, judge
 
 
-class Part(NamedTuple):
+class TransferPart(NamedTuple):
     table: int
     entries: range
 
@@ -47,14 +47,14 @@ class Cache:
     scheduler: Scheduler
     runner: Runner
 
-    def parts(self, start: int, end: int) -> Iterator[Part]:
+    def parts(self, start: int, end: int) -> Iterator[TransferPart]:
         """What takes a sequence from `start` to `end`."""
         for number, table in enumerate(self.shape.tables):
             needed = table.needed(end)
             if entries := range(max(needed.start, start // self.shape.block_size), needed.stop):
-                yield Part(number, entries)
+                yield TransferPart(number, entries)
 
-    def describe(self, transfer: str, sequence: Sequence, part: Part, content: str) -> BlockMetadata:
+    def describe(self, transfer: str, sequence: Sequence, part: TransferPart, content: str) -> BlockMetadata:
         """`content` is the payload's checksum."""
         start, end = (index * self.shape.block_size for index in (part.entries.start, part.entries.stop))
         position = Position(
@@ -77,7 +77,7 @@ class Cache:
         return Payload(checksum(payload), len(payload), unsound, staged)
 
 
-def blocks_of(sequence: Sequence, part: Part) -> list[int]:
+def blocks_of(sequence: Sequence, part: TransferPart) -> list[int]:
     if part.table and sequence.tail:
         return [block for index in part.entries for block in sequence.tail.entry(part.table, index)]
     return sequence.blocks[part.entries.start : part.entries.stop]
@@ -109,7 +109,7 @@ class Intake:
         cache, sequence, (table, entries) = self._cache, self.sequence, self.parts[0]
         # The sender chooses where a message ends, among the ends that make sense.
         last = offered.position.end // sequence.block_size - 1
-        part = Part(table, range(entries.start, last + 1) if last in entries else entries)
+        part = TransferPart(table, range(entries.start, last + 1) if last in entries else entries)
         verdict = judge(offered, cache.describe(self.id, sequence, part, payload.checksum), self._policy)
         if not isinstance(verdict, Accept):
             return verdict
@@ -119,7 +119,7 @@ class Intake:
         if payload.unsound_scale:
             return Recompute(Mismatch("scales", payload.unsound_scale, "finite and above zero"))
         payload.write(blocks_of(sequence, part))
-        self.parts[:1] = [Part(table, rest)] if (rest := entries[len(part.entries) :]) else []
+        self.parts[:1] = [TransferPart(table, rest)] if (rest := entries[len(part.entries) :]) else []
         if sequence.tail is None or not self.parts:  # or it could not go on from there
             cache.scheduler.advance(sequence, part.entries.stop * sequence.block_size)
         return verdict

@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from baton_engine.disk.folder import Folder
 from baton_engine.disk.reading import TRANSFER, entry_name
-from baton_engine.intake import Cache, Part
+from baton_engine.intake import Cache, TransferPart
 from baton_engine.scheduling.tail import keys
 from baton_engine.sequence import Sequence
 
@@ -76,7 +76,7 @@ class Writer:
                 yield 0
                 continue
             payload = cache.runner.read_blocks(blocks, number).reshape(-1).data
-            metadata = cache.describe(TRANSFER, sequence, Part(number, range(index, index + 1)), "")
+            metadata = cache.describe(TRANSFER, sequence, TransferPart(number, range(index, index + 1)), "")
             self.pending[self._thread.submit(self._folder.write, name, metadata, payload, used)] = len(
                 payload
             )

@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from baton_engine.gguf_model.tensors import Entry, Part
+from baton_engine.gguf_model.tensors import Entry, FilePart
 from baton_engine.open_file import identity
 from baton_kernels import ggml
 from baton_wire.settings import StartupError
@@ -20,7 +20,7 @@ _TYPES = ("F32", "F16", "BF16", *ggml.TYPES)
 @dataclass(frozen=True)
 class Header:
     metadata: dict[str, Any]
-    parts: list[Part]
+    parts: list[FilePart]
 
     @property
     def tensors(self) -> dict[str, Entry]:
@@ -73,7 +73,7 @@ def _value(field: gguf.ReaderField) -> Any:
     return float(str(np.float32(value))) if field.types == [gguf.GGUFValueType.FLOAT32] else value
 
 
-def _read_part(path: Path) -> tuple[dict[str, Any], Part]:
+def _read_part(path: Path) -> tuple[dict[str, Any], FilePart]:
     try:
         with path.open("rb") as file:
             if file.read(4) != b"GGUF":
@@ -88,7 +88,7 @@ def _read_part(path: Path) -> tuple[dict[str, Any], Part]:
         each.name: Entry(each.tensor_type.name, each.shape[::-1].tolist(), each.data_offset, each.n_bytes)
         for each in reader.tensors
     }
-    return metadata, Part(str(path), stamp, tensors)
+    return metadata, FilePart(str(path), stamp, tensors)
 
 
 def read(paths: list[Path]) -> Header:

@@ -25,7 +25,7 @@ class Entry(NamedTuple):
     size: int
 
 
-class Part(NamedTuple):
+class FilePart(NamedTuple):
     path: str
     identity: list[str | int]
     tensors: dict[str, Entry]

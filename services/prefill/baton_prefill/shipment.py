@@ -1,7 +1,7 @@
 """One transfer, from the side that sends it."""
 
 from baton_engine.engine import Engine
-from baton_engine.intake import Part, blocks_of, checksum
+from baton_engine.intake import TransferPart, blocks_of, checksum
 from baton_engine.sequence import Sequence
 from baton_prefill.link import MESSAGE_BYTES, MESSAGE_TOKENS, Link
 from baton_wire.host import host_id
@@ -69,7 +69,7 @@ class Shipment:
             return False
         ready = range(entries.start, sequence.computed // sequence.block_size)
         most = max(MESSAGE_BYTES // cache.entry_bytes(table), -(-MESSAGE_TOKENS // sequence.block_size))
-        if not (part := Part(table, ready[:most])).entries:
+        if not (part := TransferPart(table, ready[:most])).entries:
             return False
         payload = cache.runner.read_blocks(blocks_of(sequence, part), table).reshape(-1).data
         if not self.link.send(
@@ -79,7 +79,7 @@ class Shipment:
         self._engine.counters.update(
             sent_tokens=0 if table else len(part.entries) * sequence.block_size, sent_bytes=len(payload)
         )
-        self._parts[:1] = [Part(table, rest)] if (rest := entries[len(part.entries) :]) else []
+        self._parts[:1] = [TransferPart(table, rest)] if (rest := entries[len(part.entries) :]) else []
         return True
 
     def release(self) -> None:
