@@ -8,8 +8,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, snapshot_download, try_to_load_from_cache
-from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    hf_hub_download,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 
 from baton_wire.settings import StartupError
 
@@ -44,11 +51,18 @@ class Repository:
             self._remove_abandoned()
             usual = signal.signal(signal.SIGTERM, self._abandon)
             try:
-                return Path(
-                    snapshot_download(self.name, revision=self.revision, allow_patterns=list(patterns))
-                )
+                revision = self._commit_of(patterns[0])
+                return Path(snapshot_download(self.name, revision=revision, allow_patterns=list(patterns)))
             finally:
                 signal.signal(signal.SIGTERM, usual)
+
+    def _commit_of(self, name: str) -> str | None:
+        """Fetches the file, if it is there. A mirror may give a branch a commit that it cannot list."""
+        if not REGEX_COMMIT_HASH.fullmatch(self.revision or ""):
+            with contextlib.suppress(errors.EntryNotFoundError):
+                path = Path(hf_hub_download(self.name, name, revision=self.revision))
+                return path.parents[name.count("/")].name
+        return self.revision
 
     def _in_cache(self, *above: str) -> Path:
         return Path(constants.HF_HUB_CACHE, *above, repo_folder_name(repo_id=self.name, repo_type="model"))

@@ -42,6 +42,7 @@ class Hub:
     def __init__(self, files=None, refusal=None, **other_branches):
         self.branches = {"main": files} | other_branches
         self.refusal = refusal
+        self.own_commit = None  # what a mirror says in place of the hub's
         self.asked = []
         self.flowing = threading.Event()  # without it, a download of weights stalls
         self.flowing.set()
@@ -64,7 +65,9 @@ class Hub:
                 for name, data in files.items()
             ]
         if route != "resolve":
-            return 200, {"id": "owner/name", "sha": sha(branch)}
+            return 200, {"id": "owner/name", "sha": self.own_commit or sha(branch)}
+        if name not in files:
+            return 404, {}, {"X-Repo-Commit": sha(branch), "X-Error-Code": "EntryNotFound"}
         return 200, files[name], {"X-Repo-Commit": sha(branch), "ETag": sha(branch + name)}
 
     @contextlib.contextmanager
@@ -133,6 +136,18 @@ def test_a_revision_is_fetched_and_kept_beside_main(single, tmp_path):
         assert bool(hub.asked) == (revision == "v2")
         hub.asked.clear()
     assert "has no revision 'v3'" in hub.resolve(tmp_path, "owner/name", "--revision", "v3")
+
+
+def test_a_mirror_that_names_commits_in_its_own_way_serves_both_kinds_of_model(single, tmp_path):
+    (tmp_path / "Q8_0").mkdir()
+    gguf_files.save(tmp_path / "Q8_0/m-Q8_0.gguf", *gguf_files.contents(tmp_path))
+    hub = Hub(single | {"Q8_0/m-Q8_0.gguf": (tmp_path / "Q8_0/m-Q8_0.gguf").read_bytes()})
+    hub.own_commit = sha("unlisted")
+    for _ in range(2):
+        hub.asked.clear()
+        assert hub.resolve(tmp_path / "one").split() == sorted(single)
+        assert "tokenizer.json" in hub.resolve(tmp_path / "other", "owner/name:Q8_0")
+    assert hub.asked == []
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
