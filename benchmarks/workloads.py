@@ -46,7 +46,8 @@ class Workload:
         self, model: str, vocabulary: int, seed: str, chat: Callable[[str], list[int]] | None = None
     ) -> list[dict[str, Any]]:
         """One seed gives every server the same prompts; another gives prompts that no cache holds."""
-        generator = random.Random(f"{self.name} {seed}")
+        run = f"{self.name} {seed}"
+        generator = random.Random(run)
         ordinary = range(vocabulary // 50, vocabulary * 9 // 10)  # special tokens sit at either end
         sampling: dict[str, object] = {"temperature": self.temperature, "top_p": self.top_p}
         if self.quoting and chat:
@@ -65,7 +66,7 @@ class Workload:
                 "stream_options": {"include_usage": True},
                 "return_token_ids": True,  # or a token without text might get no chunk, and look like a gap
                 **sampling,
-                **({"cache_salt": f"{seed} {number}"} if self.quoting or self.chatting else {}),
+                **({"cache_salt": f"{run} {number}"} if self.quoting or self.chatting else {}),
                 **({"seed": generator.getrandbits(32)} if self.chatting else {}),
             }
             for number, prompt in enumerate(prompts)

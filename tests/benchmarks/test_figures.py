@@ -36,6 +36,16 @@ def test_prompts_are_the_same_within_a_round_and_fresh_in_the_next():
     assert len(starts("batch", "0") | starts("batch", "1") | starts("batch-sampled", "0")) == 96
 
 
+def test_no_request_can_find_another_in_the_cache():
+    bodies = [
+        body
+        for workload in WORKLOADS.values()
+        for seed in ("0", "1")
+        for body in workload.bodies("m", 49152, seed, chat=lambda text: list(text.encode()))
+    ]
+    assert len({(body.get("cache_salt"), *body["prompt"][:4]) for body in bodies}) == len(bodies)
+
+
 @pytest.mark.parametrize(
     ("event", "message"),
     [
