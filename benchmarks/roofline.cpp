@@ -28,16 +28,6 @@ constexpr size_t kBufferBytes = size_t{1} << 30;  // far beyond any cache
 constexpr int kAccumulators = 14;                 // hides the latency, and fits in 16 registers
 constexpr long kIterations = 10'000'000;
 
-#if defined(__AVX512BF16__)
-constexpr const char *kArithmetic = "bfloat16";
-constexpr double kFlopsPerLane = 4;
-static Floats multiply_add(Floats sum, Floats x) { return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x); }
-#else
-constexpr const char *kArithmetic = "float32";
-constexpr double kFlopsPerLane = 2;
-static Floats multiply_add(Floats sum, Floats x) { return sum * x + x; }
-#endif
-
 // Makes the compiler believe that the value is read and changed.
 template <class T>
 static void escape(T &value) {
@@ -89,8 +79,9 @@ static std::vector<double> bytes_per_second(const Words *buffer, int threads) {
   });
 }
 
-static double flops_per_second(int threads) {
-  return rates(kFlopsPerLane * kLanes * kAccumulators * kIterations * threads, threads, [](int) {
+template <class MultiplyAdd>
+static double flops_per_second(int threads, double flops_per_lane, MultiplyAdd multiply_add) {
+  return rates(flops_per_lane * kLanes * kAccumulators * kIterations * threads, threads, [=](int) {
     Floats seeds[kAccumulators + 1], sums[kAccumulators];
     for (auto &seed : seeds) seed = Floats{} + 0.3f;
     escape(seeds);
@@ -124,6 +115,12 @@ int main(int argc, char **argv) {
   }) {
     best = std::max(best, pattern.back()), typical = std::max(typical, pattern[pattern.size() / 2]);
   }
+  const double float32 = flops_per_second(threads, 2, [](Floats sum, Floats x) { return sum * x + x; });
+  double bfloat16 = 0;
+#if defined(__AVX512BF16__)
+  bfloat16 = flops_per_second(threads, 4, [](Floats sum, Floats x) { return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x); });
+#endif
   std::printf("{\"bytes_per_second\": %.0f, \"flops_per_second\": %.0f, \"arithmetic\": \"%s\", "
-              "\"typical_bytes_per_second\": %.0f}\n", best, flops_per_second(threads), kArithmetic, typical);
+              "\"typical_bytes_per_second\": %.0f}\n",
+              best, std::max(float32, bfloat16), bfloat16 > float32 ? "bfloat16" : "float32", typical);
 }

@@ -14,10 +14,11 @@ std::vector<const Kernels*> available_kernels() {
   std::vector<const Kernels*> found;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) {
-      found.push_back(&avx512_bf16::kernels);
-    }
     found.push_back(&avx512::kernels);
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) {
+      // Intel's `vdpbf16ps` takes twice as long as the two multiply-adds that it stands for.
+      found.insert(__builtin_cpu_is("intel") ? found.end() : found.begin(), &avx512_bf16::kernels);
+    }
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&avx2::kernels);
 #elif defined(__aarch64__)
