@@ -32,6 +32,7 @@ def plot(results: Results, workloads: Sequence[str], path: Path) -> None:
                 bar = axes.barh(server, middle, xerr=whiskers, color=colour, capsize=2)
                 axes.bar_label(bar, [f"{middle:,.0f}"], padding=4)
             axes.margins(x=0.2)
+            axes.locator_params(axis="x", nbins=5)
             axes.spines[["top", "right"]].set_visible(False)
             if row == 0:
                 axes.set_title(f"{FIGURES[name]} ({better} is better)", fontsize=10)
