@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ from baton_engine.intake import TransferPart, checksum
 from baton_engine.sequence import Sequence as Tokens
 from baton_engine.settings import EngineSettings
 from baton_kernels.triton.cache import Pool
-from baton_kernels.triton.device import Device
+from baton_kernels.triton.device import Copies, Device
 from baton_prefill.link import MESSAGE_TOKENS
 from baton_wire import codec, messages, sockets
 from baton_wire.endpoint import Endpoint
@@ -68,18 +69,24 @@ class StandIn(Device):
     def capture(self, launches: Callable[[], object]) -> Callable[[], object]:
         def replay() -> None:
             self.starts.append((time.perf_counter(), time.thread_time()))
-            self.ends.append(time.perf_counter() + self.step_seconds)
+            self.ends.append(max([time.perf_counter(), *self.ends[-1:]]) + self.step_seconds)
 
         return replay
 
-    def fetch(self, tensors: list[torch.Tensor], patience: float) -> list[NDArray[Any]]:
-        results = [np.zeros(each.shape, np.int32) for each in tensors]
+    def fetch(self, tensors: list[torch.Tensor]) -> Copies:
+        results = [torch.zeros(each.shape, dtype=torch.int32) for each in tensors]
         if results[1:]:
-            results[1][:, 0] = np.random.default_rng().integers(3, _VOCABULARY, len(results[1]))
-        if self.ends and (left := self.ends[-1] - time.perf_counter()) > 0:
-            time.sleep(left)
-            self.ends[-1] = time.perf_counter()  # a card is polled, so oversleeping is no cost of the host's
-        return results
+            results[1][:, 0] = torch.randint(3, _VOCABULARY, (len(results[1]),))
+        return _Pending(results, ready_at=self.ends[-1] if self.ends else 0)
+
+
+@dataclass(frozen=True)
+class _Pending(Copies):
+    ready_at: float = 0
+
+    def wait(self, timeout: float) -> list[NDArray[Any]]:
+        time.sleep(max(0, self.ready_at - time.perf_counter()))
+        return super().wait(timeout)
 
 
 def _queue_copies(pool: Pool, staged: torch.Tensor, blocks: Sequence[int]) -> None:

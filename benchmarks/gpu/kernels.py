@@ -110,9 +110,9 @@ def sampling(setting: Setting) -> Iterator[str]:
         times, firsts = [], []
         for rows in (1, len(logits)) * setting.size(3, 1):
             began, draws = time.perf_counter(), [kind._replace(key=row) for row in range(rows)]
-            results = setting.device.fetch(sampler.draw(setting.device, logits[:rows], draws), 10)
+            results = setting.device.fetch(sampler.draw(setting.device, logits[:rows], draws)).wait(10)
             times.append(1000 * (time.perf_counter() - began))
-            firsts.append(sampler.picks(logits, draws, *results)[0])
+            firsts.append(sampler.picks(draws, *results)[0])
         alone, together = np.reshape(times, (-1, 2)).min(0)
         yield verdict(
             f"{name}: {alone:.2f} ms alone, {together:.2f} ms for {len(logits)}. Same bits",

@@ -152,7 +152,7 @@ def _pulse_stops() -> bool:
     torch.cuda._sleep(4_000_000_000)  # type: ignore[no-untyped-call]  # cycles: two seconds or more
     (event := torch.cuda.Event(blocking=True)).record()  # type: ignore[no-untyped-call]
     (watching := threading.Thread(target=watch)).start()
-    await_event(event, patience=0.3)
+    await_event(event, timeout=0.3)
     watching.join()
     return beats[0] and not beats[-1]
 

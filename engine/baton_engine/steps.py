@@ -1,7 +1,7 @@
 """Takes a worker's steps. On a GPU, the host's work for one step is done while its neighbours compute.
 
-While step n is in flight, step n + 1 is planned and laid out, as if every stream went on. When n's tokens
-arrive they are written into n + 1, which starts at once. Only then is n concluded and reported, and n + 1's
+While step n is in flight, step n + 1 is planned and queued behind it, as if every stream went on. The device
+hands n's tokens to n + 1. When they reach the host, n is concluded and reported, and n + 1's
 draws are made up from the true history. The row of a sequence that has ended meanwhile is ignored.
 """
 
@@ -81,15 +81,14 @@ class Steps:
     def _hand_over(
         self, runner: Overlapping, earlier: _Flight | None, parts: list[Part]
     ) -> tuple[Launch | None, StepResult | None]:
-        """The device is idle from the earlier step's result to the start of the next."""
+        """Queue the next step, and only then wait for the earlier one."""
         try:
             chunks = [self._engine.chunk(part, part.work.outputs) for part in parts]
             launch = runner.lay_out(chunks) if parts else None
-            rows, sources = _unknown_tokens(earlier.parts if earlier else [], parts)
-            result = earlier.launch.result() if earlier else None
-            picks = map(result.picks.__getitem__, sources) if result else ()
             if launch:
-                launch.start(rows, [pick.token if pick else 0 for pick in picks])
+                rows, sources = _unknown_tokens(earlier.parts if earlier else [], parts)
+                launch.start(earlier.launch if earlier else None, rows, sources)
+            result = earlier.launch.result() if earlier else None
         except Exception as error:
             self._give_up(error)
             return None, None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, Self, runtime_checkable
 
 from baton_kernels.cache import Bytes, CacheShape
 from baton_kernels.graph import Graph
@@ -78,8 +78,11 @@ class Runner(Protocol):
 class Launch(Protocol):
     """`Runner.run` in stages, of which only the last waits for the device."""
 
-    def start(self, rows: Sequence[int], tokens: Sequence[int]) -> None:
-        """Once the step before has its result. These rows get these tokens, which were not known before."""
+    def start(self, earlier: Self | None, rows: Sequence[int], sources: Sequence[int]) -> None:
+        """Queue the model behind `earlier`, which has been given its draws but may still be running.
+
+        The device gives `rows` the tokens that `earlier` draws for its outputs `sources`.
+        """
 
     def draw(self, draws: Sequence[Draw]) -> None: ...
 

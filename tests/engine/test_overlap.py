@@ -28,25 +28,30 @@ class Late:
         return partial(self._runner.write_blocks, data=data)
 
     def lay_out(self, chunks):
-        self._next = [chunk._replace(tokens=list(chunk.tokens)) for chunk in chunks]
-        return self
+        return LateLaunch(self, [chunk._replace(tokens=list(chunk.tokens)) for chunk in chunks])
 
-    def start(self, rows, tokens):
-        self._chunks = self._next
-        places = [(chunk.tokens, at) for chunk in self._chunks for at in range(len(chunk.tokens))]
-        for row, token in zip(rows, tokens, strict=True):
-            places[row][0][places[row][1]] = token
-        self.patched += len(rows)
+
+class LateLaunch:
+    def __init__(self, runner, chunks):
+        self._runner, self._chunks = runner, chunks
+
+    def start(self, earlier, rows, sources):
+        self._earlier, self._carried = earlier, list(zip(rows, sources, strict=True))
+        self._runner.patched += len(rows)
 
     def draw(self, draws):
         self._draws = draws
-        if self._raises():
+        if self._runner._raises():
             raise MemoryError
 
     def result(self):
-        if self._raises():
+        if self._runner._raises():
             raise RuntimeError
-        return self._runner.run(self._chunks, self._draws)
+        places = [(chunk.tokens, at) for chunk in self._chunks for at in range(len(chunk.tokens))]
+        for row, source in self._carried:
+            places[row][0][places[row][1]] = self._earlier.done.picks[source].token
+        self.done = self._runner.run(self._chunks, self._draws)
+        return self.done
 
 
 @pytest.fixture(scope="module")

@@ -124,7 +124,7 @@ def test_the_wait_for_a_card_uses_the_processor_only_until_the_step_is_overdue(m
     calls = []
     event = SimpleNamespace(query=lambda: calls.append("poll"), synchronize=lambda: calls.append("sleep"))
     monkeypatch.setattr(device, "time", SimpleNamespace(monotonic=lambda: len(calls), sleep=lambda _: None))
-    device.await_event(event, patience=3)
+    device.await_event(event, timeout=3)
     assert calls == ["poll", "poll", "poll", "sleep"]
 
 

@@ -46,9 +46,6 @@ class Compiler(Device):
         compiled = kernel.warmup(*arguments, grid=grid, **constants, **self.options(warps, stages))
         self.kernels[compiled.hash] = compiled, constants
 
-    def fetch(self, tensors, patience):
-        return [torch.zeros_like(each).numpy() for each in tensors]
-
 
 def zeros(*shape):
     return toys.given(np.zeros(shape))

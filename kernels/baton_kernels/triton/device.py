@@ -21,15 +21,29 @@ DTYPES = MappingProxyType({"float32": torch.float32, "bfloat16": torch.bfloat16,
 _POLL_SECONDS = 2e-5
 
 
-def await_event(event: torch.cuda.Event, patience: float) -> None:
+def await_event(event: torch.cuda.Event, timeout: float) -> None:
     """Polls for so many seconds, and then sleeps until the event.
 
     A worker whose thread uses no processor time is taken for hung. So a card that is overdue shows as one.
     """
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while not event.query() and time.monotonic() < deadline:  # type: ignore[no-untyped-call]
         time.sleep(_POLL_SECONDS)
     event.synchronize()
+
+
+@dataclass(frozen=True)
+class Copies:
+    """Tensors on their way from the card to the host."""
+
+    tensors: list[Tensor]
+    done: torch.cuda.Event | None = None
+
+    def wait(self, timeout: float) -> list[NDArray[Any]]:
+        """The card counts as overdue after `timeout` seconds."""
+        if self.done:
+            await_event(self.done, timeout)
+        return [each.numpy() for each in self.tensors]
 
 
 @dataclass(frozen=True)
@@ -95,14 +109,14 @@ class Device:
     def send(self, values: NDArray[Any]) -> Tensor:
         return self.staged(values).to(self.place, non_blocking=True)
 
-    def fetch(self, tensors: list[Tensor], patience: float) -> list[NDArray[Any]]:
-        """Waits for all that was launched, which should take less than `patience` seconds."""
-        copies = [each.to("cpu", non_blocking=True) for each in tensors]
-        if self.is_card:
-            done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-            done.record()
-            await_event(done, patience)
-        return [each.numpy() for each in copies]
+    def fetch(self, tensors: list[Tensor]) -> Copies:
+        """Queue copies to the host behind all that was launched. Later launches may overwrite the tensors."""
+        copies = [each.to("cpu", non_blocking=True, copy=True) for each in tensors]
+        if not self.is_card:
+            return Copies(copies)
+        done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+        done.record()
+        return Copies(copies, done)
 
     @property
     def captures(self) -> bool:

@@ -18,7 +18,7 @@ from baton_kernels.triton import sampler
 from baton_kernels.triton.batch import Layout, Size, Words, padded
 from baton_kernels.triton.cache import LAYOUT, Pool
 from baton_kernels.triton.device import DTYPES, Device
-from baton_kernels.triton.launch import Launch
+from baton_kernels.triton.launch import Launch, carry_tokens
 from baton_kernels.triton.ops import Model, Step
 from baton_kernels.weights import Floats
 
@@ -75,7 +75,10 @@ class TritonRunner:
 
     def _warm_up(self) -> None:
         """Loads the weights, and does what else a request would have to wait for."""
-        self.run([self._trial(1)], [sampler.EVERY_KERNEL])
+        first, second = (self.lay_out([self._trial(1)]) for _ in range(2))
+        first.start()
+        first.draw([sampler.EVERY_KERNEL])
+        second.start(first, [0], [0])
         if self._device.vendor == "interpreter" and not self._device.captures:
             return
         rows = sorted({padded(rows) for rows in range(1, self._blueprint.most_rows + 1)}, reverse=True)
@@ -122,7 +125,7 @@ class TritonRunner:
 
     def run(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
         launch = self.lay_out(chunks)
-        launch.start([], [])
+        launch.start()
         launch.draw(draws)
         return launch.result()
 
@@ -135,23 +138,29 @@ class TritonRunner:
         return Launch(self._device, self._layout.words(size, chunks), [*map(len, tokens)], forward, patience)
 
     def _start(
-        self, size: Size, chunks: Sequence[Chunk], outputs: bool, host: Words
+        self, size: Size, chunks: Sequence[Chunk], outputs: bool, host: Words, drawn: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         self._pool.begin_step(chunks)
-        if outputs and size in self._graphs and len(host) <= _GRAPH_WORDS:
-            words, self._logits = self._graph_words, self._graph_logits
+        graph = self._graphs.get(size) if outputs and len(host) <= _GRAPH_WORDS else None
+        if graph:
+            words = self._graph_words
             words[: len(host)].copy_(self._device.staged(host), non_blocking=True)
-            self._graphs[size]()
         else:
             words = self._device.send(host)
+        if drawn is not None:
+            carry_tokens(self._device, words[: size.rows], drawn)
+        if graph:
+            self._logits = self._graph_logits
+            graph()
+        else:
             self._logits = self._forward(size, words, cache_only=not outputs)
         return self._logits, words[self._layout.broken(size)]
 
     def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[Pick | None]:
         """The sampler alone, on logits from anywhere."""
         rows = self._device.send(logits)
-        results = self._device.fetch(sampler.draw(self._device, rows, draws), _LEAST_PATIENCE)
-        return sampler.picks(rows, draws, *results)
+        results = self._device.fetch(sampler.draw(self._device, rows, draws)).wait(_LEAST_PATIENCE)
+        return sampler.picks(draws, *results)
 
     def logits(self, rows: int) -> Floats:
         return self._logits[:rows].cpu().numpy().copy()

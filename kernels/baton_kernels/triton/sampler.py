@@ -336,20 +336,33 @@ def draw(device: Device, logits: Tensor, draws: Sequence[Draw]) -> list[Tensor]:
     )  # fmt: skip
     if host[:, _ALTERNATIVES.value].max() >= 0:
         device.launch(_count_before, grid, logits, settings, tokens, before, V=vocabulary)
-    return [tokens, scores, before]
+    on_host = [row for row, own in enumerate(draws) if own.logprobs is not None and _is_reported_on_host(own)]
+    return [tokens, scores, before, logits[device.send(np.array(on_host))] if on_host else logits[:0]]
+
+
+def _is_reported_on_host(draw: Draw) -> bool:
+    """Rare kinds of log-probabilities are worked out by the reference, row by row."""
+    return (draw.logprobs or 0) >= _REPORTED or draw.processed or not draw.normalized
 
 
 def picks(
-    logits: Tensor, draws: Sequence[Draw], tokens: NDArray[Any], scores: NDArray[Any], before: NDArray[Any]
+    draws: Sequence[Draw],
+    tokens: NDArray[Any],
+    scores: NDArray[Any],
+    before: NDArray[Any],
+    logits: NDArray[Any],
 ) -> list[Pick | None]:
+    """Read the results of `draw`. `logits` has only the rows that are reported on the host."""
     found: list[Pick | None] = []
+    host_rows = iter(logits)
     for row, (own, token) in enumerate(zip(draws, tokens[:, 0].tolist(), strict=True)):
-        if token < 0:
+        if own.logprobs is None:
+            found.append(Pick(token, 0.0, ()) if token >= 0 else None)
+        elif _is_reported_on_host(own):
+            own_logits = torch.from_numpy(next(host_rows))
+            found.append(reference.report(own_logits, own, token) if token >= 0 else None)
+        elif token < 0:
             found.append(None)
-        elif own.logprobs is None:
-            found.append(Pick(token, 0.0, ()))
-        elif own.logprobs >= _REPORTED or own.processed or not own.normalized:
-            found.append(reference.report(logits[row].cpu(), own, token))  # rare, and row by row
         else:
             end = min(own.logprobs, logits.shape[1]) + 1
             top = zip(tokens[row, 1:end].tolist(), scores[row, 1:end].tolist(), strict=True)
