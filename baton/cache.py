@@ -5,16 +5,19 @@ import contextlib
 import fcntl
 import os
 import re
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from baton.table import table
+from baton_engine import kernel_cache
 from baton_engine.settings import EngineSettings
 from baton_wire.settings import StartupError
 
 _NOTE_FOLDERS = ("digests", "configs")
 _OURS = re.compile(r"[0-9a-f]{32,64}(\.\w+)*")  # the folder may have been given by mistake
+_KERNEL = re.compile(r"[A-Z2-7]{52}")  # Triton names a kernel's folder by a SHA-256 in base 32
 
 
 def cache(arguments: argparse.Namespace) -> None:
@@ -38,10 +41,11 @@ def _describe(folder: Path) -> str:
         for path, status in sorted(weights.items(), key=lambda item: -item[1].st_mtime)
         if path.suffix != ".lock"
     ]
-    total = sum(status.st_size for status in (weights | notes).values())
+    kernels = sum(_kernels(folder).values())
+    total = kernels + sum(status.st_size for status in (weights | notes).values())
     summary = (
         f"{folder} holds {_megabytes(total)}. Files of packed weights: {len(rows)}. Notes: {len(notes)}."
-    )
+    ) + (f" Compiled GPU kernels: {_megabytes(kernels)}." if kernels else "")
     return (
         f"{table([['PACKED WEIGHTS', 'SIZE', 'LAST USED', 'STATE'], *rows])}\n\n{summary}"
         if rows
@@ -66,9 +70,34 @@ def _prune(folder: Path) -> str:
     freed, kept = (
         sum(status.st_size for status in files.values()) for files in (removed, _files(folder, "weights"))
     )
+    freed, kept = freed + _prune_kernels(folder), kept + sum(_kernels(folder).values())
     return f"Freed {_megabytes(freed)} in {folder}." + (
         f" Running workers use {_megabytes(kept)}." if kept else ""
     )
+
+
+def _prune_kernels(folder: Path) -> int:
+    """Remove the compiled kernels, unless a GPU worker is running. Returns the bytes freed."""
+    if not (kernels := _kernels(folder)):
+        return 0
+    with (folder / kernel_cache.FOLDER / kernel_cache.LOCK).open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return 0
+        for path in kernels:
+            shutil.rmtree(path)
+    return sum(kernels.values())
+
+
+def _kernels(folder: Path) -> dict[Path, int]:
+    """The folder of each compiled kernel, with its size."""
+    found = {}
+    for path in (folder / kernel_cache.FOLDER).glob("*/"):
+        with contextlib.suppress(FileNotFoundError):  # Triton is writing it
+            if _KERNEL.fullmatch(path.name):
+                found[path] = sum(file.stat().st_size for file in path.iterdir())
+    return found
 
 
 def _files(folder: Path, *names: str) -> dict[Path, os.stat_result]:

@@ -125,7 +125,7 @@ def build_parser() -> argparse.ArgumentParser:
     probe.add_argument("address", metavar="ADDRESS", type=address, help="such as tcp://127.0.0.1:5602")
     add_flags(probe, "transport and logs", TransportSettings, LogSettings)
 
-    store = command("cache", cache, "[prune]", "list the packed weights on disk, or remove the unused ones")
+    store = command("cache", cache, "[prune]", "list packed weights and kernels, or remove the unused ones")
     store.add_argument("action", nargs="?", choices=["prune"], help="remove what no running worker uses")
     store.add_argument("--cache-dir", metavar="DIR", help="(default: BATON_CACHE_DIR, or ~/.cache/baton)")
     add_flags(store, "logs", LogSettings)

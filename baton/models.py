@@ -6,11 +6,11 @@ MODEL is a folder, a GGUF file, a hub id, or a hub id with the kind of GGUF file
 import glob
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from baton_engine import tensor_files
+from baton_engine import devices, tensor_files
 from baton_engine.gguf_model import folder as gguf_folder
 from baton_engine.settings import EngineSettings, SourceSettings
 from baton_wire.settings import StartupError
@@ -34,15 +34,20 @@ def without_weights(model: str, source: SourceSettings = _USUAL) -> Path:
     return _find(model, source)[0]
 
 
-def with_weights(model: str, settings: EngineSettings) -> Path:
-    """The whole model. One that cannot run with these settings is refused before its weights are fetched."""
+def with_weights(model: str, settings: EngineSettings, check: Callable[[Path], object] | None = None) -> Path:
+    """The whole model. One that cannot run is refused before its weights are fetched.
+
+    `check` does the refusing, given the folder. By default it judges one worker with these settings.
+    """
     folder, repository = _find(model, settings)
     if repository is None or not _missing(folder):
         return folder
+    if check:
+        check(folder)
+    else:
+        from baton_engine import preflight
 
-    from baton_engine.preflight import check
-
-    check(folder, settings)
+        preflight.check(folder, settings, devices.find_cards(settings)[: settings.local_ranks])
     log.info("Downloading the weights of %s", model)
     repository.download([tensor_files.SINGLE])  # if it is there, an index beside it is stale
     if missing := _missing(folder):

@@ -5,10 +5,11 @@ Compose runs it before the services, so that a wrong MODEL stops `up` once and d
 
 import sys
 
-from baton import cli, models, services
+from baton import cli, services
 from baton.flags import read
 from baton.logs import LogSettings, start_logging
 from baton_decode.settings import DecodeSettings
+from baton_engine import devices
 from baton_engine.preflight import check
 from baton_engine.settings import EngineSettings
 from baton_gateway.model import load_model
@@ -23,10 +24,10 @@ def main() -> None:
         arguments, _ = cli.parse(["serve", *sys.argv[1:]])
         start_logging("prepare", read(LogSettings, arguments))
         engine = read(EngineSettings, arguments)
-        folder = models.with_weights(arguments.model, engine)
-        check(folder, engine, _WORKERS)
-        if speculation := read(DecodeSettings, arguments).speculation:
-            services.draft_folder(folder, engine, speculation)
+        cards = devices.find_cards(engine)[: engine.local_ranks]
+        speculation = read(DecodeSettings, arguments).speculation
+        folder, draft = services.download(arguments.model, engine, cards, speculation)
+        check(folder, engine, cards, draft, _WORKERS)
         load_model(folder, arguments.model, read(GatewaySettings, arguments))
     except StartupError as error:
         sys.exit(f"baton: {error}")

@@ -44,24 +44,25 @@ def own_rank(settings: EngineSettings) -> int:
 
 
 def join(settings: EngineSettings) -> tuple[EngineSettings, "Group | None"]:
-    """This rank's settings, and its group."""
+    """This rank's settings, and its group. The back end has been chosen, and holds for every rank."""
     if settings.tensor_parallel_size == 1:
-        if not devices.gpu_count(settings):
+        if settings.backend != "triton":
             _warn_of_far_memory()
         return settings, None
 
     from baton_engine.ranks import group  # and with it torch
     from baton_kernels.cpu import cores
 
-    rank, count = own_rank(settings), settings.tensor_parallel_size // settings.nnodes
+    rank, count = own_rank(settings), settings.local_ranks
     threads = max(1, (settings.threads or cores.default_threads()) // count)
     own_cores = share_of_cores(cores.allowed_cores(), numa_nodes(), rank % count, count)
-    if gpus := devices.gpu_count(settings):
-        devices.take_gpu(rank % count, count, gpus)
+    if devices.find_cards(settings):
+        devices.take_gpu(rank % count)
     server = None if rank else group.listen(settings)
     port = server.getsockname()[1] if server else int(os.environ.get(_PORT, settings.master_port))
+    words = [*sys.argv[1:], f"--backend={settings.backend}"]
     children = [
-        Child(f"rank {rank + local}", sys.argv[1:], {_LOCAL_RANK: str(local), _PORT: str(port)})
+        Child(f"rank {rank + local}", words, {_LOCAL_RANK: str(local), _PORT: str(port)})
         for local in range(1, 1 if rank % count else count)
     ]
     if hasattr(os, "sched_setaffinity"):  # after the children have begun, or they would inherit it

@@ -5,8 +5,9 @@ import json
 import shlex
 import socket
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from baton import gpus, models, ranks, services
+from baton import gpus, ranks, services
 from baton.children import Child
 from baton.flags import hand_on, read
 from baton.logs import LogSettings
@@ -15,7 +16,7 @@ from baton.remote import Remote, RemoteError
 from baton.supervisor import Supervisor, Worker, keep_running
 from baton_decode.settings import DecodeSettings
 from baton_engine import devices
-from baton_engine.settings import EngineSettings
+from baton_engine.settings import EngineSettings, Speculation
 from baton_gateway.settings import GatewaySettings
 from baton_wire.messages import Heartbeat
 from baton_wire.settings import StartupError, TransportSettings, setting, whole_number
@@ -32,6 +33,12 @@ class ServeSettings:
         parse=whole_number(0, 64),
     )
     decode_workers: int = setting(1, "decode processes", parse=whole_number(1, 64))
+
+    def roles(self, cards: int, local_ranks: int) -> list[str]:
+        prefills = self.prefill_workers
+        if prefills is None:
+            prefills = gpus.default_prefill_workers(self.decode_workers, cards, local_ranks)
+        return ["prefill"] * prefills + ["decode"] * self.decode_workers
 
 
 SERVE_GROUPS = (
@@ -53,15 +60,9 @@ def serve(arguments: argparse.Namespace) -> None:
         _check_port(settings)
     model = DEFAULT_MODEL if arguments.model is None else arguments.model
     name = settings.served_model_name or model
-    cards, local_ranks = devices.gpu_count(engine), engine.tensor_parallel_size // engine.nnodes
-    prefills = counts.prefill_workers
-    if prefills is None:
-        prefills = gpus.default_prefill_workers(counts.decode_workers, cards, local_ranks)
-    roles = ["prefill"] * prefills + ["decode"] * counts.decode_workers
-    seating = len(roles), cards, engine.gpu_memory_utilization, local_ranks
-    folder = models.with_weights(model, replace(engine, gpu_memory_utilization=gpus.least_share(*seating)))
-    if speculation and not engine.node_rank:
-        services.draft_folder(folder, engine, speculation)
+    folder, backend, cards = _prepare(model, engine, counts, None if engine.node_rank else speculation)
+    arguments.backend = backend  # handed on, so that no worker chooses for itself, even when it is restarted
+    roles = counts.roles(cards, engine.local_ranks)
 
     def start(role: str, words: list[str], seat: gpus.Seat, *groups: type) -> Child:
         flags, secrets = hand_on(arguments, *groups, TransportSettings, LogSettings)
@@ -71,7 +72,7 @@ def serve(arguments: argparse.Namespace) -> None:
     ports = [port for port in free_ports(len(roles) + 1) if port != settings.port]
     places = [(role, Address("127.0.0.1", port)) for role, port in zip(roles, ports, strict=False)]
     wiring = [f"--{role}={address}" for role, address in places]
-    seats = gpus.seats(*seating)
+    seats = gpus.seats(len(roles), cards, engine.gpu_memory_utilization, engine.local_ranks)
     children = []
     for number, ((role, address), seat) in enumerate(zip(places, seats, strict=True)):
         groups = (EngineSettings, DecodeSettings) if role == "decode" else (EngineSettings,)
@@ -93,6 +94,24 @@ def serve(arguments: argparse.Namespace) -> None:
         lambda: _has_all_workers(remote, len(workers)),
         lambda heartbeat: print(_welcome(name, settings, heartbeat), flush=True),
     )
+
+
+def _prepare(
+    model: str, engine: EngineSettings, counts: ServeSettings, speculation: Speculation | None
+) -> tuple[Path, str, int]:
+    """Fetch the model. Returns its folder, the back end of all the workers, and how many GPUs they have."""
+    from baton_engine.preflight import check
+
+    visible = devices.find_cards(engine, in_child=True)
+    workers = len(counts.roles(len(visible), engine.local_ranks))
+    cards = visible[: min(workers, max(1, len(visible) // engine.local_ranks)) * engine.local_ranks]
+    share = gpus.least_share(workers, len(cards), engine.gpu_memory_utilization, engine.local_ranks)
+    engine = replace(engine, gpu_memory_utilization=share)
+    folder, draft = services.download(model, engine, cards, speculation)
+    if not cards:
+        return folder, "cpu" if engine.backend == "auto" else engine.backend, 0
+    backend = check(folder, engine, cards, draft)
+    return folder, backend, len(visible) if backend == "triton" else 0
 
 
 def _check_port(settings: GatewaySettings) -> None:

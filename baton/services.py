@@ -1,19 +1,22 @@
 """`baton gateway`, `baton prefill` and `baton decode`. Each imports only the service that it runs."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from baton import models, ranks
 from baton.flags import read
 from baton_decode.settings import DecodeSettings
+from baton_engine import devices
 from baton_engine.settings import EngineSettings, SourceSettings, Speculation
 from baton_gateway.settings import GatewaySettings
 from baton_wire.settings import TransportSettings
 
 if TYPE_CHECKING:
     from baton_engine.engine import Engine
+    from baton_engine.model_spec import Draft
 
 
 def gateway(arguments: argparse.Namespace) -> None:
@@ -25,12 +28,20 @@ def gateway(arguments: argparse.Namespace) -> None:
     run(folder, arguments.model, arguments.prefill, arguments.decode, settings, transport)
 
 
-def draft_folder(target: Path, engine: EngineSettings, speculation: Speculation) -> Path:
-    from baton_engine.preflight import check_draft
+def download(
+    model: str, engine: EngineSettings, cards: Sequence[devices.Card], speculation: Speculation | None
+) -> tuple[Path, "Draft | None"]:
+    """Fetch a model and its draft. If the two cannot run together, the weights of neither are fetched."""
+    from baton_engine.model_spec import Draft
+    from baton_engine.preflight import check
 
-    model, settings = str(speculation.model), speculation.applied_to(engine)
-    check_draft(target, models.without_weights(model, settings), engine)
-    return models.with_weights(model, settings)
+    if not speculation:
+        return models.with_weights(model, engine, lambda folder: check(folder, engine, cards)), None
+    draft_model, draft_settings = str(speculation.model), speculation.applied_to(engine)
+    draft = Draft(models.without_weights(draft_model, draft_settings), speculation)
+    target = models.with_weights(model, engine, lambda folder: check(folder, engine, cards, draft))
+    models.with_weights(draft_model, draft_settings, lambda _: check(target, engine, cards, draft))
+    return target, draft
 
 
 def _loader(
@@ -41,12 +52,12 @@ def _loader(
     from baton_engine.preflight import check
 
     ranks.check(engine, transport)
-    folder = models.with_weights(model, engine)
+    cards = devices.find_cards(engine)[: engine.local_ranks]
+    folder, draft = download(model, engine, cards, None if ranks.own_rank(engine) else speculation)
     # Weights that are on disk already can be too large as well, and packing them would take minutes.
-    check(folder, engine)
+    engine = replace(engine, backend=check(folder, engine, cards, draft))
     if ranks.own_rank(engine):
         loading.load(folder, *ranks.join(engine))
-    draft = loading.Draft(draft_folder(folder, engine, speculation), speculation) if speculation else None
     return folder, lambda: loading.load(folder, *ranks.join(engine), draft=draft)
 
 

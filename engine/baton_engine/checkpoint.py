@@ -13,6 +13,7 @@ from baton_kernels.weights import Source, Stored, Weight
 from baton_wire.settings import StartupError
 
 _TEXT_PART = re.compile(r"^((model\.)?language_model\.(model\.)?|backbone\.)")
+_TEXT_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "backbone.")
 _NO_PART_OF_THE_TEXT = re.compile(
     r"""(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.
     | mtp\.                                                # a head that predicts a further token
@@ -49,8 +50,12 @@ class Placeholders:
 
     def weight(self, name: str, shape: tuple[int, ...]) -> Weight:
         source = self._sources.setdefault(name, Source(lambda _, size: bytes(size), lambda: name))
-        is_quantized = len(shape) > 1 and self._scheme.scope in name and not name.endswith("bias")
-        return Weight(Stored("F32", _stacked(shape), source), self._scheme.typical if is_quantized else None)
+        stored = Stored("F32", _stacked(shape), source)
+        if len(shape) == 1 or name.endswith("bias"):
+            return Weight(stored)
+        module = name.removesuffix(".weight")
+        spellings = {re.sub(r"^model\.", prefix, module) for prefix in _TEXT_PREFIXES}
+        return Weight(stored, self._scheme.expected_grouping(spellings))
 
     def ignore(self, prefix: str) -> None:
         """There is nothing to ignore."""

@@ -1,56 +1,122 @@
-"""Which back end a worker runs on, and the settings whose defaults follow from that."""
+"""What this machine has: its GPUs, and its memory."""
 
 import contextlib
 import importlib.util
+import json
 import logging
 import os
-from dataclasses import replace
+import re
+import subprocess
+import sys
 from pathlib import Path
+from typing import NamedTuple
 
-from baton_engine.model_spec import ModelSpec
 from baton_engine.settings import EngineSettings
-from baton_kernels import sharding
 from baton_wire.settings import StartupError
 
 logger = logging.getLogger(__name__)
 
 _DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL
-_GPU_STEP_TOKENS = 2048
-_GPU_RESERVE = 1024**3  # for the driver's context, kernels and graphs
-_HOST_RESERVE = 1024**3  # for the processes themselves, and the system
+_PASSING_FAULT = re.compile("busy or unavailable|out of memory|not yet initialized")  # in CUDA's words
+_PROBE_SECONDS = 300
 
 
-def _has_driver() -> bool:
-    return any(Path(node).exists() for node in _DRIVERS)
+class Card(NamedTuple):
+    """The facts about a GPU that do not depend on what else is running on it."""
+
+    name: str
+    total_bytes: int
+    has_bfloat16: bool
 
 
-def gpu_count(settings: EngineSettings) -> int:
-    """Of those that these settings would use. Without a driver, torch is not even imported."""
-    if settings.backend not in ("auto", "triton") or not _has_driver():
-        return 0
+def find_cards(settings: EngineSettings, *, in_child: bool = False) -> list[Card]:
+    """The visible GPUs, or none if these settings use none. Without a driver, torch is not even imported.
+
+    A process that will not compute asks `in_child`, so that it is left with neither torch nor CUDA.
+    """
+    is_interpreted = settings.backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    has_driver = any(Path(node).exists() for node in _DRIVERS)
+    if settings.backend not in ("auto", "triton") or is_interpreted or not has_driver:
+        return []
+    found = _probe_in_child() if in_child and "torch" not in sys.modules else _probe()
+    if not isinstance(found, str):
+        return found
+    if _PASSING_FAULT.search(found):
+        raise _unavailable(found)
+    fall_back(settings, found)
+    return []
+
+
+def fall_back(settings: EngineSettings, reason: str) -> None:
+    """Log why `--backend auto` passes over the GPU. With `--backend triton` the reason is an error."""
+    if settings.backend != "auto":
+        raise StartupError(f"{reason} To run without the GPU, pass --backend cpu.")
+    logger.warning("Baton runs on the CPU. %s --backend cpu silences this warning.", reason)
+
+
+def _probe() -> list[Card] | str:
+    """The cards, or why none can be used. It creates no context on any of them."""
     import torch
 
-    return torch.cuda.device_count() if importlib.util.find_spec("triton") else 0
-
-
-def take_gpu(local_rank: int, ranks: int, gpus: int) -> None:
-    """Each of a machine's ranks has a card of its own."""
-    if ranks > gpus:
-        raise StartupError(
-            f"This machine has {ranks} of the worker's ranks, but {gpus} GPUs are visible. "
-            "Lower --tensor-parallel-size, or raise --nnodes."
+    if not importlib.util.find_spec("triton") or not torch.cuda.device_count():
+        return (
+            "This host has a GPU driver, but torch or triton cannot use it. "
+            "Install a GPU build of torch, and check CUDA_VISIBLE_DEVICES."
         )
+    try:
+        # Until CUDA has started, the count comes from NVML, which works with a driver of any age.
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+        found = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+        return (
+            f"This host has a GPU, but torch {torch.__version__} cannot start CUDA ({_first_line(error)}). "
+            "Check that the driver is new enough for this build of torch."
+        )
+    return [Card(each.name, each.total_memory, bool(torch.version.hip) or each.major >= 8) for each in found]
+
+
+def _probe_in_child() -> list[Card] | str:
+    command = [sys.executable, "-P", "-m", __name__]
+    try:
+        child = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise _unavailable(f"Its driver gave no answer in {_PROBE_SECONDS} s.") from None
+    if child.returncode:
+        cause = child.stderr.strip().rpartition("\n")[2] or f"it ended with status {child.returncode}"
+        raise StartupError(f"torch could not list the GPUs: {cause}. To run without one, pass --backend cpu.")
+    found = json.loads(child.stdout.splitlines()[-1])
+    return found if isinstance(found, str) else [Card(*each) for each in found]
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
+def _unavailable(cause: str) -> StartupError:
+    """A fault that may pass is no reason to fall back: a CPU worker's fingerprint would not be its peers'."""
+    return StartupError(
+        f"The GPU is busy or not ready. {cause} Start again when it is free, or pass --backend cpu."
+    )
+
+
+def take_gpu(local_rank: int) -> None:
+    """Make a card this process's own. Each of a machine's ranks has one."""
     import torch
 
-    torch.cuda.set_device(local_rank)
+    try:
+        torch.cuda.set_device(local_rank)
+    except RuntimeError as error:
+        raise _unavailable(f"{_first_line(error)}.") from None
 
 
-def gpu_bytes(settings: EngineSettings, *, free_only: bool) -> int:
-    """What this worker may take of its card."""
+def free_gpu_bytes() -> int:
+    """The free memory of this process's card. Asking creates a context on it."""
     import torch
 
-    share = int(settings.gpu_memory_utilization * torch.cuda.get_device_properties(None).total_memory)
-    return min(share, torch.cuda.mem_get_info()[0]) if free_only else share
+    try:
+        return torch.cuda.mem_get_info()[0]
+    except RuntimeError as error:
+        raise _unavailable(f"{_first_line(error)}.") from None
 
 
 def host_bytes() -> int:
@@ -61,48 +127,5 @@ def host_bytes() -> int:
     return min(limits)
 
 
-def _fit_to_host(folder: Path, settings: EngineSettings) -> EngineSettings:
-    """Where two workers' default pools would not fit, they shrink, but never so far as to cut the context."""
-    if settings.kv_cache_memory is not None:
-        return settings
-    spec = ModelSpec.read(folder, settings)
-    share = (host_bytes() - _HOST_RESERVE - spec.outline.weight_bytes()) // 2
-    context = spec.cache.most_blocks(spec.context_limit, settings.step_rows) * spec.cache.block_bytes
-    return replace(settings, kv_cache_memory=min(max(share, context), settings.pool_bytes))
-
-
-def settle(folder: Path, settings: EngineSettings, *, free_only: bool) -> EngineSettings:
-    """Choose the back end, size the pool, and on a GPU the step too."""
-    if not gpu_count(settings):
-        if free_only and settings.backend == "auto" and _has_driver():
-            logger.warning(
-                "This host has a GPU driver, but torch or triton cannot use it, so Baton runs on the CPU. "
-                "Install a GPU build of torch, or pass --backend cpu."
-            )
-        settings = _fit_to_host(folder, settings)
-        return replace(settings, backend="cpu") if settings.backend == "auto" else settings
-    rows = settings.max_num_batched_tokens or _GPU_STEP_TOKENS
-    settings = replace(settings, backend="triton", max_num_batched_tokens=rows)
-    if settings.kv_cache_memory is not None:
-        return settings
-    spec = ModelSpec.read(folder, replace(settings, max_model_len=None))
-    size = settings.tensor_parallel_size
-    graph = sharding.shard(spec.outline, 0, size) if size > 1 else spec.outline  # the first rank has the most
-    block_bytes = sharding.cache_shape(spec.cache, 0, size).block_bytes
-    available = gpu_bytes(settings, free_only=free_only)
-    needed = graph.weight_bytes() + _workspace(spec, settings, rows)
-    if available - needed < block_bytes:
-        raise StartupError(
-            f"This model needs {needed / 1e9:,.1f} GB before any KV, but this worker has "
-            f"{available / 1e9:,.1f} GB of its GPU. Raise --gpu-memory-utilization, run fewer workers on the "
-            "card, quantize it, or raise --tensor-parallel-size."
-        )
-    return replace(settings, kv_cache_memory=(available - needed) * spec.cache.block_bytes // block_bytes)
-
-
-def _workspace(spec: ModelSpec, settings: EngineSettings, rows: int) -> int:
-    """A step's activations twice over, for the allocator's slack, and the sampler's copies of the logits."""
-    outputs = max(settings.max_num_seqs, 256)
-    return (
-        _GPU_RESERVE + 2 * spec.outline.activation_bytes(rows, outputs) + 8 * outputs * spec.config.vocabulary
-    )
+if __name__ == "__main__":
+    print(json.dumps(_probe()))

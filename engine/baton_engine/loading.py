@@ -6,13 +6,12 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from baton_engine import devices, models, preflight, restart, tensor_files
-from baton_engine.checkpoint import Checkpoint
+from baton_engine import devices, kernel_cache, placement, preflight, restart
 from baton_engine.draft_model import DraftModel
 from baton_engine.engine import Engine
-from baton_engine.model_spec import ModelSpec
+from baton_engine.model_spec import Draft, ModelSpec
 from baton_engine.scheduler import Limits
-from baton_engine.settings import EngineSettings, Speculation
+from baton_engine.settings import EngineSettings
 from baton_kernels import backend, sharding
 from baton_kernels.build import build
 from baton_kernels.cache import Group, State, Window
@@ -36,22 +35,29 @@ class Loaded(NamedTuple):
     limits: Limits
 
 
-class Draft(NamedTuple):
-    folder: Path
-    speculation: Speculation
-
-
 def load(
     folder: Path, settings: EngineSettings, group: "RankGroup | None" = None, draft: Draft | None = None
 ) -> Engine:
     """Of a group's ranks, it returns at the first alone."""
     disk = _disk_folder(settings)
-    # First, because on a GPU the target's pool takes what is left.
-    small = _load_draft(folder, settings, draft) if draft else None
-    settings = devices.settle(folder, settings, free_only=True)
-    spec, runner, fingerprint, limits = (
-        _load_rank(folder, settings, group) if group else _load(folder, settings)
-    )
+    with contextlib.ExitStack() as files:
+        target, draft_spec = _open(folder, settings, files), None
+        if draft:
+            preflight.check_draft(folder, draft.folder, settings)
+            draft_settings = draft.settings(settings)
+            draft_spec = _open(draft.folder, draft_settings, files)
+        cards = devices.find_cards(settings)[: settings.local_ranks]
+        settings = placement.settle(target, settings, cards, draft_spec, devices.free_gpu_bytes)
+        if cards and settings.backend == "triton":
+            kernel_cache.use(settings.cache_folder)
+        small = None
+        if draft_spec:
+            rows = settings.max_num_batched_tokens
+            own = dataclasses.replace(draft_settings, backend=settings.backend, max_num_batched_tokens=rows)
+            small = _load(draft_spec, own)
+        spec, runner, fingerprint, limits = (
+            _load_rank(target, settings, group) if group else _load(target, settings)
+        )
     restart.check(folder, fingerprint.digest)
     logger.info(
         "Context limit %s tokens (the model allows %s, the pool holds %s); "
@@ -83,21 +89,19 @@ def _disk_folder(settings: EngineSettings) -> "Folder | None":
     return Folder(settings.kv_disk_cache, settings.kv_disk_size)
 
 
-def _load_draft(target: Path, settings: EngineSettings, draft: Draft) -> Loaded:
-    preflight.check_draft(target, draft.folder, settings)
-    own = draft.speculation.applied_to(settings)
-    if draft.speculation.quantization is None and not ModelSpec.read(draft.folder, own).config.get(
-        "quantization_config"
-    ):
-        own = dataclasses.replace(own, quantization="int8")
-    return _load(draft.folder, devices.settle(draft.folder, own, free_only=True))
+def _open(folder: Path, settings: EngineSettings, files: contextlib.ExitStack) -> ModelSpec:
+    spec = ModelSpec.read_unsized(folder, settings)
+    logger.info(
+        "Loading a %s model of %d layers in %s", spec.config.get("model_type"), spec.config.layers, spec.dtype
+    )
+    return spec.with_checkpoint(folder, settings, files)
 
 
-def _load_rank(folder: Path, settings: EngineSettings, group: "RankGroup") -> Loaded:
+def _load_rank(spec: ModelSpec, settings: EngineSettings, group: "RankGroup") -> Loaded:
     from baton_engine.ranks import agreement
     from baton_engine.ranks.runner import GroupRunner
 
-    loaded = _load(folder, agreement.settings_of_all(group, settings), group)
+    loaded = _load(spec, agreement.settings_of_all(group, settings), group)
     agreement.check_fingerprints(group, loaded.fingerprint)
     runner = GroupRunner(loaded.runner, group, loaded.spec.cache)
     if group.rank:
@@ -106,29 +110,15 @@ def _load_rank(folder: Path, settings: EngineSettings, group: "RankGroup") -> Lo
     return loaded._replace(runner=runner)
 
 
-def _load(folder: Path, settings: EngineSettings, group: "RankGroup | None" = None) -> Loaded:
-    spec = ModelSpec.read(folder, settings)
-    logger.info(
-        "Loading a %s model of %d layers in %s", spec.config.get("model_type"), spec.config.layers, spec.dtype
-    )
+def _load(unsized: ModelSpec, settings: EngineSettings, group: "RankGroup | None" = None) -> Loaded:
+    spec = unsized.with_pool(settings)
     limits = Limits(
         sequences=settings.max_num_seqs,
         rows=settings.step_rows,
         outputs=max(settings.max_num_seqs, _FEWEST_OUTPUTS),
     )
-    with contextlib.ExitStack() as files:
-        tensors = tensor_files.open_all(folder, settings.cache_folder, files)
-        graph = _trace(spec, settings, Checkpoint(folder, tensors, spec.config))
-        runner = _build(spec.encoded(graph), spec, settings, limits, group)
-        return Loaded(spec, runner, _fingerprint(graph, spec, settings, runner), limits)
-
-
-def _trace(spec: ModelSpec, settings: EngineSettings, checkpoint: Checkpoint) -> Graph:
-    graph = models.trace(spec.config, checkpoint)
-    if "num_hidden_layers" in (settings.hf_overrides or {}):  # the user asks for the first layers alone
-        checkpoint.ignore_layers_from(spec.config.layers)
-    checkpoint.check_all_read()
-    return graph
+    runner = _build(unsized.outline, spec, settings, limits, group)
+    return Loaded(spec, runner, _fingerprint(spec.traced, spec, settings, runner), limits)
 
 
 def _build(

@@ -1,38 +1,64 @@
-"""Refusals that need only config.json, so that they come before a download."""
+"""Refusals that come before any weight is loaded. They need only config.json, and so precede a download."""
 
+import contextlib
 import logging
+from collections.abc import Sequence
 from pathlib import Path
-from types import MappingProxyType
 
-from baton_engine import devices
-from baton_engine.model_spec import ModelSpec
+from baton_engine import devices, placement, tensor_files
+from baton_engine.gguf_model.tensors import LISTING
+from baton_engine.model_spec import Draft, ModelSpec
 from baton_engine.settings import EngineSettings
 from baton_wire.identity import Identity
 from baton_wire.settings import StartupError
 
 logger = logging.getLogger(__name__)
 
-_SMALLER = MappingProxyType(
-    {"float32": "--dtype bfloat16", "bfloat16": "--quantization int8", "int8": "--quantization int4"}
-)
+
+def check(
+    folder: Path,
+    settings: EngineSettings,
+    cards: Sequence[devices.Card],
+    draft: Draft | None = None,
+    workers: int = 1,
+) -> str:
+    """Refuse a model that cannot run on these cards or on the host. Returns the back end that it runs on."""
+    with contextlib.ExitStack() as files:
+
+        def read(folder: Path, settings: EngineSettings) -> ModelSpec:
+            """The choice of a back end takes the weights' true sizes, as soon as they are on disk."""
+            spec = ModelSpec.read_unsized(folder, settings)
+            return spec.with_checkpoint(folder, settings, files) if cards and _has_weights(folder) else spec
+
+        spec, small = read(folder, settings), None
+        if draft:
+            check_draft(folder, draft.folder, settings)
+            small = read(draft.folder, draft.settings(settings))
+    settled = placement.settle(spec, settings, cards, small)
+    spec.with_pool(settled)  # which refuses a context that is too long
+    if not cards or settled.backend != "triton":
+        _check_host(spec, small, settled, workers)
+    return settled.backend
 
 
-def check(folder: Path, settings: EngineSettings, workers: int = 1) -> None:
-    settings = devices.settle(folder, settings, free_only=False)
-    spec = ModelSpec.read(folder, settings)
-    memory = (
-        devices.gpu_bytes(settings, free_only=False) if devices.gpu_count(settings) else devices.host_bytes()
+def _has_weights(folder: Path) -> bool:
+    return (folder / LISTING).exists() or all(
+        (folder / name).is_file() for name in tensor_files.names(folder)
     )
-    sharers = settings.tensor_parallel_size if devices.gpu_count(settings) else settings.nnodes
-    stored = spec.dtype if spec.quantization == "none" else spec.quantization
-    if (needed := spec.outline.weight_bytes() // sharers) > memory:
-        smaller = _SMALLER.get(stored)
+
+
+def _check_host(spec: ModelSpec, draft: ModelSpec | None, settings: EngineSettings, workers: int) -> None:
+    memory = devices.host_bytes()
+    needed = spec.outline.weight_bytes() // settings.nnodes + (draft.outline.weight_bytes() if draft else 0)
+    if needed > memory:
+        smaller = placement.SMALLER_WEIGHTS.get(spec.weight_type)
         advice = f"Try {smaller}, a" if smaller else "Use a"
         raise StartupError(
-            f"This model's weights take {needed / 1e9:,.1f} GB in {stored}, but there are "
-            f"{memory / 1e9:,.1f} GB of memory. {advice} smaller model or a larger machine."
+            f"This model's weights{', with its draft,' if draft else ''} take {needed / 1e9:,.1f} GB in "
+            f"{spec.weight_type}, but there are {memory / 1e9:,.1f} GB of memory. "
+            f"{advice} smaller model or a larger machine."
         )
-    if not devices.gpu_count(settings) and (whole := needed + workers * settings.pool_bytes) > memory:
+    if (whole := needed + workers * settings.pool_bytes) > memory:
         logger.warning(
             "The weights and %s take %s GB when full, but there are %s GB of memory. "
             "Lower --kv-cache-memory, or a worker may be killed.",

@@ -1,12 +1,14 @@
 """How quantized checkpoints store a matrix. What cannot be held exactly is refused by name."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NoReturn, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from baton_engine.config import Config
+from baton_engine.module_names import ModuleNames
 from baton_kernels import ggml
 from baton_kernels.groups import E2M1, Grouping
 from baton_kernels.packed import Fp4, Integers
@@ -18,6 +20,11 @@ _COMPRESSED_FORMATS = (
     "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized",
     "mxfp4-pack-quantized", "mixed-precision", "dense",
 )  # fmt: skip
+_IN_LAYERS = ModuleNames(["layers"])
+_UNQUANTIZED_KEYS = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
+
+# Some modules, and how their matrices are held. Without a grouping, they are held in the worker's dtype.
+Rule = tuple[ModuleNames, Grouping | None]
 
 
 class Store(Protocol):
@@ -33,10 +40,18 @@ class Scheme:
     """What the config says. Each matrix's own tensors say the rest, since a checkpoint may mix kinds."""
 
     method: str = "none"
-    typical: Grouping | None = None  # to estimate sizes by, of the matrices whose names have `scope`
-    scope: str = ".layers."
+    rules: tuple[Rule, ...] = ()  # to estimate sizes by; the first that names a module applies to it
     block: tuple[int, int] | None = None  # the rows and columns of fp8 that share a scale
     zero_point_bias: int = 0
+
+    @property
+    def stays_quantized(self) -> bool:
+        """Whether any matrix is held as the checkpoint quantized it. Those in fp8 are widened."""
+        return any(grouping for _, grouping in self.rules)
+
+    def expected_grouping(self, spellings: Collection[str]) -> Grouping | None:
+        """How the config says that a module is quantized, which it may call by any of these names."""
+        return next((own for modules, own in self.rules if any(name in modules for name in spellings)), None)
 
 
 def _refuse(what: str) -> NoReturn:
@@ -54,8 +69,16 @@ def _need(given: dict[str, Any], key: str, *supported: Any) -> Any:
     return value
 
 
-def _integers(bits: int) -> Grouping:
-    return Grouping(tuple(range(-(1 << bits) // 2, (1 << bits) // 2)), 32, "float16")
+def _integers(bits: int, group_size: object, symmetric: object) -> Grouping:
+    size = 16 if isinstance(group_size, int) and group_size % 32 == 16 else 32
+    if symmetric is False:
+        return Grouping(tuple(range(1 << bits)), size, "float16", "zero_point")
+    return Grouping(tuple(range(-(1 << bits) // 2, (1 << bits) // 2)), size, "float16")
+
+
+def _entries(value: object) -> list[object]:
+    """A list's items, with those of the lists in it."""
+    return [entry for item in value for entry in _entries(item)] if isinstance(value, list) else [value]
 
 
 def _block(size: object) -> tuple[int, int] | None:
@@ -68,28 +91,40 @@ def _block(size: object) -> tuple[int, int] | None:
 
 
 def read_scheme(config: Config) -> Scheme:
-    match given := config.get("quantization_config"):
-        case None:
-            return Scheme()
+    if (given := config.get("quantization_config")) is None:
+        return Scheme()
+    scheme = _scheme(given)
+    unquantized = _entries([given.get(key) for key in _UNQUANTIZED_KEYS])
+    if isinstance(dynamic := given.get("dynamic"), dict):  # GPTQModel's; `-:` marks what it skipped
+        unquantized += [f"re:{key[2:]}" for key in dynamic if key.startswith("-:")]
+    return replace(scheme, rules=((ModuleNames(unquantized), None), *scheme.rules))
+
+
+def _scheme(given: Any) -> Scheme:
+    match given:
         case {"quant_method": "gguf", "commonest_type": str(name)} if name in ggml.TYPES:
-            return Scheme("gguf", ggml.TYPES[name][0], scope="")
+            return Scheme("gguf", ((ModuleNames(["*"]), ggml.TYPES[name][0]),))
         case {"quant_method": "fp8"}:
             return Scheme("fp8", block=_block(given.get("weight_block_size")))
         case {"quant_method": "mxfp4"}:
-            return Scheme("mxfp4", Grouping(E2M1, 32, "bfloat16"), scope=".experts.")
+            return Scheme("mxfp4", ((ModuleNames(["experts"]), Grouping(E2M1, 32, "bfloat16")),))
         case {"quant_method": "modelopt"} | {"quant_algo": _}:
             is_fp4 = _need(given, "quant_algo", "nvfp4", "fp8") == "nvfp4"
-            return Scheme("modelopt", Grouping(E2M1, 16, "float16") if is_fp4 else None)
+            return Scheme("modelopt", ((_IN_LAYERS, Grouping(E2M1, 16, "float16") if is_fp4 else None),))
         case {"quant_method": "awq"}:
             for key in ("version", "format"):
                 _need(given, key, "gemm")
-            return Scheme("awq", _integers(_need(given, "bits", 4)))
+            grouping = _integers(_need(given, "bits", 4), given.get("group_size"), symmetric=False)
+            return Scheme("awq", ((_IN_LAYERS, grouping),))
         case {"quant_method": "gptq"}:
             if given.get("desc_act") and given.get("group_size") != -1 and not given.get("static_groups"):
                 _refuse("with desc_act, the inputs of a group do not lie together")
             stored = {_need(given, key, "gptq", "gptq_v2") for key in ("checkpoint_format", "format")}
             bias = 0 if "gptq_v2" in stored else 1
-            return Scheme("gptq", _integers(_need(given, "bits", 4, 8)), zero_point_bias=bias)
+            grouping = _integers(_need(given, "bits", 4, 8), given.get("group_size"), given.get("sym"))
+            listed = given.get("modules_in_block_to_quantize")
+            modules = ModuleNames(_entries(listed)) if listed else _IN_LAYERS
+            return Scheme("gptq", ((modules, grouping),), zero_point_bias=bias)
         case {"quant_method": "compressed-tensors", "config_groups": dict(groups)}:
             return _compressed(given, list(groups.values()))
     method = given.get("quant_method") if isinstance(given, dict) else given
@@ -103,18 +138,23 @@ def _compressed(given: dict[str, Any], groups: list[Any]) -> Scheme:
     _need(given, "format", *_COMPRESSED_FORMATS)
     _need(given, "transform_config", {})
     _need(given.get("sparsity_config") or {}, "format", "dense")
-    typical, block = None, None
+    rules, block = list[Rule](), None
     for group in groups:
         if not isinstance(group, dict) or not isinstance(weights := group.get("weights"), dict):
             continue
         _need(group, "format", *_COMPRESSED_FORMATS)
         _need(weights, "actorder", False, "weight", "static")
+        grouping, size = None, weights.get("group_size")
         if _need(weights, "type", "int", "float") == "int":
-            typical = _integers(_need(weights, "num_bits", 4, 8))
+            grouping = _integers(_need(weights, "num_bits", 4, 8), size, weights.get("symmetric"))
         elif _need(weights, "num_bits", 8, 4) == 4:
-            typical = Grouping(E2M1, 16, "float32")
+            grouping = Grouping(E2M1, 32, "bfloat16") if size == 32 else Grouping(E2M1, 16, "float32")
+        if "Linear" in (targets := _entries(group.get("targets") or "Linear")):
+            rules.append((_IN_LAYERS, grouping))
+        else:  # a target by name wins over one by class
+            rules.insert(0, (ModuleNames(targets), grouping))
         block = _block(weights.get("block_structure")) or block
-    return Scheme("compressed-tensors", typical, block=block)
+    return Scheme("compressed-tensors", tuple(rules), block)
 
 
 def find(store: Store, scheme: Scheme, name: str, shape: tuple[int, ...]) -> Weight | None:

@@ -70,7 +70,9 @@ class SourceSettings:
 
     revision: str | None = setting(None, "branch, tag or commit of a model on the hub (default: main)")
     cache_dir: Path | None = setting(
-        None, "folder for packed weights and claims on cores (default: ~/.cache/baton)", parse=Path
+        None,
+        "folder for packed weights, compiled kernels and claims on cores (default: ~/.cache/baton)",
+        parse=Path,
     )
 
     @property
@@ -129,7 +131,7 @@ class EngineSettings(SourceSettings):
     )
     backend: str = setting(
         "auto",
-        "kernels to run on; auto is triton where there is a GPU",
+        "kernels to run on; auto is triton where a GPU can run the model",
         choices=("auto", "cpu", "triton", "reference"),
     )
     enforce_eager: bool = setting(False, "on a GPU, capture no CUDA graphs; it changes no answer")
@@ -160,6 +162,11 @@ class EngineSettings(SourceSettings):
     @property
     def pool_bytes(self) -> int:
         return 2 * 1024**3 if self.kv_cache_memory is None else self.kv_cache_memory
+
+    @property
+    def local_ranks(self) -> int:
+        """How many of a worker's ranks run on this machine."""
+        return self.tensor_parallel_size // self.nnodes
 
     @property
     def step_rows(self) -> int:

@@ -1,5 +1,10 @@
 import fcntl
 import gc
+import os
+import subprocess
+import sys
+
+import pytest
 
 from baton.cli import main
 from tests import checkpoints
@@ -33,3 +38,31 @@ def test_prune_keeps_only_what_is_in_use_or_being_packed_or_not_ours(tmp_path, c
     assert [path.exists() for path in (unused, abandoned, packing, foreign)] == [False, False, True, True]
     assert "in use" in run() and "Notes: 0" in run()
     assert driving.generate(running, [random_prompt(9)]) == expected
+
+
+_COMPILING_WORKER = """
+import pathlib, sys
+from triton.runtime.cache import get_cache_manager
+from baton_engine import kernel_cache
+kernel_cache.use(pathlib.Path(sys.argv[1]))
+get_cache_manager("ab" * 32).put(bytes(2_000_000), "matmul.cubin")
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+def test_compiled_kernels_are_counted_and_pruned_once_no_gpu_worker_runs(tmp_path, capsys):
+    def run(*words):
+        main(["cache", *words, "--cache-dir", str(tmp_path)])
+        return capsys.readouterr().out
+
+    pytest.importorskip("triton")
+    (foreign := tmp_path / "triton" / "mine").mkdir(parents=True)
+    command = [sys.executable, "-P", "-c", _COMPILING_WORKER, tmp_path]
+    environment = os.environ | {"TRITON_CACHE_DIR": ""}
+    with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
+        worker.stdout.readline()
+        assert "holds 2.0 MB" in run() and "Compiled GPU kernels: 2.0 MB" in run()
+        assert "Freed 0.0 MB" in run("prune") and "Running workers use 2.0 MB" in run("prune")
+    assert "Freed 2.0 MB" in run("prune")
+    assert "holds 0.0 MB" in run() and foreign.exists()

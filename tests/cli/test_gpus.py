@@ -1,29 +1,19 @@
 """Choosing and sharing GPUs, with torch's view of the cards replaced."""
 
-from types import SimpleNamespace
+import sys
+from pathlib import Path
 
 import pytest
-import torch
 
 from baton import cli
 from baton.gpus import Seat, default_prefill_workers, least_share, seats
 from baton.ports import free_ports
 from baton.serve import serve
-from baton_engine import devices, preflight
-from baton_engine.settings import EngineSettings
+from baton_engine import devices
 from baton_wire.settings import StartupError
-
-GIB = 2**30
-
-
-@pytest.fixture
-def card(monkeypatch):
-    """Of 16 GiB, with 10 free."""
-    pytest.importorskip("triton")
-    monkeypatch.setattr(devices, "_DRIVERS", ("/",))
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=16 * GIB))
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (10 * GIB, 16 * GIB))
+from tests.cli.serving import Serving
+from tests.engine import stand_in_gpu
+from tests.engine.stand_in_gpu import GIB, OLD_DRIVER, gpu
 
 
 def test_workers_are_dealt_the_visible_cards_and_divide_those_that_they_share(monkeypatch):
@@ -38,8 +28,6 @@ def test_a_worker_gets_a_card_for_each_rank(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,2,3,4,5")
     assert [seat.variables["CUDA_VISIBLE_DEVICES"] for seat in seats(3, 5, 0.8, 2)] == ["1,2", "3,4", "1,2"]
     assert least_share(3, 5, 0.8, 2) == 0.4
-    with pytest.raises(StartupError, match="4 of the worker's ranks, but 2 GPUs"):
-        devices.take_gpu(0, 4, 2)
 
 
 def test_by_default_no_card_holds_the_model_twice():
@@ -47,31 +35,77 @@ def test_by_default_no_card_holds_the_model_twice():
     assert [default_prefill_workers(1, gpus, 2) for gpus in (2, 3, 4)] == [0, 0, 1]
 
 
-def test_serve_checks_a_workers_share_of_the_card_before_a_download(card, smollm, monkeypatch):
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (
+            ["--gpu-memory-utilization=0.15", "--prefill-workers=1"],
+            r"this worker has 1\.3 GB.* Raise",
+        ),
+        (["--tensor-parallel-size=2"], "2 of the worker's ranks, but 1 GPUs"),
+        (["--kv-cache-memory=15GiB"], "Lower --kv-cache-memory"),
+        (["--gpu-memory-utilization=0.12", "--speculative-model={model}"], "This model with its draft needs"),
+    ],
+)
+def test_serve_checks_a_workers_share_of_the_card_before_a_download(smollm, monkeypatch, flags, message):
+    stand_in_gpu.install(monkeypatch, gpu())
     monkeypatch.setattr("baton.models._missing", lambda folder: ["model.safetensors"])
-    flags = ["--gpu-memory-utilization=0.15", "--prefill-workers=1", f"--port={free_ports(1)[0]}"]
-    with pytest.raises(StartupError, match=r"this worker has 1\.3 GB"):
-        serve(cli.parse(["serve", "HuggingFaceTB/SmolLM2-135M-Instruct", *flags])[0])
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    flags = [flag.format(model=model) for flag in flags]
+    with pytest.raises(StartupError, match=message):
+        serve(cli.parse(["serve", model, *flags, f"--port={free_ports(1)[0]}"])[0])
 
 
-def test_ranks_divide_the_weights_and_each_holds_its_heads_of_the_pool(card, smollm):
-    one, three = (
-        devices.settle(smollm, EngineSettings(tensor_parallel_size=size), free_only=True).kv_cache_memory
-        for size in (1, 3)
+@pytest.mark.parametrize(
+    ("cards", "backend", "seated"),
+    [
+        ([gpu()], "triton", {"decode": "0"}),
+        ([gpu(), gpu(), gpu(major=7)], "triton", {"prefill": "0", "decode": "1"}),
+        ([gpu(), gpu(major=7)], "cpu", {"prefill": None, "decode": None}),
+        ([gpu(memory=GIB)], "cpu", {"prefill": None, "decode": None}),
+    ],
+)
+def test_serve_chooses_for_all_workers_and_opens_no_context(tiny_llama, monkeypatch, cards, backend, seated):
+    stand_in_gpu.install(monkeypatch, *cards, free=AssertionError("This would create a context"))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    started = {}
+
+    def record(name, words, variables):
+        if name == "gateway":
+            raise KeyboardInterrupt
+        assert [word for word in words if word.startswith("--backend")] == [f"--backend={backend}"]
+        started[words[0]] = variables.get("CUDA_VISIBLE_DEVICES")
+
+    monkeypatch.setattr("baton.serve.Child", record)
+    with pytest.raises(KeyboardInterrupt):
+        serve(cli.parse(["serve", str(tiny_llama), "--backend=auto", f"--port={free_ports(1)[0]}"])[0])
+    assert started == seated
+
+
+_TORCH_IN_THE_PROBE = """
+import sys, types
+if "baton_engine.devices" in sys.orig_argv:
+    def start():
+        if FAULT:
+            raise RuntimeError(FAULT)
+    card = types.SimpleNamespace(name="Tesla T4", total_memory=2**34, major=7)
+    cuda = types.SimpleNamespace(
+        device_count=lambda: 1, init=start, get_device_properties=lambda _: card,
+        DeferredCudaCallError=OSError,
     )
-    assert one + 100e6 < three / 3 < one + 269e6
+    version = types.SimpleNamespace(hip=None)
+    sys.modules["torch"] = types.SimpleNamespace(cuda=cuda, version=version, __version__="2")
+"""
+_WITH_A_DRIVER = f"from baton import cli; import {devices.__name__} as d; d._DRIVERS = ['/']; cli.main()"
 
 
-def test_auto_takes_a_card_and_gives_the_pool_what_is_left_of_it(card, smollm):
-    def settled(**given):
-        return devices.settle(smollm, EngineSettings(**given), free_only=True)
-
-    assert (settled().backend, settled(backend="cpu").backend) == ("triton", "cpu")
-    assert 8 * GIB < settled().kv_cache_memory < 9 * GIB - 269e6
-    assert settled().kv_cache_memory - settled(gpu_memory_utilization=0.5).kv_cache_memory == 2 * GIB
-    assert settled(kv_cache_memory=GIB).kv_cache_memory == GIB
-
-
-def test_a_share_that_cannot_hold_the_model_is_refused_before_a_download(card, smollm):
-    with pytest.raises(StartupError, match="Raise --gpu-memory-utilization"):
-        preflight.check(smollm, EngineSettings(gpu_memory_utilization=0.05))
+@pytest.mark.parametrize(("fault", "reason"), [(OLD_DRIVER, "is too old"), ("", "cannot multiply bfloat16")])
+def test_serve_answers_on_the_cpu_if_its_gpu_is_unusable(tiny_llama, tmp_path, monkeypatch, fault, reason):
+    pytest.importorskip("triton")
+    (tmp_path / "sitecustomize.py").write_text(f"FAULT = {fault!r}{_TORCH_IN_THE_PROBE}")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    with Serving(tiny_llama, program=(sys.executable, "-P", "-c", _WITH_A_DRIVER)) as serving:
+        serving.wait_ready().complete()
+        assert serving.output().count(reason) == 1
+        assert serving.output().count("cpu back end on") == 2
+        assert "libtorch" not in Path(f"/proc/{serving.process.pid}/maps").read_text()
