@@ -18,7 +18,7 @@ from baton_engine.scheduler import Limits, Scheduler, Work
 from baton_engine.scheduling.step_times import StepTimes
 from baton_engine.sequence import Prompt, Sequence
 from baton_engine.speculation import Drafter, Forecast, Lookup
-from baton_kernels.backend import Runner
+from baton_kernels.backend import Overlapping, Runner
 from baton_kernels.step import Chunk, Draw, Pick, first_chunk
 from baton_wire.messages import FailureCode, FinishReason, Heartbeat, Role
 from baton_wire.metadata import PROTOCOL, Fingerprint, Regime
@@ -66,7 +66,9 @@ class Engine:
         self.fingerprint = fingerprint
         self.fingerprint_digest = fingerprint.digest
         pool, times = BlockPool(spec.blocks, caching), StepTimes(runner.balanced_rows)
-        self.scheduler = Scheduler(pool, limits, times, spec.cache.tables)
+        # Which blocks a window or a state needs next depends on how the step before has ended.
+        overlaps = len(spec.cache.tables) == 1 and isinstance(runner, Overlapping)
+        self.scheduler = Scheduler(pool, limits, times, spec.cache.tables, overlaps)
         self.cache = Cache(spec.cache, fingerprint, self.scheduler, runner)
         self.counters: Counter[str] = Counter(computed_tokens=0, cached_tokens=0)
         self._samplers: dict[Sequence, Sampler] = {}

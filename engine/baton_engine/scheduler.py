@@ -20,13 +20,21 @@ from baton_kernels.cache import Table
 __all__ = ["Limits", "Scheduler", "Work"]
 
 _PAUSE_FACTOR = 7  # times what a step loses to contention
+_DRAIN_COST = 1.2  # a GPU idles for about a fifth of a step that cannot overlap its neighbours
 PACED_STEPS = 64  # for one transfer at most, so that a very long prompt does not slow every stream
 
 
 class Scheduler:
     def __init__(
-        self, pool: BlockPool, limits: Limits, times: StepTimes, tables: tuple[Table, ...] = ()
+        self,
+        pool: BlockPool,
+        limits: Limits,
+        times: StepTimes,
+        tables: tuple[Table, ...] = (),
+        overlaps: bool = False,
     ) -> None:
+        """With `overlaps`, a step that has no drafts is queued while the one before it is in flight."""
+        self.overlaps = overlaps
         self.pool = pool
         self.times = times
         self.steps = 0
@@ -114,11 +122,11 @@ class Scheduler:
         return _PAUSE_FACTOR * self.times.lost_seconds if only_streams else 0
 
     def plan(self) -> list[Work]:
+        """The next step. It is empty, too, if the step in flight should end first, to allow drafts."""
         ready = self._ready()
-        plan = divide(ready, self._limits)
+        plan = self._with_drafts(divide(ready, self._limits))
         for work in plan:
             work.sequence.last_step = ready[work.sequence].last_step = self.steps + 1
-        plan = self._with_drafts(plan)
         for one, start, end, _, draft in plan if self._cache_tables[1:] else ():
             assert one.tail
             one.tail.lend_saves(start, end, len(draft), answering=end >= one.silent and one.final is not None)
@@ -144,17 +152,24 @@ class Scheduler:
     def _with_drafts(self, plan: list[Work]) -> list[Work]:
         """Spend the rows that cost least, those of a step that waits for memory, on the likeliest guesses."""
         rows, balanced = sum(work.end - work.start for work in plan), self.times.balanced_rows
-        if rows >= balanced:
+        # Draining the pipeline for drafts would hold up a request that waits for its first token.
+        if rows >= balanced or (self.overlaps and not all(work.sequence.output for work in plan)):
             return plan
+        load = Load(rows, balanced, _DRAIN_COST if self.overlaps else 1.0)
         guesses = [
-            drafter.guess(one.tokens(drafter.known, end), Load(rows, balanced))
-            if outputs == 1 and end == one.length and (drafter := one.drafter)
+            drafter.guess(one.tokens(drafter.known, end), load, end - one.length)
+            if outputs == 1 and end >= one.length and (drafter := one.drafter)
             else []
             for one, _, end, outputs, _ in plan
         ]
         room = min(self._limits.rows - rows, self._limits.outputs - sum(work.outputs for work in plan))
-        ranked = sorted((-guess.chance, index) for index, own in enumerate(guesses) for guess in own)
-        for index, wanted in Counter(index for _, index in ranked[:room]).items():
+        best = sorted((-guess.chance, index) for index, own in enumerate(guesses) for guess in own)[:room]
+        if self.overlaps:
+            if not (best and load.repays_draining([-chance for chance, _ in best])):
+                return plan
+            if any(work.sequence.in_flight for work in plan):
+                return []
+        for index, wanted in Counter(index for _, index in best).items():
             length = self.lend(plan[index].sequence, plan[index].end + wanted) - plan[index].end
             plan[index] = plan[index]._replace(draft=tuple(guess.token for guess in guesses[index][:length]))
         return plan

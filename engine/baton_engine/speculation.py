@@ -33,6 +33,7 @@ class Load(NamedTuple):
 
     rows: int
     balanced_rows: float
+    drain_cost: float = 1.0  # how many times longer a step takes when it cannot overlap its neighbours
 
     @property
     def least_chance(self) -> float:
@@ -44,14 +45,23 @@ class Load(NamedTuple):
         slowdown = 1 + len(guesses) * (cost + self.rows / (self.rows + self.balanced_rows))
         return (1 + sum(guess.chance for guess in guesses)) / slowdown
 
+    def repays_draining(self, chances: Sequence[float]) -> bool:
+        """Whether a step with these drafted rows yields more tokens a second than an overlapped one."""
+        slowdown = 1 + len(chances) / (self.rows + self.balanced_rows)
+        return 1 + sum(chances) / self.rows > slowdown * self.drain_cost
+
 
 class Drafter(Protocol):
     @property
     def known(self) -> int:
         """How many of the sequence's tokens it has been given."""
 
-    def guess(self, new: Sequence[int], load: Load) -> list[Guess]:
-        """Those that are worth their rows. `new` are the sequence's tokens from `known` on."""
+    def guess(self, new: Sequence[int], load: Load, pending: int = 0) -> list[Guess]:
+        """The guesses that are worth their rows.
+
+        `new` are the sequence's tokens from `known` on. A step in flight is drawing `pending` more, and the
+        guesses are for the tokens after those.
+        """
 
 
 def _class(matched: int) -> int:
@@ -73,7 +83,7 @@ class Lookup:
     def known(self) -> int:
         return len(self._text)
 
-    def guess(self, new: Sequence[int], load: Load) -> list[Guess]:
+    def guess(self, new: Sequence[int], load: Load, pending: int = 0) -> list[Guess]:
         self._learn(new)
         self._text += "".join([chr(token % (sys.maxunicode + 1)) for token in new])
         self._matched, source = self._find()
@@ -84,7 +94,7 @@ class Lookup:
         for matched, token in enumerate(self._last, self._matched):
             chance *= self._chances[_class(matched)]
             guesses.append(Guess(token, chance))
-        return [guess for guess in guesses if guess.chance > load.least_chance]
+        return [guess for guess in guesses[pending:] if guess.chance > load.least_chance]
 
     def _learn(self, new: Sequence[int]) -> None:
         for matched, (guessed, token) in enumerate(zip(self._last, new, strict=False), self._matched):
@@ -131,14 +141,14 @@ class Forecast:
     def known(self) -> int:
         return self._lookup.known
 
-    def guess(self, new: Sequence[int], load: Load) -> list[Guess]:
+    def guess(self, new: Sequence[int], load: Load, pending: int = 0) -> list[Guess]:
         self._learn(new)
-        record, found = self._record, self._lookup.guess(new, load)[: self._record.longest]
+        record, found = self._record, self._lookup.guess(new, load, pending)[: self._record.longest]
         places = [Guess(0, self._acceptance ** (at + 1)) for at in range(record.longest)]
         best = max(
             (places[: end + 1] for end in range(len(places))), key=lambda own: load.gain(own, record.cost)
         )
-        self.is_asking = load.gain(best, record.cost) > max(_LEAST_GAIN, load.gain(found))
+        self.is_asking = load.gain(best, record.cost) > max(_LEAST_GAIN * load.drain_cost, load.gain(found))
         if not self.is_asking:
             record.recover(_RECOVERY / load.rows)
             self._acceptance += _RECOVERY * (_USUAL_ACCEPTANCE - self._acceptance)

@@ -3,12 +3,15 @@
 While step n is in flight, step n + 1 is planned and queued behind it, as if every stream went on. The device
 hands n's tokens to n + 1. When they reach the host, n is concluded and reported, and n + 1's
 draws are made up from the true history. The row of a sequence that has ended meanwhile is ignored.
+
+A draft follows the last token, so a step with drafts runs by itself. The scheduler lets the pipeline drain
+for one only when the guesses are worth the time that the device then idles.
 """
 
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from baton_engine.engine import Engine, Outcome
 from baton_engine.part import Part, share_out
@@ -36,13 +39,11 @@ class Steps:
         self._computing = computing
         self._flight: _Flight | None = None
         self._has_raised = False
-        # Which blocks a window or a state needs next depends on how the step before has ended.
-        plain = len(engine.spec.cache.tables) == 1
-        self._runner = engine.runner if plain and isinstance(engine.runner, Overlapping) else None
+        self._runner = cast("Overlapping", engine.runner) if engine.scheduler.overlaps else None
 
     def take(self, plan: list[Work]) -> bool:
         """Returns whether there was anything to do. After a step in flight, the plan may be left undone."""
-        if self._runner and not self._has_raised and self._is_large(plan):
+        if self._runner and plan and not self._has_raised and not any(work.draft for work in plan):
             self._overlap(self._runner, self._engine.parts(plan))
         elif self._runner and self._flight:
             self._overlap(self._runner, [])
@@ -52,10 +53,6 @@ class Steps:
         else:
             return False
         return True
-
-    def _is_large(self, plan: list[Work]) -> bool:
-        """A smaller step costs the host little, and gains more from drafts, which need the last token."""
-        return sum(work.end - work.start for work in plan) >= self._engine.scheduler.times.balanced_rows
 
     def _overlap(self, runner: Overlapping, parts: list[Part]) -> None:
         earlier, self._flight = self._flight, None

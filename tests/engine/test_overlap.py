@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+from baton_engine.engine import Engine
 from baton_engine.sampling import Rules
 from baton_engine.sequence import State
 from baton_engine.steps import Steps
@@ -18,7 +19,9 @@ from tests.prompts import random_prompt
 class Late:
     """A runner that computes a step only when its result is asked for, as the slowest card would."""
 
-    def __init__(self, runner, raises=lambda: False):
+    balanced_rows = 64
+
+    def __init__(self, runner, raises):
         self._runner, self._raises, self.patched = runner, raises, 0
 
     def __getattr__(self, name):
@@ -54,6 +57,11 @@ class LateLaunch:
         return self.done
 
 
+def overlapping(loaded, raises=lambda: False, speculation=True):
+    runner, limits = Late(loaded.runner, raises), loaded.scheduler._limits
+    return Engine(loaded.spec, runner, loaded.fingerprint, limits, True, speculation)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     rope = checkpoints.longrope(8, checkpoints.BOUNDARY)
@@ -80,9 +88,8 @@ def test_no_bit_moves_among_stops_crossings_preemptions_cancellations_and_steps_
     expected = driving.finish(plain, {add(plain, at, *each): [] for at, each in enumerate(requests)})
 
     pool = (48, 400)[seed % 2] * plain.spec.cache.block_bytes
-    engine = driving.load(folder, kv_cache_memory=pool, max_num_batched_tokens=40)
-    engine.runner = Late(engine.runner, lambda: generator.random() < 0.03)
-    engine.scheduler.times._prior, picks, cancelled = 3, {}, set()
+    loaded = driving.load(folder, kv_cache_memory=pool, max_num_batched_tokens=40)
+    engine, picks, cancelled = overlapping(loaded, lambda: generator.random() < 0.03), {}, set()
 
     def report(outcome):
         assert not outcome.failures
@@ -106,3 +113,19 @@ def test_no_bit_moves_among_stops_crossings_preemptions_cancellations_and_steps_
     for (sequence, own), whole in zip(picks.items(), expected, strict=True):
         assert own == (whole[: len(own)] if sequence in cancelled else whole)
     assert engine.scheduler.pool.audit() == {} and engine.runner.patched > 50
+
+
+def test_one_stream_overlaps_while_it_has_no_guess_and_computes_nothing_past_its_end(folder):
+    engine = overlapping(driving.load(folder))
+    (picks,) = driving.generate(engine, [random_prompt(20, 0)], max_tokens=30, temperature=100)
+    assert len(picks) == engine.scheduler.steps == 30 and engine.runner.patched == 29
+    assert engine.counters["computed_tokens"] == 20 + 29
+
+
+def test_the_pipeline_drains_for_guesses_that_come_true_and_fills_again_when_they_stop(folder):
+    # The bias makes the answer one token over and over, until the penalty has outgrown it.
+    settings = {"logit_bias": ((7, 80.0),), "frequency_penalty": 2, "max_tokens": 100}
+    engine, prompts = overlapping(driving.load(folder)), [random_prompt(4, 0)]
+    expected = driving.generate(driving.load(folder, speculation=False), prompts, **settings)
+    assert driving.generate(engine, prompts, **settings) == expected
+    assert engine.counters["accepted_draft_tokens"] > 20 and engine.runner.patched > 40

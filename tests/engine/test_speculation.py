@@ -73,7 +73,7 @@ def test_any_draft_in_any_pool_leaves_the_answers_and_the_cache_as_they_were(fol
     texts = [prompt + tokens_of(picks) for prompt, picks in zip(PROMPTS, expected, strict=True)]
     missed = []
 
-    def true_and_then_false(drafter, tokens, load):  # it never takes note of any, so it is given them all
+    def true_and_then_false(drafter, tokens, *_):  # it never takes note of any, so it is given them all
         text = next(text for text in texts if text[: len(tokens)] == tokens)
         draft = text[len(tokens) :][: generator.randrange(20)] + [5] * generator.randrange(20)
         missed.append([*tokens, *draft, 6])
