@@ -14,11 +14,10 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,10 +31,13 @@ from baton_decode.worker import DecodeWorker
 from baton_engine import loading
 from baton_engine.engine import Engine
 from baton_engine.intake import TransferPart, checksum
+from baton_engine.scheduler import Limits
 from baton_engine.sequence import Sequence as Tokens
 from baton_engine.settings import EngineSettings
-from baton_kernels.triton.cache import Pool
+from baton_kernels.backend import Blueprint
+from baton_kernels.cache import Bytes, State
 from baton_kernels.triton.device import Copies, Device
+from baton_kernels.triton.runner import TritonRunner
 from baton_prefill.link import MESSAGE_TOKENS
 from baton_wire import codec, messages, sockets
 from baton_wire.endpoint import Endpoint
@@ -46,7 +48,18 @@ from benchmarks.gpu import seeded
 _VOCABULARY = 8192
 _KV_OF_8B = {"num_hidden_layers": 32, "num_key_value_heads": 8, "num_attention_heads": 8, "head_dim": 128}
 _LITTLE_KV = {"num_hidden_layers": 1, "num_key_value_heads": 1, "num_attention_heads": 4, "head_dim": 16}
+_STATE_BLOCKS = 101  # Qwen3.5-9B's. The host's work depends on their number, and not on their size
+_GREEDY = messages.Sampling(temperature=0)
 _PENALTIES = messages.Sampling(top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1)
+
+
+class Workload(NamedTuple):
+    streams: int
+    prompt: int
+    output: int
+    sampling: messages.Sampling = messages.Sampling()
+    hybrid: bool = False
+    turnover: bool = False  # each request that ends is replaced by a new one
 
 
 class StandIn(Device):
@@ -89,10 +102,20 @@ class _Pending(Copies):
         return super().wait(timeout)
 
 
-def _queue_copies(pool: Pool, staged: torch.Tensor, blocks: Sequence[int]) -> None:
-    """A card's copy engine moves the bytes. The host makes one call for each block."""
-    for row, _ in zip(staged, blocks, strict=True):
-        row[:1].copy_(row[-1:])
+class StandInRunner(TritonRunner):
+    def _tiles_agree(self, sizes: list[int]) -> bool:
+        """Nothing is computed, so there are no bits to compare."""
+        return True
+
+    def stage(self, data: Bytes) -> Callable[[Sequence[int]], None]:
+        """A card's copy engine moves the bytes. The host makes one call for each block."""
+        staged = self._pool.staged(data)
+
+        def queue_copies(blocks: Sequence[int]) -> None:
+            for row, _ in zip(staged, blocks, strict=True):
+                row[:1].copy_(row[-1:])
+
+        return queue_copies
 
 
 class Peer:
@@ -117,20 +140,25 @@ class Peer:
 
 
 @contextmanager
-def _engine(device: StandIn, sizes: dict[str, int], **settings: Any) -> Iterator[tuple[Path, Engine]]:
+def _engine(
+    device: StandIn, sizes: dict[str, int], limits: Limits, blocks: int, hybrid: bool = False
+) -> Iterator[tuple[Path, Engine]]:
     usual = {
         "vocab_size": _VOCABULARY,
         "hidden_size": 32,
         "intermediate_size": 32,
         "max_position_embeddings": 8192,
     }
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        patch.object(Device, "find", lambda: device),
-        patch.object(Pool, "write", _queue_copies),
-    ):
+    with tempfile.TemporaryDirectory() as scratch:
         folder = seeded.write(Path(scratch), usual | sizes)
-        yield folder, loading.load(folder, EngineSettings(backend="triton", cache_dir=folder, **settings))
+        loaded = loading.load(folder, EngineSettings(backend="reference", cache_dir=folder))
+        cache = loaded.spec.cache
+        if hybrid:
+            cache = replace(cache, groups=(*cache.groups, State(_STATE_BLOCKS, 1, cache.block_bytes // 4)))
+        spec = replace(loaded.spec, cache=cache, blocks=blocks)
+        blueprint = Blueprint(spec.outline, spec.dtype, cache, blocks, limits.rows, limits.outputs, folder)
+        runner = StandInRunner(blueprint, device)
+        yield folder, Engine(spec, runner, loaded.fingerprint, limits, caching=True, speculation=True)
 
 
 def _serve(folder: Path, engine: Engine, local_tokens: int, drive: Callable[[Peer], None]) -> None:
@@ -154,22 +182,28 @@ def _tokens(seed: int, count: int) -> list[int]:
     return random.Random(seed).choices(range(3, _VOCABULARY), k=count)
 
 
-def steps(streams: int, prompt: int, output: int, step_seconds: float, sampling: messages.Sampling) -> str:
+def steps(load: Workload, step_seconds: float) -> str:
     def drive(peer: Peer) -> None:
-        for number in range(streams):
-            peer.generate(str(number), _tokens(number, prompt), output, sampling)
-        ended = 0
-        while ended < streams:
+        """Lengths vary, so that the streams neither fill their blocks nor end all in one step."""
+        requests = load.streams * (5 if load.turnover else 1)
+        prompts = [_tokens(number, load.prompt - number % 16) for number in range(requests)]
+        sent = ended = 0
+        while ended < requests:
+            while sent < min(ended + load.streams, requests):
+                output = load.output * min(sent + 1, load.streams) // load.streams if load.turnover else 0
+                peer.generate(str(sent), prompts[sent], output or load.output, load.sampling)
+                sent += 1
             ended += sum(token.finish is not None for token in peer.await_next(messages.Tokens).tokens)
 
-    device = StandIn(step_seconds)
-    with _engine(device, _LITTLE_KV, max_num_batched_tokens=16_384, speculation=False) as (folder, engine):
-        _serve(folder, engine, prompt, drive)
-    # The middle of the run, when every stream has begun and none has ended.
-    middle = slice(len(device.starts) * 2 // 5, len(device.starts) * 3 // 5)
+    device, limits = StandIn(step_seconds), Limits(sequences=load.streams, rows=16_384, outputs=load.streams)
+    blocks = load.streams * ((load.prompt + load.output) // 16 + 8 + 4 * _STATE_BLOCKS * load.hybrid)
+    with _engine(device, _LITTLE_KV, limits, blocks, load.hybrid) as (folder, engine):
+        _serve(folder, engine, load.prompt, drive)
+    # The middle of the run, when every stream has begun and the last requests have yet to end.
+    middle = slice(len(device.starts) * 3 // 10, len(device.starts) * 7 // 10)
     whole, own = (1000 * np.diff(each) for each in zip(*device.starts[middle], strict=True))
-    lost = whole - 1000 * step_seconds
-    return f"the card waits {np.median(lost):.2f} ms a step, and the host works {np.median(own):.2f} ms"
+    idle = max(0.0, whole.mean() - 1000 * step_seconds)
+    return f"the host works {own.mean():.2f} ms a step, and the card waits {idle:.2f} ms"
 
 
 def receiving(prompt: int, rounds: int) -> str:
@@ -191,7 +225,7 @@ def receiving(prompt: int, rounds: int) -> str:
             peer.await_next(messages.Tokens)
 
     device = StandIn(0)
-    with _engine(device, _KV_OF_8B, max_num_batched_tokens=16) as (folder, engine):
+    with _engine(device, _KV_OF_8B, Limits(1, 16, 1), blocks=prompt // 8) as (folder, engine):
         _serve(folder, engine, 64, partial(drive, engine))
     whole, own = (np.diff(each) / prompt for each in zip(*device.starts[-rounds:], strict=True))
     rate = engine.spec.cache.block_bytes / engine.spec.cache.block_size / statistics.median(whole)
@@ -206,9 +240,21 @@ def main() -> None:
     parser.add_argument("--output", type=int, default=300, help="(default: %(default)s)")
     given = parser.parse_args()
     torch.set_num_threads(1)
-    for name, sampling in ("greedy", messages.Sampling(temperature=0)), ("top-p and penalties", _PENALTIES):
-        figures = steps(given.streams, given.prompt, given.output, given.step_ms / 1000, sampling)
-        print(f"{given.streams} streams, {name}: {figures}", flush=True)
+    many = Workload(given.streams, given.prompt, given.output)
+    workloads = {
+        "One stream": many._replace(streams=1),
+        "Greedy": many._replace(sampling=_GREEDY),
+        "Temperature 1": many,
+        "Top-p and penalties": many._replace(sampling=_PENALTIES),
+        "Hybrid": many._replace(hybrid=True),
+        "Turnover": many._replace(prompt=256, output=128, turnover=True),
+        "Hybrid with turnover": many._replace(prompt=256, output=128, turnover=True, hybrid=True),
+    }
+    for name, load in workloads.items():
+        figures = steps(load, given.step_ms / 1000)
+        print(
+            f"{name} ({load.streams} at a time, {load.prompt} in, {load.output} out): {figures}", flush=True
+        )
     print(f"KV of 128 KiB a token {receiving(4 * given.prompt, rounds=6)}")
 
 
