@@ -66,9 +66,7 @@ class Engine:
         self.fingerprint = fingerprint
         self.fingerprint_digest = fingerprint.digest
         pool, times = BlockPool(spec.blocks, caching), StepTimes(runner.balanced_rows)
-        # Which blocks a window or a state needs next depends on how the step before has ended.
-        overlaps = len(spec.cache.tables) == 1 and isinstance(runner, Overlapping)
-        self.scheduler = Scheduler(pool, limits, times, spec.cache.tables, overlaps)
+        self.scheduler = Scheduler(pool, limits, times, spec.cache.tables, isinstance(runner, Overlapping))
         self.cache = Cache(spec.cache, fingerprint, self.scheduler, runner)
         self.counters: Counter[str] = Counter(computed_tokens=0, cached_tokens=0)
         self._samplers: dict[Sequence, Sampler] = {}
@@ -138,10 +136,7 @@ class Engine:
             self._write_drafts(parts, usual_seconds)
             started = time.perf_counter()
             for part in parts:  # in here, because a grammar can take long
-                try:
-                    part.prepare()
-                except Exception as error:
-                    part.error = error
+                part.prepare()
             self._run_or_blame([part for part in parts if part.error is None])
         self.scheduler.stepped([part.work for part in parts], time.perf_counter() - started, contended)
 

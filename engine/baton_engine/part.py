@@ -47,6 +47,13 @@ class Part:
         return Chunk(tokens, start, self.blocks, rotation, outputs, windows, state, saves)
 
     def prepare(self) -> None:
+        """Make up its draws, or note the error that this raises."""
+        try:
+            self._make_draws()
+        except Exception as error:
+            self.error = error
+
+    def _make_draws(self) -> None:
         """The draft is cut where a stop token or a grammar rules it out."""
         sequence, _, end, outputs, draft = self.work
         if self.sampler is None or not outputs:

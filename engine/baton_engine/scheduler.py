@@ -143,7 +143,7 @@ class Scheduler:
             for sequence, request in self._line.resident.items()
             if sequence.state is State.RUNNING
             and sequence.behind > 0
-            and not (sequence.tail and sequence.blocks_lacking)  # until the next `admit`
+            and not (sequence.tail and sequence.may_lack_blocks and sequence.blocks_lacking)  # until `admit`
         }
         if not self._line.has_background:
             return ready
@@ -167,7 +167,7 @@ class Scheduler:
         if self.overlaps:
             if not (best and load.repays_draining([-chance for chance, _ in best])):
                 return plan
-            if any(work.sequence.in_flight for work in plan):
+            if any(one.in_flight for one in self._line.resident):
                 return []
         for index, wanted in Counter(index for _, index in best).items():
             length = self.lend(plan[index].sequence, plan[index].end + wanted) - plan[index].end

@@ -101,11 +101,19 @@ class Sequence:
         return len(self.blocks) + (self.tail.held if self.tail else 0)
 
     @property
+    def may_lack_blocks(self) -> bool:
+        """A quick check, which rules out most streams in most steps."""
+        goal, tail = self.goal, self.tail
+        return goal > len(self.blocks) * self.block_size or (tail is not None and goal > tail.room)
+
+    @property
     def blocks_lacking(self) -> int:
         """For its next step."""
         full = max(0, self.blocks_wanted - len(self.blocks))
         stepping = self.tail and self.state is State.RUNNING and self.computed < self.goal
-        return full + self.tail.lacking(self.computed, self.goal) if self.tail and stepping else full
+        if self.tail and stepping:
+            return full + self.tail.lacking(self.computed, self.in_flight, self.goal)
+        return full
 
     def blocks_after(self, more: int) -> int:
         """The most that it will want once it has drawn that many more tokens."""

@@ -42,14 +42,15 @@ class Admission:
 
     def run(self) -> Admissions:
         changes = Admissions([], [])
-        resident = self._line.resident
-        for sequence in [one for one in resident if one.tail or one.goal > len(one.blocks) * one.block_size]:
+        for sequence in [one for one in self._line.resident if one.may_lack_blocks]:
             self._grow(sequence, changes)
         if self._line.waiting:
             self._let_in(changes)
         return changes
 
     def _grow(self, sequence: Sequence, changes: Admissions) -> None:
+        if sequence.tail and sequence.in_flight and sequence.blocks_lacking > self._pool.available:
+            return  # it sits a step out, since its windows let go of blocks when the one in flight ends
         while sequence.holds_blocks and sequence.blocks_lacking > self._pool.available:
             largest = max(
                 self._line.resident.values(), key=lambda one: (one.background, len(one.resident), one.arrival)

@@ -60,7 +60,7 @@ class BlockTables:
     def grow(self, sequence: Sequence) -> None:
         self.resize(sequence, sequence.blocks_wanted)
         if sequence.tail and sequence.computed < sequence.goal:
-            sequence.tail.grow(sequence.computed, sequence.goal)
+            sequence.tail.grow(sequence.computed, sequence.in_flight, sequence.goal)
 
     def resize(self, sequence: Sequence, blocks: int) -> None:
         if blocks > len(sequence.blocks):

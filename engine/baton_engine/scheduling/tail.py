@@ -4,6 +4,7 @@ Both are needed only near its end. A window's entries are let go as they slide o
 cache. The state is worked on in place, and saved at a few points, from which later sequences can go on.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 
 from baton_engine.block_pool import BlockPool
@@ -39,6 +40,7 @@ class Tail:
         self, pool: BlockPool, tables: tuple[Table, ...], step_rows: int, block_hash: Callable[[int], bytes]
     ) -> None:
         self.held = 0
+        self.room = 0  # a step towards a goal up to this one lacks no block
         self.marks: set[int] = set()  # positions at which to save the state for good
         self._pool = pool
         self._tables = tables
@@ -50,6 +52,7 @@ class Tail:
         self._state = len(tables) - 1 if tables[-1].is_state else None
         self._working: list[int] = []
         self._passing: dict[bytes, int] = {}  # the latest state, which is cached only until the next
+        self._planned = 0  # where the latest planned step ends, not counting its draft
 
     def most(self, entries: int) -> int:
         return sum(table.most_blocks(entries, self._step_rows) for table in self._tables[1:])
@@ -89,30 +92,31 @@ class Tail:
             self.held -= len(entries[index])
             self._pool.release(entries.pop(index))
 
-    def _ahead(self, number: int, computed: int, goal: int) -> range:
-        """What the next step may touch. A draft is shorter than a block."""
-        end = min(computed + self._step_rows, goal + self._size)
-        return range(self._tables[number].needed(computed).start, -(-end // self._size))
-
-    def _missing(self, computed: int, goal: int) -> Iterator[tuple[int, int]]:
+    def _missing(self, computed: int, in_flight: int, goal: int) -> Iterator[tuple[int, int]]:
+        """The windows' entries that the next step may touch and are not held. A draft is under a block."""
+        end = min(computed + in_flight + self._step_rows, goal + self._size)
         for number in self._windows:
-            held, wanted = self._entries[number], self._ahead(number, computed, goal)
-            yield from ((number, index) for index in wanted[len(held) :])
+            wanted = range(self._tables[number].needed(computed).start, -(-end // self._size))
+            yield from ((number, index) for index in wanted[len(self._entries[number]) :])
 
-    def lacking(self, computed: int, goal: int) -> int:
+    def lacking(self, computed: int, in_flight: int, goal: int) -> int:
         state = self._tables[-1].columns if self._state and not self._working else 0
-        return state + sum(self._tables[number].columns for number, _ in self._missing(computed, goal))
+        missing = self._missing(computed, in_flight, goal)
+        return state + sum(self._tables[number].columns for number, _ in missing)
 
-    def grow(self, computed: int, goal: int) -> None:
-        for entry in list(self._missing(computed, goal)):
+    def grow(self, computed: int, in_flight: int, goal: int) -> None:
+        for entry in list(self._missing(computed, in_flight, goal)):
             self._hold(*entry)
         if self._state and not self._working:
             self._working = self._pool.take([], self._tables[-1].columns)
             self.held += len(self._working)
+        last_entries = (max(self._entries[number]) for number in self._windows)
+        self.room = min((index * self._size for index in last_entries), default=sys.maxsize)
 
     def _drop_working(self) -> None:
         self._pool.release(self._working)
         self.held, self._working = self.held - len(self._working), []
+        self.room = self._planned = 0
 
     def close(self) -> None:
         self._drop_working()
@@ -130,10 +134,12 @@ class Tail:
 
         Any whole block of an answer may be its last.
         """
+        self._planned = end
         if self._state and self._pool.caching:
             for position in range(start - start % self._size + self._size, end + drafted + 1, self._size):
                 wanted = self._is_lasting(position) or (answering and position > end - self._size)
-                if wanted and self._pool.available >= self._tables[-1].columns:
+                is_lent = self._saved_at(position) is not None  # for a plan that was left undone
+                if wanted and not is_lent and self._pool.available >= self._tables[-1].columns:
                     self._hold(self._state, position // self._size - 1)
 
     def _saved_at(self, position: int) -> list[int] | None:
@@ -182,9 +188,10 @@ class Tail:
             )
 
     def trim(self, computed: int) -> None:
-        """Lets go of the saved states, apart from one that the next step starts from."""
-        if self._state:
-            self._keep_only(self._state, range(-(-computed // self._size) - 1, computed // self._size))
+        """Lets go of the saved states, apart from those that a step in flight or the next one uses."""
+        if self._state and self._entries[self._state]:
+            last = max(computed, self._planned) // self._size
+            self._keep_only(self._state, range(-(-computed // self._size) - 1, last))
 
     def reserve(self, computed: int, end: int) -> bool:
         """Trades what a step would use for what is needed at `end`, if the pool has room."""
