@@ -35,7 +35,7 @@ from baton_engine.scheduler import Limits
 from baton_engine.sequence import Sequence as Tokens
 from baton_engine.settings import EngineSettings
 from baton_kernels.backend import Blueprint
-from baton_kernels.cache import Bytes, State
+from baton_kernels.cache import Bytes, Group, State, Window
 from baton_kernels.triton.device import Copies, Device
 from baton_kernels.triton.runner import TritonRunner
 from baton_prefill.link import MESSAGE_TOKENS
@@ -48,7 +48,9 @@ from benchmarks.gpu import seeded
 _VOCABULARY = 8192
 _KV_OF_8B = {"num_hidden_layers": 32, "num_key_value_heads": 8, "num_attention_heads": 8, "head_dim": 128}
 _LITTLE_KV = {"num_hidden_layers": 1, "num_key_value_heads": 1, "num_attention_heads": 4, "head_dim": 16}
-_STATE_BLOCKS = 101  # Qwen3.5-9B's. The host's work depends on their number, and not on their size
+# The host's work depends on how many blocks there are, and not on their size, which here is 1 KiB.
+_STATE = State(layers=101, pieces=1, floats=256)  # Qwen3.5-9B's state takes 101 blocks
+_WINDOW = Window(layers=5, heads=1, head_size=16, value_size=16, window=1024)  # five to each full layer
 _GREEDY = messages.Sampling(temperature=0)
 _PENALTIES = messages.Sampling(top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1)
 
@@ -58,7 +60,7 @@ class Workload(NamedTuple):
     prompt: int
     output: int
     sampling: messages.Sampling = messages.Sampling()
-    hybrid: bool = False
+    groups: tuple[Group, ...] = ()  # of the cache, besides full attention
     turnover: bool = False  # each request that ends is replaced by a new one
 
 
@@ -141,7 +143,7 @@ class Peer:
 
 @contextmanager
 def _engine(
-    device: StandIn, sizes: dict[str, int], limits: Limits, blocks: int, hybrid: bool = False
+    device: StandIn, sizes: dict[str, int], limits: Limits, blocks: int, groups: tuple[Group, ...] = ()
 ) -> Iterator[tuple[Path, Engine]]:
     usual = {
         "vocab_size": _VOCABULARY,
@@ -152,9 +154,7 @@ def _engine(
     with tempfile.TemporaryDirectory() as scratch:
         folder = seeded.write(Path(scratch), usual | sizes)
         loaded = loading.load(folder, EngineSettings(backend="reference", cache_dir=folder))
-        cache = loaded.spec.cache
-        if hybrid:
-            cache = replace(cache, groups=(*cache.groups, State(_STATE_BLOCKS, 1, cache.block_bytes // 4)))
+        cache = replace(loaded.spec.cache, groups=loaded.spec.cache.groups + groups)
         spec = replace(loaded.spec, cache=cache, blocks=blocks)
         blueprint = Blueprint(spec.outline, spec.dtype, cache, blocks, limits.rows, limits.outputs, folder)
         runner = StandInRunner(blueprint, device)
@@ -196,8 +196,8 @@ def steps(load: Workload, step_seconds: float) -> str:
             ended += sum(token.finish is not None for token in peer.await_next(messages.Tokens).tokens)
 
     device, limits = StandIn(step_seconds), Limits(sequences=load.streams, rows=16_384, outputs=load.streams)
-    blocks = load.streams * ((load.prompt + load.output) // 16 + 8 + 4 * _STATE_BLOCKS * load.hybrid)
-    with _engine(device, _LITTLE_KV, limits, blocks, load.hybrid) as (folder, engine):
+    blocks = load.streams * ((load.prompt + load.output) // 16 + 8 + 400 * len(load.groups))
+    with _engine(device, _LITTLE_KV, limits, blocks, load.groups) as (folder, engine):
         _serve(folder, engine, load.prompt, drive)
     # The middle of the run, when every stream has begun and the last requests have yet to end.
     middle = slice(len(device.starts) * 3 // 10, len(device.starts) * 7 // 10)
@@ -246,9 +246,10 @@ def main() -> None:
         "Greedy": many._replace(sampling=_GREEDY),
         "Temperature 1": many,
         "Top-p and penalties": many._replace(sampling=_PENALTIES),
-        "Hybrid": many._replace(hybrid=True),
+        "Hybrid": many._replace(groups=(_STATE,)),
+        "Sliding windows": many._replace(groups=(_WINDOW,)),
         "Turnover": many._replace(prompt=256, output=128, turnover=True),
-        "Hybrid with turnover": many._replace(prompt=256, output=128, turnover=True, hybrid=True),
+        "Hybrid with turnover": many._replace(prompt=256, output=128, turnover=True, groups=(_STATE,)),
     }
     for name, load in workloads.items():
         figures = steps(load, given.step_ms / 1000)

@@ -1,11 +1,14 @@
 """Who holds which block, and the prefix cache. Integers only: the bytes are the back end's."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
-    """A block is in use, or cached (unused, but known by its hash), or free."""
+    """A block is in use, or cached (unused, but known by its hash), or free.
+
+    A hash stands for an entry of a table, which is one block or several. Those are held and evicted together.
+    """
 
     def __init__(self, size: int, caching: bool = True) -> None:
         self.size = size
@@ -14,7 +17,7 @@ class BlockPool:
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._free: list[int] = []
         self.touched = 0  # blocks from here on were never used
-        self._by_hash: dict[bytes, int] = {}
+        self._by_hash: dict[bytes, Sequence[int]] = {}
         self._hash_of: dict[int, bytes] = {}
 
     @property
@@ -27,12 +30,12 @@ class BlockPool:
 
     def find(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the longest known prefix."""
-        found = []
+        found: list[int] = []
         for block_hash in hashes:
-            block = self._by_hash.get(block_hash)
-            if block is None:
+            entry = self._by_hash.get(block_hash)
+            if entry is None:
                 break
-            found.append(block)
+            found += entry
         return found
 
     def can_take(self, found: Sequence[int], count: int) -> bool:
@@ -42,35 +45,47 @@ class BlockPool:
         """Hold the found blocks, and `count` empty ones after them."""
         for block in found:
             self._cached.pop(block, None)
-        blocks = [*found, *(self._empty_block() for _ in range(count))]
-        for block in blocks:
             self._holders[block] = self._holders.get(block, 0) + 1
+        empty = self._empty_blocks(count)
+        self._holders.update(dict.fromkeys(empty, 1))
+        return [*found, *empty]
+
+    def _empty_blocks(self, count: int) -> list[int]:
+        """The latest freed come first, then those never used, and last the cache's oldest."""
+        blocks = self._pop_free(count)
+        unused = range(self.touched, self.size)[: count - len(blocks)]
+        blocks += unused
+        self.touched += len(unused)
+        while len(blocks) < count:
+            self._unpublish(self._hash_of[next(iter(self._cached))])
+            blocks += self._pop_free(count - len(blocks))
         return blocks
 
-    def _empty_block(self) -> int:
-        if self._free:
-            return self._free.pop()
-        if self.touched < self.size:
-            self.touched += 1
-            return self.touched - 1
-        block, _ = self._cached.popitem(last=False)
-        del self._by_hash[self._hash_of.pop(block)]
-        return block
+    def _pop_free(self, most: int) -> list[int]:
+        blocks = self._free[: -most - 1 : -1]
+        del self._free[len(self._free) - len(blocks) :]
+        return blocks
 
-    def publish(self, block: int, block_hash: bytes) -> None:
-        """Offer a full block to later sequences. Of two with one hash, and so equal, the first stays."""
+    def publish(self, entry: Sequence[int], block_hash: bytes) -> None:
+        """Offer a full entry to later sequences. Of two with one hash, and so equal, the first stays."""
         if self.caching and block_hash not in self._by_hash:
-            self._by_hash[block_hash] = block
-            self._hash_of[block] = block_hash
+            self._by_hash[block_hash] = entry
+            for block in entry:
+                self._hash_of[block] = block_hash
 
-    def withdraw(self, published: Mapping[bytes, int]) -> None:
-        """Take these blocks out of the prefix cache, if they are still there."""
-        for block_hash, block in published.items():
-            if self._by_hash.get(block_hash) == block:
-                del self._by_hash[block_hash], self._hash_of[block]
-                if block in self._cached:
-                    del self._cached[block]
-                    self._free.append(block)
+    def withdraw(self, entry: Sequence[int], block_hash: bytes) -> None:
+        """Take an entry out of the prefix cache, if it is still there."""
+        if self._by_hash.get(block_hash) == entry:
+            self._unpublish(block_hash)
+
+    def _unpublish(self, block_hash: bytes) -> None:
+        entry = self._by_hash.pop(block_hash)
+        for block in entry:
+            del self._hash_of[block]
+        if entry[0] in self._cached:
+            for block in entry:
+                del self._cached[block]
+            self._free += entry
 
     def forget(self) -> None:
         """Empty the prefix cache. Blocks that are in use stay with their holders."""
@@ -79,11 +94,9 @@ class BlockPool:
 
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # so that a prefix outlives its continuations
-            self._holders[block] -= 1
-            if self._holders[block]:
-                continue
-            del self._holders[block]
-            if block in self._hash_of:
+            if others := self._holders.pop(block) - 1:
+                self._holders[block] = others
+            elif block in self._hash_of:
                 self._cached[block] = None
             else:
                 self._free.append(block)
@@ -91,6 +104,6 @@ class BlockPool:
     def audit(self) -> dict[int, int]:
         """Check that every block is in exactly one state. Returns how many holders each one in use has."""
         assert sorted([*self._holders, *self._cached, *self._free]) == list(range(self.touched))
-        assert {block: block_hash for block_hash, block in self._by_hash.items()} == self._hash_of
+        assert {block: key for key, entry in self._by_hash.items() for block in entry} == self._hash_of
         assert self._cached.keys() == self._hash_of.keys() - self._holders.keys()
         return dict(self._holders)

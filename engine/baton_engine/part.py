@@ -43,7 +43,8 @@ class Part:
         if self.tail is None:
             return Chunk(tokens, start, self.blocks, rotation, outputs)
         windows, state, saves = self.tail
-        saves = [save for save in saves if save.at <= len(tokens)]
+        if len(saves) > 1:  # the draft may have been cut since they were lent
+            saves = [save for save in saves if save.at <= len(tokens)]
         return Chunk(tokens, start, self.blocks, rotation, outputs, windows, state, saves)
 
     def prepare(self) -> None:

@@ -259,7 +259,18 @@ def test_eviction_takes_the_tail_of_the_least_recently_used():
     for name in (b"old", b"new"):
         blocks = pool.take([], 2)
         for index, block in enumerate(blocks):
-            pool.publish(block, name + bytes([index]))
+            pool.publish([block], name + bytes([index]))
         pool.release(blocks)
     pool.take([], 1)
     assert [len(pool.find([name + b"\0", name + b"\1"])) for name in (b"old", b"new")] == [1, 2]
+
+
+def test_an_entry_of_several_blocks_is_found_and_evicted_whole():
+    pool = BlockPool(6)
+    old, new = pool.take([], 3), pool.take([], 3)
+    for entry, name in (old, b"old"), (new, b"new"):
+        pool.publish(entry, name)
+        pool.release(entry)
+    assert set(pool.take([], 1)) < set(old) and (pool.find([b"old"]), pool.find([b"new"])) == ([], new)
+    assert set(pool.take([], 2)) < set(old) and pool.find([b"new"]) == new
+    assert pool.audit().keys() == set(old)

@@ -86,7 +86,7 @@ class BlockTables:
         """Record that its KV now reaches this far, and publish the blocks that this fills."""
         size = sequence.block_size
         for index in range(sequence.computed // size, computed // size):
-            self._pool.publish(sequence.blocks[index], sequence.block_hash(index))
+            self._pool.publish((sequence.blocks[index],), sequence.block_hash(index))
         if sequence.tail:
             sequence.tail.advance(sequence.computed, computed)
         sequence.computed = computed

@@ -41,8 +41,11 @@ def equal_shares(demands: Mapping[Request, int], budget: int) -> dict[Request, i
 def divide(ready: Mapping[Sequence, Request], limits: Limits) -> list[Work]:
     """Streams go first, up to their request's share, and prompts get the rest."""
     streams = [sequence for sequence in ready if sequence.behind == 1]
-    prompts = [sequence for sequence in ready if sequence.behind > 1]
-    if prompts or len(streams) > min(limits.sequences, limits.rows, limits.outputs):
+    prompts = [sequence for sequence in ready if sequence.behind > 1] if len(streams) < len(ready) else []
+    # If all fit, and no request has two sequences, then each stream is within its share.
+    if len(ready) > min(limits.sequences, limits.rows, limits.outputs) or (
+        prompts and len(set(ready.values())) < len(ready)
+    ):
         streams = list(_streams_within_shares(streams, ready, limits))
     plan = [Work(one, one.goal - 1, one.goal, int(one.goal > one.silent)) for one in streams]
     left = Limits(limits.sequences - len(plan), limits.rows - len(plan), limits.outputs - len(plan))

@@ -6,6 +6,7 @@ cache. The state is worked on in place, and saved at a few points, from which la
 
 import sys
 from collections.abc import Callable, Iterator
+from itertools import chain
 
 from baton_engine.block_pool import BlockPool
 from baton_kernels.cache import Table
@@ -15,10 +16,8 @@ _SAVE_INTERVAL = 64  # entries, or more for a state that would then outweigh the
 
 
 def keys(block_hash: bytes, number: int, table: Table) -> list[bytes]:
-    """In the prefix cache, of an entry's blocks."""
-    if not number:
-        return [block_hash]
-    return [b"%b %d %d" % (block_hash, number, column) for column in range(table.columns)]
+    """What `BlockPool.find` takes to give the blocks of one entry of a table."""
+    return [block_hash + table.name.encode() if number else block_hash]
 
 
 def resume_point(tables: tuple[Table, ...], entries: int, has: Callable[[int, int], object]) -> int:
@@ -51,18 +50,18 @@ class Tail:
         self._windows = [number for number in self._entries if not tables[number].is_state]
         self._state = len(tables) - 1 if tables[-1].is_state else None
         self._working: list[int] = []
-        self._passing: dict[bytes, int] = {}  # the latest state, which is cached only until the next
+        self._passing: tuple[list[int], bytes] | None = None  # the latest state, cached only until the next
+        self._seen: dict[int, tuple[range, Blocks]] = {}  # by each window in the last chunk
         self._planned = 0  # where the latest planned step ends, not counting its draft
 
     def most(self, entries: int) -> int:
         return sum(table.most_blocks(entries, self._step_rows) for table in self._tables[1:])
 
-    def _keys(self, number: int, index: int) -> list[bytes]:
-        return keys(self._block_hash(index), number, self._tables[number])
+    def _key(self, number: int, index: int) -> bytes:
+        return keys(self._block_hash(index), number, self._tables[number])[0]
 
     def _cached(self, number: int, index: int) -> list[int]:
-        found = self._pool.find(self._keys(number, index))
-        return found if len(found) == self._tables[number].columns else []
+        return self._pool.find([self._key(number, index)])
 
     def _needed(self, position: int) -> Iterator[tuple[int, int]]:
         return (
@@ -113,13 +112,13 @@ class Tail:
         last_entries = (max(self._entries[number]) for number in self._windows)
         self.room = min((index * self._size for index in last_entries), default=sys.maxsize)
 
-    def _drop_working(self) -> None:
+    def _stop_stepping(self) -> None:
         self._pool.release(self._working)
         self.held, self._working = self.held - len(self._working), []
-        self.room = self._planned = 0
+        self.room, self._planned, self._seen = 0, 0, {}
 
     def close(self) -> None:
-        self._drop_working()
+        self._stop_stepping()
         for number in self._entries:
             self._keep_only(number, range(0))
 
@@ -152,40 +151,46 @@ class Tail:
 
     def for_chunk(self, start: int, end: int, stop: int) -> tuple[list[Blocks], list[int], list[Blocks]]:
         """A chunk's windows, state and saves. Its tokens from `end` to `stop` are a draft."""
-        windows = []
-        for number in self._windows:
-            entries, first = self._entries[number], self._tables[number].needed(start).start
-            indices = range(first, -(-stop // self._size))
-            windows.append(Blocks(first, [block for index in indices for block in entries[index]]))
+        windows = [self._window(number, start, stop) for number in self._windows] if self._windows else []
         if not self._state:
             return windows, [], []
-        saves = [
-            Blocks((index + 1) * self._size - start, ids) for index, ids in self._entries[self._state].items()
-        ]
-        saves = [*saves, Blocks(end - start, self._working)]
-        state = self._saved_at(start) or self._working
-        return windows, state, [save for save in saves if 0 < save.at <= stop - start]
+        saves = [Blocks(end - start, self._working)] if end > start else []
+        if not (saved := self._entries[self._state]):
+            return windows, self._working, saves
+        lent = [Blocks((index + 1) * self._size - start, ids) for index, ids in saved.items()]
+        saves = [*(save for save in lent if 0 < save.at <= stop - start), *saves]
+        return windows, self._saved_at(start) or self._working, saves
+
+    def _window(self, number: int, start: int, stop: int) -> Blocks:
+        """Most steps see the entries that the last one saw, and get the same list again."""
+        indices = range(self._tables[number].needed(start).start, -(-stop // self._size))
+        seen = self._seen.get(number)
+        if seen is None or seen[0] != indices:
+            ids = [*chain.from_iterable(map(self._entries[number].__getitem__, indices))]
+            seen = self._seen[number] = indices, Blocks(indices.start, ids)
+        return seen[1]
 
     def entry(self, number: int, index: int) -> list[int]:
         """One that it needs where it stands."""
         return self._entries[number].get(index) or self._working
 
     def advance(self, before: int, computed: int) -> None:
-        for number, entries in self._entries.items():
-            for index in sorted(
-                index for index in entries if before // self._size <= index < computed // self._size
-            ):
-                published = dict(zip(self._keys(number, index), entries[index], strict=True))
-                if number == self._state:
-                    self._pool.withdraw(self._passing)
-                    self._passing = {} if self._is_lasting((index + 1) * self._size) else published
-                for key, block in published.items():
-                    self._pool.publish(block, key)
+        if filled := range(before // self._size, computed // self._size):
+            for number, entries in self._entries.items():
+                for index in filter(entries.__contains__, filled):
+                    self._publish(number, index)
         for number in self._windows:
-            held = self._entries[number]
-            self._keep_only(
-                number, range(self._tables[number].needed(computed).start, max(held, default=0) + 1)
-            )
+            held, first = self._entries[number], self._tables[number].needed(computed).start
+            if next(iter(held), first) < first:  # they are in ascending order
+                self._keep_only(number, range(first, max(held) + 1))
+
+    def _publish(self, number: int, index: int) -> None:
+        published = self._entries[number][index], self._key(number, index)
+        if number == self._state:
+            if self._passing:
+                self._pool.withdraw(*self._passing)
+            self._passing = None if self._is_lasting((index + 1) * self._size) else published
+        self._pool.publish(*published)
 
     def trim(self, computed: int) -> None:
         """Lets go of the saved states, apart from those that a step in flight or the next one uses."""
@@ -207,6 +212,6 @@ class Tail:
 
     def reset(self, computed: int) -> None:
         """Keeps only what it needs at a point that it has resumed from or received."""
-        self._drop_working()
+        self._stop_stepping()
         for number in self._entries:
             self._keep_only(number, self._tables[number].needed(computed))

@@ -4,22 +4,25 @@ The arrays that launches are given have lengths that follow from a `Size` alone.
 and attention's work lists) lies in a heap behind them, where kernels find it by offsets.
 """
 
+import struct
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton_kernels.step import Chunk
+from baton_kernels.step import Blocks, Chunk
 
 Words = NDArray[np.int32]
 
 SEGMENT = 256  # keys
 SEQUENCE_FIELDS = 6  # first row, tokens, position, where its state's blocks are, where its saves are, saves
 
+_WORD = struct.Struct("i")
 _ENOUGH_ITEMS = 64  # to keep a card busy
 _ALIGNMENT = 4  # in int32. Triton compiles another kernel for a pointer that is not a multiple of 16 bytes
 
@@ -62,23 +65,42 @@ def _runs(counts: Words) -> tuple[Words, Words]:
 
 class _Heap:
     def __init__(self) -> None:
-        self.parts: list[Words] = []
+        self.parts: list[bytes] = []
         self._used = 0
 
-    def add(self, parts: list[Words]) -> Words:
-        """Returns where each starts."""
+    def add(self, parts: list[bytes]) -> Words:
+        """Returns where each starts, in words."""
         starts = np.fromiter(accumulate(map(len, parts), initial=self._used), np.int32)
         self.parts += parts
         self._used = int(starts[-1])
-        return starts[:-1]
-
-    def add_lists(self, lists: list[Sequence[int]]) -> Words:
-        lengths = np.fromiter(map(len, lists), np.int32)
-        (start,) = self.add([np.fromiter(chain.from_iterable(lists), np.int32)])
-        return np.asarray(start + lengths.cumsum() - lengths, np.int32)
+        return starts[:-1] // _WORD.size
 
     def add_records(self, records: Words) -> tuple[int, int]:
-        return self.add([records.ravel()])[0], len(records)
+        return self.add([records.tobytes()])[0], len(records)
+
+
+class _BlockLists:
+    """Turns lists of blocks into words. They seldom change, and comparing is far quicker than converting."""
+
+    def __init__(self) -> None:
+        self._last_step: dict[int, tuple[list[int], bytes]] = {}
+        self._this_step: dict[int, tuple[list[int], bytes]] = {}
+
+    def begin_step(self) -> None:
+        self._last_step, self._this_step = self._this_step, {}
+
+    def encode(self, blocks: Sequence[int]) -> bytes:
+        known = self._last_step.get(id(blocks))
+        if known is None or known[0] != blocks:
+            known = list(blocks), array("i", blocks).tobytes()
+        self._this_step[id(blocks)] = known
+        return known[1]
+
+    def encode_saves(self, saves: Sequence[Blocks]) -> bytes:
+        encoded = b""
+        for at, ids in sorted(saves):
+            encoded += _WORD.pack(at) + self.encode(ids)
+        return encoded
 
 
 @dataclass(frozen=True)
@@ -127,7 +149,7 @@ class Layout:
     def __init__(self, tiling: Tiling, window_columns: Sequence[int]) -> None:
         self.tiling = tiling
         self._window_columns = window_columns
-        self._known: dict[int, tuple[Sequence[int], Words]] = {}
+        self._lists = _BlockLists()
 
     def _starts(self, size: Size) -> list[int]:
         lengths = [*[size.rows] * 5, size.sequences, size.sequences * SEQUENCE_FIELDS, 2, 2, 2]
@@ -141,23 +163,14 @@ class Layout:
     def broken(self, size: Size) -> slice:
         return slice(*self._starts(size)[4:6])
 
-    def _full_tables(self, chunks: Sequence[Chunk]) -> list[Words]:
-        """A table seldom changes between steps, and comparing a list is far quicker than converting it."""
-        before, self._known, tables = self._known, {}, []
-        for chunk in chunks:
-            known = before.get(id(chunk.blocks))
-            if known is None or known[0] != chunk.blocks:
-                known = list(chunk.blocks), np.array(chunk.blocks, np.int32)
-            self._known[id(chunk.blocks)] = known
-            tables.append(known[1])
-        return tables
-
     def words(self, size: Size, chunks: Sequence[Chunk]) -> Words:
-        starts, heap = self._starts(size), _Heap()
+        starts, heap, encode = self._starts(size), _Heap(), self._lists.encode
+        self._lists.begin_step()
         fixed = np.zeros(starts[-1], np.int32)
-        tokens, positions, rotations, owners, _, outputs, sequences, *rest = np.split(fixed, starts[1:-1])
+        arrays = [fixed[start:end] for start, end in pairwise(starts)]
+        tokens, positions, rotations, owners, _, outputs, sequences, *rest = arrays
         lists, full, windows = rest[:3], rest[3], rest[4:]
-        given, begun, _, regimes, wanted, *_ = zip(*chunks, strict=True)
+        given, begun, blocks, regimes, wanted, seen, states, saves = zip(*chunks, strict=True)
         counts, position, rotation, output = (
             np.fromiter(each, np.int32) for each in (map(len, given), begun, regimes, wanted)
         )
@@ -169,20 +182,18 @@ class Layout:
         owner, index = _runs(output)
         outputs[: len(owner)] = (ends - output)[owner] + index
 
-        full[:count] = heap.add(self._full_tables(chunks))
+        full[:count] = heap.add([*map(encode, blocks)])
         for number, (table, columns) in enumerate(zip(windows, self._window_columns, strict=True)):
-            firsts, ids = zip(*(chunk.windows[number] for chunk in chunks), strict=True)
-            table[:count] = heap.add_lists(list(ids)) - np.array(firsts) * columns
+            firsts, ids = zip(*(own[number] for own in seen), strict=True)
+            table[:count] = heap.add([*map(encode, ids)]) - np.array(firsts) * columns
         fields = sequences[: count * SEQUENCE_FIELDS].reshape(count, -1).T
         fields[:3] = ends - counts, counts, position
-        if any(chunk.state or chunk.saves for chunk in chunks):
-            fields[3] = heap.add_lists([chunk.state for chunk in chunks])
-            fields[4] = heap.add_lists(
-                [[word for at, ids in sorted(chunk.saves) for word in (at, *ids)] for chunk in chunks]
-            )
-            fields[5] = [len(chunk.saves) for chunk in chunks]
+        if any(states) or any(saves):
+            fields[3] = heap.add([*map(encode, states)])
+            fields[4] = heap.add([*map(self._lists.encode_saves, saves)])
+            fields[5] = [*map(len, saves)]
         for where, records in zip(
             lists, self.tiling.work(size, ends - counts, counts, position), strict=True
         ):
             where[:2] = heap.add_records(records)
-        return np.concatenate([fixed, *heap.parts])
+        return np.frombuffer(bytearray().join([fixed.data, *heap.parts]), np.int32)
