@@ -143,9 +143,8 @@ class Engine:
         outcome = self.conclude(parts)
         if usual_seconds and any(work.draft for work in plan) and all(work.outputs == 1 for work in plan):
             self.counters["speculative_microseconds"] += round(1e6 * (time.perf_counter() - began))
-            self.counters["replaced_microseconds"] += round(
-                1e6 * usual_seconds * len(outcome.outputs) / len(plan)
-            )
+            replaced = usual_seconds / self.scheduler.drain_cost * len(outcome.outputs) / len(plan)
+            self.counters["replaced_microseconds"] += round(1e6 * replaced)
         return outcome
 
     def parts(self, plan: list[Work]) -> list[Part]:

@@ -35,6 +35,7 @@ class Scheduler:
     ) -> None:
         """With `overlaps`, a step that has no drafts is queued while the one before it is in flight."""
         self.overlaps = overlaps
+        self.drain_cost = _DRAIN_COST if overlaps else 1.0
         self.pool = pool
         self.times = times
         self.steps = 0
@@ -155,7 +156,7 @@ class Scheduler:
         # Draining the pipeline for drafts would hold up a request that waits for its first token.
         if rows >= balanced or (self.overlaps and not all(work.sequence.output for work in plan)):
             return plan
-        load = Load(rows, balanced, _DRAIN_COST if self.overlaps else 1.0)
+        load = Load(rows, balanced, self.drain_cost)
         guesses = [
             drafter.guess(one.tokens(drafter.known, end), load, end - one.length)
             if outputs == 1 and end >= one.length and (drafter := one.drafter)

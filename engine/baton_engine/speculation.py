@@ -89,12 +89,14 @@ class Lookup:
         self._matched, source = self._find()
         # A source that runs into the guess itself is a loop, and goes round again.
         cycle = [*map(ord, self._text[source : source + LONGEST_DRAFT])] if self._matched else []
-        self._last = [cycle[at % len(cycle)] for at in range(LONGEST_DRAFT if cycle else 0)]
-        guesses, chance = [], 1.0
+        self._last = (cycle * LONGEST_DRAFT)[:LONGEST_DRAFT]
+        guesses, chance, least_chance = [], 1.0, load.least_chance
         for matched, token in enumerate(self._last, self._matched):
             chance *= self._chances[_class(matched)]
+            if chance <= least_chance:
+                break
             guesses.append(Guess(token, chance))
-        return [guess for guess in guesses[pending:] if guess.chance > load.least_chance]
+        return guesses[pending:]
 
     def _learn(self, new: Sequence[int]) -> None:
         for matched, (guessed, token) in enumerate(zip(self._last, new, strict=False), self._matched):

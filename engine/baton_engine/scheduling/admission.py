@@ -68,9 +68,9 @@ class Admission:
             changes.preempted.append(youngest)
 
     def _let_in(self, changes: Admissions) -> None:
-        census = Census(self._line)
-        if len(census.requests) >= self._seats:
+        if sum(not request.background for request in set(self._line.resident.values())) >= self._seats:
             return
+        census = Census(self._line)
         turns = [(_rank(request), request) for request in self._line if request.waiting]
         heapq.heapify(turns)
         candidates: dict[Request, Iterator[Sequence]] = {}

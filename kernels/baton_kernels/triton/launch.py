@@ -46,6 +46,7 @@ class Launch:
         self._first_rows = np.cumsum([0, *lengths])
         self._forward = forward
         self._timeout = timeout
+        self._drawn: list[Tensor] = []
 
     def start(
         self, earlier: "Launch | None" = None, rows: Sequence[int] = (), sources: Sequence[int] = ()
