@@ -65,7 +65,9 @@ class LateLaunch:
 
 def overlapping(loaded, raises=lambda: False, speculation=True):
     runner, limits = Late(loaded.runner, raises), loaded.scheduler._limits
-    return Engine(loaded.spec, runner, loaded.fingerprint, limits, True, speculation)
+    engine = Engine(loaded.spec, runner, loaded.fingerprint, limits, True, speculation)
+    engine.scheduler.times.record = lambda *_: None  # so that the clock decides no draft
+    return engine
 
 
 @pytest.fixture(scope="module")
