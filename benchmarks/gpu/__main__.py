@@ -6,7 +6,6 @@ Each stage is a process with a time limit, and the page is written again after e
 import argparse
 import importlib
 import importlib.metadata
-import importlib.util
 import os
 import shutil
 import signal
@@ -14,10 +13,13 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import MappingProxyType
+
+import triton
 
 from baton_kernels.backend import BackendError
 from baton_wire.version import VERSION
@@ -25,19 +27,16 @@ from benchmarks.gpu.setting import Setting
 
 # Each stage's module, and the seconds after which it is stopped.
 STAGES = MappingProxyType({
-    "rates": ("kernels", 60), "tiles": ("kernels", 150), "attention": ("kernels", 120),
-    "model": ("model", 300), "chunks": ("model", 120), "copies": ("model", 120), "sampling": ("kernels", 60),
-    "serve": ("serving", 300), "step": ("model", 120), "tests": ("", 900),
+    "rates": ("kernels", 60), "dense": ("model", 180), "int4": ("model", 180), "experts": ("model", 180),
+    "hybrid": ("model", 180), "http": ("serving", 240), "products": ("kernels", 120),
+    "attention": ("kernels", 120), "layers": ("kernels", 120), "sampling": ("kernels", 60),
+    "chunks": ("model", 120), "copies": ("model", 120), "failover": ("serving", 240), "step": ("model", 120),
 })  # fmt: skip
+_TABLE_HEAD = "| Seeded model | Workload | Tokens a second |", "|---|---|---|"
 _ROOT = Path(__file__).parents[2]
 
 
 def _command(stage: str, setting: Setting) -> list[str]:
-    if stage == "tests":
-        workers = ["-n", str(min(12, os.cpu_count() or 1))] if importlib.util.find_spec("xdist") else []
-        scope = ["-m", "", *workers] if setting.is_card else ["-k", "wait_for_a_card"]
-        quiet = ["-qq", "--tb=line", "-rfE", "--disable-warnings", "-o", "console_output_style=count"]
-        return [sys.executable, "-m", "pytest", "--confcutdir", "tests/gpu", "tests/gpu", *quiet, *scope]
     own = [sys.executable, "-u", "-m", "benchmarks.gpu", stage, "--inside", str(setting.scratch)]
     sanitizer = stage == "step" and setting.is_card and shutil.which("compute-sanitizer")
     return [sanitizer, "--error-exitcode=1", "--print-limit=3", *own] if sanitizer else own
@@ -70,16 +69,20 @@ def _lines(stage: str, setting: Setting, log: Path) -> Iterator[str]:
 
 def _report(stages: list[str], out: Path, setting: Setting) -> bool:
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "triton"))
-    page = [f"# Baton {VERSION} on {setting.device.name}", "", versions]
+    title = [f"# Baton {VERSION} on {setting.device.name}", "", versions, ""]
+    table, sections = [*_TABLE_HEAD], list[str]()
     out.mkdir(parents=True, exist_ok=True)
     for stage in stages:
-        page += ["", f"## {stage}", ""]
+        sections += ["", f"## {stage}", ""]
+        began = time.monotonic()
         for line in _lines(stage, setting, out / f"{stage}.log"):
-            page.append(f"    {line}")
+            table += [line] * line.startswith("|")
+            sections.append(f"    {line}")
             print(f"{stage}: {line}", flush=True)
-            (out / "report.md").write_text("\n".join(page) + "\n")
-    print(f"The page is {out / 'report.md'}")
-    return not any("FAILED" in line for line in page)
+            (out / "report.md").write_text("\n".join([*title, *table, *sections, ""]))
+        print(f"{stage}: it took {time.monotonic() - began:.0f} s", flush=True)
+    print("", *table, "", f"The page is {out / 'report.md'}", sep="\n")
+    return not any("FAILED" in line for line in sections)
 
 
 def main() -> None:
@@ -101,7 +104,8 @@ def main() -> None:
             setting = Setting(Path(scratch))
         except BackendError as error:
             sys.exit(str(error))
-        setting.model()
+        # All stages share their compiled kernels, whatever cache folder their workers have.
+        os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)
         sys.exit(not _report(arguments.stages or list(STAGES), arguments.out, setting))
 
 

@@ -1,5 +1,6 @@
 """The stages that run a whole engine."""
 
+import importlib.util
 import random
 import threading
 import time
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from baton_engine import loading
+from baton_engine import devices, loading, placement
 from baton_engine.engine import Engine, Outcome
 from baton_engine.sampling import Rules
 from baton_engine.sequence import Sequence
@@ -20,17 +21,18 @@ from baton_kernels.step import Chunk, Pick
 from baton_kernels.triton.device import await_event
 from baton_wire.messages import Sampling
 from baton_wire.pulse import Pulse
-from benchmarks.gpu.setting import Setting, verdict
+from benchmarks.gpu import shapes
+from benchmarks.gpu.setting import Setting, table_row, verdict
 
 _SAMPLING = Sampling(seed=1, temperature=0.8, logprobs=1)
 
 
-def _load(setting: Setting, **changes: Any) -> Engine:
+def _load(setting: Setting, config: dict[str, Any], **changes: Any) -> Engine:
     torch.cuda.empty_cache()
-    usual = EngineSettings(
-        backend="triton", dtype=setting.dtype, speculation=False, cache_dir=setting.scratch
-    )
-    return loading.load(setting.model(), replace(usual, **changes))
+    usual = EngineSettings(backend="triton", dtype=setting.dtype, cache_dir=setting.scratch)
+    spec = setting.spec(config, settings := replace(usual, **changes))
+    settled = placement.settle(spec, settings, devices.find_cards(settings)[:1], None, devices.free_gpu_bytes)
+    return Engine(*loading.start_runner(spec, settled), caching=True, speculation=False)
 
 
 def _prompts(count: int, length: int) -> list[list[int]]:
@@ -58,39 +60,48 @@ def _answer(engine: Engine, prompts: list[list[int]], tokens: int, salt: str) ->
     return next(iter(picks.values())), float(np.median(np.diff(moments)))
 
 
-def model(setting: Setting) -> Iterator[str]:
-    bandwidth, tokens = setting.bandwidth(), setting.size(200, 3)
-    prompts, began = _prompts(setting.size(256, 4), setting.size(200, 20)), time.perf_counter()
-    engine = _load(setting)
-    spec = engine.spec
-    pool = spec.blocks * spec.cache.block_bytes
-    seconds = time.perf_counter() - began
-    yield f"{spec.config.layers} layers load in {seconds:.0f} s, with {pool / 1e9:.0f} GB of KV"
-    alone, step = _answer(engine, prompts[:1], tokens, "alone")
-    embedding = (
-        2 * setting.sizes["vocab_size"] * setting.sizes["hidden_size"]
-    )  # of which a step reads one row
-    share = (spec.outline.weight_bytes() - embedding) / step / bandwidth
-    yield f"One stream: {1 / step:,.0f} tokens/s, {share:.0%} of a copy's bandwidth"
-    yield verdict("Same bits from the cache", _answer(engine, prompts[:1], tokens, "alone")[0] == alone)
-    among, step = _answer(engine, prompts, tokens, "together")
-    yield verdict(f"{len(prompts)} streams: {len(prompts) / step:,.0f} tokens/s. Same bits", among == alone)
-    step = _answer(engine, _prompts(setting.size(8, 1), setting.size(2048, 16)), 1, "prefill")[1]
-    yield f"Prefill: {setting.size(2048, 16) / step:,.0f} tokens/s"
-    if setting.is_card:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            _answer(engine, prompts, 40, "profile")
-        spent = {each.key[:24]: each.self_device_time_total for each in profile.key_averages()}
-        largest = sorted(spent, key=spent.__getitem__, reverse=True)[:5]
-        yield "The card's time: " + ", ".join(
-            f"{key} {spent[key] / sum(spent.values()):.0%}" for key in largest
-        )
+def _workloads(setting: Setting, name: str, quantization: str = "none") -> Iterator[str]:
+    config, began = setting.config(name), time.perf_counter()
+    engine = _load(setting, config, quantization=quantization)
+    spec, seconds = engine.spec, time.perf_counter() - began
+    yield f"It is ready in {seconds:.0f} s, with {spec.blocks * spec.cache.block_bytes / 1e9:.0f} GB of KV"
+    is_whole = spec.config.layers == shapes.CONFIGS[name]["num_hidden_layers"]
+    name += f", {quantization}" * (quantization != "none") + f", {spec.config.layers} layers" * (not is_whole)
+
+    prompts, tokens = _prompts(setting.size(256, 3), setting.size(200, 20)), setting.size(200, 3)
+    answers = []
+    for streams in 1, setting.size(16, 2), len(prompts):
+        picks, step = _answer(engine, prompts[:streams], tokens, str(streams))
+        answers.append(picks)
+        yield table_row(name, "One stream" if streams == 1 else f"{streams} streams", streams / step)
+    answers.append(_answer(engine, prompts[:1], tokens, "1")[0])
+    yield verdict("Same bits alone, among others and from the cache", answers[1:] == answers[:-1])
+    length = setting.size(2048, 16)
+    step = _answer(engine, _prompts(setting.size(16, 1), length), 1, "prefill")[1]
+    yield table_row(name, f"Prefill, {length:,} tokens a step", length / step)
+
+
+def dense(setting: Setting) -> Iterator[str]:
+    return _workloads(setting, shapes.LLAMA)
+
+
+def int4(setting: Setting) -> Iterator[str]:
+    if importlib.util.find_spec("baton_kernels.cpu._native") is None:
+        return iter(["Skipped: quantizing to int4 needs the compiled CPU kernels of `pip install .`"])
+    return _workloads(setting, shapes.LLAMA, "int4")
+
+
+def experts(setting: Setting) -> Iterator[str]:
+    return _workloads(setting, shapes.EXPERTS)
+
+
+def hybrid(setting: Setting) -> Iterator[str]:
+    return _workloads(setting, shapes.HYBRID)
 
 
 def chunks(setting: Setting) -> Iterator[str]:
     """With two layers, since it loads the model four times."""
-    layers = {"num_hidden_layers": min(2, setting.sizes["num_hidden_layers"])}
-    prompts, answers = _prompts(1, setting.size(3000, 20)), []
+    config, prompts, answers = setting.config(layers=2), _prompts(1, setting.size(3000, 20)), []
     for rows, eager in (
         (2048, False),
         (2048, True),
@@ -98,11 +109,7 @@ def chunks(setting: Setting) -> Iterator[str]:
         (setting.size(29, 7), False),
     ):
         engine = _load(
-            setting,
-            hf_overrides=layers,
-            kv_cache_memory=2**28,
-            max_num_batched_tokens=rows,
-            enforce_eager=eager,
+            setting, config, kv_cache_memory=2**28, max_num_batched_tokens=rows, enforce_eager=eager
         )
         answers.append(_answer(engine, prompts, setting.size(40, 2), "")[0])
     yield verdict("Same bits graphed and eager", answers[0] == answers[1])
@@ -110,9 +117,9 @@ def chunks(setting: Setting) -> Iterator[str]:
 
 
 def copies(setting: Setting) -> Iterator[str]:
-    layers = {"num_hidden_layers": min(2, setting.sizes["num_hidden_layers"])}
+    config = setting.config(layers=2)
     sizes = {"kv_cache_memory": setting.size(2**32 + 2**28, 2**20), "max_num_batched_tokens": 64}
-    runner = (engine := _load(setting, hf_overrides=layers, **sizes)).runner
+    runner = (engine := _load(setting, config, **sizes)).runner
     last, done = [engine.spec.blocks - 1], threading.Event()
     returned: list[bool] = []
 
@@ -129,7 +136,7 @@ def copies(setting: Setting) -> Iterator[str]:
     expected = step([0])
     yield verdict("Same bits at the far end of the pool", step(last) == expected)
     (copying := threading.Thread(target=copy, daemon=True)).start()
-    _load(setting, hf_overrides=layers, **sizes)
+    _load(setting, config, **sizes)
     steps = {step([0]) for _ in range(setting.size(200, 1))}
     done.set()
     copying.join()
@@ -160,5 +167,5 @@ def _pulse_stops() -> bool:
 def step(setting: Setting) -> Iterator[str]:
     """Small enough for compute-sanitizer."""
     sizes = {"kv_cache_memory": 2**24, "max_num_batched_tokens": 16}
-    engine = _load(setting, hf_overrides={"num_hidden_layers": 1}, enforce_eager=True, **sizes)
+    engine = _load(setting, setting.config(layers=1), enforce_eager=True, **sizes)
     yield verdict("A prompt and a step have run", len(_answer(engine, _prompts(2, 20), 2, "")[0]) == 2)

@@ -1,11 +1,15 @@
-"""Writes a Llama with seeded weights and a tokenizer of bytes, about as fast as the disk takes it."""
+"""Models of any family with seeded weights and a tokenizer of bytes, in memory or on disk."""
 
 import json
 import math
 import string
+import zlib
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import chain, islice, product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -13,50 +17,75 @@ import torch
 from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
+from baton_engine import models, quantization
+from baton_engine.checkpoint import Placeholders
+from baton_engine.model_spec import ModelSpec
+from baton_engine.settings import EngineSettings
+from baton_kernels.weights import Source, Stored, Weight
+
 _TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
+_PERIOD = 2_000_006  # bytes, after which a tensor repeats. Half of it is prime, so no two rows are equal
 
 
-def write(folder: Path, sizes: Mapping[str, int]) -> Path:
-    """`sizes` are keys of its config. Once it is whole, it is not written again."""
-    if (folder / "config.json").exists():
-        return folder
-    folder.mkdir(parents=True, exist_ok=True)
-    hidden, inner, vocabulary = sizes["hidden_size"], sizes["intermediate_size"], sizes["vocab_size"]
-    queries, keys = (sizes[key] * sizes["head_dim"] for key in ("num_attention_heads", "num_key_value_heads"))
-    layer = {
-        "self_attn.q_proj": (queries, hidden), "self_attn.k_proj": (keys, hidden),
-        "self_attn.v_proj": (keys, hidden), "self_attn.o_proj": (hidden, queries),
-        "mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden), "mlp.down_proj": (hidden, inner),
-        "input_layernorm": (hidden,), "post_attention_layernorm": (hidden,),
-    }  # fmt: skip
-    ends = {
-        "model.embed_tokens": (vocabulary, hidden),
-        "lm_head": (vocabulary, hidden),
-        "model.norm": (hidden,),
-    }
-    layers = [
-        {f"model.layers.{number}.{name}": shape for name, shape in layer.items()}
-        for number in range(sizes["num_hidden_layers"])
-    ]
-    generator = np.random.default_rng(0)
-    files: dict[str, str] = {}
-    noise = torch.tensor(generator.standard_normal(1_000_003, np.float32) / math.sqrt(hidden)).bfloat16()
+class _Seeded(Placeholders):
+    """Each tensor is a stretch of the same noise, from a place that its name decides. Vectors are near 1."""
 
-    def tensor(shape: tuple[int, ...]) -> torch.Tensor:
-        turned, count = noise.roll(int(generator.integers(len(noise)))), math.prod(shape)
-        values = turned.repeat(-(-count // len(noise)))[:count].view(shape)
-        return values if len(shape) > 1 else values + 1
-
-    for number, shapes in enumerate([ends, *layers]):
-        tensors, file = (
-            {f"{name}.weight": tensor(shape) for name, shape in shapes.items()},
-            f"{number}.safetensors",
+    def __init__(self, hidden_size: int) -> None:
+        super().__init__(quantization.Scheme())
+        noise = torch.tensor(np.random.default_rng(0).standard_normal(_PERIOD // 2, np.float32))
+        small = noise / math.sqrt(hidden_size)
+        self._matrices, self._vectors = (
+            each.bfloat16().view(torch.uint8).numpy().tobytes() for each in (small, small + 1)
         )
-        save_file(tensors, folder / file)
-        files |= dict.fromkeys(tensors, file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    _write_tokenizer(folder, vocabulary)
-    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "dtype": "bfloat16", **sizes}))
+        self.tensors: dict[str, tuple[tuple[int, ...], Source]] = {}
+
+    def weight(self, name: str, shape: tuple[int, ...]) -> Weight:
+        noise, start = self._matrices if len(shape) > 1 else self._vectors, 2 * zlib.crc32(name.encode())
+
+        def fetch(offset: int, size: int) -> bytes:
+            at = (start + offset) % _PERIOD
+            whole, rest = divmod(size, _PERIOD)
+            turned = noise[at:] + noise[:at] if size > _PERIOD - at else noise[at : at + size]
+            return b"".join([turned] * whole + [turned[:rest]])
+
+        _, source = self.tensors.setdefault(name, (shape, Source(fetch, lambda: name)))
+        return Weight(Stored("BF16", super().weight(name, shape).shape, source))
+
+
+def write_config(folder: Path, config: Mapping[str, Any]) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "dtype": "bfloat16", **config}))
+    return folder
+
+
+def _traced(folder: Path, settings: EngineSettings) -> tuple[ModelSpec, _Seeded]:
+    sized = ModelSpec.read_unsized(folder, settings)
+    tensors = _Seeded(sized.config.count("hidden_size"))
+    return replace(sized, traced=models.trace(sized.config, tensors)), tensors
+
+
+def spec(folder: Path, settings: EngineSettings) -> ModelSpec:
+    """The model of the config in `folder`, with weights that are made as they are read."""
+    return _traced(folder, settings)[0]
+
+
+def write(folder: Path, config: Mapping[str, Any]) -> Path:
+    """Once it is whole, it is not written again."""
+    index = folder / "model.safetensors.index.json"
+    if index.exists():
+        return folder
+    tensors = _traced(write_config(folder, config), EngineSettings())[1].tensors
+
+    def save(name: str) -> str:
+        shape, source = tensors[name]
+        data = torch.frombuffer(bytearray(source.fetch(0, 2 * math.prod(shape))), dtype=torch.bfloat16)
+        save_file({name: data.view(shape)}, folder / f"{name}.safetensors")
+        return f"{name}.safetensors"
+
+    with ThreadPoolExecutor(4) as threads:
+        files = dict(zip(tensors, threads.map(save, tensors), strict=True))
+    _write_tokenizer(folder, config["vocab_size"])
+    index.write_text(json.dumps({"weight_map": files}))
     return folder
 
 

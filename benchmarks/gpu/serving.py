@@ -1,4 +1,4 @@
-"""The stage that runs `baton serve` with a prefill worker, and two decode workers to fail over between."""
+"""The stages that run `baton serve`."""
 
 import os
 import random
@@ -8,47 +8,86 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 from baton import lifeline
 from baton.ports import free_ports
 from baton.remote import Remote, RemoteError
-from benchmarks.gpu.setting import Setting, verdict
+from benchmarks import client
+from benchmarks.gpu import shapes
+from benchmarks.gpu.setting import Setting, table_row, verdict
 
 _BATON = sys.executable, "-m", "baton"
 
 
-def serve(setting: Setting) -> Iterator[str]:
-    (port,) = free_ports(1)
-    remote, layers = (
-        Remote(f"http://127.0.0.1:{port}", timeout=600),
-        max(1, setting.sizes["num_hidden_layers"] // 4),
-    )
-    flags = (
-        f"--port={port}", "--backend=triton", f"--dtype={setting.dtype}", "--prefill-workers=1",
-        "--decode-workers=2", "--local-prefill-tokens=24", "--no-speculation",
-        f"--cache-dir={setting.scratch}", f"--max-model-len={setting.size(8192, 512)}",
-        f'--hf-overrides={{"num_hidden_layers": {layers}}}',
-    )  # fmt: skip
-    environment = os.environ | {lifeline.PARENT: str(os.getpid())}
-    server = subprocess.Popen([*_BATON, "serve", setting.model(), *flags], env=environment, stdout=sys.stderr)
+class _Server(NamedTuple):
+    remote: Remote
+    process: "subprocess.Popen[bytes]"
 
-    def await_workers(count: int, wanted: Callable[[Any], bool]) -> Any:
-        while server.poll() is None:
+    def await_workers(self, count: int, wanted: Callable[[Any], bool]) -> Any:
+        while self.process.poll() is None:
             with suppress(RemoteError):
-                if len(found := [*filter(wanted, remote.call("/status")["workers"])]) >= count:
+                if len(found := [*filter(wanted, self.remote.call("/status")["workers"])]) >= count:
                     return found
             time.sleep(0.02)
         raise SystemExit("The server has stopped.")
+
+
+@contextmanager
+def _served(setting: Setting, workers: int, *flags: str) -> Iterator[_Server]:
+    (port,) = free_ports(1)
+    usual = f"--port={port}", "--backend=triton", f"--dtype={setting.dtype}", f"--cache-dir={setting.scratch}"
+    environment = os.environ | {lifeline.PARENT: str(os.getpid())}
+    command = [*_BATON, "serve", str(setting.checkpoint()), *usual, *flags]
+    process = subprocess.Popen(command, env=environment, stdout=sys.stderr)
+    try:
+        server = _Server(Remote(f"http://127.0.0.1:{port}", timeout=600), process)
+        server.await_workers(workers, lambda worker: worker["state"] == "ready")
+        yield server
+    finally:
+        process.send_signal(signal.SIGINT)
+        process.wait()
+
+
+def http(setting: Setting) -> Iterator[str]:
+    """One worker on its defaults, and the default sampler. The rate includes prefill."""
+    streams, length, tokens = setting.size(256, 2), setting.size(256, 20), setting.size(128, 2)
+    generator, vocabulary = random.Random(0), range(3, setting.config()["vocab_size"])
+
+    def bodies(count: int) -> list[dict[str, Any]]:
+        usual = {
+            "max_tokens": tokens,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        return [usual | {"prompt": generator.choices(vocabulary, k=length)} for _ in range(count)]
+
+    with _served(setting, 1, "--prefill-workers=0") as server:
+        client.drive(server.remote.url, bodies(2), 2)
+        figures = client.figures(
+            client.drive(server.remote.url, bodies(setting.size(4, 1) * streams), streams)
+        )
+    workload = f"Over HTTP: {streams} streams, {length} in and {tokens} out"
+    yield table_row(shapes.LLAMA, workload, figures["tokens_per_second"])
+
+
+def failover(setting: Setting) -> Iterator[str]:
+    """With a prefill worker, and two decode workers to fail over between."""
+    layers = max(1, setting.config()["num_hidden_layers"] // 4)
+    flags = (
+        "--prefill-workers=1", "--decode-workers=2", "--local-prefill-tokens=24", "--no-speculation",
+        f"--max-model-len={setting.size(8192, 512)}", f'--hf-overrides={{"num_hidden_layers": {layers}}}',
+    )  # fmt: skip
 
     def ask(prompt: list[int], tokens: int, salt: str) -> Any:
         body = {"prompt": prompt, "max_tokens": tokens, "seed": 1, "logprobs": 1, "ignore_eos": True}
         logprobs = remote.call("/v1/completions", body | {"cache_salt": salt})["choices"][0]["logprobs"]
         return list(zip(logprobs["tokens"], logprobs["token_logprobs"], strict=True))
 
-    try:
-        await_workers(3, lambda worker: worker["state"] == "ready")
+    with _served(setting, 3, *flags) as server:
+        remote, await_workers = server.remote, server.await_workers
         prompt, began = random.Random(0).choices(range(3, 300), k=setting.size(8000, 40)), time.perf_counter()
         ask(prompt, 1, "timed")
         seconds = time.perf_counter() - began
@@ -77,6 +116,3 @@ def serve(setting: Setting) -> Iterator[str]:
             yield verdict(
                 f"baton verify ({checked.stdout.rpartition(': ')[2].strip()})", not checked.returncode
             )
-    finally:
-        server.send_signal(signal.SIGINT)
-        server.wait()

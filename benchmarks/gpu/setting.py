@@ -3,62 +3,82 @@
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 import torch
 
+from baton_engine.model_spec import ModelSpec
+from baton_engine.settings import EngineSettings
 from baton_kernels.triton.device import Device
-from benchmarks.gpu import seeded
+from benchmarks.gpu import seeded, shapes
 
-_LLAMA_8B = MappingProxyType({
-    "vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32,
-    "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 131_072,
-})  # fmt: skip
-_SMALL = MappingProxyType({
-    "vocab_size": 320, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1,
-    "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "max_position_embeddings": 512,
-})  # fmt: skip
-_BYTES_FOR_A_LAYER = 2e9  # of a card, so that two workers fit
+_WEIGHTS_SHARE = 0.75  # of a card. A model that needs more loses layers
 
 
 class Setting:
     def __init__(self, scratch: Path) -> None:
         self.device, self.scratch = Device.find(), scratch
         self.is_card = self.device.is_card
-        self.sizes = dict(_LLAMA_8B if self.is_card else _SMALL)
-        if self.is_card:
-            fitting = int(torch.cuda.mem_get_info()[1] / _BYTES_FOR_A_LAYER)
-            self.sizes["num_hidden_layers"] = min(self.sizes["num_hidden_layers"], fitting)
         self.half = torch.bfloat16 if self.is_card else torch.float16  # the interpreter has no bfloat16
         self.dtype = "bfloat16" if self.is_card else "float32"  # of an engine
 
     def size(self, on_card: int, interpreted: int) -> int:
         return on_card if self.is_card else interpreted
 
-    def model(self) -> Path:
-        return seeded.write(self.scratch / "model", self.sizes)
+    def config(self, name: str = shapes.LLAMA, layers: int | None = None) -> dict[str, Any]:
+        """A model's, with at most so many layers, and no more than fit."""
+        config = shapes.CONFIGS[name]
+        if not self.is_card:
+            return config | {key: size for key, size in shapes.SMALL.items() if key in config}
+        if layers:
+            return config | {"num_hidden_layers": layers}
+        whole = ModelSpec.read(seeded.write_config(self.scratch / name, config), EngineSettings())
+        fitting = min(1.0, _WEIGHTS_SHARE * torch.cuda.mem_get_info()[1] / whole.outline.weight_bytes())
+        return config | {"num_hidden_layers": int(config["num_hidden_layers"] * fitting)}
+
+    def spec(self, config: dict[str, Any], settings: EngineSettings) -> ModelSpec:
+        """With seeded weights that are on no disk."""
+        return seeded.spec(seeded.write_config(self.scratch / "config", config), settings)
+
+    def checkpoint(self) -> Path:
+        """The dense model's, for a server."""
+        return seeded.write(self.scratch / "checkpoint", self.config())
 
     def random(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, device=self.device.place).to(self.half)
 
-    def seconds(self, *works: Callable[[], object]) -> list[float]:
+    def compile(self, *works: Callable[[Device], object]) -> None:
+        """Compile their kernels side by side, where timing them would compile one after another."""
+        if self.is_card:
+            with self.device.compiling() as compiler:
+                for work in works:
+                    work(compiler)
+
+    def seconds(self, *works: Callable[[Device], object], rounds: int = 7) -> list[float]:
         """Medians over alternating rounds. On a card they are captured, so that Python's time is left out."""
-        repeats, rounds = self.size(10, 1), []
+        # A twin has memory of its own for graphs. torch refuses to use again that of graphs which were freed.
+        repeats, times, device = self.size(8, 1), [], replace(self.device)
 
-        def repeated(work: Callable[[], object]) -> Callable[[], object]:
-            work()
-            return self.device.capture(lambda: [work() is None for _ in range(repeats)])
+        def repeated(work: Callable[[Device], object]) -> Callable[[], object]:
+            def launches() -> None:
+                for _ in range(repeats):
+                    work(device)
 
-        replays = [*map(repeated, works)] if self.is_card else works
-        for _ in range(self.size(5, 1)):
+            launches()
+            return device.capture(launches) if self.is_card else launches
+
+        self.compile(*works)
+        replays = [*map(repeated, works)]
+        for _ in range(self.size(rounds, 1)):
             moments = [self._now()]
             for replay in replays:
                 replay()
                 moments.append(self._now())
-            rounds.append(np.diff(moments) / repeats)
-        return [statistics.median(column) for column in zip(*rounds, strict=True)]
+            times.append(np.diff(moments) / repeats)
+        return [statistics.median(column) for column in zip(*times, strict=True)]
 
     def _now(self) -> float:
         if self.is_card:
@@ -66,11 +86,16 @@ class Setting:
         return time.perf_counter()
 
     def bandwidth(self) -> float:
-        """Bytes a second, read and written together."""
-        source = torch.zeros(self.size(2**30, 2**16), dtype=torch.uint8, device=self.device.place)
-        target = torch.empty_like(source)
-        return 2 * len(source) / self.seconds(lambda: target.copy_(source))[0]
+        """The bytes a second at which torch's product of a few rows reads a large matrix."""
+        weight = self.random(self.size(2**17, 2**4), 4096)
+        (seconds,) = self.seconds(lambda _: torch.nn.functional.linear(weight[:16], weight))
+        return weight.nbytes / seconds
 
 
 def verdict(claim: str, holds: bool) -> str:
     return f"{claim}: {'yes' if holds else 'FAILED'}"
+
+
+def table_row(model: str, workload: str, tokens_per_second: float) -> str:
+    """The page gathers these lines in its table of workloads."""
+    return f"| {model} | {workload} | {tokens_per_second:,.0f} |"

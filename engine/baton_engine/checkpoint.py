@@ -9,7 +9,7 @@ from typing import Protocol
 
 from baton_engine import quantization
 from baton_engine.config import Config
-from baton_kernels.weights import Source, Stored, Weight
+from baton_kernels.weights import BlockScaled, Source, Stored, Weight
 from baton_wire.settings import StartupError
 
 _TEXT_PART = re.compile(r"^((model\.)?language_model\.(model\.)?|backbone\.)")
@@ -55,7 +55,10 @@ class Placeholders:
             return Weight(stored)
         module = name.removesuffix(".weight")
         spellings = {re.sub(r"^model\.", prefix, module) for prefix in _TEXT_PREFIXES}
-        return Weight(stored, self._scheme.expected_grouping(spellings))
+        expected = self._scheme.expected_format(spellings)
+        if expected == "fp8":
+            return Weight(BlockScaled(stored, stored, (1, shape[-1])) if len(shape) == 2 else stored)
+        return Weight(stored, expected)
 
     def ignore(self, prefix: str) -> None:
         """There is nothing to ignore."""

@@ -54,9 +54,9 @@ def load(
         if draft_spec:
             rows = settings.max_num_batched_tokens
             own = dataclasses.replace(draft_settings, backend=settings.backend, max_num_batched_tokens=rows)
-            small = _load(draft_spec, own)
+            small = start_runner(draft_spec, own)
         spec, runner, fingerprint, limits = (
-            _load_rank(target, settings, group) if group else _load(target, settings)
+            _load_rank(target, settings, group) if group else start_runner(target, settings)
         )
     restart.check(folder, fingerprint.digest)
     logger.info(
@@ -101,7 +101,7 @@ def _load_rank(spec: ModelSpec, settings: EngineSettings, group: "RankGroup") ->
     from baton_engine.ranks import agreement
     from baton_engine.ranks.runner import GroupRunner
 
-    loaded = _load(spec, agreement.settings_of_all(group, settings), group)
+    loaded = start_runner(spec, agreement.settings_of_all(group, settings), group)
     agreement.check_fingerprints(group, loaded.fingerprint)
     runner = GroupRunner(loaded.runner, group, loaded.spec.cache)
     if group.rank:
@@ -110,7 +110,8 @@ def _load_rank(spec: ModelSpec, settings: EngineSettings, group: "RankGroup") ->
     return loaded._replace(runner=runner)
 
 
-def _load(unsized: ModelSpec, settings: EngineSettings, group: "RankGroup | None" = None) -> Loaded:
+def start_runner(unsized: ModelSpec, settings: EngineSettings, group: "RankGroup | None" = None) -> Loaded:
+    """Put a traced model on its device. `settings` have been through `placement.settle`."""
     spec = unsized.with_pool(settings)
     limits = Limits(
         sequences=settings.max_num_seqs,

@@ -36,7 +36,9 @@ class Footprint(NamedTuple):
         activations = spec.outline.activation_bytes(settings.step_rows, outputs)
         return cls(
             weights=sizes.weight_bytes(graph, spec.dtype),
-            buffers=2 * activations + 8 * outputs * spec.config.vocabulary,
+            buffers=2 * activations
+            + 8 * outputs * spec.config.vocabulary
+            + sizes.scratch_bytes(graph, spec.dtype),
             block=sharding.cache_shape(spec.cache, 0, spec.ranks).block_bytes,
         )
 

@@ -23,8 +23,8 @@ _COMPRESSED_FORMATS = (
 _IN_LAYERS = ModuleNames(["layers"])
 _UNQUANTIZED_KEYS = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
 
-# Some modules, and how their matrices are held. Without a grouping, they are held in the worker's dtype.
-Rule = tuple[ModuleNames, Grouping | None]
+Format = Grouping | Literal["fp8"] | None  # how a matrix is stored; None stands for plain floats
+Rule = tuple[ModuleNames, Format]
 
 
 class Store(Protocol):
@@ -46,10 +46,10 @@ class Scheme:
 
     @property
     def stays_quantized(self) -> bool:
-        """Whether any matrix is held as the checkpoint quantized it. Those in fp8 are widened."""
-        return any(grouping for _, grouping in self.rules)
+        """Whether any matrix is held in the checkpoint's groups. Those in fp8 can be widened."""
+        return any(isinstance(own, Grouping) for _, own in self.rules)
 
-    def expected_grouping(self, spellings: Collection[str]) -> Grouping | None:
+    def expected_format(self, spellings: Collection[str]) -> Format:
         """How the config says that a module is quantized, which it may call by any of these names."""
         return next((own for modules, own in self.rules if any(name in modules for name in spellings)), None)
 
@@ -105,12 +105,12 @@ def _scheme(given: Any) -> Scheme:
         case {"quant_method": "gguf", "commonest_type": str(name)} if name in ggml.TYPES:
             return Scheme("gguf", ((ModuleNames(["*"]), ggml.TYPES[name][0]),))
         case {"quant_method": "fp8"}:
-            return Scheme("fp8", block=_block(given.get("weight_block_size")))
+            return Scheme("fp8", ((_IN_LAYERS, "fp8"),), _block(given.get("weight_block_size")))
         case {"quant_method": "mxfp4"}:
             return Scheme("mxfp4", ((ModuleNames(["experts"]), Grouping(E2M1, 32, "bfloat16")),))
         case {"quant_method": "modelopt"} | {"quant_algo": _}:
             is_fp4 = _need(given, "quant_algo", "nvfp4", "fp8") == "nvfp4"
-            return Scheme("modelopt", ((_IN_LAYERS, Grouping(E2M1, 16, "float16") if is_fp4 else None),))
+            return Scheme("modelopt", ((_IN_LAYERS, Grouping(E2M1, 16, "float16") if is_fp4 else "fp8"),))
         case {"quant_method": "awq"}:
             for key in ("version", "format"):
                 _need(given, key, "gemm")
@@ -144,7 +144,8 @@ def _compressed(given: dict[str, Any], groups: list[Any]) -> Scheme:
             continue
         _need(group, "format", *_COMPRESSED_FORMATS)
         _need(weights, "actorder", False, "weight", "static")
-        grouping, size = None, weights.get("group_size")
+        grouping: Format = "fp8"
+        size = weights.get("group_size")
         if _need(weights, "type", "int", "float") == "int":
             grouping = _integers(_need(weights, "num_bits", 4, 8), size, weights.get("symmetric"))
         elif _need(weights, "num_bits", 8, 4) == 4:

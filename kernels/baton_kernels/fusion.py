@@ -11,6 +11,26 @@ def fuse(graph: Graph) -> Graph:
     return _absorb_neighbours(_pair_gate_and_up(graph))
 
 
+def unfused(node: Node) -> Node:
+    """The plain nodes whose work a fused one does, over the same inputs."""
+
+    def prepared(x: Node, norm: RMSNorm | None, rope: RopeTable | None = None, head_size: int = 0) -> Node:
+        x = Norm(x, norm) if norm else x
+        return Rope(x, rope, head_size) if rope else x
+
+    match node:
+        case Linear(x, projection, norm, up, activation, residual):
+            x = prepared(x, norm)
+            plain: Node = Linear(x, projection)
+            plain = Glu(plain, Linear(x, up), activation) if up and activation else plain
+            return Add(residual, plain) if residual else plain
+        case CacheWrite(k, _, head_size, norm, rope):
+            return replace(node, k=prepared(k, norm, rope, head_size), norm=None, rope=None)
+        case Attention(x, kv, norm=norm, rope=rope):
+            return replace(node, x=prepared(x, norm, rope, kv.head_size), norm=None, rope=None)
+    return node
+
+
 def _pair_gate_and_up(graph: Graph) -> Graph:
     def rewrite(old: Node, node: Node) -> Node:
         match old, node:

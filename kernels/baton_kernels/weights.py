@@ -80,9 +80,13 @@ class BlockScaled:
     def shape(self) -> tuple[int, ...]:
         return self.codes.shape
 
+    def scales_at(self, rows: range, columns: range) -> Floats:
+        grid = np.array(rows) // self.block[0], np.array(columns) // self.block[1]
+        scales: Floats = self.scales.read(range(self.scales.shape[0]))[np.ix_(*grid)]
+        return scales
+
     def read(self, rows: range, *rest: range) -> Floats:
-        grid = np.array(rows) // self.block[0], np.arange(self.shape[1]) // self.block[1]
-        values: Floats = self.codes.read(rows) * self.scales.read(range(self.scales.shape[0]))[np.ix_(*grid)]
+        values: Floats = self.codes.read(rows) * self.scales_at(rows, range(self.shape[1]))
         return values[:, *map(_as_slice, rest)]
 
 

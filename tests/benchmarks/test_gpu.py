@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("stages", swept(["rates tiles", ""], ["rates tiles"]))
+@pytest.mark.parametrize("stages", swept(["rates products", ""], ["rates products"]))
 def test_the_report_has_a_section_for_each_stage(stages, tmp_path):
     from benchmarks.gpu.__main__ import STAGES
 
@@ -31,4 +31,4 @@ def test_the_report_has_a_section_for_each_stage(stages, tmp_path):
 def test_the_hosts_benchmark_gives_its_figures():
     flags = ["--streams=64", "--prompt=64", "--output=30", "--step-ms=1"]
     text = subprocess.check_output([sys.executable, "-m", "benchmarks.gpu.host", *flags], cwd=ROOT, text=True)
-    assert len(re.findall(r"\d+\.\d+ (ms|µs|GB/s)", text)) == 6
+    assert len(re.findall(r"\d+\.\d+ (ms|µs|GB/s)", text)) == 18

@@ -87,8 +87,8 @@ MODELS = {
     "Qwen/Qwen3-30B-A3B": Published(QWEN3_30B, 61.06),
     # Its vision tower and its head for further tokens are not loaded.
     "Qwen/Qwen3.5-27B": Published(QWEN3_5_27B, 55.56, -0.921 - 0.849),
-    # fp8 is widened to bfloat16.
-    "Qwen/Qwen3-32B-FP8": Published(QWEN3_32B | FP8, 34.32, gigabytes(31.206e9, 16 - 8)),
+    # A scale of 16 bits for 32 weights, in place of one for a block of 128 by 128.
+    "Qwen/Qwen3-32B-FP8": Published(QWEN3_32B | FP8, 34.32, gigabytes(31.206e9, 16 / 32)),
     # Two factors of 16 bits for 32 weights, in place of 16 and 4 bits for 128.
     "Qwen/Qwen3-32B-AWQ": Published(QWEN3_32B | AWQ, 19.33, gigabytes(31.206e9, 32 / 32 - 20 / 128)),
     # A scale for 16 takes 16 bits in place of 8. The vision tower of 0.57 billion weights is not loaded.

@@ -3,9 +3,15 @@
 They need no network, no sockets and no compiled kernels.
 """
 
+import os
+from pathlib import Path
+
 import pytest
 
 pytest.importorskip("triton")
+
+# Or kernels would be compiled again for each temporary cache folder.
+os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
 
 
 @pytest.fixture(autouse=True)

@@ -14,13 +14,6 @@ PROMPTS = [random_prompt(length) for length in ((1, 40) if INTERPRETED else (1, 
 OUTPUT = {"max_tokens": 3 if INTERPRETED else 40}
 
 
-@pytest.fixture(autouse=True)
-def fewer_rounds(monkeypatch):
-    """The interpreter pays for each round of a loop, whatever its size."""
-    if INTERPRETED:
-        monkeypatch.setattr("baton_kernels.triton.matmul._FLOAT32_DEPTH", 64)
-
-
 @pytest.fixture(scope="module", params=swept(CASES, ["qwen2"]))
 def folder(request, tmp_path_factory):
     family, fields = CASES[request.param]

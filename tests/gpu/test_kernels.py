@@ -1,13 +1,18 @@
 """Each Triton kernel against the reference, and against itself among other rows."""
 
+from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
 
-from baton_kernels import ops
+from baton_kernels import ops, weights
+from baton_kernels.graph import Graph
 from baton_kernels.step import Blocks, Chunk
+from baton_kernels.triton import matrices, sizes
+from baton_kernels.triton.device import DTYPES, Device
+from baton_kernels.triton.embedding import embed
 from tests.gpu.card import HALF, INTERPRETED, every_dtype, swept
 from tests.kernels import models, toys
 from tests.kernels.models import GROUPED, GROUPINGS, Heads
@@ -53,7 +58,7 @@ def check_rows(runner, expected, close):
     toys.assert_same_bits(runner.logits(1), together[-1:])
 
 
-@pytest.mark.parametrize("matrices", swept(["float32", HALF, "int8"], [HALF]))
+@pytest.mark.parametrize("matrices", swept(["float32", HALF], [HALF]))
 @pytest.mark.parametrize(
     "name", swept(MODELS, ["odd", "clamped", "scaled experts", "elementwise", "latent", "squaring experts"])
 )
@@ -61,25 +66,72 @@ def test_matmuls_match_the_reference_with_the_same_bits_among_any_rows(name, mat
     runner, reference = (
         toys.runner(MODELS[name], each, matrices=matrices) for each in ("triton", "reference")
     )
-    close = partial(toys.assert_close_in, "float32" if matrices == "int8" else matrices)
-    check_rows(runner, toys.outputs(reference, ROWS), close)
+    check_rows(runner, toys.outputs(reference, ROWS), partial(toys.assert_close_in, matrices))
 
 
-@pytest.mark.parametrize("name", swept(GROUPINGS, ["Q6_K", "int4"]))
-def test_grouped_weights_stay_quantized_and_match_the_reference(name):
-    from baton_kernels.triton import matrices
-    from baton_kernels.triton.device import Device
+def unpacked(weight, dtype):
+    """What the kernels take a quantized matrix for."""
+    stack = matrices.load(Device.find(), [weight], DTYPES[dtype])
+    return embed(Device.find(), None, stack).cpu().numpy()
 
-    def close(actual, expected):
-        for rows in (slice(2), slice(2, None)):  # the first two are far larger
-            toys.assert_close(actual[rows], expected[rows])
 
+def with_weights(model, change):
+    def rewrite(_, node):
+        if not isinstance(node, ops.Linear):
+            return node
+        return replace(node, projection=ops.Projection(change(node.projection.weight)))
+
+    return Graph(model).rewritten(rewrite).logits
+
+
+@pytest.mark.parametrize("name", GROUPINGS)
+def test_every_format_unpacks_to_its_values_rounded_to_the_dtype(name):
     grouping = GROUPINGS[name]
-    model = models.grouped(grouping)
-    check_rows(toys.runner(model, "triton"), toys.outputs(toys.runner(model, "reference"), ROWS), close)
-    table = toys.grouped(37, 256 + 3 * grouping.size, grouping)
-    np.testing.assert_array_equal(toys.outputs(toys.runner(ops.Embed(table), "triton"), 37), table.read())
-    assert matrices.load(Device.find(), [toys.grouped(2, 4096, grouping)]).data.nbytes == 1024 * grouping.bits
+    weight = toys.grouped(37, 256 + 3 * grouping.size, grouping)
+    np.testing.assert_array_equal(unpacked(weight, "float32"), weight.read())
+    # The scale and the product are rounded, and so is an offset, which may be as large as any weight.
+    roundings = 2 if grouping.offsets == "none" else 3
+    groups = np.abs(weight.read()).reshape(37, -1, grouping.size)
+    bounds = groups if grouping.offsets == "none" else groups.max(2, keepdims=True).repeat(grouping.size, 2)
+    error = np.abs(unpacked(weight, HALF) - weight.read())
+    assert (error <= roundings * toys.UNITS[HALF] * bounds.reshape(error.shape)).all()
+
+
+def test_fp8_stays_in_its_codes_through_slices_and_joins_and_shows_a_nan():
+    weight = weights.join(toys.fp8(37, 160)[3::2], toys.fp8(20, 160, (1, 160), seed=1)).encoded(HALF)
+    assert matrices.load(Device.find(), [weight], DTYPES[HALF]).data.nbytes == 40 * 256 * 8.5 / 8
+    np.testing.assert_allclose(unpacked(weight, HALF), weight.read(), rtol=2 * toys.UNITS[HALF], atol=2**-24)
+    codes = replace(toys.fp8(1, 64).view.codes, source=weights.Source(lambda *_: bytes(63) + b"\xff", str))
+    spoilt = weights.Weight(replace(toys.fp8(1, 64).view, codes=codes), HALF)
+    assert np.isnan(unpacked(spoilt, HALF)).tolist() == [[False] * 32 + [True] * 32]
+
+
+@pytest.mark.parametrize("name", ["int5", "Q4_K", "Q6_K", "Q8_0"])
+def test_a_matrix_takes_the_bytes_that_the_plan_counts(name):
+    weight = toys.grouped(37, 288, GROUPINGS[name])
+    planned = sizes.weight_bytes(Graph(ops.Embed(weight)), HALF)
+    assert matrices.load(Device.find(), [weight], DTYPES[HALF]).data.nbytes == planned
+
+
+@every_dtype
+def test_int8_rounds_each_weight_to_the_nearest_of_its_groups_levels(dtype):
+    weight = toys.random(37, 160, scale=1).encoded("int8")
+    steps = np.abs(weight.read()).reshape(37, -1, 32).max(2).repeat(32, 1) / 127
+    unit = toys.UNITS[dtype]
+    assert (np.abs(unpacked(weight, dtype) - weight.read()) <= steps * (0.5 + 128 * unit)).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    swept([*product([*GROUPINGS, "int8"], ("float32", HALF))], [("Q6_K", "float32"), ("int4", HALF)]),
+)
+def test_a_quantized_product_has_the_bits_of_its_unpacked_weights_among_any_rows(name, dtype):
+    model = models.grouped(GROUPINGS.get(name, GROUPINGS["Q8_0"]))
+    if name == "int8":
+        model = with_weights(model, lambda weight: toys.given(weight.read()).encoded("int8"))
+    plain = with_weights(model, lambda weight: toys.given(unpacked(weight, dtype)))
+    expected = toys.outputs(toys.runner(plain, "triton", dtype), ROWS)
+    check_rows(toys.runner(model, "triton", dtype), expected, toys.assert_same_bits)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

@@ -7,14 +7,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from baton_kernels import ops, sharding, weights
 from baton_kernels.step import Chunk, Draw
-from baton_kernels.triton import device, matmul, matrices
+from baton_kernels.triton import device, matmul, matrices, tiles
 from baton_kernels.triton.batch import Size, Tiling
-from baton_kernels.triton.device import Device
+from baton_kernels.triton.device import DTYPES, Device
 from baton_kernels.triton.runner import TritonRunner
-from tests.gpu.card import HALF, INTERPRETED
+from tests.gpu.card import HALF, INTERPRETED, swept
 from tests.kernels import models, toys
 
 interpreted = pytest.mark.skipif(not INTERPRETED, reason="it stands in for the card")
@@ -29,14 +30,21 @@ STEPS = [
 class Taped(Device):
     """Like a CUDA graph, a replay may launch only what the capture did, with the same grids and numbers."""
 
-    captures = True
+    captures = runs_self_test = True
 
     def __init__(self):
         super().__init__("interpreter", "taped")
         vars(self).update(tape=[], replays=[])
 
     def launch(self, kernel, grid, *arguments, **constants):
-        self.tape.append((kernel, grid, [each for each in arguments if not torch.is_tensor(each)], constants))
+        self.tape.append(
+            (
+                kernel,
+                grid,
+                [each for each in arguments if not isinstance(each, torch.Tensor | TensorDescriptor)],
+                constants,
+            )
+        )
         super().launch(kernel, grid, *arguments, **constants)
 
     def capture(self, launches):
@@ -81,7 +89,7 @@ def test_a_card_whose_tiles_differ_in_their_bits_keeps_to_one(caplog):
     class Uneven(Taped):
         def launch(self, kernel, grid, *arguments, **constants):
             super().launch(kernel, grid, *arguments, **constants)
-            if constants.get("ROWS") == 128:
+            if kernel.fn.__name__ == "_attend" and constants["ROWS"] == 64:
                 arguments[kernel.arg_names.index("out")].mul_(1.01)
 
     runner = built(Uneven())
@@ -89,16 +97,30 @@ def test_a_card_whose_tiles_differ_in_their_bits_keeps_to_one(caplog):
     assert picks(runner) == picks(built())
 
 
-def test_every_tile_of_a_matmul_gives_the_same_bits():
-    own = Device.find()
-    gate, up = (
-        matmul.Projections(matrices.load(own, [toys.random(150, 70, seed=n).encoded(HALF)])) for n in (0, 1)
+@pytest.mark.parametrize("inputs", swept([64, 600], [64]))
+@pytest.mark.parametrize("encoding", swept(["plain", "int4", "int5", "Q6_K"], ["plain"]))
+def test_every_tile_of_a_matmul_gives_the_same_bits(encoding, inputs):
+    """With 64 inputs one tile spans the sum, and a compiler may then start it from the bias."""
+    card, grouping = Device.find(), models.GROUPINGS.get(encoding)
+    inputs -= inputs % (grouping.size if grouping else 1)
+    weight = toys.grouped(150, inputs, grouping) if grouping else toys.random(150, inputs).encoded(HALF)
+    own = matmul.Projections(
+        matrices.load(card, [weight], DTYPES[HALF]), card.send(toys.random(1, 150).read())
     )
-    x = own.send(toys.random(130, 70, scale=1).read())
+    x, residual = (card.send(toys.random(130, width, scale=1).read()) for width in (inputs, 150))
+    wide = own.stack._replace(rows=2**20)
+    every = [
+        tile
+        for stack in (own.stack, wide)
+        for rows in (1, 512, 2048)
+        for tile in tiles.candidates(card, stack, rows)
+    ]
+    every += [replace(tile, persistent=False) for tile in every if not grouping]
     first, *rest = (
-        matmul.matmul(own, x, gate, tile, torch.float32, up=up, activation=models.SILU).cpu().numpy()
-        for tile in matmul.TILES
+        matmul.matmul(card, x, own, tile, torch.float32, residual=residual).cpu().numpy()
+        for tile in dict.fromkeys(every)
     )
+    assert len(rest) > 10
     for other in rest:
         toys.assert_same_bits(other, first)
 
@@ -116,7 +138,7 @@ def test_bfloat16_weights_are_copied_without_passing_through_float32(monkeypatch
     stored = weights.Weight(weights.Stored("BF16", (9, 8), source), "bfloat16")
     monkeypatch.delattr(weights.Stored, "read")
     monkeypatch.setattr(matrices, "_SLICE_VALUES", 32)
-    loaded = matrices.load(Device.find(), [weights.join(stored[1::2], stored[:7])])
+    loaded = matrices.load(Device.find(), [weights.join(stored[1::2], stored[:7])], torch.float32)
     assert torch.equal(loaded.data[0].cpu(), torch.cat([values[1::2], values[:7]]))
 
 

@@ -1,14 +1,12 @@
-"""Compiles every Triton kernel for a card that need not be there, and checks its shared memory and spills.
+"""Compiles every Triton kernel for a card that need not be there, and checks what the compiler made of it.
 
     python -m tests.kernels.ahead sm_90 [usual | all]
 
 The launches are those of real runners as they warm up, specialized by Triton as they would be on the card.
 """
 
-import re
-import subprocess
+import logging
 import sys
-import tempfile
 from dataclasses import replace
 
 import numpy as np
@@ -17,10 +15,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from baton_kernels import int4, ops
-from baton_kernels.triton import matmul, matrices
+from baton_kernels.triton import matmul, matrices, tiles
 from baton_kernels.triton.device import Device
 from baton_kernels.triton.runner import TritonRunner
-from tests.kernels import models, toys
+from tests.kernels import compiled, models, toys
 
 CARDS = {  # and the bytes of shared memory that one program may have
     "sm_80": (GPUTarget("cuda", 80, 32), 166_912),
@@ -37,14 +35,15 @@ class Compiler(Device):
 
     place, is_card = torch.device("cpu"), False
 
-    def __init__(self, target):
-        super().__init__(target.backend, "compiler", target.arch if target.backend == "cuda" else 0)
+    def __init__(self, target, shared):
+        capability = target.arch if target.backend == "cuda" else 0
+        super().__init__(target.backend, "compiler", capability, 132, shared)
         vars(self).update(kernels={}, get_current_target=lambda: target)
         vars(self).update(get_current_device=lambda: 0, get_current_stream=lambda _: 0)
 
-    def launch(self, kernel, grid, *arguments, warps=4, stages=1, **constants):
-        compiled = kernel.warmup(*arguments, grid=grid, **constants, **self.options(warps, stages))
-        self.kernels[compiled.hash] = compiled, constants
+    def run(self, kernel, grid, *arguments, **named):
+        own = kernel.warmup(*arguments, grid=grid, **named)
+        self.kernels[own.hash] = own, named
 
 
 def zeros(*shape):
@@ -98,77 +97,41 @@ def runners(everything):
 
 
 def products(device, everything):
-    """Each tile as a gate and with a residual, and each kind of quantized row."""
-    dense = matrices.load(device, [zeros(HIDDEN, 4096).encoded("bfloat16")])
-    stacks = [dense._replace(data=dense.data.expand(n, -1, -1)) for n in (1, 8, 16, 32, 64)]
-    cases = []
-    for gated in (False, True):
-        tiles = {matmul.choose_tile(device, each, rows, gated) for each in stacks for rows in (1, 128, 2048)}
-        cases += [(dense, tile, gated) for tile in sorted(tiles)[0 if everything else -1 :]]
-    names = ["int4", "int5", "Q4_K", "Q6_K", "Q8_0", "NVFP4", "AWQ"] if everything else ["int4"]
-    weights = [toys.grouped(16, 4096, models.GROUPINGS[name]) for name in names]
-    for weight in [*weights, zeros(16, 4096).encoded("int8")] if everything else weights:
-        stack = matrices.load(device, [weight])
-        cases += [(stack, matmul.choose_tile(device, stack, 1, gated), gated) for gated in (False, True)]
-    for stack, tile, gated in cases:
-        x, own = torch.zeros(16, 4096), matmul.Projections(stack)
-        if gated:
-            matmul.matmul(device, x, own, tile, torch.bfloat16, up=own, activation=models.SILU)
-        else:
-            matmul.matmul(device, x, own, tile, torch.float32, residual=x)
+    """Each tile as a gate and with a residual, each format with few rows, and a sum of only one tile."""
 
+    def stack(weight, rows=512):
+        own = matrices.load(device, [weight], torch.bfloat16)
+        return own._replace(data=own.data.new_empty(1, rows, own.data.shape[2]), rows=rows)
 
-def inner_loops(compiled):
-    """The instructions of each loop that multiplies, without those of such loops inside it."""
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(compiled.asm["cubin"])
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
-        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", listing)}
-    # A loop ends in a conditional jump, or in a conditional call that steps over a plain jump.
-    back = r"(?:^@.*BRA|BRA.* !?U?P\d,|@.*CALL.*;BRA).* 0x([0-9a-f]+)"
-    pairs = {
-        at: f"{code[at - 16]};{text}" if "CALL" in code.get(at - 16, "") else text
-        for at, text in code.items()
-    }
-    jumps = ((re.search(back, text), at) for at, text in pairs.items())
-    loops = sorted((range(int(jump[1], 16), at + 16, 16) for jump, at in jumps if jump), key=len)
-    multiplies = r"MMA" if any("MMA" in text for text in code.values()) else r"FFMA"
-    counts = {loop: sum(bool(re.search(multiplies, code[at])) for at in loop) for loop in loops}
-    inner = []
-    for loop in loops:
-        nested = [other for other in inner if other.start in loop]
-        # Attention's loop over keys has one inside it only where a head is multiplied in parts.
-        if (
-            counts[loop] >= (1 if multiplies == "MMA" else 64)
-            and not any("EX2" in code[at] for other in nested for at in other)
-            and (not nested or compiled.name == "_attend")
-        ):
-            inner.append(loop)
-    return [[code[at] for at in loop] for loop in inner]
+    dense, four_bits = zeros(16, 4096).encoded("bfloat16"), toys.grouped(16, 4096, int4.FOUR_BITS)
+    experts = stack(dense)._replace(data=stack(dense).data.expand(2, -1, -1))
+    shapes = [(stack(zeros(16, 64).encoded("bfloat16")), 1), (stack(four_bits), 1), (stack(dense), 64)]
+    if everything:
+        names = ["int5", "Q4_0", "Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "NVFP4", "AWQ"]
+        others = [toys.grouped(16, 4096, models.GROUPINGS[name]) for name in names] + [toys.fp8(16, 4096)]
+        shapes += [(stack(each, rows), 1) for each in (dense, four_bits, *others) for rows in (512, 8192)]
+        shapes += [(stack(dense), 2048), (experts, 2048), (stack(four_bits), 512), (stack(four_bits), 2048)]
+        shapes += [(stack(each), 512) for each in others if each.encoding == models.GROUPINGS["Q6_K"]]
+    for own, rows in shapes:
+        x = torch.zeros(16, len(own.data) * own.inputs)
+        for tile in tiles.candidates(device, own, rows)[: None if everything else 1]:
+            residual = torch.zeros(16, len(own.data) * own.rows)
+            matmul.matmul(device, x, matmul.Projections(own), tile, torch.float32, residual=residual)
+            if everything and (rows > 1 or not own.packing):
+                gate = matmul.Projections(own._replace(gated=True))
+                matmul.matmul(device, x, gate, tile, torch.bfloat16, activation=models.SILU)
 
 
 def main(card, scope="usual"):
-    target, shared = CARDS[card]
-    device, faults = Compiler(target), []
+    device, faults = Compiler(*CARDS[card]), []
     triton.runtime.driver.set_active(device)
+    logging.disable()  # nothing is computed, so no tiles agree
     for model, settings in runners(scope == "all"):
         TritonRunner(replace(toys.blueprint(model, **settings), blocks=4, most_rows=64), device)
     products(device, scope == "all")
-    for compiled, constants in device.kernels.values():
-        used, notes = compiled.metadata.shared, ""
-        if used > shared:
-            faults.append(f"{compiled.name} takes {used:,} of {shared:,} bytes of shared memory: {constants}")
-        if compiled.name in ("_matmul", "_attend") and target.backend == "cuda":
-            loops = inner_loops(compiled)
-            spills = sum(bool(re.search(r"\b(LDL|STL)\b", text)) for loop in loops for text in loop)
-            notes = (
-                f"{max(map(len, loops), default=0)} instructions in its loop, {spills} spills: {constants}"
-            )
-            if spills or (not loops and constants.get("INPUTS", 4096) == 4096):  # shorter sums get unrolled
-                faults.append(f"{compiled.name} has {notes}")
-        print(compiled.name, f"{used:,} bytes shared", notes)
+    for kernel, named in device.kernels.values():
+        print(kernel.name, f"{kernel.metadata.shared:,} bytes shared")
+        faults += [f"{kernel.name} {fault}: {named}" for fault in compiled.faults(kernel, named, device)]
     sys.exit("\n".join(faults) or None)
 
 

@@ -15,10 +15,11 @@ from baton_kernels.build import build
 from baton_kernels.graph import Graph
 from baton_kernels.groups import Grouping, Groups
 from baton_kernels.step import Chunk
-from baton_kernels.weights import Grouped, constant, quantized
+from baton_kernels.weights import BlockScaled, Grouped, Source, Stored, Weight, constant, quantized
 from tests import checkpoints
 
 EIGHT_BIT = ("int8", "fp8_e4m3", "fp8_e5m2")
+UNITS = {"float32": 2**-24, "bfloat16": 2**-8, "float16": 2**-11}  # the most that a rounding moves a value by
 CACHES = [(dtype, kv) for dtype in ("float32", "bfloat16") for kv in (dtype, *EIGHT_BIT)]
 every_cache = pytest.mark.parametrize(("dtype", "kv"), CACHES)
 every_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -60,6 +61,18 @@ class _Noise(Grouped):
 
 def grouped(rows, inputs, grouping, seed=0):
     return quantized(_Noise((rows, inputs), grouping, seed))
+
+
+def fp8(rows, inputs, block=(16, 64), seed=0):
+    """Any codes but those for NaN."""
+    generator, grid = np.random.default_rng(seed), (-(-rows // block[0]), -(-inputs // block[1]))
+    codes = (
+        generator.choice(np.setdiff1d(np.arange(256), [0x7F, 0xFF]), (rows, inputs))
+        .astype(np.uint8)
+        .tobytes()
+    )
+    stored = Stored("F8_E4M3", (rows, inputs), Source(lambda at, size: codes[at : at + size], str))
+    return Weight(BlockScaled(stored, given(generator.uniform(1, 2, grid) / 2**10).view, block), "bfloat16")
 
 
 def inputs(rows, width):
@@ -117,7 +130,7 @@ def assert_close_in(dtype, actual, expected):
     """
     if dtype == "float32":
         return assert_close(actual, expected)
-    unit = {"bfloat16": 2**-8, "float16": 2**-11}[dtype]
+    unit = UNITS[dtype]
     return np.testing.assert_allclose(actual, expected, rtol=0, atol=2 * unit * np.abs(expected).max())
 
 

@@ -18,7 +18,6 @@ def test_a_longrope_model_is_served_across_its_boundary_through_real_transfers(s
     flags, prompt = ["--backend", "triton", "--dtype", "float32"], random_prompt(checkpoints.BOUNDARY - 2)
     with Fleet(model, prefill=[flags], decode=[flags]) as fleet:
         answer, status = ask(fleet, prompt, max_tokens=6), fleet.status()
-        assert "has not been tried on hardware" in fleet.decodes[0].log()
     assert {worker["backend"] for worker in status["workers"]} == {"triton"}
     assert status["transfers"] == {"accepted": 2, "recomputed": {}, "rejected": {}}
     assert (

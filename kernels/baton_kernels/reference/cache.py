@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from baton_kernels.cache import SLAB, CacheShape, LayerShape, State
+from baton_kernels.graph import Graph
+from baton_kernels.ops import Node
 from baton_kernels.step import Chunk
 
 DTYPES = MappingProxyType(
@@ -100,3 +102,16 @@ class StateLayer:
             pieces = torch.zeros(len(self._places), self._pieces.shape[2])
             pieces.view(-1)[: state.numel()] = state.flatten()
             self._pieces[torch.tensor(ids)[self._columns], self._places] = pieces
+
+
+def layers_in(
+    pool: Tensor, graph: Graph, shape: CacheShape
+) -> tuple[dict[Node, Layer], dict[Node, StateLayer]]:
+    """For each node that writes to the cache, its part of the pool: of keys and values, or of a state."""
+    layers, states = {}, {}
+    for node, place in graph.cache_layers.items():
+        if layer := shape.layers.get(place):
+            layers[node] = Layer(layer, shape.tables[layer.table].columns, pool)
+        else:
+            states[node] = StateLayer(shape, *place, pool)
+    return layers, states

@@ -49,8 +49,9 @@ def _rounded(weight: Weight) -> Tensor:
 
 
 class Weights(dict[Weight, Tensor]):
-    def __init__(self, graph: Graph) -> None:
-        super().__init__({each: _rounded(each) for node in graph.nodes for each in held(Weight, node)})
+    @classmethod
+    def of(cls, graph: Graph) -> "Weights":
+        return cls({each: _rounded(each) for node in graph.nodes for each in held(Weight, node)})
 
     def project(self, x: Tensor, projection: Projection) -> Tensor:
         encoding = projection.weight.encoding or "float32"
@@ -215,8 +216,8 @@ class Step:
     def _experts(self, node: ops.Experts, x: Tensor, route: Tensor, onto: Tensor | None) -> Tensor:
         out, project = torch.zeros_like(x) if onto is None else onto.clone(), self._weights.project
         chosen, shares = route.chunk(2, dim=1)
-        for index, expert in enumerate(node.experts):
-            rows, slots = torch.where(chosen == index)
+        for index in sorted(set(chosen.int().flatten().tolist())):
+            expert, (rows, slots) = node.experts[index], torch.where(chosen == index)
             hidden = _glu(
                 project(x[rows], expert.gate), project(x[rows], expert.up or expert.gate), node.activation
             )

@@ -6,9 +6,8 @@ import torch
 
 from baton_kernels.backend import Blueprint
 from baton_kernels.cache import Bytes
-from baton_kernels.ops import Node
 from baton_kernels.reference import sampler
-from baton_kernels.reference.cache import Layer, StateLayer
+from baton_kernels.reference.cache import layers_in
 from baton_kernels.reference.ops import Step, Weights
 from baton_kernels.step import Chunk, Draw, StepResult
 from baton_kernels.weights import Floats
@@ -21,15 +20,9 @@ class ReferenceRunner:
 
     def __init__(self, blueprint: Blueprint) -> None:
         self._graph, shape = blueprint.graph, blueprint.cache
-        self._weights = Weights(self._graph)
+        self._weights = Weights.of(self._graph)
         self._pool = torch.empty(blueprint.blocks, shape.block_bytes, dtype=torch.uint8)
-        self._layers: dict[Node, Layer] = {}
-        self._states: dict[Node, StateLayer] = {}
-        for node, place in self._graph.cache_layers.items():
-            if layer := shape.layers.get(place):
-                self._layers[node] = Layer(layer, shape.tables[layer.table].columns, self._pool)
-            else:
-                self._states[node] = StateLayer(shape, *place, self._pool)
+        self._layers, self._states = layers_in(self._pool, self._graph, shape)
         self._logits = torch.empty(0)
         if blueprint.threads:
             torch.set_num_threads(blueprint.threads)

@@ -41,14 +41,16 @@ class Slabs:
 
 
 @triton.jit
-def locate(
-    data: tl.tensor, table: tl.tensor, position: tl.tensor, head: tl.tensor, present: tl.tensor,
-    S: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Where a token's slab starts. `table` points at the layer's column of the sequence's entry 0."""
-    block = tl.load(table + position // S.block_size * S.columns, present, 0)
+def block_of(table: tl.tensor, position: tl.tensor, present: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """The block that holds a token. `table` points at the layer's column of the sequence's entry 0."""
+    return tl.load(table + position // S.block_size * S.columns, present, 0)
+
+
+@triton.jit
+def slab_offset(block: tl.tensor, position: tl.tensor, head: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Where a token's slab starts, in a layer's data."""
     slab = head * (S.block_size // _SLAB) + position % S.block_size // _SLAB
-    return data + block.to(tl.int64) * S.block + slab * S.slab
+    return block.to(tl.int64) * S.block + slab * S.slab
 
 
 class Layer(NamedTuple):
@@ -72,11 +74,12 @@ class _Written:
 
     @cached_property
     def blocks(self) -> set[int]:
-        return {
-            block
-            for tokens, first, blocks, *_ in self.chunks
-            for block in blocks[first // self.size : (first + len(tokens) - 1) // self.size + 1]
-        }
+        """All the blocks of a window count, though only its last are written."""
+        written: set[int] = set()
+        for tokens, first, blocks, _, _, windows, _, saves in self.chunks:
+            written.update(blocks[first // self.size : (first + len(tokens) - 1) // self.size + 1])
+            written.update(*(ids for _, ids in (*windows, *saves)))
+        return written
 
 
 class Pool:

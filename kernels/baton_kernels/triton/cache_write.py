@@ -1,5 +1,7 @@
 """Rotates queries and keys, each row in its sequence's regime, and writes keys and values to the pool."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -7,7 +9,8 @@ from torch import Tensor
 
 from baton_kernels.cache import SLAB
 from baton_kernels.triton.batch import Batch
-from baton_kernels.triton.cache import Layer, locate
+from baton_kernels.triton.cache import Layer, block_of, slab_offset
+from baton_kernels.triton.chain import await_inputs, start_next
 from baton_kernels.triton.codes import encode, spread
 from baton_kernels.triton.device import Device
 
@@ -18,9 +21,10 @@ _VALUES = 2048  # in a program
 @triton.jit
 def _angles(
     positions: tl.tensor, rotations: tl.tensor, table: tl.tensor, out: tl.tensor, PAIRS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The angle is a float32 product, as in transformers. Its cosine and sine are rounded from float64."""
+    await_inputs(PDL)
     row, pair = tl.program_id(0) * 16 + tl.arange(0, 16)[:, None], tl.arange(0, BLOCK)[None, :]
     own = table + tl.load(rotations + row) * (PAIRS + 1)
     angle = (tl.load(positions + row).to(tl.float32) * tl.load(own + pair, pair < PAIRS, 0.0)).to(tl.float64)
@@ -60,15 +64,16 @@ def _rotated(
 def _rope(
     x: tl.tensor, angles: tl.tensor, out: tl.tensor, scale: tl.tensor, STRIDE: tl.constexpr,
     HEADS: tl.constexpr, HEAD: tl.constexpr, DIMS: tl.constexpr, PAIRS: tl.constexpr, SPREAD: tl.constexpr,
-    AT_ONCE: tl.constexpr,
+    AT_ONCE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(PDL)
     index, dim = tl.program_id(0).to(tl.int64) * AT_ONCE + tl.arange(0, AT_ONCE), tl.arange(0, DIMS)[None, :]
     row = index // HEADS
     turned = _rotated(x + row * STRIDE + index % HEADS * HEAD, angles, row, HEAD, DIMS, PAIRS, SPREAD)
     tl.store(out + index[:, None] * HEAD + dim, (turned * scale).to(out.dtype.element_ty), dim < HEAD)
 
 
-def _turning(angles: Tensor | None, head_size: int, spread: bool) -> dict[str, int]:
+def _turning(angles: Tensor | None, head_size: int, spread: bool) -> dict[str, Any]:
     """A step's rows are a multiple of 16, so every program has `AT_ONCE` heads."""
     dims = max(SLAB, triton.next_power_of_2(head_size))
     return {
@@ -97,13 +102,17 @@ def _write(
     k: tl.tensor, v: tl.tensor, angles: tl.tensor, positions: tl.tensor, owners: tl.tensor, tables: tl.tensor,
     heap: tl.tensor, data: tl.tensor, broken: tl.tensor, column: tl.tensor, S: tl.constexpr,
     K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, DIMS: tl.constexpr, VALUE_DIMS: tl.constexpr,
-    PAIRS: tl.constexpr, SPREAD: tl.constexpr, AT_ONCE: tl.constexpr,
+    PAIRS: tl.constexpr, SPREAD: tl.constexpr, AT_ONCE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    start_next(PDL)
     index = tl.program_id(0).to(tl.int64) * AT_ONCE + tl.arange(0, AT_ONCE)
     row, head = index // S.heads, index % S.heads
     dim, value_dim = tl.arange(0, DIMS)[None, :], tl.arange(0, VALUE_DIMS)[None, :]
     owner, position = tl.load(owners + row), tl.load(positions + row)
     kept = owner >= 0
+    block = block_of(heap + tl.load(tables + owner, kept, 0) + column, position, kept, S)
+    slab = data + slab_offset(block, position, head, S)
+    await_inputs(PDL)  # the host wrote all that was read so far
     key = _rotated(k + row * K_STRIDE + head * S.key_size, angles, row, S.key_size, DIMS, PAIRS, SPREAD)
     value = tl.load(
         v + (row * V_STRIDE + head * S.value_size)[:, None] + value_dim, value_dim < S.value_size, 0.0
@@ -112,7 +121,6 @@ def _write(
         (tl.abs(value) < 2.0**127).to(tl.int32), 1
     )
     tl.store(broken + row, 1, sound == 0)
-    slab = locate(data, heap + tl.load(tables + owner, kept, 0) + column, position, head, kept, S)
     slot = position % _SLAB
     if S.scaled:
         key, key_scale = encode(key, tl.constexpr(S.dtype))

@@ -5,6 +5,29 @@ import triton.language as tl
 
 _ROUNDER = tl.constexpr(12582912.0)  # adding it leaves the rounded integer in the low bits
 
+# These turn the high bytes of two int16 into two bfloat16. An int8 is its low 7 bits less its top bit, and
+# with 0x4300 added a number n up to 128 is the bfloat16 128 + n.
+_FROM_INT8 = tl.constexpr("""{
+    .reg .b32 bytes, plus, minus, factor;
+    shr.b32 bytes, $1, 8;
+    lop3.b32 plus, bytes, 0x007F007F, 0x43004300, 0xEA;
+    lop3.b32 minus, bytes, 0x00800080, 0x43004300, 0xEA;
+    mov.b32 factor, 0xBF80BF80;
+    fma.rn.bf16x2 $0, minus, factor, plus;
+}""")
+# An fp8 code's exponent is moved to a bfloat16's, and a power of two makes up for their different biases.
+_FROM_FP8 = """{{
+    .reg .b32 size, sign, factor, zero;
+    shr.b32 size, $1, {shift};
+    and.b32 sign, $1, 0x80008000;
+    lop3.b32 size, size, {mask}, sign, 0xEA;
+    mov.b32 factor, {factor};
+    mov.b32 zero, 0x80008000;
+    fma.rn.bf16x2 $0, size, factor, zero;
+}}"""
+_FROM_E4M3 = tl.constexpr(_FROM_FP8.format(shift=4, mask="0x07F007F0", factor="0x7B807B80"))
+_FROM_E5M2 = tl.constexpr(_FROM_FP8.format(shift=3, mask="0x0FE00FE0", factor="0x77807780"))
+
 
 @triton.jit
 def encode(x: tl.tensor, KV: tl.constexpr) -> tuple[tl.tensor, ...]:
@@ -29,23 +52,37 @@ def encode(x: tl.tensor, KV: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def decode(stored: tl.tensor, KV: tl.constexpr, NATIVE: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """Without the scale. Every code is exact in every `dtype`."""
-    if NATIVE and KV == "fp8_e4m3":
-        values = stored.to(tl.float8e4nv, bitcast=True)
-    elif NATIVE and KV == "fp8_e5m2":
-        values = stored.to(tl.float8e5, bitcast=True)
-    # An fp8 code, moved to the top of a float16, is its value times a power of two.
-    elif KV == "fp8_e5m2":
-        values = (stored.to(tl.int32) << 8).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    elif KV == "fp8_e4m3":
-        halves = ((stored.to(tl.int32) << 7) & ~0x4000).to(tl.int16)
-        values = halves.to(tl.float16, bitcast=True).to(tl.float32) * 256
+def _decode_high_bytes(
+    words: tl.tensor, KV: tl.constexpr, dtype: tl.constexpr, PTX: tl.constexpr
+) -> tl.tensor:
+    if PTX and dtype == tl.bfloat16:
+        if KV == "int8":
+            values = tl.inline_asm_elementwise(_FROM_INT8, "=r,r", [words], tl.bfloat16, True, 2)
+        elif KV == "fp8_e4m3":
+            values = tl.inline_asm_elementwise(_FROM_E4M3, "=r,r", [words], tl.bfloat16, True, 2)
+        else:
+            values = tl.inline_asm_elementwise(_FROM_E5M2, "=r,r", [words], tl.bfloat16, True, 2)
     elif KV == "int8":
-        values = stored.to(tl.float32)
+        values = (words >> 8).to(tl.float32)
+    # An fp8 code, moved to the top of a float16, is its value times a power of two.
+    elif KV == "fp8_e4m3":
+        values = (words >> 1 & -0x4080).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256
     else:
-        values = stored
+        values = (words & -0x100).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     return values.to(dtype)
+
+
+@triton.jit
+def decode(words: tl.tensor, KV: tl.constexpr, dtype: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
+    """The first and the second code of each int16, without their scale. Every code is exact in every `dtype`.
+
+    From single bytes, the compiler would have some tiles take their terms in another order.
+    """
+    if PTX:  # two words at once. What moves into a low byte is ignored
+        moved = tl.inline_asm_elementwise("shl.b32 $0, $1, 8;", "=r,r", [words], tl.int16, True, 2)
+    else:
+        moved = words << 8
+    return _decode_high_bytes(moved, KV, dtype, PTX), _decode_high_bytes(words, KV, dtype, PTX)
 
 
 @triton.jit
@@ -57,8 +94,3 @@ def spread(x: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
         other = tl.gather(x, tl.broadcast_to(at ^ (1 << level), x.shape), 1)
         x = other + tl.where((at >> level) & 1 == 1, -x, x)
     return x
-
-
-@triton.jit
-def nearest_int8(x: tl.tensor) -> tl.tensor:
-    return (x + _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)

@@ -1,8 +1,11 @@
 """The card that the kernels run on, or Triton's interpreter in its place."""
 
+import os
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
@@ -51,6 +54,9 @@ class Device:
     vendor: str  # "cuda", "hip" or "interpreter"
     name: str
     capability: int = 0  # NVIDIA's, such as 90
+    multiprocessors: int = 2
+    shared_bytes: int = 227 << 10  # the most shared memory that a program may have
+    compiles_only: bool = False
 
     @classmethod
     def find(cls) -> "Device":
@@ -61,27 +67,42 @@ class Device:
                 f"--backend triton needs a GPU, and torch {torch.__version__} finds none. Install torch's "
                 "CUDA or ROCm build, or use --backend cpu. TRITON_INTERPRET=1 runs the kernels without a GPU."
             )
-        major, minor = torch.cuda.get_device_capability()
-        return cls("hip" if torch.version.hip else "cuda", torch.cuda.get_device_name(), 10 * major + minor)
+        card = torch.cuda.get_device_properties(None)
+        vendor, capability = "hip" if torch.version.hip else "cuda", 10 * card.major + card.minor
+        shared = triton.runtime.driver.active.utils.get_device_properties(torch.cuda.current_device())[
+            "max_shared_mem"
+        ]
+        return cls(vendor, card.name, capability, card.multi_processor_count, shared)
 
     @property
     def is_card(self) -> bool:
         return self.vendor != "interpreter"
+
+    @property
+    def runs_self_test(self) -> bool:
+        """The interpreter has no compiler that could get a kernel wrong."""
+        return self.is_card
+
+    @property
+    def architecture(self) -> str:
+        return f"{self.vendor} {self.capability / 10}" if self.capability else self.vendor
 
     @cached_property
     def place(self) -> torch.device:
         return torch.device("cuda", torch.cuda.current_device()) if self.is_card else torch.device("cpu")
 
     @property
-    def converts_fp8(self) -> bool:
-        return self.vendor == "cuda" and self.capability >= 89
+    def features(self) -> dict[str, bool]:
+        """The constants that a kernel gets if it has an argument of that name."""
+        return {
+            "PTX": self.vendor == "cuda" and self.capability >= 80,  # it may use NVIDIA's own instructions
+            "PDL": self.vendor == "cuda" and self.capability >= 90,  # see chain.py
+        }
 
     @property
-    def has_large_tiles(self) -> bool:
-        """They take more shared memory than AMD's cards and NVIDIA's smaller ones have."""
-        return self.vendor == "interpreter" or (
-            self.vendor == "cuda" and self.capability in (80, 90, 100, 103)
-        )
+    def has_descriptors(self) -> bool:
+        """Whether tiles are best loaded by tensor descriptors (TMA)."""
+        return self.vendor == "interpreter" or (self.vendor == "cuda" and self.capability in (90, 100, 103))
 
     def check(self, dtype: str) -> None:
         """8-bit KV is coded with integer arithmetic, so every card has all its types."""
@@ -90,17 +111,29 @@ class Device:
         if dtype == "bfloat16" and self.vendor == "cuda" and self.capability < 80:
             raise BackendError(f"The {self.name} cannot multiply bfloat16. Use --dtype float32.")
 
-    def options(self, warps: int, stages: int) -> dict[str, int]:
-        """Multiply-adds that the compiler fused could differ between two kernels that must agree."""
-        stages = min(stages, 2) if self.vendor == "hip" else stages  # it has 64 KiB of shared memory
-        return {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
-
     def launch(
         self, kernel: Any, grid: tuple[int, ...], *arguments: object, warps: int = 4, stages: int = 1,
-        **constants: object,
+        chained: bool = True, **constants: object,
     ) -> None:  # fmt: skip
+        features = {name: value for name, value in self.features.items() if name in kernel.arg_names}
+        options = {
+            "num_warps": warps,
+            "num_stages": min(stages, 2)
+            if self.vendor == "hip"
+            else stages,  # it has 64 KiB of shared memory
+            "enable_fp_fusion": False,  # or two kernels that must agree could fuse different multiply-adds
+        } | ({"launch_pdl": True} if chained and features.get("PDL") else {})
+        self.run(kernel, grid, *arguments, **constants, **features, **options)
+
+    def run(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **named: object) -> None:
         with np.errstate(all="ignore"):  # the interpreter computes with numpy, in masked lanes too
-            kernel[grid](*arguments, **constants, **self.options(warps, stages))
+            kernel.run(*arguments, grid=grid, warmup=self.compiles_only, **named)
+
+    @contextmanager
+    def compiling(self) -> Iterator["Device"]:
+        """A twin of this card whose launches run nothing. Their kernels are compiled side by side."""
+        with ThreadPoolExecutor(os.cpu_count()) as threads, triton.AsyncCompileMode(threads):
+            yield replace(self, compiles_only=True)
 
     def staged(self, values: NDArray[Any]) -> Tensor:
         """On the host, from where a copy waits for nothing."""

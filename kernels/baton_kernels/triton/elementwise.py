@@ -6,15 +6,18 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernels.ops import Activation
+from baton_kernels.triton.chain import await_inputs
 from baton_kernels.triton.device import Device
 
 _BLOCK = 2048
+LOG2E = 1.4426950408889634  # the card computes powers of two
+_LOG2E = tl.constexpr(LOG2E)
 _GELU = tl.constexpr(2 * 0.7978845608028654)  # twice the root of 2 / pi
 
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1 / (1 + tl.exp(tl.where(x < -88.0, 88.0, -x)))
+    return 1 / (1 + tl.exp2(tl.where(x < -88.0, -88.0, x) * -_LOG2E))
 
 
 @triton.jit
@@ -47,8 +50,9 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 def _elementwise(
     x: tl.tensor, y: tl.tensor, out: tl.tensor, count: tl.tensor, number: tl.tensor, OP: tl.constexpr,
     SETTING: tl.constexpr, WIDTH: tl.constexpr, X_WIDTH: tl.constexpr, X_STRIDE: tl.constexpr,
-    Y_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
+    Y_STRIDE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(PDL)
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row, column, present = at // WIDTH, at % WIDTH, at < count
     values = tl.load(x + row * X_STRIDE + column % X_WIDTH, present, 0.0)

@@ -9,12 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernels.ops import Route
+from baton_kernels.triton.chain import await_inputs
 from baton_kernels.triton.device import Device
 from baton_kernels.triton.elementwise import sigmoid
 from baton_kernels.triton.matmul import Routing
 
 _BLOCK = 1024
-_ROWS, _COLUMNS = 8, 256  # in a program. A step's rows are a multiple of 16
+_ROWS, _COLUMNS = 2, 256  # in a program. A step's rows are a multiple of 16
 
 
 @triton.jit
@@ -29,8 +30,9 @@ def _best(ranks: tl.tensor, among: tl.tensor) -> tl.tensor:
 def _route(
     logits: tl.tensor, selection_bias: tl.tensor, scales: tl.tensor, routes: tl.tensor, EXPERTS: tl.constexpr,
     CHOSEN: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, GROUPS: tl.constexpr,
-    TOP_GROUPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    TOP_GROUPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(PDL)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     expert = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], (ROWS, BLOCK))
     real = expert < EXPERTS
@@ -69,8 +71,9 @@ def _route(
 @triton.jit(do_not_specialize=["rows"])
 def _gather(
     routes: tl.tensor, owners: tl.tensor, slots: tl.tensor, counts: tl.tensor, rows: tl.tensor,
-    CHOSEN: tl.constexpr, BLOCK: tl.constexpr,
+    CHOSEN: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(PDL)
     expert, count, start = tl.program_id(0), tl.zeros((), tl.int32), tl.zeros((), tl.int32)
     while start < rows * CHOSEN:
         slot = start + tl.arange(0, BLOCK)
@@ -88,14 +91,15 @@ def _gather(
 @triton.jit
 def _combine(
     onto: tl.tensor, outputs: tl.tensor, routes: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr,
-    CHOSEN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    CHOSEN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(PDL)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     at = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     total = tl.full((ROWS, COLUMNS), 0, tl.float32)
     if onto is not None:
         total = tl.load(onto + row * WIDTH + at, at < WIDTH, 0.0)
-    for choice in range(CHOSEN):
+    for choice in tl.static_range(CHOSEN):  # unrolled, so that all its loads are under way at once
         slot, share = row * CHOSEN + choice, tl.load(routes + (2 * row + 1) * CHOSEN + choice)
         total += tl.load(outputs + slot * WIDTH + at, at < WIDTH, 0.0) * share
     tl.store(out + row * WIDTH + at, total, at < WIDTH)
@@ -117,7 +121,7 @@ def gather(device: Device, routes: Tensor, owners: Tensor | None, experts: int) 
     rows, chosen = len(routes), routes.shape[1] // 2
     slots, counts = (routes.new_empty(shape, dtype=torch.int32) for shape in ((experts, rows), (experts,)))
     device.launch(_gather, (experts,), routes, owners, slots, counts, rows, CHOSEN=chosen, BLOCK=_BLOCK)
-    return Routing(slots, counts, chosen)
+    return Routing(slots, counts, chosen, chosen)
 
 
 def combine(device: Device, outputs: Tensor, routes: Tensor, onto: Tensor | None) -> Tensor:

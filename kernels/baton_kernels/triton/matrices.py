@@ -1,144 +1,119 @@
-"""Weights as the device holds them. A quantized matrix stays quantized: each of its rows is one record."""
+"""Weights as the device holds them. A quantized matrix stays quantized."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import accumulate
+from itertools import product
 from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from baton_kernels.backend import BackendError
-from baton_kernels.groups import BLOCK, Grouping, Groups
-from baton_kernels.reference.cache import quantize, spread
+from baton_kernels.groups import Grouping
 from baton_kernels.triton.device import DTYPES, Device
-from baton_kernels.weights import INT8_GROUP, Joined, Sliced, Stored, View, Weight
+from baton_kernels.triton.packing import Packing, pack_fp8, pack_groups, pack_int8, store
+from baton_kernels.triton.sizes import BYTE_GROUP, STRIP, keeps_fp8
+from baton_kernels.weights import BlockScaled, Joined, Sliced, Stored, View, Weight
 
-STRIP = 32  # inputs of a grouped matrix whose activations share a scale
 _SLICE_VALUES = 1 << 22  # copied at a time, so that the host needs little memory whatever the model
-_THREADS = 8
-_TYPES = MappingProxyType({**DTYPES, "int8": torch.int8, "zero_point": torch.uint8})
+_THREADS = 16
 _HALVES = MappingProxyType({"BF16": torch.bfloat16, "F16": torch.float16})
-
-
-@dataclass(frozen=True)
-class Record:
-    """A quantized row: its codes, their bits above the fourth, and then each kind of factor."""
-
-    strip: int  # inputs that are multiplied at a time
-    group: int
-    bits: int
-    first_level: int
-    low_levels: int  # these two have a byte for each of 16 levels that are not consecutive
-    high_levels: int
-    scales: str
-    offsets: str
-    blocks: str
-    high_at: int
-    scales_at: int
-    offsets_at: int
-    block_scales_at: int
-    block_offsets_at: int
-    size: int
-
-    @classmethod
-    def of(cls, encoding: Grouping | str, inputs: int) -> "Record":
-        if isinstance(encoding, Grouping):
-            strip, own, blocks = STRIP, encoding, str(encoding.blocks)
-        else:
-            strip, own, blocks = INT8_GROUP, Grouping(tuple(range(-128, 128)), INT8_GROUP, "float32"), "none"
-        inputs, bits, first = -(-inputs // strip) * strip, own.code_bits, own.levels[0]
-        low = high = 0
-        if own.levels != tuple(range(first, first + len(own.levels))):
-            low, high = np.array(own.levels, np.int8).view(np.int64).tolist()
-
-        def factors(kind: str, each: int) -> int:
-            return 0 if kind == "none" else -(-inputs // each) * _TYPES[kind].itemsize
-
-        sizes = [inputs, 0] if bits == 8 else [inputs // 2, inputs * (bits - 4) // 8]
-        sizes += [factors(own.scales, own.size), factors(own.offsets, own.size), factors(blocks, BLOCK)]
-        sizes += [factors(blocks, BLOCK) * own.has_block_offsets]
-        ends = accumulate(-(-size // 16) * 16 for size in sizes)
-        return cls(strip, own.size, bits, first, low, high, own.scales, own.offsets, blocks, *ends)
-
-    def pack(self, groups: Groups) -> Tensor:
-        out, codes = torch.zeros(len(groups.codes), self.size, dtype=torch.uint8), groups.codes
-
-        def put(at: int, values: Tensor) -> None:
-            data = values.contiguous().view(torch.uint8)
-            out[:, at : at + data.shape[1]] = data
-
-        def fields(values: np.ndarray, bits: int) -> Tensor:
-            each = 8 // bits
-            return torch.tensor(sum(values[:, at::each] << at * bits for at in range(each)))
-
-        put(0, torch.tensor(codes) if self.bits == 8 else fields(codes & 15, 4))
-        if self.bits in (5, 6):
-            put(self.high_at, fields(codes >> 4, self.bits - 4))
-        for at, kind, values in (
-            (self.scales_at, self.scales, groups.scales),
-            (self.offsets_at, self.offsets, groups.offsets),
-            (self.block_scales_at, self.blocks, groups.block_scales),
-            (self.block_offsets_at, self.blocks, groups.block_offsets),
-        ):
-            if values is not None and kind != "none":
-                put(at, torch.tensor(values).to(_TYPES[kind]))
-        return out
 
 
 class Stack(NamedTuple):
     """Matrices of one shape and encoding."""
 
-    data: Tensor  # [matrix, output, input], or with a record [matrix, output, byte]
+    data: Tensor  # [matrix, row, input], or with a packing the words of whole strips
+    rows: int
     inputs: int
-    record: Record | None = None
+    dtype: torch.dtype  # in which it is multiplied
+    packing: Packing | None = None
+    gated: bool = False  # each matrix has the rows of a gate and of an up matrix, in turn
 
 
-def _stored(view: View, rows: range) -> Tensor:
-    """16-bit floats are taken as they are."""
+def _pieces(view: View, rows: range) -> Iterator[tuple[View, range]]:
+    """These rows, as rows of the matrices that were sliced and joined."""
     match view:
-        case Stored(dtype) if dtype in _HALVES:
-            return torch.tensor(view.raw(rows).view(np.int16)).view(_HALVES[dtype])
         case Sliced(whole, own):
-            return _stored(whole, own[rows.start : rows.stop : rows.step])
+            yield from _pieces(whole, own[rows.start : rows.stop : rows.step])
         case Joined():
-            return torch.cat([_stored(part, own) for part, own in view.rows_of_parts(rows)])
+            for part, own in view.rows_of_parts(rows):
+                yield from _pieces(part, own)
+        case _:
+            yield view, rows
+
+
+def _floats(view: View, rows: range) -> Tensor:
+    """16-bit floats are taken as they are."""
+    if isinstance(view, Stored) and view.dtype in _HALVES:
+        return torch.tensor(view.raw(rows).view(np.int16)).view(_HALVES[view.dtype])
     return torch.tensor(view.read(rows))
 
 
-def _rows(weight: Weight, record: Record | None, start: int, stop: int) -> Tensor:
-    if record is None:
-        return _stored(weight.view, range(len(weight))[start:stop])
+def _fp8_codes(view: View, rows: range) -> Tensor:
+    assert isinstance(view, BlockScaled)
+    return torch.tensor(view.codes.raw(rows))
+
+
+def _fp8_scales(view: View, rows: range) -> Tensor:
+    assert isinstance(view, BlockScaled)
+    return torch.tensor(view.scales_at(rows, range(0, view.shape[1], BYTE_GROUP)))
+
+
+def _read(
+    weight: Weight, rows: range, place: torch.device, read: Callable[[View, range], Tensor] = _floats
+) -> Tensor:
+    return torch.cat([read(*piece).to(place) for piece in _pieces(weight.view, rows)])
+
+
+def _planes(
+    weight: Weight, rows: range, packing: Packing, dtype: torch.dtype, place: torch.device
+) -> list[Tensor]:
     if isinstance(weight.encoding, Grouping):
-        return record.pack(weight.groups(start, stop))
-    values = pad(torch.tensor(weight.read(start, stop)), (0, -weight.shape[1] % INT8_GROUP))
-    codes, scales = quantize(spread(torch.unflatten(values, 1, (-1, INT8_GROUP))), torch.int8)
-    return record.pack(Groups((codes.flatten(1).view(torch.uint8) ^ 128).numpy(), *[scales.numpy()] * 2))
+        return pack_groups(packing, weight.encoding, weight.groups(rows.start, rows.stop), dtype, place)
+    if packing.is_fp8:
+        return pack_fp8(
+            packing, _read(weight, rows, place, _fp8_codes), _read(weight, rows, place, _fp8_scales), dtype
+        )
+    return pack_int8(packing, _read(weight, rows, place), dtype)
 
 
-def load(device: Device, weights: Sequence[Weight]) -> Stack:
+def product_type(weight: Weight, dtype: torch.dtype) -> torch.dtype:
+    """The type in which a weight is multiplied. Quantized ones are unpacked to the model's `dtype`."""
+    return DTYPES.get(str(weight.encoding or "float32"), dtype)
+
+
+def load(device: Device, weights: Sequence[Weight], dtype: torch.dtype, *, gated: bool = False) -> Stack:
+    """`dtype` is the model's. If `gated`, each gate in `weights` is followed by its up matrix."""
     if len({weight.encoding for weight in weights}) > 1:
         raise BackendError("On a GPU a layer's experts must all be quantized alike. Use --backend cpu.")
-    encoding, shape = weights[0].encoding or "float32", weights[0].shape
-    record = None if encoding in DTYPES else Record.of(encoding, shape[1])
+    encoding, (height, *rest) = weights[0].encoding or "float32", weights[0].shape
+    dtype, turns, packing = product_type(weights[0], dtype), 1 + gated, None
+    if (is_fp8 := all(map(keeps_fp8, weights))) or encoding not in DTYPES:
+        packing = Packing.of(
+            encoding if isinstance(encoding, Grouping) else None, rest[0], dtype, is_fp8=is_fp8
+        )
+    rows = height * turns
+    shape = (rows + -rows % STRIP, packing.row_words) if packing else (rows, *rest)
     data = torch.empty(
-        (len(weights), *((shape[0], record.size) if record else shape)),
-        dtype=torch.uint8 if record else DTYPES[str(encoding)],
-        device=device.place,
+        (len(weights) // turns, *shape), dtype=torch.int32 if packing else dtype, device=device.place
     )
-    height = max(1, _SLICE_VALUES // shape[-1])
+    at_once = STRIP * max(1, _SLICE_VALUES // STRIP // weights[0].shape[-1])
 
-    def copy(piece: tuple[int, int]) -> None:
-        index, start = piece
-        target = data[index, start : start + height]
-        target.copy_(_rows(weights[index], record, start, start + height).view(target.shape))
+    def copy(index: int, start: int) -> None:
+        weight, own = weights[index], range(height)[start : start + at_once]
+        target, turn = (
+            data[index // turns, start * turns : (start + at_once) * turns],
+            slice(index % turns, None, turns),
+        )
+        if packing:
+            store(_planes(weight, own, packing, dtype, device.place), target, turn)
+        else:
+            target[turn] = _read(weight, own, device.place).view(target[turn].shape)
 
-    pieces = [(index, start) for index in range(len(weights)) for start in range(0, shape[0], height)]
     with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as threads:
-        list(threads.map(copy, pieces))
-    return Stack(data, shape[-1], record)
+        list(threads.map(copy, *zip(*product(range(len(weights)), range(0, height, at_once)), strict=True)))
+    return Stack(data, rows, weights[0].shape[-1], dtype, packing, gated)

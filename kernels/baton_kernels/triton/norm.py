@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernels.ops import RMSNorm
+from baton_kernels.triton.chain import await_inputs, start_next
 from baton_kernels.triton.device import Device
 
 _VALUES = 2048  # in a program, unless one run has more
@@ -15,13 +16,17 @@ _VALUES = 2048  # in a program, unless one run has more
 def _rms_norm(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, count: tl.tensor, eps: tl.tensor, STRIDE: tl.constexpr,
     RUNS: tl.constexpr, RUN: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr, AT_ONCE: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    start_next(PDL)
     run = tl.program_id(0).to(tl.int64) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
     at = tl.arange(0, BLOCK)[None, :]
     present = (run < count) & (at < RUN)
+    weights = tl.load(weight + run % GROUPS * RUN + at, present, 0.0)
+    await_inputs(PDL)
     values = tl.load(x + run // RUNS * STRIDE + run % RUNS * RUN + at, present, 0.0)
     rms = tl.sqrt_rn(tl.div_rn(tl.sum(values * values, 1), RUN * 1.0) + eps)
-    values = values * tl.div_rn(1.0, rms)[:, None] * tl.load(weight + run % GROUPS * RUN + at, present, 0.0)
+    values = values * tl.div_rn(1.0, rms)[:, None] * weights
     tl.store(out + run * RUN + at, values.to(out.dtype.element_ty), present)
 
 

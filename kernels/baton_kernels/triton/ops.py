@@ -15,23 +15,25 @@ from baton_kernels.ops import Activation, Node, Projection, RMSNorm, RopeTable
 from baton_kernels.triton import attention, cache_write, experts, matrices, recurrent
 from baton_kernels.triton.batch import Batch
 from baton_kernels.triton.cache import Pool
-from baton_kernels.triton.device import DTYPES, Device
-from baton_kernels.triton.elementwise import elementwise, packed
+from baton_kernels.triton.device import Device
+from baton_kernels.triton.elementwise import LOG2E, elementwise, packed
 from baton_kernels.triton.embedding import embed
-from baton_kernels.triton.matmul import Projections, Routing, choose_tile, input_type, matmul
+from baton_kernels.triton.matmul import Projections, Routing, matmul
 from baton_kernels.triton.matrices import Stack
 from baton_kernels.triton.norm import rms_norm
+from baton_kernels.triton.tiles import choose_tile
 from baton_kernels.weights import Weight, constant
 
 
-def _kept_types(graph: Graph) -> dict[Node, torch.dtype]:
+def _kept_types(graph: Graph, dtype: torch.dtype) -> dict[Node, torch.dtype]:
     """A value that all its readers would round to one type may be kept in that."""
     wanted = defaultdict[Node, set[torch.dtype]](set)
     for node in graph.nodes:
         for name, source in node.inputs.items():
-            rounds = isinstance(node, ops.Linear) and name == "x" and node.norm is None
-            encoding = node.projection.weight.encoding if rounds and isinstance(node, ops.Linear) else None
-            wanted[source].add(DTYPES.get(str(encoding), torch.float32))
+            if isinstance(node, ops.Linear) and name == "x" and node.norm is None:
+                wanted[source].add(matrices.product_type(node.projection.weight, dtype))
+            else:
+                wanted[source].add(torch.float32)
     return {node: wanted[node].pop() if len(wanted[node]) == 1 else torch.float32 for node in graph.nodes}
 
 
@@ -46,7 +48,7 @@ class Model:
         self.graph = graph
         self.dtype = dtype
         self.pool = pool
-        self.kept_types = _kept_types(graph)
+        self.kept_types = _kept_types(graph, dtype)
         self.tiling = attention.tiling(
             device, [node for node in graph.nodes if isinstance(node, ops.Attention)], dtype
         )
@@ -61,13 +63,13 @@ class Model:
             for node in graph.nodes
             if isinstance(node, ops.Mul)
         }
-        self._stacks: dict[tuple[Weight, ...], Stack] = {}
-        self._experts: dict[Node, list[Projections | None]] = {}
+        self._stacks: dict[tuple[tuple[Weight, ...], bool], Stack] = {}
+        self._projections: dict[Node, list[Projections]] = {}
 
-    def stack(self, weights: Sequence[Weight]) -> Stack:
-        key = tuple(weights)
+    def stack(self, weights: Sequence[Weight], *, gated: bool = False) -> Stack:
+        key = tuple(weights), gated
         if (stack := self._stacks.get(key)) is None:
-            stack = self._stacks[key] = matrices.load(self.device, key)
+            stack = self._stacks[key] = matrices.load(self.device, weights, self.dtype, gated=gated)
         return stack
 
     def tensor(self, weight: Weight) -> Tensor:
@@ -76,30 +78,40 @@ class Model:
     def optional(self, weight: Weight | None) -> Tensor | None:
         return None if weight is None else self.tensor(weight)
 
-    def projections(self, each: Sequence[Projection]) -> Projections:
-        stack = self.stack([own.weight for own in each])
+    def _stacked(self, *kinds: Sequence[Projection | None]) -> Projections:
+        """One kind of projection of every expert, or the gates and then the up projections."""
+        each = [own for of_expert in zip(*kinds, strict=True) for own in of_expert if own]
+        gated = len(each) > len(kinds[0])
+        stack = self.stack([own.weight for own in each], gated=gated)
         if all(own.bias is None for own in each):
             return Projections(stack)
         biases = [
             own.bias or constant(np.zeros(len(own.weight), np.float32)).encoded("float32") for own in each
         ]
-        return Projections(stack, self.stack(biases).data)
+        return Projections(stack, self.stack(biases, gated=gated).data)
 
-    def experts(self, node: ops.Experts) -> list[Projections | None]:
-        """Gate, up and down."""
-        if node not in self._experts:
-            kinds = zip(*((own.gate, own.up, own.down) for own in node.experts), strict=True)
-            self._experts[node] = [self.projections(each) if each[0] else None for each in kinds]
-        return self._experts[node]
+    def projections(self, node: ops.Linear | ops.Experts) -> list[Projections]:
+        """Those of its matmuls, in order. Gate and up share one, unless they are quantized differently."""
+        if node not in self._projections:
+            if isinstance(node, ops.Linear):
+                found = [self._stacked([node.projection], [node.up])]
+            else:
+                gate, up, down = zip(*((own.gate, own.up, own.down) for own in node.experts), strict=True)
+                if up[0] and up[0].weight.encoding != gate[0].weight.encoding:
+                    found = [self._stacked(gate), self._stacked(up), self._stacked(down)]
+                else:
+                    found = [self._stacked(gate, up), self._stacked(down)]
+            self._projections[node] = found
+        return self._projections[node]
 
 
 class Step:
-    def __init__(self, model: Model, batch: Batch) -> None:
+    def __init__(self, device: Device, model: Model, batch: Batch) -> None:
         self._model = model
-        self._device = model.device
+        self._device = device
         self._batch = batch
         self._angles: dict[RopeTable | None, Tensor | None] = {None: None} | {
-            table: cache_write.angles(model.device, batch, rotations)
+            table: cache_write.angles(device, batch, rotations)
             for table, rotations in model.rope_tables.items()
         }
 
@@ -107,24 +119,15 @@ class Step:
         return x if norm is None else rms_norm(self._device, x, norm, self._model.tensor(norm.weight), dtype)
 
     def _matmul(
-        self, x: Tensor, own: Projections, dtype: torch.dtype, up: Projections | None = None,
-        activation: Activation | None = None, residual: Tensor | None = None, routing: Routing | None = None,
+        self, x: Tensor, own: Projections, dtype: torch.dtype, activation: Activation | None = None,
+        residual: Tensor | None = None, routing: Routing | None = None,
     ) -> Tensor:  # fmt: skip
-        rows = -(-len(x) * routing.slots_per_input // len(routing.counts)) if routing else len(x)
-        tile = choose_tile(
-            self._device, own.stack, None if self._batch.size.one_tile else rows, up is not None
-        )
+        rows = 1 if self._batch.size.one_tile else routing.mean_rows if routing else len(x)
+        tile = choose_tile(self._device, own.stack, rows)
         return matmul(
-            self._device,
-            x,
-            own,
-            tile,
-            dtype,
-            up=up,
-            activation=activation,
-            residual=residual,
-            routing=routing,
-        )
+            self._device, x, own, tile, dtype, activation=activation, residual=residual, routing=routing,
+            owners=self._batch.owners,
+        )  # fmt: skip
 
     def _gathered(self, own: Tensor, shares: Sequence[int]) -> Tensor:
         assert self._model.ranks
@@ -132,15 +135,14 @@ class Step:
         return torch.cat([part[:, :share] for part, share in zip(parts, shares, strict=True)], 1)
 
     def _experts(self, node: ops.Experts, x: Tensor, routes: Tensor, onto: Tensor | None) -> Tensor:
-        device, (gate, up, down) = self._device, self._model.experts(node)
-        assert gate and down
+        device, (*first, down) = self._device, self._model.projections(node)
         owners = None if node in self._model.graph.per_output else self._batch.owners
-        routing, dtype = experts.gather(device, routes, owners, len(node.experts)), input_type(down.stack)
-        if up and (up.stack.record, up.stack.data.dtype) != (gate.stack.record, gate.stack.data.dtype):
-            both = (self._matmul(x, own, torch.float32, routing=routing) for own in (gate, up))
-            hidden = elementwise(device, "glu", *both, setting=node.activation, dtype=dtype)
+        routing, dtype = experts.gather(device, routes, owners, len(node.experts)), down.stack.dtype
+        if len(first) == 1:
+            hidden = self._matmul(x, first[0], dtype, node.activation, routing=routing)
         else:
-            hidden = self._matmul(x, gate, dtype, up, node.activation, routing=routing)
+            both = (self._matmul(x, own, torch.float32, routing=routing) for own in first)
+            hidden = elementwise(device, "glu", *both, setting=node.activation, dtype=dtype)
         if node.hidden_shares:
             hidden = self._gathered(hidden, node.hidden_shares)
         outputs = self._matmul(hidden, down, torch.float32, routing=routing._replace(slots_per_input=1))
@@ -149,18 +151,19 @@ class Step:
     def compute(self, node: Node, values: Mapping[Node, Tensor]) -> Tensor:
         model, device, batch = self._model, self._device, self._batch
         kept, place = model.kept_types[node], model.graph.cache_layers
+
+        def given(optional: Node | None) -> Tensor | None:
+            return None if optional is None else values[optional]
+
         match node:
             case ops.Embed(table):
                 return embed(device, batch.tokens, model.stack([table]))
             case ops.Norm(x, norm):
                 return self._normed(values[x], norm, kept)
-            case ops.Linear(x, projection, norm, up, activation, residual):
-                own = model.projections([projection])
-                return self._matmul(
-                    self._normed(values[x], norm, input_type(own.stack)), own, kept,
-                    None if up is None else model.projections([up]), activation,
-                    None if residual is None else values[residual],
-                )  # fmt: skip
+            case ops.Linear(x, _, norm, _, activation, residual):
+                (own,) = model.projections(node)
+                normed = self._normed(values[x], norm, own.stack.dtype)
+                return self._matmul(normed, own, kept, activation, given(residual))
             case ops.HeadLinear(x, weights):
                 return self._matmul(values[x], Projections(model.stack(weights)), kept)
             case ops.Glu(x, y, activation):
@@ -191,7 +194,7 @@ class Step:
                 layer = model.pool.layer(*place[kv])
                 queries = cache_write.rope(
                     device, self._normed(values[x], norm), self._angles[rope], kv.head_size, model.dtype,
-                    spread=layer.slabs.scaled, scale=scale * attention.LOG2E,
+                    spread=layer.slabs.scaled, scale=scale * LOG2E,
                 )  # fmt: skip
                 return attention.attend(
                     device, layer, batch, model.tiling, queries, window, model.optional(sinks), kept
@@ -203,17 +206,18 @@ class Step:
                 )
             case ops.Scan(x, q, k, _, dt, dt_bias, rates, gate, skip):
                 return recurrent.scan(
-                    device, model.pool.state_layer(*place[node]), batch, node, packed(device, values[x]),
-                    *(None if each is None else packed(device, values[each]) for each in (q, k, dt, gate)),
-                    *map(model.optional, (dt_bias, rates, skip)),
+                    device, model.pool.state_layer(*place[node]), batch, node, values[x], values[q],
+                    values[k], values[dt], given(gate), model.tensor(dt_bias), model.tensor(rates),
+                    model.optional(skip),
                 )  # fmt: skip
             case ops.Route(x):
                 vectors = map(model.optional, (node.selection_bias, node.scales))
                 return experts.route(device, node, packed(device, values[x]), *vectors)
             case ops.Experts(x, route, _, _, onto):
-                return self._experts(node, values[x], values[route], None if onto is None else values[onto])
+                return self._experts(node, values[x], values[route], given(onto))
             case ops.AllGather(x, shares):
                 return self._gathered(values[x], shares)
             case ops.Outputs(x):
-                return values[x].index_select(0, batch.outputs)
+                rows = packed(device, values[x])
+                return embed(device, batch.outputs, Stack(rows[None], len(rows), x.width, rows.dtype))
         raise NotImplementedError(type(node))

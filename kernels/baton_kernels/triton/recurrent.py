@@ -3,6 +3,7 @@
 A piece of a state is [tap or key dimension][16 channels]. A save is its token count, and then its blocks.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import triton
@@ -13,12 +14,28 @@ from baton_kernels.cache import SLAB
 from baton_kernels.ops import Scan
 from baton_kernels.triton.batch import SEQUENCE_FIELDS, Batch
 from baton_kernels.triton.cache import StateLayer
+from baton_kernels.triton.chain import await_inputs
 from baton_kernels.triton.device import Device
 from baton_kernels.triton.elementwise import sigmoid
 
 _SLAB, _FIELDS = tl.constexpr(SLAB), tl.constexpr(SEQUENCE_FIELDS)
-_ROWS, _CHANNELS = 16, 128  # of a convolution, in a program
-_STATE_VALUES = 4096  # of a scan, in a program
+_ROWS, _CHANNELS = 16, 128  # in a program that does not go from token to token
+
+
+@dataclass(frozen=True)
+class Heads:
+    """What a scan's kernels are compiled for."""
+
+    count: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    tiled: bool
+    x_stride: int  # between the rows of each operand
+    q_stride: int
+    k_stride: int
+    dt_stride: int
+    beta_stride: int
 
 
 @triton.jit
@@ -37,8 +54,9 @@ def _conv(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, owners: tl.tensor, sequences: tl.tensor,
     heap: tl.tensor, data: tl.tensor, first_piece: tl.tensor, G: tl.constexpr, BLOCK: tl.constexpr,
     WIDTH: tl.constexpr, STRIDE: tl.constexpr, TAPS: tl.constexpr, SILU: tl.constexpr, ROWS: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    CHANNELS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(PDL)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     channel, owner = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :], tl.load(owners + row)
     own, real = sequences + tl.maximum(owner, 0) * _FIELDS, (channel < WIDTH) & (owner >= 0)
@@ -62,9 +80,10 @@ def _conv(
 def _save_inputs(
     x: tl.tensor, sequences: tl.tensor, heap: tl.tensor, data: tl.tensor, first_piece: tl.tensor,
     G: tl.constexpr, BLOCK: tl.constexpr, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr,
-    KEPT: tl.constexpr, TAPS: tl.constexpr, CHANNELS: tl.constexpr,
+    KEPT: tl.constexpr, TAPS: tl.constexpr, CHANNELS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """After `_conv`, and from one reading of the old state, since a save may overwrite that."""
+    await_inputs(PDL)
     own = sequences + tl.program_id(0) * _FIELDS
     if tl.load(own + 5) > 0:
         tap = tl.arange(0, TAPS)[:, None]
@@ -122,65 +141,101 @@ def _softplus(x: tl.tensor) -> tl.tensor:
     return tl.where(x < 0, 0.0, x) + logarithm
 
 
+@triton.jit
+def _scan_factors(
+    q: tl.tensor, k: tl.tensor, dt: tl.tensor, beta: tl.tensor, dt_bias: tl.tensor, rates: tl.tensor,
+    factors: tl.tensor, H: tl.constexpr, DIMS: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """What does not depend on the state, for some rows of one head: the decay, the gain, and q @ k."""
+    await_inputs(PDL)
+    row, head = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
+    step = _softplus(tl.load(dt + row * H.dt_stride + head) + tl.load(dt_bias + head))
+    gain = step if beta is None else sigmoid(tl.load(beta + row * H.beta_stride + head))
+    dim = tl.arange(0, DIMS)[None, :]
+    at = _key_head(head, H) * H.key_size + dim
+    query = tl.load(q + row[:, None] * H.q_stride + at, dim < H.key_size, 0.0)
+    key = tl.load(k + row[:, None] * H.k_stride + at, dim < H.key_size, 0.0)
+    own = factors + (row * H.count + head) * 3
+    tl.store(own, tl.exp(tl.load(rates + head) * step))
+    tl.store(own + 1, gain)
+    tl.store(own + 2, tl.sum(query * key, 1))
+
+
+@triton.jit
+def _key_head(head: tl.tensor, H: tl.constexpr) -> tl.tensor:
+    return head % H.key_heads if H.tiled else head // (H.count // H.key_heads)
+
+
 @triton.jit(do_not_specialize=["first_piece"])
 def _scan(
-    x: tl.tensor, q: tl.tensor, k: tl.tensor, dt: tl.tensor, beta: tl.tensor, dt_bias: tl.tensor,
-    rates: tl.tensor, skip: tl.tensor, out: tl.tensor, sequences: tl.tensor, heap: tl.tensor, data: tl.tensor,
-    first_piece: tl.tensor, G: tl.constexpr, BLOCK: tl.constexpr, COLUMNS: tl.constexpr, HEADS: tl.constexpr,
-    KEY_HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, TILED: tl.constexpr, DIMS: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    x: tl.tensor, q: tl.tensor, k: tl.tensor, factors: tl.tensor, skip: tl.tensor, out: tl.tensor,
+    sequences: tl.tensor, heap: tl.tensor, data: tl.tensor, first_piece: tl.tensor, G: tl.constexpr,
+    BLOCK: tl.constexpr, COLUMNS: tl.constexpr, H: tl.constexpr, DELTA: tl.constexpr, DIMS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Some channels of one head, through one sequence's tokens."""
-    own, head = sequences + tl.program_id(0) * _FIELDS, tl.program_id(1)
+    """16 channels of one head, through one sequence's tokens.
+
+    A token's time is the latency of its sums. So both read the old state, and they run side by side.
+    """
+    await_inputs(PDL)
+    own, head = sequences + tl.program_id(2) * _FIELDS, tl.program_id(1)
     if tl.load(own + 1) > 0:
-        dim, channel = (
-            tl.arange(0, DIMS)[:, None],
-            tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)[None, :],
-        )
-        key_head = head % KEY_HEADS if TILED else head // (HEADS // KEY_HEADS)
-        pieces, held = first_piece + head * (G.pieces // HEADS), channel < G.pieces // HEADS * _SLAB
+        dim, channel = tl.arange(0, DIMS)[:, None], tl.program_id(0) * _SLAB + tl.arange(0, _SLAB)[None, :]
+        key_at = _key_head(head, H) * H.key_size + dim
+        is_key, is_value = dim < H.key_size, channel < H.value_size
+        pieces, held = first_piece + head * (G.pieces // H.count), channel < G.pieces // H.count * _SLAB
         resumes = held & (tl.load(own + 2) > 0)
         place = _place(data, heap + tl.load(own + 3), pieces, channel, resumes, G, BLOCK)
-        state = tl.load(place + dim * _SLAB, resumes & (dim < KEY), 0.0)
+        state = tl.load(place + dim * _SLAB, resumes & is_key, 0.0)
         tl.debug_barrier()  # a save may overwrite it
-        first, saves, done = tl.load(own), tl.load(own + 5), tl.full((), 0, tl.int32)
-        shift, rate = tl.load(dt_bias + head), tl.load(rates + head)
+        first, saves = tl.load(own), tl.load(own + 5)
         for index in range(saves + 1):
             save = heap + tl.load(own + 4) + index * (1 + COLUMNS)
-            stop = tl.load(save, index < saves, tl.load(own + 1))
-            for token in range(done, stop):
+            # `start` is read again, since Triton drops a loop's variable that is only an inner loop's bound.
+            start, stop = (
+                tl.load(save - (1 + COLUMNS), index > 0, 0),
+                tl.load(save, index < saves, tl.load(own + 1)),
+            )
+            for token in tl.range(start, stop, num_stages=4):
                 row = (first + token).to(tl.int64)
-                at, key_at = row * HEADS + head, (row * KEY_HEADS + key_head) * KEY + dim
-                value, key = (
-                    tl.load(x + at * VALUE + channel, channel < VALUE, 0.0),
-                    tl.load(k + key_at, dim < KEY, 0.0),
-                )
-                step = _softplus(tl.load(dt + at) + shift)
-                state *= tl.exp(rate * step)
-                if beta is None:
-                    state += key * (value * step)
+                at = row * H.count + head
+                decay, gain = tl.load(factors + 3 * at), tl.load(factors + 3 * at + 1)
+                value = tl.load(x + row * H.x_stride + head * H.value_size + channel, is_value, 0.0)
+                query = tl.load(q + row * H.q_stride + key_at, is_key, 0.0)
+                key = tl.load(k + row * H.k_stride + key_at, is_key, 0.0)
+                if DELTA:
+                    read, known = tl.split(tl.sum(tl.join(query * state, key * state), 0))
+                    written = (value - decay * known[None, :]) * gain
                 else:
-                    state += key * ((value - tl.sum(key * state, 0)[None, :]) * sigmoid(tl.load(beta + at)))
-                result = tl.sum(tl.load(q + key_at, dim < KEY, 0.0) * state, 0)[None, :]
+                    read, written = tl.sum(query * state, 0), value * gain
+                state = tl.fma(key, written, state * decay)
+                result = decay * read[None, :] + tl.load(factors + 3 * at + 2) * written
                 if skip is not None:
                     result += tl.load(skip + head) * value
-                tl.store(out + at * VALUE + channel, result, channel < VALUE)
-            done = stop
+                tl.store(out + at * H.value_size + channel, result, is_value)
             if index < saves:
                 saved = _place(data, save + 1, pieces, channel, held, G, BLOCK)
-                tl.store(saved + dim * _SLAB, state, held & (dim < KEY))
+                tl.store(saved + dim * _SLAB, state, held & is_key)
 
 
 def scan(
-    device: Device, layer: StateLayer, batch: Batch, node: Scan, x: Tensor, *operands: Tensor | None
-) -> Tensor:
-    """The operands are q, k, dt, beta, dt_bias, rates and skip, with no gaps between their rows."""
-    out, value, dims = x.new_empty(x.shape), node.width // node.heads, triton.next_power_of_2(node.key_size)
-    channels = max(SLAB, min(triton.next_power_of_2(value), _STATE_VALUES // dims))
+    device: Device, layer: StateLayer, batch: Batch, node: Scan, x: Tensor, q: Tensor, k: Tensor, dt: Tensor,
+    beta: Tensor | None, dt_bias: Tensor, rates: Tensor, skip: Tensor | None,
+) -> Tensor:  # fmt: skip
+    heads = Heads(
+        node.heads, k.shape[1] // node.key_size, node.key_size, node.width // node.heads, node.tiled,
+        *(0 if each is None else each.stride(0) for each in (x, q, k, dt, beta)),
+    )  # fmt: skip
+    out, factors = x.new_empty(x.shape), x.new_empty((len(x), heads.count, 3))
+    dims = triton.next_power_of_2(heads.key_size)
     device.launch(
-        _scan, (batch.size.sequences, node.heads, triton.cdiv(value, channels)), x, *operands, out,
-        batch.sequences, batch.heap, layer.data, layer.first_piece, G=layer.group, BLOCK=layer.data.stride(0),
-        COLUMNS=layer.columns, HEADS=node.heads, KEY_HEADS=node.k.width // node.key_size, KEY=node.key_size,
-        VALUE=value, TILED=node.tiled, DIMS=dims, CHANNELS=channels,
+        _scan_factors, (len(x) // _ROWS, heads.count), q, k, dt, beta, dt_bias, rates, factors, H=heads,
+        DIMS=dims, ROWS=_ROWS,
+    )  # fmt: skip
+    device.launch(
+        _scan, (triton.cdiv(heads.value_size, SLAB), heads.count, batch.size.sequences), x, q, k, factors,
+        skip, out, batch.sequences, batch.heap, layer.data, layer.first_piece, G=layer.group,
+        BLOCK=layer.data.stride(0), COLUMNS=layer.columns, H=heads, DELTA=beta is not None, DIMS=dims,
+        warps=2,
     )  # fmt: skip
     return out

@@ -1,7 +1,8 @@
 """Runs a model's steps on a GPU. Each size of step is captured in a CUDA graph at the start, and replayed."""
 
+import hashlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -9,10 +10,10 @@ import torch
 import triton
 from torch import Tensor
 
-from baton_kernels import fusion
+from baton_kernels import fusion, pruning
 from baton_kernels.backend import BackendError, Blueprint
 from baton_kernels.cache import Bytes
-from baton_kernels.ops import Attention
+from baton_kernels.ops import Attention, Node
 from baton_kernels.step import Blocks, Chunk, Draw, Pick, StepResult
 from baton_kernels.triton import sampler
 from baton_kernels.triton.batch import Layout, Size, Words, padded
@@ -20,13 +21,14 @@ from baton_kernels.triton.cache import LAYOUT, Pool
 from baton_kernels.triton.device import DTYPES, Device
 from baton_kernels.triton.launch import Launch, carry_tokens
 from baton_kernels.triton.ops import Model, Step
+from baton_kernels.triton.self_test import SelfTest, trial_steps
 from baton_kernels.weights import Floats
 
 logger = logging.getLogger(__name__)
 
 _GRAPH_WORDS = 1 << 22  # that graphs read. A step with longer block tables is launched without one
 _TRIAL_TOKENS = 64  # a whole tile of keys
-_LEAST_PATIENCE = 10.0  # seconds
+_LEAST_TIMEOUT = 10.0  # seconds
 _SLOWEST_CARD = 1e11  # products in a second
 
 
@@ -35,14 +37,10 @@ class TritonRunner:
     balanced_rows = 64  # one tile of a matmul
 
     def __init__(self, blueprint: Blueprint, device: Device | None = None) -> None:
-        graph = fusion.fuse(blueprint.graph)
+        graph = fusion.fuse(pruning.select_outputs_early(blueprint.graph))
         self._device = device or Device.find()
         self._device.check(blueprint.dtype)
-        logger.warning(
-            "The triton back end has not been tried on hardware. `make test-gpu` checks it on this card."
-        )
         self.device = self._device.name
-        self.arithmetic = f"{self.device}, Triton {triton.__version__}"  # the compiler decides bits too
         self.one_tile = False
         self._blueprint = blueprint
         self._graphs: dict[Size, Callable[[], object]] = {}
@@ -54,6 +52,10 @@ class TritonRunner:
             self._pool = Pool(self._device, blueprint.cache, blueprint.blocks)
             self._model = Model(self._device, graph, DTYPES[blueprint.dtype], self._pool, blueprint.ranks)
             self._layout = Layout(self._model.tiling, self._windows)
+            if self._device.is_card:
+                self._compile()
+            # Cards of one architecture exchange KV if they compute the same. The compiler decides bits too.
+            self.arithmetic = f"{self._device.architecture}, Triton {triton.__version__}{self._self_test()}"
             self._warm_up()
         except torch.OutOfMemoryError:
             raise BackendError(
@@ -73,30 +75,63 @@ class TritonRunner:
         windows = [Blocks(0, np.repeat(blocks, columns).tolist()) for columns in self._windows]
         return Chunk([at % vocabulary for at in range(tokens)], 0, blocks, 0, min(tokens, 16), windows)
 
+    def _padded_rows(self) -> list[int]:
+        """All that a step can have, from the most."""
+        return sorted({padded(rows) for rows in range(1, self._blueprint.most_rows + 1)}, reverse=True)
+
+    def _compile(self) -> None:
+        """Go through a step of each size without running it, to load the weights and compile the kernels."""
+        with self._device.compiling() as compiler:
+            for size in map(self._size, self._padded_rows()):
+                batch = self._layout.view(size, compiler.send(self._layout.words(size, [self._trial(1)])))
+                logits = self._model.graph.evaluate(Step(compiler, self._model, batch).compute)
+            sampler.draw(compiler, logits, [sampler.EVERY_KERNEL])
+
+    def _self_test(self) -> str:
+        """Check the model's kernels against the reference. Returns a suffix with their results' digest."""
+        if not self._device.runs_self_test:
+            return ""
+        graph, shape, content = self._model.graph, self._blueprint.cache, hashlib.sha256()
+        test, size = SelfTest(graph, shape), self._size(1)
+        for chunk in trial_steps(shape, graph.logits.width):
+            step = self._step(size, self._device.send(self._layout.words(size, [chunk])))
+            logits = graph.evaluate(test.checked(step.compute, chunk))[: chunk.outputs].cpu().numpy()
+            content.update(logits.tobytes() + repr(self.sample(logits[:1], [sampler.EVERY_KERNEL])).encode())
+        return f", self-test {content.hexdigest()[:16]}"
+
     def _warm_up(self) -> None:
-        """Loads the weights, and does what else a request would have to wait for."""
+        """Do all that a request would otherwise have to wait for, and check that all tiles agree."""
         first, second = (self.lay_out([self._trial(1)]) for _ in range(2))
         first.start()
         first.draw([sampler.EVERY_KERNEL])
         second.start(first, [0], [0])
         if self._device.vendor == "interpreter" and not self._device.captures:
             return
-        rows = sorted({padded(rows) for rows in range(1, self._blueprint.most_rows + 1)}, reverse=True)
+        rows = self._padded_rows()
         if not self._tiles_agree(rows):
             logger.warning("On this card a tile's size changes the bits, so all steps use the smallest.")
             self.one_tile = True
-            self._tiles_agree(rows)  # to compile them
         if self._device.captures and not self._blueprint.eager:
             self._capture([self._size(each) for each in rows])
 
     def _tiles_agree(self, sizes: list[int]) -> bool:
-        """Whether steps of these rows give the bits that they would with one tile. This compiles them all."""
+        """Whether steps of these rows give the bits that they would with one tile."""
 
         def bits(rows: int, one_tile: bool) -> Tensor:
+            """A checksum of every node's value. In the logits alone, rounding would hide most differences."""
             size, chunk = self._size(rows)._replace(one_tile=one_tile), self._trial(min(rows, _TRIAL_TOKENS))
-            logits = self._forward(size, self._device.send(self._layout.words(size, [chunk])))
-            return logits[: chunk.outputs].view(torch.int32).clone()
+            step, sums = self._step(size, self._device.send(self._layout.words(size, [chunk]))), []
 
+            def compute(node: Node, values: Mapping[Node, Tensor]) -> Tensor:
+                value = step.compute(node, values)
+                real = value[: chunk.outputs if node in graph.per_output else len(chunk.tokens)]
+                sums.append(real.contiguous().view(torch.int16).sum())
+                return value
+
+            graph.evaluate(compute)
+            return torch.stack(sums)
+
+        graph = self._model.graph
         expected = {rows: bits(rows, True) for rows in {min(rows, _TRIAL_TOKENS) for rows in sizes}}
         found = {rows: bits(rows, self.one_tile) for rows in sizes}
         return all(torch.equal(found[rows], expected[min(rows, _TRIAL_TOKENS)]) for rows in sizes)
@@ -113,14 +148,16 @@ class TritonRunner:
     def _graph_step(self, size: Size) -> None:
         self._graph_logits[: size.sequences] = self._forward(size, self._graph_words)
 
-    def _forward(self, size: Size, words: Tensor, cache_only: bool = False) -> Tensor:
-        step = Step(self._model, self._layout.view(size, words))
-        return self._model.graph.evaluate(step.compute, cache_only=cache_only)
+    def _step(self, size: Size, words: Tensor) -> Step:
+        return Step(self._device, self._model, self._layout.view(size, words))
 
-    def _patience(self, rows: int, longest: int) -> float:
+    def _forward(self, size: Size, words: Tensor, cache_only: bool = False) -> Tensor:
+        return self._model.graph.evaluate(self._step(size, words).compute, cache_only=cache_only)
+
+    def _timeout(self, rows: int, longest: int) -> float:
         """Seconds after which a step is overdue on any card."""
         return (
-            _LEAST_PATIENCE + rows * (self._products_of_row + longest * self._products_of_key) / _SLOWEST_CARD
+            _LEAST_TIMEOUT + rows * (self._products_of_row + longest * self._products_of_key) / _SLOWEST_CARD
         )
 
     def run(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
@@ -134,8 +171,8 @@ class TritonRunner:
         rows, outputs = sum(map(len, tokens)), sum(wanted)
         size = self._size(rows, max(outputs, len(chunks)))
         forward = partial(self._start, size, chunks, outputs > 0)
-        patience = self._patience(rows, max(positions) + rows)
-        return Launch(self._device, self._layout.words(size, chunks), [*map(len, tokens)], forward, patience)
+        timeout = self._timeout(rows, max(positions) + rows)
+        return Launch(self._device, self._layout.words(size, chunks), [*map(len, tokens)], forward, timeout)
 
     def _start(
         self, size: Size, chunks: Sequence[Chunk], outputs: bool, host: Words, drawn: Tensor | None
@@ -159,7 +196,7 @@ class TritonRunner:
     def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[Pick | None]:
         """The sampler alone, on logits from anywhere."""
         rows = self._device.send(logits)
-        results = self._device.fetch(sampler.draw(self._device, rows, draws)).wait(_LEAST_PATIENCE)
+        results = self._device.fetch(sampler.draw(self._device, rows, draws)).wait(_LEAST_TIMEOUT)
         return sampler.picks(draws, *results)
 
     def logits(self, rows: int) -> Floats:

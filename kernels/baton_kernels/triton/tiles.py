@@ -1,0 +1,98 @@
+"""Chooses a matmul's tile from its shape and the card.
+
+No tile changes a bit. The lists were tuned on an H100, and other cards take what fits their shared memory.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+import triton
+
+from baton_kernels.triton.device import Device
+from baton_kernels.triton.matrices import Stack
+from baton_kernels.triton.sizes import CHUNK, LARGEST_UNPACKED
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int  # a gate and its up matrix have half of them each
+    depth: int
+    warps: int
+    stages: int  # of the pipeline that loads its operands
+    weights_first: bool = False  # then tensor cores take unpacked weights straight from registers
+    persistent: bool = False  # it is loaded by tensor descriptors (TMA), in a persistent kernel
+    prefetched: int = 0  # bytes of each column's weights that are asked for while earlier kernels still run
+    chained: bool = True  # see chain.py
+
+
+_FEW_ROWS = 16
+_MANY_ROWS = 512  # above which a quantized matrix is unpacked whole, and then multiplied like any other
+_NARROW = 48  # columns for each multiprocessor, up to which only the narrowest tiles keep them all busy
+
+# With few rows the time is that of reading the weights, so shared memory should hold weights. Narrow, and wide.
+_FOR_FEW_ROWS = Tile(16, 16, 512, 2, 4, prefetched=2048), Tile(16, 64, 256, 4, 3, prefetched=512)
+# Programs that start early crowd onto a few multiprocessors, and unpacking needs the arithmetic of all.
+_QUANTIZED_FOR_FEW_ROWS = (
+    Tile(16, 32, 256, 4, 6, chained=False),
+    Tile(16, 128, 128, 4, 4, weights_first=True, chained=False),
+)
+_PLAIN = (
+    Tile(128, 256, 64, 8, 4),
+    Tile(128, 128, 64, 8, 6),
+    Tile(128, 64, 64, 4, 8),
+    Tile(64, 128, 64, 4, 4),
+    Tile(64, 64, 128, 4, 6),
+    Tile(64, 32, 128, 4, 8),
+)
+_QUANTIZED = (
+    Tile(256, 128, 128, 8, 3, weights_first=True, chained=False),
+    Tile(128, 64, 128, 4, 3, weights_first=True, chained=False),
+    Tile(64, 128, 128, 8, 4, weights_first=True, chained=False),
+    Tile(64, 64, 256, 4, 3, weights_first=True, chained=False),
+    Tile(32, 64, 256, 4, 4, weights_first=True, chained=False),
+)
+_FLOAT32 = Tile(16, 32, 128, 4, 3)  # its depth decides the bits, and larger tiles would spill
+
+
+def _fitting(device: Device, stack: Stack, tiles: Iterable[Tile]) -> Iterator[Tile]:
+    """Each tile with as many of its stages as the card's shared memory holds, unless those are too few."""
+    size = stack.dtype.itemsize
+    weight_bytes = 4 * stack.packing.row_words / (stack.packing.chunks * CHUNK) if stack.packing else size
+    for tile in tiles:
+        stage = tile.depth * (tile.rows * size + tile.columns * weight_bytes)
+        stages = min(tile.stages, int(device.shared_bytes // stage))
+        if stages >= (3 if tile.rows > _FEW_ROWS and device.vendor != "hip" else 2):
+            yield replace(tile, stages=stages)
+
+
+def candidates(device: Device, stack: Stack, rows: int) -> list[Tile]:
+    """The tiles that suit this many rows for each matrix."""
+    if stack.dtype == torch.float32:
+        return [*_fitting(device, stack, [_FLOAT32])]
+    if rows <= _FEW_ROWS:
+        narrow, wide = _QUANTIZED_FOR_FEW_ROWS if stack.packing else _FOR_FEW_ROWS
+        is_narrow = len(stack.data) * stack.rows <= _NARROW * device.multiprocessors
+        return [*_fitting(device, stack, [narrow, wide] if is_narrow else [wide, narrow])][:1]
+    # A descriptor covers one matrix, whose rows start at multiples of 16 bytes.
+    persistent = device.has_descriptors and len(stack.data) == 1 and stack.inputs % 8 == 0
+    unpacked_bytes = stack.rows * stack.inputs * stack.dtype.itemsize
+    if stack.packing and not (persistent and rows > _MANY_ROWS and unpacked_bytes <= LARGEST_UNPACKED):
+        tiles = _fitting(device, stack, _QUANTIZED)
+    else:
+        tiles = (
+            replace(tile, persistent=persistent)
+            for tile in _fitting(device, stack._replace(packing=None), _PLAIN)
+        )
+    return [tile for tile in tiles if tile.rows <= max(rows, 64)]
+
+
+def choose_tile(device: Device, stack: Stack, rows: int) -> Tile:
+    """The tile with which the busiest multiprocessor loads the fewest operands."""
+
+    def loads(tile: Tile) -> int:
+        programs = len(stack.data) * triton.cdiv(rows, tile.rows) * triton.cdiv(stack.rows, tile.columns)
+        return int(triton.cdiv(programs, device.multiprocessors) * (tile.rows + tile.columns))
+
+    return min(candidates(device, stack, rows), key=loads)
