@@ -3,6 +3,8 @@
 import dataclasses
 import math
 
+import msgspec
+
 from baton_wire import codec
 from baton_wire.messages import (
     Abandon,
@@ -72,6 +74,9 @@ def altered(rng, value):
             return value
         name = rng.choice(fields).name
         return dataclasses.replace(value, **{name: altered(rng, getattr(value, name))})
+    if isinstance(value, msgspec.Struct):
+        name = rng.choice(value.__struct_fields__)
+        return msgspec.structs.replace(value, **{name: altered(rng, getattr(value, name))})
     if isinstance(value, list | tuple) and value:
         place = rng.randrange(len(value))
         changed = type(value)([*value[:place], altered(rng, value[place]), *value[place + 1 :]])

@@ -11,6 +11,7 @@ import uuid
 from contextlib import contextmanager
 
 import httpx
+import msgspec
 import openai
 import uvloop
 import zmq
@@ -165,7 +166,7 @@ class ScriptedWorker:
         scored = range(asked.score_from or len(asked.tokens), len(asked.tokens))
         tokens = [Token(asked.attempt, index, asked.tokens[index], -1.0) for index in scored]
         tokens += tokens_for(asked, ids[done:])
-        self.send(Tokens([*tokens[:-1], dataclasses.replace(tokens[-1], finish=finish)]))
+        self.send(Tokens([*tokens[:-1], msgspec.structs.replace(tokens[-1], finish=finish)]))
 
 
 class RunningGateway:
@@ -231,3 +232,16 @@ def gateway_for(model, workers, *, names=None, resolver=resolve, transport=None,
         gateway.openai.close()
         for worker in workers:
             worker.die()
+
+
+def settle(gateway, worker):
+    """Return once the gateway has read all that the worker has sent."""
+    before = gateway.status()["malformed_messages"]
+    worker.send([b"junk"])
+    wait_until(lambda: gateway.status()["malformed_messages"] > before)
+
+
+def send_in_steps(gateway, decode, tokens):
+    for token in tokens:
+        decode.send(Tokens([token]))
+        settle(gateway, decode)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from types import MappingProxyType
 from typing import get_args
 
-import msgpack
 import msgspec
 
 from baton_wire.messages import Message
@@ -17,7 +16,7 @@ class MalformedMessage(ValueError):
 
 
 def encode(message: Message) -> list[bytes]:
-    return [type(message).__name__.encode(), msgpack.packb(msgspec.to_builtins(message))]
+    return [type(message).__name__.encode(), msgspec.msgpack.encode(message)]
 
 
 def decode(frames: Sequence[bytes | memoryview]) -> Message:
@@ -26,7 +25,9 @@ def decode(frames: Sequence[bytes | memoryview]) -> Message:
     if kind is None:
         raise MalformedMessage("not a Baton message")
     try:
-        message: Message = msgspec.convert(msgpack.unpackb(frames[1]), kind)
-    except (msgspec.ValidationError, ValueError) as error:
+        # Skipping through it first proves that every list is as long as it says, before one is allocated.
+        fields = msgspec.msgpack.decode(frames[1], type=msgspec.Raw)
+        message: Message = msgspec.msgpack.decode(fields, type=kind)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise MalformedMessage(f"{bytes(frames[0]).decode()}: {str(error) or type(error).__name__}") from None
     return message

@@ -7,6 +7,8 @@ one range of blocks that an attempt asks for. Both are named by strings that are
 from dataclasses import dataclass
 from typing import Literal
 
+import msgspec
+
 from baton_wire.identity import Identity
 from baton_wire.metadata import BlockMetadata, Fingerprint, Regime
 
@@ -224,8 +226,9 @@ class Entered:
     phase: Phase
 
 
-@dataclass(slots=True)  # not frozen, which would make it several times as slow to build
-class Token:
+class Token(msgspec.Struct, omit_defaults=True, gc=False):
+    """There is one for each stream in each step, so it is a struct: quicker to build, encode and decode."""
+
     attempt: str
     index: int  # in the whole sequence, so a scored prompt token has one below the prompt's length
     id: int
