@@ -10,9 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from baton_gateway import connections
-from baton_gateway.api import exchange
+from baton_gateway.api import event_stream, exchange
 from baton_wire.messages import Accepted, Cancel, Failed, Generate, Token, Tokens
-from tests.gateway.scripted import PATIENCE, ScriptedWorker, events_of, gateway_for, tokens_for, wait_until
+from tests.gateway.scripted import (
+    PATIENCE,
+    ScriptedWorker,
+    events_of,
+    gateway_for,
+    send_in_steps,
+    tokens_for,
+    wait_until,
+)
 
 
 @pytest.fixture
@@ -20,7 +28,8 @@ def hasty(monkeypatch):
     for name in ("UNUSED_SECONDS", "IDLE_SECONDS", "STALLED_SECONDS"):
         monkeypatch.setattr(connections, name, 0.5)
     monkeypatch.setattr(connections, "_SWEEP_SECONDS", 0.05)
-    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.05)
+    for module in (exchange, event_stream):
+        monkeypatch.setattr(module, "KEEP_ALIVE_SECONDS", 0.05)
 
 
 def connect(gateway, sent=b""):
@@ -82,6 +91,15 @@ def test_a_stream_gets_keep_alives_only_once_no_refusal_can_come(model, hasty):
         assert refused.result().status_code == 409
         decode.send(Tokens(tokens_for(asked, [100], "length")))
         assert [line[:7] for line in lines if line[0] != ":"] == ["data: {", "data: ["]
+
+
+def test_a_client_of_http_1_0_gets_events_without_chunk_sizes(model):
+    decode = ScriptedWorker()
+    with gateway_for(model, [decode]) as gateway:
+        client = connect(gateway, posted(stream=True).replace(b"HTTP/1.1", b"HTTP/1.0"))
+        send_in_steps(gateway, decode, tokens_for(decode.expect(Generate), [100, 101, 102], "length"))
+        body = read_to_the_end(client).partition(b"\r\n\r\n")[2]
+    assert re.fullmatch(rb"(data: \{.*\}\n\n){3}data: \[DONE\]\n\n", body)
 
 
 def test_the_log_has_a_line_for_each_request_and_each_refusal(model, caplog):

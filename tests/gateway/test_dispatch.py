@@ -23,7 +23,7 @@ from baton_wire.messages import (
 )
 from baton_wire.settings import TransportSettings
 from baton_wire.sockets import Address
-from tests.gateway.scripted import ScriptedWorker, events_of, gateway_for, tokens_for, wait_until
+from tests.gateway.scripted import ScriptedWorker, events_of, gateway_for, settle, tokens_for, wait_until
 
 
 @pytest.fixture
@@ -38,13 +38,6 @@ def ids_of(reply):
 
 def first_to_receive(workers):
     return wait_until(lambda: next((worker for worker in workers if not worker.received.empty()), None))
-
-
-def settle(gateway, worker):
-    """Return once the gateway has read all that the worker has sent."""
-    before = gateway.status()["malformed_messages"]
-    worker.send([b"junk"])
-    wait_until(lambda: gateway.status()["malformed_messages"] > before)
 
 
 def test_a_need_goes_to_a_compatible_prefill_worker_and_its_verdict_is_counted(model, pool):

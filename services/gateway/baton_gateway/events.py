@@ -65,12 +65,16 @@ class Events:
         self._traffic.first_token.observe(waited := sum(phases.values()))
         log.debug("%s: first token after %.3f s", sequence.generation.request, waited)
 
-    def generated(self, sequence: Sequence) -> None:
-        now = time.monotonic()
-        if sequence.last_token_at is not None:
-            self._traffic.token_gap.observe(now - sequence.last_token_at)
-        sequence.last_token_at = now
-        self._traffic.generated_tokens.inc()
+    def generated(self, sequences: list[Sequence]) -> None:
+        """Called once a step, with the sequence of each token. Most of them have waited equally long."""
+        now, gaps = time.monotonic(), []
+        for sequence in sequences:
+            if sequence.last_token_at is not None:
+                gaps.append(now - sequence.last_token_at)
+            sequence.last_token_at = now
+        for gap, count in Counter(gaps).items():
+            self._traffic.token_gap.observe(gap, count)
+        self._traffic.generated_tokens.inc(len(sequences))
 
     def lost(self, role: Role) -> None:
         self._lost[role] += 1
@@ -98,7 +102,7 @@ class Events:
         else:
             outcome = "finished" if all(sequence.done for sequence in generation.sequences) else "cancelled"
         prompt_tokens, seconds = sum(map(len, generation.prompts)), time.monotonic() - generation.arrived
-        cached = sum(max(0, group.sequences[0].cached_tokens) for group in generation.groups)
+        cached = sum(generation.cached_tokens.values())
         self._requests[outcome] += 1
         self._traffic.in_flight.dec()
         self._traffic.requests.labels(outcome).inc()

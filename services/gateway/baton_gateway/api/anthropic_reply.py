@@ -120,10 +120,10 @@ class MessagesReply(EventsReply):
     def _usage(self, generated: int | None = None) -> dict[str, int]:
         """Here the input does not count what was cached."""
         usage = self.choices.usage(self.choices.generated if generated is None else generated)
-        cached = usage["prompt_tokens_details"]["cached_tokens"]
+        cached = usage.prompt_tokens_details.cached_tokens
         return {
-            "input_tokens": usage["prompt_tokens"] - cached,
+            "input_tokens": usage.prompt_tokens - cached,
             "cache_read_input_tokens": cached,
             "cache_creation_input_tokens": 0,
-            "output_tokens": usage["completion_tokens"],
+            "output_tokens": usage.completion_tokens,
         }

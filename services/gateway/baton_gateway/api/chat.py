@@ -136,7 +136,6 @@ class ChatReply(ChoicesReply):
         self._logprobs = body.logprobs
         self._parsers = [turn.new_parser() for _ in range(body.n)]
         self._calls = [0] * body.n
-        self._begun: set[int] = set()
 
     def whole(self, steps: list[Step]) -> dict[str, Any]:
         return super().whole(steps) | self._about_prompt()
@@ -150,9 +149,11 @@ class ChatReply(ChoicesReply):
         return about
 
     def weight(self, steps: list[Step]) -> int:
-        generation = self.choices.generation
-        scores = len(generation.sequences[0].scores) * (1 + generation.sampling.prompt_logprobs)
-        return super().weight(steps) + scores
+        weight = len(steps) * self._step_weight
+        if not self._begun:
+            generation = self.choices.generation
+            weight += len(generation.sequences[0].scores) * (1 + generation.sampling.prompt_logprobs)
+        return weight
 
     def _whole_choice(self, steps: list[Step]) -> dict[str, Any]:
         said = self._parse(steps[-1], "".join([step.text for step in steps]))
@@ -165,19 +166,18 @@ class ChatReply(ChoicesReply):
         } | said
         return self._choice(steps, "message", message)
 
-    def _chunks(self, step: Step) -> bytes:
-        if (index := step.choice.index) in self._begun:
-            return super()._chunks(step)
+    def _first_chunks(self, step: Step) -> bytes:
         # The role comes alone: the openai package's helper counts the rest of a choice's first chunk twice.
         about = {} if self._begun else self._about_prompt()
-        self._begun.add(index)
         role = {
-            "index": index,
+            "index": step.choice.index,
             "delta": {"role": "assistant", "content": ""},
             "logprobs": None,
             "finish_reason": None,
         }
-        return self._chunk(role, [], step.generated - 1, **about) + super()._chunks(step)
+        members = b"," + msgspec.json.encode(about)[1:-1] if about else b""
+        opening = self._chunk(role, None, step.generated - 1, members)
+        return opening + self._chunk(self._chunk_choice(step), step.token, step.generated)
 
     def _chunk_choice(self, step: Step) -> dict[str, Any]:
         return self._choice([step], "delta", self._parse(step, step.text))
@@ -185,7 +185,7 @@ class ChatReply(ChoicesReply):
     def _parse(self, last: Step, text: str) -> dict[str, Any]:
         index = last.choice.index
         said: dict[str, Any] = {}
-        for piece in self._parsers[index].push(text, last=bool(last.finish)):
+        for piece in self._parsers[index].push(text, last=last.finish is not None):
             match piece:
                 case str():
                     said["content"] = said.get("content", "") + piece

@@ -1,8 +1,8 @@
 """A generation's tokens as text, each choice ending at the token that completes a stop string."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+
+import msgspec
 
 from baton_gateway.api.sampling import SamplingBody
 from baton_gateway.fleet import generation as fleet
@@ -45,9 +45,9 @@ class Choice:
         self._unseen = unseen
         self._stops = StopStrings(list(unseen.stops), keep_stop=keep_stop) if unseen.stops else None
 
-    def read(self, token: Token) -> tuple[str, FinishReason | None]:
+    def read(self, token: Token, generated: int) -> "Step":
         self.length += 1
-        finish = token.finish
+        offset, finish = self.characters, token.finish
         # A grammar can also stop a choice, and then the last token is part of the text.
         text = "" if finish == "stop" and token.id in self._textless_stops else self._text.push(token.id)
         if finish:
@@ -61,17 +61,29 @@ class Choice:
             elif finish:
                 text += self._stops.flush()
             text = text.translate(self._unseen.removal)
-        return text, finish
+        return Step(self, token, text, offset, finish, generated)
 
 
-@dataclass(slots=True)
-class Step:
+class Step(msgspec.Struct, gc=False):
     choice: Choice
     token: Token | None  # None only ends a choice that generates nothing
     text: str
     offset: int  # where the token starts in the choice's text; `text` lags while a stop string may be forming
     finish: FinishReason | None
     generated: int  # by all the choices, up to and with this token
+
+
+class PromptDetails(msgspec.Struct, gc=False):
+    cached_tokens: int
+
+
+class Usage(msgspec.Struct, gc=False):
+    """As OpenAI's completions report it."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
 
 
 class Choices:
@@ -101,9 +113,7 @@ class Choices:
             for sequence in generation.sequences
         ]
 
-    def read(
-        self, tokens: list[tuple[fleet.Sequence, Token]], stop: Callable[[fleet.Sequence], None]
-    ) -> list[Step]:
+    def read(self, tokens: fleet.Arrivals, stop: Callable[[fleet.Sequence], None]) -> list[Step]:
         steps = []
         for sequence, token in tokens:
             choice = self._choices[sequence.index]
@@ -111,23 +121,19 @@ class Choices:
                 continue
             if token.index >= len(choice.prompt):
                 self.generated += 1
-                offset = choice.characters
-                text, finish = choice.read(token)
-                steps.append(Step(choice, token, text, offset, finish, self.generated))
-            elif finish := token.finish:
-                steps.append(Step(choice, None, "", 0, finish, self.generated))
-            if finish:
+                step = choice.read(token, self.generated)
+            elif token.finish:
+                step = Step(choice, None, "", 0, token.finish, self.generated)
+            else:
+                continue
+            steps.append(step)
+            if step.finish:
                 choice.finished = True
                 self.unfinished -= 1
                 stop(sequence)
         return steps
 
-    def usage(self, generated: int) -> dict[str, Any]:
+    def usage(self, generated: int) -> Usage:
         """A prompt counts once, however many choices it has."""
-        firsts = self.generation.sequences[:: self.generation.n]
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": generated,
-            "total_tokens": self._prompt_tokens + generated,
-            "prompt_tokens_details": {"cached_tokens": sum(first.cached_tokens for first in firsts)},
-        }
+        details = PromptDetails(sum(self.generation.cached_tokens.values()))
+        return Usage(self._prompt_tokens, generated, self._prompt_tokens + generated, details)

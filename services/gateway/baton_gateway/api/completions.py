@@ -122,11 +122,10 @@ class CompletionReply(ChoicesReply):
         self._echoed = prompts if body.echo else None
         self._logprobs = choices.generation.sampling.logprobs
         self._prompt_logprobs = prompt_logprobs
-        self._begun: set[int] = set()
         self._openings: dict[int, _Opening] = {}  # by prompt, for all its choices
 
     def weight(self, steps: list[Step]) -> int:
-        weight = super().weight(steps)
+        weight = len(steps) * self._step_weight
         if self._echoed or self._prompt_logprobs is not None:
             beginning = {step.choice for step in steps if step.choice.index not in self._begun}
             each = 1 + self.choices.generation.sampling.prompt_logprobs
@@ -134,26 +133,31 @@ class CompletionReply(ChoicesReply):
         return weight
 
     def _chunk_choice(self, step: Step) -> dict[str, Any]:
-        return self._whole_choice([step])
+        logprobs = None if self._logprobs is None else self._columns([step], self._logprobs)
+        return {
+            "index": step.choice.index,
+            "text": step.text,
+            "logprobs": logprobs,
+            "finish_reason": step.finish,
+        }
+
+    def _first_chunks(self, step: Step) -> bytes:
+        return self._chunk(self._whole_choice([step]), step.token, step.generated)
 
     def _whole_choice(self, steps: list[Step]) -> dict[str, Any]:
-        choice = steps[0].choice
-        opening, text, logprobs = self._opening(choice), "".join([step.text for step in steps]), None
-        if self._logprobs is not None:
-            rows = [(step.token, len(opening.text) + step.offset) for step in steps if step.token]
-            logprobs = self._describe.columns(rows, self._logprobs)
-        result = {
-            "index": choice.index,
-            "text": text,
-            "logprobs": logprobs,
-            "finish_reason": steps[-1].finish,
-        }
-        if choice.index in self._begun:
-            return result
-        self._begun.add(choice.index)
+        """As the last step's chunk, but with the opening and all the steps' text and log-probabilities."""
+        opening = self._opening(steps[0].choice)
+        logprobs = None if self._logprobs is None else self._columns(steps, self._logprobs)
         if logprobs and opening.columns:
-            result["logprobs"] = {name: opening.columns[name] + column for name, column in logprobs.items()}
-        return result | {"text": opening.text + text} | opening.fields
+            logprobs = {name: opening.columns[name] + column for name, column in logprobs.items()}
+        text = opening.text + "".join([step.text for step in steps])
+        return self._chunk_choice(steps[-1]) | {"text": text, "logprobs": logprobs} | opening.fields
+
+    def _columns(self, steps: list[Step], count: int) -> dict[str, Any]:
+        start = len(self._opening(steps[0].choice).text)
+        return self._describe.columns(
+            [(step.token, start + step.offset) for step in steps if step.token], count
+        )
 
     def _opening(self, choice: Choice) -> _Opening:
         number = choice.index // self.choices.generation.n

@@ -32,8 +32,8 @@ async def _read_reply(shape: Shape, reader: Reader) -> None:
         await shape.reasoning.read(reader, shape.thinking)
     if shape.tools:
         await shape.tool_format.read(reader, shape.tools, only_at_start=shape.answer is not None)
-    else:
-        await (shape.reasoning.read_answer(reader) if shape.reasoning else reader.rest())
+    elif shape.reasoning and shape.reasoning.read_answer:
+        await shape.reasoning.read_answer(reader)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,12 +14,14 @@ from aiohttp.http import HttpProcessingError
 
 from baton_gateway.api.admission import Admission, Ticket
 from baton_gateway.api.body import B, BodyReader
-from baton_gateway.api.choices import Step
+from baton_gateway.api.choices import Choices, Step
+from baton_gateway.api.event_stream import KEEP_ALIVE_SECONDS, EventStream
 from baton_gateway.api.pins import Pins
 from baton_gateway.api.reply import Reply
 from baton_gateway.api.sampling import Context, SamplingBody
 from baton_gateway.errors import ApiError, invalid, quoted
 from baton_gateway.fleet.dispatcher import Capacity, Dispatcher
+from baton_gateway.fleet.generation import Arrivals
 from baton_gateway.model import ServedModel
 
 T = TypeVar("T")
@@ -33,13 +35,6 @@ _HUGE_BODY = 256 * 1024
 _LARGE_GRAMMAR_BODY = 16 * 1024
 _BODY_SECONDS = 60  # of silence, or beyond the time that its bytes would take at the slowest
 _SLOWEST_BODY = 1024  # bytes a second
-KEEP_ALIVE_SECONDS = 5.0
-
-_STREAM_HEADERS = {
-    "Content-Type": "text/event-stream; charset=utf-8",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",
-}
 
 
 def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
@@ -109,40 +104,54 @@ class Exchange:
             with self._dispatcher.running(generation):
                 if reply.streamed:
                     return await self._stream(request, reply, headers)
-                steps = []
-                while reply.choices.unfinished:
-                    steps += await self._next_steps(reply)
+                steps = await self._collect(reply.choices)
             threads = self._threads if reply.weight(steps) > _FEW_TOKENS else None
             return await _run(threads, lambda: json_response(_in_pieces(reply.whole(steps)), headers=headers))
+
+    async def _collect(self, choices: Choices) -> list[Step]:
+        steps: list[Step] = []
+
+        def keep(tokens: Arrivals) -> list[Step] | None:
+            steps.extend(choices.read(tokens, self._dispatcher.stop))
+            return None if choices.unfinished else steps
+
+        while choices.unfinished:
+            await self._dispatcher.take(choices.generation, keep)
+        return steps
 
     async def _stream(
         self, request: web.Request, reply: Reply, headers: dict[str, str]
     ) -> web.StreamResponse:
+        choices, take, stop = reply.choices, self._dispatcher.take, self._dispatcher.stop
         # The status line waits until nothing can refuse the request, so that no refusal is wrapped in a 200.
-        generation, written = reply.choices.generation, time.monotonic()
-        steps = await self._next_steps(reply, KEEP_ALIVE_SECONDS)
-        while not (steps or generation.accepted):
-            steps = await self._next_steps(reply, KEEP_ALIVE_SECONDS)
-        response = web.StreamResponse(headers=_STREAM_HEADERS | headers)
-        await response.prepare(request)
+        while True:
+            steps = await take(choices.generation, partial(choices.read, stop=stop), KEEP_ALIVE_SECONDS)
+            if steps or choices.generation.accepted:
+                break
+        stream = await EventStream.open(request, headers, silent_since=choices.generation.arrived)
+
+        def write(tokens: Arrivals) -> list[Step] | None:
+            """Returns the steps instead if they call for a wait: for the client, a thread or the end."""
+            steps = choices.read(tokens, stop)
+            if stream.is_full or not choices.unfinished or reply.weight(steps) > _FEW_TOKENS:
+                return steps
+            if steps:
+                stream.write(reply.events(steps))
+            return None
+
         try:
             while True:
-                threads = self._threads if reply.weight(steps) > _FEW_TOKENS else None
+                threads = self._threads if steps and reply.weight(steps) > _FEW_TOKENS else None
                 events = await _run(threads, partial(reply.events, steps)) if steps else b""
-                if not reply.choices.unfinished:
-                    await response.write_eof(events + reply.last_events(None))
-                    return response
-                if events or time.monotonic() > written + KEEP_ALIVE_SECONDS / 2:
-                    await response.write(events or b": keep-alive\n\n")
-                    written = time.monotonic()
-                steps = await self._next_steps(reply, KEEP_ALIVE_SECONDS)
+                if not choices.unfinished:
+                    await stream.response.write_eof(events + reply.last_events(None))
+                    return stream.response
+                stream.write(events)
+                await stream.drain()
+                steps = await take(choices.generation, write, stream.keep_alive())
         except ApiError as error:
-            await response.write_eof(reply.last_events(error))
-        return response
-
-    async def _next_steps(self, reply: Reply, patience: float | None = None) -> list[Step]:
-        tokens = await self._dispatcher.take(reply.choices.generation, patience)
-        return reply.choices.read(tokens, self._dispatcher.stop)
+            await stream.response.write_eof(reply.last_events(error))
+        return stream.response
 
     async def _read(self, request: web.Request, ticket: Ticket, kind: type[B]) -> B:
         """The content type is not looked at: curl's default says that JSON is a form."""

@@ -2,16 +2,16 @@
 
 import time
 from abc import ABC, abstractmethod
-from functools import cached_property
 from typing import Any
 
-import msgspec
+from msgspec.json import encode
 
 from baton_gateway.api.choices import Choices, Step
 from baton_gateway.api.logprobs import Logprobs
 from baton_gateway.api.sampling import SamplingBody
 from baton_gateway.errors import ApiError
 from baton_gateway.model import ServedModel
+from baton_wire.messages import Token
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -24,6 +24,7 @@ class Reply(ABC):
         self._created = int(time.time())
         self._seed = choices.generation.sampling.seed if body.seed is None else body.seed
         self._describe = Logprobs(model.tokenizer, by_id=body.return_tokens_as_token_ids)
+        self._step_weight = 1 + (choices.generation.sampling.logprobs or 0)
 
     @abstractmethod
     def whole(self, steps: list[Step]) -> dict[str, Any]:
@@ -38,7 +39,7 @@ class Reply(ABC):
 
     def weight(self, steps: list[Step]) -> int:
         """How many tokens there are to write out, alternatives included."""
-        return len(steps) * (1 + (self.choices.generation.sampling.logprobs or 0))
+        return len(steps) * self._step_weight
 
     def _identity(self) -> dict[str, Any]:
         """With the request, these fields repeat the answer."""
@@ -76,9 +77,7 @@ class EventsReply(Reply):
 
     def _send(self, event: dict[str, Any]) -> None:
         if self.streamed:
-            self._unsent.append(
-                b"event: %b\ndata: %b\n\n" % (event["type"].encode(), msgspec.json.encode(event))
-            )
+            self._unsent.append(b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event)))
 
 
 class ChoicesReply(Reply):
@@ -92,12 +91,18 @@ class ChoicesReply(Reply):
         self._token_ids = body.return_token_ids
         self._final_usage = bool(body.stream_options.include_usage)
         self._running_usage = self._final_usage and bool(body.stream_options.continuous_usage_stats)
+        self._begun: set[int] = set()  # the choices that have had a chunk
+        self._chunk_head = b""  # what every chunk starts with; the first token settles its fingerprint
 
     @abstractmethod
     def _whole_choice(self, steps: list[Step]) -> dict[str, Any]: ...
 
     @abstractmethod
     def _chunk_choice(self, step: Step) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _first_chunks(self, step: Step) -> bytes:
+        """A choice's first step, with what is said of the choice only once."""
 
     def whole(self, steps: list[Step]) -> dict[str, Any]:
         by_choice: list[list[Step]] = [[] for _ in self.choices.generation.sequences]
@@ -113,31 +118,32 @@ class ChoicesReply(Reply):
         }
 
     def events(self, steps: list[Step]) -> bytes:
-        return b"".join([self._chunks(step) for step in steps])
+        if not self._begun:
+            self._chunk_head = b'data: %b,"choices":[' % encode(self._envelope(self.CHUNK_KIND))[:-1]
+        chunks = []
+        for step in steps:
+            if step.choice.index in self._begun:
+                chunks.append(self._chunk(self._chunk_choice(step), step.token, step.generated))
+            else:
+                chunks.append(self._first_chunks(step))
+                self._begun.add(step.choice.index)
+        return b"".join(chunks)
 
-    def _chunks(self, step: Step) -> bytes:
-        return self._chunk(self._chunk_choice(step), [step.token.id] if step.token else [], step.generated)
-
-    def _chunk(self, choice: dict[str, Any], token_ids: list[int], generated: int, **fields: Any) -> bytes:
+    def _chunk(self, choice: dict[str, Any], token: Token | None, generated: int, more: bytes = b"") -> bytes:
+        """`more` holds further members of the chunk, each after a comma."""
         if self._token_ids:
-            choice["token_ids"] = token_ids
+            choice["token_ids"] = [token.id] if token else []
         if self._final_usage:
-            fields["usage"] = self.choices.usage(generated) if self._running_usage else None
-        tail = b"," + msgspec.json.encode(fields)[1:] if fields else b"}"
-        return b"%b%b]%b\n\n" % (self._chunk_head, msgspec.json.encode(choice), tail)
+            more += b',"usage":' + encode(self.choices.usage(generated) if self._running_usage else None)
+        return b"".join((self._chunk_head, encode(choice), b"]", more, b"}\n\n"))
 
     def last_events(self, error: ApiError | None) -> bytes:
         if error:
-            return b"data: %b\n\n%b" % (msgspec.json.encode(error.body()), _DONE)
+            return b"data: %b\n\n%b" % (encode(error.body()), _DONE)
         if self._final_usage:
-            usage = msgspec.json.encode(self.choices.usage(self.choices.generated))
+            usage = encode(self.choices.usage(self.choices.generated))
             return b'%b],"usage":%b}\n\n%b' % (self._chunk_head, usage, _DONE)
         return _DONE
-
-    @cached_property
-    def _chunk_head(self) -> bytes:
-        """What every chunk starts with, encoded once."""
-        return b"data: " + msgspec.json.encode(self._envelope(self.CHUNK_KIND))[:-1] + b',"choices":['
 
     def _envelope(self, kind: str) -> dict[str, Any]:
         return self._identity() | {"object": kind, "created": self._created}

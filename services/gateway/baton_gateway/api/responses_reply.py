@@ -87,6 +87,7 @@ class ResponsesReply(EventsReply):
         self._status = "in_progress"
         self._output: list[dict[str, Any]] = []
         self._open: _TextItem | _CallItem | None = None
+        self._place: dict[str, Any] = {}  # how events name the item that was opened last
         self._logprobs: list[dict[str, Any]] = []  # of tokens whose text has not been given out yet
         self._reasoning_tokens = 0
         self._sent = 0
@@ -124,6 +125,7 @@ class ResponsesReply(EventsReply):
             self._open = _CallItem(
                 callee, f"{'ctc' if callee.is_custom else 'fc'}_{secrets.token_hex(12)}", new_call_id()
             )
+            self._place = {"item_id": self._open.id, "output_index": len(self._output)}
             self._emit(
                 "output_item.added", output_index=len(self._output), item=self._open.item("in_progress")
             )
@@ -133,7 +135,7 @@ class ResponsesReply(EventsReply):
             call.texts.append(piece.text)
             self._logprobs = []
             if not call.callee.is_custom:
-                self._emit("function_call_arguments.delta", **self._place(call), delta=piece.text)
+                self._emit("function_call_arguments.delta", **self._place, delta=piece.text)
         else:
             self._add_text(piece)
 
@@ -146,9 +148,9 @@ class ResponsesReply(EventsReply):
         text = piece if isinstance(piece, str) else piece.text
         item.texts.append(text)
         if is_reasoning:
-            self._emit("reasoning_text.delta", **self._place(item), delta=text)
+            self._emit("reasoning_text.delta", **self._place, delta=text)
         else:
-            self._emit("output_text.delta", **self._place(item), delta=text, logprobs=self._logprobs)
+            self._emit("output_text.delta", **self._place, delta=text, logprobs=self._logprobs)
             item.logprobs += self._logprobs
             self._logprobs = []
 
@@ -156,8 +158,9 @@ class ResponsesReply(EventsReply):
         item = self._open = _TextItem(
             is_reasoning, f"{'rs' if is_reasoning else 'msg'}_{secrets.token_hex(12)}"
         )
+        self._place = {"item_id": item.id, "output_index": len(self._output), "content_index": 0}
         self._emit("output_item.added", output_index=len(self._output), item=item.item("in_progress", []))
-        self._emit("content_part.added", **self._place(item), part=item.part())
+        self._emit("content_part.added", **self._place, part=item.part())
         return item
 
     def _close(self, status: str) -> None:
@@ -169,12 +172,12 @@ class ResponsesReply(EventsReply):
 
     def _close_call(self, call: _CallItem, status: str) -> None:
         if call.callee.is_custom:  # the model wrote it inside JSON, so it is known only now
-            self._emit("custom_tool_call_input.delta", **self._place(call), delta=call.text())
-            self._emit("custom_tool_call_input.done", **self._place(call), input=call.text())
+            self._emit("custom_tool_call_input.delta", **self._place, delta=call.text())
+            self._emit("custom_tool_call_input.done", **self._place, input=call.text())
         else:
             self._emit(
                 "function_call_arguments.done",
-                **self._place(call),
+                **self._place,
                 name=call.callee.name,
                 arguments=call.text(),
             )
@@ -183,17 +186,13 @@ class ResponsesReply(EventsReply):
     def _close_text(self, item: _TextItem, status: str) -> None:
         part = item.part()
         logprobs = {} if item.is_reasoning else {"logprobs": item.logprobs}
-        self._emit(f"{item.kind}.done", **self._place(item), text=part["text"], **logprobs)
-        self._emit("content_part.done", **self._place(item), part=part)
+        self._emit(f"{item.kind}.done", **self._place, text=part["text"], **logprobs)
+        self._emit("content_part.done", **self._place, part=part)
         self._finish_item(item.item(status, [part]))
 
     def _finish_item(self, item: dict[str, Any]) -> None:
         self._emit("output_item.done", output_index=len(self._output), item=item)
         self._output.append(item)
-
-    def _place(self, item: _TextItem | _CallItem) -> dict[str, Any]:
-        place = {"item_id": item.id, "output_index": len(self._output)}
-        return place | {"content_index": 0} if isinstance(item, _TextItem) else place
 
     def _emit(self, kind: str, **fields: Any) -> None:
         self._send({"type": f"response.{kind}", "sequence_number": self._sent, **fields})
@@ -223,9 +222,12 @@ class ResponsesReply(EventsReply):
     def _usage(self) -> dict[str, Any]:
         usage = self.choices.usage(self.choices.generated)
         return {
-            "input_tokens": usage["prompt_tokens"],
-            "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
-            "output_tokens": usage["completion_tokens"],
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {
+                "cached_tokens": usage.prompt_tokens_details.cached_tokens,
+                "cache_write_tokens": 0,
+            },
+            "output_tokens": usage.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
-            "total_tokens": usage["total_tokens"],
+            "total_tokens": usage.total_tokens,
         }

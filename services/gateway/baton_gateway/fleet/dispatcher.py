@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from baton_gateway.errors import ApiError
 from baton_gateway.events import Events
 from baton_gateway.fleet.attempt import Attempt
-from baton_gateway.fleet.generation import Generation, Sequence
+from baton_gateway.fleet.generation import Arrivals, Generation, Sequence, T
 from baton_gateway.fleet.placement import Placement
 from baton_gateway.fleet.roster import Roster
 from baton_gateway.fleet.suspicion import Suspicion
@@ -79,12 +79,13 @@ class Dispatcher:
             self._events.ended(generation)
 
     async def take(
-        self, generation: Generation, patience: float | None = None
-    ) -> list[tuple[Sequence, Token]]:
+        self, generation: Generation, read: Callable[[Arrivals], T | None], max_wait: float | None = None
+    ) -> T | None:
+        """As `Generation.take`. A paused generation resumes once its reader has caught up."""
         if generation.paused and not generation.unread:
             generation.paused = False
             self._placement.place(generation)
-        return await generation.take(patience)
+        return await generation.take(read, max_wait)
 
     def stop(self, sequence: Sequence) -> None:
         sequence.done = True
@@ -97,10 +98,7 @@ class Dispatcher:
 
     def on_message(self, worker: Worker, message: Message) -> None:
         if isinstance(message, Tokens):
-            for token in message.tokens:
-                attempt = self._attempts.get(token.attempt)
-                if attempt is not None and attempt.decode is worker:
-                    self._take_token(attempt.sequence, token)
+            self._take_tokens(worker, message.tokens)
         elif isinstance(message, Accepted | Need | Nearing | Abandon | Judged | Entered | Failed):
             if isinstance(message, Judged):
                 self._events.judged(message)
@@ -152,20 +150,29 @@ class Dispatcher:
             self._fail_over([one.sequence for one in self._attempts.values() if one.decode is worker])
             self.on_state(worker)
 
-    def _take_token(self, sequence: Sequence, token: Token) -> None:
-        if token.index != sequence.next_index:
+    def _take_tokens(self, worker: Worker, tokens: list[Token]) -> None:
+        generating = []
+        for token in tokens:
+            attempt = self._attempts.get(token.attempt)
+            if attempt is None or attempt.decode is not worker:
+                continue
+            sequence = attempt.sequence
             if token.index > sequence.next_index:  # one was lost on the way
                 self._fail_over([sequence])
-            return
+            elif token.index == sequence.next_index:
+                if token.index >= len(sequence.prompt):
+                    sequence.output.append(token.id)
+                    generating.append(sequence)
+                elif token.logprob is not None:
+                    sequence.scores.append(token)
+                self._advance(sequence, token)
+        self._events.generated(generating)
+
+    def _advance(self, sequence: Sequence, token: Token) -> None:
         generation = sequence.generation
         sequence.next_index += 1
-        if token.index >= len(sequence.prompt):
-            sequence.output.append(token.id)
-            self._events.generated(sequence)
-        elif token.logprob is not None:
-            sequence.scores.append(token)
-        if token.cached_tokens and sequence.attempts == 1:
-            sequence.cached_tokens = token.cached_tokens
+        if token.cached_tokens > 0 and sequence.attempts == 1 and sequence.index % generation.n == 0:
+            generation.cached_tokens[sequence] = token.cached_tokens
         if not generation.started:
             generation.started = generation.accepted = True
             self._events.first_token(sequence)
@@ -173,12 +180,11 @@ class Dispatcher:
         if token.finish:
             sequence.done = True
             self._placement.end_attempt(sequence, cancel=False)
-        self._note_progress(sequence)
-        if (
-            sequence.next_index == len(sequence.prompt) and generation.n > 1
-        ):  # the others waited for the scores
-            self._placement.place(generation)
-        if len(generation.unread) > MAX_UNREAD_TOKENS and not generation.is_being_read:
+        if generation.lost_worker:
+            self._note_progress(sequence)
+        if generation.n > 1 and sequence.next_index == len(sequence.prompt):
+            self._placement.place(generation)  # the other choices waited for the scores
+        if not generation.wake_reader and len(generation.unread) > MAX_UNREAD_TOKENS:
             generation.paused = True
             self._placement.withdraw(generation)
 
@@ -212,7 +218,7 @@ class Dispatcher:
     def _fail_over(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             self._placement.end_attempt(sequence, cancel=True)
-            sequence.interrupted = True
+            sequence.interrupted = sequence.generation.lost_worker = True
         generations = list(dict.fromkeys(sequence.generation for sequence in sequences))
         if culprit := self._suspicion.charge(generations):
             self._fail(*culprit)

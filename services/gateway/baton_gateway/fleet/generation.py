@@ -2,11 +2,17 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 from baton_gateway.errors import ApiError
 from baton_gateway.fleet.routing import prefix_keys
 from baton_gateway.fleet.stopwatch import Stopwatch
 from baton_wire.messages import Choice, Phase, Sampling, Token
+
+T = TypeVar("T")
+Arrivals = list[tuple["Sequence", Token]]
 
 
 class Group:
@@ -42,7 +48,6 @@ class Sequence:
         self.scores = group.scores
         self.output: list[int] = []
         self.next_index = 1 if generation.score_prompts and index % generation.n == 0 else len(self.prompt)
-        self.cached_tokens = 0
         self.attempt: str | None = None  # the live one
         self.attempts = 0
         self.interrupted = False  # lost its worker, and has no other yet
@@ -92,9 +97,11 @@ class Generation:
         self.accepted = False  # by a worker, so no refusal is to come
         self.started = False  # a token has arrived, so the fingerprint can no longer change
         self.paused = False
+        self.lost_worker = False  # at some time, so it may have to prove that it was not the cause
         self.error: ApiError | None = None
-        self.unread: list[tuple[Sequence, Token]] = []
-        self._reader: asyncio.Future[None] | None = None
+        self.cached_tokens: dict[Sequence, int] = {}  # of each prompt, as its first choice found them
+        self.unread: Arrivals = []
+        self.wake_reader: Callable[[], object] | None = None  # set only while `take` waits
 
         # For its line in the log.
         self.client_id: str | None = None
@@ -106,35 +113,51 @@ class Generation:
         """The tokens that its unfinished choices attend to."""
         return sum(len(one.prompt) + len(one.output) for one in self.sequences if not one.done)
 
-    @property
-    def is_being_read(self) -> bool:
-        return self._reader is not None
-
     def deliver(self, sequence: Sequence, token: Token) -> None:
+        if self.wake_reader and not self.unread:
+            self.wake_reader()
         self.unread.append((sequence, token))
-        self._wake()
 
     def fail(self, error: ApiError) -> None:
         self.error = self.error or error
-        self._wake()
+        if self.wake_reader:
+            self.wake_reader()
 
-    async def take(self, patience: float | None) -> list[tuple[Sequence, Token]]:
-        """Every token that has arrived, or none after `patience` seconds. An error comes after the tokens."""
-        if not (self.unread or self.error):
-            loop = asyncio.get_running_loop()
-            self._reader = loop.create_future()
-            timer = None if patience is None else loop.call_later(patience, self._wake)
-            try:
-                await self._reader
-            finally:
-                self._reader = None
-                if timer:
-                    timer.cancel()
-        if self.error and not self.unread:
+    async def take(self, read: Callable[[Arrivals], T | None], max_wait: float | None) -> T | None:
+        """Give `read` the tokens that have arrived, and return its result. An error comes after the tokens.
+
+        If none has arrived, wait for up to `max_wait` seconds. Meanwhile the event loop calls `read` with
+        each step's tokens until it returns something, which costs far less than waking a task for each.
+        """
+        if self.unread:
+            tokens, self.unread = self.unread, []
+            return read(tokens)
+        if self.error:
             raise self.error
-        tokens, self.unread = self.unread, []
-        return tokens
+        loop = asyncio.get_running_loop()
+        outcome: asyncio.Future[T | None] = loop.create_future()
 
-    def _wake(self) -> None:
-        if self._reader is not None and not self._reader.done():
-            self._reader.set_result(None)
+        def hand_over() -> None:
+            if outcome.done():
+                return
+            tokens, self.unread = self.unread, []
+            try:
+                if tokens and (result := read(tokens)) is not None:
+                    outcome.set_result(result)
+                elif self.error:
+                    raise self.error
+            except Exception as error:
+                outcome.set_exception(error)
+
+        def time_out() -> None:
+            if not outcome.done():
+                outcome.set_result(None)
+
+        self.wake_reader = partial(loop.call_soon, hand_over)
+        timer = None if max_wait is None else loop.call_later(max_wait, time_out)
+        try:
+            return await outcome
+        finally:
+            self.wake_reader = None
+            if timer:
+                timer.cancel()

@@ -4,6 +4,7 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from baton_gateway.metrics.histogram import WeightedHistogram
 from baton_wire.messages import Phase, Role
 
 _SECONDS = tuple(
@@ -39,7 +40,10 @@ class Traffic:
         self.duration = seconds("request_duration", "From a finished request's tokenization to its end")
         self.first_token = seconds("time_to_first_token", "From a request's tokenization to its first token")
         self.phase = seconds("first_token_phase", "The time to the first token, by what it went on", "phase")
-        self.token_gap = seconds("token_gap", "Between two generated tokens of one choice")
+        self.token_gap = WeightedHistogram(
+            "baton_token_gap_seconds", "Between two generated tokens of one choice", _SECONDS
+        )
+        registry.register(self.token_gap)
         self._start_at_zero()
 
     def _start_at_zero(self) -> None:

@@ -18,7 +18,6 @@ FORMAT = ToolFormat(
 async def _read_response(reader: Reader) -> None:
     if await reader.take("<response>"):
         await reader.until(("</response>",), reader.content)
-    await reader.rest()
 
 
 REASONING_3_2 = ReasoningFormat(

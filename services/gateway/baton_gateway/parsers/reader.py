@@ -2,6 +2,7 @@
 
 A format is a coroutine that reads a reply from start to end, as if all of it were there. `Reader` suspends it
 whenever the next step depends on text still to come, so the result cannot depend on where pieces were cut.
+Whatever follows once the format has returned is content.
 """
 
 import re
@@ -125,9 +126,9 @@ class Reader:
 
         return await self.until(markers, trim), "".join(gap)
 
-    async def rest(self) -> None:
-        """All that is left is content."""
-        await self.until((), self.content)
+    def rest(self) -> str:
+        """All that has arrived and has not been read."""
+        return self._advance(len(self._text))
 
     def _advance(self, end: int) -> str:
         read, self._at = self._text[self._at : end], end
@@ -142,19 +143,26 @@ class Parser:
     def __init__(self, read: Callable[[Reader], Reading], *, many_calls: bool = True):
         self._reader = Reader(many_calls=many_calls)
         self._reading = read(self._reader)
-        self._reading.send(None)
+        self._has_returned = False
+        self._resume()
 
     @property
     def thinking(self) -> bool:
         return self._reader.thinking
 
     def push(self, text: str, *, last: bool = False) -> list[Piece]:
+        if self._has_returned:
+            return [text] if text else []
         reader = self._reader
         reader.feed(text)
         reader.ended = last
+        self._resume()
+        pieces, reader.pieces = reader.pieces, []
+        return pieces
+
+    def _resume(self) -> None:
         try:
             self._reading.send(None)
         except StopIteration:
-            assert last
-        pieces, reader.pieces = reader.pieces, []
-        return pieces
+            self._has_returned = True
+            self._reader.content(self._reader.rest())

@@ -17,7 +17,7 @@ class ReasoningFormat:
     closing: str
     after: str = ""  # always follows `closing`, if anything does
     before_answer: str = ""  # announces content, with or without reasoning before it
-    read_answer: Callable[[Reader], Awaitable[None]] = Reader.rest  # when no tool can be called
+    read_answer: Callable[[Reader], Awaitable[None]] | None = None  # when no tool can be called
     other_markers: str = ""
 
     @property

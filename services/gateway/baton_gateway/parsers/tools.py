@@ -81,7 +81,7 @@ class ToolFormat:
         if self.bare and not (only_at_start and self.openings):
             await _read_bare_calls(reader, schemas)
         if not self.openings or (only_at_start and not await reader.sees(self.openings[0])):
-            return await reader.rest()
+            return None
         while True:
             opening, gap = await reader.prose(self.openings, reader.content)
             if opening is None:

@@ -1,0 +1,52 @@
+"""A response of server-sent events, which can be written to from outside its handler's task."""
+
+import time
+
+from aiohttp import web
+
+KEEP_ALIVE_SECONDS = 5.0
+
+_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+
+
+class EventStream:
+    """aiohttp writes the response's head and its end. Its `write` is a coroutine, so the rest bypasses it."""
+
+    def __init__(self, request: web.Request, response: web.StreamResponse, silent_since: float):
+        self.response = response
+        self._protocol = request.protocol
+        self._writer = request.writer
+        self._chunked = "Transfer-Encoding" in response.headers  # HTTP/1.0 has no chunks
+        self._written_at = silent_since
+
+    @classmethod
+    async def open(cls, request: web.Request, headers: dict[str, str], silent_since: float) -> "EventStream":
+        response = web.StreamResponse(headers=_HEADERS | headers)
+        await response.prepare(request)
+        return cls(request, response, silent_since)
+
+    @property
+    def is_full(self) -> bool:
+        """The client is behind, so the writer should `drain` before it writes much more."""
+        return self._protocol.writing_paused
+
+    def write(self, events: bytes) -> None:
+        transport = self._protocol.transport
+        if transport is None or transport.is_closing():
+            raise ConnectionResetError("The client has gone.")
+        if events:  # an empty chunk would end the response
+            transport.write(b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events)
+            self._written_at = time.monotonic()
+
+    async def drain(self) -> None:
+        await self._writer.drain()
+
+    def keep_alive(self) -> float:
+        """Write a comment after a long silence. Returns the seconds until the next may be due."""
+        if time.monotonic() >= self._written_at + KEEP_ALIVE_SECONDS:
+            self.write(b": keep-alive\n\n")
+        return self._written_at + KEEP_ALIVE_SECONDS - time.monotonic()
