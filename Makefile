@@ -54,8 +54,13 @@ test-sanitized: .venv/.dev
 test-ranks: .venv/.dev
 	$(BIN)/pytest -m ranks tests/services/test_ranks.py $(ARGS)
 
-test-triton: .venv/.dev
-	$(BIN)/pytest -m '' tests/gpu tests/kernels/test_ahead.py tests/services/test_triton.py tests/benchmarks/test_gpu.py $(ARGS)
+test-triton: .venv/.dev build/oldest-triton
+	$(BIN)/pytest -n 2 -m '' tests/gpu tests/kernels/test_ahead.py tests/services/test_triton.py tests/benchmarks/test_gpu.py $(ARGS)
+	PYTHONPATH=build/oldest-triton $(BIN)/pytest -m '' tests/kernels/test_ahead.py -k 'sm_90 or bound'
+
+build/oldest-triton: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --no-deps --upgrade --target $@ triton==$(shell sed -n 's/.*"triton>=\([0-9.]*\),.*/\1/p' $<)
+	@touch $@
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -79,7 +84,7 @@ test-gpu:
 	$(PYTHON) -m pytest -m '' --confcutdir tests/gpu tests/gpu $(ARGS)
 
 bench-gpu:
-	$(PYTHON) -m benchmarks.gpu rates tiles attention model
+	$(PYTHON) -m benchmarks.gpu rates dense int4 experts hybrid http products attention layers
 
 $(BIN)/pip:
 	@$(or $(PYTHON),false) -c '$(IS_SUPPORTED)' \

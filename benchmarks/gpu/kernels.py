@@ -51,7 +51,9 @@ def _batch(setting: Setting, tiling: Tiling, chunks: list[Chunk]) -> Batch:
 
 
 def rates(setting: Setting) -> Iterator[str]:
-    yield f"torch reads weights at {setting.bandwidth() / 1e9:,.0f} GB/s"
+    (large,) = _matrix(setting, setting.size(2**17, 16), 4096, "none")
+    (seconds,) = setting.seconds(_product(setting.random(16, 4096), [large]))
+    yield f"A product of 16 rows reads its weights at {large.data.nbytes / seconds / 1e9:,.0f} GB/s"
     square = setting.random(*[setting.size(8192, 32)] * 2)
     (seconds,) = setting.seconds(lambda _: linear(square, square))
     rate = 2 * len(square) ** 3 / 1e12

@@ -85,12 +85,6 @@ class Setting:
             torch.cuda.synchronize()
         return time.perf_counter()
 
-    def bandwidth(self) -> float:
-        """The bytes a second at which torch's product of a few rows reads a large matrix."""
-        weight = self.random(self.size(2**17, 2**4), 4096)
-        (seconds,) = self.seconds(lambda _: torch.nn.functional.linear(weight[:16], weight))
-        return weight.nbytes / seconds
-
 
 def verdict(claim: str, holds: bool) -> str:
     return f"{claim}: {'yes' if holds else 'FAILED'}"

@@ -97,7 +97,7 @@ def runners(everything):
 
 
 def products(device, everything):
-    """Each tile as a gate and with a residual, each format with few rows, and a sum of only one tile."""
+    """Each tile as a gate and with a residual, each format with few rows, and sums of only one tile."""
 
     def stack(weight, rows=512):
         own = matrices.load(device, [weight], torch.bfloat16)
@@ -105,11 +105,17 @@ def products(device, everything):
 
     dense, four_bits = zeros(16, 4096).encoded("bfloat16"), toys.grouped(16, 4096, int4.FOUR_BITS)
     experts = stack(dense)._replace(data=stack(dense).data.expand(2, -1, -1))
-    shapes = [(stack(zeros(16, 64).encoded("bfloat16")), 1), (stack(four_bits), 1), (stack(dense), 64)]
+    short = [stack(zeros(16, 64).encoded("bfloat16")), stack(toys.grouped(16, 64, int4.FOUR_BITS))]
+    shapes = [(short[0], 1), (stack(four_bits), 1), (stack(dense), 64)]
     if everything:
         names = ["int5", "Q4_0", "Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "NVFP4", "AWQ"]
         others = [toys.grouped(16, 4096, models.GROUPINGS[name]) for name in names] + [toys.fp8(16, 4096)]
         shapes += [(stack(each, rows), 1) for each in (dense, four_bits, *others) for rows in (512, 8192)]
+        shapes += [
+            (short[0], 2048),
+            (short[0]._replace(data=short[0].data.expand(2, -1, -1)), 2048),
+            (short[1], 512),
+        ]
         shapes += [(stack(dense), 2048), (experts, 2048), (stack(four_bits), 512), (stack(four_bits), 2048)]
         shapes += [(stack(each), 512) for each in others if each.encoding == models.GROUPINGS["Q6_K"]]
     for own, rows in shapes:

@@ -95,6 +95,8 @@ def faults(kernel, named, device):
         yield "starts early, but never waits for its inputs"
     if "matmul" in kernel.name and "%residual:" in ttir and "arith.addf" not in ttir:
         yield "starts its sums from the residual, where other tiles add that last"
+    if device.vendor == "cuda" and (widths := set(re.findall(r"kWidth = ([48])", kernel.asm["ttgir"]))):
+        yield f"takes its terms in runs of {widths}, and so in another order than other tiles do"
     multiplies = kernel.name == "_attend" or ("matmul" in kernel.name and named["INPUTS"] == 4096)
     if multiplies and device.vendor == "cuda":  # shorter sums get unrolled
         yield from _loop_faults(kernel, named, device)

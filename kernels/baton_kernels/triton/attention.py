@@ -156,7 +156,8 @@ def _attend(
     member = tl.program_id(0) % SHARES * SHARE + tl.arange(0, ROWS) % SHARE
     head, first_value = kv_head * GQA + member, tl.program_id(2) * VALUE_DIMS
     start_next(PDL)
-    for index in range(tl.program_id(1), tl.load(items + 1), tl.num_programs(1)):
+    # What the compiler would hoist out of this loop takes registers that a wide tile's keys need.
+    for index in tl.range(tl.program_id(1), tl.load(items + 1), tl.num_programs(1), disable_licm=ROWS > 16):
         item = heap + tl.load(items) + 7 * index
         count, position = tl.load(item + 1), tl.load(item + 2)
         table = heap + tl.load(tables + tl.load(item + 3)) + column
@@ -164,7 +165,7 @@ def _attend(
         query = (tl.load(item) + token) * (S.heads * GQA) + head
         begin = tl.maximum(tl.load(item + 4), position - window + 1)
         end = tl.minimum(tl.load(item + 5), position + count)
-        first, partial_slot = begin // KEYS * KEYS, tl.load(item + 6)
+        first = begin // KEYS * KEYS
         blocks = _block_ids(table, first, begin, end, S, KEYS)
         await_inputs(PDL)  # the host wrote all that was read so far
         own_queries = queries + query.to(tl.int64) * S.key_size
@@ -214,6 +215,7 @@ def _attend(
         joined = tl.interleave(values[0], values[1]) if S.scaled else values[0]
         value_dim = first_value + tl.arange(0, VALUE_DIMS)[None, :]
         written = present[:, None] & (value_dim < S.value_size)
+        partial_slot = tl.load(item + 6)
         if partial_slot < 0:
             results = _finish(peak, total, joined, sinks, head, present, LARGE_CODE).to(out.dtype.element_ty)
             tl.store(out + query.to(tl.int64)[:, None] * S.value_size + value_dim, results, written)
@@ -258,9 +260,10 @@ class _Tile(NamedTuple):
     queries: int
     warps: int
     stages: int
-    key_dims: int  # that are multiplied at a time. The order of a score's terms depends on it
     value_dims: int  # in a program
-    keys: int = 64
+    # The order of the sums depends on these two, so all of a layer's tiles share them.
+    key_dims: int  # that are multiplied at a time
+    keys: int
 
 
 def _dims(size: int) -> int:
@@ -268,18 +271,19 @@ def _dims(size: int) -> int:
 
 
 def _tile(device: Device, slabs: Slabs, dtype: torch.dtype, queries: int, is_few: bool) -> _Tile:
-    """For items of up to this many queries."""
-    most = 256 if device.has_descriptors else 128  # those cards have the shared memory for it
-    keys, values = _dims(slabs.key_row), _dims(slabs.value_row)
+    """For items of up to this many queries. The larger tiles spill registers on any card but a Hopper."""
+    head, values = _dims(slabs.key_row), _dims(slabs.value_row)
     if dtype == torch.float32:
-        return _Tile(_NARROW, 4, 1, 32, min(values, 128), keys=32)
-    stages = 3 if keys < most and not slabs.scaled else 2
-    keys = keys if keys <= most else 64
+        return _Tile(_NARROW, 4, 1, min(values, 128), key_dims=32, keys=32)
+    most = 256 if device.is_hopper else 128
+    key_dims = head if head <= most else 64
+    keys = 64 if device.is_hopper or (key_dims == head and not slabs.scaled) else 32
+    stages = 3 if head < most and not slabs.scaled else 2
     if queries > _NARROW:
-        height = _WIDE if queries <= _WIDE or not device.has_descriptors else 2 * _WIDE
-        return _Tile(height, height // 16, stages, keys, min(values, 128))
-    values = min(values, most if keys >= values else 128)
-    return _Tile(_NARROW, 4 if is_few or values > 128 else 2, stages if is_few else 2, keys, values)
+        height = 2 * _WIDE if device.is_hopper and queries > _WIDE else _WIDE
+        return _Tile(height, height // 16, stages, min(values, 128), key_dims, keys)
+    values = min(values, most if key_dims >= values else 128)
+    return _Tile(_NARROW, 4 if is_few or values > 128 else 2, stages if is_few else 2, values, key_dims, keys)
 
 
 def tiling(device: Device, nodes: Sequence[Attention], dtype: torch.dtype) -> Tiling:
@@ -287,7 +291,7 @@ def tiling(device: Device, nodes: Sequence[Attention], dtype: torch.dtype) -> Ti
     gqa, width = (max(each, default=1) for each in ([n.gqa for n in nodes], [n.width for n in nodes]))
     slots, narrow = min(_MOST_SLOTS, _PARTIAL_BYTES // (4 * width)), max(1, _NARROW // gqa)
     # Larger heads leave room for only one program on a multiprocessor, so that gets twice the warps.
-    doubled = device.has_descriptors and any(node.kv.head_size > 128 for node in nodes)
+    doubled = device.is_hopper and any(node.kv.head_size > 128 for node in nodes)
     return Tiling(narrow, 0 if dtype == torch.float32 else max(1, _WIDE * (1 + doubled) // gqa), slots)
 
 

@@ -69,10 +69,8 @@ class Device:
             )
         card = torch.cuda.get_device_properties(None)
         vendor, capability = "hip" if torch.version.hip else "cuda", 10 * card.major + card.minor
-        shared = triton.runtime.driver.active.utils.get_device_properties(torch.cuda.current_device())[
-            "max_shared_mem"
-        ]
-        return cls(vendor, card.name, capability, card.multi_processor_count, shared)
+        limits = triton.runtime.driver.active.utils.get_device_properties(torch.cuda.current_device())
+        return cls(vendor, card.name, capability, card.multi_processor_count, limits["max_shared_mem"])
 
     @property
     def is_card(self) -> bool:
@@ -100,9 +98,14 @@ class Device:
         }
 
     @property
+    def is_hopper(self) -> bool:
+        """The interpreter takes its tiles too, so that the tests cover them."""
+        return self.vendor == "interpreter" or (self.vendor == "cuda" and self.capability == 90)
+
+    @property
     def has_descriptors(self) -> bool:
         """Whether tiles are best loaded by tensor descriptors (TMA)."""
-        return self.vendor == "interpreter" or (self.vendor == "cuda" and self.capability in (90, 100, 103))
+        return self.is_hopper or (self.vendor == "cuda" and self.capability in (100, 103))
 
     def check(self, dtype: str) -> None:
         """8-bit KV is coded with integer arithmetic, so every card has all its types."""
@@ -115,14 +118,12 @@ class Device:
         self, kernel: Any, grid: tuple[int, ...], *arguments: object, warps: int = 4, stages: int = 1,
         chained: bool = True, **constants: object,
     ) -> None:  # fmt: skip
+        """Unless `chained` is off, a kernel with a `PDL` argument starts early, as chain.py describes."""
         features = {name: value for name, value in self.features.items() if name in kernel.arg_names}
-        options = {
-            "num_warps": warps,
-            "num_stages": min(stages, 2)
-            if self.vendor == "hip"
-            else stages,  # it has 64 KiB of shared memory
-            "enable_fp_fusion": False,  # or two kernels that must agree could fuse different multiply-adds
-        } | ({"launch_pdl": True} if chained and features.get("PDL") else {})
+        stages = min(stages, 2) if self.vendor == "hip" else stages  # it has 64 KiB of shared memory
+        # Multiply-adds that the compiler fused could differ between two kernels that must agree.
+        options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
+        options |= {"launch_pdl": True} if chained and features.get("PDL") else {}
         self.run(kernel, grid, *arguments, **constants, **features, **options)
 
     def run(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **named: object) -> None:

@@ -24,13 +24,16 @@ dot = _interpreted_dot if triton.knobs.runtime.interpret else _compiled_dot
 
 
 @triton.jit
-def opaque(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """Hide from the compiler how an operand was made.
+def _first(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a
 
-    For an operand that was unpacked, some tiles would otherwise take the terms in another order.
+
+@triton.jit
+def opaque(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """Hide from NVIDIA's compiler how a tile was made, by a reduction of one term, which costs nothing.
+
+    Otherwise it reorders an unpacked operand's terms for some tiles, or merges a product into a later sum.
     """
     if PTX:
-        x = tl.inline_asm_elementwise(
-            "mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 32 // x.dtype.primitive_bitwidth
-        )
+        x = tl.reduce(tl.reshape(x, (x.shape[0], x.shape[1], 1)), 2, _first)
     return x

@@ -137,7 +137,8 @@ def _matmul(
     await_inputs(PDL)
 
     count = rows if slots is None else tl.load(counts + matrix)
-    for first in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
+    # Where one tile spans the sum, this loop is the innermost, and its stages would not fit shared memory.
+    for first in tl.range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS, num_stages=1):
         row, term = first + tl.arange(0, ROWS), tl.arange(0, DEPTH)[None, :]
         is_real = row < count
         if slots is not None:

@@ -24,19 +24,19 @@ class Tile:
     weights_first: bool = False  # then tensor cores take unpacked weights straight from registers
     persistent: bool = False  # it is loaded by tensor descriptors (TMA), in a persistent kernel
     prefetched: int = 0  # bytes of each column's weights that are asked for while earlier kernels still run
-    chained: bool = True  # see chain.py
+    # Programs that start early (chain.py) crowd onto a few multiprocessors, where unpacking needs them all.
+    chained: bool = True
 
 
 _FEW_ROWS = 16
 _MANY_ROWS = 512  # above which a quantized matrix is unpacked whole, and then multiplied like any other
 _NARROW = 48  # columns for each multiprocessor, up to which only the narrowest tiles keep them all busy
 
-# With few rows the time is that of reading the weights, so shared memory should hold weights. Narrow, and wide.
+# With few rows the time is that of reading the weights. Each pair is for a narrow matrix and for a wide one.
 _FOR_FEW_ROWS = Tile(16, 16, 512, 2, 4, prefetched=2048), Tile(16, 64, 256, 4, 3, prefetched=512)
-# Programs that start early crowd onto a few multiprocessors, and unpacking needs the arithmetic of all.
 _QUANTIZED_FOR_FEW_ROWS = (
     Tile(16, 32, 256, 4, 6, chained=False),
-    Tile(16, 128, 128, 4, 4, weights_first=True, chained=False),
+    Tile(16, 128, 128, 4, 7, weights_first=True, prefetched=256),
 )
 _PLAIN = (
     Tile(128, 256, 64, 8, 4),
@@ -48,9 +48,10 @@ _PLAIN = (
 )
 _QUANTIZED = (
     Tile(256, 128, 128, 8, 3, weights_first=True, chained=False),
+    Tile(128, 128, 128, 8, 3, weights_first=True, chained=False),
     Tile(128, 64, 128, 4, 3, weights_first=True, chained=False),
     Tile(64, 128, 128, 8, 4, weights_first=True, chained=False),
-    Tile(64, 64, 256, 4, 3, weights_first=True, chained=False),
+    Tile(64, 64, 128, 4, 5, weights_first=True, chained=False),
     Tile(32, 64, 256, 4, 4, weights_first=True, chained=False),
 )
 _FLOAT32 = Tile(16, 32, 128, 4, 3)  # its depth decides the bits, and larger tiles would spill
@@ -79,7 +80,7 @@ def candidates(device: Device, stack: Stack, rows: int) -> list[Tile]:
     persistent = device.has_descriptors and len(stack.data) == 1 and stack.inputs % 8 == 0
     unpacked_bytes = stack.rows * stack.inputs * stack.dtype.itemsize
     if stack.packing and not (persistent and rows > _MANY_ROWS and unpacked_bytes <= LARGEST_UNPACKED):
-        tiles = _fitting(device, stack, _QUANTIZED)
+        tiles = _fitting(device, stack, _QUANTIZED[0 if device.is_hopper else 1 :])  # or the first spills
     else:
         tiles = (
             replace(tile, persistent=persistent)
