@@ -22,6 +22,7 @@ from baton_kernels.backend import BackendError
 DTYPES = MappingProxyType({"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16})
 
 _POLL_SECONDS = 2e-5
+_CHAINED_ROWS = 64
 
 
 def await_event(event: torch.cuda.Event, timeout: float) -> None:
@@ -57,6 +58,7 @@ class Device:
     multiprocessors: int = 2
     shared_bytes: int = 227 << 10  # the most shared memory that a program may have
     compiles_only: bool = False
+    chains: bool = True  # see chain.py
 
     @classmethod
     def find(cls) -> "Device":
@@ -94,7 +96,7 @@ class Device:
         """The constants that a kernel gets if it has an argument of that name."""
         return {
             "PTX": self.vendor == "cuda" and self.capability >= 80,  # it may use NVIDIA's own instructions
-            "PDL": self.vendor == "cuda" and self.capability >= 90,  # see chain.py
+            "PDL": self.vendor == "cuda" and self.capability >= 90 and self.chains,
         }
 
     @property
@@ -106,6 +108,10 @@ class Device:
     def has_descriptors(self) -> bool:
         """Whether tiles are best loaded by tensor descriptors (TMA)."""
         return self.is_hopper or (self.vendor == "cuda" and self.capability in (100, 103))
+
+    def for_step(self, rows: int) -> "Device":
+        """A large step gains nothing from kernels that start early, and their programs spread unevenly."""
+        return replace(self, chains=False) if self.is_card and rows > _CHAINED_ROWS else self
 
     def check(self, dtype: str) -> None:
         """8-bit KV is coded with integer arithmetic, so every card has all its types."""

@@ -108,10 +108,10 @@ class Model:
 class Step:
     def __init__(self, device: Device, model: Model, batch: Batch) -> None:
         self._model = model
-        self._device = device
+        self._device = device.for_step(batch.size.rows)
         self._batch = batch
         self._angles: dict[RopeTable | None, Tensor | None] = {None: None} | {
-            table: cache_write.angles(device, batch, rotations)
+            table: cache_write.angles(self._device, batch, rotations)
             for table, rotations in model.rope_tables.items()
         }
 
