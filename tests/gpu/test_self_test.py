@@ -40,7 +40,7 @@ def load(monkeypatch, folder, name=FOUND.name, spoil=lambda kernel, named: None,
     swept(
         [
             ("_scan", "out", "Scan"),
-            ("_scan", "data", "Scan"),  # only the step that goes on from the saved state shows it
+            ("_save_inputs", "data", "Conv"),  # only the step that goes on from the saved state shows it
             ("_conv", "out", "Conv"),
             ("_write", "data", "Attention"),
             ("_matmul", "out", "Linear"),
@@ -55,9 +55,8 @@ def test_a_kernel_that_is_compiled_wrongly_stops_the_start(hybrid, monkeypatch, 
         if name == kernel:
             arguments[argument].zero_()
 
-    with pytest.raises(StartupError, match=r"kernel for (\w+) differs.*--backend cpu") as raised:
+    with pytest.raises(StartupError, match=f"kernel for {op} differs.*--backend cpu"):
         load(monkeypatch, hybrid, spoil=spoil, kv_cache_memory=2**22)
-    assert raised.match(op if argument != "data" or op != "Scan" else "Scan|Conv")
 
 
 def test_cards_share_a_fingerprint_exactly_when_they_compute_the_same_bits(tmp_path, monkeypatch):

@@ -19,6 +19,7 @@ from torch import Tensor
 from baton_kernels.reference import sampler as reference
 from baton_kernels.step import Draw, Pick
 from baton_kernels.triton.device import Device
+from baton_kernels.triton.elementwise import LOG2E
 from baton_kernels.triton.ordering import (
     BINS,
     HIGHEST,
@@ -33,7 +34,6 @@ from baton_kernels.triton.ordering import (
 EVERY_KERNEL = Draw(logprobs=1, repeated=[0], biased=[0], biases=[0.0], temperature=1, top_k=1, top_p=0.5)
 
 _RUN = 2048
-_LOG2E = 1.4426950408889634
 _REPORTED = 32  # the token, and then its alternatives
 _WIDTH, _COUNTS = tl.constexpr(_REPORTED), tl.constexpr(PASSES * BINS)
 # A row's settings are int32, or float32 from the scale on.
@@ -281,7 +281,7 @@ def _settings(draws: Draw, vocabulary: int) -> NDArray[np.int32]:
     words[_TOP_K] = np.where(draws_one & (top_k < vocabulary), top_k, 0)
     words[_REPEATED], words[_REPEATS] = repeats.cumsum() - repeats, repeats
     words[_KEY.value : _KEY.value + 2] = _noise_keys(np.array(each.key, np.uint64)).T
-    numbers[_SCALE] = draws_one * _LOG2E / np.maximum(temperature, 1e-30)
+    numbers[_SCALE] = draws_one * LOG2E / np.maximum(temperature, 1e-30)
     numbers[_MIN_P], numbers[_TOP_P], numbers[_PENALTY] = each.min_p, each.top_p, each.repetition_penalty
     return settings
 
