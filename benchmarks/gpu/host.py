@@ -153,10 +153,11 @@ def _engine(
     }
     with tempfile.TemporaryDirectory() as scratch:
         folder = seeded.write(Path(scratch), usual | sizes)
-        loaded = loading.load(folder, EngineSettings(backend="reference", cache_dir=folder))
+        settings = EngineSettings(backend="reference", cache_dir=folder)
+        loaded, graph = loading.load(folder, settings), seeded.spec(folder, settings).outline
         cache = replace(loaded.spec.cache, groups=loaded.spec.cache.groups + groups)
         spec = replace(loaded.spec, cache=cache, blocks=blocks)
-        blueprint = Blueprint(spec.outline, spec.dtype, cache, blocks, limits.rows, limits.outputs, folder)
+        blueprint = Blueprint(graph, spec.dtype, cache, blocks, limits.rows, limits.outputs, folder)
         runner = StandInRunner(blueprint, device)
         yield folder, Engine(spec, runner, loaded.fingerprint, limits, caching=True, speculation=True)
 
