@@ -44,24 +44,19 @@ def test_default_pools_shrink_to_fit_but_keep_the_context(
 
 
 @pytest.mark.parametrize(
-    ("encoding", "dtype", "row_bytes"),
+    ("encoding", "dtype", "expected"),
     [
-        ("bfloat16", "bfloat16", 160 * 2),
-        ("int8", "bfloat16", 256 + 8 * 2),
-        ("int8", "float32", 256 + 8 * 4),
-        (Grouping(E2M1, 16, "float32"), "bfloat16", 128 + 16 * 2),
-        (Grouping(tuple(range(16)), 32, "float16", "zero_point"), "bfloat16", 128 + 8 * 2 * 2),
-        (Grouping(tuple(range(32)), 32, "int8", "int8", "float16"), "float32", 160 + 8 * 2 * 4),
+        ("bfloat16", "bfloat16", 10 * 160 * 2),
+        ("int8", "bfloat16", 16 * (256 + 8 * 2)),
+        ("int8", "float32", 16 * (256 + 8 * 4)),
+        (Grouping(E2M1, 16, "float32"), "bfloat16", 16 * (128 + 16 * 2)),
+        (Grouping(tuple(range(16)), 32, "float16", "zero_point"), "bfloat16", 16 * (128 + 8 * 2 * 2)),
+        (Grouping(tuple(range(32)), 32, "int8", "int8", "float16"), "float32", 16 * (160 + 8 * 2 * 4)),
     ],
 )
-def test_a_card_holds_padded_codes_and_factors_in_its_dtype_and_a_tied_weight_once(
-    encoding, dtype, row_bytes
-):
+def test_a_card_holds_padded_codes_and_factors_in_its_dtype_and_a_tied_weight_once(encoding, dtype, expected):
     weight = Weight(Stored("F32", (10, 160), None), encoding)
-    assert (
-        sizes.weight_bytes(Graph(ops.Linear(ops.Embed(weight), ops.Projection(weight))), dtype)
-        == 10 * row_bytes
-    )
+    assert sizes.weight_bytes(Graph(ops.Linear(ops.Embed(weight), ops.Projection(weight))), dtype) == expected
 
 
 def test_planning_imports_neither_torch_nor_triton():
@@ -162,9 +157,11 @@ def load_on_card(monkeypatch, cache_folder):
 
 
 def weights_and_pool(blueprint):
-    return (
-        sizes.weight_bytes(blueprint.graph, blueprint.dtype) + blueprint.blocks * blueprint.cache.block_bytes
+    """The weights count with the room that a large step takes to unpack one of them."""
+    weights = sum(
+        size(blueprint.graph, blueprint.dtype) for size in (sizes.weight_bytes, sizes.scratch_bytes)
     )
+    return weights + blueprint.blocks * blueprint.cache.block_bytes
 
 
 def test_the_pool_gets_what_is_left_of_the_share_or_of_the_free_memory(smollm, load_on_card):
@@ -197,7 +194,8 @@ def test_a_gguf_file_of_mixed_types_is_sized_by_each_tensors_own(tmp_path, load_
         )
         blueprints += load_on_card(gguf_files.folder(file))
     small, large = blueprints
-    assert small.blocks > large.blocks + 10
+    less, more = (sizes.weight_bytes(each.graph, each.dtype) for each in blueprints)
+    assert more - less > 10 * large.cache.block_bytes
     assert weights_and_pool(large) == pytest.approx(weights_and_pool(small), abs=large.cache.block_bytes)
 
 

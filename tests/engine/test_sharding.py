@@ -1,11 +1,13 @@
 """Every family gives the same bits and the same blocks at every size. Here the ranks are threads."""
 
+import contextlib
 import threading
 
 import numpy as np
 import pytest
 
 from baton_engine import loading
+from baton_engine.model_spec import ModelSpec
 from baton_engine.ranks.heads import Heads
 from baton_engine.settings import EngineSettings
 from baton_kernels import sharding
@@ -27,6 +29,12 @@ class Threads:
         self._barrier.wait()
         out[:] = np.concatenate(self._parts, 1)
         self._barrier.wait()
+
+
+def load(folder, settings, group=None):
+    with contextlib.ExitStack() as files:
+        spec = ModelSpec.read_unsized(folder, settings).with_checkpoint(folder, settings, files)
+        return loading.start_runner(spec, settings, group)
 
 
 def two_steps(loaded):
@@ -54,9 +62,9 @@ def test_its_bits_and_blocks_do_not_depend_on_the_size(case, tmp_path, cache_fol
         settings = EngineSettings(
             cache_dir=cache_folder, backend="cpu", kv_cache_memory=2**24, threads=1, **numerics
         )
-        whole = loading._load(folder, settings)
+        whole = load(folder, settings)
         shared = [None] * size, threading.Barrier(size, timeout=20)
-        ranks = [loading._load(folder, settings, Threads(rank, *shared)) for rank in range(size)]
+        ranks = [load(folder, settings, Threads(rank, *shared)) for rank in range(size)]
         (expected, blocks), results = two_steps(whole), at_once(two_steps, ranks)
         assert [result for result, _ in results] == [expected] * size
         assert {rank.fingerprint for rank in ranks} == {whole.fingerprint}
