@@ -29,8 +29,10 @@ from baton import models
 from baton.ports import free_ports
 from baton_gateway.text.tokenizer import Tokenizer
 from baton_wire import codec
-from baton_wire.messages import Generate, Heartbeat, Message, Ping, Token, Tokens
+from baton_wire.codec import Message
+from baton_wire.messages import Generate, Heartbeat, Ping
 from baton_wire.metadata import PROTOCOL, Fingerprint, KVFormat, Numerics, Rope
+from baton_wire.tokens import Token, Tokens
 from benchmarks.client import BenchmarkError
 from benchmarks.servers import Recipe, Server
 

@@ -32,7 +32,7 @@ from baton_engine import loading
 from baton_engine.engine import Engine
 from baton_engine.intake import TransferPart, checksum
 from baton_engine.scheduler import Limits
-from baton_engine.sequence import Sequence as Tokens
+from baton_engine.sequence import Sequence as TokenSequence
 from baton_engine.settings import EngineSettings
 from baton_kernels.backend import Blueprint
 from baton_kernels.cache import Bytes, Group, State, Window
@@ -40,9 +40,11 @@ from baton_kernels.triton.device import Copies, Device
 from baton_kernels.triton.runner import TritonRunner
 from baton_prefill.link import MESSAGE_TOKENS
 from baton_wire import codec, messages, sockets
+from baton_wire.codec import Message
 from baton_wire.endpoint import Endpoint
 from baton_wire.identity import Identity
 from baton_wire.settings import TransportSettings
+from baton_wire.tokens import Tokens
 from benchmarks.gpu import seeded
 
 _VOCABULARY = 8192
@@ -126,7 +128,7 @@ class Peer:
     def __init__(self, address: sockets.Address) -> None:
         self._socket = sockets.connect(zmq.Context(), address, TransportSettings(), 32)
 
-    def send(self, message: messages.Message, *payload: memoryview) -> None:
+    def send(self, message: Message, *payload: memoryview) -> None:
         self._socket.send_multipart([*codec.encode(message), *payload], copy=False)
 
     def await_next(self, kind: type) -> Any:
@@ -194,7 +196,7 @@ def steps(load: Workload, step_seconds: float) -> str:
                 output = load.output * min(sent + 1, load.streams) // load.streams if load.turnover else 0
                 peer.generate(str(sent), prompts[sent], output or load.output, load.sampling)
                 sent += 1
-            ended += sum(token.finish is not None for token in peer.await_next(messages.Tokens).tokens)
+            ended += sum(token.finish is not None for token in peer.await_next(Tokens).tokens)
 
     device, limits = StandIn(step_seconds), Limits(sequences=load.streams, rows=16_384, outputs=load.streams)
     blocks = load.streams * ((load.prompt + load.output) // 16 + 8 + 400 * len(load.groups))
@@ -216,14 +218,14 @@ def receiving(prompt: int, rounds: int) -> str:
             tokens = _tokens(number, prompt + 1)
             peer.generate(str(number), tokens, 1, messages.Sampling())
             need = peer.await_next(messages.Need)
-            sequence = Tokens(engine.prompt(tokens, "", ""), need.regime)
+            sequence = TokenSequence(engine.prompt(tokens, "", ""), need.regime)
             for start in range(0, prompt, MESSAGE_TOKENS):
                 part = TransferPart(0, range(start // size, (start + MESSAGE_TOKENS) // size))
                 peer.send(
                     messages.Blocks(engine.cache.describe(need.transfer, sequence, part, content)), payload
                 )
             assert peer.await_next(messages.Judged).verdict == "accepted"
-            peer.await_next(messages.Tokens)
+            peer.await_next(Tokens)
 
     device = StandIn(0)
     with _engine(device, _KV_OF_8B, Limits(1, 16, 1), blocks=prompt // 8) as (folder, engine):

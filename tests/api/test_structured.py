@@ -12,8 +12,9 @@ import zmq
 from baton_gateway.parsers.grammar import Answer, Shape, build_grammar
 from baton_gateway.text.tokenizer import Tokenizer
 from baton_wire import codec, sockets
-from baton_wire.messages import Failed, Ping, Tokens
+from baton_wire.messages import Failed, Ping
 from baton_wire.settings import TransportSettings
+from baton_wire.tokens import Tokens
 from tests.answers import counter, wait_for_counter
 from tests.api.asking import EOS, bits, chat, complete, tokenize
 from tests.gateway import thinking

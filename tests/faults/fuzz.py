@@ -27,11 +27,10 @@ from baton_wire.messages import (
     Receipt,
     Reset,
     Sampling,
-    Token,
-    Tokens,
     Warm,
 )
 from baton_wire.metadata import PROTOCOL, BlockMetadata, Position
+from baton_wire.tokens import Token, Tokens
 
 _INTEGERS = (-(2**63), -1, 0, 1, 15, 16, 17, 99, 100, 101, 2047, 2048, 49_152, 2**31, 2**63, 2**64 - 1)
 _FLOATS = (math.nan, math.inf, -math.inf, -1.0, 0.0, 5e-324, 1e-40, 0.5, 1e8, 1e308)

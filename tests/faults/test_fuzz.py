@@ -13,21 +13,12 @@ import zmq
 from baton_gateway.model import load_model
 from baton_gateway.settings import GatewaySettings
 from baton_wire import codec, sockets
-from baton_wire.messages import (
-    Abandon,
-    Cancel,
-    Failed,
-    Generate,
-    Heartbeat,
-    Message,
-    Need,
-    Ping,
-    Prefill,
-    Tokens,
-)
+from baton_wire.codec import Message
+from baton_wire.messages import Abandon, Cancel, Failed, Generate, Heartbeat, Need, Ping, Prefill
 from baton_wire.metadata import Fingerprint, KVFormat, Numerics, Rope
 from baton_wire.settings import TransportSettings
 from baton_wire.sockets import Address
+from baton_wire.tokens import Tokens
 from tests.answers import ask
 from tests.faults.fuzz import altered, mangled, sound_messages, wrong
 from tests.faults.scrape import Scrape

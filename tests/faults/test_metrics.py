@@ -10,7 +10,8 @@ import yaml
 
 from baton_gateway.model import load_model
 from baton_gateway.settings import GatewaySettings
-from baton_wire.messages import Generate, Judged, Token, Tokens
+from baton_wire.messages import Generate, Judged
+from baton_wire.tokens import Token, Tokens
 from tests.faults.scrape import Scrape
 from tests.gateway.scripted import ScriptedWorker, gateway_for, tokens_for, wait_until
 

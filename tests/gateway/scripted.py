@@ -20,9 +20,10 @@ from baton_gateway.fleet.roster import resolve
 from baton_gateway.server import serving
 from baton_gateway.settings import GatewaySettings
 from baton_wire import codec, sockets
-from baton_wire.messages import Choice, Generate, Heartbeat, Ping, Prompt, Sampling, Token, Tokens
+from baton_wire.messages import Choice, Generate, Heartbeat, Ping, Prompt, Sampling
 from baton_wire.metadata import PROTOCOL, Fingerprint, KVFormat, Numerics, Rope
 from baton_wire.settings import TransportSettings
+from baton_wire.tokens import Token, Tokens
 
 PATIENCE = 20
 CONTEXT_LIMIT = 8192

@@ -11,7 +11,8 @@ import pytest
 
 from baton_gateway import connections
 from baton_gateway.api import event_stream, exchange
-from baton_wire.messages import Accepted, Cancel, Failed, Generate, Token, Tokens
+from baton_wire.messages import Accepted, Cancel, Failed, Generate
+from baton_wire.tokens import Token, Tokens
 from tests.gateway.scripted import (
     PATIENCE,
     ScriptedWorker,

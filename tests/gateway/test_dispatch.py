@@ -8,21 +8,10 @@ import pytest
 
 from baton_gateway.fleet import dispatcher, roster
 from baton_gateway.fleet import worker as worker_module
-from baton_wire.messages import (
-    Abandon,
-    Cancel,
-    Failed,
-    Generate,
-    Judged,
-    Nearing,
-    Need,
-    Prefill,
-    Token,
-    Tokens,
-    Warm,
-)
+from baton_wire.messages import Abandon, Cancel, Failed, Generate, Judged, Nearing, Need, Prefill, Warm
 from baton_wire.settings import TransportSettings
 from baton_wire.sockets import Address
+from baton_wire.tokens import Token, Tokens
 from tests.gateway.scripted import ScriptedWorker, events_of, gateway_for, settle, tokens_for, wait_until
 
 

@@ -9,7 +9,8 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 
-from baton_wire.messages import Generate, Token, Tokens
+from baton_wire.messages import Generate
+from baton_wire.tokens import Token, Tokens
 from tests.gateway.scripted import CONTEXT_LIMIT, ScriptedWorker, events_of, gateway_for, tokens_for
 
 HI = [{"role": "user", "content": "Hi"}]

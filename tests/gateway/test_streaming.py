@@ -8,7 +8,8 @@ import pytest
 
 from baton_gateway.api import event_stream
 from baton_gateway.api.completions import CompletionReply
-from baton_wire.messages import Cancel, Failed, Generate, Tokens
+from baton_wire.messages import Cancel, Failed, Generate
+from baton_wire.tokens import Tokens
 from tests.gateway.scripted import ScriptedWorker, events_of, gateway_for, send_in_steps, settle, tokens_for
 
 HI = [{"role": "user", "content": "Hi"}]

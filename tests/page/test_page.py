@@ -9,7 +9,8 @@ from selenium.webdriver.common.by import By
 
 from baton_gateway.model import load_model
 from baton_gateway.settings import GatewaySettings
-from baton_wire.messages import Cancel, Failed, Generate, Tokens
+from baton_wire.messages import Cancel, Failed, Generate
+from baton_wire.tokens import Tokens
 from tests.gateway import thinking
 from tests.gateway.scripted import ScriptedWorker, gateway_for, tokens_for, wait_until
 

@@ -6,7 +6,32 @@ from typing import get_args
 
 import msgspec
 
-from baton_wire.messages import Message
+from baton_wire.messages import (
+    Abandon,
+    Accepted,
+    Blocks,
+    Cancel,
+    Entered,
+    Failed,
+    Generate,
+    Heartbeat,
+    Judged,
+    Nearing,
+    Need,
+    Offer,
+    Pending,
+    Ping,
+    Prefill,
+    Receipt,
+    Reset,
+    Warm,
+)
+from baton_wire.tokens import Tokens
+
+Message = (
+    Ping | Heartbeat | Generate | Accepted | Cancel | Need | Nearing | Prefill | Warm | Abandon
+    | Offer | Blocks | Pending | Receipt | Judged | Entered | Tokens | Failed | Reset
+)  # fmt: skip
 
 _KINDS = MappingProxyType({kind.__name__.encode(): kind for kind in get_args(Message)})
 

@@ -22,13 +22,13 @@ from typing import Protocol
 import zmq
 
 from baton_wire import codec, sockets
+from baton_wire.codec import Message
 from baton_wire.identity import Identity
 from baton_wire.messages import (
     HEARTBEAT_SECONDS,
     SILENCE_SECONDS,
     Blocks,
     Heartbeat,
-    Message,
     Offer,
     Pending,
     Ping,

@@ -1,4 +1,4 @@
-"""Every message that crosses a socket.
+"""The messages that cross a socket, except for `tokens.Tokens`.
 
 An *attempt* is one choice of one request on one decode worker; a failover starts a new one. A *transfer* is
 one range of blocks that an attempt asks for. Both are named by strings that are never used twice.
@@ -6,8 +6,6 @@ one range of blocks that an attempt asks for. Both are named by strings that are
 
 from dataclasses import dataclass
 from typing import Literal
-
-import msgspec
 
 from baton_wire.identity import Identity
 from baton_wire.metadata import BlockMetadata, Fingerprint, Regime
@@ -226,26 +224,6 @@ class Entered:
     phase: Phase
 
 
-class Token(msgspec.Struct, omit_defaults=True, gc=False):
-    """There is one for each stream in each step, so it is a struct: quicker to build, encode and decode."""
-
-    attempt: str
-    index: int  # in the whole sequence, so a scored prompt token has one below the prompt's length
-    id: int
-    logprob: float | None = None
-    top: tuple[tuple[int, float], ...] = ()  # likeliest first
-    finish: FinishReason | None = None  # set on an attempt's last token
-    cached_tokens: int = 0  # of the prompt, found in decode's prefix cache
-    rank: int = 0  # from 1, where there is a `logprob`
-
-
-@dataclass(frozen=True, slots=True)
-class Tokens:
-    """Decode to gateway, once a step."""
-
-    tokens: list[Token]
-
-
 @dataclass(frozen=True, slots=True)
 class Failed:
     """Decode to gateway: the attempt is over, and another would end the same way."""
@@ -253,9 +231,3 @@ class Failed:
     attempt: str
     code: FailureCode
     message: str  # for the client
-
-
-Message = (
-    Ping | Heartbeat | Generate | Accepted | Cancel | Need | Nearing | Prefill | Warm | Abandon
-    | Offer | Blocks | Pending | Receipt | Judged | Entered | Tokens | Failed | Reset
-)  # fmt: skip

@@ -19,12 +19,14 @@ from baton_engine.sequence import Sequence
 from baton_engine.steps import Steps
 from baton_kernels.step import Pick
 from baton_wire import messages
+from baton_wire.codec import Message
 from baton_wire.endpoint import Endpoint
 from baton_wire.identity import Identity
-from baton_wire.messages import Failed, Generate, Heartbeat, Message, Token
+from baton_wire.messages import Failed, Generate, Heartbeat
 from baton_wire.metadata import Mismatch
 from baton_wire.settings import TransportSettings
 from baton_wire.sockets import Address
+from baton_wire.tokens import Token, Tokens
 
 logger = logging.getLogger(__name__)
 
@@ -163,7 +165,7 @@ class DecodeWorker:
             while len(known) < room and (span := self._scores.find(scorer.key)):
                 known += [_token(name, position, pick) for position, pick in scorer.skip(span)]
             if known:
-                self._endpoint.send(start.request.gateway, messages.Tokens(known))
+                self._endpoint.send(start.request.gateway, Tokens(known))
             if (room := room - len(known)) <= 0:
                 return True
             # It waits for scores that are being made, but never in another request's queue.
@@ -269,7 +271,7 @@ class DecodeWorker:
             elif sequence.regime == "short":
                 nearing.append(attempt)
         for gateway, batch in tokens.items():
-            self._endpoint.send(gateway, messages.Tokens(batch))
+            self._endpoint.send(gateway, Tokens(batch))
         for sequence, code, reason in outcome.failures:
             attempt = self._owners[sequence]
             logger.warning("%s: %s", attempt.request.id, reason)

@@ -6,7 +6,8 @@ from functools import partial
 import zmq
 
 from baton_wire import codec, sockets
-from baton_wire.messages import DEAD_LINK_SECONDS, HEARTBEAT_SECONDS, Message, Pending
+from baton_wire.codec import Message
+from baton_wire.messages import DEAD_LINK_SECONDS, HEARTBEAT_SECONDS, Pending
 from baton_wire.settings import TransportSettings
 
 MESSAGE_BYTES, MESSAGE_TOKENS = 2 << 20, 64  # a message of blocks has whichever is more

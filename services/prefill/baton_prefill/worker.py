@@ -15,9 +15,10 @@ from baton_engine.sequence import Sequence
 from baton_engine.steps import Steps
 from baton_prefill.link import Link
 from baton_prefill.shipment import Shipment
+from baton_wire.codec import Message
 from baton_wire.endpoint import Endpoint
 from baton_wire.identity import Identity
-from baton_wire.messages import Abandon, Cancel, Entered, Heartbeat, Message, Phase, Prefill, Reset, Warm
+from baton_wire.messages import Abandon, Cancel, Entered, Heartbeat, Phase, Prefill, Reset, Warm
 from baton_wire.settings import TransportSettings
 from baton_wire.sockets import Address
 

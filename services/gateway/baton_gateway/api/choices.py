@@ -9,7 +9,8 @@ from baton_gateway.fleet import generation as fleet
 from baton_gateway.model import ServedModel
 from baton_gateway.text.stops import StopStrings
 from baton_gateway.text.stream import TextStream
-from baton_wire.messages import FinishReason, Token
+from baton_wire.messages import FinishReason
+from baton_wire.tokens import Token
 
 
 class _Unseen:

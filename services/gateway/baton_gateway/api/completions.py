@@ -23,7 +23,7 @@ from baton_gateway.limits import MAX_CHOICES
 from baton_gateway.model import ServedModel
 from baton_gateway.parsers.grammar import Shape, build_grammar
 from baton_gateway.text.stream import TextStream
-from baton_wire.messages import Token
+from baton_wire.tokens import Token
 
 _DEFAULT_MAX_TOKENS = 16
 

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from baton_gateway.text.tokenizer import Tokenizer
-from baton_wire.messages import Token
+from baton_wire.tokens import Token
 
 _LEAST = -9999.0  # JSON has no infinity, so OpenAI and vLLM write this for a token that is ruled out
 

@@ -11,7 +11,7 @@ from baton_gateway.api.logprobs import Logprobs
 from baton_gateway.api.sampling import SamplingBody
 from baton_gateway.errors import ApiError
 from baton_gateway.model import ServedModel
-from baton_wire.messages import Token
+from baton_wire.tokens import Token
 
 _DONE = b"data: [DONE]\n\n"
 

@@ -14,18 +14,9 @@ from baton_gateway.fleet.placement import Placement
 from baton_gateway.fleet.roster import Roster
 from baton_gateway.fleet.suspicion import Suspicion
 from baton_gateway.fleet.worker import Worker
-from baton_wire.messages import (
-    Abandon,
-    Accepted,
-    Entered,
-    Failed,
-    Judged,
-    Message,
-    Nearing,
-    Need,
-    Token,
-    Tokens,
-)
+from baton_wire.codec import Message
+from baton_wire.messages import Abandon, Accepted, Entered, Failed, Judged, Nearing, Need
+from baton_wire.tokens import Token, Tokens
 
 log = logging.getLogger(__name__)
 

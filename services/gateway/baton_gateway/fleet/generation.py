@@ -9,7 +9,8 @@ from typing import TypeVar
 from baton_gateway.errors import ApiError
 from baton_gateway.fleet.routing import prefix_keys
 from baton_gateway.fleet.stopwatch import Stopwatch
-from baton_wire.messages import Choice, Phase, Sampling, Token
+from baton_wire.messages import Choice, Phase, Sampling
+from baton_wire.tokens import Token
 
 T = TypeVar("T")
 Arrivals = list[tuple["Sequence", Token]]

@@ -13,7 +13,8 @@ from baton_gateway.fleet.roster import Roster
 from baton_gateway.fleet.routing import choose
 from baton_gateway.fleet.suspicion import Suspicion
 from baton_gateway.fleet.worker import Worker
-from baton_wire.messages import Choice, Generate, Prompt, Token
+from baton_wire.messages import Choice, Generate, Prompt
+from baton_wire.tokens import Token
 
 # Large requests go out in parts, so that they hold up neither the event loop nor a worker's heartbeat.
 _PART_TOKENS = 65_536

@@ -11,8 +11,9 @@ import zmq
 from baton_gateway.fleet.link import Link
 from baton_gateway.fleet.routing import PrefixMemory
 from baton_wire import codec
+from baton_wire.codec import Message
 from baton_wire.identity import Identity
-from baton_wire.messages import DEAD_LINK_SECONDS, SILENCE_SECONDS, Heartbeat, Message, Ping, Role
+from baton_wire.messages import DEAD_LINK_SECONDS, SILENCE_SECONDS, Heartbeat, Ping, Role
 from baton_wire.metadata import PROTOCOL
 from baton_wire.sockets import Address
 
