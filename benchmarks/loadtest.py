@@ -54,11 +54,13 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _guidellm(url: str, route: str, folder: Path, load: Workload, results: Path) -> list[str]:
+    # guidellm signals its own shutdown before it queues the last result, which it therefore sometimes drops.
+    count = load.requests + 1
     options = {
         "--backend": {"kind": "openai_http", "target": url, "request_format": route},
         "--profile": {"kind": "concurrent", "streams": load.streams},
         "--data": {"kind": "synthetic_text", "prompt_tokens": load.prompt, "output_tokens": load.output},
-        "--constraint": {"kind": "max_requests", "count": load.requests},
+        "--constraint": {"kind": "max_requests", "count": count},
         "--tokenizer": {"kind": "huggingface_auto", "model": str(folder)},
         "--output": {"kind": "json", "path": str(results)},
     }
