@@ -29,6 +29,7 @@ device.launch(planted, (1,), torch.zeros(4, dtype=torch.int32), torch.zeros(4, d
 print(*compiled.faults(*device.kernels.popitem()[1], device))
 """
 ROOT = Path(__file__).parents[2]
+WITH_DESCRIPTORS = ("sm_90", "sm_100")
 CASES = [
     ("sm_90", "usual"),
     *((card, "all") for card in ("sm_80", "sm_90", "sm_100")),
@@ -59,6 +60,7 @@ def test_a_loop_bound_that_the_compiler_would_drop_is_found(tmp_path):
 def test_every_triton_kernel_compiles_without_a_fault(card, scope):
     run = python("-m", "tests.kernels.ahead", card, scope)
     source = "".join(path.read_text() for path in (ROOT / "kernels/baton_kernels/triton").glob("*.py"))
-    assert {line.split()[0] for line in run.stdout.splitlines()} == set(
-        re.findall(r"device\.launch\(\s*(\w+)", source)
-    )
+    kernels = set(re.findall(r"device\.launch\(\s*(\w+)", source))
+    if card not in WITH_DESCRIPTORS:
+        kernels.remove("_persistent_matmul")
+    assert {line.split()[0] for line in run.stdout.splitlines()} == kernels
