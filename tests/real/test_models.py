@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -38,7 +39,7 @@ def test_it_is_within_a_thousandth_of_transformers(folder, tmp_path):
 def test_it_serves_a_guidellm_run(folder, tmp_path):
     load = ["--streams", 4, "--prompt", 48, "--output", 16, "--requests", 8]
     printed = run("benchmarks.loadtest", "--model", folder, *load, "--out", tmp_path)
-    assert "8 requests, no error" in printed
+    assert re.search(r": [89] requests, no error", printed)  # with or without the spare one
 
 
 def test_it_passes_verify(real_server):
