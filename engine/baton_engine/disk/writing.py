@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from baton_engine.disk.folder import Folder
 from baton_engine.disk.reading import TRANSFER, entry_name
 from baton_engine.intake import Cache, TransferPart
-from baton_engine.scheduling.tail import keys
+from baton_engine.scheduling.tail import entry_key
 from baton_engine.sequence import Sequence
 
 logger = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ class Writer:
         for number, index in self._wanted(sequence, entries):
             table, name = cache.shape.tables[number], entry_name(sequence, number, index)
             used = now - 1000 * index  # so that a prefix outlives its continuations
-            blocks = cache.scheduler.pool.find(keys(sequence.block_hash(index), number, table))
+            blocks = cache.scheduler.pool.find([entry_key(sequence.block_hash(index), number, table)])
             if self._folder.touch(name, used) or len(blocks) < table.columns:
                 yield 0
                 continue

@@ -15,9 +15,9 @@ from baton_kernels.step import Blocks
 _SAVE_INTERVAL = 64  # entries, or more for a state that would then outweigh the KV
 
 
-def keys(block_hash: bytes, number: int, table: Table) -> list[bytes]:
-    """What `BlockPool.find` takes to give the blocks of one entry of a table."""
-    return [block_hash + table.name.encode() if number else block_hash]
+def entry_key(block_hash: bytes, number: int, table: Table) -> bytes:
+    """The hash under which the prefix cache knows one entry of a table."""
+    return block_hash + table.name.encode() if number else block_hash
 
 
 def resume_point(tables: tuple[Table, ...], entries: int, has: Callable[[int, int], object]) -> int:
@@ -58,7 +58,7 @@ class Tail:
         return sum(table.most_blocks(entries, self._step_rows) for table in self._tables[1:])
 
     def _key(self, number: int, index: int) -> bytes:
-        return keys(self._block_hash(index), number, self._tables[number])[0]
+        return entry_key(self._block_hash(index), number, self._tables[number])
 
     def _cached(self, number: int, index: int) -> list[int]:
         return self._pool.find([self._key(number, index)])
