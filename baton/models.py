@@ -47,7 +47,7 @@ def with_weights(model: str, settings: EngineSettings, check: Callable[[Path], o
     else:
         from baton_engine import preflight
 
-        preflight.check(folder, settings, devices.find_cards(settings)[: settings.local_ranks])
+        preflight.check(folder, settings, devices.worker_cards(settings))
     log.info("Downloading the weights of %s", model)
     repository.download([tensor_files.SINGLE])  # if it is there, an index beside it is stale
     if missing := _missing(folder):

@@ -24,7 +24,7 @@ def main() -> None:
         arguments, _ = cli.parse(["serve", *sys.argv[1:]])
         start_logging("prepare", read(LogSettings, arguments))
         engine = read(EngineSettings, arguments)
-        cards = devices.find_cards(engine)[: engine.local_ranks]
+        cards = devices.worker_cards(engine)
         speculation = read(DecodeSettings, arguments).speculation
         folder, draft = services.download(arguments.model, engine, cards, speculation)
         check(folder, engine, cards, draft, _WORKERS)

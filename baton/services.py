@@ -52,7 +52,7 @@ def _loader(
     from baton_engine.preflight import check
 
     ranks.check(engine, transport)
-    cards = devices.find_cards(engine)[: engine.local_ranks]
+    cards = devices.worker_cards(engine)
     folder, draft = download(model, engine, cards, None if ranks.own_rank(engine) else speculation)
     # Weights that are on disk already can be too large as well, and packing them would take minutes.
     engine = replace(engine, backend=check(folder, engine, cards, draft))

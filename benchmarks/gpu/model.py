@@ -31,7 +31,7 @@ def _load(setting: Setting, config: dict[str, Any], **changes: Any) -> Engine:
     torch.cuda.empty_cache()
     usual = EngineSettings(backend="triton", dtype=setting.dtype, cache_dir=setting.scratch)
     spec = setting.spec(config, settings := replace(usual, **changes))
-    settled = placement.settle(spec, settings, devices.find_cards(settings)[:1], None, devices.free_gpu_bytes)
+    settled = placement.settle(spec, settings, devices.worker_cards(settings), None, devices.free_gpu_bytes)
     return Engine(*loading.start_runner(spec, settled), caching=True, speculation=False)
 
 

@@ -47,6 +47,11 @@ def find_cards(settings: EngineSettings, *, in_child: bool = False) -> list[Card
     return []
 
 
+def worker_cards(settings: EngineSettings) -> list[Card]:
+    """The GPUs that one worker would take on this machine: the first visible ones, one for each rank."""
+    return find_cards(settings)[: settings.local_ranks]
+
+
 def fall_back(settings: EngineSettings, reason: str) -> None:
     """Log why `--backend auto` passes over the GPU. With `--backend triton` the reason is an error."""
     if settings.backend != "auto":

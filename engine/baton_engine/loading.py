@@ -46,7 +46,7 @@ def load(
             preflight.check_draft(folder, draft.folder, settings)
             draft_settings = draft.settings(settings)
             draft_spec = _open(draft.folder, draft_settings, files)
-        cards = devices.find_cards(settings)[: settings.local_ranks]
+        cards = devices.worker_cards(settings)
         settings = placement.settle(target, settings, cards, draft_spec, devices.free_gpu_bytes)
         if cards and settings.backend == "triton":
             kernel_cache.use(settings.cache_folder)
