@@ -149,7 +149,7 @@ class ChatReply(ChoicesReply):
         return about
 
     def weight(self, steps: list[Step]) -> int:
-        weight = len(steps) * self._step_weight
+        weight = super().weight(steps)
         if not self._begun:
             generation = self.choices.generation
             weight += len(generation.sequences[0].scores) * (1 + generation.sampling.prompt_logprobs)

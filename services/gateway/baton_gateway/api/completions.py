@@ -125,7 +125,7 @@ class CompletionReply(ChoicesReply):
         self._openings: dict[int, _Opening] = {}  # by prompt, for all its choices
 
     def weight(self, steps: list[Step]) -> int:
-        weight = len(steps) * self._step_weight
+        weight = super().weight(steps)
         if self._echoed or self._prompt_logprobs is not None:
             beginning = {step.choice for step in steps if step.choice.index not in self._begun}
             each = 1 + self.choices.generation.sampling.prompt_logprobs

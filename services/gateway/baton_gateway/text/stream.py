@@ -11,20 +11,17 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, hidden: frozenset[int], *, starts_text: bool):
         self._tokenizer = tokenizer
         self._hidden = hidden
-        self._cut = b""  # the start of a character
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._strip_space = starts_text and tokenizer.pads_first_word
 
     def push(self, token: int) -> str:
         if token in self._hidden:
             return ""
-        data = self._cut + self._tokenizer.token_bytes(token)
-        text, used = codecs.utf_8_decode(data, "replace", False)
-        self._cut = data[used:]
+        text = self._decoder.decode(self._tokenizer.token_bytes(token))
         if self._strip_space and text:
             self._strip_space = False
             return text.removeprefix(" ")
         return text
 
     def flush(self) -> str:
-        cut, self._cut = self._cut, b""
-        return cut.decode(errors="replace")
+        return self._decoder.decode(b"", final=True)
