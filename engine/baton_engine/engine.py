@@ -76,9 +76,9 @@ class Engine:
     def knows(self, tokens: Collection[int]) -> bool:
         return min(tokens, default=0) >= 0 and max(tokens, default=0) < self.spec.config.vocabulary
 
-    def prompt(self, tokens: Iterable[int], request: str, salt: str) -> Prompt:
+    def prompt(self, tokens: Iterable[int], request: str, salt: str, ordinal: int = 0) -> Prompt:
         """The worker is shared equally among the values of `request`."""
-        return Prompt(tokens, request, salt, self.fingerprint_digest, self.spec.cache.block_size)
+        return Prompt(tokens, request, salt, self.fingerprint_digest, self.spec.cache.block_size, ordinal)
 
     def add_prefix(self, prompt: Prompt, regime: Regime, background: bool = False) -> Sequence:
         """Compute KV only. The sequence stays, with its blocks, until it is removed."""

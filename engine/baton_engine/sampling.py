@@ -10,6 +10,7 @@ import math
 import struct
 from array import array
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Protocol
 
 from baton_engine.sequence import Prompt
@@ -17,6 +18,7 @@ from baton_kernels.step import Draw
 from baton_wire.messages import Sampling
 
 _BANNED = -1e30  # finite, so that a grammar which allows nothing else still gets its way
+_SPLITMIX_INCREMENT = 0x9E3779B97F4A7C15  # the kernels apply the generator's finalizer
 
 
 class Constraint(Protocol):
@@ -123,6 +125,12 @@ class Sampler:
         self._penalizes = bool(settings.presence_penalty or settings.frequency_penalty)
         self._history = _History() if self._penalizes or settings.repetition_penalty != 1 else None
 
+    @cached_property
+    def _noise_stream(self) -> int:
+        """The seed of this choice's SplitMix64 stream, whose n-th number is the noise key at position n."""
+        numbers = struct.pack("<3Q", self._rules.settings.seed, self._prompt.ordinal, self._choice)
+        return int.from_bytes(hashlib.sha256(numbers + self._prompt.token_digest).digest()[:8], "little")
+
     def _observe(self, token: int) -> None:
         if self._history is not None:
             self._history.add(token, self._prompt, self._rules.settings)
@@ -197,8 +205,7 @@ class Sampler:
         if is_early:
             biased, biases = array("i", biased) + rules.banned, array("f", biases) + rules.bans
         if usual.temperature:
-            counter = struct.pack("<3Q", rules.settings.seed, self._choice, position)
-            key = int.from_bytes(hashlib.blake2b(counter, digest_size=8).digest(), "little")
+            key = (self._noise_stream + position * _SPLITMIX_INCREMENT) % 2**64
         allowed = b"" if constraint is None else constraint.allowed()
         return Draw(  # by position, which is three times as quick
             None, usual.logprobs, repeated, usual.repetition_penalty, biased, biases, allowed,

@@ -23,8 +23,17 @@ class State(Enum):
 class Prompt:
     """The tokens that several choices begin with, and what follows from them alone."""
 
-    def __init__(self, tokens: Iterable[int], request: str, salt: str, fingerprint: str, block_size: int):
+    def __init__(
+        self,
+        tokens: Iterable[int],
+        request: str,
+        salt: str,
+        fingerprint: str,
+        block_size: int,
+        ordinal: int = 0,
+    ):
         self.tokens = array("i", tokens)
+        self.ordinal = ordinal  # how many equal prompts come before it in the request
         self.request = request
         self.salt = salt
         self.block_size = block_size
@@ -34,6 +43,10 @@ class Prompt:
     def root(self, regime: Regime) -> bytes:
         """All that KV depends on besides the tokens."""
         return digest(self._root | {"regime": regime}).encode()
+
+    @cached_property
+    def token_digest(self) -> bytes:
+        return hashlib.sha256(self.tokens).digest()
 
     @cached_property
     def token_set(self) -> frozenset[int]:

@@ -1,6 +1,11 @@
 """`n`, and lists of prompts."""
 
+import math
+import operator
 from collections import Counter, defaultdict
+from itertools import combinations
+
+import pytest
 
 from tests.answers import at_once, counter, wait_for_counter
 from tests.api.asking import bits, complete
@@ -49,6 +54,40 @@ def test_a_list_of_prompts_gives_the_choices_of_each_in_order(tiny_server):
 def test_a_choice_does_not_depend_on_how_many_there_are(tiny_server):
     one, many = (complete(tiny_server, "Once", n=n, **SEEDED).choices for n in (1, 128))
     assert (bits(one[0]), len(many)) == (bits(many[0]), 128)
+
+
+def test_equal_prompts_in_a_list_get_different_answers_and_the_first_gets_the_answer_it_has_alone(
+    tiny_server,
+):
+    prompt, other = random_prompt(20), random_prompt(20, seed=1)
+    unseeded = complete(tiny_server, [prompt] * 4, **SEEDED | {"seed": None}).choices
+    assert len({tuple(choice.token_ids) for choice in unseeded}) == 4
+
+    first, _, second = map(bits, complete(tiny_server, [prompt, other, prompt], **SEEDED).choices)
+    assert first == bits(complete(tiny_server, prompt, **SEEDED).choices[0]) != second
+    assert [first, second] == list(map(bits, complete(tiny_server, [prompt, prompt], **SEEDED).choices))
+
+
+@pytest.mark.parametrize("across", ["equal prompts of a list", "choices", "requests that share a seed"])
+def test_draws_are_independent(tiny_server, across):
+    """Two independent answers agree at one position as often as their token frequencies predict."""
+    asked = SEEDED | {"temperature": 2, "max_tokens": 200, "logit_bias": dict.fromkeys(range(100, 108), 100)}
+    prompt = random_prompt(20)
+    if across == "choices":
+        choices = complete(tiny_server, prompt, n=12, **asked).choices
+    elif across == "equal prompts of a list":
+        choices = complete(tiny_server, [prompt] * 12, **asked).choices
+    else:
+        choices = [complete(tiny_server, [100 + at, *prompt], **asked).choices[0] for at in range(12)]
+
+    scores = []
+    for first, second in combinations((choice.token_ids for choice in choices), 2):
+        chance = sum(first.count(token) * second.count(token) for token in set(first)) / 200**2
+        agreements = sum(map(operator.eq, first, second))
+        scores.append((agreements - 200 * chance) / math.sqrt(200 * chance * (1 - chance)))
+    # In standard deviations, for the worst pair and for all of them together.
+    assert max(map(abs, scores)) < 4
+    assert abs(sum(scores)) / math.sqrt(len(scores)) < 4
 
 
 def test_every_choice_of_every_prompt_echoes_its_own_scores(tiny_server):

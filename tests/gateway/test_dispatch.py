@@ -48,7 +48,7 @@ def test_a_need_goes_to_a_compatible_prefill_worker_and_its_verdict_is_counted(m
             [5, 6, 7, 8],
             1,
             "long",
-            "s",
+            generate.salt,
             str(decode.address),
             decode.fingerprint.digest,
         )

@@ -86,6 +86,7 @@ class Prompt:
     tokens: list[int]
     max_tokens: int  # counted from its end; 0 only scores it
     choices: list[Choice]
+    ordinal: int = 0  # how many equal prompts come before it in the request; it keys the draws
 
 
 @dataclass(frozen=True, slots=True)

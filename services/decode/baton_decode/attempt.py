@@ -70,6 +70,6 @@ def _prompt_fault(prompt: Prompt, engine: Engine) -> str | None:
             return f"The prompt has {length:,} tokens, but the context holds {limit:,}. Shorten it."
         if not (reported and 1 <= reported.start <= length <= reported.stop):
             return "The request leaves no token to score or to generate."
-        if choice.number < 0:
+        if choice.number < 0 or prompt.ordinal < 0:
             return "The number of a choice is out of range."
     return None

@@ -128,7 +128,7 @@ class DecodeWorker:
     def _start(self, message: Generate, request: Request) -> None:
         engine = self._engine
         for given in message.prompts:
-            prompt = engine.prompt(given.tokens, request.id, message.salt)
+            prompt = engine.prompt(given.tokens, request.id, message.salt, given.ordinal)
             for choice in given.choices:
                 if choice.attempt in request.attempts and choice.attempt not in self._attempts:
                     reported = token_range(given, choice, engine.spec.context_limit)

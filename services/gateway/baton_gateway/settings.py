@@ -39,7 +39,7 @@ class GatewaySettings:
         "a JSON object of variables for the chat template, unless a request sets them",
         parse=json_object,
     )
-    split_special_tokens: bool = setting(False, "keep a special token's text in a message or a tool as text")
+    split_special_tokens: bool = setting(True, "keep a special token's text in a message or a tool as text")
     tool_call_parser: str | None = setting(
         None,
         "format of the model's tool calls (default: picked from the chat template)",

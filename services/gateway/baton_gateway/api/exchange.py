@@ -19,6 +19,7 @@ from baton_gateway.api.event_stream import KEEP_ALIVE_SECONDS, EventStream
 from baton_gateway.api.pins import Pins
 from baton_gateway.api.reply import Reply
 from baton_gateway.api.sampling import Context, SamplingBody
+from baton_gateway.api.tenants import tenant_of
 from baton_gateway.errors import ApiError, invalid, quoted
 from baton_gateway.fleet.dispatcher import Capacity, Dispatcher
 from baton_gateway.fleet.generation import Arrivals
@@ -94,7 +95,9 @@ class Exchange:
             body = await self._read(request, ticket, kind)
             capacity = await self._dispatcher.wait_for_capacity()
             pinned = self.pins.workers_for(body.system_fingerprint)
-            context = Context(id_prefix + secrets.token_hex(12), self._model, capacity, pinned)
+            context = Context(
+                id_prefix + secrets.token_hex(12), tenant_of(request), self._model, capacity, pinned
+            )
             threads = self._threads_for(ticket, compiles=body.needs_grammar)
             reply = await _run(threads, lambda: prepare(body, context))
             generation = reply.choices.generation

@@ -18,6 +18,7 @@ from baton_gateway.fleet.generation import Generation
 from baton_gateway.model import Probability, RepetitionPenalty, ServedModel, Temperature, TopK
 from baton_gateway.parsers.grammar import Answer
 from baton_wire.messages import Sampling
+from baton_wire.metadata import digest
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 PositiveCount = Annotated[int, Meta(ge=1, le=2**31 - 1)]
@@ -137,6 +138,7 @@ class Context(msgspec.Struct, frozen=True):
     """What a route needs, besides the body, to prepare a request."""
 
     request: str
+    tenant: str
     model: ServedModel
     capacity: Capacity
     pinned: str | None  # the only fingerprint of workers that may serve it
@@ -263,7 +265,7 @@ def plan_generation(
         lengths,
         _sampling(body, context, logprobs, prompt_logprobs or 0, grammar),
         n=body.n,
-        salt=body.cache_salt,
+        salt=digest([context.tenant, body.cache_salt]),
         score_prompts=prompt_logprobs is not None,
         pinned=context.pinned,
     )

@@ -2,8 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import count
 from typing import TypeVar
 
 from baton_gateway.errors import ApiError
@@ -19,8 +21,11 @@ Arrivals = list[tuple["Sequence", Token]]
 class Group:
     """A prompt and its choices, which share a worker."""
 
-    def __init__(self, generation: "Generation", number: int, prompt: list[int], max_tokens: int):
+    def __init__(
+        self, generation: "Generation", number: int, prompt: list[int], max_tokens: int, ordinal: int
+    ):
         self.prompt = prompt
+        self.ordinal = ordinal  # how many equal prompts come before it in the request
         self.max_tokens = max_tokens
         self.keys = prefix_keys(prompt, generation.salt)
         self.scores: list[Token] = []  # of the prompt's tokens after the first, if they were asked for
@@ -89,8 +94,9 @@ class Generation:
         self.score_prompts = score_prompts
         self.pinned = pinned
         self.arrived = time.monotonic()
+        ordinals: defaultdict[tuple[int, ...], Iterator[int]] = defaultdict(count)
         self.groups = [
-            Group(self, number, prompt, limit)
+            Group(self, number, prompt, limit, next(ordinals[tuple(prompt)]))
             for number, (prompt, limit) in enumerate(zip(prompts, max_tokens, strict=True))
         ]
         self.sequences = [sequence for group in self.groups for sequence in group.sequences]

@@ -110,7 +110,7 @@ class Placement:
             if self._suspicion.suspects(generation):
                 self._trials[decode] = generation
             if choices := [choice for one in sequences if (choice := self._start(one, decode))]:
-                orders[decode].append(Prompt(group.prompt, group.max_tokens, choices))
+                orders[decode].append(Prompt(group.prompt, group.max_tokens, choices, group.ordinal))
                 tokens += len(group.prompt) + sum(len(choice.output) for choice in choices)
         for decode, prompts in orders.items():
             decode.send(Generate(generation.request, prompts, generation.sampling, generation.salt))
