@@ -1,9 +1,11 @@
 """The folder that stands for a GGUF file: config, tokenizer and templates, and where the weights are.
 
 Reading a header takes seconds, so the folder is kept in the cache, and named by all that decides its content.
+A checksum covers its files, and a folder that fails it is written again.
 """
 
 import fcntl
+import hashlib
 import json
 import logging
 import re
@@ -19,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 PART = re.compile(r"-([0-9]{5})-of-([0-9]{5})(?=\.gguf$)", re.IGNORECASE)
 _FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json", LISTING)
+_CHECKSUM = "checksum"
 
 
 def parts(name: str) -> list[str]:
@@ -39,6 +42,8 @@ def of(file: Path, cache_folder: Path) -> Path:
     )
     try:
         if not _is_whole(folder):  # a cache that has it need not be writable
+            if folder.is_file():
+                folder.unlink(missing_ok=True)
             folder.mkdir(parents=True, exist_ok=True)
             with (folder / "lock").open("a") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
@@ -52,14 +57,22 @@ def of(file: Path, cache_folder: Path) -> Path:
     return folder
 
 
+def _checksum(folder: Path) -> bytes:
+    return b"".join(hashlib.sha256((folder / name).read_bytes()).digest() for name in _FILES)
+
+
 def _is_whole(folder: Path) -> bool:
-    return all((folder / name).is_file() for name in _FILES)
+    try:
+        return (folder / _CHECKSUM).read_bytes() == _checksum(folder)
+    except OSError:
+        return False
 
 
 def _write(files: dict[str, Any], folder: Path) -> None:
     for name, content in files.items():
         (folder / "partial").write_text(json.dumps(content))
         (folder / "partial").replace(folder / name)
+    (folder / _CHECKSUM).write_bytes(_checksum(folder))
 
 
 def _translate(paths: list[Path]) -> dict[str, Any]:
