@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from baton_engine import devices, tensor_files
+from baton_engine import devices, tensor_files, unapplied_files
 from baton_engine.gguf_model import folder as gguf_folder
 from baton_engine.settings import EngineSettings, SourceSettings
 from baton_wire.settings import StartupError
@@ -26,6 +26,7 @@ _TEXT_FILES = (
     "config.json", "generation_config.json", "hf_quant_config.json", "tokenizer.json", "tokenizer.model",
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt",
     "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", tensor_files.INDEX,
+    unapplied_files.ADAPTER_CONFIG,
 )  # fmt: skip
 
 
@@ -87,6 +88,7 @@ def _find(model: str, source: SourceSettings) -> tuple[Path, "Repository | None"
     if folder is None or not repository.has_asked_for(folder, needed):
         log.info("Downloading the configuration and tokenizer of %s", model)
         folder = repository.download(_TEXT_FILES)
+    unapplied_files.check(folder)
     if not (folder / "config.json").is_file():
         raise StartupError(f"{model} has no config.json. If it has GGUF files, name one: {model}:Q4_K_M.")
     # The snapshot's own revision, or an upload in between would pair new weights with an old configuration.
@@ -94,6 +96,7 @@ def _find(model: str, source: SourceSettings) -> tuple[Path, "Repository | None"
 
 
 def _checked(folder: Path) -> Path:
+    unapplied_files.check(folder)
     if not (folder / "config.json").is_file():
         file = min(folder.glob("*.gguf"), default=None)
         advice = f"a GGUF file, such as {file}" if file else "the folder that holds the model"

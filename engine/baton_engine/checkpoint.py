@@ -70,9 +70,14 @@ class Checkpoint:
     def __init__(self, folder: Path, tensors: Mapping[str, Stored | Weight], config: Config) -> None:
         self._folder = folder
         self._scheme = quantization.read_scheme(config)
-        self._stored_names = {
-            _TEXT_PART.sub("model.", name).replace("model.lm_head.", "lm_head."): name for name in tensors
-        }
+        self._stored_names: dict[str, str] = {}
+        for stored in tensors:
+            name = _TEXT_PART.sub("model.", stored).replace("model.lm_head.", "lm_head.")
+            if (other := self._stored_names.setdefault(name, stored)) != stored:
+                raise StartupError(
+                    f"The weights in {folder} have both {other} and {stored}, which are two names for one "
+                    "tensor. Remove one."
+                )
         self._tensors = {name: tensors[stored] for name, stored in self._stored_names.items()}
         self._unread = {name for name in self._tensors if not _NO_PART_OF_THE_TEXT.match(name)}
 

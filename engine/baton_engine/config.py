@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from baton_engine import auto_config
+from baton_engine import auto_config, unapplied_files
 from baton_kernels.cache import LARGEST_HEAD
 from baton_wire.folder import read_object
 from baton_wire.settings import StartupError
@@ -97,6 +97,7 @@ class Config:
 
 def read(folder: Path, overrides: dict[str, Any], families: Collection[str], cache_folder: Path) -> Config:
     """The config of the text model. `model_type` is then one of `families`."""
+    unapplied_files.check(folder)
     if not (path := folder / "config.json").is_file():
         raise StartupError(f"{folder} has no config.json.")
     given = _overridden(read_object(path), overrides)

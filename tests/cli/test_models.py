@@ -196,6 +196,21 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(tmp_path
     assert not [path for path in hub.asked if path.endswith(".safetensors")]
 
 
+@pytest.mark.parametrize("beside_its_base", [True, False])
+def test_an_adapter_is_refused_by_name_before_any_weights_are_fetched(single, tmp_path, beside_its_base):
+    files = {"adapter_config.json": b'{"peft_type": "LORA"}', "adapter_model.safetensors": b"1"}
+    files |= single if beside_its_base else {}
+    hub = Hub(files)
+    for _ in ("from the hub", "from its cache"):
+        assert "has an adapter (adapter_config.json)" in hub.resolve(tmp_path / "hub")
+    assert not [path for path in hub.asked if path.endswith(".safetensors")]
+
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    with pytest.raises(StartupError, match=r"has an adapter \(adapter_config\.json\)"):
+        models.without_weights(str(tmp_path))
+
+
 def test_a_model_on_disk_that_is_too_large_for_memory_is_refused_before_it_is_read(tiny_llama, capsys):
     sizes = {"hidden_size": 10**6, "intermediate_size": 10**9, "head_dim": 16}
     with pytest.raises(SystemExit, match="1"):

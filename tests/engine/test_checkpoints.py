@@ -86,6 +86,9 @@ def test_a_key_that_the_family_does_not_read_changes_nothing(tmp_path, family):
             r"layers\.0\.self_attn\.q_norm\.weight",
         ),
         ({"model.layers.1.mlp.up_proj.bias": torch.ones(112)}, {}, r"layers\.1\.mlp\.up_proj\.bias"),
+        ({"model.language_model.norm.weight": torch.ones(64)}, {}, "two names for one tensor"),
+        ({}, {"transformers_weights": "tuned.safetensors"}, "sets transformers_weights to 'tuned"),
+        ({}, {"configuration_files": ["config.4.0.0.json"]}, "sets configuration_files"),
         ({}, {"num_hidden_layers": 1}, r"model\.layers\.1\..* and 6 more"),
         ({}, {"tie_word_embeddings": "false"}, "true or false for 'tie_word_embeddings'"),
         ({}, {"attention_bias": "false"}, "attention_bias"),
@@ -210,3 +213,14 @@ def test_damaged_notes_in_the_cache_folder_are_made_again(tmp_path):
         for note in notes:
             note.write_text(damage(note.read_text()))
         assert driving.load(folder, cache_dir=cache).fingerprint == expected
+
+
+@pytest.mark.parametrize("content", [b"", b"\xff" * 100])
+def test_a_start_survives_damage_to_every_file_in_the_cache_folder(tmp_path, content):
+    folder, cache = checkpoints.write(tmp_path / "model", "llama"), tmp_path / "cache"
+    expected = answer(folder, cache_dir=cache)
+    damaged = shutil.copytree(cache, tmp_path / "damaged")  # the first engine may still map its own
+    assert {path.name for path in damaged.iterdir()} >= {"configs", "digests", "weights"}
+    for path in damaged.glob("*/*"):
+        path.write_bytes(content)
+    assert answer(folder, cache_dir=damaged) == expected

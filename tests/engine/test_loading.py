@@ -54,6 +54,32 @@ def test_a_cut_file_is_named(folder, name, message):
         driving.load(folder)
 
 
+@pytest.mark.parametrize("shift", [-2, 2, 2**30])
+def test_a_tensor_in_the_wrong_place_is_refused_by_name(folder, shift):
+    data = (folder / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:end])
+    moved = header["model.layers.0.mlp.up_proj.weight"]
+    moved["data_offsets"] = [at + shift for at in moved["data_offsets"]]
+    text = json.dumps(header).encode()
+    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
+    with pytest.raises(StartupError, match=r"model\.safetensors: .*offset for tensor .model\.layers\.0"):
+        driving.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("adapter_config.json", {"peft_type": "LORA"}, r"has an adapter \(adapter_config\.json\)"),
+        ("tokenizer_config.json", {"fast_tokenizer_files": ["tokenizer.4.0.0.json"]}, "fast_tokenizer_files"),
+    ],
+)
+def test_a_file_that_transformers_would_apply_is_refused_by_name(folder, name, content, message):
+    (folder / name).write_text(json.dumps(content))
+    with pytest.raises(StartupError, match=message):
+        driving.load(folder)
+
+
 def test_the_context_never_exceeds_the_pool(original):
     assert driving.load(original, kv_cache_memory=2**20).spec.context_limit == 4096
 
