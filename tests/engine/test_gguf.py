@@ -1,6 +1,7 @@
 """A GGUF file is the model that it was made from, or is refused by name."""
 
 import random
+import shutil
 import sys
 
 import gguf
@@ -114,6 +115,17 @@ def test_a_file_in_parts_is_the_same_model_and_a_missing_part_is_named(contents,
     [
         ({"general.architecture": "mamba"}, {}, "architecture 'mamba'"),
         ({"llama.attention.max_alibi_bias": 8.0}, {}, r"sets llama\.attention\.max_alibi_bias"),
+        ({"prism.hadamard.block_size": 1024}, {}, r"sets prism\.hadamard\.block_size"),
+        ({"prism.hadamard.version": 1}, {}, r"sets prism\.hadamard\.version"),
+        ({"tokenizer.ggml.normalizer.lowercase": True}, {}, r"sets tokenizer\.ggml\.normalizer\.lowercase"),
+        ({"general.sampling.mirostat": 2}, {}, r"sets general\.sampling\.mirostat"),
+        (
+            {"general.sampling.penalty_repeat": 1.1, "general.sampling.penalty_last_n": 64},
+            {},
+            r"sets general\.sampling\.penalty_last_n,",
+        ),
+        ({"general.type": "adapter"}, {}, r"general\.type is 'adapter'"),
+        ({}, {"model.norm.weight": np.ones(64, np.float32)}, r"Two tensors .* model\.norm\.weight"),
         ({"llama.attention.causal": False}, {}, r"llama\.attention\.causal is False"),
         ({"llama.block_count": None}, {}, r"lacks llama\.block_count"),
         ({"llama.attention.head_count": 0}, {}, "is damaged"),
@@ -134,6 +146,63 @@ def test_what_cannot_be_honoured_is_refused_by_name(contents, file, metadata, te
     )
     with pytest.raises(StartupError, match=message):
         load(file)
+
+
+def test_the_keys_that_publishers_add_change_nothing(contents, file):
+    published = {
+        "general.type": "model",
+        "general.base_model.0.repo_url": "https://example.com/base",
+        "general.tags": ["text-generation"],
+        "general.sampling.mirostat": 0,
+        "general.sampling.penalty_last_n": 64,
+        "quantize.imatrix.entries_count": 14,
+        "mradermacher.convert_type": "hf",
+        "somebody.quantized_by": "somebody",
+        "tokenizer.ggml.fim_pre_token_id": 1,
+        "tokenizer.ggml.add_sep_token": False,
+        "tokenizer.ggml.add_padding_token": False,
+        "tokenizer.ggml.remove_extra_whitespaces": False,
+        "tokenizer.chat_templates": ["tool_use"],
+    }
+    plain = load(save(file.with_stem("plain"), *contents))
+    assert load(save(file, contents[0] | published, contents[1])).fingerprint == plain.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("shift", "message"),
+    [
+        (4, r"offset of the tensor blk\.0\.ffn_up\.weight is no multiple of 32"),
+        (-32, r"tensor blk\.0\.ffn_up\.weight overlaps blk\.0\."),
+        (32, r"overlaps blk\.0\.ffn_up\.weight"),
+        (2**30, r"before the tensor blk\.0\.ffn_up\.weight does"),
+        (None, r"before the tensor blk\.0\.ffn_up\.weight does"),  # so large that it would wrap around
+    ],
+)
+def test_a_tensor_in_the_wrong_place_is_refused_by_name(contents, file, shift, message):
+    reader = gguf.GGUFReader(save(file, *contents), "r+")
+    offset = next(each for each in reader.tensors if each.name == "blk.0.ffn_up.weight").field.parts[5]
+    offset[0] = 2**64 - 32 if shift is None else int(offset[0]) + shift
+    reader.data.flush()
+    with pytest.raises(StartupError, match=message):
+        load(file)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data.replace(b"2", b"1")]
+)
+def test_a_damaged_file_in_the_cache_folder_is_written_again(contents, file, damage):
+    folder = gguf_files.folder(save(file, *contents))
+    whole = {path: path.read_bytes() for path in folder.iterdir()}
+    for path, data in whole.items():
+        path.write_bytes(damage(data))
+        assert {each: each.read_bytes() for each in gguf_files.folder(file).iterdir()} == whole
+
+
+def test_an_empty_file_in_place_of_the_cached_folder_is_replaced(contents, file):
+    expected = load(save(file, *contents)).fingerprint
+    shutil.rmtree(folder := gguf_files.folder(file))
+    folder.touch()
+    assert load(file).fingerprint == expected
 
 
 def test_a_file_that_is_cut_anywhere_is_refused(contents, file):

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from types import MappingProxyType
 
-from baton_engine.gguf_model import hybrids
+from baton_engine.gguf_model import hybrids, other_keys
 from baton_engine.gguf_model.header import Header
 from baton_engine.gguf_model.keys import Keys, Values
 from baton_kernels import ggml
@@ -235,6 +235,7 @@ def translate(header: Header) -> Values:
             f"Baton cannot run GGUF files of the architecture {architecture!r}. "
             f"Choose one of: {', '.join(ARCHITECTURES)}."
         )
+    other_keys.check(header.metadata, architecture)
     keys = Keys(header, architecture)
     heads, hidden = keys["attention.head_count"], keys["embedding_length"]
     head_size = keys.get("attention.key_length", hidden // heads)

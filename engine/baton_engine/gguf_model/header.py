@@ -1,5 +1,6 @@
 """The metadata and the list of tensors of a GGUF file, or of a file in parts."""
 
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,7 +65,22 @@ class _Reader(gguf.GGUFReader):
                     f"The tensor {field.name} is of type {kind}, and Baton reads {', '.join(_TYPES)}. "
                     "Choose another file of this model, such as Q4_K_M."
                 )
+        self._check_places(int(start_offs), fields)
         super()._build_tensors(int(start_offs), fields)
+
+    def _check_places(self, data_start: int, fields: list[gguf.ReaderField]) -> None:
+        """The package reads a tensor from wherever the header says, even from another tensor's bytes."""
+        previous, previous_end = "", 0
+        for field in sorted(fields, key=lambda field: int(field.parts[5][0])):
+            shape, (kind,), (offset,) = (part.tolist() for part in field.parts[3:])
+            if offset % int(self.alignment):
+                raise ValueError(f"the offset of the tensor {field.name} is no multiple of {self.alignment}")
+            if offset < previous_end:
+                raise ValueError(f"the tensor {field.name} overlaps {previous}")
+            block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+            previous, previous_end = field.name, offset + math.prod(shape) * block_bytes // block_size
+            if data_start + previous_end > len(self.data):
+                raise ValueError(f"it ends after {len(self.data):,} bytes, before the tensor {previous} does")
 
 
 def _value(field: gguf.ReaderField) -> Any:

@@ -88,7 +88,12 @@ def open_all(folder: Path, cache_folder: Path, files: contextlib.ExitStack) -> d
                 elif name not in _IN_THE_CONFIG:
                     yield own, rows
 
-    return dict(weights())
+    named: dict[str, Weight] = {}
+    for name, found in weights():
+        if name in named:
+            raise StartupError(f"Two tensors of the GGUF file stand for {name}. Convert the model again.")
+        named[name] = found
+    return named
 
 
 def _unmerged(stem: str, rows: Weight, config: dict[str, Any]) -> list[tuple[str, Weight]]:
