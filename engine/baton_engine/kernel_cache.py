@@ -27,3 +27,4 @@ def use(cache_folder: Path) -> None:
         )
     else:
         os.environ["TRITON_CACHE_DIR"] = str(folder)
+        os.environ.setdefault("TRITON_CACHE_MANAGER", "baton_engine.checked_kernels:CheckedKernelCache")

@@ -66,3 +66,39 @@ def test_compiled_kernels_are_counted_and_pruned_once_no_gpu_worker_runs(tmp_pat
         assert "Freed 0.0 MB" in run("prune") and "Running workers use 2.0 MB" in run("prune")
     assert "Freed 2.0 MB" in run("prune")
     assert "holds 0.0 MB" in run() and foreign.exists()
+
+
+_KERNEL_COMPILED_AFTER_DAMAGE = """
+import pathlib, sys
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from baton_engine import kernel_cache
+
+@triton.jit
+def fill(out):
+    tl.store(out, 1.0)
+
+def compiled():
+    source = triton.compiler.ASTSource(fill, {"out": "*fp32"})
+    return triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"]
+
+cache = pathlib.Path(sys.argv[1])
+kernel_cache.use(cache)
+hits = []
+triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
+expected = compiled()
+assert compiled() == expected and hits == [False, True]
+for pattern in ("fill.json", "fill.cubin", "__grp__fill.json"):
+    (path,) = cache.rglob(pattern)
+    for damage in (lambda: path.write_bytes(b""), lambda: path.write_bytes(b"[]"), path.unlink):
+        damage()
+        assert compiled() == expected and compiled() == expected and hits[-2:] == [False, True]
+"""
+
+
+def test_a_damaged_compiled_kernel_is_compiled_again(tmp_path):
+    pytest.importorskip("triton")
+    (script := tmp_path / "worker.py").write_text(_KERNEL_COMPILED_AFTER_DAMAGE)
+    environment = os.environ | {"TRITON_CACHE_DIR": "", "TRITON_INTERPRET": "0"}
+    subprocess.run([sys.executable, script, tmp_path / "cache"], env=environment, check=True)
