@@ -1,6 +1,5 @@
 """What this machine has: its GPUs, and its memory."""
 
-import contextlib
 import importlib.util
 import json
 import logging
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from baton_engine.settings import EngineSettings
+from baton_kernels import cgroups
 from baton_wire.settings import StartupError
 
 logger = logging.getLogger(__name__)
@@ -125,11 +125,9 @@ def free_gpu_bytes() -> int:
 
 
 def host_bytes() -> int:
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)
+    """The memory that this process may use: the machine's, or less under a cgroup's limit."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(physical, cgroups.memory_limit() or physical)
 
 
 if __name__ == "__main__":

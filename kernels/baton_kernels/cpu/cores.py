@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from baton_kernels import cgroups
 from baton_kernels.cache import Bytes
 from baton_kernels.cpu import _native
 
@@ -21,21 +22,10 @@ def allowed_cores() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
-def quota(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int | None:
+def quota(mount: Path = cgroups.MOUNT, membership: Path = cgroups.MEMBERSHIP) -> int | None:
     """The tightest CPU quota on this process, in whole cores."""
-    limits = [[cgroups / "cpu/cpu.cfs_quota_us", cgroups / "cpu/cpu.cfs_period_us"], [cgroups / "cpu.max"]]
-    with contextlib.suppress(OSError):
-        for line in membership.read_text().splitlines():
-            if line.startswith("0::/"):
-                group = Path(line.removeprefix("0::/"))
-                limits += [[cgroups / folder / "cpu.max"] for folder in (group, *group.parents)]
-    found = []
-    for files in limits:
-        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-            allowance, period = map(int, " ".join(file.read_text() for file in files).split())
-            if allowance > 0:
-                found.append(math.ceil(allowance / period))
-    return min(found, default=None)
+    cores = cgroups.cpu_quota(mount, membership)
+    return None if cores is None else math.ceil(cores)
 
 
 def default_threads() -> int:
