@@ -53,5 +53,5 @@ def _report(target: Target, outcomes: dict[str, Outcome]) -> None:
     print(table([("CHECK", "RESULT", "FIRST DIFFERING TOKEN", "DETAIL"), *rows]))
     counts = Counter(each.result for each in outcomes.values())
     print(f"\n{target.model}: {', '.join(f'{count} {result}' for result, count in counts.items())}")
-    if counts["FAILED"] or counts["ERROR"]:
+    if counts["FAILED"] or counts["ERROR"] or not counts["passed"]:  # skipping every check shows nothing
         sys.exit(1)

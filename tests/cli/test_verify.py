@@ -69,7 +69,6 @@ def test_each_fault_fails_its_own_check_and_no_other(fault, check, evidence, cap
         (Parrot("no usage", context=10**4), CHECKS[:2], "does not count prompt tokens"),
         (Parrot("babbles"), CHECKS[:2], "the model"),
         (Parrot("no cache"), CHECKS[2:3], "found nothing in a prefix cache"),
-        (Parrot("chat only"), CHECKS, "404: no such route"),
     ],
 )
 def test_a_check_that_cannot_run_is_skipped_with_the_reason(parrot, skipped, reason, capsys):
@@ -77,6 +76,13 @@ def test_a_check_that_cannot_run_is_skipped_with_the_reason(parrot, skipped, rea
         status, rows = verify(url, capsys)
     assert (status, tuple(rows)) == (0, skipped)
     assert all(result == "skipped" and re.search(reason, rest) for result, rest in rows.values())
+
+
+def test_a_server_on_which_no_check_can_run_does_not_pass(capsys):
+    with json_server(Parrot("chat only")) as url:
+        status, rows = verify(url, capsys)
+    assert (status, tuple(rows)) == (1, CHECKS)
+    assert all(result == "skipped" and "404: no such route" in rest for result, rest in rows.values())
 
 
 def test_a_crash_is_never_taken_for_a_skip(capsys):
