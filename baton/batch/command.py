@@ -4,13 +4,16 @@ import argparse
 import asyncio
 import dataclasses
 import logging
+import os
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from io import FileIO
+from pathlib import Path
 from typing import Any
 
-from baton.batch.lines import Line, Request, read_lines
+from baton.batch.lines import Line, Request, model_as_spelt, read_lines
 from baton.batch.results import Results
 from baton.children import Child
 from baton.flags import hand_on, read
@@ -24,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _IN_FLIGHT = 128
 _PROGRESS_SECONDS = 2.0
+_PROBE_SECONDS = 600  # one token of a large model on a CPU
 _SERVER_FAULTS = ("no_decode_worker", "shutting_down")  # no fault of the line's, so they are not its result
 
 
@@ -34,13 +38,13 @@ class _Server:
 
 
 @contextmanager
-def _serving(arguments: argparse.Namespace) -> Iterator[_Server]:
+def _serving(model: str, arguments: argparse.Namespace) -> Iterator[_Server]:
     (port,) = free_ports(1)
     server = _Server(f"http://127.0.0.1:{port}", secrets.token_hex(16))
     flags, variables = hand_on(arguments, *SERVE_GROUPS)
     quiet = ["--log-level=warning"] if read(LogSettings, arguments).log_level == "info" else []
-    words = ["serve", arguments.model, *flags, "--host=127.0.0.1", f"--port={port}", *quiet]
-    log.info("Starting %s", arguments.model)
+    words = ["serve", model, *flags, "--host=127.0.0.1", f"--port={port}", *quiet]
+    log.info("Starting %s", model)
     child = Child("server", words, variables | {"BATON_API_KEY": server.key}, silent=True)
     try:
         while not _is_ready(server):
@@ -107,30 +111,57 @@ async def _run(
                 worker.cancel()
 
 
+def _check_fingerprint(server: _Server, results: Results, target: Path) -> None:
+    """Refuse to add this server's rows to those of another model, other numeric settings or other kernels."""
+    if not results.earlier_fingerprints:
+        return
+    remote = Remote(server.url, server.key, timeout=_PROBE_SECONDS)
+    own = remote.call("/v1/completions", {"prompt": [0], "max_tokens": 1})["system_fingerprint"]
+    if others := sorted(results.earlier_fingerprints.keys() - {own}):
+        raise StartupError(
+            f"Cannot resume {target}: it has rows with the fingerprint {', '.join(others)}, and this run's "
+            f"is {own}. The model, a setting that changes answers or Baton's version differs. To run every "
+            "request again, name another output file."
+        )
+
+
+def _answer_lines(arguments: argparse.Namespace, lines: list[Line], results: Results, target: Path) -> None:
+    with ExitStack() as stack:
+        server = None
+        if any(isinstance(line.request, Request) for line in lines):  # even if all are done, to judge them
+            server = stack.enter_context(_serving(model_as_spelt(arguments.model, lines), arguments))
+            _check_fingerprint(server, results, target)
+        results.resume()
+        if len(results):
+            log.info("Resuming: %d of %d are done", len(results), len(lines))
+        left = [line for line in lines if line.id not in results]
+        for line in left:
+            if isinstance(line.request, str):
+                results.add(line.refused(line.request))
+        if server:
+            requests = ((line, line.request) for line in left if isinstance(line.request, Request))
+            asyncio.run(_run(server, requests, results, len(lines)))
+
+
 def run_batch(arguments: argparse.Namespace) -> None:
     for group in SERVE_GROUPS:
         read(group, arguments)  # a bad value should not wait for the server
     source, target = arguments.input_file, arguments.output_file.resolve()
-    lines = read_lines(source, arguments.model)
+    lines = read_lines(source)
     if target.exists() and (not target.is_file() or target.samefile(source)):
         raise StartupError(
             f"{arguments.output_file} cannot take the results. Name an ordinary file of their own."
         )
     try:
-        with target.open("a+b") as file:
-            results = Results(file, target, [line.id for line in lines])
-            if len(results):
-                log.info("Resuming: %d of %d are done", len(results), len(lines))
-            left = [line for line in lines if line.id not in results]
-            for line in left:
-                if isinstance(line.request, str):
-                    results.add(line.refused(line.request))
-            if requests := [(line, line.request) for line in left if isinstance(line.request, Request)]:
-                with _serving(arguments) as server:
-                    asyncio.run(_run(server, iter(requests), results, len(lines)))
+        with FileIO(os.open(target, os.O_RDWR | os.O_CREAT, 0o666), "r+") as file:
+            results = Results(file, target, lines, arguments.model)
+            _answer_lines(arguments, lines, results, target)
             results.put_in_order()
     except OSError as error:
-        raise StartupError(f"Cannot write {target}: {error.strerror}.") from None
-    log.info(
-        "%d of %d done, %d failed. The results are in %s", len(lines), len(lines), results.failed, target
-    )
+        raise StartupError(
+            f"Cannot write {target}: {error.strerror}. Once that is mended, the same command resumes."
+        ) from None
+    summary = f"{len(lines)} of {len(lines)} done, {results.failed} failed. The results are in {target}"
+    if results.failed:
+        raise StartupError(f"{summary}. A failed row's `error` says why, and the next run tries it again.")
+    log.info("%s", summary)

@@ -1,10 +1,12 @@
 """The lines of a batch file, and the rows that answer them."""
 
+import contextlib
 import hashlib
 import json
 import re
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,16 +26,27 @@ class _Named(msgspec.Struct):
     custom_id: Any = None
 
 
-class _Streaming(msgspec.Struct):
+class _Body(msgspec.Struct):
+    model: Any = None
     stream: bool | None = None
 
 
 @dataclass(frozen=True)
 class Line:
     number: int
-    id: str  # follows from its text and the model, so a row is found again wherever the line has moved
+    text: str
+    occurrence: int  # among equal lines, counted from 1
     custom_id: Any
     request: Request | str  # or what is wrong with it
+
+    @cached_property
+    def id(self) -> str:
+        """Its row's id. It follows from the text, so the row is found again wherever the line has moved."""
+        return self.id_with("")
+
+    def id_with(self, model_name: str) -> str:
+        key = hashlib.sha256(ascii((model_name, self.text, isinstance(self.request, str))).encode()).digest()
+        return f"batch_req_{hashlib.sha256(b'%b%d' % (key, self.occurrence)).hexdigest()[:24]}"
 
     def refused(self, problem: str) -> dict[str, Any]:
         error = {"code": "invalid_line", "message": f"Line {self.number}: {problem}"}
@@ -58,13 +71,13 @@ def _read_line(text: str) -> tuple[Any, Request | str]:
     except (msgspec.DecodeError, RecursionError) as error:
         return custom_id, f"{error}."
     try:
-        streams = msgspec.json.decode(request.body, type=_Streaming).stream
+        streams = msgspec.json.decode(request.body, type=_Body).stream
     except msgspec.DecodeError as error:
         return custom_id, f"its body is wrong: {error}."
     return custom_id, "a batch cannot stream. Leave out `stream`." if streams else request
 
 
-def read_lines(path: Path, model: str) -> list[Line]:
+def read_lines(path: Path) -> list[Line]:
     try:
         data = path.read_bytes()
         text = data.decode(json.detect_encoding(data), "surrogateescape")  # a bad byte spoils only its line
@@ -72,17 +85,26 @@ def read_lines(path: Path, model: str) -> list[Line]:
         raise StartupError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
     lines: list[Line] = []
     taken: dict[str, int] = {}
-    repeats: Counter[bytes] = Counter()
+    repeats: Counter[tuple[str, bool]] = Counter()
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         if not (line := line.lstrip("\ufeff").strip()):  # files that were joined have a mark each
             continue
         custom_id, request = _read_line(line)
         if isinstance(request, Request) and (first := taken.setdefault(custom_id, number)) != number:
             request = f"line {first} has the same custom_id."
-        key = hashlib.sha256(ascii((model, line, isinstance(request, str))).encode()).digest()
-        repeats[key] += 1
-        name = hashlib.sha256(b"%b%d" % (key, repeats[key])).hexdigest()[:24]
-        lines.append(Line(number, f"batch_req_{name}", custom_id, request))
+        repeats[key := (line, isinstance(request, str))] += 1
+        lines.append(Line(number, line, repeats[key], custom_id, request))
     if not lines:
         raise StartupError(f"{path} has no requests. It should have one JSON object on each line.")
     return lines
+
+
+def model_as_spelt(model: str, lines: list[Line]) -> str:
+    """MODEL as the requests spell it, if they name the same path in another way. A server has one name."""
+    bodies = (line.request.body for line in lines if isinstance(line.request, Request))
+    names = (msgspec.json.decode(body, type=_Body).model for body in bodies)
+    for name in dict.fromkeys(name for name in names if name and isinstance(name, str)):
+        with contextlib.suppress(OSError, ValueError):
+            if Path(name).samefile(model):
+                return name
+    return model

@@ -1,80 +1,149 @@
 """The output file, which is also the record of what has been done."""
 
+import codecs
 import fcntl
 import os
+import stat
+from collections import Counter
 from collections.abc import Sequence
+from io import FileIO
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, NamedTuple
 
 import msgspec
 
+from baton.batch.lines import Line
 from baton_wire.settings import StartupError
 
 _ROW_START = b'{"id":"batch_req_'
 
 
+class _Body(msgspec.Struct):
+    model: str = ""
+    system_fingerprint: str = "none"
+
+
+class _Response(msgspec.Struct):
+    body: _Body
+
+
 class _Row(msgspec.Struct):
     id: str
     error: dict[str, Any] | None
+    response: _Response | None = None
+
+
+class _Span(NamedTuple):
+    """Where some bytes are in the file. A row's span leaves out its line ending."""
+
+    start: int
+    size: int
 
 
 class Results:
-    """Rows are appended as they come, each in one write, and put in the input's order at the end."""
+    """Rows are appended as they come, and put in the input's order at the end.
 
-    def __init__(self, file: BinaryIO, path: Path, ids: Sequence[str]):
+    An earlier run's answers count as done, and its failed rows do not. Only `resume` begins to change the
+    file, so a run that is refused leaves it as it was.
+    """
+
+    def __init__(self, file: FileIO, path: Path, lines: Sequence[Line], model: str):
         self._file = file
         self._path = path
-        self._ids = ids
-        self._places: dict[str, int] = {}
+        self._lines = lines
+        self._rows: dict[str, _Span] = {}
+        self._stale: list[_Span] = []  # whole lines that hold a failed or a repeated row
+        self.earlier_fingerprints: Counter[str] = Counter()
         self.failed = 0
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise StartupError(f"Another run is writing {path}.") from None
-        self._read_earlier_rows()
+        self._read_earlier_rows(model)
 
     def __contains__(self, row_id: str) -> bool:
-        return row_id in self._places
+        return row_id in self._rows
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._rows)
 
-    def _read_earlier_rows(self) -> None:
-        wanted, place = set(self._ids), self._file.seek(0)
-        for number, text in enumerate(self._file, 1):
-            if not text.endswith(b"\n") and _ROW_START.startswith(text[: len(_ROW_START)]):
-                self._file.truncate(place)  # the write that was interrupted
-                break
-            try:
-                row = msgspec.json.decode(text, type=_Row) if text.strip() else None
-            except msgspec.DecodeError:
-                raise self._foreign(f"line {number} is no result of a batch") from None
-            if row and row.id in wanted and row.id not in self:
-                self._note(row.id, place, row.error)
-            elif row and row.id not in wanted and not row.error:  # an error's line may since have been mended
-                raise self._foreign(f"line {number} answers another request, or comes from another model")
-            place += len(text)
+    def _read_earlier_rows(self, model: str) -> None:
+        line_ids, end = {line.id: line.id for line in self._lines}, 0
+        with self._path.open("rb") as file:
+            for number, whole in enumerate(file, 1):
+                start, end = end, end + len(whole)
+                if not (text := whole.removeprefix(codecs.BOM_UTF8).strip()):
+                    continue
+                try:
+                    row = msgspec.json.decode(text, type=_Row)
+                except ValueError:
+                    if not whole.endswith(b"\n") and _ROW_START.startswith(text[: len(_ROW_START)]):
+                        break  # the write that was interrupted
+                    raise self._foreign(f"line {number} is no result of a batch") from None
+                if row.error:
+                    self._stale.append(_Span(start, len(whole)))
+                    continue
+                body = row.response.body if row.response else _Body()
+                if row.id not in line_ids:  # an older file has the model's name in its ids
+                    names = {model, body.model}
+                    line_ids |= {line.id_with(name): line.id for name in names for line in self._lines}
+                if (line_id := line_ids.get(row.id)) is None:
+                    raise self._foreign(f"line {number} answers a request that the input does not have")
+                self.earlier_fingerprints[body.system_fingerprint] += 1
+                if line_id in self:
+                    self._stale.append(_Span(start, len(whole)))
+                else:
+                    self._rows[line_id] = _Span(start + whole.index(text), len(text))
 
     def _foreign(self, cause: str) -> StartupError:
         return StartupError(f"Cannot resume {self._path}: {cause}. Delete it, or name another output file.")
 
-    def _note(self, row_id: str, place: int, error: object) -> None:
-        self._places[row_id] = place
-        self.failed += error is not None
+    def resume(self) -> None:
+        """Take out all but the earlier answers, in place, because the disk may have no room for a copy."""
+        end = sum(max(self._rows.values(), default=()))
+        for line in self._stale:
+            if line.start < end:
+                self._write(line.start, b" " * line.size)  # JSON allows spaces before the next row
+        if end:
+            self._write(end, b"\n")
+        self._file.truncate(end + 1 if end else 0)
+
+    def _write(self, start: int, data: bytes) -> None:
+        self._file.seek(start)
+        while data:
+            data = data[self._file.write(data) :]
 
     def add(self, row: dict[str, Any]) -> None:
-        place = self._file.seek(0, os.SEEK_END)
-        self._file.write(msgspec.json.encode(row) + b"\n")
-        self._file.flush()
-        self._note(row["id"], place, row["error"])
+        start, text = self._file.seek(0, os.SEEK_END), msgspec.json.encode(row)
+        try:
+            self._write(start, text + b"\n")
+        except OSError:
+            self._file.truncate(start)
+            raise
+        self._rows[row["id"]] = _Span(start, len(text))
+        self.failed += row["error"] is not None
 
     def put_in_order(self) -> None:
+        """Replace the file with an ordered copy, so that no interruption can lose a row."""
+        spans, status = [self._rows[line.id] for line in self._lines], os.fstat(self._file.fileno())
         ordered = self._path.with_name(f".{self._path.name}.ordered")
-        with ordered.open("wb") as copy:
-            for row_id in self._ids:
-                self._file.seek(self._places[row_id])
-                copy.write(self._file.readline())
-            copy.flush()
-            os.fsync(copy.fileno())
-        ordered.chmod(self._path.stat().st_mode)
-        ordered.replace(self._path)
+        ordered.unlink(missing_ok=True)  # a killed run may have left it
+        if spans == sorted(spans) and sum(span.size + 1 for span in spans) == status.st_size:
+            return
+        try:
+            ordered.touch(0o600, exist_ok=False)
+            with ordered.open("wb") as copy:
+                for span in spans:
+                    copy.write(os.pread(self._file.fileno(), span.size, span.start) + b"\n")
+                copy.flush()
+                os.fsync(copy.fileno())
+            ordered.chmod(stat.S_IMODE(status.st_mode))
+            ordered.replace(self._path)
+        except OSError as error:
+            raise StartupError(
+                f"All {len(spans):,} rows are in {self._path}, but not in the input's order. Ordering them "
+                f"needs a second copy in that folder: {error.strerror}. Match them by custom_id, or make "
+                "room and run the same command again."
+            ) from None
+        finally:
+            ordered.unlink(missing_ok=True)
