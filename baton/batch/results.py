@@ -77,7 +77,8 @@ class Results:
                 try:
                     row = msgspec.json.decode(text, type=_Row)
                 except ValueError:
-                    if not whole.endswith(b"\n") and _ROW_START.startswith(text[: len(_ROW_START)]):
+                    is_unfinished = b"\n" not in whole and b"\r" not in whole
+                    if is_unfinished and _ROW_START.startswith(text[: len(_ROW_START)]):
                         break  # the write that was interrupted
                     raise self._foreign(f"line {number} is no result of a batch") from None
                 if row.error:

@@ -78,7 +78,9 @@ def test_a_byte_that_is_not_utf_8_spoils_only_its_line(tmp_path):
     assert "not UTF-8" in first.request and second.request.custom_id == "b"
 
 
-@pytest.mark.parametrize("earlier", ["My notes", '{"id":"batch_req_1","custom_id":"a","error":null}\n'])
+@pytest.mark.parametrize(
+    "earlier", ["My notes", *('{"id":"batch_req_1","error":null}' + end for end in ("\n", "\r{}\r"))]
+)
 def test_an_output_file_of_something_else_is_left_alone(tmp_path, capsys, earlier):
     (tmp_path / "in").write_text(request("a"))
     (tmp_path / "out").write_text(earlier)
