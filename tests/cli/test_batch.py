@@ -87,7 +87,7 @@ def test_an_output_file_of_something_else_is_left_alone(tmp_path, capsys, earlie
     with pytest.raises(SystemExit, match="1"):
         main(["run-batch", "./model", "-i", str(tmp_path / "in"), "-o", str(tmp_path / "out")])
     assert "Cannot resume" in capsys.readouterr().err
-    assert (tmp_path / "out").read_text() == earlier
+    assert (tmp_path / "out").read_bytes() == earlier.encode()
 
 
 def test_the_error_of_a_line_that_was_changed_since_is_replaced(tmp_path):
