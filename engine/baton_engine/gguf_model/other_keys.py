@@ -24,12 +24,14 @@ _WITHOUT_EFFECT = re.compile(
     | [\w-]+\.(author|url|license|source|commit|version|quantized_\w+)  # a publisher's stamp
     | tokenizer\.(chat_templates|huggingface\.json)               # other keys say these again
     | tokenizer\.ggml\.(token_type_count|add_sep_token)           # for pairs of texts
+    | tokenizer\.ggml\.clean_spaces                               # Baton never tidies a model's text
     | general\.sampling\.(xtc_threshold|mirostat_tau|mirostat_eta)  # of samplers that must be off
     """,
     re.VERBOSE,
 )
 _WITHOUT_EFFECT_WHEN_OFF = re.compile(
     r"""tokenizer\.ggml\.(add_\w+_token|normalizer\.\w+|remove_extra_whitespaces|precompiled_charsmap)
+    | tokenizer\.ggml\.dna_auto_tags
     | general\.sampling\.(xtc_probability|mirostat)
     """,
     re.VERBOSE,
@@ -39,6 +41,8 @@ _WITHOUT_EFFECT_WHEN_OFF = re.compile(
 def _is_known(key: str, metadata: Mapping[str, Any]) -> bool:
     if key == "general.sampling.penalty_last_n":  # Baton's penalty looks at all tokens, which -1 stands for
         return bool(metadata[key] == -1 or metadata.get("general.sampling.penalty_repeat", 1) == 1)
+    if key == "tokenizer.ggml.metaspace.prepend_scheme":  # SentencePiece follows add_space_prefix instead
+        return bool(metadata[key] == "never" or metadata.get("tokenizer.ggml.model") == "llama")
     if _HONOURED.fullmatch(key) or _WITHOUT_EFFECT.fullmatch(key):
         return True
     return bool(_WITHOUT_EFFECT_WHEN_OFF.fullmatch(key)) and not metadata[key]
