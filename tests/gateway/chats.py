@@ -34,10 +34,14 @@ def conversation(messages=GO, tools=TOOLS, **fields):
     return Conversation(messages=messages, tools=tools, **{"tool_choice": "auto"} | fields)
 
 
-def parse(turn, chunks):
-    """The reasoning, the content, and each call's name and the text of its arguments."""
+def parse(turn, chunks, cut_at=None):
+    """The reasoning, the content, and each call's name and the text of its arguments.
+
+    `cut_at` is a last chunk, after which the length limit falls.
+    """
     parser, reasoning, content, calls = turn.new_parser(), "", "", []
-    for piece in [piece for chunk in chunks for piece in parser.push(chunk)] + parser.push("", last=True):
+    pieces = [piece for chunk in chunks for piece in parser.push(chunk)]
+    for piece in pieces + parser.push(cut_at or "", last=True, cut=cut_at is not None):
         assert piece not in ("", Reasoning(""), Arguments(""))
         match piece:
             case Reasoning(text):

@@ -168,3 +168,20 @@ def test_a_prompt_may_end_inside_the_reasoning(speaking):
 def test_only_the_first_call_is_kept_when_parallel_calls_are_off(speaking):
     turn = conversation(parallel_tool_calls=False).next_turn(speaking("hermes"))
     assert parse(turn, hermes('{"name": "g"}') + hermes('{"name": "f"}')) == ("", "", [("g", "{}")])
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_reply_that_the_length_limit_cuts_anywhere_shows_no_markup(speaking, name):
+    model = speaking(name)
+    turn, form, thought = conversation().next_turn(model), model.tool_format, model.reasoning
+    calls = [("f", {"text": "one", "count": 12}), ("g", {})][: 1 if form.between is None else 2]
+    written = f"{thought.opening}So{thought.closing}{thought.after}" if thought else ""
+    written += ("Yes" if form.openings else "") + form.write(calls)
+    _, _, whole_calls = parse(turn, [written])
+    for end in range(1, len(written) + 1):
+        reasoning, content, begun = outcome = parse(turn, [], cut_at=written[:end])
+        assert parse(turn, written[: end - 1], cut_at=written[end - 1]) == outcome
+        assert "So".startswith(reasoning) and "Yes".startswith(content), written[:end]
+        for (_, arguments), (_, whole) in zip(begun, whole_calls, strict=False):
+            assert whole.startswith(arguments), written[:end]
+    assert begun == whole_calls

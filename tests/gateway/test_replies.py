@@ -350,3 +350,15 @@ def test_openapi_describes_the_routes_and_their_limits(parrot):
     schema = described["components"]["schemas"][body["schema"]["$ref"].rpartition("/")[2]]
     assert (schema["required"], schema["properties"]["n"]["maximum"]) == (["messages"], 128)
     assert parrot.openai.models.retrieve("m").max_model_len == CONTEXT_LIMIT
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_that_is_cut_inside_its_closing_tag_leaves_no_markup_on_any_route(parrot, stream):
+    ids = parrot.will_say('<tool_call>[{"name": "f", "arguments": {}}]</tool_call>')
+    for path, fields in (
+        ("/v1/chat/completions", {"messages": HI, "tools": TOOLS}),
+        ("/v1/responses", {"input": "Hi", "tools": [{"type": "function", **FUNCTION}]}),
+        ("/v1/messages", {"messages": HI, "tools": [{"name": "f"}]}),
+    ):
+        text = parrot.http.post(path, json=fields | {"max_tokens": len(ids) - 2, "stream": stream}).text
+        assert '"name":"f"' in text and "</" not in text

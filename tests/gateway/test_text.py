@@ -171,9 +171,8 @@ def test_a_mistyped_template_path_is_not_taken_for_a_template(sentencepiece_fold
         load_model(sentencepiece_folder, "m", GatewaySettings(chat_template="./chta.jinja"))
 
 
-def test_a_date_in_the_template_is_announced_and_can_be_fixed(caplog):
+def test_a_date_in_the_template_can_be_fixed():
     template = ChatTemplate({"default": "{{ strftime_now('%d %b %Y') }}"}, {})
-    assert "prints the date" in caplog.text
     assert template.render(HI, None, {"now": "2000-01-02"}) == "02 Jan 2000"
     with pytest.raises(ApiError, match="must be a date"):
         template.render(HI, None, {"now": 7})

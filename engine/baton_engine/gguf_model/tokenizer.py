@@ -206,9 +206,14 @@ def _ends(added: Values) -> frozenset[str]:
 
 def _generation(metadata: Mapping[str, Any], ends: set[int]) -> Values:
     keys = (f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))
+    # A sampler that has no name on the hub keeps its key, so that the gateway can refuse it by that.
     defaults = {
-        name: metadata[key]
-        for own, name in _SAMPLING.items()
-        if (key := f"general.sampling.{own}") in metadata
+        _SAMPLING.get(key.removeprefix("general.sampling."), key): value
+        for key, value in metadata.items()
+        if key.startswith("general.sampling.")
     }
+    if defaults.get("repetition_penalty", 1) == 1:
+        defaults.pop("general.sampling.penalty_last_n", None)
+    if suppressed := metadata.get("tokenizer.ggml.suppress_tokens"):
+        defaults["suppress_tokens"] = list(suppressed)
     return defaults | {"eos_token_id": sorted(ends | {metadata[key] for key in keys if key in metadata})}

@@ -9,7 +9,16 @@ from msgspec import Meta
 from baton_gateway.api.anthropic_reply import MessagesReply
 from baton_gateway.api.chat import plan_turn
 from baton_gateway.api.conversation import Conversation
-from baton_gateway.api.formats import Effort, Function, FunctionName, Name, NamedTool, Tool, ToolMode
+from baton_gateway.api.formats import (
+    Effort,
+    Function,
+    FunctionName,
+    Name,
+    NamedTool,
+    Tool,
+    ToolMode,
+    only_hosted_tools,
+)
 from baton_gateway.api.messages import CalledFunction, Content, Message, PastCall, not_text, text_of
 from baton_gateway.api.prompts import encode_prompt
 from baton_gateway.api.sampling import Context, PositiveCount, SamplingBody, Stops
@@ -140,6 +149,8 @@ def _tools(body: CountTokensBody) -> list[Tool]:
             tools.append(Tool("function", Function(name, tool.description, tool.input_schema, tool.strict)))
         else:
             warn_once(f"Skipping a tool of type {quoted(tool.type or '')}: only Anthropic's models know it.")
+    if body.tools and not tools and body.tool_choice.type != "none":
+        raise only_hosted_tools(body.tools[0].type or "")
     return tools
 
 
@@ -169,9 +180,9 @@ def _conversation(body: CountTokensBody) -> Conversation:
 
 def prepare_message(body: MessagesBody, context: Context) -> MessagesReply:
     # As a default, the limit gives way to the end of the context. Clients ask for more than may fit.
-    choices, turn = plan_turn(body, context, _conversation(body), default_max_tokens=body.max_tokens)
+    turn = plan_turn(body, context, _conversation(body), default_max_tokens=body.max_tokens)
     shows_thinking = body.thinking is None or body.thinking.display != "omitted"
-    return MessagesReply(body, context.model, choices, turn.new_parser(), body.max_tokens, shows_thinking)
+    return MessagesReply(body, context.model, turn, body.max_tokens, shows_thinking)
 
 
 def count_tokens(body: CountTokensBody, model: ServedModel, capacity: Capacity | None) -> dict[str, Any]:

@@ -1,16 +1,14 @@
 """The content blocks of `/v1/messages`, the events that build them up, and its errors."""
 
-import secrets
 from typing import Any
 
-from baton_gateway.api.choices import Choices, Step
+from baton_gateway.api.choices import Step
 from baton_gateway.api.messages import arguments_of
-from baton_gateway.api.reply import EventsReply
+from baton_gateway.api.reply import EventsReply, PlannedTurn
 from baton_gateway.api.sampling import SamplingBody
 from baton_gateway.errors import ApiError
 from baton_gateway.model import ServedModel
 from baton_gateway.parsers.pieces import Arguments, Call, Piece, Reasoning
-from baton_gateway.parsers.reader import Parser
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -32,13 +30,11 @@ class MessagesReply(EventsReply):
         self,
         body: SamplingBody,
         model: ServedModel,
-        choices: Choices,
-        parser: Parser,
+        turn: PlannedTurn,
         max_tokens: int,
         shows_thinking: bool,
     ):
-        super().__init__(body, model, choices)
-        self._parser = parser
+        super().__init__(body, model, turn)
         self._max_tokens = max_tokens
         self._shows_thinking = shows_thinking
         self._blocks: list[dict[str, Any]] = []
@@ -57,7 +53,7 @@ class MessagesReply(EventsReply):
     def _take(self, step: Step) -> None:
         if step.generated == 1:
             self._send({"type": "message_start", "message": self._response() | {"usage": self._usage(0)}})
-        for piece in self._parser.push(step.text, last=bool(step.finish)):
+        for piece in self._parser.push(step.text, last=bool(step.finish), cut=step.finish == "length"):
             self._add(piece)
         if step.finish:
             self._close()
@@ -73,9 +69,9 @@ class MessagesReply(EventsReply):
     def _add(self, piece: Piece) -> None:
         match piece:
             case Call(name):
-                self._begin(
-                    {"type": "tool_use", "id": f"toolu_{secrets.token_hex(12)}", "name": name, "input": {}}
-                )
+                self._close()
+                call_id = self._call_ids.of(0, len(self._blocks), "toolu_")
+                self._begin({"type": "tool_use", "id": call_id, "name": name, "input": {}})
             case Arguments(text):
                 self._extend("input_json_delta", "partial_json", text)
             case Reasoning(text):

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
+from baton_gateway.api.foreign_fields import INSTEAD
 from baton_gateway.errors import ApiError, invalid, quoted
 from baton_gateway.limits import MAX_CONTAINERS, MAX_NESTING
 
@@ -20,6 +21,8 @@ _MOST_WARNINGS = 256
 class Body(msgspec.Struct, kw_only=True):
     # Fields of other servers that Baton cannot honour, with the values that ask for nothing.
     REFUSED: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    # Other names for its own fields.
+    ALIASES: ClassVar[Mapping[str, str]] = {}
     # Fields that have no bearing on the answer.
     IGNORED: ClassVar[frozenset[str]] = frozenset()
 
@@ -76,17 +79,28 @@ def _decode(data: bytes, charset: str | None) -> str:
     )
 
 
-def _field_error(error: msgspec.ValidationError) -> ApiError:
+def _field_error(error: msgspec.ValidationError, given_as: dict[str, str]) -> ApiError:
     problem, _, place = str(error).rpartition(" - at ") if " - at `" in str(error) else (str(error), "", "")
     path = place.rpartition("$")[2].strip(".`").replace("[...]", "")
     if missing := re.fullmatch(r"Object missing required field `(.+)`", problem):
         param = f"{path}.{missing[1]}".lstrip(".")
         return invalid(param, f"{param} is required.", "missing_required_parameter")
+    path = given_as.get(path, path)
     return invalid(path or None, f"Invalid {path or 'request'}: {problem[:300].replace('`', '')}.")
 
 
 def _without_nulls(value: Any) -> Any:
     return {key: item for key, item in value.items() if item is not None} if type(value) is dict else value
+
+
+def _refusal(name: str, kind: type[Body]) -> ApiError:
+    if (other := INSTEAD.get(name, "")).partition(".")[0] in kind.__struct_fields__:
+        way_out = f"Use {other}"
+    elif neutral := kind.REFUSED[name]:
+        way_out = f"Leave it out, or set it to {json.dumps(neutral[0])}"
+    else:
+        way_out = "Leave it out"
+    return invalid(name, f"Baton does not support {name} on this route. {way_out}.", "unsupported_parameter")
 
 
 class BodyReader:
@@ -95,25 +109,24 @@ class BodyReader:
 
     def read(self, data: bytes, charset: str | None, kind: type[B]) -> B:
         """A field that is `null` counts as left out."""
-        known = {}
+        known: dict[str, Any] = {}
+        given_as: dict[str, str] = {}
         for name, value in parse_object(_decode(data, charset), None).items():
-            if value is None:
+            is_own = name in kind.__struct_fields__
+            if value is None or (not is_own and _without_nulls(value) in kind.REFUSED.get(name, ())):
                 continue
-            if name in kind.__struct_fields__:
-                known[name] = value
-            elif name in kind.IGNORED:
-                continue
-            elif name not in kind.REFUSED:
+            if field := name if is_own else kind.ALIASES.get(name):
+                if known.setdefault(field, value) != value:
+                    raise invalid(name, f"{given_as[field]} and {name} mean the same, but differ. Give one.")
+                given_as[field] = name
+            elif name in kind.REFUSED:
+                raise _refusal(name, kind)
+            elif name not in kind.IGNORED:
                 self._warn(name, kind)
-            elif _without_nulls(value) not in (neutral := kind.REFUSED[name]):
-                way_out = f", or set it to {json.dumps(neutral[0])}" if neutral else ""
-                raise invalid(
-                    name, f"Baton does not support {name}. Leave it out{way_out}.", "unsupported_parameter"
-                )
         try:
             return msgspec.convert(known, kind, strict=False)
         except msgspec.ValidationError as error:
-            raise _field_error(error) from None
+            raise _field_error(error, given_as) from None
 
     def _warn(self, name: str, kind: type[Body]) -> None:
         name = name[:81]

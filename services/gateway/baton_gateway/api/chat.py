@@ -1,17 +1,19 @@
 """`/v1/chat/completions`."""
 
-import secrets
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 import msgspec
 from msgspec import Meta
 
+from baton_gateway.api.call_ids import CallIds
 from baton_gateway.api.choices import Choices, Step
-from baton_gateway.api.conversation import Conversation, Turn
+from baton_gateway.api.conversation import Conversation
+from baton_gateway.api.fingerprints import date_of
 from baton_gateway.api.formats import Effort, NamedTool, ResponseFormat, Tool, ToolMode
 from baton_gateway.api.messages import Message
-from baton_gateway.api.reply import ChoicesReply
+from baton_gateway.api.reply import ChoicesReply, PlannedTurn
 from baton_gateway.api.sampling import (
     ChoicesBody,
     Context,
@@ -36,9 +38,6 @@ class ChatBody(ChoicesBody, kw_only=True):
         **SamplingBody.REFUSED,
         "add_special_tokens": (False,),
         "audio": (),
-        "chat_template": (),
-        "documents": ([],),
-        "echo": (False,),
         "function_call": ("none",),
         "functions": ([],),
         "include_reasoning": (True,),
@@ -67,10 +66,6 @@ class ChatBody(ChoicesBody, kw_only=True):
         return super().needs_grammar or constrained or bool(self.tools)
 
 
-def new_call_id() -> str:
-    return f"call_{secrets.token_hex(12)}"
-
-
 def plan_turn(
     body: SamplingBody,
     context: Context,
@@ -81,10 +76,13 @@ def plan_turn(
     default_max_tokens: int | None = None,
     logprobs: int | None = None,
     prompt_logprobs: int | None = None,
-) -> tuple[Choices, Turn]:
+) -> PlannedTurn:
     model, param = context.model, conversation.messages_param
     if conversation.forces_call:
         body.refuse_min_tokens("tool_choice")
+    if conversation.reads_clock(model):
+        date = date_of(body.system_fingerprint) or model.prompter.template.now()
+        conversation = replace(conversation, date=date)
     turn = conversation.next_turn(model)
     generation = plan_generation(
         body,
@@ -98,7 +96,12 @@ def plan_turn(
         prompt_logprobs=prompt_logprobs,
         grammar=turn.grammar,
     )
-    return Choices(generation, model, body, starts_text=not turn.continues, markers=model.markers), turn
+    return PlannedTurn(
+        Choices(generation, model, body, starts_text=not turn.continues, markers=model.markers),
+        turn.new_parser,
+        CallIds(turn.text, conversation.past_call_ids, generation.sampling),
+        conversation.date,
+    )
 
 
 def prepare_chat(body: ChatBody, context: Context) -> "ChatReply":
@@ -115,7 +118,7 @@ def prepare_chat(body: ChatBody, context: Context) -> "ChatReply":
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
     )
-    choices, turn = plan_turn(
+    turn = plan_turn(
         body,
         context,
         conversation,
@@ -124,15 +127,16 @@ def prepare_chat(body: ChatBody, context: Context) -> "ChatReply":
         logprobs=body.top_logprobs if body.logprobs else None,
         prompt_logprobs=body.prompt_alternatives(context),
     )
-    return ChatReply(body, context.model, choices, turn)
+    return ChatReply(body, context.model, turn)
 
 
 class ChatReply(ChoicesReply):
     KIND = "chat.completion"
     CHUNK_KIND = "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody, model: ServedModel, choices: Choices, turn: Turn):
-        super().__init__(body, model, choices)
+    def __init__(self, body: ChatBody, model: ServedModel, turn: PlannedTurn):
+        super().__init__(body, model, turn.choices, turn.date)
+        self._call_ids = turn.call_ids
         self._logprobs = body.logprobs
         self._parsers = [turn.new_parser() for _ in range(body.n)]
         self._calls = [0] * body.n
@@ -185,14 +189,15 @@ class ChatReply(ChoicesReply):
     def _parse(self, last: Step, text: str) -> dict[str, Any]:
         index = last.choice.index
         said: dict[str, Any] = {}
-        for piece in self._parsers[index].push(text, last=last.finish is not None):
+        for piece in self._parsers[index].push(text, last=bool(last.finish), cut=last.finish == "length"):
             match piece:
                 case str():
                     said["content"] = said.get("content", "") + piece
                 case Reasoning(more):  # clients are split between the two names
                     said["reasoning"] = said["reasoning_content"] = said.get("reasoning", "") + more
                 case Call(name):
-                    call = {"index": self._calls[index], "id": new_call_id(), "type": "function"}
+                    number = self._calls[index]
+                    call = {"index": number, "id": self._call_ids.of(index, number), "type": "function"}
                     said.setdefault("tool_calls", []).append(
                         call | {"function": {"name": name, "arguments": ""}}
                     )

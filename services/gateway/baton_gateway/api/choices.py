@@ -99,7 +99,9 @@ class Choices:
     ):
         """`markers` are the special tokens that a parser is waiting for."""
         hidden = model.tokenizer.special - markers if body.skip_special_tokens else frozenset()
-        unseen = _Unseen(model, body.stops, hidden)
+        # Like EOS, the model's own stop strings give way to `ignore_eos`. They never cut a grammar's text.
+        own_stops = [] if body.ignore_eos or generation.sampling.grammar else model.defaults.stops
+        unseen = _Unseen(model, [*body.stops, *own_stops], hidden)
         self.generation = generation
         self.generated = 0
         self.unfinished = len(generation.sequences)

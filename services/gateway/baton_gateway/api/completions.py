@@ -31,8 +31,8 @@ _DEFAULT_MAX_TOKENS = 16
 class CompletionBody(ChoicesBody, kw_only=True):
     REFUSED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **SamplingBody.REFUSED,
-        "prompt_embeds": (),
-        "suffix": ("",),
+        "n_predict": (),  # -1 asks for no limit, and here the default is one
+        "num_predict": (),
     }
 
     prompt: str | list[str | int | list[int]]

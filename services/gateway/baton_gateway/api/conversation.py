@@ -36,6 +36,14 @@ async def _read_reply(shape: Shape, reader: Reader) -> None:
         await shape.reasoning.read_answer(reader)
 
 
+def _escaped(message: dict[str, Any], model: ServedModel) -> dict[str, Any]:
+    by_model = ("content", "reasoning_content") if message["role"] == "assistant" else ()
+    return {
+        key: (model.reply_escaper if key in by_model else model.escaper).escape(value)
+        for key, value in message.items()
+    }
+
+
 @dataclass(frozen=True, kw_only=True)
 class Conversation:
     messages: list[Message]
@@ -47,12 +55,22 @@ class Conversation:
     effort: Effort | Literal[True] | None = None  # True asks for reasoning, and leaves open how much
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    date: str | None = None  # for a template that prints one, unless the variables set `now`
     messages_param: str = "messages"
     effort_param: str = "reasoning_effort"
 
     @property
     def forces_call(self) -> bool:
         return self.tool_choice not in ("none", "auto")
+
+    @property
+    def past_call_ids(self) -> list[str | None]:
+        return [call.id for message in self.messages for call in message.tool_calls or ()]
+
+    def reads_clock(self, model: ServedModel) -> bool:
+        """Whether the prompt depends on the day on which it is made."""
+        variables = (model.settings.default_chat_template_kwargs or {}) | self.variables
+        return model.prompter.template.prints_date and "now" not in variables
 
     def _needs_grammar(self, model: ServedModel) -> bool:
         """A model that was never taught tools makes up their names."""
@@ -92,7 +110,7 @@ class Conversation:
     def _template_messages(self, model: ServedModel) -> list[dict[str, Any]]:
         param = self.messages_param
         messages = [for_template(one, f"{param}[{number}]") for number, one in enumerate(self.messages)]
-        messages = model.tokenizer.as_text(messages)
+        messages = [_escaped(message, model) for message in messages]
         if all(model.tokenizer.is_blank(one["content"]) and "tool_calls" not in one for one in messages):
             raise empty_prompt(param)
         return messages
@@ -106,10 +124,11 @@ class Conversation:
             )
         return model.prompter.prompt(
             messages,
-            model.tokenizer.as_text([tool.for_template() for tool in self.tools]),
-            (model.settings.default_chat_template_kwargs or {})
+            model.escaper.escape([tool.for_template() for tool in self.tools]),
+            ({"now": self.date} if self.date else {})
+            | (model.settings.default_chat_template_kwargs or {})
             | self._effort_variables(model)
-            | self.variables,
+            | model.escaper.escape(self.variables),
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
             param=self.messages_param,

@@ -16,6 +16,7 @@ from baton_gateway.api.admission import Admission, Ticket
 from baton_gateway.api.body import B, BodyReader
 from baton_gateway.api.choices import Choices, Step
 from baton_gateway.api.event_stream import KEEP_ALIVE_SECONDS, EventStream
+from baton_gateway.api.fingerprints import without_date
 from baton_gateway.api.pins import Pins
 from baton_gateway.api.reply import Reply
 from baton_gateway.api.sampling import Context, SamplingBody
@@ -56,7 +57,7 @@ class Exchange:
         self._model = model
         self._dispatcher = dispatcher
         self._admission = admission
-        self.pins = Pins(model, dispatcher.roster, model.settings.require_fingerprint)
+        self.pins = Pins(model, dispatcher.roster, without_date(model.settings.require_fingerprint))
         self._bodies = BodyReader()
         self._threads = ThreadPoolExecutor(4, "text")
         self._huge_threads = ThreadPoolExecutor(2, "huge-text")
@@ -94,7 +95,7 @@ class Exchange:
         with self._admission.admit() as ticket:
             body = await self._read(request, ticket, kind)
             capacity = await self._dispatcher.wait_for_capacity()
-            pinned = self.pins.workers_for(body.system_fingerprint)
+            pinned = self.pins.workers_for(without_date(body.system_fingerprint))
             context = Context(
                 id_prefix + secrets.token_hex(12), tenant_of(request), self._model, capacity, pinned
             )

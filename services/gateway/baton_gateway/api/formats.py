@@ -8,7 +8,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 from msgspec import Meta
 
 from baton_gateway.api.body import parse_object
-from baton_gateway.errors import invalid, required
+from baton_gateway.errors import ApiError, invalid, quoted, required
 from baton_gateway.limits import MAX_SCHEMA_BYTES
 from baton_gateway.parsers.grammar import Answer
 from baton_gateway.parsers.lark import literal
@@ -41,6 +41,12 @@ def only_answer(answers: list[Answer | None]) -> Answer | None:
     if len(given) > 1:
         raise invalid(given[1].param, f"Give either {given[0].param} or {given[1].param}.")
     return given[0] if given else None
+
+
+def only_hosted_tools(kind: str) -> ApiError:
+    """An agent does without hosted tools if it has others. Alone, their results would be made up."""
+    message = f"Baton runs no tools itself, and the request offers only such tools: {quoted(kind)} is one."
+    return invalid("tools", f"{message} Offer a function in its place.", "unsupported_parameter")
 
 
 class JsonSchema(msgspec.Struct):
@@ -80,7 +86,7 @@ class StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):
         answers: list[Answer | None] = []
         if self.json is not None:
             schema = parse_object(self.json, param("json")) if isinstance(self.json, str) else self.json
-            answers.append(Answer(param("json"), schema))
+            answers.append(Answer(param("json"), schema, strict=True))
         if self.json_object:
             answers.append(Answer(param("json_object"), {"type": "object"}))
         if self.regex is not None:

@@ -38,6 +38,8 @@ class Message(msgspec.Struct):
     function_call: CalledFunction | None = None
     tool_call_id: str | None = None
     audio: Any = None
+    images: Any = None  # Ollama's
+    prefix: bool | None = None  # Mistral's and DeepSeek's
 
 
 def not_text(param: str, kind: str) -> ApiError:
@@ -73,6 +75,14 @@ def for_template(message: Message, param: str) -> dict[str, Any]:
         required(message.content, f"{param}.content")
     if message.audio is not None:
         raise not_text(f"{param}.audio", "audio")
+    if message.images:
+        raise not_text(f"{param}.images", "image")
+    if message.prefix:
+        raise invalid(
+            f"{param}.prefix",
+            f"Baton does not support {param}.prefix. Use continue_final_message.",
+            "unsupported_parameter",
+        )
     calls = [
         *(message.tool_calls or ()),
         *([PastCall(message.function_call)] if message.function_call else ()),

@@ -2,27 +2,43 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from msgspec.json import encode
 
+from baton_gateway.api.call_ids import CallIds
 from baton_gateway.api.choices import Choices, Step
+from baton_gateway.api.fingerprints import with_date
 from baton_gateway.api.logprobs import Logprobs
-from baton_gateway.api.sampling import SamplingBody
+from baton_gateway.api.sampling import NO_SEED, SamplingBody
 from baton_gateway.errors import ApiError
 from baton_gateway.model import ServedModel
+from baton_gateway.parsers.reader import Parser
 from baton_wire.tokens import Token
 
 _DONE = b"data: [DONE]\n\n"
 
 
+@dataclass(frozen=True)
+class PlannedTurn:
+    """What a route that chats needs to write its reply."""
+
+    choices: Choices
+    new_parser: Callable[[], Parser]  # one for each choice
+    call_ids: CallIds
+    date: str | None  # that the chat template was given, unless the request or a flag fixed it
+
+
 class Reply(ABC):
-    def __init__(self, body: SamplingBody, model: ServedModel, choices: Choices):
+    def __init__(self, body: SamplingBody, model: ServedModel, choices: Choices, date: str | None):
+        self._date = date
         self.choices = choices
         self.streamed = body.stream
         self._model = model
         self._created = int(time.time())
-        self._seed = choices.generation.sampling.seed if body.seed is None else body.seed
+        self._seed = choices.generation.sampling.seed if body.seed in NO_SEED else body.seed
         self._describe = Logprobs(model.tokenizer, by_id=body.return_tokens_as_token_ids)
         self._step_weight = 1 + (choices.generation.sampling.logprobs or 0)
 
@@ -48,15 +64,19 @@ class Reply(ABC):
             "id": generation.request,
             "model": self._model.name,
             "seed": self._seed,
-            "system_fingerprint": self._model.system_fingerprint(generation.fingerprint),
+            "system_fingerprint": with_date(
+                self._model.system_fingerprint(generation.fingerprint), self._date
+            ),
         }
 
 
 class EventsReply(Reply):
     """One choice. The unstreamed response is what the events would have built."""
 
-    def __init__(self, body: SamplingBody, model: ServedModel, choices: Choices):
-        super().__init__(body, model, choices)
+    def __init__(self, body: SamplingBody, model: ServedModel, turn: PlannedTurn):
+        super().__init__(body, model, turn.choices, turn.date)
+        self._parser = turn.new_parser()
+        self._call_ids = turn.call_ids
         self._unsent: list[bytes] = []
 
     @abstractmethod
@@ -86,8 +106,8 @@ class ChoicesReply(Reply):
     KIND: str
     CHUNK_KIND: str
 
-    def __init__(self, body: SamplingBody, model: ServedModel, choices: Choices):
-        super().__init__(body, model, choices)
+    def __init__(self, body: SamplingBody, model: ServedModel, choices: Choices, date: str | None = None):
+        super().__init__(body, model, choices, date)
         self._token_ids = body.return_token_ids
         self._final_usage = bool(body.stream_options.include_usage)
         self._running_usage = self._final_usage and bool(body.stream_options.continuous_usage_stats)

@@ -6,9 +6,19 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 from msgspec import Meta
 
+from baton_gateway.api import foreign_fields
 from baton_gateway.api.chat import plan_turn
 from baton_gateway.api.conversation import Conversation
-from baton_gateway.api.formats import Effort, FormatKind, FunctionName, Name, NamedTool, ToolMode, json_answer
+from baton_gateway.api.formats import (
+    Effort,
+    FormatKind,
+    FunctionName,
+    Name,
+    NamedTool,
+    ToolMode,
+    json_answer,
+    only_hosted_tools,
+)
 from baton_gateway.api.messages import CalledFunction, Content, Message, PastCall, text_of
 from baton_gateway.api.responses_reply import ResponsesReply
 from baton_gateway.api.responses_tools import CUSTOM_KEY, Callee, ResponsesTool, as_functions
@@ -72,6 +82,7 @@ class ResponsesBody(SamplingBody, kw_only=True):
         "storage_routing": (),
         "truncation": ("disabled",),
     }
+    ALIASES: ClassVar[Mapping[str, str]] = foreign_fields.aliases("max_output_tokens")
 
     input: str | Annotated[list[Item], Meta(min_length=1, max_length=MAX_MESSAGES)]
     instructions: str | None = None
@@ -134,6 +145,9 @@ def prepare_response(body: ResponsesBody, context: Context) -> ResponsesReply:
         )
     text_format = body.text.format or TextFormat("text")
     choice, functions = body.tool_choice, as_functions(body.tools)
+    offered = [tool for tool in body.tools if not tool.is_hosted]
+    if body.tools and not offered and choice != "none":
+        raise only_hosted_tools(body.tools[0].type)
     conversation = Conversation(
         messages=_messages(body),
         tools=[tool for _, tool in functions],
@@ -150,7 +164,7 @@ def prepare_response(body: ResponsesBody, context: Context) -> ResponsesReply:
         effort_param="reasoning.effort",
     )
     wants_logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
-    choices, turn = plan_turn(
+    turn = plan_turn(
         body,
         context,
         conversation,
@@ -158,7 +172,7 @@ def prepare_response(body: ResponsesBody, context: Context) -> ResponsesReply:
         max_tokens_param="max_output_tokens",
         logprobs=body.top_logprobs if wants_logprobs else None,
     )
-    sampling = choices.generation.sampling
+    sampling = turn.choices.generation.sampling
     echoed = {
         "instructions": body.instructions,
         "max_output_tokens": body.max_output_tokens,
@@ -168,9 +182,9 @@ def prepare_response(body: ResponsesBody, context: Context) -> ResponsesReply:
         "temperature": sampling.temperature,
         "text": {"format": text_format},
         "tool_choice": body.tool_choice,
-        "tools": [tool.echoed() for tool in body.tools],
+        "tools": [tool.echoed() for tool in offered],
         "top_logprobs": body.top_logprobs,
         "top_p": sampling.top_p,
     }
     callees = {callee.shown_name: callee for callee, _ in functions}
-    return ResponsesReply(body, context.model, choices, turn.new_parser(), callees, echoed)
+    return ResponsesReply(body, context.model, turn, callees, echoed)

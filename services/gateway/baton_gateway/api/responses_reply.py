@@ -4,16 +4,14 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
-from baton_gateway.api.chat import new_call_id
-from baton_gateway.api.choices import Choices, Step
+from baton_gateway.api.choices import Step
 from baton_gateway.api.messages import arguments_of
-from baton_gateway.api.reply import EventsReply
+from baton_gateway.api.reply import EventsReply, PlannedTurn
 from baton_gateway.api.responses_tools import CUSTOM_KEY, Callee
 from baton_gateway.api.sampling import SamplingBody
 from baton_gateway.errors import ApiError
 from baton_gateway.model import ServedModel
 from baton_gateway.parsers.pieces import Arguments, Call, Piece, Reasoning
-from baton_gateway.parsers.reader import Parser
 
 
 @dataclass
@@ -75,13 +73,11 @@ class ResponsesReply(EventsReply):
         self,
         body: SamplingBody,
         model: ServedModel,
-        choices: Choices,
-        parser: Parser,
+        turn: PlannedTurn,
         callees: dict[str, Callee],
         echoed: dict[str, Any],
     ):
-        super().__init__(body, model, choices)
-        self._parser = parser
+        super().__init__(body, model, turn)
         self._callees = callees
         self._echoed = echoed
         self._status = "in_progress"
@@ -105,7 +101,7 @@ class ResponsesReply(EventsReply):
 
     def _take(self, step: Step) -> None:
         was_thinking = self._parser.thinking
-        pieces = self._parser.push(step.text, last=bool(step.finish))
+        pieces = self._parser.push(step.text, last=bool(step.finish), cut=step.finish == "length")
         if was_thinking or self._parser.thinking:
             self._reasoning_tokens += 1
         elif step.token and step.token.logprob is not None:
@@ -122,9 +118,8 @@ class ResponsesReply(EventsReply):
         if isinstance(piece, Call):
             self._close("completed")
             callee = self._callees.get(piece.name, Callee(piece.name))
-            self._open = _CallItem(
-                callee, f"{'ctc' if callee.is_custom else 'fc'}_{secrets.token_hex(12)}", new_call_id()
-            )
+            item_id = f"{'ctc' if callee.is_custom else 'fc'}_{secrets.token_hex(12)}"
+            self._open = _CallItem(callee, item_id, self._call_ids.of(0, len(self._output)))
             self._place = {"item_id": self._open.id, "output_index": len(self._output)}
             self._emit(
                 "output_item.added", output_index=len(self._output), item=self._open.item("in_progress")

@@ -29,6 +29,10 @@ class ResponsesTool(msgspec.Struct, omit_defaults=True):
     format: InputFormat | None = None
     tools: "Annotated[list[ResponsesTool], Meta(max_length=MAX_TOOLS)] | None" = None
 
+    @property
+    def is_hosted(self) -> bool:
+        return self.type not in ("function", "custom", "namespace")
+
     def echoed(self) -> dict[str, Any]:
         """A response spells out a function's missing fields."""
         fields = dict.fromkeys(("description", "parameters", "strict") if self.type == "function" else ())
@@ -64,7 +68,7 @@ def as_functions(
     functions = []
     for number, tool in enumerate(tools):
         where = f"{param}[{number}]"
-        if tool.type not in ("function", "custom", "namespace"):
+        if tool.is_hosted:
             warn_once(f"Skipping a tool of type {quoted(tool.type)}: Baton runs no tools itself.")
         elif tool.type == "namespace" and group:
             raise invalid(where, f"{where} is a namespace inside a namespace.")

@@ -9,13 +9,15 @@ import msgspec
 from msgspec import Meta
 
 from baton_gateway import limits
+from baton_gateway.api import foreign_fields
 from baton_gateway.api.body import Body
 from baton_gateway.api.formats import Source, StructuredOutputs, grammar_answer, only_answer
 from baton_gateway.api.prompts import check_ids, encode_prompt, output_limit
 from baton_gateway.errors import invalid, quoted
 from baton_gateway.fleet.dispatcher import Capacity
 from baton_gateway.fleet.generation import Generation
-from baton_gateway.model import Probability, RepetitionPenalty, ServedModel, Temperature, TopK
+from baton_gateway.generation_config import Penalty, Probability, RepetitionPenalty, Temperature, TopK
+from baton_gateway.model import ServedModel
 from baton_gateway.parsers.grammar import Answer
 from baton_wire.messages import Sampling
 from baton_wire.metadata import digest
@@ -23,10 +25,12 @@ from baton_wire.metadata import digest
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 PositiveCount = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 TopLogprobs = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # -1 is the vocabulary
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], Meta(max_length=limits.MAX_STOPS)]
 
+NO_SEED = (None, -1)
+
+_MASK = -1e8  # a bias that no logit outweighs, and that the engine still admits
 _TINY = 1e-5  # a temperature or top_p below this is greedy, and would only overflow the sampler
 
 
@@ -36,26 +40,8 @@ class StreamOptions(msgspec.Struct):
 
 
 class SamplingBody(Body, kw_only=True):
-    REFUSED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        "add_special_tokens": (),
-        "allowed_token_ids": (),
-        "bad_words": ([],),
-        "best_of": (1,),
-        "guided_choice": (),
-        "guided_grammar": (),
-        "guided_json": (),
-        "guided_regex": (),
-        "kv_transfer_params": (),
-        "length_penalty": (1,),
-        "logits_processors": ([],),
-        "logprob_token_ids": (),
-        "moderation": (),
-        "priority": (0,),
-        "prompt_logprobs": (),
-        "store": (False,),
-        "thinking_token_budget": (-1,),
-        "use_beam_search": (False,),
-    }
+    REFUSED: ClassVar[Mapping[str, tuple[Any, ...]]] = foreign_fields.UNSUPPORTED
+    ALIASES: ClassVar[Mapping[str, str]] = foreign_fields.aliases("max_tokens")
     IGNORED: ClassVar[frozenset[str]] = frozenset(
         {
             "metadata", "prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
@@ -72,8 +58,8 @@ class SamplingBody(Body, kw_only=True):
     top_k: TopK | None = None
     min_p: Probability | None = None
     repetition_penalty: RepetitionPenalty | None = None
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
     logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] = msgspec.field(default_factory=dict)
     min_tokens: Count = 0
     stop: Stop | Stops = msgspec.field(default_factory=list)
@@ -104,7 +90,7 @@ class SamplingBody(Body, kw_only=True):
 
     def answer(self, own: Answer | None) -> Answer | None:
         """The one constraint on the content. `own` is from the route's own field."""
-        schema = None if self.json_schema is None else Answer("json_schema", self.json_schema)
+        schema = None if self.json_schema is None else Answer("json_schema", self.json_schema, strict=True)
         grammar = grammar_answer("grammar", self.grammar) if self.grammar else None
         if answer := only_answer([own, *self.structured_outputs.answers(), schema, grammar]):
             self.refuse_min_tokens(answer.param)
@@ -172,14 +158,14 @@ def alternatives(asked: int, context: Context, param: str) -> int:
 
 
 def _seed(seed: int | None) -> int:
-    if seed is None:
+    if seed is None or seed in NO_SEED:
         return secrets.randbits(53)  # which JavaScript reads from the response without rounding
     if not -(2**63) <= seed < 2**64:
         raise invalid("seed", "seed must fit in 64 bits.")
     return seed % 2**64
 
 
-def _logit_bias(bias: dict[str, float], vocab_size: int) -> tuple[tuple[int, float], ...]:
+def _logit_bias(bias: dict[str, float], masked: list[int], vocab_size: int) -> tuple[tuple[int, float], ...]:
     by_id = {}
     for key, value in bias.items():
         if not re.fullmatch(r"-?[0-9]{1,18}", key):
@@ -188,6 +174,7 @@ def _logit_bias(bias: dict[str, float], vocab_size: int) -> tuple[tuple[int, flo
             )
         by_id[int(key)] = value
     check_ids(by_id, vocab_size, "logit_bias")
+    by_id |= {token: _MASK for token in masked if 0 <= token < vocab_size}
     return tuple(sorted(by_id.items()))
 
 
@@ -210,9 +197,9 @@ def _sampling(
         top_k=setting("top_k") if 0 < setting("top_k") < vocab_size else 0,
         min_p=setting("min_p"),
         repetition_penalty=setting("repetition_penalty"),
-        presence_penalty=body.presence_penalty,
-        frequency_penalty=body.frequency_penalty,
-        logit_bias=_logit_bias(body.logit_bias, vocab_size),
+        presence_penalty=setting("presence_penalty"),
+        frequency_penalty=setting("frequency_penalty"),
+        logit_bias=_logit_bias(body.logit_bias, context.model.defaults.masked_tokens, vocab_size),
         min_tokens=body.min_tokens,
         stop_tokens=tuple(
             sorted({*body.stop_token_ids, *(token for token in eos if 0 <= token < vocab_size)})

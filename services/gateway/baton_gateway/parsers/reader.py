@@ -3,6 +3,8 @@
 A format is a coroutine that reads a reply from start to end, as if all of it were there. `Reader` suspends it
 whenever the next step depends on text still to come, so the result cannot depend on where pieces were cut.
 Whatever follows once the format has returned is content.
+
+Where the length limit cuts a reply, what might have become markup is dropped.
 """
 
 import re
@@ -27,6 +29,8 @@ class Reader:
         self.pieces: list[Piece] = []
         self.thinking = False
         self.ended = False
+        self.is_cut = False  # it ended at the length limit
+        self._wanted_more = False  # a step has met the end, and would otherwise have waited
         self._text = ""
         self._at = 0
         self._many_calls = many_calls
@@ -62,15 +66,18 @@ class Reader:
         self._tentative = [already_read]
 
     def unmark(self) -> str:
-        """What was read since the mark, unless a call has begun."""
+        """What was read since the mark, unless a call has begun, or the cut kept one from beginning."""
         read, self._tentative = "".join(self._tentative or ()), None
-        return read
+        return "" if self.is_cut and self._wanted_more else read
 
     async def sees(self, literal: str) -> bool:
         while True:
             ahead = self._text[self._at : self._at + len(literal)]
-            if self.ended or ahead == literal or not literal.startswith(ahead):
+            if ahead == literal or not literal.startswith(ahead):
                 return ahead == literal
+            if self.ended:
+                self._drop_if_cut()
+                return False
             await _more_text()
 
     async def take(self, literal: str) -> bool:
@@ -82,6 +89,8 @@ class Reader:
         """The next character, or nothing at the end."""
         while self._at == len(self._text) and not self.ended:
             await _more_text()
+        if self._at == len(self._text):
+            self._wanted_more = True
         return self._text[self._at : self._at + 1]
 
     async def character(self) -> str:
@@ -96,6 +105,7 @@ class Reader:
             assert match
             (sink or parts.append)(self._advance(match.end()))
             if self.ended or self._at < len(self._text):
+                self._wanted_more |= self._at == len(self._text)
                 return "".join(parts)
             await _more_text()
 
@@ -106,9 +116,12 @@ class Reader:
         """Pass on the text before the first of the markers, and return that marker, if one comes."""
         pattern, in_order = re.compile("|".join(map(re.escape, markers)) or "(?!)"), sorted(markers)
         while not (match := pattern.search(self._text, self._at)):
-            end = len(self._text) if self.ended else undecided_from(self._text, in_order, self._at)
-            sink(self._advance(end))
+            is_whole = self.ended and not self.is_cut
+            sink(
+                self._advance(len(self._text) if is_whole else undecided_from(self._text, in_order, self._at))
+            )
             if self.ended:
+                self._drop_if_cut()
                 return None
             await _more_text()
         sink(self._advance(match.start()))
@@ -130,6 +143,12 @@ class Reader:
         """All that has arrived and has not been read."""
         return self._advance(len(self._text))
 
+    def _drop_if_cut(self) -> None:
+        """The rest is the start of a marker. It is text only if the model itself ended there."""
+        self._wanted_more = True
+        if self.is_cut:
+            self._at = len(self._text)
+
     def _advance(self, end: int) -> str:
         read, self._at = self._text[self._at : end], end
         if self._tentative is not None:
@@ -150,12 +169,13 @@ class Parser:
     def thinking(self) -> bool:
         return self._reader.thinking
 
-    def push(self, text: str, *, last: bool = False) -> list[Piece]:
+    def push(self, text: str, *, last: bool = False, cut: bool = False) -> list[Piece]:
+        """`cut` says that this last text is where the length limit fell."""
         if self._has_returned:
             return [text] if text else []
         reader = self._reader
         reader.feed(text)
-        reader.ended = last
+        reader.ended, reader.is_cut = last, cut
         self._resume()
         pieces, reader.pieces = reader.pieces, []
         return pieces

@@ -77,7 +77,7 @@ async def _copy_value(reader: Reader, tags: Parameter, end: str, sink: Sink) -> 
     """The closing tag is part of the value, unless another parameter or the call's end follows it."""
     while closing := await reader.until((tags.closing, tags.closing.strip()), sink):
         gap = await reader.space()
-        if not await reader.peek() or await reader.sees(tags.opening) or await reader.sees(end):
+        if await reader.sees(tags.opening) or await reader.sees(end) or not await reader.peek():
             return True
         sink(closing + gap)
     return False

@@ -1,7 +1,5 @@
 """The chat template, rendered by transformers in its sandbox."""
 
-import json
-import logging
 import os
 import re
 from datetime import datetime
@@ -15,9 +13,16 @@ from baton_gateway.errors import ApiError, invalid, quoted
 from baton_wire.folder import read_object, read_text
 from baton_wire.settings import StartupError
 
-log = logging.getLogger(__name__)
-
-_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+# transformers passes templates no functions, so its clock is shadowed by a macro, which is given the text of
+# each strftime directive that the template holds.
+_STOPPED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
+    "{% for directive, text in strftime_texts.items() %}"
+    "{% set date.text = date.text.replace(directive, text) %}"
+    "{% endfor %}{{ date.text }}{% endmacro %}\n"
+)
+_DIRECTIVE = re.compile(r"(?<!\{)%[-_^0]?[A-Za-z]")
+_TIME_OF_DAY = "HIMSRTXcklprs"
 # Arguments of the renderer itself, which a client's variables must not replace.
 _RESERVED = frozenset(
     {
@@ -47,11 +52,10 @@ def find_sources(folder: Path, flag: str | None) -> dict[str, str]:
     return {}
 
 
-def _with_clock_stopped(source: str, now: Any) -> str:
-    """transformers passes templates no functions, so the date goes into the source."""
+def _strftime_texts(directives: set[str], now: Any) -> dict[str, str]:
     try:
         date = datetime.fromisoformat(now)
-        return _CLOCK.sub(lambda call: json.dumps(date.strftime(call[2])), source)
+        return {directive: date.strftime(directive) for directive in directives}
     except (TypeError, ValueError):
         message = 'chat_template_kwargs.now must be a date such as "2025-07-26".'
         raise invalid("chat_template_kwargs", message) from None
@@ -62,6 +66,8 @@ class ChatTemplate:
         self._sources = sources
         self._named_tokens = named_tokens
         self.source = "\n".join(sources[name] for name in sorted(sources))
+        self.prints_date = "strftime_now" in self.source
+        self._directives = set(_DIRECTIVE.findall(self.source))
         for source in sources.values():
             try:
                 render_jinja_template([], chat_template=source)
@@ -75,16 +81,18 @@ class ChatTemplate:
         ]
         self.takes_effort = self._heeds("reasoning_effort", "high", "low")
         self.takes_no_effort = self.takes_effort and any(word in self.source for word in ('"none"', "'none'"))
-        if "strftime_now" in self.source:
-            log.warning(
-                "The chat template prints the date, so the same messages make another prompt tomorrow. "
-                'Fix it with chat_template_kwargs, such as {"now": "2025-07-26"}.'
-            )
+
+    def now(self) -> str:
+        """Today's date in ISO 8601's basic form, with the time only if the template prints that."""
+        prints_time = any(directive[-1] in _TIME_OF_DAY for directive in self._directives)
+        return datetime.now().strftime("%Y%m%dT%H%M%S" if prints_time else "%Y%m%d")
 
     def _heeds(self, variable: str, one: object, other: object) -> bool:
         def outcome(value: object) -> str:
             try:
-                return self.render([{"role": "user", "content": "q"}], None, {variable: value})
+                return self.render(
+                    [{"role": "user", "content": "q"}], None, {variable: value, "now": "2025-07-26"}
+                )
             except ApiError as error:
                 return error.message
 
@@ -108,8 +116,9 @@ class ChatTemplate:
                 param,
                 "This model has no chat template. Use /v1/completions, or serve it with --chat-template.",
             )
-        if "now" in variables and _CLOCK.search(source):
-            source = _with_clock_stopped(source, variables["now"])
+        if self.prints_date and "now" in variables:
+            source = _STOPPED_CLOCK + source
+            variables = variables | {"strftime_texts": _strftime_texts(self._directives, variables["now"])}
         variables = self._named_tokens | variables
         try:
             rendered = render_jinja_template(

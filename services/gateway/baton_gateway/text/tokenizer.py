@@ -1,23 +1,40 @@
 """The model's `tokenizer.json`, without transformers' tokenizer classes, which would load torch."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 from tokenizers import normalizers
 
+from baton_gateway.text.escaping import BREAK
 from baton_wire.settings import StartupError
 from baton_wire.vocabulary import Vocabulary, piece_bytes
 
-# A noncharacter. Inside a special token's text it prevents the match, and the normalizer then removes it.
-_BREAK = "\ufdd0"
+_BREAKS = (BREAK, json.dumps(BREAK)[1:-1])  # the second, where a template prints JSON as ASCII
+_TAG = re.compile(r"[<\[].+[>\]]")
+
+
+def _remove_breaks(backend: tokenizers.Tokenizer) -> None:
+    """The normalizer runs once added tokens have been matched."""
+    stages = [normalizers.Replace(spelling, "") for spelling in _BREAKS]
+    backend.normalizer = normalizers.Sequence([*stages, *filter(None, [backend.normalizer])])
+
+
+def _load(source: str, path: Path) -> tokenizers.Tokenizer:
+    try:
+        backend = tokenizers.Tokenizer.from_str(source)
+    except Exception as error:  # the library raises nothing narrower
+        raise StartupError(f"{path} is not a tokenizer: {error}.") from None
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, *, split_special_tokens: bool = False):
+    def __init__(self, folder: Path):
         path = folder / "tokenizer.json"
         if not path.exists():
             raise StartupError(
@@ -25,21 +42,17 @@ class Tokenizer:
                 "and write the file with save_pretrained."
             )
         vocabulary = Vocabulary(folder)
-        self._splits = split_special_tokens
-        for token in vocabulary.added if self._splits else ():
-            token.normalized &= not token.special
         source = vocabulary.source()
-        try:
-            self._backend = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # the library raises nothing narrower
-            raise StartupError(f"{path} is not a tokenizer: {error}.") from None
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        if self._splits:
-            own = self._backend.normalizer
-            self._backend.normalizer = normalizers.Sequence(
-                [normalizers.Replace(_BREAK, ""), *([own] if own else [])]
-            )
+        self._backend = self._escaped_backend = _load(source, path)
+        tags = [token for token in vocabulary.added if token.special or _TAG.fullmatch(token.content)]
+        self.tags = [token.content for token in tags]  # the added tokens that can be escaped
+        # A tag that is matched after the normalizer would be whole again by then. Matching it earlier can
+        # change the tokens beside it, so that is done only for text in which something was escaped.
+        if any(token.normalized for token in tags):
+            for token in tags:
+                token.normalized = False
+            self._escaped_backend = _load(vocabulary.source(), path)
+        _remove_breaks(self._escaped_backend)
         self._byte_level = vocabulary.byte_level
         # SentencePiece puts a space before the first word, and its decoder takes that off again.
         self.pads_first_word = any(
@@ -75,21 +88,10 @@ class Tokenizer:
     def specials_in(self, text: str) -> set[int]:
         return {self.added[token] for token in self.split_at_specials(text)[1::2]}
 
-    def as_text(self, objects: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Under --split-special-tokens, the same JSON, in which `encode` will find no special token."""
-
-        def broken(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {broken(key): broken(item) for key, item in value.items()}
-            if isinstance(value, str):
-                return self._special_text.sub(lambda match: _BREAK.join(match[0]), value)
-            return list(map(broken, value)) if isinstance(value, list) else value
-
-        return list(map(broken, objects)) if self._splits else objects
-
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """BOS is never doubled. Only the library's batch calls release the GIL, hence a batch of one."""
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        backend = self._escaped_backend if any(mark in text for mark in _BREAKS) else self._backend
+        ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         start = 0
         while start + 1 < len(ids) and ids[start] == ids[start + 1] == self._bos:
             start += 1
