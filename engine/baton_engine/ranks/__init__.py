@@ -1,1 +1,1 @@
-"""Tensor parallelism: several processes that are one worker. Rank 0 has the socket and the scheduler."""
+"""Tensor parallelism: several processes that act as one worker. Rank 0 has the socket and the scheduler."""

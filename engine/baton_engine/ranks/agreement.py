@@ -1,4 +1,4 @@
-"""What the ranks settle before and after they load."""
+"""Checks that all ranks have the same settings before they load, and the same fingerprint after."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ _SHARED = ("tensor_parallel_size", "nnodes", "max_num_seqs", "step_rows")
 
 
 def settings_of_all(group: Group, settings: EngineSettings) -> EngineSettings:
-    """With the pool that the smallest machine has room for."""
+    """Return this rank's settings, with the KV pool that the smallest machine has room for."""
     all_ranks = group.exchange(
         "settings", {name: getattr(settings, name) for name in (*_SHARED, "pool_bytes")}
     )
@@ -26,6 +26,7 @@ def settings_of_all(group: Group, settings: EngineSettings) -> EngineSettings:
 
 
 def check_fingerprints(group: Group, fingerprint: Fingerprint) -> None:
+    """Refuse to start if any rank's fingerprint differs from rank 0's, and otherwise connect the group."""
     all_ranks = msgspec.convert(
         group.exchange("fingerprint", msgspec.to_builtins(fingerprint)), list[Fingerprint]
     )
@@ -36,7 +37,7 @@ def check_fingerprints(group: Group, fingerprint: Fingerprint) -> None:
 
 
 def _refuse(group: Group, field: str, first: object, rank: int, other: object) -> None:
-    group.part()
+    group.leave()
     raise StartupError(
         f"The ranks do not match: {field} is {first} at rank 0 and {other} at rank {rank}. "
         "Start every machine with the same model and engine flags."

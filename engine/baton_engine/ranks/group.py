@@ -1,4 +1,4 @@
-"""How ranks meet and talk, on `torch.distributed`. All that they send is plain tensors and JSON."""
+"""The ranks' rendezvous and collectives, on `torch.distributed`. They send only plain tensors and JSON."""
 
 import contextlib
 import json
@@ -14,19 +14,28 @@ import numpy as np
 import torch
 from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, TCPStore
 
+from baton_engine.ranks.interfaces import bind_nccl
 from baton_engine.settings import EngineSettings
 from baton_kernels.cache import Bytes
 from baton_kernels.weights import Floats
 from baton_wire.settings import StartupError
 
-_MEETING = timedelta(minutes=30)  # another machine may still be downloading
-_SILENCE = timedelta(seconds=60)  # after which a rank takes the others for lost
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=30)  # another machine may still be downloading
+_COLLECTIVE_TIMEOUT = timedelta(seconds=60)  # after which a rank takes the others for lost
 _POLL_SECONDS = 0.02
-_FIRST_BYTES = 4096  # of a message, which seldom has more
+_FIRST_BYTES = 4096  # a broadcast sends this much at once, so that most messages need no second one
+
+
+class RankLost(Exception):
+    """A collective failed. The ranks cannot get back in step, so the worker has to exit."""
+
+
+class OtherRankRaised(Exception):
+    """The step raised an exception on another rank. The ranks are still in step."""
 
 
 def listen(settings: EngineSettings) -> socket.socket:
-    """Left to itself, torch's store would listen on every interface."""
+    """Open rank 0's rendezvous socket. Left to itself, torch's store would listen on every interface."""
     address, port = settings.master_addr, settings.master_port if settings.nnodes > 1 else 0
     try:
         return socket.create_server(
@@ -49,23 +58,27 @@ class Group:
         server: socket.socket | None,
         check: Callable[[], None],
     ) -> None:
-        """Rank 0 has the `server`. While it waits for the others, `check` raises if one cannot come."""
+        """Only rank 0 has a `server`. `check` is called while waiting, and raises if a rank has died."""
         self.rank, self.size = rank, size
         self._check = check
+        self._unconfirmed_chunks: int | None = None  # in a step that has not yet reached a collective
         torch.set_num_threads(1)
         self._host = server.getsockname()[0] if server else _own_address(master)
         self._store = TCPStore(
             *master,
             is_master=server is not None,
-            timeout=_MEETING,
+            timeout=_RENDEZVOUS_TIMEOUT,
             wait_for_workers=False,
             master_listen_fd=server.detach() if server else None,
         )
 
     def exchange(self, topic: str, own: Any) -> list[Any]:
-        """Each rank's JSON, once all have come this far."""
+        """Wait until every rank has given a JSON value for this topic, and return the values by rank."""
         self._store.set(f"{topic} {self.rank}", json.dumps(own))
-        keys, deadline = [f"{topic} {rank}" for rank in range(self.size)], time.monotonic() + _MEETING.seconds
+        keys, deadline = (
+            [f"{topic} {rank}" for rank in range(self.size)],
+            time.monotonic() + _RENDEZVOUS_TIMEOUT.seconds,
+        )
         while not self._store.check(keys):
             self._check()
             if time.monotonic() > deadline:
@@ -73,45 +86,83 @@ class Group:
             time.sleep(_POLL_SECONDS)
         return [json.loads(self._store.get(key)) for key in keys]
 
-    def part(self) -> None:
-        """Rank 0 has the store, so it stays until the others have read why they all stop."""
+    def leave(self) -> None:
+        """Give up starting. Rank 0 hosts the store, so it stays until the others have read the reason."""
         self._store.set(f"parted {self.rank}", "")
         if not self.rank:
             with contextlib.suppress(RuntimeError):
                 self._store.wait([f"parted {rank}" for rank in range(self.size)], timedelta(seconds=2))
 
     def connect(self) -> None:
+        """Open the gloo connections, which every collective below needs."""
         gloo: Any = ProcessGroupGloo  # `init_process_group` would choose the interface by the host's name
         options = gloo._Options()
-        options._timeout, options._threads = _SILENCE, 1
-        with _new_threads_wait_their_turn():
+        options._timeout, options._threads = _COLLECTIVE_TIMEOUT, 1
+        with _batch_scheduled_threads():
             options._devices = [gloo.create_device(hostname=self._host)]
             self._gloo = gloo(PrefixStore("gloo", self._store), self.rank, self.size, options)
 
-    def everyones(self, own: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-        """[rank, ...], of arrays of one shape. All-to-all takes one hop, and gloo's gather a ring of them."""
+    def _gather_everywhere(self, own: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        """Stack the ranks' arrays, of one shape. All-to-all takes one hop, and gloo's all-gather a ring."""
         gathered, copies = np.empty((self.size, *own.shape), own.dtype), np.tile(own.ravel(), self.size)
-        self._gloo.alltoall_base(torch.from_numpy(gathered.ravel()), torch.from_numpy(copies), [], []).wait()
+        with _losing_rank():
+            self._gloo.alltoall_base(
+                torch.from_numpy(gathered.ravel()), torch.from_numpy(copies), [], []
+            ).wait()
         return gathered
+
+    def barrier(self) -> None:
+        self._gather_everywhere(np.zeros(1, np.uint8))
+
+    def begin_step(self, num_chunks: int) -> None:
+        """Have the step's first collective check that no rank has raised on its way there.
+
+        That check has the shape of `end_step`, so it pairs with the `end_step` of a rank that has raised.
+        """
+        self._unconfirmed_chunks = num_chunks
+
+    def _confirm_step(self) -> None:
+        if (num_chunks := self._unconfirmed_chunks) is not None:
+            self.end_step([False] * num_chunks)
+
+    def end_step(self, broken: Sequence[bool], *, raised: bool = False) -> list[bool]:
+        """Return which chunks are broken on any rank. Raises `OtherRankRaised` if only others have raised."""
+        self._unconfirmed_chunks = None
+        reports = self._gather_everywhere(np.array([raised, *broken], np.uint8))
+        if reports[:, 0].any() and not raised:
+            raise OtherRankRaised(
+                f"The step raised on rank {reports[:, 0].argmax()}, whose log has the cause."
+            )
+        return [*map(any, reports[:, 1:].T)]
 
     @cached_property
     def _nccl(self) -> Any:
+        bind_nccl(self._host, os.environ)
         nccl: Any = torch.distributed.ProcessGroupNCCL
         return nccl(PrefixStore("nccl", self._store), self.rank, self.size, nccl.Options())
 
     def stack(self, own: torch.Tensor) -> torch.Tensor:
+        """Stack the ranks' tensors, of one shape. On a GPU this is queued like a kernel."""
+        if own.is_cuda:
+            group = self._nccl  # a CUDA graph replays this without Python, so it cannot confirm the step
+        else:
+            group = self._gloo
+            self._confirm_step()
         gathered = own.new_empty((self.size, *own.shape))
-        (self._nccl if own.is_cuda else self._gloo)._allgather_base(gathered.view(-1), own.view(-1)).wait()
+        with _losing_rank():
+            group._allgather_base(gathered.view(-1), own.view(-1)).wait()
         return gathered
 
     def all_gather(self, own: Floats, shares: Sequence[int], out: Floats) -> None:
+        """Concatenate the first `shares[rank]` columns of each rank's `own` into `out`."""
+        self._confirm_step()
         padded = np.zeros((len(own), max(shares)), np.float32)
         padded[:, : shares[self.rank]] = own[:, : shares[self.rank]]
-        parts = [part[:, :share] for part, share in zip(self.everyones(padded), shares, strict=True)]
+        parts = [part[:, :share] for part, share in zip(self._gather_everywhere(padded), shares, strict=True)]
         np.concatenate(parts, 1, out=out)
 
     def broadcast(self, message: bytes = b"") -> bytes:
-        """Rank 0's."""
+        """Return rank 0's message on every rank."""
         framed = bytearray((len(message).to_bytes(8, "little") + message).ljust(_FIRST_BYTES))
         self._broadcast(memoryview(framed)[:_FIRST_BYTES])
         size = 8 + int.from_bytes(framed[:8], "little")
@@ -124,19 +175,28 @@ class Group:
         self._gloo.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0).wait()
 
     def gather(self, own: Bytes) -> list[Bytes]:
-        """To rank 0, of arrays of one shape."""
+        """Return the ranks' arrays, of one shape, on rank 0. The other ranks get an empty list."""
         parts = [np.empty_like(own) for _ in range(0 if self.rank else self.size)]
         self._gloo.gather([[*map(torch.from_numpy, parts)]] if parts else [], [torch.from_numpy(own)]).wait()
         return parts
 
     def scatter(self, parts: Sequence[Bytes], own: Bytes) -> None:
-        """From rank 0, into each rank's `own`."""
+        """Send each rank one of rank 0's `parts`, into its `own`."""
         self._gloo.scatter([torch.from_numpy(own)], [[*map(torch.from_numpy, parts)]] if parts else []).wait()
 
 
 @contextlib.contextmanager
-def _new_threads_wait_their_turn() -> Iterator[None]:
-    """Gloo's reader spins while its writer has the lock, so it must not take the writer's core."""
+def _losing_rank() -> Iterator[None]:
+    """Tell a collective's failure from that of the step around it."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise RankLost(str(error)) from None
+
+
+@contextlib.contextmanager
+def _batch_scheduled_threads() -> Iterator[None]:
+    """Keep gloo's reader thread from preempting its writer, since it spins while the writer has the lock."""
     with contextlib.ExitStack() as restore:
         # Linux alone has this, and a sandbox may forbid it.
         with contextlib.suppress(AttributeError, OSError):
@@ -147,8 +207,8 @@ def _new_threads_wait_their_turn() -> Iterator[None]:
 
 
 def _own_address(master: tuple[str, int]) -> str:
-    """That by which the master is reached, once it listens."""
-    deadline = time.monotonic() + _MEETING.seconds
+    """Wait for rank 0 to listen, and return the local address from which this rank reaches it."""
+    deadline = time.monotonic() + _RENDEZVOUS_TIMEOUT.seconds
     while True:
         try:
             with socket.create_connection(master, timeout=5) as connection:

@@ -1,4 +1,4 @@
-"""Between a whole model's blocks and the ranks', which have some of each layer's KV heads."""
+"""Converts between whole KV blocks and the ranks' shards, which have some of each layer's KV heads."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,10 +12,10 @@ class Heads:
     def __init__(self, whole: CacheShape, ranks: int) -> None:
         self._whole = whole
         self._shapes = [sharding.cache_shape(whole, rank, ranks) for rank in range(ranks)]
-        self.widest = max(shape.block_bytes for shape in self._shapes)  # every rank's blocks travel so wide
+        self.widest = max(shape.block_bytes for shape in self._shapes)  # shards are padded to this many bytes
 
-    def _runs(self, rank: int, table: int) -> Iterator[tuple[slice, slice, slice]]:
-        """Among whole entries of a table: which blocks, their bytes in the whole, and those at the rank."""
+    def _slices(self, rank: int, table: int) -> Iterator[tuple[slice, slice, slice]]:
+        """Yield, for each layer of a table: its blocks, a rank's bytes in the whole, and in the shard."""
         shape, columns = self._shapes[rank], self._whole.tables[table].columns
         if self._whole.tables[table].is_state:  # every rank has all of it
             yield slice(None), slice(shape.block_bytes), slice(shape.block_bytes)
@@ -28,13 +28,13 @@ class Heads:
     def join(self, parts: Sequence[Bytes], table: int) -> Bytes:
         whole = np.zeros((len(parts[0]), self._whole.block_bytes), np.uint8)
         for rank, part in enumerate(parts):
-            for blocks, there, here in self._runs(rank, table):
-                whole[blocks, there] = part[blocks, here]
+            for blocks, in_whole, in_shard in self._slices(rank, table):
+                whole[blocks, in_whole] = part[blocks, in_shard]
         return whole
 
     def split(self, whole: Bytes, table: int) -> list[Bytes]:
         parts = [np.zeros((len(whole), self.widest), np.uint8) for _ in self._shapes]
         for rank, part in enumerate(parts):
-            for blocks, there, here in self._runs(rank, table):
-                part[blocks, here] = whole[blocks, there]
+            for blocks, in_whole, in_shard in self._slices(rank, table):
+                part[blocks, in_shard] = whole[blocks, in_whole]
         return parts

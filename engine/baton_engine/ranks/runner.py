@@ -1,4 +1,8 @@
-"""Rank 0 tells the others of each thing that its runner is asked to do, and all do it together."""
+"""The runner of a tensor-parallel worker: rank 0 broadcasts each call, and all ranks then make it together.
+
+A step that raises on any rank raises on rank 0, where the engine finds the request that is to blame. A failed
+collective ends the worker instead, and its streams fail over.
+"""
 
 import logging
 import os
@@ -11,7 +15,7 @@ from typing import NoReturn
 import msgpack
 import numpy as np
 
-from baton_engine.ranks.group import Group
+from baton_engine.ranks.group import Group, OtherRankRaised, RankLost
 from baton_engine.ranks.heads import Heads
 from baton_kernels import sharding
 from baton_kernels.backend import Runner
@@ -21,17 +25,19 @@ from baton_kernels.weights import Floats
 
 logger = logging.getLogger(__name__)
 
-_ROLL_CALL_SECONDS = 0.5  # of an idle worker
+_IDLE_CHECK_SECONDS = 0.5  # how often an idle worker checks that all its ranks are alive
 
 
 @contextmanager
-def _together() -> Iterator[None]:
-    """Ranks that are out of step cannot get back in, so the worker is lost, and its streams fail over."""
+def _exit_on_error() -> Iterator[None]:
+    """End the process on any exception, since ranks that are out of step cannot get back in."""
     try:
         yield
     except Exception as error:
         logger.error(
-            "Lost a rank, so this one exits too: %.300s", error, exc_info=not isinstance(error, RuntimeError)
+            "Lost a rank, so this one exits too: %.300s",
+            error,
+            exc_info=not isinstance(error, RuntimeError | RankLost),
         )
         os._exit(1)
 
@@ -44,16 +50,18 @@ class GroupRunner:
         self._group = group
         self._heads = Heads(whole, group.size)
         self._block_bytes = sharding.cache_shape(whole, group.rank, group.size).block_bytes
-        self._unwritten: deque[tuple[Sequence[int], list[Bytes], int]] = deque()
-        self._rested = 0.0  # when, unless there has been a step since
+        self._queued_writes: deque[tuple[Sequence[int], list[Bytes], int]] = deque()
+        self._idle_check_time = 0.0  # of the last one, or zero after a step
 
     def follow(self) -> NoReturn:
-        """The whole life of every other rank."""
-        with _together():
+        """Carry out rank 0's commands until the worker ends. Every other rank calls this."""
+        with _exit_on_error():
             while True:
                 match msgpack.unpackb(self._group.broadcast()):
                     case "run", chunks:
-                        self._run([_chunk(*fields) for fields in chunks], [])
+                        result = self._run([_chunk(*fields) for fields in chunks], [])
+                        if isinstance(result, Exception) and not isinstance(result, OtherRankRaised):
+                            logger.warning("A step raised %.200r on rank %d", result, self._group.rank)
                     case "read", blocks, table:
                         self._read(blocks, table)
                     case "write", blocks, table:
@@ -61,29 +69,44 @@ class GroupRunner:
                     case ("rest",):
                         self._rest()
 
-    def _announce(self, *command: object) -> None:
-        while self._unwritten:
-            blocks, parts, table = self._unwritten.popleft()
+    def _announce(self, command: bytes) -> None:
+        """Broadcast a command, after the block writes that are waiting for one."""
+        while self._queued_writes:
+            blocks, parts, table = self._queued_writes.popleft()
             self._group.broadcast(msgpack.packb(("write", blocks, table)))
             self._write(blocks, parts, table)
-        self._group.broadcast(msgpack.packb(command))
+        self._group.broadcast(command)
 
     def run(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
-        with _together():
-            self._rested = 0.0
-            self._announce("run", chunks)
-            return self._run(chunks, draws)
+        command = msgpack.packb(("run", chunks))  # if this raises, the other ranks have heard nothing yet
+        with _exit_on_error():
+            self._idle_check_time = 0.0
+            self._announce(command)
+            result = self._run(chunks, draws)
+        if isinstance(result, Exception):
+            raise result
+        return result
 
-    def _run(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
-        picks, broken = self._own.run(chunks, draws)
-        return StepResult(picks, [*map(any, self._group.everyones(np.array(broken, np.uint8)).T)])
+    def _run(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult | Exception:
+        """Take this rank's part in a step. An exception that leaves the ranks in step is returned."""
+        self._group.begin_step(len(chunks))
+        try:
+            picks, broken = self._own.run(chunks, draws)
+            return StepResult(picks, self._group.end_step(broken))
+        except RankLost:
+            raise
+        except OtherRankRaised as error:
+            return error
+        except Exception as error:
+            self._group.end_step([False] * len(chunks), raised=True)
+            return error
 
     def logits(self, rows: int) -> Floats:
         return self._own.logits(rows)
 
     def read_blocks(self, blocks: Sequence[int], table: int = 0) -> Bytes:
-        with _together():
-            self._announce("read", list(blocks), table)
+        with _exit_on_error():
+            self._announce(msgpack.packb(("read", list(blocks), table)))
             return self._heads.join(self._read(blocks, table), table)
 
     def _read(self, blocks: Sequence[int], table: int) -> list[Bytes]:
@@ -92,8 +115,8 @@ class GroupRunner:
         return self._group.gather(padded)
 
     def write_blocks(self, blocks: Sequence[int], data: Bytes, table: int = 0) -> None:
-        """Before the next command, since another thread may call this while the ranks are in a step."""
-        self._unwritten.append((list(blocks), self._heads.split(data, table), table))
+        """Queue the write for the next command, since another thread may call this during a step."""
+        self._queued_writes.append((list(blocks), self._heads.split(data, table), table))
 
     def _write(self, blocks: Sequence[int], parts: Sequence[Bytes], table: int) -> None:
         own = np.empty((len(blocks), self._heads.widest), np.uint8)
@@ -104,15 +127,15 @@ class GroupRunner:
         return False
 
     def rest(self) -> None:
-        if self._unwritten or time.monotonic() > self._rested + _ROLL_CALL_SECONDS:
-            with _together():
-                self._announce("rest")
+        if self._queued_writes or time.monotonic() > self._idle_check_time + _IDLE_CHECK_SECONDS:
+            with _exit_on_error():
+                self._announce(msgpack.packb(("rest",)))
                 self._rest()
-            self._rested = time.monotonic()
+            self._idle_check_time = time.monotonic()
 
     def _rest(self) -> None:
         self._own.rest()
-        self._group.everyones(np.zeros(1, np.uint8))  # so that a lost rank shows before a request meets it
+        self._group.barrier()  # so that a lost rank shows before a request meets it
 
     def contended(self) -> bool:
         return self._own.contended()
