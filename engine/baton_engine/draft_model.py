@@ -59,12 +59,20 @@ class DraftModel:
         self._vocabulary = target.config.vocabulary  # one tokenizer, but either table may be padded
         self._shadows: dict[Sequence, _Shadow] = {}
         self._ended: deque[Sequence] = deque()
+        self._must_reset = False
 
     def forget(self, sequence: Sequence) -> None:
         """Another thread may call this while drafts are written."""
         self._ended.append(sequence)
 
+    def reset_prefix_cache(self) -> None:
+        """Empty the pool's cache before the next draft. Another thread may call this meanwhile."""
+        self._must_reset = True
+
     def tidy(self) -> None:
+        if self._must_reset:
+            self._must_reset = False
+            self.scheduler.pool.forget()
         while self._ended:
             if shadow := self._shadows.pop(self._ended.popleft(), None):
                 self.scheduler.remove(shadow.sequence)

@@ -70,6 +70,8 @@ class Engine:
         self.cache = Cache(spec.cache, fingerprint, self.scheduler, runner)
         self.counters: Counter[str] = Counter(computed_tokens=0, cached_tokens=0)
         self._samplers: dict[Sequence, Sampler] = {}
+        self._sequences: set[Sequence] = set()
+        self._running_at_reset: dict[Sequence, int] = {}  # and how many of its blocks have been withdrawn
         self._speculation = speculation
         self._rotations = {regime: index for index, regime in enumerate(spec.rope.rotations)}
 
@@ -84,6 +86,7 @@ class Engine:
         """Compute KV only. The sequence stays, with its blocks, until it is removed."""
         sequence = Sequence(prompt, regime, background=background)
         self.scheduler.add(sequence)
+        self._sequences.add(sequence)
         return sequence
 
     def add_choice(
@@ -101,6 +104,7 @@ class Engine:
             drafter=self._drafter(),
         )
         self.scheduler.add(sequence)
+        self._sequences.add(sequence)
         self._samplers[sequence] = Sampler(rules, prompt, choice, sequence.output)
         return sequence
 
@@ -109,7 +113,27 @@ class Engine:
             return Forecast(self.draft_model.record)
         return Lookup() if self._speculation else None
 
+    def reset_prefix_cache(self) -> None:
+        """Empty every cache of KV. Running sequences go on, but leave nothing in any of them."""
+        self.scheduler.pool.forget()
+        self._running_at_reset = {sequence: 0 for sequence in self._sequences if sequence.holds_blocks}
+        if self.draft_model:
+            self.draft_model.reset_prefix_cache()
+        if self.disk:
+            self.disk.reset()
+
+    def _withdraw_new_blocks(self, sequence: Sequence) -> None:
+        """Take back what a sequence that was running at a reset has added to the prefix cache since."""
+        num_blocks = sequence.computed // sequence.block_size
+        for index in range(self._running_at_reset[sequence], num_blocks):
+            self.scheduler.pool.withdraw((sequence.blocks[index],), sequence.block_hash(index))
+        self._running_at_reset[sequence] = num_blocks
+
     def remove(self, sequence: Sequence) -> None:
+        self._sequences.discard(sequence)
+        if sequence in self._running_at_reset:
+            self._withdraw_new_blocks(sequence)
+            del self._running_at_reset[sequence]
         if self.draft_model:
             self.draft_model.forget(sequence)
         if self.disk:
@@ -119,6 +143,8 @@ class Engine:
 
     def admit(self) -> tuple[list[Sequence], list[Sequence]]:
         """Returns the sequences that got their blocks, and those that lost them."""
+        for sequence in self._running_at_reset:
+            self._withdraw_new_blocks(sequence)
         admitted, preempted = self.scheduler.admit()
         if self.disk:
             admitted = self.disk.admit(admitted, preempted)

@@ -84,9 +84,9 @@ def _disk_folder(settings: EngineSettings) -> "Folder | None":
         return None
     if not settings.enable_prefix_caching:
         raise StartupError("--kv-disk-cache keeps the prefix cache. Leave out --no-enable-prefix-caching.")
-    from baton_engine.disk.folder import Folder  # here, so that the engine runs without msgspec
+    from baton_engine.disk.cache import open_folder  # here, so that the engine runs without msgspec
 
-    return Folder(settings.kv_disk_cache, settings.kv_disk_size)
+    return open_folder(settings.kv_disk_cache, settings.kv_disk_size)
 
 
 def _open(folder: Path, settings: EngineSettings, files: contextlib.ExitStack) -> ModelSpec:

@@ -1,1 +1,5 @@
-"""KV that outlives a worker: a folder of entries, keyed by the prefix cache's hash chain."""
+"""KV offloading to disk: a second tier of the prefix cache, which workers share and which outlives them.
+
+`cache` is what the engine calls. `reading` and `writing` decide, between steps, what to load and to save.
+`folder` makes the file-system calls, and only ever on the background threads of `io_thread`.
+"""

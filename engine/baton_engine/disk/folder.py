@@ -1,13 +1,20 @@
-"""The files. Each is one entry of a table: `MAGIC`, the metadata's size, the metadata and the blocks.
+"""The cache's files. Every method here but `reset` can block, so none is for the step's thread.
 
-The size is four bytes, lowest first, and the metadata is what a transfer carries, in msgpack. A file appears
-whole or not at all, so workers share a folder without locks. Those that were used longest ago go first.
+A file holds one entry of a block table: `MAGIC`, the metadata's size (four bytes, little-endian), the
+metadata of a KV transfer in msgpack, and the blocks. It appears by an atomic rename, so workers share a
+folder without locks.
+
+A file's modification time is when it was last used. That gives the order of eviction, and it makes a reset
+instant: entries that were last used before the reset count as absent, even if a late write adds them after.
 """
 
 import contextlib
 import os
 import re
+import stat
 import tempfile
+import time
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
 import msgpack
@@ -15,44 +22,75 @@ import msgspec
 
 from baton_engine.intake import checksum
 from baton_wire.metadata import BlockMetadata
-from baton_wire.settings import StartupError
 
 MAGIC = b"baton kv 1\n"
-_OURS = re.compile(r"[0-9a-f]{64}-")  # nothing else is ever removed
-_SURVEYS = 32  # while a worker writes the folder's size
-_KEPT_SHARE = 7 / 8  # so that four workers stay within the size between their surveys
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}-")  # files with other names are never removed
+_SCANS_PER_FILL = 32  # a worker scans the folder whenever it has written 1/32 of the capacity
+_FILL_TARGET = 7 / 8  # of the capacity, so that four workers stay within it between their scans
+_NEVER = -1
+
+
+def entry_name(block_hash: bytes, table: int) -> str:
+    return f"{block_hash.hex()}-{table}"
 
 
 class Folder:
     def __init__(self, root: Path, size: int) -> None:
-        self._path = root.expanduser().absolute() / "entries"
-        self._size = size
-        self._unsurveyed = size
-        try:
-            self._path.mkdir(0o700, parents=True, exist_ok=True)
-            if self._path.stat().st_uid != os.getuid():
-                raise PermissionError(0, "it belongs to another user")
-            self._path.chmod(0o700)  # KV gives its prompt away
-        except OSError as error:
-            raise StartupError(
-                f"Cannot keep KV in {self._path}: {error.strerror}. Choose another --kv-disk-cache."
-            ) from None
+        self._root = root.expanduser().absolute()
+        self.path = self._root / "entries"
+        self._reset_marker = self._root / "last-reset"  # its modification time is that of the reset
+        self._capacity = size
+        self._bytes_since_scan = size
+        self._root_mode: int | None = None
+        self._own_reset_ns = _NEVER
 
-    def has(self, name: str) -> bool:
-        return os.access(self._path / name, os.F_OK)
+    def create(self) -> None:
+        """Make the folder, or make it again with the same permissions after it was deleted."""
+        with contextlib.suppress(FileExistsError):
+            self._root.mkdir(parents=True)
+            if self._root_mode is not None:
+                self._root.chmod(self._root_mode)
+        self._root_mode = stat.S_IMODE(self._root.stat().st_mode)
+        self.path.mkdir(0o700, exist_ok=True)
+        if self.path.stat().st_uid != os.getuid():
+            raise PermissionError(0, "it belongs to another user")
+        self.path.chmod(0o700)  # a prompt can be recovered from its KV
 
-    def touch(self, name: str, nanoseconds: int) -> bool:
-        """Whether it is there."""
+    def reset(self) -> None:
+        """Hide every entry from this worker at once. `clear` then does so for the others, and for good."""
+        self._own_reset_ns = time.time_ns()
+
+    def last_reset_ns(self) -> int:
+        """When this worker, or any that shares the folder, last reset the cache."""
         with contextlib.suppress(OSError):
-            os.utime(self._path / name, ns=(nanoseconds, nanoseconds))
-            return True
+            # A time in the future comes from a wrong clock, and would hide new entries too.
+            if (recorded := self._reset_marker.lstat().st_mtime_ns) <= time.time_ns():
+                return max(recorded, self._own_reset_ns)
+        return self._own_reset_ns
+
+    def has(self, name: str, last_reset_ns: int) -> bool:
+        with contextlib.suppress(OSError):
+            return (self.path / name).stat().st_mtime_ns > last_reset_ns
+        return False
+
+    def touch(self, name: str, used_ns: int, last_reset_ns: int) -> bool:
+        """Mark an entry as used. Returns False if there is no such entry."""
+        with contextlib.suppress(OSError):
+            if self.has(name, last_reset_ns):
+                os.utime(self.path / name, ns=(used_ns, used_ns))
+                return True
         return False
 
     def read(self, name: str) -> tuple[BlockMetadata, memoryview]:
-        """Raises OSError or ValueError. What it returns is yet to be judged."""
-        content, start = memoryview((self._path / name).read_bytes()), len(MAGIC) + 4
+        """Return an entry's metadata and payload, not yet judged. Raises OSError or ValueError."""
+        with open(self.path / name, "rb", buffering=0, opener=_open_without_waiting) as file:
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode) or status.st_uid != os.getuid():
+                raise ValueError("it is not a regular file of this user")
+            content = memoryview(file.readall())
         if content[: len(MAGIC)] != MAGIC:
-            raise ValueError("it is no entry of this version")
+            raise ValueError("it is not an entry of this version")
+        start = len(MAGIC) + 4
         end = start + int.from_bytes(content[len(MAGIC) : start], "little")
         try:
             return msgspec.convert(msgpack.unpackb(content[start:end]), BlockMetadata), content[end:]
@@ -61,38 +99,71 @@ class Folder:
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(OSError):
-            (self._path / name).unlink()
+            (self.path / name).unlink()
 
-    def write(self, name: str, metadata: BlockMetadata, payload: memoryview, nanoseconds: int) -> None:
-        """Fills in the checksum, which also finds what a power cut leaves, so nothing is synced."""
-        if len(payload) > _KEPT_SHARE * self._size:
-            return
-        self._unsurveyed += len(payload)
-        if self._unsurveyed * _SURVEYS > self._size:
-            self._make_room(len(payload))
+    def can_hold(self, num_bytes: int) -> bool:
+        return num_bytes <= _FILL_TARGET * self._capacity
+
+    def write(self, name: str, metadata: BlockMetadata, payload: memoryview, used_ns: int) -> None:
+        """Save an entry with its checksum. That detects what a power cut leaves, so nothing is synced."""
         header = msgpack.packb(msgspec.to_builtins(metadata) | {"checksum": checksum(payload)})
-        descriptor, partial = tempfile.mkstemp(prefix=f"{name}.", dir=self._path)
+        header = MAGIC + len(header).to_bytes(4, "little") + header
+        try:
+            self._write_atomically(name, header, payload, used_ns)
+        except FileNotFoundError:  # the folder may be deleted at any time
+            self.create()
+            self._write_atomically(name, header, payload, used_ns)
+
+    def _write_atomically(self, name: str, header: bytes, payload: memoryview, used_ns: int) -> None:
+        descriptor, temporary = tempfile.mkstemp(prefix=f"{name}.", dir=self.path)
         try:
             with os.fdopen(descriptor, "wb") as file:
-                file.write(MAGIC + len(header).to_bytes(4, "little") + header)
+                file.write(header)
                 file.write(payload)
-            os.utime(partial, ns=(nanoseconds, nanoseconds))
-            Path(partial).replace(self._path / name)
+            os.utime(temporary, ns=(used_ns, used_ns))
+            Path(temporary).replace(self.path / name)
         except OSError:
-            self.remove(partial)
+            self.remove(temporary)
             raise
 
-    def _make_room(self, wanted: int) -> None:
-        """What a killed worker left half written ages like any entry."""
-        self._path.mkdir(0o700, parents=True, exist_ok=True)
-        found, self._unsurveyed = [], 0
-        for entry in os.scandir(self._path):
-            with contextlib.suppress(OSError):
-                if _OURS.match(entry.name):
-                    found.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.name))
-        excess = wanted + sum(size for _, size, _ in found) - _KEPT_SHARE * self._size
-        for _, size, name in sorted(found):
+    def make_room(self, num_bytes: int) -> Iterator[None]:
+        """Evict the least recently used entries before a write, if a scan is due. Yields after each file."""
+        self._bytes_since_scan += num_bytes
+        if self._bytes_since_scan * _SCANS_PER_FILL <= self._capacity:
+            return
+        self._bytes_since_scan, files = 0, []
+        for name, status in self._scan():
+            files.append((status.st_mtime_ns, status.st_size, name))
+            yield
+        excess = num_bytes + sum(size for _, size, _ in files) - _FILL_TARGET * self._capacity
+        for _, size, name in sorted(files):
             if excess <= 0:
                 break
             self.remove(name)
             excess -= size
+            yield
+
+    def clear(self) -> Generator[None]:
+        """Record the last `reset` in the folder, and delete the entries it hid. Yields after each file."""
+        reset_ns = self.last_reset_ns()
+        with contextlib.suppress(OSError):  # a full disk has no room for the marker, but can still delete
+            os.close(os.open(self._reset_marker, os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600))
+            os.utime(self._reset_marker, ns=(reset_ns, reset_ns))
+        yield
+        for name, status in self._scan():
+            if not reset_ns < status.st_mtime_ns <= time.time_ns():
+                self.remove(name)
+            yield
+
+    def _scan(self) -> Iterator[tuple[str, os.stat_result]]:
+        """List the entries, and the temporary files of killed workers, which age out like entries."""
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.path) as files:
+            for file in files:
+                with contextlib.suppress(OSError):
+                    if _ENTRY_NAME.match(file.name):
+                        yield file.name, file.stat()
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    """Open a file such that a FIFO in its place does not wait for a writer."""
+    return os.open(path, flags | os.O_NONBLOCK)

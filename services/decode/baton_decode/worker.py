@@ -96,8 +96,10 @@ class DecodeWorker:
             case messages.Abandon():
                 self._transfers.abandoned(message)
             case messages.Reset():
-                self._engine.scheduler.pool.forget()
+                self._engine.reset_prefix_cache()
                 self._scores = ScoreCache()
+                for running in self._attempts.values():
+                    running.scorer = None  # or it would fill the new cache
 
     def forget(self, gateway: bytes) -> None:
         for name in [name for name, request in self._request_of.items() if request.gateway == gateway]:

@@ -75,7 +75,7 @@ class PrefillWorker:
                 self._drop(lambda shipment: shipment.order.attempt == message.attempt)
                 self._stop_warming(message.attempt)
             case Reset():
-                self._engine.scheduler.pool.forget()
+                self._engine.reset_prefix_cache()
 
     def _computable(self, order: Prefill | Warm) -> bool:
         spec = self._engine.spec
