@@ -2,6 +2,7 @@
 
     python -m tests.faults.heavy [CASE...] [--baseline PYTHON]
     python -m tests.faults.heavy --growth
+    python -m tests.faults.heavy --crowd
 
 The model is a seeded one of two layers and one head, so that a prompt of 128k tokens takes seconds.
 """
@@ -17,7 +18,7 @@ import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 
@@ -198,12 +199,61 @@ def growth(model):
     return rows
 
 
+# The heaviest scoring requests that the limits admit: by the response's size, and by the scores held.
+HEAVIEST = {
+    "choices": lambda seed: {"prompt": random_prompt(3000, seed), "n": 128, "prompt_logprobs": 20},
+    "streamed": lambda seed: {
+        "prompt": random_prompt(3000, seed), "n": 128, "echo": True, "logprobs": 20, "stream": True,
+    },
+    "prompts": lambda seed: {"prompt": [random_prompt(3000, seed)] * 78, "prompt_logprobs": 20},
+}  # fmt: skip
+
+
+def scoring_crowd(fleet, make):
+    """Sends 32 requests at once to a gateway that is capped at 2 GiB, and small ones beside them.
+
+    Returns each one's status and its response's size, and the gateway's peak in MiB.
+    """
+
+    def heavy(seed):
+        with fleet.http.stream("POST", "/v1/completions", content=_encoded(make(seed))) as response:
+            return response.status_code, sum(map(len, response.iter_raw()))
+
+    def small():
+        response = fleet.http.post("/v1/completions", content=_encoded({"logprobs": 5}))
+        return response.raise_for_status().json()["choices"]
+
+    psutil.Process(fleet.gateway.pid).rlimit(psutil.RLIMIT_DATA, (2 << 30, 2 << 30))
+    alone = small()
+    with ThreadPoolExecutor(32) as pool:
+        crowd = [pool.submit(heavy, seed) for seed in range(32)]
+        while wait(crowd, timeout=0.2).not_done:
+            assert small() == alone
+    assert small() == alone and not any(fleet.status()["lost_workers"].values())
+    return [one.result() for one in crowd], _mebibytes(fleet.gateway.pid, "VmHWM")
+
+
+def crowds(model):
+    rows = [["case", "answered", "429", "MB each", "seconds", "gateway's peak MiB"]]
+    for name, make in HEAVIEST.items():
+        with Fleet(model, prefill=[_POOL], decode=[_POOL]) as fleet:
+            started = time.perf_counter()
+            outcomes, peak = scoring_crowd(fleet, make)
+        statuses, seconds = [status for status, _ in outcomes], time.perf_counter() - started
+        assert set(statuses) == {200, 429}, statuses
+        figures = (max(size for _, size in outcomes) / 1e6, seconds, peak)
+        rows.append([name, statuses.count(200), statuses.count(429), *(f"{one:.0f}" for one in figures)])
+        print(*rows[-1], file=sys.stderr)
+    return rows
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", metavar="CASE", nargs="*", help=f"any of {', '.join(CASES)} (default: all)")
     parser.add_argument("--baseline", metavar="PYTHON", help="one that has another version of Baton")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--growth", action="store_true")
+    parser.add_argument("--crowd", action="store_true", help="32 of the heaviest scoring requests at once")
     arguments = parser.parse_args()
     tokenizer = models.without_weights("HuggingFaceTB/SmolLM2-135M-Instruct")
     with tempfile.TemporaryDirectory() as folder:
@@ -212,14 +262,10 @@ def main():
         model = checkpoints.write(
             Path(folder, "model"), "llama", tokenizer=tokenizer, max_position_embeddings=2**17, **shape
         )
-        cases = arguments.cases or CASES
-        print(
-            table(
-                growth(model)
-                if arguments.growth
-                else harm(model, cases, arguments.baseline, arguments.rounds)
-            )
-        )
+        if arguments.growth or arguments.crowd:
+            print(table(growth(model) if arguments.growth else crowds(model)))
+        else:
+            print(table(harm(model, arguments.cases or CASES, arguments.baseline, arguments.rounds)))
 
 
 if __name__ == "__main__":

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from baton_gateway.errors import ApiError, invalid
-
-_FULL_BODIES = 32  # requests in flight may hold this many times the largest body
+from baton_gateway.limits import LARGE_REQUEST_MEMORY, MIN_REQUEST_MEMORY, REQUEST_MEMORY_IN_BODIES
 
 
 class Ticket:
@@ -14,7 +13,8 @@ class Ticket:
 
     def __init__(self) -> None:
         self.choices = 0
-        self.bytes = 0
+        self.body_size = 0
+        self.memory = 0  # in bytes
 
 
 class Admission:
@@ -22,8 +22,10 @@ class Admission:
         self.draining = False
         self._max_choices = max_choices
         self._max_body_size = max_body_size
+        self._max_memory = max(MIN_REQUEST_MEMORY, REQUEST_MEMORY_IN_BODIES * max_body_size)
+        self._max_large_memory = self._max_memory * 3 // 4  # so that large requests never shut out small ones
         self._choices = 0
-        self._bytes = 0
+        self._memory = 0
         self._idle = asyncio.Event()
         self._idle.set()
 
@@ -38,7 +40,7 @@ class Admission:
             yield ticket
         finally:
             self._choices -= ticket.choices
-            self._bytes -= ticket.bytes
+            self._memory -= ticket.memory
             if not self._choices:
                 self._idle.set()
 
@@ -55,12 +57,26 @@ class Admission:
             message = f"The request body is larger than --max-body-size, {self._max_body_size:,} bytes."
             raise ApiError(413, message, code="body_too_large")
 
-    def hold_bytes(self, ticket: Ticket, more: int) -> None:
-        self.check_body_size(ticket.bytes + more)
-        if self._bytes + more > _FULL_BODIES * self._max_body_size:
-            raise _overloaded(f"requests of {self._bytes:,} bytes are in flight")
-        self._bytes += more
-        ticket.bytes += more
+    def hold_body(self, ticket: Ticket, more: int) -> None:
+        ticket.body_size += more
+        self.check_body_size(ticket.body_size)
+        self.hold_memory(ticket, ticket.body_size)
+
+    def hold_memory(self, ticket: Ticket, total: int, *, running: bool = False) -> None:
+        """A request that is already `running` may grow into the part that is kept for small ones."""
+        if total > self._max_large_memory:
+            raise invalid(
+                None,
+                f"The request would hold {total >> 20:,} MiB in the gateway, but the limit is "
+                f"{self._max_large_memory >> 20:,} MiB. Ask for fewer prompts, choices, alternatives or "
+                "output tokens at a time, or raise --max-body-size.",
+                "request_too_large",
+            )
+        others = self._memory - ticket.memory
+        limit = self._max_memory if running or total <= LARGE_REQUEST_MEMORY else self._max_large_memory
+        if total > ticket.memory and others + total > limit:
+            raise _overloaded(f"other requests hold {others >> 20:,} MiB, and this one needs {total >> 20:,}")
+        self._memory, ticket.memory = others + total, total
 
     async def drain(self) -> None:
         """Admit nothing more, and wait for what is left."""

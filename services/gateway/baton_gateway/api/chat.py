@@ -61,6 +61,10 @@ class ChatBody(ChoicesBody, kw_only=True):
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
     @property
+    def has_max_tokens(self) -> bool:
+        return bool(self.max_completion_tokens or self.max_tokens)
+
+    @property
     def needs_grammar(self) -> bool:
         constrained = self.response_format is not None and self.response_format.type != "text"
         return super().needs_grammar or constrained or bool(self.tools)
@@ -133,6 +137,7 @@ def prepare_chat(body: ChatBody, context: Context) -> "ChatReply":
 class ChatReply(ChoicesReply):
     KIND = "chat.completion"
     CHUNK_KIND = "chat.completion.chunk"
+    LOGPROB_BYTES = 550
 
     def __init__(self, body: ChatBody, model: ServedModel, turn: PlannedTurn):
         super().__init__(body, model, turn.choices, turn.date)
@@ -140,9 +145,6 @@ class ChatReply(ChoicesReply):
         self._logprobs = body.logprobs
         self._parsers = [turn.new_parser() for _ in range(body.n)]
         self._calls = [0] * body.n
-
-    def whole(self, steps: list[Step]) -> dict[str, Any]:
-        return super().whole(steps) | self._about_prompt()
 
     def _about_prompt(self) -> dict[str, Any]:
         generation = self.choices.generation

@@ -136,6 +136,13 @@ class Choices:
                 stop(sequence)
         return steps
 
+    def close(self) -> None:
+        """Free the generation's tokens now. Its parts refer to each other, so they would await a full GC."""
+        self.generation.unread.clear()
+        for sequence in self.generation.sequences:
+            for tokens in (sequence.prompt, sequence.scores, sequence.output):
+                tokens.clear()
+
     def usage(self, generated: int) -> Usage:
         """A prompt counts once, however many choices it has."""
         details = PromptDetails(sum(self.generation.cached_tokens.values()))

@@ -109,6 +109,7 @@ class _Opening:
 
 class CompletionReply(ChoicesReply):
     KIND = CHUNK_KIND = "text_completion"
+    LOGPROB_BYTES = 200
 
     def __init__(
         self,
@@ -123,10 +124,12 @@ class CompletionReply(ChoicesReply):
         self._logprobs = choices.generation.sampling.logprobs
         self._prompt_logprobs = prompt_logprobs
         self._openings: dict[int, _Opening] = {}  # by prompt, for all its choices
+        self._repeats_prompts |= body.echo
+        self.score_lists = (body.echo and self._logprobs is not None) + (prompt_logprobs is not None)
 
     def weight(self, steps: list[Step]) -> int:
         weight = super().weight(steps)
-        if self._echoed or self._prompt_logprobs is not None:
+        if self._repeats_prompts:
             beginning = {step.choice for step in steps if step.choice.index not in self._begun}
             each = 1 + self.choices.generation.sampling.prompt_logprobs
             weight += each * sum(len(choice.prompt) for choice in beginning)
@@ -162,6 +165,8 @@ class CompletionReply(ChoicesReply):
     def _opening(self, choice: Choice) -> _Opening:
         number = choice.index // self.choices.generation.n
         if number not in self._openings:
+            if not self.streamed:  # the choices are written in order, so earlier prompts are done with
+                self._openings.clear()
             opening = self._openings[number] = _Opening()
             if self._token_ids:
                 opening.fields["prompt_token_ids"] = choice.prompt

@@ -3,8 +3,9 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,10 +18,12 @@ from baton_gateway.api.body import B, BodyReader
 from baton_gateway.api.choices import Choices, Step
 from baton_gateway.api.event_stream import KEEP_ALIVE_SECONDS, EventStream
 from baton_gateway.api.fingerprints import without_date
+from baton_gateway.api.footprint import PARSED_BODY, Footprint
 from baton_gateway.api.pins import Pins
 from baton_gateway.api.reply import Reply
 from baton_gateway.api.sampling import Context, SamplingBody
 from baton_gateway.api.tenants import tenant_of
+from baton_gateway.api.transcript import Transcript
 from baton_gateway.errors import ApiError, invalid, quoted
 from baton_gateway.fleet.dispatcher import Capacity, Dispatcher
 from baton_gateway.fleet.generation import Arrivals
@@ -35,6 +38,8 @@ _FEW_TOKENS = 512
 # Huge bodies and grammars have threads of their own, so that ordinary requests never queue behind them.
 _HUGE_BODY = 256 * 1024
 _LARGE_GRAMMAR_BODY = 16 * 1024
+# A large response is made and written in parts, each once the client has taken the one before.
+_PART_BYTES = 2**20
 _BODY_SECONDS = 60  # of silence, or beyond the time that its bytes would take at the slowest
 _SLOWEST_BODY = 1024  # bytes a second
 
@@ -45,11 +50,14 @@ def json_response(value: Any, status: int = 200, headers: dict[str, str] | None 
     )
 
 
-def _in_pieces(response: dict[str, Any]) -> dict[str, Any]:
-    """Encoding holds the GIL, so each choice is encoded by itself."""
-    if len(choices := response.get("choices", ())) < 2:
-        return response
-    return response | {"choices": [msgspec.Raw(msgspec.json.encode(choice)) for choice in choices]}
+def _next_part(pieces: Iterator[bytes]) -> list[bytes]:
+    """Only the last part has less than `_PART_BYTES`."""
+    part, size = [], 0
+    for piece in pieces:
+        part.append(piece)
+        if (size := size + len(piece)) >= _PART_BYTES:
+            break
+    return part
 
 
 class Exchange:
@@ -102,29 +110,48 @@ class Exchange:
             threads = self._threads_for(ticket, compiles=body.needs_grammar)
             reply = await _run(threads, lambda: prepare(body, context))
             generation = reply.choices.generation
-            self._admission.hold_choices(ticket, len(generation.sequences))
             generation.client_id = request.headers.get("X-Request-Id")
             headers = {"X-Request-Id": generation.request}
-            with self._dispatcher.running(generation):
-                if reply.streamed:
-                    return await self._stream(request, reply, headers)
-                steps = await self._collect(reply.choices)
-            threads = self._threads if reply.weight(steps) > _FEW_TOKENS else None
-            return await _run(threads, lambda: json_response(_in_pieces(reply.whole(steps)), headers=headers))
+            with closing(reply.choices):
+                self._admission.hold_choices(ticket, len(generation.sequences))
+                footprint = Footprint(reply, self._admission, ticket, has_max_tokens=body.has_max_tokens)
+                with self._dispatcher.running(generation):
+                    if reply.streamed:
+                        return await self._stream(request, reply, footprint, headers)
+                    transcript = await self._collect(reply.choices, footprint)
+                return await self._respond(request, reply, transcript, headers)
 
-    async def _collect(self, choices: Choices) -> list[Step]:
-        steps: list[Step] = []
+    async def _collect(self, choices: Choices, footprint: Footprint) -> Transcript:
+        transcript = Transcript(choices.unfinished)
 
-        def keep(tokens: Arrivals) -> list[Step] | None:
-            steps.extend(choices.read(tokens, self._dispatcher.stop))
-            return None if choices.unfinished else steps
+        def keep(tokens: Arrivals) -> Transcript | None:
+            transcript.extend(choices.read(tokens, self._dispatcher.stop))
+            footprint.grow()
+            return None if choices.unfinished else transcript
 
         while choices.unfinished:
             await self._dispatcher.take(choices.generation, keep)
-        return steps
+        return transcript
+
+    async def _respond(
+        self, request: web.Request, reply: Reply, transcript: Transcript, headers: dict[str, str]
+    ) -> web.StreamResponse:
+        threads = self._threads if reply.whole_weight() > _FEW_TOKENS else None
+        next_part = partial(_next_part, reply.whole(transcript))
+        part = await _run(threads, next_part)
+        if sum(map(len, part)) < _PART_BYTES:
+            return web.Response(body=b"".join(part), headers=headers, content_type="application/json")
+        response = web.StreamResponse(headers=headers | {"Content-Type": "application/json"})
+        await response.prepare(request)
+        while part:
+            await _write(response, part)
+            part.clear()
+            part = await _run(self._huge_threads, next_part)
+        await response.write_eof()
+        return response
 
     async def _stream(
-        self, request: web.Request, reply: Reply, headers: dict[str, str]
+        self, request: web.Request, reply: Reply, footprint: Footprint, headers: dict[str, str]
     ) -> web.StreamResponse:
         choices, take, stop = reply.choices, self._dispatcher.take, self._dispatcher.stop
         # The status line waits until nothing can refuse the request, so that no refusal is wrapped in a 200.
@@ -141,16 +168,26 @@ class Exchange:
                 return steps
             if steps:
                 stream.write(reply.events(steps))
+            if choices.generated > footprint.counted_tokens:
+                footprint.grow()
             return None
 
         try:
             while True:
-                threads = self._threads if steps and reply.weight(steps) > _FEW_TOKENS else None
-                events = await _run(threads, partial(reply.events, steps)) if steps else b""
+                events = b""
+                if steps and reply.weight(steps) > _FEW_TOKENS:
+                    # Each choice's first step may repeat a long prompt, so one batch can be huge.
+                    next_part = partial(_next_part, (reply.events([step]) for step in steps))
+                    while part := await _run(self._threads, next_part):
+                        stream.write(b"".join(part))
+                        await stream.drain()
+                elif steps:
+                    events = reply.events(steps)
                 if not choices.unfinished:
                     await stream.response.write_eof(events + reply.last_events(None))
                     return stream.response
                 stream.write(events)
+                footprint.grow()
                 await stream.drain()
                 steps = await take(choices.generation, write, stream.keep_alive())
         except ApiError as error:
@@ -163,14 +200,15 @@ class Exchange:
         chunks, started = [], time.monotonic()
         try:
             while not request.content.at_eof():
-                earned = started + _BODY_SECONDS + ticket.bytes / _SLOWEST_BODY - time.monotonic()
+                earned = started + _BODY_SECONDS + ticket.body_size / _SLOWEST_BODY - time.monotonic()
                 async with asyncio.timeout(min(earned, _BODY_SECONDS)):
                     chunks.append(await request.content.readany())
-                self._admission.hold_bytes(ticket, len(chunks[-1]))
+                self._admission.hold_body(ticket, len(chunks[-1]))
         except TimeoutError:
             raise ApiError(408, "The request body stopped arriving.", code="body_timeout") from None
         except (web.RequestPayloadError, HttpProcessingError):
             raise invalid(None, "The request body is cut short or wrongly encoded.", "invalid_body") from None
+        self._admission.hold_memory(ticket, ticket.body_size * PARSED_BODY)
         body = await _run(
             self._threads_for(ticket), lambda: self._bodies.read(b"".join(chunks), request.charset, kind)
         )
@@ -180,11 +218,20 @@ class Exchange:
     def _threads_for(self, ticket: Ticket, *, compiles: bool = False) -> ThreadPoolExecutor | None:
         if compiles:
             return (
-                self._large_grammar_threads if ticket.bytes > _LARGE_GRAMMAR_BODY else self._grammar_threads
+                self._large_grammar_threads
+                if ticket.body_size > _LARGE_GRAMMAR_BODY
+                else self._grammar_threads
             )
-        if ticket.bytes <= _SMALL_BODY:
+        if ticket.body_size <= _SMALL_BODY:
             return None
-        return self._huge_threads if ticket.bytes > _HUGE_BODY else self._threads
+        return self._huge_threads if ticket.body_size > _HUGE_BODY else self._threads
+
+
+async def _write(response: web.StreamResponse, part: list[bytes]) -> None:
+    """In slices, because the transport copies what the client has not taken yet."""
+    for piece in (b"".join(part[:-1]), part[-1]):
+        for start in range(0, len(piece), _PART_BYTES):
+            await response.write(piece[start : start + _PART_BYTES])
 
 
 async def _run(threads: ThreadPoolExecutor | None, work: Callable[[], T]) -> T:

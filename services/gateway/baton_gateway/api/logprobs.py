@@ -46,9 +46,11 @@ class Logprobs:
             }
 
         # Encoded one by one, since encoding holds the GIL, and the objects would take far more memory.
-        return msgspec.Raw(
-            b"[%b]" % b",".join([b"null", *(msgspec.json.encode(ranked(one)) for one in scores)])
-        )
+        encoded = bytearray(b"[null")
+        for token in scores:
+            encoded += b"," + msgspec.json.encode(ranked(token))
+        encoded += b"]"
+        return msgspec.Raw(encoded)
 
     def columns(self, rows: list[tuple[Token, int]], count: int) -> dict[str, Any]:
         """As completions show tokens, each with the place where its text starts."""

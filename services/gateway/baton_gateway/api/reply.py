@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from baton_gateway.api.choices import Choices, Step
 from baton_gateway.api.fingerprints import with_date
 from baton_gateway.api.logprobs import Logprobs
 from baton_gateway.api.sampling import NO_SEED, SamplingBody
+from baton_gateway.api.transcript import Transcript
 from baton_gateway.errors import ApiError
 from baton_gateway.model import ServedModel
 from baton_gateway.parsers.reader import Parser
@@ -32,10 +33,15 @@ class PlannedTurn:
 
 
 class Reply(ABC):
+    LOGPROB_BYTES: int  # that an output token's log-probability, or an alternative, takes while it is written
+
     def __init__(self, body: SamplingBody, model: ServedModel, choices: Choices, date: str | None):
         self._date = date
         self.choices = choices
         self.streamed = body.stream
+        self.keeps_output = not body.stream
+        self.score_lists = 1  # in which the response gives each prompt's scores
+        self._repeats_prompts = body.return_token_ids or choices.generation.score_prompts
         self._model = model
         self._created = int(time.time())
         self._seed = choices.generation.sampling.seed if body.seed in NO_SEED else body.seed
@@ -43,8 +49,8 @@ class Reply(ABC):
         self._step_weight = 1 + (choices.generation.sampling.logprobs or 0)
 
     @abstractmethod
-    def whole(self, steps: list[Step]) -> dict[str, Any]:
-        """The unstreamed response."""
+    def whole(self, transcript: Transcript) -> Iterator[bytes]:
+        """The unstreamed response, in pieces that are encoded only as they are asked for."""
 
     @abstractmethod
     def events(self, steps: list[Step]) -> bytes:
@@ -56,6 +62,13 @@ class Reply(ABC):
     def weight(self, steps: list[Step]) -> int:
         """How many tokens there are to write out, alternatives included."""
         return len(steps) * self._step_weight
+
+    def whole_weight(self) -> int:
+        """Likewise, for the unstreamed response."""
+        generation = self.choices.generation
+        prompt_tokens = sum(map(len, generation.prompts)) * generation.n if self._repeats_prompts else 0
+        prompt_weight = prompt_tokens * (1 + generation.sampling.prompt_logprobs)
+        return prompt_weight + self.choices.generated * self._step_weight
 
     def _identity(self) -> dict[str, Any]:
         """With the request, these fields repeat the answer."""
@@ -73,11 +86,14 @@ class Reply(ABC):
 class EventsReply(Reply):
     """One choice. The unstreamed response is what the events would have built."""
 
+    LOGPROB_BYTES = 1400  # the last events repeat them all, several times
+
     def __init__(self, body: SamplingBody, model: ServedModel, turn: PlannedTurn):
         super().__init__(body, model, turn.choices, turn.date)
         self._parser = turn.new_parser()
         self._call_ids = turn.call_ids
         self._unsent: list[bytes] = []
+        self.keeps_output = True
 
     @abstractmethod
     def _take(self, step: Step) -> None: ...
@@ -85,9 +101,10 @@ class EventsReply(Reply):
     @abstractmethod
     def _response(self) -> dict[str, Any]: ...
 
-    def whole(self, steps: list[Step]) -> dict[str, Any]:
-        self.events(steps)
-        return self._response()
+    def whole(self, transcript: Transcript) -> Iterator[bytes]:
+        for steps in transcript:
+            self.events(steps)
+        yield encode(self._response())
 
     def events(self, steps: list[Step]) -> bytes:
         for step in steps:
@@ -124,18 +141,21 @@ class ChoicesReply(Reply):
     def _first_chunks(self, step: Step) -> bytes:
         """A choice's first step, with what is said of the choice only once."""
 
-    def whole(self, steps: list[Step]) -> dict[str, Any]:
-        by_choice: list[list[Step]] = [[] for _ in self.choices.generation.sequences]
-        for step in steps:
-            by_choice[step.choice.index].append(step)
-        choices = [self._whole_choice(own) for own in by_choice]
-        if self._token_ids:
-            for choice, own in zip(choices, by_choice, strict=True):
-                choice["token_ids"] = [step.token.id for step in own if step.token]
-        return self._envelope(self.KIND) | {
-            "choices": choices,
-            "usage": self.choices.usage(self.choices.generated),
-        }
+    def _about_prompt(self) -> dict[str, Any]:
+        """What the response says of the prompt outside its choices."""
+        return {}
+
+    def whole(self, transcript: Transcript) -> Iterator[bytes]:
+        yield encode(self._envelope(self.KIND))[:-1] + b',"choices":['
+        for index, steps in enumerate(transcript):
+            ids = {"token_ids": [step.token.id for step in steps if step.token]} if self._token_ids else {}
+            yield b"," if index else b""
+            yield encode(self._whole_choice(steps) | ids)
+        yield b'],"usage":' + encode(self.choices.usage(self.choices.generated))
+        for name, value in self._about_prompt().items():
+            yield b",%b:" % encode(name)
+            yield encode(value)
+        yield b"}"
 
     def events(self, steps: list[Step]) -> bytes:
         if not self._begun:

@@ -99,6 +99,10 @@ class ResponsesBody(SamplingBody, kw_only=True):
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
     @property
+    def has_max_tokens(self) -> bool:
+        return self.max_output_tokens is not None
+
+    @property
     def needs_grammar(self) -> bool:
         constrained = self.text.format is not None and self.text.format.type != "text"
         return super().needs_grammar or constrained or bool(self.tools)

@@ -80,6 +80,11 @@ class SamplingBody(Body, kw_only=True):
     json_schema: dict[str, Any] | None = None
 
     @property
+    def has_max_tokens(self) -> bool:
+        """Whether anything but the context limits the reply's length."""
+        return True
+
+    @property
     def needs_grammar(self) -> bool:
         """Whether preparing the request may have to compile one."""
         return (
