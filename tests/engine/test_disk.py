@@ -3,13 +3,16 @@
 import errno
 import os
 import random
+import shutil
 import stat
 
 import pytest
 
+from baton_engine.sampling import Rules
+from baton_engine.sequence import Prompt, Sequence
 from baton_wire.settings import StartupError
 from tests.engine import driving
-from tests.engine.test_draft_model import written
+from tests.engine.test_draft_model import with_draft, written
 from tests.prompts import random_prompt
 
 PROMPT, OTHER = random_prompt(300), random_prompt(301)
@@ -108,3 +111,72 @@ def test_sequences_that_are_preempted_or_share_a_prefix_keep_their_bits(folder, 
 def test_a_folder_that_cannot_be_used_stops_the_start(folder):
     with pytest.raises(StartupError, match="Choose another --kv-disk-cache"):
         driving.load(folder, kv_disk_cache=folder / "config.json")
+
+
+def test_saving_goes_on_at_once_after_the_folder_is_deleted(folder, tmp_path):
+    disk = tmp_path / "kv"
+    disk.mkdir(0o710)
+    engine = driving.load(folder, kv_disk_cache=disk)
+    driving.generate(engine, [PROMPT])
+    engine.disk.flush()
+    shutil.rmtree(disk)
+    driving.generate(engine, [OTHER, PROMPT])
+    engine.close()
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (disk, disk / "entries")] == [0o710, 0o700]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in entries(disk)} == {0o600}
+    assert engine.counters["disk_failed_writes"] == 0
+    assert life(folder, disk, [OTHER, PROMPT])[1]["disk_tokens"] == 2 * SAVED
+
+
+def test_the_choices_of_a_prompt_write_its_blocks_once(folder, tmp_path):
+    engine, rules = driving.load(folder, kv_disk_cache=tmp_path), Rules(driving.GREEDY)
+    prompt = engine.prompt(PROMPT, "request", "")
+    choices = {engine.add_choice(prompt, rules, range(300, 302), choice): [] for choice in range(20)}
+    driving.finish(engine, choices)
+    engine.close()
+    assert 0 < engine.counters["disk_written_bytes"] < sum(path.stat().st_size for path in entries(tmp_path))
+
+
+def test_a_reset_hides_what_another_worker_writes_late(folder, tmp_path):
+    late, engine = (driving.load(folder, kv_disk_cache=tmp_path) for _ in range(2))
+    driving.generate(late, [PROMPT, OTHER], max_tokens=1)  # it saves at its next step, or as it closes
+    engine.reset_prefix_cache()
+    engine.disk.flush()
+    late.close()
+    assert entries(tmp_path)
+    driving.generate(engine, [PROMPT])
+    engine.close()
+    assert engine.counters["cached_tokens"] == 0
+    assert life(folder, tmp_path, [OTHER])[1]["disk_tokens"] == 0
+    assert life(folder, tmp_path, [PROMPT])[1]["disk_tokens"] == SAVED  # saved anew, after the reset
+
+
+@pytest.mark.parametrize("steps_before", [0, 1, 5])
+def test_a_sequence_that_was_running_at_a_reset_goes_on_and_leaves_nothing(folder, tmp_path, steps_before):
+    expected, _ = life(folder, None, [PROMPT])
+    life(folder, tmp_path, [OTHER])
+    engine = driving.load(folder, kv_disk_cache=tmp_path, max_num_batched_tokens=128)
+    running = engine.add_choice(engine.prompt(PROMPT, "running", ""), Rules(driving.GREEDY), range(300, 324))
+    picks = []
+    while not running.holds_blocks or engine.scheduler.steps < steps_before:
+        engine.admit()
+        if engine.scheduler.steps < steps_before and (plan := engine.scheduler.plan()):
+            picks += [output.pick for output in engine.step(plan).outputs]
+    engine.reset_prefix_cache()
+    assert [picks + driving.finish(engine, {running: []})[0]] == expected
+    engine.disk.flush()
+    assert not [entry for entry in entries(tmp_path) if entry.name.endswith("-0")]
+    assert driving.generate(engine, [PROMPT], max_tokens=24) == expected
+    assert engine.counters["cached_tokens"] == 0
+
+
+def test_a_reset_empties_the_draft_models_cache(tmp_path):
+    engine = with_draft(written(tmp_path, "llama 3"), tmp_path)
+    driving.generate(engine, [PROMPT], max_tokens=60)
+    draft = engine.draft_model
+    shadow = Sequence(Prompt(PROMPT, "", "", "draft", 16), "fixed")
+    engine.rest()
+    assert draft.scheduler.uncached(shadow) == len(PROMPT) - SAVED
+    engine.reset_prefix_cache()
+    engine.rest()
+    assert draft.scheduler.uncached(shadow) == len(PROMPT)

@@ -1,12 +1,16 @@
-"""The `baton` command, with a brake on a worker's steps that a test can pull.
+"""The `baton` command, with a brake on a worker's steps that a test can pull, and a disk that it can slow.
 
-A tiny model is so quick that a fault would otherwise miss the moment that it is meant for.
+A tiny model is so quick that, without the brake, a fault would miss the moment that it is meant for.
 """
 
+import builtins
 import contextlib
+import io
 import os
 import resource
 import sys
+import threading
+import time
 from pathlib import Path
 
 FOLDER = "_BRAKES"
@@ -58,6 +62,51 @@ class Brake:
             self._held.unlink()
 
 
+class FaultyDisk:
+    """A folder on which each file-system call can be made to take 50 ms, or to hang.
+
+    Its state is a file beside it, so a test controls it for every worker that has called `install`.
+    """
+
+    def __init__(self, folder):
+        self.root = Path(folder, "disk")
+        self._state = Path(folder, "state-of-disk")
+        self._log = Path(folder, "main-thread-calls")
+
+    def set(self, state):
+        """A "hung" call returns once the state changes, and a "dead" one never. Or "slow", or "healthy"."""
+        draft = self._state.with_suffix(".draft")
+        draft.write_text(state)
+        draft.replace(self._state)
+
+    def main_thread_calls(self):
+        return self._log.read_text().split() if self._log.exists() else []
+
+    def install(self, patch=setattr):
+        names = "access chmod listdir lstat mkdir open remove rename replace scandir stat unlink utime"
+        for module, name in [(builtins, "open"), (io, "open"), *((os, name) for name in names.split())]:
+            patch(module, name, self._delayed(getattr(module, name)))
+
+    def _delayed(self, call):
+        def delayed(*arguments, **options):
+            if arguments and str(arguments[0]).startswith(str(self.root)):
+                self._delay(call.__name__)
+            return call(*arguments, **options)
+
+        return delayed
+
+    def _delay(self, name):
+        if threading.current_thread() is threading.main_thread():
+            with self._log.open("a") as log:
+                print(name, file=log)
+        while (state := self._state.read_text() if self._state.exists() else "healthy") == "hung":
+            time.sleep(0.05)
+        if state == "dead":
+            threading.Event().wait()
+        elif state == "slow":
+            time.sleep(0.05)
+
+
 def main():
     from baton import cli
     from baton_engine.engine import Engine
@@ -65,6 +114,8 @@ def main():
 
     if limits := os.environ.get(OPEN_FILES):
         resource.setrlimit(resource.RLIMIT_NOFILE, tuple(map(int, limits.split())))
+    if any(word.startswith("--kv-disk-cache") for word in sys.argv):
+        FaultyDisk(os.environ[FOLDER]).install()
     brake, computing = Brake(os.environ[FOLDER], os.getpid()), Endpoint.computing
 
     @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """A seeded run of mixed requests on two workers of each role, under faults.
 
-Those are kills, freezes, damaged blocks, silent links, heavy requests and clients that stop reading.
+Those are kills, freezes, damaged blocks, silent links, heavy requests, clients that stop reading, and a
+shared KV disk that turns slow or hangs.
 
     python -m tests.faults.chaos --requests 2000 --faults 150
 
@@ -40,6 +41,8 @@ _FAULTS = (
     ("silence", "links"),
     ("send", "a heavy request"),
     ("stall", "a reader"),
+    ("slow", "the disk"),
+    ("hang", "the disk"),
 )
 _DAMAGE = (
     lambda kind, fields, data: [[kind, fields, bytes([data[0] ^ 1]) + data[1:]]],
@@ -81,6 +84,7 @@ class Report:
     faults: Counter = field(default_factory=Counter)
     resumed: int = 0
     transfers: dict = field(default_factory=dict)
+    disk: Counter = field(default_factory=Counter)  # the counters of the workers that are never killed
     resident_mib: dict = field(
         default_factory=dict
     )  # of the services that are never killed, by requests done
@@ -141,6 +145,7 @@ class _Run:
         self._rig.wait_ready()
         self._rig.wait_for(lambda status: not any(each["unreachable"] for each in status["workers"]))
         self._rig.wait_idle()
+        self._rig.disk.set("healthy")
         for outcome in started:
             self._check(*outcome)
 
@@ -166,6 +171,10 @@ class _Run:
                 self._heavy.append(self._threads.submit(self._ask_heavily))
             case "stall":
                 self._stalled.append(sent(self._rig, _UNREAD_PROMPT, **_UNREAD))
+            case "slow":
+                self._rig.disk.set("slow")
+            case "hang":
+                self._rig.disk.set("hung")
             case _:
                 self._strike_worker(action, target)
 
@@ -211,13 +220,18 @@ class _Run:
 def run(model, requests, faults, seed=0):
     """Raises if a stream hangs, a service exits unasked, or a pool is not empty after a round."""
     rounds = max(1, faults // 3)
-    with Rig(model, prefill=[SMALL_POOL] * 2, decode=[SMALL_POOL] * 2, gateway=["--worker-wait=90"]) as rig:
+    workers = [[*SMALL_POOL, "--kv-disk-size=64MiB"]] * 2
+    with Rig(model, prefill=workers, decode=workers, gateway=["--worker-wait=90"], kv_disk=True) as rig:
         chaos = _Run(rig, seed, distinct=max(1, requests // 4))
         for number in range(rounds):
             chaos.round(len(range(number, requests, rounds)), len(range(number, faults, rounds)))
             if (number + 1) % max(1, rounds // 10) == 0:
                 chaos.weigh()
         status = rig.status()
+        for survivor in (rig.prefills[0], rig.decodes[0]):
+            counters = rig.entry(survivor, status)["counters"]
+            chaos.report.disk.update({name: counters[name] for name in counters if name.startswith("disk_")})
+        assert rig.disk.main_thread_calls() == []
     chaos.report.resumed, chaos.report.transfers = status["resumed"], status["transfers"]
     return chaos.report
 

@@ -1,4 +1,4 @@
-"""A fleet with a relay before each decode worker, and a brake on every worker."""
+"""A fleet with a relay before each decode worker, a brake on every worker, and a faulty disk."""
 
 import contextlib
 import tempfile
@@ -14,10 +14,16 @@ _PLAIN = random_prompt(150)
 
 
 class Rig(Fleet):
-    def __init__(self, model, *, env=None, **services):
+    def __init__(self, model, *, env=None, kv_disk=False, **services):
+        """With `kv_disk`, all the workers keep their KV on `self.disk`."""
         self._parts = contextlib.ExitStack()
         self.relay = self._parts.enter_context(Relay())
         self._brakes = self._parts.enter_context(tempfile.TemporaryDirectory(prefix="baton-brakes-"))
+        self.disk = braked.FaultyDisk(self._brakes)
+        for role in ("prefill", "decode") if kv_disk else ():
+            services[role] = [
+                [*flags, f"--kv-disk-cache={self.disk.root}"] for flags in services.get(role, [()])
+            ]
         env = {braked.FOLDER: self._brakes} | (env or {})
         super().__init__(model, route=self.relay.route, env=env, launcher=braked.LAUNCHER, **services)
         self._plain_answer = None
@@ -48,6 +54,7 @@ class Rig(Fleet):
             yield self
         finally:
             self.relay.tamper, self.relay.kinds, self.relay.cutting = None, {b"Blocks"}, False
+            self.disk.set("healthy")
             for service in (self.gateway, *self.workers):
                 if not service.expected:
                     service.restart(wait=False)

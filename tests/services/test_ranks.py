@@ -1,19 +1,26 @@
 """Workers of several ranks, as real processes."""
 
+import os
 import shlex
+import shutil
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from baton.ports import free_ports
 from baton.ranks import share_of_cores
+from baton_engine.ranks.interfaces import bind_nccl
+from baton_wire.settings import StartupError
 from tests import checkpoints
-from tests.answers import ask, at_once, wait_for_counter
+from tests.answers import ask, at_once, body, wait_for_counter
 from tests.cli.serving import Serving, is_gone
 from tests.engine.families import CASES
-from tests.faults.clients import Stream
+from tests.faults import raising
+from tests.faults.clients import Stream, sent
 from tests.faults.rig import Rig
 from tests.fleet import Fleet, wait_until
 from tests.prompts import random_prompt
@@ -87,6 +94,65 @@ def test_a_lost_rank_is_a_lost_worker(dense, fault):
         rig.brake(group).release()
         assert stream.answer() == expected and rig.status()["resumed"] == 1
         wait_until(lambda: group.exit_code() == 1 and is_gone(follower), "both ranks to end")
+
+
+@pytest.mark.parametrize("case", ["qwen2", "qwen3.5 with experts"])
+def test_a_step_that_raises_fails_its_request_and_the_others_keep_their_bits(tmp_path, case):
+    shutil.copy(raising.__file__, tmp_path / "sitecustomize.py")
+    model, env = written(tmp_path / "model", case), {"PYTHONPATH": str(tmp_path)}
+    with Rig(model, prefill=[], decode=[size(2)], env=env) as rig:
+        (group,), expected = rig.decodes, ask(rig, PROMPTS[0], **SAMPLED)
+        for first in (raising.ON_ALL_RANKS, raising.BEFORE_THE_MODEL, raising.IN_A_DRAW, raising.ON_RANK_1):
+            rig.brake(group).slow(after=3)
+            stream = Stream(rig, PROMPTS[0], **SAMPLED)
+            wait_until(rig.brake(group).holds, "a held step")
+            with ThreadPoolExecutor() as threads:
+                response = threads.submit(rig.post, "/v1/completions", body(rig, [first, 20, 21]))
+                rig.wait_for(lambda status: rig.entry(group, status)["waiting"] == 1)
+                rig.release()
+            assert (response.result().status_code, response.result().json()["error"]["code"]) == (
+                500,
+                "step_failed",
+            )
+            assert stream.answer() == expected
+        assert group.exit_code() is None and rig.wait_idle()["resumed"] == 0
+
+        # One rank that stops between two collectives leaves the others out of step, and is as good as lost.
+        group.expected = False
+        with sent(rig, [raising.INSIDE_THE_MODEL, 20, 21]):
+            wait_until(group.exit_code, "the worker to end")
+
+
+def test_nccl_takes_the_interface_of_the_ranks_own_address():
+    addresses = [
+        (name, each) for name, own in psutil.net_if_addrs().items() for each in own
+        if each.family in (socket.AF_INET, socket.AF_INET6)
+    ]  # fmt: skip
+    for name, address in addresses:
+        bind_nccl(address.address, environment := {})
+        assert environment == {"NCCL_SOCKET_IFNAME": f"={name}", "NCCL_SOCKET_FAMILY": address.family.name}
+    bind_nccl("127.0.0.1", environment := {"NCCL_SOCKET_IFNAME": "ib"})
+    assert environment == {"NCCL_SOCKET_IFNAME": "ib"}
+    with pytest.raises(StartupError, match="NCCL_SOCKET_IFNAME"):
+        bind_nccl("203.0.113.7", {})  # reserved for documentation; it is only compared with local addresses
+
+
+def test_nccl_is_bound_before_its_group_is_made(monkeypatch):
+    import torch
+
+    from baton_engine.ranks.group import Group
+
+    class Nccl:
+        Options = dict
+
+        def __init__(self, *_):
+            self.interface = os.environ["NCCL_SOCKET_IFNAME"]
+
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Nccl, raising=False)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    server = socket.create_server(("127.0.0.1", 0))
+    assert Group(0, 1, server.getsockname(), server, lambda: None)._nccl.interface == "=lo"
 
 
 @pytest.fixture
