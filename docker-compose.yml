@@ -19,6 +19,9 @@ x-service: &service
     HF_ENDPOINT:
     HF_HUB_OFFLINE:
     HF_TOKEN:
+    # The gateway binds every address of its container, so it checks Host only if it is given its name.
+    # With a key, any name will do.
+    BATON_ALLOWED_HOSTS: gateway,${BATON_ALLOWED_HOSTS:-${BATON_API_KEY:+*}}
     BATON_ALLOWED_ORIGINS:
     BATON_API_KEY:
     BATON_BACKEND:
@@ -152,7 +155,7 @@ services:
 
 configs:
   api_key: # a secret would do, but Compose refuses one whose variable is unset
-    content: "${BATON_API_KEY:-}\n"
+    content: "${PROMETHEUS_API_KEY:-${BATON_API_KEY:-}}\n"
 
 volumes:
   cache:

@@ -13,7 +13,7 @@ from typing import NoReturn
 from baton import lifeline, services, vllm_flags
 from baton.batch.command import run_batch
 from baton.cache import cache
-from baton.flags import add_flags, argument_type, flags_of, read
+from baton.flags import LastValueWins, add_flags, argument_type, flags_of, one_value_a_flag, read
 from baton.logs import LogSettings, start_logging
 from baton.ping import ping
 from baton.remote import RemoteError, RemoteSettings, server_url
@@ -51,6 +51,7 @@ def build_parser() -> argparse.ArgumentParser:
             name, help=summary, description=summary, usage=f"baton {name} {usage} [flags]",
             prog=f"baton {name}", epilog=_VARIABLES, allow_abbrev=False,
         )  # fmt: skip
+        child.register("action", None, LastValueWins)
         child.set_defaults(run=run)
         return child
 
@@ -135,6 +136,8 @@ def build_parser() -> argparse.ArgumentParser:
 def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     """Return the arguments, and notices about those that have no effect."""
     notices: list[str] = []
+    if words and words[0] in ("serve", "run-batch", "gateway"):
+        words = [words[0], *one_value_a_flag(vllm_flags.without_launcher(words[1:]), flags_of(*SERVE_GROUPS))]
     if words and words[0] in ("serve", "run-batch"):
         files = ("-i", "--input-file", "-o", "--output-file") if words[0] == "run-batch" else ()
         translated, notices = vllm_flags.translate(
@@ -146,7 +149,7 @@ def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     if extra:
         hint = "" if extra[0].startswith("-") else " A flag takes one value here, and a command one MODEL."
         raise StartupError(f"Remove {shlex.join(extra)}.{hint} See `baton {arguments.command} --help`.")
-    return arguments, notices
+    return arguments, list(dict.fromkeys(notices + getattr(arguments, "notices", [])))
 
 
 def _warn_of_misspelt_variables() -> None:

@@ -2,9 +2,13 @@
 
 import argparse
 import dataclasses
+import json
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
 from typing import Any, TypeVar
 
 from baton_wire.settings import Declaration, StartupError, byte_size
@@ -33,6 +37,10 @@ class Flag:
     @property
     def is_switch(self) -> bool:
         return isinstance(self.default, bool)
+
+    @property
+    def takes_several(self) -> bool:
+        return isinstance(self.default, tuple)
 
     @property
     def spellings(self) -> tuple[str, ...]:
@@ -65,6 +73,68 @@ class Flag:
         except ValueError as error:
             raise StartupError(f"{source}: {error}.") from None
 
+    def parse_given(self, given: Any) -> Any:
+        """Read what argparse has stored for the flag."""
+        if self.takes_several:
+            return tuple(value for text in given for value in self.parse(text, self.name))
+        return self.parse(str(given), self.name)
+
+
+class LastValueWins(argparse.Action):
+    """Stores a flag's value. A flag that is given again with another value leaves a notice."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        value: Any,
+        name: str | None = None,
+    ) -> None:
+        given = vars(namespace).setdefault("given", {})
+        if self.option_strings and given.setdefault(self.dest, value) != value:
+            flag = "--" + self.dest.replace("_", "-")
+            notice = f"{flag} was given more than once, with different values. Only the last one counts."
+            vars(namespace).setdefault("notices", []).append(notice)
+        setattr(namespace, self.dest, value)
+
+
+class _Switch(LastValueWins):
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        value: Any,
+        name: str | None = None,
+    ) -> None:
+        super().__call__(parser, namespace, name == self.option_strings[0])
+
+
+def one_value_a_flag(words: Sequence[str], flags: Iterable[Flag]) -> list[str]:
+    """Rewrite `--api-key a b` as `--api-key=a --api-key=b`, but never take a trailing MODEL for a key."""
+    names = {flag.name for flag in flags if flag.takes_several}
+    has_model = any(
+        re.match(r"--model(=|$)", word) or (place == 0 and not word.startswith("-"))
+        for place, word in enumerate(words)
+    )
+    rest, rewritten = list(words), []
+    while rest:
+        word = rest.pop(0)
+        name = word.replace("_", "-")
+        if name not in names or not rest or rest[0].startswith("--"):
+            rewritten.append(word)
+            continue
+        values = [rest[0], *takewhile(lambda value: not value.startswith("-"), rest[1:])]
+        if len(values) > 1 and not has_model:
+            if "/" not in values[-1] and not Path(values[-1]).exists():
+                raise StartupError(
+                    f"The last word after {name} could be a value or MODEL. "
+                    f"Put MODEL first, or repeat {name} for each value."
+                )
+            values.pop()
+        rewritten += [f"{name}={value}" for value in values]
+        del rest[: len(values)]
+    return rewritten
+
 
 def flags_of(*groups: type[Any]) -> Iterator[Flag]:
     for group in groups:
@@ -78,7 +148,10 @@ def add_flags(parser: argparse.ArgumentParser, title: str, *groups: type[Any]) -
     for flag in flags_of(*groups):
         text = flag.help.replace("%", "%%")
         if flag.is_switch:
-            section.add_argument(flag.name, action=argparse.BooleanOptionalAction, help=text)
+            section.add_argument(*flag.spellings, action=_Switch, nargs=0, help=text)
+        elif flag.takes_several:
+            metavar = flag.field.rpartition("_")[2].upper().removesuffix("S") + "..."
+            section.add_argument(flag.name, action="append", metavar=metavar, help=text)
         else:
             choices = "|".join(flag.declaration.choices)
             section.add_argument(
@@ -91,7 +164,7 @@ def read(group: type[T], arguments: argparse.Namespace) -> T:
     values = {}
     for flag in flags_of(group):
         if (given := getattr(arguments, flag.field)) is not None:
-            values[flag.field] = flag.parse(str(given), flag.name)
+            values[flag.field] = flag.parse_given(given)
         elif text := os.environ.get(flag.variable):
             values[flag.field] = flag.parse(text, flag.variable)
     return group(**values)
@@ -104,6 +177,8 @@ def hand_on(arguments: argparse.Namespace, *groups: type[Any]) -> tuple[list[str
         given = getattr(arguments, flag.field)
         if given is None:
             continue
+        if flag.takes_several:
+            given = json.dumps(flag.parse_given(given))
         if flag.declaration.secret:
             secrets[flag.variable] = given
         elif flag.is_switch:

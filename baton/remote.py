@@ -8,13 +8,16 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
+from baton_gateway.settings import api_keys
 from baton_wire.settings import setting
 from baton_wire.sockets import Address
 
 
 @dataclass(frozen=True)
 class RemoteSettings:
-    api_key: str | None = setting(None, "the server's key, if it has one", secret=True)
+    api_key: str | None = setting(
+        None, "one of the server's keys, if it has any", parse=lambda text: api_keys(text)[0], secret=True
+    )
 
 
 class RemoteError(Exception):

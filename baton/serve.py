@@ -66,6 +66,9 @@ def serve(arguments: argparse.Namespace) -> None:
 
     def start(role: str, words: list[str], seat: gpus.Seat, *groups: type) -> Child:
         flags, secrets = hand_on(arguments, *groups, TransportSettings, LogSettings)
+        # A seat's share of a GPU and its port replace the values that were given for the whole server.
+        own = {flag.partition("=")[0] for flag in seat.flags}
+        flags = [flag for flag in flags if flag.partition("=")[0] not in own]
         name = role if role == "gateway" else f"{role} worker"
         return Child(name, [role, *words, *flags, *seat.flags], secrets | seat.variables)
 
@@ -89,7 +92,7 @@ def serve(arguments: argparse.Namespace) -> None:
         Worker(child, address, transport) for child, (_, address) in zip(children, places, strict=True)
     ]
 
-    remote = Remote(_url(settings), settings.api_key, timeout=2)
+    remote = Remote(_url(settings), next(iter(settings.api_key), None), timeout=2)
     Supervisor(gateway, workers, settings.drain_timeout).run(
         lambda: _has_all_workers(remote, len(workers)),
         lambda heartbeat: print(_welcome(name, settings, heartbeat), flush=True),

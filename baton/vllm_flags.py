@@ -110,7 +110,7 @@ class _Translation:
         elif flag == "--hf-overrides" or flag in _CONFIG_KEYS:
             self._override(flag, key if flag == "--hf-overrides" else flag[2:].replace("-", "_"), value)
         elif flag == "--speculative-config" and key:
-            self._speculation[key] = value
+            self._merge(flag, self._speculation, {key: value})
             self._checked(flag, json.dumps(self._speculation))
         elif key is not None:
             raise StartupError(f"Baton has no {flag}.{key}. Give {flag} its whole value.")
@@ -125,9 +125,16 @@ class _Translation:
         try:
             if key and "." in key:
                 raise ValueError("a nested key needs the whole JSON object")
-            self._overrides |= {key: json.loads(value)} if key else json_object(value)
+            overrides = {key: json.loads(value)} if key else json_object(value)
         except ValueError as error:
             raise StartupError(f"{flag}: {error}.") from None
+        self._merge(flag, self._overrides, overrides)
+
+    def _merge(self, flag: str, known: dict[str, Any], more: dict[str, Any]) -> None:
+        for key, value in more.items():
+            if known.get(key, value) != value:
+                self.notices.append(f"{flag} sets {key} more than once. Only the last value counts.")
+        known |= more
 
     def _checked(self, flag: str, value: str) -> str:
         if flag in _TOKEN_COUNTS:
@@ -149,15 +156,18 @@ def _why_idle(flag: str, value: str) -> str | None:
     return reason if value in values else None
 
 
+def without_launcher(words: Sequence[str]) -> Sequence[str]:
+    """Drop a pasted `vllm serve` from the front."""
+    launcher = _LAUNCHER.match(" ".join(words))
+    return words[len(launcher[0].split()) :] if launcher else words
+
+
 def translate(
     words: Sequence[str], flags: Iterable[Flag], others: Collection[str]
 ) -> tuple[list[str], list[str]]:
     """Return the words in Baton's terms, and notices for the user. `others` are flags that are no setting."""
-    rest = list(words)
-    if launcher := _LAUNCHER.match(" ".join(rest)):
-        del rest[: len(launcher[0].split())]
     translation = _Translation(flags, others)
-    translation.read(rest)
+    translation.read(list(words))
     if problems := list(dict.fromkeys(translation.problems)):
         heading = [f"{len(problems)} flags cannot be honoured:"] if len(problems) > 1 else []
         raise StartupError("\n  ".join(heading + problems))

@@ -7,6 +7,7 @@ import pytest
 
 from baton.cli import main, parse
 from baton.flags import hand_on, read
+from baton.remote import RemoteSettings
 from baton_engine.settings import EngineSettings
 from baton_gateway.settings import GatewaySettings
 from baton_wire.settings import StartupError
@@ -63,6 +64,11 @@ def test_a_misspelt_variable_gets_a_warning(monkeypatch, caplog):
         ("gateway m", "required: --decode"),
         ("verify ftp://x", "expected a URL such as"),
         ("serve m --api-key ''", "--api-key is empty"),
+        ("serve m --api-key '[]'", "--api-key: a key is empty"),
+        ("serve m --api-key k ' '", "--api-key: a key is empty"),
+        ("serve --api-key k1 k2", "Put MODEL first, or repeat --api-key"),
+        ("serve m --allowed-hosts https://a.test", "--allowed-hosts: expected a host name"),
+        ("serve m --allowed-origins a.test", "--allowed-origins: expected an origin"),
         ("serve m --dtype half", "expected one of auto, bfloat16, float32"),
         ("serve m -pp=4", "--tensor-parallel-size divides a model"),
         ("""serve m --speculative-config '{"method": "eagle3"}' """, "no 'eagle3'"),
@@ -156,3 +162,59 @@ def test_every_flag_in_the_help_is_in_the_docs(command, capsys):
     page = (Path(__file__).parents[2] / "docs/cli.md").read_text().replace("[no-]", "")
     assert "--log-level" in flags
     assert flags <= set(re.findall(r"--[a-z-]+", page))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "serve o/m --api-key k1 --api-key k,2",
+        "serve o/m --api-key k1 k,2 --port 1",
+        "serve --api_key k1 k,2 --model o/m",
+        "serve vllm serve --api-key k1 k,2 o/m",
+        "serve --api-key k1 --api-key k,2 o/m",
+        """serve o/m --api-key '["k1", "k,2"]' """,
+        "gateway o/m --api-key k1 k,2 --decode a:1",
+        "run-batch o/m --api-key k1 k,2 -i a -o b",
+    ],
+)
+def test_every_key_is_kept_and_reaches_a_child_outside_its_command_line(line, monkeypatch):
+    given = arguments(line)
+    assert (given.model, read(GatewaySettings, given).api_key) == ("o/m", ("k1", "k,2"))
+    words, variables = hand_on(given, GatewaySettings)
+    assert "k1" not in repr([words, read(GatewaySettings, given)])
+    monkeypatch.setenv("BATON_API_KEY", variables["BATON_API_KEY"])
+    assert read(GatewaySettings, arguments("serve")).api_key == ("k1", "k,2")
+    assert read(RemoteSettings, arguments("status")).api_key == "k1"
+
+
+@pytest.mark.parametrize("key", ["a,b c", "[a]", "123", '"a"'])
+def test_a_variable_that_is_no_json_list_is_one_key(key, monkeypatch):
+    monkeypatch.setenv("BATON_API_KEY", key)
+    assert read(GatewaySettings, arguments("serve")).api_key == (key,)
+
+
+def test_repeated_lists_are_joined():
+    line = """serve m --allowed-origins '["http://A.test/"]' --allowed-origins http://b.test:1
+        --allowed-hosts A.test:443 b.test,c.test --allowed-hosts '*.d.test'"""
+    words, _ = hand_on(arguments(line), GatewaySettings)
+    settings = read(GatewaySettings, parse(["gateway", "m", "--decode=a:1", *words])[0])
+    assert settings.allowed_origins == ("http://a.test", "http://b.test:1")
+    assert settings.allowed_hosts == ("a.test", "b.test", "c.test", "*.d.test")
+
+
+@pytest.mark.parametrize(
+    ("line", "flag"),
+    [
+        ("serve m --served-model-name a --served-model-name b", "--served-model-name"),
+        ("serve m -tp 2 --tensor-parallel-size 4", "--tensor-parallel-size"),
+        ("serve m --speculation --no-speculation", "--speculation"),
+        ("""serve m --hf-overrides '{"a": 1}' --hf-overrides.a 2""", "--hf-overrides"),
+        ("decode m --listen a:1 --listen a:2", "--listen"),
+        ("decode m --transport-secret hush1 --transport-secret hush2", "--transport-secret"),
+        ("run-batch m -i a -i b -o c", "--input-file"),
+    ],
+)
+def test_a_value_that_a_later_one_replaces_gets_a_notice(line, flag):
+    (notice,) = parse(shlex.split(line))[1]
+    assert notice.startswith(flag) and "more than once" in notice and "hush" not in notice
+    assert parse(["serve", "m", "--port", "1", "--port", "1"])[1] == []

@@ -32,6 +32,7 @@ class Container:
             "HOME": str(Path.home()),
             "RESOLV_MULTI": "on",  # as with Docker's resolver, a name gives all its addresses
             lifeline.PARENT: str(os.getpid()),
+            "BATON_ALLOWED_HOSTS": service["environment"]["BATON_ALLOWED_HOSTS"].partition("$")[0],
             **{name: shell[name] for name in service["environment"] if name in shell},
         }
         self.host = lan.add(name)
@@ -83,6 +84,8 @@ def test_a_stream_outlives_its_decode_worker_as_the_fleet_is_scaled(smollm, tmp_
         )
         reference = http.post("/v1/completions", json=request).json()["choices"][0]["text"]
         assert http.get("/status").json()["transfers"]["accepted"] == 1
+        for host, status in (("gateway:8000", 200), ("localhost:8000", 200), ("rebound.test:8000", 403)):
+            assert http.get("/status", headers={"Host": host}).status_code == status
 
         containers = {each.process.pid: each for each in (first, up("decode"))}
         replica = up("gateway")

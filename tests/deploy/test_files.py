@@ -1,5 +1,6 @@
 """The deployment files are valid, and say what the `baton` command understands."""
 
+import functools
 import json
 import os
 import shutil
@@ -12,7 +13,7 @@ import pytest
 import yaml
 
 from baton.cli import parse
-from baton.flags import flags_of
+from baton.flags import flags_of, read
 from baton.logs import LogSettings
 from baton.serve import DEFAULT_MODEL
 from baton_decode.settings import DecodeSettings
@@ -33,9 +34,29 @@ def run(tool, *words, env=None):
     return done.stdout
 
 
+@functools.cache
+def compose_command():
+    """The first Compose that can read the files. Debian's `docker-compose` is too old."""
+    folders = [*os.get_exec_path(), ROOT / "build/tools/bin"]
+    programs = filter(None, (shutil.which("docker-compose", path=folder) for folder in folders))
+    plugin = [["docker", "compose"]] if shutil.which("docker") else []
+    for command in (*plugin, *([program] for program in programs)):
+        # Some builds give their version as "dev", so each is tried on the newest feature that the files use.
+        words = [*command, "--file", "-", "config", "--format", "json"]
+        sample = b"{name: sample, services: {}, configs: {key: {content: text}}}"
+        if subprocess.run(words, input=sample, capture_output=True).stdout.startswith(b"{"):
+            return command
+    return None
+
+
 def compose(*flags, **variables):
+    if not (command := compose_command()):
+        pytest.skip("Compose 2.23.1 or newer is not installed")
     words = ["--env-file", os.devnull, *flags, "config", "--format", "json"]
-    return json.loads(run("docker-compose", *words, env={"PATH": os.environ["PATH"], **variables}))
+    finding_docker = {
+        name: os.environ[name] for name in ("PATH", "HOME", "DOCKER_CONFIG") if name in os.environ
+    }
+    return json.loads(run(*command, *words, env=finding_docker | variables))
 
 
 def published(services):
@@ -49,7 +70,10 @@ def test_compose_publishes_only_the_gateway_and_only_on_loopback():
     assert [parse(services[role]["command"])[0].model for role in ROLES] == [DEFAULT_MODEL] * 3
 
 
-@pytest.mark.parametrize("variables", [{}, {"BATON_API_KEY": "sesame"}])
+@pytest.mark.parametrize(
+    "variables",
+    [{}, {"BATON_API_KEY": "sesame"}, {"BATON_API_KEY": '["a", "sesame"]', "PROMETHEUS_API_KEY": "sesame"}],
+)
 def test_the_monitoring_profile_mounts_what_its_files_refer_to(variables):
     project = compose("--profile", "monitoring", **variables)
     services = project["services"]
@@ -63,7 +87,7 @@ def test_the_monitoring_profile_mounts_what_its_files_refer_to(variables):
     (job,) = yaml.safe_load(mounts["/etc/prometheus/prometheus.yml"].read_text())["scrape_configs"]
     (key,) = services["prometheus"]["configs"]
     assert key["target"] == job["authorization"]["credentials_file"]
-    assert project["configs"][key["source"]]["content"].strip() == variables.get("BATON_API_KEY", "")
+    assert project["configs"][key["source"]]["content"].strip() == ("sesame" if variables else "")
 
     (listing,) = mounts["/etc/grafana/provisioning"].glob("dashboards/*")
     (provider,) = yaml.safe_load(listing.read_text())["providers"]
@@ -119,7 +143,21 @@ def test_compose_hands_the_model_and_variables_to_every_role():
     for role in ROLES:
         assert parse(services[role]["command"])[0].model == "owner/name"
         given = {name: value for name, value in services[role]["environment"].items() if value is not None}
-        assert given == variables
+        assert given == variables | {"BATON_ALLOWED_HOSTS": "gateway,"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "names"),
+    [
+        ({}, ("gateway",)),
+        ({"BATON_ALLOWED_HOSTS": "a.test,b.test"}, ("gateway", "a.test", "b.test")),
+        ({"BATON_API_KEY": "sesame"}, ("gateway", "*")),
+    ],
+)
+def test_the_published_port_checks_host_unless_there_is_a_key(variables, names, monkeypatch):
+    gateway = compose(**variables)["services"]["gateway"]
+    monkeypatch.setenv("BATON_ALLOWED_HOSTS", gateway["environment"]["BATON_ALLOWED_HOSTS"])
+    assert read(GatewaySettings, parse(gateway["command"])[0]).allowed_hosts == names
 
 
 def test_compose_lists_every_setting():

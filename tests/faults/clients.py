@@ -61,6 +61,7 @@ def sent(fleet, prompt, **fields):
     url, content = urlsplit(fleet.url), json.dumps(body(fleet, prompt, **fields)).encode()
     client = socket.create_connection((url.hostname, url.port), timeout=PATIENCE_SECONDS)
     client.sendall(
-        b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b" % (len(content), content)
+        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b"
+        % (len(content), content)
     )
     return client

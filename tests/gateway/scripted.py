@@ -18,7 +18,7 @@ import zmq
 
 from baton_gateway.fleet.roster import resolve
 from baton_gateway.server import serving
-from baton_gateway.settings import GatewaySettings
+from baton_gateway.settings import GatewaySettings, api_keys
 from baton_wire import codec, sockets
 from baton_wire.messages import Choice, Generate, Heartbeat, Ping, Prompt, Sampling
 from baton_wire.metadata import PROTOCOL, Fingerprint, KVFormat, Numerics, Rope
@@ -202,9 +202,11 @@ def events_of(response):
 
 
 @contextmanager
-def gateway_for(model, workers, *, names=None, resolver=resolve, transport=None, ready=True, **flags):
+def gateway_for(
+    model, workers, *, names=None, resolver=resolve, transport=None, ready=True, api_key=None, **flags
+):
     """`names` are decode addresses to use in place of the workers' own. The workers die with the gateway."""
-    settings = GatewaySettings(port=free_port(), **flags)
+    settings = GatewaySettings(port=free_port(), api_key=api_keys(api_key) if api_key else (), **flags)
     prefill = [worker.address for worker in workers if worker.role == "prefill"]
     decode = names or [worker.address for worker in workers if worker.role == "decode"]
     stopper = queue.Queue()
@@ -220,7 +222,7 @@ def gateway_for(model, workers, *, names=None, resolver=resolve, transport=None,
     thread = threading.Thread(target=lambda: uvloop.run(serve()), daemon=True)
     thread.start()
     loop, stop, admission = stopper.get(timeout=PATIENCE)
-    gateway = RunningGateway(settings.port, settings.api_key)
+    gateway = RunningGateway(settings.port, next(iter(settings.api_key), None))
     gateway.admission = admission
     try:
         if ready:

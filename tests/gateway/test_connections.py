@@ -41,7 +41,10 @@ def connect(gateway, sent=b""):
 
 def posted(**fields):
     body = json.dumps({"prompt": [5]} | fields).encode()
-    return b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+    return b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (
+        len(body),
+        body,
+    )
 
 
 def read_to_the_end(client):
@@ -55,7 +58,8 @@ def test_idle_connections_are_closed_and_one_that_waits_for_its_answer_is_not(mo
         waiting = connect(gateway, posted())
         asked = decode.expect(Generate)
         idlers = [
-            connect(gateway, sent) for sent in (b"", b"GET /hea", b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n")
+            connect(gateway, sent)
+            for sent in (b"", b"GET /hea", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
         ]
         assert [read_to_the_end(client)[:12] for client in idlers] == [b"", b"", b"HTTP/1.1 200"]
         decode.send(Tokens(tokens_for(asked, [8], "length")))

@@ -107,7 +107,7 @@ def test_a_disconnect_cancels_the_work_on_both_workers(model, stream):
     with gateway_for(model, [decode, prefill]) as gateway:
         with socket.create_connection(("127.0.0.1", gateway.port)) as client:
             client.sendall(
-                b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b"
+                b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b"
                 % (len(body), body)
             )
             generate = decode.expect(Generate)

@@ -161,8 +161,7 @@ def test_only_allowed_origins_may_call_from_a_browser(parrot, model):
     assert "Access-Control-Allow-Origin" not in parrot.http.get("/health", headers=origin).headers
     worker = ScriptedWorker()
     worker.says = [100, 2]
-    open_model = replace(model, settings=GatewaySettings(allowed_origins=("http://app.test",)))
-    with gateway_for(open_model, [worker], api_key="sesame") as gateway:
+    with gateway_for(model, [worker], api_key="sesame", allowed_origins=("http://app.test",)) as gateway:
         send, path = partial(gateway.http.request, headers=origin | {"Authorization": ""}), "/v1/completions"
         streamed = gateway.http.post(path, json={"prompt": "a", "stream": True}, headers=origin)
         for response, status in ((send("OPTIONS", path), 200), (send("POST", path), 401), (streamed, 200)):

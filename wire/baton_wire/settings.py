@@ -16,7 +16,11 @@ class StartupError(Exception):
 
 @dataclass(frozen=True)
 class Declaration:
-    """Found under `field.metadata["setting"]`. A setting whose default is a bool is a `--[no-]switch`."""
+    """Found under `field.metadata["setting"]`.
+
+    A setting whose default is a bool is a `--[no-]switch`. One whose default is `()` takes several values,
+    and the tuples that `parse` makes of them are joined.
+    """
 
     help: str
     parse: Callable[[str], Any]  # raises ValueError with a message for the user

@@ -51,7 +51,8 @@ async def serving(
     events = Events(metrics.traffic)
     dispatcher = Dispatcher(roster, events, settings.worker_wait)
     admission = Admission(settings.max_concurrent_choices, settings.max_body_size)
-    application = Api(model, dispatcher, admission, events, metrics).application(settings.api_key)
+    on_loopback = all(Address(listener.getsockname()[0], 0).is_loopback for listener in listeners)
+    application = Api(model, settings, dispatcher, admission, events, metrics).application(on_loopback)
     application.middlewares.append(connections.middleware())
     runner = web.AppRunner(
         application,

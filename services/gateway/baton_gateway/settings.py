@@ -1,6 +1,7 @@
 """The gateway's flags."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -9,14 +10,45 @@ from baton_wire.messages import LogprobsMode
 from baton_wire.settings import byte_size, json_object, setting, whole_number
 
 
-def _origins(text: str) -> tuple[str, ...]:
+def _json_strings(text: str) -> list[str] | None:
     try:
-        origins = json.loads(text)
+        values = json.loads(text)
     except ValueError:
-        origins = None
-    if not (isinstance(origins, list) and all(isinstance(origin, str) for origin in origins)):
-        raise ValueError(f'expected a JSON list such as ["http://localhost:3000"] or ["*"], got {text!r}')
-    return tuple(origin.rstrip("/") for origin in origins)
+        return None
+    return values if isinstance(values, list) and all(isinstance(one, str) for one in values) else None
+
+
+def _listed(text: str) -> list[str]:
+    """Read a JSON list, or values that are separated by commas."""
+    values = _json_strings(text)
+    return [one.strip() for one in (text.split(",") if values is None else values) if one.strip()]
+
+
+def api_keys(text: str) -> tuple[str, ...]:
+    """Read one key, which may hold any character, or a JSON list of keys. No error quotes a key."""
+    keys = _json_strings(text)
+    if keys is None:
+        keys = [text]
+    if not (keys and all(key.strip() for key in keys)):
+        raise ValueError("a key is empty")
+    return tuple(keys)
+
+
+def _origins(text: str) -> tuple[str, ...]:
+    origins = tuple(origin.rstrip("/").lower() for origin in _listed(text))
+    for origin in origins:
+        if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+", origin):
+            raise ValueError(f"expected an origin such as http://localhost:3000, or *, got {origin!r}")
+    return origins
+
+
+def _host_names(text: str) -> tuple[str, ...]:
+    names = []
+    for given in _listed(text):
+        if not (match := re.fullmatch(r"([a-z0-9_*.-]+)(:[0-9]+)?", given.lower())):
+            raise ValueError(f"expected a host name such as llm.example.com, or *, got {given!r}")
+        names.append(match[1].removesuffix("."))
+    return tuple(names)
 
 
 def _count_or_all(text: str) -> int:
@@ -28,9 +60,17 @@ class GatewaySettings:
     host: str = setting("127.0.0.1", "address to serve HTTP on; 0.0.0.0 admits other hosts")
     port: int = setting(8000, "port to serve HTTP on", parse=whole_number(1, 65535))
     served_model_name: str | None = setting(None, "the model's name in the API (default: MODEL as typed)")
-    api_key: str | None = setting(None, "require this bearer token everywhere but on /health", secret=True)
+    api_key: tuple[str, ...] = setting(
+        (),
+        "require one of these bearer tokens everywhere but on /health; each is a tenant with its own cache",
+        parse=api_keys,
+        secret=True,
+    )
     allowed_origins: tuple[str, ...] = setting(
-        (), 'a JSON list of the origins whose pages may call the API; "*" is any', parse=_origins
+        (), "the origins whose pages may call the API; * is any", parse=_origins
+    )
+    allowed_hosts: tuple[str, ...] = setting(
+        (), "names to answer to besides localhost, such as a proxy's; * is any", parse=_host_names
     )
     require_fingerprint: str | None = setting(None, "serve only with this system_fingerprint")
     chat_template: str | None = setting(None, "a Jinja chat template, or its file (default: the model's)")

@@ -13,13 +13,15 @@ from baton_gateway.api.anthropic import CountTokensBody, MessagesBody, count_tok
 from baton_gateway.api.body import B
 from baton_gateway.api.chat import ChatBody, prepare_chat
 from baton_gateway.api.completions import CompletionBody, prepare_completion
-from baton_gateway.api.cors import allow_origins
+from baton_gateway.api.cors import Origins
 from baton_gateway.api.exchange import Exchange, S, json_response
-from baton_gateway.api.guards import require_key, shape_errors
+from baton_gateway.api.guards import shape_errors
+from baton_gateway.api.hosts import require_host
 from baton_gateway.api.openapi import Route
 from baton_gateway.api.reply import Reply
 from baton_gateway.api.responses import ResponsesBody, prepare_response
 from baton_gateway.api.sampling import Context
+from baton_gateway.api.tenants import require_key, require_operator
 from baton_gateway.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from baton_gateway.errors import ApiError, invalid
 from baton_gateway.events import Events
@@ -27,6 +29,7 @@ from baton_gateway.fleet.dispatcher import Capacity, Dispatcher
 from baton_gateway.metrics.exposition import Metrics
 from baton_gateway.model import ServedModel
 from baton_gateway.page.document import Page
+from baton_gateway.settings import GatewaySettings
 from baton_wire.messages import Reset
 from baton_wire.version import VERSION
 
@@ -51,12 +54,14 @@ class Api:
     def __init__(
         self,
         model: ServedModel,
+        settings: GatewaySettings,
         dispatcher: Dispatcher,
         admission: Admission,
         events: Events,
         metrics: Metrics,
     ):
         self._model = model
+        self._settings = settings
         self._dispatcher = dispatcher
         self._admission = admission
         self._events = events
@@ -90,16 +95,20 @@ class Api:
             Route("/openapi.json", "This description", self._openapi),
         ]
 
-    def application(self, api_key: str | None) -> web.Application:
-        app = web.Application(
-            middlewares=[shape_errors(self._events), *([require_key(api_key, self._page)] if api_key else [])]
-        )
+    def application(self, on_loopback: bool) -> web.Application:
+        settings, origins = self._settings, Origins(self._settings.allowed_origins)
+        app = web.Application(middlewares=[shape_errors(self._events)])
+        # A page that rebinds its name has no key, and a server that is open to the network has many names.
+        if settings.allowed_hosts or (on_loopback and not settings.api_key):
+            app.middlewares.append(require_host([settings.host.lower(), *settings.allowed_hosts]))
+        app.middlewares.append(origins.middleware())  # before the key, which a preflight never carries
+        if settings.api_key:
+            require_key(app, settings.api_key, self._page)
         app.add_routes(web.route(route.method, route.path, route.handler) for route in self._routes)
         app.add_routes(
             web.route("*", path + end, _refuse_weight_update) for path in _WEIGHT_ROUTES for end in ("", "/")
         )
-        if origins := self._model.settings.allowed_origins:
-            allow_origins(app, origins)
+        app.on_response_prepare.append(origins.add_headers)
         app.on_cleanup.append(self._close)
         return app
 
@@ -148,6 +157,7 @@ class Api:
 
     async def _reset(self, request: web.Request) -> web.Response:
         """A worker reads this before any later request, since both take one connection."""
+        require_operator(request)
         for worker in self._dispatcher.roster:
             worker.send(Reset())
         return json_response({"success": True})

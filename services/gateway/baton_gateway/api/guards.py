@@ -1,7 +1,5 @@
-"""Middleware: the API key, and one shape for every error."""
+"""Middleware that gives every error one shape."""
 
-import hashlib
-import hmac
 import logging
 
 from aiohttp import web
@@ -11,37 +9,10 @@ from baton_gateway.api.anthropic_reply import anthropic_error
 from baton_gateway.api.exchange import json_response
 from baton_gateway.errors import ApiError, quoted
 from baton_gateway.events import Events
-from baton_gateway.page.document import Page
 
 log = logging.getLogger(__name__)
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
-
-
-def _digest(key: str) -> bytes:
-    """Compared in place of the key, so that not even its length shows in the time taken."""
-    return hashlib.sha256(key.strip().encode(errors="surrogateescape")).digest()
-
-
-def require_key(key: str, page: Page) -> Middleware:
-    expected = _digest(key)
-
-    @web.middleware
-    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
-        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        keys = (given if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", ""))
-        if request.path == "/health" or any(
-            key and hmac.compare_digest(_digest(key), expected) for key in keys
-        ):
-            return await handler(request)
-        if request.path == "/" and "text/html" in request.headers.get("Accept", ""):
-            response = page.response(401)  # it holds no data, and asks for the key
-            response.headers.update(_HEADERS[401])
-            return response
-        message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-        raise ApiError(401, message, code="invalid_api_key")
-
-    return middleware
 
 
 def shape_errors(events: Events) -> Middleware:

@@ -14,7 +14,8 @@ const apiKey = {
 };
 
 async function call(path, options = { signal: AbortSignal.timeout(10_000) }) {
-  const headers = { "Content-Type": "application/json" };
+  // By the second header the gateway knows its own page, where a proxy has changed `Host`.
+  const headers = { "Content-Type": "application/json", "X-Baton-Page": "1" };
   // A header is bytes, and the gateway reads them as UTF-8.
   if (apiKey.get()) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(apiKey.get()))}`;
   const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(() => {
