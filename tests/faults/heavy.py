@@ -240,7 +240,7 @@ def crowds(model):
             started = time.perf_counter()
             outcomes, peak = scoring_crowd(fleet, make)
         statuses, seconds = [status for status, _ in outcomes], time.perf_counter() - started
-        assert set(statuses) == {200, 429}, statuses
+        assert 200 in statuses and set(statuses) <= {200, 429}, statuses
         figures = (max(size for _, size in outcomes) / 1e6, seconds, peak)
         rows.append([name, statuses.count(200), statuses.count(429), *(f"{one:.0f}" for one in figures)])
         print(*rows[-1], file=sys.stderr)

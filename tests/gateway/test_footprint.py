@@ -7,6 +7,7 @@ import pytest
 
 from baton_gateway.api import admission
 from baton_gateway.api.admission import Admission
+from baton_gateway.errors import ApiError
 from baton_wire.messages import Generate
 from baton_wire.tokens import Token, Tokens
 from tests.gateway.scripted import ScriptedWorker, events_of, gateway_for, settle, tokens_for
@@ -65,6 +66,17 @@ def test_large_requests_leave_room_for_small_ones_and_give_their_memory_back(mod
         assert gateway.complete().status_code == 200
         worker.send(Tokens([token for asked in running for token in tokens_for(asked, [2], "stop")]))
         assert first.result().status_code == gateway.complete(**large).status_code == 200
+
+
+def test_requests_of_many_choices_leave_places_for_small_ones():
+    gate = Admission(max_choices=256, max_body_size=1000)
+    with gate.admit() as first, gate.admit() as second:
+        gate.hold_choices(first, 128)
+        with pytest.raises(ApiError, match="128 choices are running"):
+            gate.hold_choices(second, 128)
+        gate.hold_choices(second, 112)
+        with gate.admit() as small:
+            gate.hold_choices(small, 16)
 
 
 @pytest.mark.parametrize("stream", [False, True])

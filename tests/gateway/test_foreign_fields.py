@@ -60,6 +60,13 @@ def test_another_routes_field_and_a_request_for_hosted_tools_alone_are_refused(p
     assert refused_field(ask(parrot, path, **fields)) in fields
 
 
+def test_a_schema_in_llama_cpps_place_is_strict(parrot):
+    assert (
+        refused_field(parrot.chat(response_format={"type": "json_object", "schema": UNIQUE}))
+        == "response_format"
+    )
+
+
 @pytest.mark.parametrize("field", [{"images": ["AA=="]}, {"prefix": True}])
 def test_a_messages_foreign_field_is_refused(parrot, field):
     message = {"role": "user", "content": "Hi"} | field

@@ -9,6 +9,7 @@ MAX_PROMPT_SCORES = 2**23  # tokens of the prompts, times their choices, times a
 MIN_REQUEST_MEMORY = 2**30  # bytes that all the requests in flight may hold
 REQUEST_MEMORY_IN_BODIES = 64  # or this many times --max-body-size, if that is more
 LARGE_REQUEST_MEMORY = 8 * 2**20  # a request that holds more leaves the last quarter to others
+LARGE_REQUEST_CHOICES = 16  # a request that has more leaves the last sixteenth to others
 MAX_MESSAGES = 16_384
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024

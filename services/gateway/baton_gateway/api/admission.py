@@ -5,7 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from baton_gateway.errors import ApiError, invalid
-from baton_gateway.limits import LARGE_REQUEST_MEMORY, MIN_REQUEST_MEMORY, REQUEST_MEMORY_IN_BODIES
+from baton_gateway.limits import (
+    LARGE_REQUEST_CHOICES,
+    LARGE_REQUEST_MEMORY,
+    MIN_REQUEST_MEMORY,
+    REQUEST_MEMORY_IN_BODIES,
+)
 
 
 class Ticket:
@@ -47,10 +52,11 @@ class Admission:
     def hold_choices(self, ticket: Ticket, total: int) -> None:
         if total > self._max_choices:
             raise invalid("n", f"{total:,} choices exceed --max-concurrent-choices {self._max_choices}.")
-        if self._choices + total - ticket.choices > self._max_choices:
-            raise _overloaded(f"{self._choices - ticket.choices:,} choices are running or queued")
-        self._choices += total - ticket.choices
-        ticket.choices = total
+        others = self._choices - ticket.choices
+        kept_for_small = self._max_choices // 16 if others and total > LARGE_REQUEST_CHOICES else 0
+        if others + total > self._max_choices - kept_for_small:
+            raise _overloaded(f"{others:,} choices are running or queued")
+        self._choices, ticket.choices = others + total, total
 
     def check_body_size(self, size: int) -> None:
         if size > self._max_body_size:

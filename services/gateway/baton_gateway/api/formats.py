@@ -60,7 +60,7 @@ class ResponseFormat(msgspec.Struct):
     schema: dict[str, Any] | None = None  # llama.cpp's place for it
 
     def answer(self) -> Answer | None:
-        given = self.json_schema or JsonSchema(self.schema)
+        given = self.json_schema or JsonSchema(self.schema, strict=True)
         kind = self.type if self.schema is None else "json_schema"
         return json_answer("response_format", kind, given.schema, given.strict, "json_schema.schema")
 
