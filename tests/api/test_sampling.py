@@ -67,8 +67,8 @@ def test_only_a_seed_makes_a_sampled_request_repeat(tiny_server):
     def tokens(seed):
         return tuple(greedy(tiny_server, "Hi", temperature=1, seed=seed).token_ids)
 
-    assert tokens(-1) == tokens(-1)
-    assert len({tokens(seed) for seed in (-1, 0, 1, None, None)}) == 5
+    assert tokens(-2) == tokens(-2)
+    assert len({tokens(seed) for seed in (-2, 0, 1, -1, -1, None, None)}) == 7
 
 
 def test_a_seeded_request_with_penalties_is_the_same_after_preemption(cramped_server):

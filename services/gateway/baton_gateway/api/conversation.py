@@ -110,10 +110,9 @@ class Conversation:
     def _template_messages(self, model: ServedModel) -> list[dict[str, Any]]:
         param = self.messages_param
         messages = [for_template(one, f"{param}[{number}]") for number, one in enumerate(self.messages)]
-        messages = [_escaped(message, model) for message in messages]
         if all(model.tokenizer.is_blank(one["content"]) and "tool_calls" not in one for one in messages):
             raise empty_prompt(param)
-        return messages
+        return [_escaped(message, model) for message in messages]
 
     def _render(self, model: ServedModel, messages: list[dict[str, Any]]) -> str:
         if self.continue_final_message and (self.add_generation_prompt or "tool_calls" in messages[-1]):
