@@ -26,7 +26,7 @@ _COLUMNS = (
 
 
 def status(arguments: argparse.Namespace) -> None:
-    """Exit with 1 unless a request could be served, and by workers of one fingerprint."""
+    """Exit with 1 unless a request could be served."""
     fleet = Remote(arguments.url, read(RemoteSettings, arguments).api_key).call("/status")
     try:
         print(describe(fleet))
@@ -37,23 +37,38 @@ def status(arguments: argparse.Namespace) -> None:
         sys.exit("No decode worker is ready, so requests cannot be served.")
     if fleet.get("state") == "draining":
         sys.exit("The gateway is draining, and takes no new request.")
-    if (count := len({worker["fingerprint"] for worker in ready})) > 1:
-        sys.exit(f"Decode workers have {count} fingerprints, so the same request can get different answers.")
+    if all(worker.get("standby") for worker in ready):
+        sys.exit("Every ready decode worker stands by, so new requests are not being served.")
 
 
 def describe(fleet: Json) -> str:
     workers, transfers = fleet["workers"], fleet["transfers"]
-    shown = [{**worker, "fingerprint": (worker["fingerprint"] or "-")[:12]} for worker in workers]
+    shown = [
+        {
+            **worker,
+            "state": "standby" if worker.get("standby") else worker["state"],
+            "fingerprint": (worker["fingerprint"] or "-")[:12],
+        }
+        for worker in workers
+    ]
     header = [name.replace("_", " ").upper() for name in _COLUMNS]
     return "\n".join([
         table([header, *([worker.get(name) for name in _COLUMNS] for worker in shown)]),
         "",
+        *_served(fleet),
         f"Transfers: {transfers['accepted']} accepted, {_by_reason(transfers, 'recomputed')}, "
         f"{_by_reason(transfers, 'rejected')}. Requests resumed: {fleet['resumed']}.",
         *_counts(fleet),
         *_problems(workers),
         *_differences(fleet.get("differences", ())),
     ])  # fmt: skip
+
+
+def _served(fleet: Json) -> Iterator[str]:
+    if served := fleet.get("served_fingerprint"):
+        yield f"New requests get the fingerprint {served[:12]}."
+    if standby := [worker["address"] for worker in fleet["workers"] if worker.get("standby")]:
+        yield f"Standing by with another fingerprint: {', '.join(standby)}."
 
 
 def _counts(fleet: Json) -> Iterator[str]:

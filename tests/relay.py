@@ -1,5 +1,7 @@
 """Stands in front of a decode worker, and lets a test hold, drop, repeat or alter the blocks on their way.
 
+`kinds` lets it do the same to any other message, in either direction.
+
 It relays TCP and reads ZeroMQ's framing itself, so that a worker's death still closes the connection.
 
 with Relay() as relay, Fleet(model, route=relay.route) as fleet:
@@ -34,6 +36,11 @@ def _framed(frames):
     return b"".join(bytes([flag]) + len(f).to_bytes(8) + f for flag, f in zip(flags, frames, strict=True))
 
 
+def _greet(sender, receiver):
+    for _ in range(_GREETING_BYTES):  # both sides send it in parts, and wait for each other
+        receiver.sendall(sender.recv(1))
+
+
 def _in_background(function, *arguments):
     def run():
         with contextlib.suppress(OSError):
@@ -43,7 +50,8 @@ def _in_background(function, *arguments):
 
 
 class Relay:
-    def __init__(self):
+    def __init__(self, roles=("decode",)):
+        self._roles = roles
         self.tamper = None  # given the frames of a `Blocks` message, returns the messages to send instead
         self.kinds = {b"Blocks"}  # to let `tamper` see other messages too
         self.cutting = False  # while set, a connection from a prefill worker goes silent, for good
@@ -52,7 +60,7 @@ class Relay:
         self._sending = threading.Lock()
 
     def route(self, role, address):
-        if role != "decode":
+        if role not in self._roles:
             return address
         listener = socket.create_server(("127.0.0.1", 0))
         self._listeners.append(listener)
@@ -74,15 +82,22 @@ class Relay:
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             _in_background(self._inward, client, worker)
             try:
-                while data := worker.recv(1 << 16):
-                    client.sendall(data)
+                self._outward(worker, client)
             finally:
                 client.shutdown(socket.SHUT_RDWR)
 
+    def _outward(self, worker, client):
+        _greet(worker, client)
+        with worker.makefile("rb") as stream:
+            while True:
+                frames, raw = _read_message(stream)
+                if frames[0] in self.kinds and (tamper := self.tamper):
+                    raw = b"".join(map(_framed, tamper(frames)))
+                client.sendall(raw)
+
     def _inward(self, client, worker):
         try:
-            for _ in range(_GREETING_BYTES):  # both sides send it in parts, and wait for each other
-                worker.sendall(client.recv(1))
+            _greet(client, worker)
             with client.makefile("rb") as stream:
                 while True:
                     frames, raw = _read_message(stream)

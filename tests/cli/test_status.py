@@ -35,16 +35,21 @@ def test_status_names_the_field_in_which_workers_differ(tiny_llama, capsys):
             main(["status", fleet.url, "--api-key", "sesame"])
 
 
-def test_two_fingerprints_behind_one_url_are_a_warning_and_a_failure(smollm, capsys, caplog):
-    workers = [ScriptedWorker(model="a"), ScriptedWorker(model="b")]
+def test_status_says_which_fingerprint_is_served_and_who_stands_by(smollm, capsys):
+    workers = [ScriptedWorker(model=name) for name in "aab"]
     with gateway_for(load_model(smollm, "m", GatewaySettings()), workers) as gateway:
-        with pytest.raises(SystemExit, match="2 fingerprints"):
-            main(["status", gateway.url])
+        main(["status", gateway.url])
+        output = capsys.readouterr().out
+        assert [line.split()[2] for line in output.splitlines()[1:4]] == ["ready", "ready", "standby"]
+        assert f"New requests get the fingerprint {workers[0].fingerprint.digest[:12]}." in output
+        assert f"Standing by with another fingerprint: {workers[2].address}." in output
+        assert (
+            f'standby{{role="decode",worker="{workers[2].address}"}} 1.0' in gateway.http.get("/metrics").text
+        )
         assert "baton_fingerprints 2.0" in gateway.http.get("/metrics").text
         with pytest.raises(SystemExit, match="0"):
             main(["--version"])
         assert capsys.readouterr().out.endswith(f"baton {gateway.http.get('/version').json()['version']}\n")
-    assert caplog.text.count("the same request can get different answers") == 1
 
 
 def test_status_says_when_nothing_answers(capsys):

@@ -20,7 +20,7 @@ from baton_gateway.fleet.roster import resolve
 from baton_gateway.server import serving
 from baton_gateway.settings import GatewaySettings, api_keys
 from baton_wire import codec, sockets
-from baton_wire.messages import Choice, Generate, Heartbeat, Ping, Prompt, Sampling
+from baton_wire.messages import Choice, Generate, Heartbeat, Ping, Prompt, Sampling, Served
 from baton_wire.metadata import PROTOCOL, Fingerprint, KVFormat, Numerics, Rope
 from baton_wire.settings import TransportSettings
 from baton_wire.tokens import Token, Tokens
@@ -105,6 +105,7 @@ class ScriptedWorker:
         self.frozen = False
         self.says = None
         self.unreachable = ()
+        self.served = Served()
         self.boot = uuid.uuid4().hex
         self.received = queue.Queue()
         self._outbox = queue.Queue()
@@ -148,10 +149,12 @@ class ScriptedWorker:
 
     def _take(self, message):
         if isinstance(message, Ping):
+            self.served = max(self.served, message.served)
             self.send(
                 Heartbeat(
                     PROTOCOL, self.role, self.session, 1, self.state, self.fingerprint, self.context_limit,
                     VOCAB_SIZE, 0, 0, 0, 0, 4096, {}, boot=self.boot, unreachable=self.unreachable,
+                    served=self.served,
                 )
             )  # fmt: skip
             return

@@ -81,12 +81,15 @@ def test_the_fleet_is_live_and_differing_fields_are_named(browser, model):
     )
 
 
-def test_an_unused_worker_has_its_reason_and_two_fingerprints_are_a_fault(browser, model):
+def test_an_unused_worker_has_its_reason_and_a_second_fingerprint_stands_by(browser, model):
     workers = [ScriptedWorker(model="a"), ScriptedWorker(model="b"), ScriptedWorker("prefill")]
     with gateway_for(model, [], names=[worker.address for worker in workers], ready=False) as gateway:
         wait_until(lambda: gateway.states() == ["ready", "ready", "incompatible"])
+        wait_until(lambda: gateway.status()["served_fingerprint"])
         visit(browser, gateway)
-        assert texts(browser, "#health.bad") == ["serving with 2 fingerprints"]
+        assert texts(browser, "#health.warn") == ["serving with 1 of 3 workers"]
+        assert sorted(texts(browser, "#workers .badge")) == ["incompatible", "ready", "standby"]
+        assert gateway.status()["served_fingerprint"][:12] in texts(browser, "#problems strong")[0]
         assert "was given as --decode" in texts(browser, "#problems div div")[1]
     for worker in workers:
         worker.die()

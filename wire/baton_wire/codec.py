@@ -1,5 +1,12 @@
-"""Messages as frames: the type's name, a msgpack map of its fields, and for `Blocks` the payload."""
+"""Messages as frames: the type's name, a msgpack map of its fields, and for `Blocks` the payload.
 
+Between a gateway and a worker, the third frame is a *seal*: the message's number on its connection and a
+checksum. A damaged message is dropped, and the number of the next one shows that something is missing.
+Heartbeats ensure that there is a next one.
+"""
+
+import struct
+import zlib
 from collections.abc import Sequence
 from types import MappingProxyType
 from typing import get_args
@@ -34,10 +41,20 @@ Message = (
 )  # fmt: skip
 
 _KINDS = MappingProxyType({kind.__name__.encode(): kind for kind in get_args(Message)})
+_SEAL = struct.Struct("<QI")
 
 
 class MalformedMessage(ValueError):
     pass
+
+
+def _checksum(frames: Sequence[bytes | memoryview]) -> int:
+    return zlib.crc32(frames[1], zlib.crc32(frames[0]))
+
+
+def _seal_of(frames: Sequence[bytes | memoryview]) -> tuple[int, int] | None:
+    is_sealed = len(frames) == 3 and len(frames[2]) == _SEAL.size and frames[0] != b"Blocks"
+    return _SEAL.unpack(frames[2]) if is_sealed else None
 
 
 def encode(message: Message) -> list[bytes]:
@@ -49,6 +66,8 @@ def decode(frames: Sequence[bytes | memoryview]) -> Message:
     kind = _KINDS.get(bytes(frames[0])) if len(frames) >= 2 else None
     if kind is None:
         raise MalformedMessage("not a Baton message")
+    if (seal := _seal_of(frames)) and seal[1] != _checksum(frames):
+        raise MalformedMessage(f"{kind.__name__}: the checksum does not match")
     try:
         # Skipping through it first proves that every list is as long as it says, before one is allocated.
         fields = msgspec.msgpack.decode(frames[1], type=msgspec.Raw)
@@ -56,3 +75,23 @@ def decode(frames: Sequence[bytes | memoryview]) -> Message:
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise MalformedMessage(f"{bytes(frames[0]).decode()}: {str(error) or type(error).__name__}") from None
     return message
+
+
+class Numbering:
+    """One end's count of the sealed messages on a connection, in both directions."""
+
+    def __init__(self) -> None:
+        self._sent = 0
+        self._received = 0
+
+    def seal(self, message: Message) -> list[bytes]:
+        self._sent += 1
+        frames = encode(message)
+        return [*frames, _SEAL.pack(self._sent, _checksum(frames))]
+
+    def follows_gap(self, frames: Sequence[bytes | memoryview]) -> bool:
+        """Count a message that was decoded, and return whether it is not the one that was due."""
+        if (seal := _seal_of(frames)) is None:
+            return False
+        due, self._received = self._received + 1, seal[0]
+        return self._received != due

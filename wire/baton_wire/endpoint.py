@@ -16,7 +16,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import zmq
@@ -33,6 +33,8 @@ from baton_wire.messages import (
     Pending,
     Ping,
     Receipt,
+    Reset,
+    Served,
 )
 from baton_wire.pulse import Pulse
 from baton_wire.settings import TransportSettings
@@ -70,6 +72,9 @@ class _Gateway:
     heard: float
     reachable: bool = True
     has_asked: bool = False  # a health check only pings
+    numbering: codec.Numbering = field(default_factory=codec.Numbering)
+    gaps: int = 0
+    resets: int = 0
 
 
 class Endpoint:
@@ -81,6 +86,7 @@ class Endpoint:
         self._boot = uuid.uuid4().hex
         self._socket = sockets.listen(self.context, address, transport)
         self._gateways: dict[bytes, _Gateway] = {}
+        self._served = Served()
         self._lock = threading.Lock()
         self._next_beat = 0.0
         self._draining = False
@@ -98,7 +104,7 @@ class Endpoint:
         if known is None or not known.reachable:
             return
         try:
-            self._socket.send_multipart([gateway, *codec.encode(message)], zmq.NOBLOCK)
+            self._socket.send_multipart([gateway, *known.numbering.seal(message)], zmq.NOBLOCK)
         except zmq.ZMQError:
             known.reachable = False
 
@@ -180,14 +186,34 @@ class Endpoint:
             with contextlib.suppress(zmq.ZMQError):
                 self._socket.send_multipart([peer, *codec.encode(Receipt())], zmq.NOBLOCK)
         else:
-            if peer not in self._gateways:
-                self._gateways[peer] = _Gateway(uuid.uuid4().hex, 0)
-                self._send_heartbeat(worker, peer)
-            self._gateways[peer].heard = time.monotonic()
-            self._gateways[peer].has_asked |= not isinstance(message, Ping)
+            self._hear_gateway(worker, peer, message, frames)
         worker.receive(peer, message, frames[2] if len(frames) == 3 else memoryview(b""))
 
+    def _hear_gateway(self, worker: Worker, peer: bytes, message: Message, frames: list[memoryview]) -> None:
+        if peer not in self._gateways:
+            self._gateways[peer] = _Gateway(uuid.uuid4().hex, 0)
+            self._send_heartbeat(worker, peer)
+        gateway = self._gateways[peer]
+        gateway.heard = time.monotonic()
+        if gateway.numbering.follows_gap(frames):
+            # It may have been a `Cancel`. The next heartbeat makes the gateway send what it still wants.
+            gateway.gaps += 1
+            worker.forget(peer)
+        if isinstance(message, Ping):
+            self._served = max(self._served, message.served)
+        else:
+            gateway.has_asked = True
+            gateway.resets += isinstance(message, Reset)
+
     def _send_heartbeat(self, worker: Worker, peer: bytes) -> None:
-        heartbeat = worker.heartbeat(self._gateways[peer].session, self._draining)
+        gateway = self._gateways[peer]
+        heartbeat = dataclasses.replace(
+            worker.heartbeat(gateway.session, self._draining),
+            identity=self._identity,
+            boot=self._boot,
+            served=self._served,
+            gaps=gateway.gaps,
+            resets=gateway.resets,
+        )
         heartbeat.counters.update(self.counters)
-        self.send(peer, dataclasses.replace(heartbeat, identity=self._identity, boot=self._boot))
+        self.send(peer, heartbeat)

@@ -21,9 +21,20 @@ LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "proc
 FailureCode = Literal["invalid_request", "kv_mismatch", "not_finite", "step_failed"]
 
 
+@dataclass(frozen=True, slots=True, order=True)
+class Served:
+    """A gateway's choice of the fingerprint that new requests get. The greatest is the latest."""
+
+    number: int = 0  # of choices that the fleet has made
+    fingerprint: str = ""
+    previous: str = ""
+
+
 @dataclass(frozen=True, slots=True)
 class Ping:
     """Gateway to worker, every heartbeat. A worker drops the requests of a gateway that falls silent."""
+
+    served: Served = Served()
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +61,10 @@ class Heartbeat:
     boot: str = ""  # likewise; new when the worker restarts, which in a container its pid is not
     unreachable: tuple[str, ...] = ()  # decode workers from which a prefill worker gets no `Receipt`
     ranks: int = 1
+    # The endpoint adds these three.
+    served: Served = Served()  # the latest that any gateway has sent, so that gateways agree
+    gaps: int = 0  # how often a message of this session went missing; each time the worker dropped its work
+    resets: int = 0  # how many `Reset` messages this session has brought
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,7 @@ from baton_gateway.connections import Connections, bind, raise_open_files_limit
 from baton_gateway.events import Events
 from baton_gateway.fleet.dispatcher import Dispatcher
 from baton_gateway.fleet.link import Link
+from baton_gateway.fleet.rollout import Rollout
 from baton_gateway.fleet.roster import Resolver, Roster, resolve
 from baton_gateway.metrics.exposition import Metrics
 from baton_gateway.model import ServedModel
@@ -46,7 +47,12 @@ async def serving(
     ) -> Link:
         return Link(context, address, transport, backlog, on_frames, on_broken)
 
-    roster = Roster({"prefill": prefill, "decode": decode}, model.identity, open_link, resolver)
+    def is_required(fingerprint: str) -> bool:
+        return model.system_fingerprint(fingerprint) == required
+
+    required = model.settings.require_fingerprint
+    rollout = Rollout(settings.worker_wait / 2, is_required if required else None)
+    roster = Roster({"prefill": prefill, "decode": decode}, model.identity, open_link, rollout, resolver)
     metrics = Metrics(roster)
     events = Events(metrics.traffic)
     dispatcher = Dispatcher(roster, events, settings.worker_wait)

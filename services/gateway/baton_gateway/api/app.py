@@ -30,7 +30,6 @@ from baton_gateway.metrics.exposition import Metrics
 from baton_gateway.model import ServedModel
 from baton_gateway.page.document import Page
 from baton_gateway.settings import GatewaySettings
-from baton_wire.messages import Reset
 from baton_wire.version import VERSION
 
 # What trainers call on a vLLM server to change its weights, or to prepare for that.
@@ -159,7 +158,7 @@ class Api:
         """A worker reads this before any later request, since both take one connection."""
         require_operator(request)
         for worker in self._dispatcher.roster:
-            worker.send(Reset())
+            worker.reset_cache()
         return json_response({"success": True})
 
     async def _status(self, request: web.Request) -> web.Response:

@@ -13,7 +13,7 @@ class Pins:
         self._known: dict[str, str] = {}  # the workers' fingerprint behind each that has been served
 
     def workers_for(self, asked: str | None) -> str | None:
-        """The fingerprint of the workers that may serve a request, if not all may."""
+        """The fingerprint of the workers that may serve a request, if it insists on one."""
         wanted = asked or self._required
         if wanted is None:
             return None

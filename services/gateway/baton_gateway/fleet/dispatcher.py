@@ -21,6 +21,7 @@ from baton_wire.tokens import Token, Tokens
 log = logging.getLogger(__name__)
 
 MAX_UNREAD_TOKENS = 4096  # beyond this a generation is paused until its client reads again
+MAX_RESENDS = 16  # of one sequence after lost messages, with no token in between
 
 _STATUS = {"invalid_request": 400, "kv_mismatch": 409, "not_finite": 500, "step_failed": 500}
 
@@ -41,7 +42,7 @@ class Dispatcher:
         self._worker_wait = worker_wait
         self._capacity_known = asyncio.Event()
         self._generations: set[Generation] = set()
-        self._fingerprints: list[str] = []
+        self._served: str | None = None
         self._suspicion = Suspicion()
         self._placement = Placement(roster, events, self._suspicion, worker_wait, self._fail)
         self._attempts = self._placement.attempts
@@ -111,17 +112,33 @@ class Dispatcher:
                 log.info("The context limit is %s tokens", f"{capacity.context_limit:,}")
             self.capacity = capacity
             self._capacity_known.set()
-            self._warn_of_fingerprints()
+            self._follow_rollout()
             self._placement.retry()
 
-    def _warn_of_fingerprints(self) -> None:
-        known, self._fingerprints = self._fingerprints, self.roster.fingerprints()
-        if len(self._fingerprints) > 1 and self._fingerprints != known:
+    def on_tick(self) -> None:
+        if self._follow_rollout():
+            self._placement.retry()
+
+    def _follow_rollout(self) -> bool:
+        """Returns whether new requests now get another fingerprint."""
+        self.roster.choose_fingerprint()
+        known, self._served = self._served, self.roster.served_fingerprint
+        if known and known != self._served:
             log.warning(
-                "Decode workers have %d fingerprints, so the same request can get different answers. "
-                "`baton status` says where they differ.",
-                len(self._fingerprints),
+                "New requests now get the fingerprint %.12s, and no longer %.12s", self._served, known
             )
+        return known != self._served
+
+    def on_gap(self, worker: Worker) -> None:
+        """A message to or from the worker is missing. It may have been about any of its work."""
+        if not worker.work:
+            return
+        log.warning("A message to or from %s was lost, so its work is sent again", worker.address)
+        if worker.role == "prefill":
+            for attempt in self._attempts.values():
+                attempt.lose_prefill(worker, "incomplete")
+        else:
+            self._resend([one.sequence for one in self._attempts.values() if one.decode is worker])
 
     def on_restart(self, worker: Worker) -> None:
         self._events.restarted(worker.role)
@@ -149,7 +166,7 @@ class Dispatcher:
                 continue
             sequence = attempt.sequence
             if token.index > sequence.next_index:  # one was lost on the way
-                self._fail_over([sequence])
+                self._resend([sequence])
             elif token.index == sequence.next_index:
                 if token.index >= len(sequence.prompt):
                     sequence.output.append(token.id)
@@ -162,6 +179,7 @@ class Dispatcher:
     def _advance(self, sequence: Sequence, token: Token) -> None:
         generation = sequence.generation
         sequence.next_index += 1
+        sequence.resends = 0
         if token.cached_tokens > 0 and sequence.attempts == 1 and sequence.index % generation.n == 0:
             generation.cached_tokens[sequence] = token.cached_tokens
         if not generation.started:
@@ -214,6 +232,18 @@ class Dispatcher:
         if culprit := self._suspicion.charge(generations):
             self._fail(*culprit)
         self._placement.place(*sorted(generations, key=lambda generation: generation.size))
+
+    def _resend(self, sequences: list[Sequence]) -> None:
+        """Start new attempts after a message was lost. No worker died, so no request is a suspect."""
+        for sequence in sequences:
+            self._placement.end_attempt(sequence, cancel=True)
+            sequence.interrupted = True
+            sequence.resends += 1
+        for sequence in sequences:
+            if sequence.resends > MAX_RESENDS and not sequence.generation.error:
+                message = "Messages between the gateway and its decode workers keep being lost or damaged."
+                self._fail(sequence.generation, ApiError(503, message, code="messages_lost"))
+        self._placement.place(*(sequence.generation for sequence in sequences))
 
     def _fail(self, generation: Generation, error: ApiError) -> None:
         self._placement.withdraw(generation)

@@ -56,6 +56,7 @@ class Sequence:
         self.next_index = 1 if generation.score_prompts and index % generation.n == 0 else len(self.prompt)
         self.attempt: str | None = None  # the live one
         self.attempts = 0
+        self.resends = 0  # attempts that lost messages have cost it since its last token
         self.interrupted = False  # lost its worker, and has no other yet
         self.done = False
         self.stopwatch = Stopwatch(generation.arrived)
@@ -114,6 +115,11 @@ class Generation:
         self.client_id: str | None = None
         self.workers: dict[str, None] = {}
         self.waited: dict[Phase, float] | None = None  # for its first token
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether a worker runs it or has answered, which ties it to that worker's fingerprint."""
+        return self.started or any(sequence.attempt for sequence in self.sequences)
 
     @property
     def size(self) -> int:

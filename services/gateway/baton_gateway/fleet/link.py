@@ -28,6 +28,7 @@ class Link:
         on_frames: Callable[[list[bytes]], None],
         on_broken: Callable[[str], None],
     ):
+        self.numbering = codec.Numbering()
         self._loop = asyncio.get_running_loop()
         self._on_frames = on_frames
         self._on_broken = on_broken
@@ -48,7 +49,7 @@ class Link:
         if self._closed or self._jammed:
             return
         try:
-            self._socket.send_multipart(codec.encode(message), zmq.NOBLOCK)
+            self._socket.send_multipart(self.numbering.seal(message), zmq.NOBLOCK)
         except zmq.Again:
             self._jammed = True
             self._loop.call_soon(self._break, "it does not read its messages")

@@ -92,8 +92,9 @@ class Placement:
     def _place_part(self, generation: Generation) -> None:
         self._stop_resting(generation)
         started, loop = time.thread_time(), asyncio.get_running_loop()
-        if not generation.started and not any(sequence.attempt for sequence in generation.sequences):
-            generation.fingerprint, generation.accepted = generation.pinned, False
+        if not generation.has_begun:
+            generation.fingerprint = generation.pinned or self._roster.served_fingerprint
+            generation.accepted = False
         orders: defaultdict[Worker, list[Prompt]] = defaultdict(list)
         tokens, unfit, held, more = 0, False, False, False
         for group in generation.groups:
@@ -106,7 +107,6 @@ class Placement:
                 unfit, held = unfit or not fit, True
                 continue
             decode = choose(free, group.keys)
-            generation.fingerprint = decode.fingerprint
             if self._suspicion.suspects(generation):
                 self._trials[decode] = generation
             if choices := [choice for one in sequences if (choice := self._start(one, decode))]:
@@ -122,18 +122,22 @@ class Placement:
             if held:
                 self._waiting[generation] = None
         elif self._waiting.get(generation) is None:
-            self._waiting[generation] = loop.call_later(
-                self._worker_wait, self._fail, generation, self.unavailable(generation.fingerprint)
-            )
+            error = self.unavailable(generation.fingerprint if generation.has_begun else generation.pinned)
+            self._waiting[generation] = loop.call_later(self._worker_wait, self._fail, generation, error)
 
     def _fit_workers(self, generation: Generation, group: Group) -> list[Worker]:
-        return [
+        """An answer that has begun needs its fingerprint, so it takes a draining worker if it has to."""
+        alive = [
             worker
-            for worker in self._roster.ready("decode")
-            if generation.fingerprint in (None, worker.fingerprint)
+            for worker in self._roster
+            if worker.role == "decode"
             and worker.heartbeat
+            and worker.fingerprint == generation.fingerprint
             and worker.heartbeat.context_limit >= group.final_length
         ]
+        if ready := [worker for worker in alive if worker.is_ready]:
+            return ready
+        return alive if generation.has_begun else []
 
     def _free_workers(self, generation: Generation, workers: list[Worker]) -> list[Worker]:
         """A suspect keeps to one worker, which runs no other suspect."""

@@ -4,10 +4,12 @@ import asyncio
 import ipaddress
 import logging
 import socket
+import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from baton_gateway.fleet.differences import differences
+from baton_gateway.fleet.rollout import Rollout
 from baton_gateway.fleet.worker import Listener, OpenLink, Worker, absent_status
 from baton_wire.identity import Identity
 from baton_wire.messages import HEARTBEAT_SECONDS, Role
@@ -16,6 +18,7 @@ from baton_wire.sockets import Address
 log = logging.getLogger(__name__)
 
 _LOOKUP_SECONDS = 2.0
+_GREETING_SECONDS = 2.0  # in which the workers that are up answer a gateway that has just started
 
 Resolver = Callable[[Address], Awaitable[set[Address]]]
 
@@ -41,11 +44,14 @@ class Roster:
         names: Mapping[Role, Sequence[Address]],
         identity: Identity,
         open_link: OpenLink,
+        rollout: Rollout,
         resolver: Resolver = resolve,
     ):
         self._identity = identity
         self._open_link = open_link
+        self._rollout = rollout
         self._resolver = resolver
+        self._started = time.monotonic()
         self._listed = {
             (role, name): {name} if _is_numeric(name) else set() for role in names for name in names[role]
         }
@@ -59,17 +65,43 @@ class Roster:
         return [worker for worker in self._workers.values() if worker.role == role and worker.is_ready]
 
     def fingerprints(self) -> list[str]:
-        """Those that new requests may get. With more than one, the same request can get different answers."""
+        """Those of the ready decode workers. A request may ask for any of them."""
         return sorted({worker.fingerprint or "" for worker in self.ready("decode")})
 
+    @property
+    def served_fingerprint(self) -> str | None:
+        """The one that a request gets unless it asks for another."""
+        return self._rollout.served.fingerprint or None
+
+    def choose_fingerprint(self) -> None:
+        decodes = [worker for worker in self if worker.role == "decode"]
+        awaited = any(worker.state == "connecting" for worker in decodes) or any(
+            role == "decode" and not (addresses and all((role, one) in self._workers for one in addresses))
+            for (role, _), addresses in self._listed.items()
+        )
+        self._rollout.update(
+            decodes, all_heard=not awaited or time.monotonic() - self._started > _GREETING_SECONDS
+        )
+
+    def stands_by(self, worker: Worker) -> bool:
+        return worker.role == "decode" and worker.is_ready and worker.fingerprint != self.served_fingerprint
+
     def status(self) -> dict[str, Any]:
-        workers = [worker.status() | {"unreachable": self.cut_off(worker)} for worker in self]
+        workers = [
+            worker.status() | {"unreachable": self.cut_off(worker), "standby": self.stands_by(worker)}
+            for worker in self
+        ]
         workers += [
             absent_status(role, name, "unresolved")
             for (role, name), addresses in self._listed.items()
             if not addresses
         ]
-        return {"workers": workers, "fingerprints": self.fingerprints(), "differences": differences(self)}
+        return {
+            "workers": workers,
+            "served_fingerprint": self.served_fingerprint,
+            "fingerprints": self.fingerprints(),
+            "differences": differences(self),
+        }
 
     def cut_off(self, prefill: Worker) -> list[str]:
         """The decode workers that answer the gateway, but not this one."""
@@ -85,7 +117,8 @@ class Roster:
                 while True:
                     self._reconcile(listener)
                     for worker in self:
-                        worker.tick()
+                        worker.tick(self._rollout.served)
+                    listener.on_tick()
                     await asyncio.sleep(HEARTBEAT_SECONDS)
         finally:
             for worker in self:

@@ -13,7 +13,7 @@ from baton_gateway.fleet.routing import PrefixMemory
 from baton_wire import codec
 from baton_wire.codec import Message
 from baton_wire.identity import Identity
-from baton_wire.messages import DEAD_LINK_SECONDS, SILENCE_SECONDS, Heartbeat, Ping, Role
+from baton_wire.messages import DEAD_LINK_SECONDS, SILENCE_SECONDS, Heartbeat, Ping, Reset, Role, Served
 from baton_wire.metadata import PROTOCOL
 from baton_wire.sockets import Address
 
@@ -28,6 +28,8 @@ class Listener(Protocol):
     def on_message(self, worker: "Worker", message: Message) -> None: ...
     def on_malformed(self, worker: "Worker", problem: str) -> None: ...
     def on_state(self, worker: "Worker") -> None: ...
+    def on_gap(self, worker: "Worker") -> None: ...
+    def on_tick(self) -> None: ...
     def on_restart(self, worker: "Worker") -> None: ...
     def on_dead_link(self, prefill: "Worker") -> None: ...
     def on_lost(self, worker: "Worker", drained: bool) -> None: ...
@@ -43,6 +45,7 @@ def absent_status(role: Role, address: Address, state: str) -> dict[str, Any]:
         "running": 0,
         "blocks_in_use": 0,
         "unreachable": [],
+        "standby": False,
     }
 
 
@@ -76,6 +79,8 @@ class Worker:
         self.prefixes = PrefixMemory(0)
         self.last_chosen = 0.0
         self._other_work = 0
+        self._resets_due = 0  # what the heartbeat's `resets` reaches if no `Reset` is lost
+        self._resets_done = 0
         self._boot: str | None = None
         self._since = 0.0  # when this session began
         self._identity = identity
@@ -104,14 +109,20 @@ class Worker:
         if self._link:
             self._link.send(message)
 
-    def tick(self) -> None:
+    def reset_cache(self) -> None:
+        """If the message is lost, or the worker is out of reach, it is sent again."""
+        self._resets_due += 1
+        if self.heartbeat:
+            self.send(Reset())
+
+    def tick(self, served: Served) -> None:
         """Call once a heartbeat."""
         if self._link is None:
             self._connect()
             return
         self._link.drain()  # if the gateway itself was held up, the worker is not to blame
         if time.monotonic() - self._heard <= SILENCE_SECONDS:
-            self.send(Ping())
+            self.send(Ping(served))
         elif self.heartbeat:
             self._lose(f"silent for {SILENCE_SECONDS:g} s")
         else:
@@ -128,7 +139,8 @@ class Worker:
         if self.heartbeat is None:
             return absent_status(self.role, self.address, self.state) | {"reason": self.reason}
         fields = dataclasses.asdict(self.heartbeat)
-        del fields["identity"], fields["boot"]
+        for private in ("identity", "boot", "served", "gaps", "resets"):
+            del fields[private]
         return fields | {
             "address": str(self.address),
             "reason": None,
@@ -154,15 +166,17 @@ class Worker:
             self._listener.on_malformed(self, str(error))
             return
         self._heard = time.monotonic()
+        if isinstance(message, Heartbeat) and self.heartbeat and message.session != self.heartbeat.session:
+            self._lose("it began a new session")
+            return
+        if self._link and self._link.numbering.follows_gap(frames):
+            self._listener.on_gap(self)
         if isinstance(message, Heartbeat):
             self._take_heartbeat(message)
         elif self.heartbeat:
             self._listener.on_message(self, message)
 
     def _take_heartbeat(self, heartbeat: Heartbeat) -> None:
-        if self.heartbeat and heartbeat.session != self.heartbeat.session:
-            self._lose("it began a new session")
-            return
         if problem := incompatibility(heartbeat, self.role, self._identity):
             self.state, self.reason = "incompatible", f"It {problem}."
             self._complain(problem)
@@ -174,9 +188,16 @@ class Worker:
             if self._boot not in (None, heartbeat.boot):
                 self._listener.on_restart(self)
             self._boot = heartbeat.boot
-        known = self.heartbeat.unreachable if self.heartbeat else ()
-        self.heartbeat = heartbeat
-        if set(heartbeat.unreachable).difference(known):
+        last, self.heartbeat = self.heartbeat, heartbeat
+        if last is None or heartbeat.gaps != last.gaps:
+            owed = self._resets_due > (heartbeat.resets if last else self._resets_done)
+            self._resets_due = heartbeat.resets
+            if owed:
+                self.reset_cache()
+            if last:
+                self._listener.on_gap(self)
+        self._resets_done = heartbeat.resets
+        if set(heartbeat.unreachable).difference(last.unreachable if last else ()):
             self._listener.on_dead_link(self)
         self._other_work = max(0, heartbeat.running + heartbeat.waiting - len(self.work))
         if heartbeat.state != self.state:

@@ -53,16 +53,19 @@ class WorkerCollector(Collector):
         info = GaugeMetricFamily("baton_worker_info", "Always 1", labels=(*_LABELS, "backend", "fingerprint"))
         meaning = "Ready decode workers that a prefill worker gets no answer from"
         dead_links = GaugeMetricFamily("baton_worker_dead_links", meaning, labels=_LABELS)
+        meaning = "1 if a ready decode worker has another fingerprint than the one that new requests get"
+        standby = GaugeMetricFamily("baton_worker_standby", meaning, labels=_LABELS)
         alive = []
         for worker in self._roster:
             labels = [worker.role, str(worker.address)]
             ready.add_metric(labels, worker.is_ready)
+            standby.add_metric(labels, self._roster.stands_by(worker))
             if beat := worker.heartbeat:
                 info.add_metric([*labels, beat.fingerprint.numerics.backend, worker.fingerprint or ""], 1)
                 dead_links.add_metric(labels, len(self._roster.cut_off(worker)))
                 alive.append((labels, beat))
-        yield from (ready, info, dead_links)
-        meaning = "Fingerprints among the ready decode workers; with two, one request has two answers"
+        yield from (ready, standby, info, dead_links)
+        meaning = "Fingerprints among the ready decode workers; all but one of them stand by"
         yield GaugeMetricFamily("baton_fingerprints", meaning, len(self._roster.fingerprints()))
         for name, meaning, read in _GAUGES:
             gauge = GaugeMetricFamily(f"baton_worker_{name}", meaning, labels=_LABELS)

@@ -1,17 +1,18 @@
 // The workers, what is wrong with them, and the totals.
 "use strict";
 
-const STATE_TONES = { ready: "good", draining: "warn", connecting: "warn" };
+const STATE_TONES = { ready: "good", standby: "warn", draining: "warn", connecting: "warn" };
 
 function workerRow(worker) {
   const alive = worker.fingerprint !== null;
+  const state = worker.standby ? "standby" : worker.state;
   const cell = (content, attributes = {}) => html("td", attributes, ...(alive ? content() : ["–"]));
   return html(
     "tr",
     {},
     html("td", {}, worker.role),
     html("td", {}, html("code", {}, worker.address)),
-    html("td", {}, html("span", { class: `badge ${STATE_TONES[worker.state] ?? "bad"}` }, worker.state)),
+    html("td", {}, html("span", { class: `badge ${STATE_TONES[state] ?? "bad"}` }, state)),
     cell(() => [`${worker.backend} (${worker.device})${worker.ranks > 1 ? `, ${worker.ranks} ranks` : ""}`]),
     cell(() => [html("code", { title: worker.fingerprint }, worker.fingerprint.slice(0, 12))]),
     cell(() => [count(worker.running)], { class: "number" }),
@@ -24,11 +25,10 @@ function workerRow(worker) {
 }
 
 // The text and the tone of the badge at the top.
-function health({ state, workers, fingerprints }) {
+function health({ state, workers }) {
   if (state === "draining") return ["draining", "warn"];
   if (state !== "serving") return ["no decode worker", "bad"];
-  if (fingerprints.length > 1) return [`serving with ${fingerprints.length} fingerprints`, "bad"];
-  const ready = workers.filter((worker) => worker.state === "ready").length;
+  const ready = workers.filter((worker) => worker.state === "ready" && !worker.standby).length;
   if (ready < workers.length) return [`serving with ${ready} of ${workers.length} workers`, "warn"];
   return workers.some((worker) => worker.unreachable.length) ? ["serving with a dead link", "warn"] : ["serving", "good"];
 }
@@ -36,9 +36,12 @@ function health({ state, workers, fingerprints }) {
 const notice = (title, ...lines) =>
   html("div", {}, html("strong", { class: "warn" }, title), ...lines.map((line) => html("div", {}, ...[line].flat())));
 
-function* problems({ workers, fingerprints }) {
-  if (fingerprints.length > 1) {
-    yield notice(`Decode workers have ${fingerprints.length} fingerprints`, "The same request can get different answers.");
+function* problems({ workers, served_fingerprint }) {
+  if (served_fingerprint && workers.some((worker) => worker.standby)) {
+    yield notice(
+      `New requests get the fingerprint ${served_fingerprint.slice(0, 12)}`,
+      "Decode workers with another one stand by. They finish their requests, and take those that ask for their fingerprint.",
+    );
   }
   for (const { role, address, reason, unreachable } of workers) {
     if (reason) yield notice(`The ${role} worker at ${address} is not used`, reason);
