@@ -83,11 +83,14 @@ class Folder:
 
     def read(self, name: str) -> tuple[BlockMetadata, memoryview]:
         """Return an entry's metadata and payload, not yet judged. Raises OSError or ValueError."""
-        with open(self.path / name, "rb", buffering=0, opener=_open_without_waiting) as file:
-            status = os.fstat(file.fileno())
+        descriptor = os.open(self.path / name, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO would block otherwise
+        try:  # with bare calls, since each call has to win the GIL back from the step's thread
+            status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode) or status.st_uid != os.getuid():
                 raise ValueError("it is not a regular file of this user")
-            content = memoryview(file.readall())
+            content = memoryview(os.read(descriptor, status.st_size))
+        finally:
+            os.close(descriptor)
         if content[: len(MAGIC)] != MAGIC:
             raise ValueError("it is not an entry of this version")
         start = len(MAGIC) + 4
@@ -162,8 +165,3 @@ class Folder:
                 with contextlib.suppress(OSError):
                     if _ENTRY_NAME.match(file.name):
                         yield file.name, file.stat()
-
-
-def _open_without_waiting(path: str, flags: int) -> int:
-    """Open a file such that a FIFO in its place does not wait for a writer."""
-    return os.open(path, flags | os.O_NONBLOCK)
