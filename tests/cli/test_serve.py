@@ -24,6 +24,7 @@ def test_a_pasted_vllm_line_serves_and_ctrl_c_leaves_nothing(tiny_llama):
         1,
         "--api-key",
         "sesame",
+        "sesame-2",
         "--decode-workers",
         2,
     ]
@@ -34,6 +35,7 @@ def test_a_pasted_vllm_line_serves_and_ctrl_c_leaves_nothing(tiny_llama):
         assert len(serving.children) == 4
         assert "sesame" not in output + str([child.cmdline() for child in serving.children])
         assert serving.http.get("/status").status_code == 401
+        assert serving.http.get("/status", headers={"X-Api-Key": "sesame-2"}).status_code == 200
 
         suggestion = output.partition("Try:")[2].strip().partition("\n\n")[0]
         environment = {"PATH": os.environ["PATH"], "YOUR_KEY": "sesame"}
