@@ -65,6 +65,10 @@ def build_parser() -> argparse.ArgumentParser:
         "-i", "--input-file", metavar="IN", type=Path, required=True, help="OpenAI's batch file"
     )
     batch.add_argument("-o", "--output-file", metavar="OUT", type=Path, required=True, help="for the results")
+    batch.add_argument(
+        "--keep-fingerprint", metavar="FINGERPRINT", action="append", default=[],
+        help="resume although OUT has rows with this other fingerprint; may be repeated",
+    )  # fmt: skip
     for server in (whole, batch):
         add_flags(server, "workers", ServeSettings)
         add_flags(server, "gateway", GatewaySettings)
@@ -139,7 +143,8 @@ def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     if words and words[0] in ("serve", "run-batch", "gateway"):
         words = [words[0], *one_value_a_flag(vllm_flags.without_launcher(words[1:]), flags_of(*SERVE_GROUPS))]
     if words and words[0] in ("serve", "run-batch"):
-        files = ("-i", "--input-file", "-o", "--output-file") if words[0] == "run-batch" else ()
+        own = ("-i", "--input-file", "-o", "--output-file", "--keep-fingerprint")
+        files = own if words[0] == "run-batch" else ()
         translated, notices = vllm_flags.translate(
             words[1:], flags_of(*SERVE_GROUPS), ("-h", "--help", *files)
         )

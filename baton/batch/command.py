@@ -21,6 +21,7 @@ from baton.logs import LogSettings
 from baton.ports import free_ports
 from baton.remote import Remote, RemoteError
 from baton.serve import SERVE_GROUPS
+from baton_engine.settings import EngineSettings
 from baton_wire.settings import StartupError
 
 log = logging.getLogger(__name__)
@@ -37,10 +38,25 @@ class _Server:
     key: str
 
 
+def _private_key(settings: EngineSettings) -> str:
+    """Each key is a tenant. So runs that share KV on disk share a key, which only their user can read."""
+    if settings.kv_disk_cache is None:
+        return secrets.token_hex(16)
+    path = settings.cache_folder / "batch-key"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(0o600)
+        if len(key := path.read_bytes()) != 16:
+            path.write_bytes(key := secrets.token_bytes(16))
+    except OSError as error:
+        raise StartupError(f"Cannot write {path}: {error.strerror}. Choose another --cache-dir.") from None
+    return key.hex()
+
+
 @contextmanager
 def _serving(model: str, arguments: argparse.Namespace) -> Iterator[_Server]:
     (port,) = free_ports(1)
-    server = _Server(f"http://127.0.0.1:{port}", secrets.token_hex(16))
+    server = _Server(f"http://127.0.0.1:{port}", _private_key(read(EngineSettings, arguments)))
     flags, variables = hand_on(arguments, *SERVE_GROUPS)
     quiet = ["--log-level=warning"] if read(LogSettings, arguments).log_level == "info" else []
     words = ["serve", model, *flags, "--host=127.0.0.1", f"--port={port}", *quiet]
@@ -111,17 +127,18 @@ async def _run(
                 worker.cancel()
 
 
-def _check_fingerprint(server: _Server, results: Results, target: Path) -> None:
+def _check_fingerprint(server: _Server, results: Results, target: Path, kept: list[str]) -> None:
     """Refuse to add this server's rows to those of another model, other numeric settings or other kernels."""
     if not results.earlier_fingerprints:
         return
     remote = Remote(server.url, server.key, timeout=_PROBE_SECONDS)
     own = remote.call("/v1/completions", {"prompt": [0], "max_tokens": 1})["system_fingerprint"]
-    if others := sorted(results.earlier_fingerprints.keys() - {own}):
+    if others := sorted(results.earlier_fingerprints.keys() - {own, *kept}):
         raise StartupError(
             f"Cannot resume {target}: it has rows with the fingerprint {', '.join(others)}, and this run's "
             f"is {own}. The model, a setting that changes answers or Baton's version differs. To run every "
-            "request again, name another output file."
+            "request again, name another output file. To keep those rows and run only the rest, add "
+            f"{' '.join(f'--keep-fingerprint {each}' for each in others)}."
         )
 
 
@@ -130,7 +147,7 @@ def _answer_lines(arguments: argparse.Namespace, lines: list[Line], results: Res
         server = None
         if any(isinstance(line.request, Request) for line in lines):  # even if all are done, to judge them
             server = stack.enter_context(_serving(model_as_spelt(arguments.model, lines), arguments))
-            _check_fingerprint(server, results, target)
+            _check_fingerprint(server, results, target, arguments.keep_fingerprint)
         results.resume()
         if len(results):
             log.info("Resuming: %d of %d are done", len(results), len(lines))

@@ -90,7 +90,8 @@ class Results:
                     line_ids |= {line.id_with(name): line.id for name in names for line in self._lines}
                 if (line_id := line_ids.get(row.id)) is None:
                     raise self._foreign(f"line {number} answers a request that the input does not have")
-                self.earlier_fingerprints[body.system_fingerprint] += 1
+                undated = body.system_fingerprint.partition("-")[0]  # a template may add the date
+                self.earlier_fingerprints[undated] += 1
                 if line_id in self:
                     self._stale.append(_Span(start, len(whole)))
                 else:

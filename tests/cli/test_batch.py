@@ -119,6 +119,20 @@ def test_a_resumed_run_is_judged_by_fingerprint_and_runs_its_failed_rows_again(t
         assert target.read_bytes() == earlier
 
 
+def test_a_second_run_finds_the_first_ones_kv_on_disk(tiny_llama, tmp_path):
+    source, flags = tmp_path / "in.jsonl", [f"--kv-disk-cache={tmp_path / 'kv'}"]
+    lines = [
+        request("prompt", prompt=list(range(100, 140))),
+        request("long", max_tokens=400, ignore_eos=True),
+    ]
+    source.write_text("\n".join(lines))
+    for run, num_cached in enumerate((0, 32)):
+        target = tmp_path / f"{run}.jsonl"
+        assert run_batch(tiny_llama, source, target, *flags) == 0
+        usage = rows_of(target)[0]["response"]["body"]["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] == num_cached
+
+
 @pytest.fixture
 def lines(tmp_path):
     (tmp_path / "in").write_text("\n".join(map(request, "abc")))

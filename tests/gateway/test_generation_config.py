@@ -95,5 +95,6 @@ def test_a_gguf_files_sampling_keys_are_honoured_or_refused(tmp_path):
 
     idle = {"general.sampling.mirostat": 0, "general.sampling.penalty_last_n": 64}
     assert read_gguf(idle | {"tokenizer.ggml.suppress_tokens": [1]}).masked_tokens == [1]
+    assert 0 in read_gguf(idle | {"tokenizer.ggml.eos_token_ids": [0]}).eos_tokens
     with pytest.raises(StartupError, match=re.escape("general.sampling.xtc_probability")):
         read_gguf({"general.sampling.xtc_probability": 0.5})

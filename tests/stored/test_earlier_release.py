@@ -39,6 +39,17 @@ def test_its_batch_results_are_read_and_never_mixed_with_this_releases_in_silenc
     assert target.read_bytes() == (STORED / "results.jsonl").read_bytes()
 
 
+def test_its_batch_results_resume_once_their_fingerprint_is_named(model, tmp_path):
+    earlier, target = rows_of(STORED / "results.jsonl"), tmp_path / "results.jsonl"
+    target.write_bytes((STORED / "results.jsonl").read_bytes()[:-100])  # as a kill in the last row leaves it
+    flags = ["--keep-fingerprint", FINGERPRINT, "--max-logprobs=21"]
+    assert run_batch(model, STORED / "requests.jsonl", target, *flags) == 0
+    *kept, mended, last = rows_of(target)
+    assert kept == earlier[:-2]
+    assert (mended["custom_id"], mended["error"]) == ("many-logprobs", None)
+    assert last["response"]["body"]["choices"] == earlier[-1]["response"]["body"]["choices"]
+
+
 def test_its_saved_greedy_answers_are_equal_and_its_sampled_ones_name_both_fingerprints(
     model, tmp_path, capsys
 ):

@@ -100,10 +100,11 @@ def listen(context: zmq.Context[Any], address: Address, transport: TransportSett
     socket.setsockopt(zmq.IPV6, address.is_ipv6)
     socket.setsockopt(zmq.TCP_KEEPALIVE, 1)  # or a connection that went dead would keep its descriptor
     socket.setsockopt(zmq.TCP_KEEPALIVE_IDLE, 60)
+    # Without a domain, ZeroMQ reads any bytes as its oldest protocol, so a web page could post messages.
+    socket.setsockopt(zmq.ZAP_DOMAIN, b"baton")
     if transport.transport_secret:
         keys = _Keys.derive(transport.transport_secret)
         _admit_only(context, keys.public)
-        socket.setsockopt(zmq.ZAP_DOMAIN, b"baton")
         socket.setsockopt(zmq.CURVE_SERVER, 1)
         socket.setsockopt(zmq.CURVE_SECRETKEY, keys.secret)
     try:

@@ -216,4 +216,5 @@ def _generation(metadata: Mapping[str, Any], ends: set[int]) -> Values:
         defaults.pop("general.sampling.penalty_last_n", None)
     if suppressed := metadata.get("tokenizer.ggml.suppress_tokens"):
         defaults["suppress_tokens"] = list(suppressed)
+    ends = ends | set(metadata.get("tokenizer.ggml.eos_token_ids", ()))  # Ollama's key
     return defaults | {"eos_token_id": sorted(ends | {metadata[key] for key in keys if key in metadata})}

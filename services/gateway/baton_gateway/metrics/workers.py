@@ -32,6 +32,7 @@ _COUNTERS = MappingProxyType(
         "disk_tokens": "Tokens whose KV was read from disk and accepted",
         "disk_written_bytes": "KV saved to disk",
         "disk_rejected_entries": "Entries on disk that were damaged or foreign, and so removed",
+        "disk_skipped_reads": "Sequences that computed their KV because the disk was too slow",
         "disk_failed_writes": "Entries that could not be saved, as on a full disk",
         "sent_bytes": "KV and state sent",
         "sent_tokens": "Tokens whose KV was sent",
