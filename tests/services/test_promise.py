@@ -82,11 +82,16 @@ def test_other_chunks_and_threads_and_a_decode_worker_alone_answer_the_same(smol
         assert fleet.status()["transfers"]["accepted"] == accepted > 0
 
 
-@pytest.mark.parametrize("index", [-2, -1], ids=["greedy", "seeded"])
-def test_generated_tokens_that_are_prefilled_again_lead_on_the_same(server, references, index):
-    request, (tokens, logprobs) = REQUESTS[index], references[index]
+def test_generated_tokens_that_are_prefilled_again_lead_on_the_same(server, references):
+    """The request is greedy, since a longer prompt has other random noise."""
+    request, (tokens, logprobs) = REQUESTS[-2], references[-2]
     resumed = request | {"prompt": request["prompt"] + tokens[:5], "max_tokens": 3}
     assert ask(server, **resumed) == (tokens[5:], logprobs[5:])
+
+
+@pytest.mark.parametrize("index", [-2, -1], ids=["greedy", "seeded"])
+def test_generated_tokens_are_scored_as_they_were_sampled(server, references, index):
+    request, (tokens, logprobs) = REQUESTS[index], references[index]
     assert ask(server, request["prompt"] + tokens, max_tokens=0, echo=True).logprobs[-8:] == logprobs
 
 
