@@ -8,6 +8,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     ["wire/baton_wire", "kernels/baton_kernels"],
     ["engine/baton_engine"],
+    ["services/worker/baton_worker"],
     ["services/gateway/baton_gateway", "services/prefill/baton_prefill", "services/decode/baton_decode"],
     ["baton"],
 ]

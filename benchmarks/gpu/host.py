@@ -29,17 +29,19 @@ from baton_decode.grammar import GrammarCompiler
 from baton_decode.settings import DecodeSettings
 from baton_decode.worker import DecodeWorker
 from baton_engine import loading
-from baton_engine.engine import Engine
-from baton_engine.intake import TransferPart, checksum
-from baton_engine.scheduler import Limits
-from baton_engine.sequence import Sequence as TokenSequence
+from baton_engine.engine import Engine, LoadedModel
+from baton_engine.kv.transfer import TransferPart, checksum
+from baton_engine.scheduler.budget import StepLimits
 from baton_engine.settings import EngineSettings
+from baton_engine.speculation.ngram import NgramProposer
+from baton_engine.tokens import Prompt
 from baton_kernels.backend import Blueprint
 from baton_kernels.cache import Bytes, Group, State, Window
 from baton_kernels.triton.device import Copies, Device
 from baton_kernels.triton.runner import TritonRunner
 from baton_prefill.link import MESSAGE_TOKENS
 from baton_wire import codec, messages, sockets
+from baton_wire.cache_key import CacheKey
 from baton_wire.codec import Message
 from baton_wire.endpoint import Endpoint
 from baton_wire.identity import Identity
@@ -111,7 +113,7 @@ class StandInRunner(TritonRunner):
         """Nothing is computed, so there are no bits to compare."""
         return True
 
-    def stage(self, data: Bytes) -> Callable[[Sequence[int]], None]:
+    def stage_blocks(self, data: Bytes, table: int = 0) -> Callable[[Sequence[int]], None]:
         """A card's copy engine moves the bytes. The host makes one call for each block."""
         staged = self._pool.staged(data)
 
@@ -145,7 +147,7 @@ class Peer:
 
 @contextmanager
 def _engine(
-    device: StandIn, sizes: dict[str, int], limits: Limits, blocks: int, groups: tuple[Group, ...] = ()
+    device: StandIn, sizes: dict[str, int], limits: StepLimits, blocks: int, groups: tuple[Group, ...] = ()
 ) -> Iterator[tuple[Path, Engine]]:
     usual = {
         "vocab_size": _VOCABULARY,
@@ -159,9 +161,9 @@ def _engine(
         loaded, graph = loading.load(folder, settings), seeded.spec(folder, settings).outline
         cache = replace(loaded.spec.cache, groups=loaded.spec.cache.groups + groups)
         spec = replace(loaded.spec, cache=cache, blocks=blocks)
-        blueprint = Blueprint(graph, spec.dtype, cache, blocks, limits.rows, limits.outputs, folder)
+        blueprint = Blueprint(graph, spec.dtype, cache, blocks, limits.max_tokens, limits.max_outputs, folder)
         runner = StandInRunner(blueprint, device)
-        yield folder, Engine(spec, runner, loaded.fingerprint, limits, caching=True, speculation=True)
+        yield folder, Engine(LoadedModel(spec, runner, loaded.fingerprint, limits), proposer=NgramProposer())
 
 
 def _serve(folder: Path, engine: Engine, local_tokens: int, drive: Callable[[Peer], None]) -> None:
@@ -198,7 +200,7 @@ def steps(load: Workload, step_seconds: float) -> str:
                 sent += 1
             ended += sum(token.finish is not None for token in peer.await_next(Tokens).tokens)
 
-    device, limits = StandIn(step_seconds), Limits(sequences=load.streams, rows=16_384, outputs=load.streams)
+    device, limits = StandIn(step_seconds), StepLimits(load.streams, 16_384, load.streams)
     blocks = load.streams * ((load.prompt + load.output) // 16 + 8 + 400 * len(load.groups))
     with _engine(device, _LITTLE_KV, limits, blocks, load.groups) as (folder, engine):
         _serve(folder, engine, load.prompt, drive)
@@ -212,23 +214,23 @@ def steps(load: Workload, step_seconds: float) -> str:
 def receiving(prompt: int, rounds: int) -> str:
     def drive(engine: Engine, peer: Peer) -> None:
         size = engine.spec.cache.block_size
-        payload = np.ones(MESSAGE_TOKENS // size * engine.cache.entry_bytes(0), np.uint8).data
+        payload = np.ones(MESSAGE_TOKENS // size * engine.kv_cache.entry_bytes(0), np.uint8).data
         content = checksum(payload)
         for number in range(rounds):
             tokens = _tokens(number, prompt + 1)
             peer.generate(str(number), tokens, 1, messages.Sampling())
             need = peer.await_next(messages.Need)
-            sequence = TokenSequence(engine.prompt(tokens, "", ""), need.regime)
+            history = engine.token_history(Prompt(tokens, "", CacheKey()), need.regime)
             for start in range(0, prompt, MESSAGE_TOKENS):
                 part = TransferPart(0, range(start // size, (start + MESSAGE_TOKENS) // size))
                 peer.send(
-                    messages.Blocks(engine.cache.describe(need.transfer, sequence, part, content)), payload
+                    messages.Blocks(engine.kv_cache.describe(need.transfer, history, part, content)), payload
                 )
             assert peer.await_next(messages.Judged).verdict == "accepted"
             peer.await_next(Tokens)
 
     device = StandIn(0)
-    with _engine(device, _KV_OF_8B, Limits(1, 16, 1), blocks=prompt // 8) as (folder, engine):
+    with _engine(device, _KV_OF_8B, StepLimits(1, 16, 1), blocks=prompt // 8) as (folder, engine):
         _serve(folder, engine, 64, partial(drive, engine))
     whole, own = (np.diff(each) / prompt for each in zip(*device.starts[-rounds:], strict=True))
     rate = engine.spec.cache.block_bytes / engine.spec.cache.block_size / statistics.median(whole)

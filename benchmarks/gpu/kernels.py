@@ -13,7 +13,7 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 from baton_engine.settings import EngineSettings
 from baton_kernels import fusion, ggml, int4, ops
 from baton_kernels.groups import E2M1, Grouping
-from baton_kernels.step import Blocks, Chunk, Draw
+from baton_kernels.step import Blocks, Chunk, Draw, StepInputs
 from baton_kernels.triton import attention as kernel
 from baton_kernels.triton import matmul, sampler
 from baton_kernels.triton.batch import Batch, Layout, Size, Tiling, padded
@@ -47,7 +47,7 @@ def _microseconds(seconds: Iterable[float]) -> str:
 def _batch(setting: Setting, tiling: Tiling, chunks: list[Chunk]) -> Batch:
     layout = Layout(tiling, [])
     size = Size(padded(sum(len(chunk.tokens) for chunk in chunks)), padded(len(chunks)))
-    return layout.view(size, setting.device.send(layout.words(size, chunks)))
+    return layout.view(size, setting.device.send(layout.words(size, StepInputs.from_chunks(chunks))))
 
 
 def rates(setting: Setting) -> Iterator[str]:
@@ -205,8 +205,10 @@ def sampling(setting: Setting) -> Iterator[str]:
     for name, kind in kinds.items():
         times, firsts = [], []
         for rows in (1, len(logits)) * setting.size(3, 1):
-            began, draws = time.perf_counter(), [kind._replace(key=row) for row in range(rows)]
-            results = setting.device.fetch(sampler.draw(setting.device, logits[:rows], draws)).wait(10)
+            began, draws = time.perf_counter(), [kind] * rows
+            results = setting.device.fetch(
+                sampler.draw(setting.device, logits[:rows], draws, np.arange(rows))
+            ).wait(10)
             times.append(1000 * (time.perf_counter() - began))
             firsts.append(sampler.picks(draws, *results)[0])
         alone, together = np.reshape(times, (-1, 2)).min(0)

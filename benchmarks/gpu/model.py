@@ -12,13 +12,14 @@ import numpy as np
 import torch
 
 from baton_engine import devices, loading, placement
-from baton_engine.engine import Engine, Outcome
-from baton_engine.sampling import Rules
+from baton_engine.engine import Engine
+from baton_engine.sampling import SamplingRules
 from baton_engine.sequence import Sequence
 from baton_engine.settings import EngineSettings
-from baton_engine.steps import Steps
+from baton_engine.tokens import Prompt
 from baton_kernels.step import Chunk, Pick
 from baton_kernels.triton.device import await_event
+from baton_wire.cache_key import CacheKey
 from baton_wire.messages import Sampling
 from baton_wire.pulse import Pulse
 from benchmarks.gpu import shapes
@@ -32,7 +33,7 @@ def _load(setting: Setting, config: dict[str, Any], **changes: Any) -> Engine:
     usual = EngineSettings(backend="triton", dtype=setting.dtype, cache_dir=setting.scratch)
     spec = setting.spec(config, settings := replace(usual, **changes))
     settled = placement.settle(spec, settings, devices.worker_cards(settings), None, devices.free_gpu_bytes)
-    return Engine(*loading.start_runner(spec, settled), caching=True, speculation=False)
+    return Engine(loading.start_runner(spec, settled))
 
 
 def _prompts(count: int, length: int) -> list[list[int]]:
@@ -41,22 +42,21 @@ def _prompts(count: int, length: int) -> list[list[int]]:
 
 def _answer(engine: Engine, prompts: list[list[int]], tokens: int, salt: str) -> tuple[list[Pick], float]:
     """The first prompt's picks, and the median time of a step."""
-    rules, moments = Rules(_SAMPLING), [time.perf_counter()]
+    rules, moments = SamplingRules(_SAMPLING), [time.perf_counter()]
     picks: dict[Sequence, list[Pick]] = {
-        engine.add_choice(engine.prompt(each, str(at), salt), rules, range(len(each), len(each) + tokens)): []
+        engine.add_choice(
+            Prompt(each, str(at), CacheKey(salt)), rules, range(len(each), len(each) + tokens)
+        ): []
         for at, each in enumerate(prompts)
     }
-
-    def report(outcome: Outcome) -> None:
-        assert not outcome.failures, outcome.failures[0].reason
-        moments.append(time.perf_counter())
-        for output in outcome.outputs:
-            picks[output.sequence].append(output.pick)
-
-    steps = Steps(engine, report)
-    while engine.scheduler.running or engine.scheduler.waiting:
-        engine.admit()
-        steps.take(engine.scheduler.plan())
+    steps_before = engine.stats().num_steps
+    while (stats := engine.stats()).num_running or stats.num_waiting:
+        output = engine.step()
+        assert not output.failures, output.failures[0].reason
+        if engine.stats().num_steps - steps_before == len(moments):  # a step has been concluded
+            moments.append(time.perf_counter())
+        for token in output.tokens:
+            picks[token.sequence].append(token.sampled)
     return next(iter(picks.values())), float(np.median(np.diff(moments)))
 
 
@@ -130,7 +130,7 @@ def copies(setting: Setting) -> Iterator[str]:
     def copy() -> None:
         while not (returned and done.wait(0.001)):
             data = np.full((1, engine.spec.cache.block_bytes), len(returned) % 256, np.uint8)
-            runner.write_blocks([1], data)
+            runner.stage_blocks(data)([1])
             returned.append(np.array_equal(runner.read_blocks([1]), data))
 
     expected = step([0])

@@ -1,27 +1,36 @@
-"""Steps a scheduler's sequences through a model."""
+"""The engine: continuous batching of sequences through one model. Prefill and decode workers both run it.
+
+`Engine.step` is the whole loop. On a GPU a step is planned and queued while the one before is in flight, as
+if every stream went on, and the card hands the sampled tokens from one to the next. On a CPU a step ends in
+the call that launched it.
+"""
 
 import logging
-import os
+import math
 import time
-from collections import Counter
-from collections.abc import Collection, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
-from baton_engine.block_pool import BlockPool
-from baton_engine.draft_model import DraftModel, Order
-from baton_engine.intake import Cache
+from baton_engine.batch import Batch
+from baton_engine.kv.block_pool import BlockPool
+from baton_engine.kv.block_tables import BlockTables
+from baton_engine.kv.transfer import KVCache
 from baton_engine.model_spec import ModelSpec
-from baton_engine.part import Part, share_out
-from baton_engine.sampling import Rules, Sampler
-from baton_engine.scheduler import Limits, Scheduler, Work
-from baton_engine.scheduling.step_times import StepTimes
-from baton_engine.sequence import Prompt, Sequence
-from baton_engine.speculation import Drafter, Forecast, Lookup
-from baton_kernels.backend import Overlapping, Runner
-from baton_kernels.step import Chunk, Draw, Pick, first_chunk
-from baton_wire.messages import FailureCode, FinishReason, Heartbeat, Role
-from baton_wire.metadata import PROTOCOL, Fingerprint, Regime
+from baton_engine.sampling import Sampler, SamplingRules
+from baton_engine.scheduler.budget import StepLimits
+from baton_engine.scheduler.cost_model import CostModel
+from baton_engine.scheduler.scheduler import Scheduler
+from baton_engine.sequence import Sequence
+from baton_engine.speculation.policy import DRAIN_FACTOR, choose_draft_lengths
+from baton_engine.speculation.proposer import Proposer, StepCost
+from baton_engine.step import Failure, ScheduledStep, StepOutput
+from baton_engine.tokens import Prompt, TokenHistory
+from baton_kernels.backend import Launch, Runner
+from baton_kernels.step import Draw, first_chunk
+from baton_wire.metadata import Fingerprint, Regime
 
 if TYPE_CHECKING:
     from baton_engine.disk.cache import DiskCache
@@ -29,303 +38,321 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-class Output(NamedTuple):
-    sequence: Sequence
-    position: int
-    pick: Pick
-    finish: FinishReason | None
+class LoadedModel(NamedTuple):
+    spec: ModelSpec
+    runner: Runner
+    fingerprint: Fingerprint
+    limits: StepLimits
 
 
-class Failure(NamedTuple):
-    sequence: Sequence
-    code: FailureCode
-    reason: str
+class EngineStats(NamedTuple):
+    num_steps: int
+    num_running: int
+    num_waiting: int
+    num_blocks_in_use: int
 
 
-class Outcome(NamedTuple):
-    """A sequence that finished or failed has left the engine."""
+class StepHooks:
+    """What a worker has to do in the middle of a step, because it cannot wait for the step's end."""
 
-    outputs: list[Output]
-    failures: list[Failure]
+    def on_admitted(self, sequence: Sequence) -> None:
+        """The sequence has its blocks, and what the caches had for it. Its KV may now be asked for."""
+
+    def on_preempted(self, sequence: Sequence) -> None:
+        """The sequence has lost its blocks to another."""
+
+    def on_first_chunk(self, sequence: Sequence) -> None:
+        """The step that is about to start is the first to compute this sequence."""
+
+    def computing(self) -> AbstractContextManager[None]:
+        """Wrap each slow part of a step. Inside, another thread may call any method but `Engine.step`."""
+        return nullcontext()
+
+
+_NO_HOOKS = StepHooks()
+
+
+class _ModelRaised(Exception):
+    """The runner raised the exception that is this one's cause."""
+
+
+@contextmanager
+def _running_model(hooks: StepHooks) -> Iterator[None]:
+    try:
+        with hooks.computing():
+            yield
+    except Exception as error:
+        raise _ModelRaised from error
 
 
 class Engine:
     def __init__(
         self,
-        spec: ModelSpec,
-        runner: Runner,
-        fingerprint: Fingerprint,
-        limits: Limits,
-        caching: bool,
-        speculation: bool,
+        model: LoadedModel,
+        *,
+        prefix_caching: bool = True,
+        overlap: bool = True,
+        proposer: Proposer | None = None,
+        open_disk: "Callable[[KVCache, Counter[str]], DiskCache] | None" = None,
     ) -> None:
-        self.draft_model: DraftModel | None = None
-        self.disk: DiskCache | None = None
-        self.spec = spec
-        self.runner = runner
-        self.fingerprint = fingerprint
-        self.fingerprint_digest = fingerprint.digest
-        pool, times = BlockPool(spec.blocks, caching), StepTimes(runner.balanced_rows)
-        self.scheduler = Scheduler(pool, limits, times, spec.cache.tables, isinstance(runner, Overlapping))
-        self.cache = Cache(spec.cache, fingerprint, self.scheduler, runner)
+        self.spec, self.runner, self.fingerprint, self.limits = model
+        self.fingerprint_digest = model.fingerprint.digest
+        self.prefix_caching = prefix_caching
         self.counters: Counter[str] = Counter(computed_tokens=0, cached_tokens=0)
-        self._samplers: dict[Sequence, Sampler] = {}
-        self._sequences: set[Sequence] = set()
-        self._running_at_reset: dict[Sequence, int] = {}  # and how many of its blocks have been withdrawn
-        self._speculation = speculation
-        self._rotations = {regime: index for index, regime in enumerate(spec.rope.rotations)}
+        self._overlaps = overlap and model.runner.is_asynchronous
+        self._proposer = proposer
+        self._batch = Batch()
+        self._pool = BlockPool(self.spec.blocks, prefix_caching)
+        self._cost_model = CostModel(model.runner.balanced_rows)
+        self._scheduler = Scheduler(
+            self._batch, self._pool, model.limits, self._cost_model, self.spec.cache.block_size
+        )
+        self._in_flight: deque[tuple[ScheduledStep, Launch]] = deque()
+        self.kv_cache = KVCache(self.spec.cache, model.fingerprint, self._pool, model.runner)
+        self._disk = open_disk(self.kv_cache, self.counters) if open_disk else None
+
+    def step(self, hooks: StepHooks = _NO_HOOKS) -> StepOutput:
+        """Admit sequences, plan a step, launch it, and conclude the oldest step in flight."""
+        has_admitted = self._admit(hooks)
+        step = self._scheduler.schedule()
+        if not (step or self._in_flight):
+            return StepOutput(idle_seconds=0 if self._use_idle_time() or has_admitted else math.inf)
+        if step and (pause := self._scheduler.seconds_to_pause(step)) > 0 and self.runner.is_contended():
+            self.runner.on_idle()
+            return StepOutput(idle_seconds=pause)
+
+        output, has_earlier, planned_at = StepOutput(), bool(self._in_flight), time.perf_counter()
+        step = step and self._add_drafts(step, hooks)
+        launched_at, is_contended = time.perf_counter(), self.runner.is_contended()
+        try:
+            if step:
+                self._launch(step, hooks)
+            if has_earlier:
+                self._conclude_oldest(output, hooks)  # which gives the samplers their true history
+            if step:
+                self._sample_newest(hooks)
+            if step and (step.drafts or not self._overlaps or self._scheduler.isolation.is_active):
+                self._conclude_oldest(output, hooks)
+                self._record_time(step, planned_at, launched_at, is_contended)
+        except _ModelRaised as raised:
+            self._recover(raised.__cause__, step, output)
+        return output
+
+    # Sequences
 
     def knows(self, tokens: Collection[int]) -> bool:
+        """Whether every token is in the model's vocabulary."""
         return min(tokens, default=0) >= 0 and max(tokens, default=0) < self.spec.config.vocabulary
 
-    def prompt(self, tokens: Iterable[int], request: str, salt: str, ordinal: int = 0) -> Prompt:
-        """The worker is shared equally among the values of `request`."""
-        return Prompt(tokens, request, salt, self.fingerprint_digest, self.spec.cache.block_size, ordinal)
-
-    def add_prefix(self, prompt: Prompt, regime: Regime, background: bool = False) -> Sequence:
-        """Compute KV only. The sequence stays, with its blocks, until it is removed."""
-        sequence = Sequence(prompt, regime, background=background)
-        self.scheduler.add(sequence)
-        self._sequences.add(sequence)
-        return sequence
-
     def add_choice(
-        self, prompt: Prompt, rules: Rules, reported: range, choice: int = 0, output: Iterable[int] = ()
+        self,
+        prompt: Prompt,
+        rules: SamplingRules,
+        reported: range,
+        choice: int = 0,
+        output: Iterable[int] = (),
     ) -> Sequence:
-        """Of the `reported` tokens, those that are given are scored, and the rest are drawn."""
-        rope = self.spec.rope
-        sequence = Sequence(
-            prompt,
-            rope.regime(reported.start),
-            cursor=reported.start,
-            final=reported.stop,
-            output=list(output),
-            boundary=rope.boundary,
-            drafter=self._drafter(),
-        )
-        self.scheduler.add(sequence)
-        self._sequences.add(sequence)
-        self._samplers[sequence] = Sampler(rules, prompt, choice, sequence.output)
-        return sequence
+        """Generate one choice. The `reported` tokens are scored where they are given, and else sampled.
 
-    def _drafter(self) -> Drafter | None:
-        if self.draft_model:
-            return Forecast(self.draft_model.record)
-        return Lookup() if self._speculation else None
+        `output` is what the choice has already generated on another worker.
+        """
+        tokens = self.token_history(prompt, self.spec.rope.regime(reported.start), output)
+        sampler = Sampler(rules, prompt, choice, tokens.output)
+        return self._add(
+            Sequence(self._batch, tokens, self._new_tables(tokens), self.spec.rope, reported, sampler)
+        )
+
+    def add_prefix(self, prompt: Prompt, regime: Regime, is_background: bool = False) -> Sequence:
+        """Compute only the prompt's KV. The sequence stays, with its blocks, until it is removed."""
+        tokens = self.token_history(prompt, regime)
+        return self._add(
+            Sequence(
+                self._batch, tokens, self._new_tables(tokens), self.spec.rope, is_background=is_background
+            )
+        )
+
+    def continue_prefix(
+        self, sequence: Sequence, index: int, tokens: list[int], sampler: Sampler, max_new_tokens: int
+    ) -> None:
+        """Replace a prefix's tokens from `index` on, and sample a few after them. A draft model works so."""
+        pairs = zip(sequence.tokens.between(index, len(sequence.tokens)), tokens, strict=False)
+        unchanged = index + len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        self._scheduler.roll_back(
+            sequence, min(sequence.num_computed_tokens, unchanged, index + len(tokens) - 1)
+        )
+        sequence.replace_output(index, tokens, sampler, max_new_tokens)
+
+    def remove(self, sequence: Sequence) -> None:
+        if self._proposer:
+            self._proposer.remove(sequence)
+        if self._disk:
+            self._disk.remove(sequence)
+        self._scheduler.remove(sequence)
+
+    def token_history(self, prompt: Prompt, regime: Regime, output: Iterable[int] = ()) -> TokenHistory:
+        return TokenHistory(prompt, output, regime, self.fingerprint_digest, self.spec.cache.block_size)
+
+    def num_cached_tokens(self, prompt: Prompt, regime: Regime) -> int:
+        """Count the tokens that `add_prefix` would find in the prefix cache."""
+        return self._new_tables(self.token_history(prompt, regime)).find_cached(len(prompt.tokens)).num_tokens
+
+    def yield_to_prefill_of(self, sequence: Sequence) -> None:
+        """Slow the streams for a while, since the KV that this sequence awaits is computed on our cores."""
+        self._scheduler.yield_to_prefill_of(sequence)
 
     def reset_prefix_cache(self) -> None:
         """Empty every cache of KV. Running sequences go on, but leave nothing in any of them."""
-        self.scheduler.pool.forget()
-        self._running_at_reset = {sequence: 0 for sequence in self._sequences if sequence.holds_blocks}
-        if self.draft_model:
-            self.draft_model.reset_prefix_cache()
-        if self.disk:
-            self.disk.reset()
+        self._pool.reset_prefix_cache()
+        for sequence in self._scheduler.running:
+            sequence.blocks.stop_publishing()
+        if self._proposer:
+            self._proposer.reset_prefix_cache()
+        if self._disk:
+            self._disk.reset()
 
-    def _withdraw_new_blocks(self, sequence: Sequence) -> None:
-        """Take back what a sequence that was running at a reset has added to the prefix cache since."""
-        num_blocks = sequence.computed // sequence.block_size
-        for index in range(self._running_at_reset[sequence], num_blocks):
-            self.scheduler.pool.withdraw((sequence.blocks[index],), sequence.block_hash(index))
-        self._running_at_reset[sequence] = num_blocks
-
-    def remove(self, sequence: Sequence) -> None:
-        self._sequences.discard(sequence)
-        if sequence in self._running_at_reset:
-            self._withdraw_new_blocks(sequence)
-            del self._running_at_reset[sequence]
-        if self.draft_model:
-            self.draft_model.forget(sequence)
-        if self.disk:
-            self.disk.remove(sequence)
-        self.scheduler.remove(sequence)
-        self._samplers.pop(sequence, None)
-
-    def admit(self) -> tuple[list[Sequence], list[Sequence]]:
-        """Returns the sequences that got their blocks, and those that lost them."""
-        for sequence in self._running_at_reset:
-            self._withdraw_new_blocks(sequence)
-        admitted, preempted = self.scheduler.admit()
-        if self.disk:
-            admitted = self.disk.admit(admitted, preempted)
-        if admitted or preempted:
-            self.counters["cached_tokens"] += sum(sequence.computed for sequence in admitted)
-            self.counters["preemptions"] += len(preempted)
-        return admitted, preempted
-
-    def step(self, plan: list[Work], computing: AbstractContextManager[None] | None = None) -> Outcome:
-        """Inside `computing`, another thread may add and remove sequences."""
-        parts = self.parts(plan)
-        contended, began = self.runner.contended(), time.perf_counter()
-        usual_seconds = self.scheduler.times.seconds(len(plan))
-        with computing or nullcontext():
-            self._write_drafts(parts, usual_seconds)
-            started = time.perf_counter()
-            for part in parts:  # in here, because a grammar can take long
-                part.prepare()
-            self._run_or_blame([part for part in parts if part.error is None])
-        self.scheduler.stepped([part.work for part in parts], time.perf_counter() - started, contended)
-
-        outcome = self.conclude(parts)
-        if usual_seconds and any(work.draft for work in plan) and all(work.outputs == 1 for work in plan):
-            self.counters["speculative_microseconds"] += round(1e6 * (time.perf_counter() - began))
-            replaced = usual_seconds / self.scheduler.drain_cost * len(outcome.outputs) / len(plan)
-            self.counters["replaced_microseconds"] += round(1e6 * replaced)
-        return outcome
-
-    def parts(self, plan: list[Work]) -> list[Part]:
-        return [Part.of(work, self._samplers.get(work.sequence)) for work in plan]
-
-    def chunk(self, part: Part, outputs: int) -> Chunk:
-        return part.chunk(self._rotations[part.work.sequence.regime], outputs)
-
-    def conclude(self, parts: list[Part]) -> Outcome:
-        outcome = Outcome([], [])
-        self.counters["computed_tokens"] += sum(part.work.end - part.work.start for part in parts)
-        for part in parts:
-            if part.is_current:
-                self._conclude(part, outcome)
-        return outcome
-
-    def _write_drafts(self, parts: list[Part], usual_seconds: float | None) -> None:
-        asking = [
-            (part, forecast, Order(part.work.sequence, part.sampler, len(part.work.draft)))
-            for part in (parts if self.draft_model else ())
-            if part.work.draft and part.sampler
-            if isinstance(forecast := part.work.sequence.drafter, Forecast) and forecast.is_asking
-        ]
-        if asking and self.draft_model:
-            self.runner.rest()
-            drafts = self.draft_model.write([order for _, _, order in asking], usual_seconds)
-            for (part, forecast, _), draft in zip(asking, drafts, strict=True):
-                part.work, forecast.written = part.work._replace(draft=tuple(draft)), draft
-
-    def _run_or_blame(self, parts: list[Part]) -> None:
-        """A step that raises is halved until the cause is alone. Rows are independent, so no bit moves."""
-        try:
-            if parts:
-                self._run(parts)
-        except Exception as error:
-            for part in parts:
-                part.spoilt = self.spec.cache.state_blocks > 0
-            if len(parts) > 1:
-                self._run_or_blame(parts[: len(parts) // 2])
-                self._run_or_blame(parts[len(parts) // 2 :])
-                return
-            parts[0].error = error
-            # If the plainest step raises too, the device is to blame, and the worker must exit.
-            unpublished = parts[0].blocks[parts[0].work.start // self.spec.cache.block_size]
-            self.runner.run([first_chunk(self.spec.cache, [0], unpublished)], [Draw()])
-
-    def _run(self, parts: list[Part]) -> None:
-        chunks = [self.chunk(part, len(part.draws)) for part in parts]
-        share_out(self.runner.run(chunks, [draw for part in parts for draw in part.draws]), parts)
-
-    def _conclude(self, part: Part, outcome: Outcome) -> None:
-        sequence = part.work.sequence
-        if part.work.draft and (part.error or not part.finite):
-            # A token that would never have been drawn may be to blame, and has spoilt the block.
-            sequence.drafter = None
-            self.scheduler.drop_kv(sequence)
-            return
-        if part.spoilt and not part.error:
-            self.scheduler.drop_kv(sequence)
-            return
-        if (failure := _failure(part)) is None:
-            try:
-                self._accept(part, outcome.outputs)
-                self.scheduler.trim(sequence)
-                return
-            except Exception as error:
-                failure = _raised(sequence, error)
-        self.remove(sequence)  # a chunk that failed has not been published, and never is
-        outcome.failures.append(failure)
-
-    def _accept(self, part: Part, outputs: list[Output]) -> None:
-        sequence, _, end, wanted, draft = part.work
-        self.scheduler.advance(sequence, end)
-        for pick in part.picks[:wanted]:
-            outputs.append(self._settle(sequence, pick))
-        if not draft:
-            return
-        self.counters["drafted_tokens"] += len(draft)
-        for token, pick in zip(draft, part.picks[wanted:], strict=True):
-            if sequence.output[-1] != token:
-                break
-            self.counters.update(("accepted_draft_tokens", "computed_tokens"))
-            if sequence.tail is None or sequence.tail.keeps_draft(sequence.length):
-                self.scheduler.advance(sequence, sequence.length)  # or else the next step runs it again
-            outputs.append(self._settle(sequence, pick))
-
-    def _settle(self, sequence: Sequence, pick: Pick) -> Output:
-        position = sequence.silent + 1
-        sequence.cursor = position + 1
-        finish: FinishReason | None = "length" if sequence.cursor == sequence.final else None
-        if position == sequence.length:
-            sequence.append(pick.token)
-            if self._samplers[sequence].stops_after(pick.token):
-                finish = "stop"
-        if finish:
-            self.remove(sequence)
-        elif sequence.boundary and (regime := self.spec.rope.regime(sequence.cursor)) != sequence.regime:
-            self._cross(sequence, regime)
-        return Output(sequence, position, pick, finish)
-
-    def _cross(self, sequence: Sequence, regime: Regime) -> None:
-        # Rotating the keys would not do: every layer above the first was computed from the old attention.
-        self.scheduler.drop_kv(sequence)
-        sequence.enter(regime)
-        self.counters["crossings"] += 1
-
-    def rest(self) -> bool:
-        """Between steps. Returns whether it should be called again at once, to use an idle host's time."""
-        self.runner.rest()
-        if self.draft_model:
-            self.draft_model.tidy()
-        if self.disk and self.disk.wait():
-            return True
-        idle = not (self.scheduler.running or self.runner.contended())
-        return idle and self.runner.prepare_blocks(self.scheduler.pool.touched)
-
-    def close(self) -> None:
-        if self.disk:
-            self.disk.flush()
-
-    def heartbeat(self, role: Role, session: str, draining: bool) -> Heartbeat:
-        scheduler = self.scheduler
-        return Heartbeat(
-            protocol=PROTOCOL,
-            role=role,
-            session=session,
-            pid=os.getpid(),
-            state="draining" if draining else "ready",
-            fingerprint=self.fingerprint,
-            context_limit=self.spec.context_limit,
-            vocab_size=self.spec.config.vocabulary,
-            steps=scheduler.steps,
-            running=scheduler.running,
-            waiting=scheduler.waiting,
-            blocks_in_use=scheduler.pool.in_use,
-            blocks_total=scheduler.pool.size,
-            counters=dict(self.counters),
-            device=self.runner.device,
-            ranks=self.spec.ranks,
+    def stats(self) -> EngineStats:
+        scheduler = self._scheduler
+        return EngineStats(
+            scheduler.num_steps, len(scheduler.running), scheduler.num_waiting, self._pool.num_in_use
         )
 
+    def close(self) -> None:
+        if self._disk:
+            self._disk.flush()
 
-def _failure(part: Part) -> Failure | None:
-    sequence = part.work.sequence
-    if part.error:
-        return _raised(sequence, part.error)
-    if not part.finite:
-        return Failure(sequence, "not_finite", "The model produced NaN or infinity for this request.")
-    if part.sampler and (error := part.sampler.error):
-        # Only the first line: the rest quotes the text.
-        return Failure(sequence, "invalid_request", f"The grammar broke down: {error.splitlines()[0]:.200}")
-    return None
+    def _new_tables(self, tokens: TokenHistory) -> BlockTables:
+        return BlockTables(self._pool, self.spec.cache, self.limits.max_tokens, tokens)
 
+    def _add(self, sequence: Sequence) -> Sequence:
+        self._scheduler.add(sequence)
+        return sequence
 
-def _raised(sequence: Sequence, error: Exception) -> Failure:
-    logger.error("%s: a step raised an exception", sequence.prompt.request, exc_info=error)
-    reason = f"Computing this request raised {type(error).__name__}. The worker's log has the cause."
-    return Failure(sequence, "step_failed", reason)
+    # The stages of a step
+
+    def _admit(self, hooks: StepHooks) -> bool:
+        admitted, preempted = self._scheduler.admit()
+        if self._disk:
+            admitted = self._disk.admit(admitted, preempted)
+        for sequence in preempted:
+            self.counters["preemptions"] += 1
+            hooks.on_preempted(sequence)
+        for sequence in admitted:
+            self.counters["cached_tokens"] += sequence.num_computed_tokens
+            hooks.on_admitted(sequence)
+        return bool(admitted)
+
+    def _use_idle_time(self) -> bool:
+        """Do a little of what can wait for an idle worker. Return whether there is more."""
+        self.runner.on_idle()
+        if self._proposer:
+            self._proposer.on_idle()
+        if self._disk and self._disk.wait():
+            return True
+        is_host_idle = not (self._scheduler.running or self.runner.is_contended())
+        return is_host_idle and self.runner.prepare_blocks(self._pool.num_touched)
+
+    def _add_drafts(self, step: ScheduledStep, hooks: StepHooks) -> ScheduledStep | None:
+        """Return the step with drafts, or no step if the one in flight must end before they are written."""
+        if self._proposer is None or self._scheduler.isolation.is_active:
+            return step
+        cost = self._step_cost(step.num_tokens)
+        if not (lengths := choose_draft_lengths(step, self._proposer, cost, self.limits)):
+            return step
+        if self._in_flight:
+            return None
+        with hooks.computing():
+            drafts = self._proposer.propose(lengths, self._cost_model.seconds(len(step.sequences)))
+        return step.with_drafts(
+            {
+                sequence: draft[: self._scheduler.allocate_draft(sequence, len(draft))]
+                for sequence, draft in drafts.items()
+                if sequence.holds_blocks
+            }
+        )
+
+    def _step_cost(self, rows: int) -> StepCost:
+        return StepCost(rows, self._cost_model.balanced_rows, DRAIN_FACTOR if self._overlaps else 1)
+
+    def _launch(self, step: ScheduledStep, hooks: StepHooks) -> None:
+        self._scheduler.mark_launched(step)
+        inputs = step.prepare_inputs()
+        for sequence in step.sequences_at_events:
+            if not sequence.has_run:
+                sequence.has_run = True
+                hooks.on_first_chunk(sequence)
+        earlier = self._in_flight[-1][1] if self._in_flight else None
+        self.counters["overlapped_steps"] += earlier is not None
+        with _running_model(hooks):
+            launch = self.runner.launch(inputs, earlier)
+        self._in_flight.append((step, launch))
+
+    def _sample_newest(self, hooks: StepHooks) -> None:
+        step, launch = self._in_flight[-1]
+        is_current = step.is_current().tolist()
+        with _running_model(hooks):  # a grammar's masks can take long
+            launch.sample(step.sampling_rows(is_current), step.output_indices)
+
+    def _conclude_oldest(self, output: StepOutput, hooks: StepHooks) -> None:
+        step, launch = self._in_flight[0]
+        with _running_model(hooks):
+            result = launch.result()
+        self._in_flight.popleft()
+        self._scheduler.mark_concluded()
+        output.tokens, finished, failed = step.apply(result)
+        self.counters["computed_tokens"] += (
+            step.num_tokens - step.num_drafted_tokens + step.num_accepted_tokens
+        )
+        if step.drafts:
+            self.counters["drafted_tokens"] += step.num_drafted_tokens
+            self.counters["accepted_draft_tokens"] += step.num_accepted_tokens
+        for sequence in finished:
+            self.remove(sequence)
+        for failure, had_draft in failed:
+            if had_draft:  # a token that would never have been sampled may be to blame, and has spoilt the KV
+                failure.sequence.takes_drafts = False
+                self._scheduler.preempt(failure.sequence)
+            else:
+                self._fail(failure, output)
+        for sequence in step.sequences_at_events if self.spec.rope.boundary else ():
+            if sequence.holds_blocks and sequence.has_left_regime:
+                self._change_regime(sequence)
+
+    def _change_regime(self, sequence: Sequence) -> None:
+        # Deeper layers attended under the old frequencies, so rotating the keys would not be enough.
+        self._scheduler.preempt(sequence)
+        sequence.enter_next_regime()
+        self.counters["crossings"] += 1
+
+    def _record_time(
+        self, step: ScheduledStep, planned_at: float, launched_at: float, is_contended: bool
+    ) -> None:
+        """Learn from a step that ran by itself. The host's clock says nothing about an overlapped one."""
+        if not step.is_decode_only:
+            return
+        now, rows = time.perf_counter(), len(step.sequences)
+        if step.drafts and (usual_seconds := self._cost_model.seconds(rows)):
+            replaced = (
+                usual_seconds / self._step_cost(rows).drain_factor * (1 + step.num_accepted_tokens / rows)
+            )
+            self.counters["speculative_microseconds"] += round(1e6 * (now - planned_at))
+            self.counters["replaced_microseconds"] += round(1e6 * replaced)
+        self._cost_model.record(step.num_tokens, now - launched_at, is_contended)
+
+    def _recover(self, error: BaseException | None, latest: ScheduledStep | None, output: StepOutput) -> None:
+        """Take back the steps that had not been concluded when the model raised, and look for the cause."""
+        steps = [*(step for step, _ in self._in_flight), *([latest] if latest else [])]
+        self._in_flight.clear()
+        chunk_ends = {sequence: end for step in steps for sequence, end in step.current_chunk_ends().items()}
+        if culprit := self._scheduler.isolation.blame(chunk_ends):
+            # If the plainest step raises too, the device is to blame, and the exception ends the worker.
+            unpublished = culprit.chunk_blocks.full[culprit.num_computed_tokens // culprit.block_size]
+            self.runner.run([first_chunk(self.spec.cache, [0], unpublished)], [Draw()])
+            self._fail(Failure.from_exception(culprit, error), output)
+            return
+        logger.warning("A step raised %.200r, and is computed again in parts", error)
+        for sequence in chunk_ends:
+            self._scheduler.roll_back(sequence, sequence.num_computed_tokens)
+
+    def _fail(self, failure: Failure, output: StepOutput) -> None:
+        self.remove(failure.sequence)  # the chunk that failed has not been published, and never is
+        output.failures.append(failure)

@@ -3,15 +3,19 @@
 import contextlib
 import dataclasses
 import logging
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from baton_engine import devices, kernel_cache, placement, preflight, restart
-from baton_engine.draft_model import DraftModel
-from baton_engine.engine import Engine
+from baton_engine.engine import Engine, LoadedModel
 from baton_engine.model_spec import Draft, ModelSpec
-from baton_engine.scheduler import Limits
+from baton_engine.scheduler.budget import StepLimits
 from baton_engine.settings import EngineSettings
+from baton_engine.speculation.draft_model import DraftModelProposer
+from baton_engine.speculation.ngram import NgramProposer
+from baton_engine.speculation.proposer import Proposer
 from baton_kernels import backend, sharding
 from baton_kernels.build import build
 from baton_kernels.cache import Group, State, Window
@@ -20,7 +24,7 @@ from baton_wire import metadata
 from baton_wire.settings import StartupError
 
 if TYPE_CHECKING:
-    from baton_engine.disk.folder import Folder
+    from baton_engine.disk.cache import DiskCache
     from baton_engine.ranks.group import Group as RankGroup
 
 logger = logging.getLogger(__name__)
@@ -28,18 +32,11 @@ logger = logging.getLogger(__name__)
 _FEWEST_OUTPUTS = 64  # rows of logits in a step, so that a small batch limit does not slow scoring
 
 
-class Loaded(NamedTuple):
-    spec: ModelSpec
-    runner: backend.Runner
-    fingerprint: metadata.Fingerprint
-    limits: Limits
-
-
 def load(
     folder: Path, settings: EngineSettings, group: "RankGroup | None" = None, draft: Draft | None = None
 ) -> Engine:
     """Of a group's ranks, it returns at the first alone."""
-    disk = _disk_folder(settings)
+    open_disk = _disk_opener(settings)
     with contextlib.ExitStack() as files:
         target, draft_spec = _open(folder, settings, files), None
         if draft:
@@ -55,9 +52,8 @@ def load(
             rows = settings.max_num_batched_tokens
             own = dataclasses.replace(draft_settings, backend=settings.backend, max_num_batched_tokens=rows)
             small = start_runner(draft_spec, own)
-        spec, runner, fingerprint, limits = (
-            _load_rank(target, settings, group) if group else start_runner(target, settings)
-        )
+        model = _load_rank(target, settings, group) if group else start_runner(target, settings)
+    spec, runner, fingerprint, _ = model
     restart.check(folder, fingerprint.digest)
     logger.info(
         "Context limit %s tokens (the model allows %s, the pool holds %s); "
@@ -68,25 +64,27 @@ def load(
         ),
         *(spec.cache.dtype, settings.backend, runner.device, fingerprint.digest),
     )
-    engine = Engine(spec, runner, fingerprint, limits, settings.enable_prefix_caching, settings.speculation)
+    proposer: Proposer | None = NgramProposer() if settings.speculation else None
     if small and draft:
-        longest = draft.speculation.num_speculative_tokens
-        engine.draft_model = DraftModel(small.spec, small.runner, small.limits, spec, longest)
-    if disk:
-        from baton_engine.disk.cache import DiskCache
+        proposer = DraftModelProposer(
+            Engine(small, overlap=False), model, draft.speculation.num_speculative_tokens
+        )
+    return Engine(
+        model, prefix_caching=settings.enable_prefix_caching, proposer=proposer, open_disk=open_disk
+    )
 
-        engine.disk = DiskCache(disk, engine.cache, engine.counters)
-    return engine
 
-
-def _disk_folder(settings: EngineSettings) -> "Folder | None":
+def _disk_opener(settings: EngineSettings) -> "Callable[..., DiskCache] | None":
     if settings.kv_disk_cache is None:
         return None
     if not settings.enable_prefix_caching:
         raise StartupError("--kv-disk-cache keeps the prefix cache. Leave out --no-enable-prefix-caching.")
-    from baton_engine.disk.cache import open_folder  # here, so that the engine runs without msgspec
+    from baton_engine.disk.cache import (  # here, so that the engine runs without msgspec
+        DiskCache,
+        open_folder,
+    )
 
-    return open_folder(settings.kv_disk_cache, settings.kv_disk_size)
+    return partial(DiskCache, open_folder(settings.kv_disk_cache, settings.kv_disk_size))
 
 
 def _open(folder: Path, settings: EngineSettings, files: contextlib.ExitStack) -> ModelSpec:
@@ -97,7 +95,7 @@ def _open(folder: Path, settings: EngineSettings, files: contextlib.ExitStack) -
     return spec.with_checkpoint(folder, settings, files)
 
 
-def _load_rank(spec: ModelSpec, settings: EngineSettings, group: "RankGroup") -> Loaded:
+def _load_rank(spec: ModelSpec, settings: EngineSettings, group: "RankGroup") -> LoadedModel:
     from baton_engine.ranks import agreement
     from baton_engine.ranks.runner import GroupRunner
 
@@ -110,28 +108,30 @@ def _load_rank(spec: ModelSpec, settings: EngineSettings, group: "RankGroup") ->
     return loaded._replace(runner=runner)
 
 
-def start_runner(unsized: ModelSpec, settings: EngineSettings, group: "RankGroup | None" = None) -> Loaded:
+def start_runner(
+    unsized: ModelSpec, settings: EngineSettings, group: "RankGroup | None" = None
+) -> LoadedModel:
     """Put a traced model on its device. `settings` have been through `placement.settle`."""
     spec = unsized.with_pool(settings)
-    limits = Limits(
-        sequences=settings.max_num_seqs,
-        rows=settings.step_rows,
-        outputs=max(settings.max_num_seqs, _FEWEST_OUTPUTS),
+    limits = StepLimits(
+        max_sequences=settings.max_num_seqs,
+        max_tokens=settings.step_rows,
+        max_outputs=max(settings.max_num_seqs, _FEWEST_OUTPUTS),
     )
     runner = _build(unsized.outline, spec, settings, limits, group)
-    return Loaded(spec, runner, _fingerprint(spec.traced, spec, settings, runner), limits)
+    return LoadedModel(spec, runner, _fingerprint(spec.traced, spec, settings, runner), limits)
 
 
 def _build(
-    graph: Graph, spec: ModelSpec, settings: EngineSettings, limits: Limits, group: "RankGroup | None"
+    graph: Graph, spec: ModelSpec, settings: EngineSettings, limits: StepLimits, group: "RankGroup | None"
 ) -> backend.Runner:
     blueprint = backend.Blueprint(
         graph=sharding.shard(graph, group.rank, group.size) if group else graph,
         dtype=spec.dtype,
         cache=sharding.cache_shape(spec.cache, group.rank, group.size) if group else spec.cache,
         blocks=spec.blocks,
-        most_rows=limits.rows,
-        most_outputs=limits.outputs,
+        most_rows=limits.max_tokens,
+        most_outputs=limits.max_outputs,
         folder=settings.cache_folder,
         threads=settings.threads,
         isa=None if settings.cpu_isa == "auto" else settings.cpu_isa,

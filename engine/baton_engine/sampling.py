@@ -1,45 +1,45 @@
-"""What a request's settings and history mean for its next token.
+"""Turns a request's sampling settings and a choice's history into the rows that the sampler kernel takes.
 
-All state is rebuilt from the tokens, so a preempted or resumed sequence draws what it would have drawn.
+All state is rebuilt from the tokens, so a sequence that resumes on another worker samples the same tokens.
 """
 
 import copy
-import dataclasses
 import hashlib
 import math
 import struct
 from array import array
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Protocol
 
-from baton_engine.sequence import Prompt
+from baton_engine.tokens import Prompt
 from baton_kernels.step import Draw
 from baton_wire.messages import Sampling
 
 _BANNED = -1e30  # finite, so that a grammar which allows nothing else still gets its way
-_SPLITMIX_INCREMENT = 0x9E3779B97F4A7C15  # the kernels apply the generator's finalizer
+_MAX_TEMPERATURE = 1e20  # so that it fits a float32
 
 
 class Constraint(Protocol):
+    """A grammar's matcher, at some point in the text."""
+
     @property
     def error(self) -> str:
-        """Empty, unless it has broken down."""
+        """Why the matcher has broken down, or an empty string."""
 
     @property
     def exhausted(self) -> bool:
         """Whether the text is complete, and no token may follow."""
 
     def allowed(self) -> bytes:
-        """A bit for each token, lowest first."""
+        """Return the mask of allowed tokens: a bit for each, lowest first."""
 
     def consume(self, token: int) -> None: ...
 
     def copy(self) -> "Constraint": ...
 
 
-def faults(settings: Sampling, vocabulary: int) -> Iterator[str]:
-    """The settings that the sampler has no meaning for."""
+def invalid_settings(settings: Sampling, vocabulary: int) -> Iterator[str]:
+    """Name the settings whose values are out of range."""
     ids = [*settings.stop_tokens, *(token for token, _ in settings.logit_bias)]
     valid = {
         "seed": 0 <= settings.seed < 2**64,
@@ -58,156 +58,162 @@ def faults(settings: Sampling, vocabulary: int) -> Iterator[str]:
     return (name for name, holds in valid.items() if not holds)
 
 
-class Rules:
-    """What all the choices of a request draw by. Its biases may be as long as the vocabulary."""
+class SamplingRules:
+    """What all the choices of a request share. Their logit biases may be as long as the vocabulary."""
 
     def __init__(self, settings: Sampling, constraint: Constraint | None = None) -> None:
-        self.settings = dataclasses.replace(settings, logit_bias=(), grammar=None)
-        self.constraint = constraint  # at its start, and only ever copied
-        self.biased = array("i", [token for token, _ in settings.logit_bias])
-        self.biases = array("f", [bias for _, bias in settings.logit_bias])
+        self.settings = settings
+        self.constraint = constraint  # at the start of the text; each choice takes a copy
         self.stop_tokens = frozenset(settings.stop_tokens)
-        self.banned = array("i", settings.stop_tokens)
-        self.bans = array("f", [_BANNED]) * len(self.banned)
-        self.processed = settings.logprobs_mode.startswith("processed")
-        self.normalized = settings.logprobs_mode.endswith("logprobs")
-        self.usual = Draw(  # but for what depends on the history and the position
+        self.first_row = Draw(
             logprobs=settings.logprobs,
             repetition_penalty=settings.repetition_penalty,
-            biased=self.biased or (),
-            biases=self.biases or (),
-            temperature=min(settings.temperature, 1e20),
+            biased=array("i", [token for token, _ in settings.logit_bias]),
+            biases=array("f", [bias for _, bias in settings.logit_bias]),
+            temperature=min(settings.temperature, _MAX_TEMPERATURE),
             min_p=settings.min_p,
             top_k=min(settings.top_k, 2**30),
             top_p=settings.top_p,
-            processed=self.processed,
-            normalized=self.normalized,
+            processed=settings.logprobs_mode.startswith("processed"),
+            normalized=settings.logprobs_mode.endswith("logprobs"),
         )
 
 
-class _History:
-    """The tokens that a choice has drawn, kept in the form that a `Draw` takes."""
+class _Penalties:
+    """The lists of penalized tokens in one choice's sampling row. They grow in place, a token at a time."""
 
-    def __init__(self) -> None:
-        self.novel = array("i")  # those that the prompt lacks, each once
-        self.penalized = array("i")
-        self.penalties = array("f")
-        self.counts: dict[int, tuple[int, int]] = {}  # a token's place in the two above, and its count
+    def __init__(self, settings: Sampling, prompt: Prompt, row: Draw) -> None:
+        self._settings = settings
+        self._prompt = prompt
+        self._repeated = array("i", prompt.token_set if settings.repetition_penalty != 1 else ())
+        self._biased, self._biases = array("i", row.biased), array("f", row.biases)
+        self._counts: dict[int, tuple[int, int]] = {}  # a token's place among the biases, and its count
 
-    def copy(self) -> "_History":
-        twin = _History()
-        twin.novel, twin.penalized, twin.penalties = self.novel[:], self.penalized[:], self.penalties[:]
-        twin.counts = self.counts.copy()
+    def applied_to(self, row: Draw) -> Draw:
+        return row._replace(repeated=self._repeated, biased=self._biased, biases=self._biases)
+
+    def copy(self) -> "_Penalties":
+        twin = copy.copy(self)
+        twin._repeated, twin._biased, twin._biases = self._repeated[:], self._biased[:], self._biases[:]
+        twin._counts = self._counts.copy()
         return twin
 
-    def add(self, token: int, prompt: Prompt, settings: Sampling) -> None:
-        place, count = self.counts.get(token, (len(self.penalized), 0))
-        self.counts[token] = place, count + 1
-        if not count:
-            self.penalized.append(token)
-            self.penalties.append(0)
-            if settings.repetition_penalty != 1 and token not in prompt.token_set:
-                self.novel.append(token)
-        self.penalties[place] = -settings.presence_penalty - settings.frequency_penalty * (count + 1)
+    def add(self, token: int) -> None:
+        settings = self._settings
+        place, count = self._counts.get(token) or (len(self._biased), 0)
+        self._counts[token] = place, count + 1
+        if not count and settings.repetition_penalty != 1 and token not in self._prompt.token_set:
+            self._repeated.append(token)
+        if settings.presence_penalty or settings.frequency_penalty:
+            if not count:
+                self._biased.append(token)
+                self._biases.append(0)
+            self._biases[place] = -settings.presence_penalty - settings.frequency_penalty * (count + 1)
 
 
 class Sampler:
-    """Of one choice. It costs nothing until its first draw, so that a request's arrival is quick."""
+    """The sampling state of one choice. It is built at the first token, so that a request arrives quickly."""
 
-    def __init__(self, rules: Rules, prompt: Prompt, choice: int, output: Sequence[int]) -> None:
-        settings = rules.settings
+    def __init__(self, rules: SamplingRules, prompt: Prompt, choice: int, output: Sequence[int]) -> None:
+        """`output` is what the choice has already sampled, on a worker that was lost."""
+        self.constant_row: Draw | None = None  # set once the same row serves for every later token
         self._rules = rules
         self._prompt = prompt
         self._choice = choice
-        self._first_stop = len(prompt.tokens) + settings.min_tokens  # the position from which it may end
-        self._unread: Sequence[int] | None = tuple(output)
+        self._earlier_output: Sequence[int] | None = tuple(output)
+        self._row = rules.first_row
         self._constraint: Constraint | None = None
-        self._penalizes = bool(settings.presence_penalty or settings.frequency_penalty)
-        self._history = _History() if self._penalizes or settings.repetition_penalty != 1 else None
-
-    @cached_property
-    def _noise_stream(self) -> int:
-        """The seed of this choice's SplitMix64 stream, whose n-th number is the noise key at position n."""
-        numbers = struct.pack("<3Q", self._rules.settings.seed, self._prompt.ordinal, self._choice)
-        return int.from_bytes(hashlib.sha256(numbers + self._prompt.token_digest).digest()[:8], "little")
-
-    def _observe(self, token: int) -> None:
-        if self._history is not None:
-            self._history.add(token, self._prompt, self._rules.settings)
-        if self._constraint is not None:
-            self._constraint.consume(token)
-
-    def stops_after(self, token: int) -> bool:
-        """Take note of a token that was drawn."""
-        if token in self._rules.stop_tokens:
-            return True
-        self._observe(token)
-        return self._constraint is not None and self._constraint.exhausted and not self.error
+        self._penalties: _Penalties | None = None
+        self._min_mask_bytes = 0
+        self._deferred_error: Exception | None = None
 
     @property
-    def error(self) -> str:
+    def grammar_error(self) -> str:
         return "" if self._constraint is None else self._constraint.error
 
-    def score(self, token: int) -> Draw:
-        """Of the processing, only the temperature applies: a filter could rule out the given token."""
-        rules = self._rules
+    def row_to_score(self, token: int) -> Draw:
+        """Score a given token. Only the temperature applies, since a filter could rule the token out."""
+        row = self._rules.first_row
         return Draw(
             forced=token,
-            logprobs=rules.settings.prompt_logprobs,
-            temperature=min(rules.settings.temperature, 1e20) if rules.processed else 0.0,
-            processed=rules.processed,
-            normalized=rules.normalized,
+            logprobs=self._rules.settings.prompt_logprobs,
+            temperature=row.temperature if row.processed else 0.0,
+            processed=row.processed,
+            normalized=row.normalized,
         )
 
-    def _catch_up(self) -> None:
-        if self._unread is not None:
-            self._constraint = self._rules.constraint and self._rules.constraint.copy()
-            for token in self._unread:
-                self._observe(token)
-            self._unread = None
+    def rows_to_sample(self, index: int, draft: Sequence[int] = ()) -> list[Draw]:
+        """Return the row for the token at `index`, and one after each draft token that may come true."""
+        self._start()
+        rows, ahead = [self._row_at(index)], self._copy() if draft else self
+        for token in draft:
+            mask = rows[-1].allowed
+            if (mask and not mask[token // 8] >> token % 8 & 1) or ahead.stops_after(token):
+                break
+            row = ahead._row_at(index + len(rows))
+            if ahead.grammar_error:
+                break
+            rows.append(row)
+            ahead._unshare_penalties()  # the row points to them
+        return rows
 
-    def fork(self) -> "Sampler":
-        """One that can be told of tokens which may never be drawn."""
-        self._catch_up()
-        twin = copy.copy(self)
-        twin._history = self._history and self._history.copy()
-        twin._constraint = self._constraint and self._constraint.copy()
+    def stops_after(self, token: int) -> bool:
+        """Take note of a sampled token, and say whether the choice ends with it."""
+        if token in self._rules.stop_tokens:
+            return True
+        if self._penalties is not None:
+            self._penalties.add(token)
+        if self._constraint is None:
+            return False
+        try:
+            self._constraint.consume(token)
+            return self._constraint.exhausted and not self._constraint.error
+        except Exception as error:  # the next row raises it, where it fails this choice alone
+            self._deferred_error = error
+            return False
+
+    def for_draft_model(self, vocabulary: int) -> "Sampler":
+        """Return a copy with the same noise, penalties and grammar, for a model with this many tokens."""
+        self._start()
+        twin = self._copy()
+        twin._row, twin._min_mask_bytes = twin._row._replace(logprobs=None), -(-vocabulary // 8)
         return twin
 
-    def draws(self, position: int, draft: Sequence[int] = ()) -> list[Draw]:
-        """The draw at `position`, and those that would follow if the draft came true, as far as it can."""
-        self._catch_up()
-        draws, ahead = [self._draw(position)], self
-        for token in draft:
-            allowed = draws[-1].allowed
-            if allowed and not allowed[token // 8] >> token % 8 & 1:
-                break
-            if ahead is self:
-                ahead = self.fork()
-            if ahead.stops_after(token):
-                break
-            draw = ahead._draw(position + len(draws))
-            if ahead.error:
-                break
-            draws.append(draw)
-        return draws
+    def _start(self) -> None:
+        if self._earlier_output is None:
+            return
+        rules, settings, prompt = self._rules, self._rules.settings, self._prompt
+        identity = struct.pack("<3Q", settings.seed, prompt.ordinal, self._choice) + prompt.token_digest
+        self._row = self._row._replace(key=int.from_bytes(hashlib.sha256(identity).digest()[:8], "little"))
+        self._constraint = rules.constraint and rules.constraint.copy()
+        if settings.presence_penalty or settings.frequency_penalty or settings.repetition_penalty != 1:
+            self._penalties = _Penalties(settings, prompt, self._row)
+            self._row = self._penalties.applied_to(self._row)
+        for token in self._earlier_output:
+            self.stops_after(token)
+        self._earlier_output = None
 
-    def _draw(self, position: int) -> Draw:
-        rules, history, constraint = self._rules, self._history, self._constraint
-        usual, is_early = rules.usual, position < self._first_stop
-        if not (usual.temperature or history or is_early) and constraint is None:
-            return usual
-        repeated, biased, biases, key = usual.repeated, usual.biased, usual.biases, 0
-        if history and usual.repetition_penalty != 1:
-            repeated = self._prompt.distinct_tokens + history.novel
-        if history and self._penalizes:
-            biased, biases = rules.biased + history.penalized, rules.biases + history.penalties
-        if is_early:
-            biased, biases = array("i", biased) + rules.banned, array("f", biases) + rules.bans
-        if usual.temperature:
-            key = (self._noise_stream + position * _SPLITMIX_INCREMENT) % 2**64
-        allowed = b"" if constraint is None else constraint.allowed()
-        return Draw(  # by position, which is three times as quick
-            None, usual.logprobs, repeated, usual.repetition_penalty, biased, biases, allowed,
-            usual.temperature, usual.min_p, usual.top_k, usual.top_p, key, usual.processed, usual.normalized,
-        )  # fmt: skip
+    def _copy(self) -> "Sampler":
+        twin = copy.copy(self)
+        twin.constant_row, twin._constraint = None, self._constraint and self._constraint.copy()
+        twin._unshare_penalties()
+        return twin
+
+    def _unshare_penalties(self) -> None:
+        if self._penalties is not None:
+            self._penalties = self._penalties.copy()
+            self._row = self._penalties.applied_to(self._row)
+
+    def _row_at(self, index: int) -> Draw:
+        if self._deferred_error:
+            raise self._deferred_error
+        row, settings = self._row, self._rules.settings
+        if settings.stop_tokens and index < len(self._prompt.tokens) + settings.min_tokens:
+            biased = array("i", row.biased) + array("i", settings.stop_tokens)
+            biases = array("f", row.biases) + array("f", [_BANNED]) * len(settings.stop_tokens)
+            row = row._replace(biased=biased, biases=biases)
+        if self._constraint is not None:
+            row = row._replace(allowed=self._constraint.allowed().ljust(self._min_mask_bytes, b"\0"))
+        if row is self._row:
+            self.constant_row = row
+        return row

@@ -1,188 +1,191 @@
-"""One line of tokens, and how much of its KV exists."""
+"""One choice of one prompt: its tokens, its blocks, its sampler and its slot in the batch."""
 
-import hashlib
-from array import array
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from enum import Enum, auto
-from functools import cached_property
+from baton_engine.batch import ENDED_SLOT, Batch, Column, Status
+from baton_engine.kv.block_tables import BlockTables, CacheHit
+from baton_engine.kv.groups import Span
+from baton_engine.rope import Rope
+from baton_engine.sampling import Sampler
+from baton_engine.tokens import TokenHistory
+from baton_kernels.step import ChunkBlocks
 
-from baton_engine.scheduling.tail import Tail
-from baton_engine.speculation import Drafter
-from baton_wire.metadata import Regime, digest
-
-
-class State(Enum):
-    WAITING = auto()  # for blocks: it is new, was preempted, or has changed its regime
-    RECEIVING = auto()  # holds blocks, which another worker is filling
-    RUNNING = auto()  # holds blocks, and steps fill them
-    ENDED = auto()
+# A sequence is admitted only if all can then grow by this many blocks, or it would soon be preempted again.
+HEADROOM_BLOCKS = 4
 
 
-class Prompt:
-    """The tokens that several choices begin with, and what follows from them alone."""
+class Sequence:
+    status = Column()  # `Batch` describes these
+    num_tokens = Column()
+    num_computed_tokens = Column()
+    num_scheduled_tokens = Column()
+    max_computed_tokens = Column()
+    next_output_index = Column()
+    rotation = Column()
+    next_event = Column()
+    capacity = Column()
+    headroom = Column()
+    epoch = Column()
+    last_step = Column()
 
     def __init__(
         self,
-        tokens: Iterable[int],
-        request: str,
-        salt: str,
-        fingerprint: str,
-        block_size: int,
-        ordinal: int = 0,
-    ):
-        self.tokens = array("i", tokens)
-        self.ordinal = ordinal  # how many equal prompts come before it in the request
-        self.request = request
-        self.salt = salt
-        self.block_size = block_size
-        self.hashes: defaultdict[Regime, list[bytes]] = defaultdict(list)  # as far as they were needed
-        self._root = {"fingerprint": fingerprint, "salt": salt}
+        batch: Batch,
+        tokens: TokenHistory,
+        blocks: BlockTables,
+        rope: Rope,
+        reported: range | None = None,
+        sampler: Sampler | None = None,
+        is_background: bool = False,
+    ) -> None:
+        """Of the `reported` tokens, those that are given are scored, and the rest are sampled.
 
-    def root(self, regime: Regime) -> bytes:
-        """All that KV depends on besides the tokens."""
-        return digest(self._root | {"regime": regime}).encode()
+        Without that range only the KV is computed, and the sequence stays until it is removed. A background
+        sequence runs only when no other can.
+        """
+        self.batch = batch
+        self.slot = batch.take_slot(self)
+        self.tokens = tokens
+        self.prompt = tokens.prompt
+        self.output = tokens.output
+        self.block_size = tokens.block_size
+        self.blocks = blocks
+        self.chunk_blocks = ChunkBlocks()  # of its latest chunk
+        self.sampler = sampler
+        self.max_length = reported.stop if reported else None
+        self.is_background = is_background
+        self.arrival = 0  # its place in the queue
+        self.has_run = False
+        self.takes_drafts = reported is not None
+        self._rope = rope
 
-    @cached_property
-    def token_digest(self) -> bytes:
-        return hashlib.sha256(self.tokens).digest()
-
-    @cached_property
-    def token_set(self) -> frozenset[int]:
-        return frozenset(self.tokens)
-
-    @cached_property
-    def distinct_tokens(self) -> "array[int]":
-        return array("i", self.token_set)
-
-
-@dataclass(eq=False, slots=True)
-class Sequence:
-    """A prompt and its output. Tokens [cursor, final) are still to be reported: scored if given, else drawn.
-
-    Without that range only the prompt's KV is wanted.
-    """
-
-    prompt: Prompt
-    regime: Regime
-    cursor: int | None = None
-    final: int | None = None
-    output: list[int] = field(default_factory=list)
-    boundary: int | None = None  # the longest prefix that the `short` regime serves
-    background: bool = False  # runs only when nothing else can
-    drafter: Drafter | None = None
-
-    state: State = State.WAITING
-    blocks: list[int] = field(default_factory=list)
-    tail: Tail | None = None  # in a model with windows or a recurrent state
-    computed: int = 0
-    in_flight: int = 0  # tokens after those, which a running step computes while the next is planned
-    block_size: int = field(init=False)
-    length: int = field(init=False)
-    goal: int = field(init=False)  # how many tokens have to be computed, as things stand
-    arrival: int = 0  # its place in line
-    last_step: int = 0
-    _hashes: list[bytes] = field(default_factory=list)  # of the blocks that are not all prompt
-
-    def __post_init__(self) -> None:
-        self.block_size = self.prompt.block_size
-        self.length = len(self.prompt.tokens) + len(self.output)
-        self.goal = self.within_reach(self.length)
+        self.status, self.last_step = Status.WAITING, 0
+        self.num_tokens = len(tokens)
+        self.next_output_index = reported.start if reported else len(tokens) + 1
+        self._reset_progress(0)
+        self._apply_regime()
+        # From here the same prompt, or the next turn of its chat, can resume.
+        resumable = len(self.prompt.tokens) - (reported is not None)
+        blocks.checkpoint_positions.add(resumable - resumable % self.block_size)
 
     @property
     def holds_blocks(self) -> bool:
-        return self.state is State.RUNNING or self.state is State.RECEIVING
+        return self.status >= Status.RECEIVING
 
     @property
-    def silent(self) -> int:
-        """How many leading tokens need no logits. Their KV may come from the cache, or from elsewhere."""
-        return self.length if self.cursor is None else self.cursor - 1
+    def num_target_tokens(self) -> int:
+        """The tokens that it has to compute, as in `Batch.num_target_tokens`."""
+        return min(max(self.num_tokens, self.num_scheduled_tokens + 1), self.max_computed_tokens)
 
     @property
-    def behind(self) -> int:
-        """How many tokens are left for steps that have yet to start."""
-        return self.goal - self.computed - self.in_flight
+    def num_cacheable_tokens(self) -> int:
+        """The leading tokens that need no logits, so that their KV may come from the cache or a transfer."""
+        return self.next_output_index - 1
 
     @property
-    def blocks_wanted(self) -> int:
-        return -(-self.goal // self.block_size)
+    def unscheduled_span(self) -> Span:
+        return Span(self.num_scheduled_tokens, self.num_target_tokens)
 
-    @property
-    def blocks_held(self) -> int:
-        """Of all its tables, like the next two."""
-        return len(self.blocks) + (self.tail.held if self.tail else 0)
+    def max_blocks(self, with_headroom: bool = False) -> int:
+        """Count the most blocks that it holds at its present length, or once it has grown by the headroom."""
+        growth = HEADROOM_BLOCKS * self.block_size if with_headroom else 0
+        return self.blocks.max_blocks(min(self.num_tokens + growth, self.max_computed_tokens))
 
-    @property
-    def may_lack_blocks(self) -> bool:
-        """A quick check, which rules out most streams in most steps."""
-        goal, tail = self.goal, self.tail
-        return goal > len(self.blocks) * self.block_size or (tail is not None and goal > tail.room)
+    def resume(self, hit: CacheHit) -> None:
+        """Take the cached blocks, and new ones for the rest of its tokens."""
+        self.blocks.resume(hit)
+        self._reset_progress(hit.num_tokens)
+        self.allocate(self.unscheduled_span)
 
-    @property
-    def blocks_lacking(self) -> int:
-        """For its next step."""
-        full = max(0, self.blocks_wanted - len(self.blocks))
-        stepping = self.tail and self.state is State.RUNNING and self.computed < self.goal
-        if self.tail and stepping:
-            return full + self.tail.lacking(self.computed, self.in_flight, self.goal)
-        return full
+    def allocate(self, span: Span) -> None:
+        self.blocks.allocate(span)
+        self.capacity = self.blocks.capacity
+        self.headroom = max(0, self.max_blocks(with_headroom=True) - self.blocks.num_blocks)
 
-    def blocks_after(self, more: int) -> int:
-        """The most that it will want once it has drawn that many more tokens."""
-        entries = -(
-            -(self.goal if self.final is None else self.within_reach(self.length + more)) // self.block_size
-        )
-        return entries + (self.tail.most(entries) if self.tail else 0)
+    def release_blocks(self) -> None:
+        self.blocks.release_all()
+        self._reset_progress(0)
+        self.capacity = self.headroom = 0
+        self.epoch += 1
 
-    def within_reach(self, end: int) -> int:
-        """No token is computed after the last that gives an output, or beyond the regime."""
-        if self.final is not None and end >= self.final:
-            end = self.final - 1
-        return min(end, self.boundary) if self.boundary is not None and self.regime == "short" else end
+    def prepare_chunk(self, span: Span) -> None:
+        """Set `chunk_blocks` for a chunk at an event, and note where the next event is."""
+        is_decoding = self.sampler is not None and span.end >= self.num_cacheable_tokens
+        self.chunk_blocks, is_reusable = self.blocks.prepare_chunk(span, is_decoding)
+        if is_reusable and span.draft_end - span.start == 1 and span.end >= self.num_tokens:
+            block_end = span.start - span.start % self.block_size + self.block_size
+            self.next_event = min(block_end, self.max_computed_tokens)
+        else:
+            self.next_event = 0
 
-    def tokens(self, start: int, end: int) -> list[int]:
-        given = len(self.prompt.tokens)
-        if start >= given:
-            return self.output[start - given : end - given]
-        return self.prompt.tokens[start:end].tolist() + self.output[: max(0, end - given)]
-
-    def append(self, token: int) -> None:
+    def append(self, token: int) -> bool:
+        """Add a sampled token to the output, and return whether the sequence finishes with it."""
+        assert self.sampler
         self.output.append(token)
-        self.length += 1
-        self.goal = self.within_reach(self.length)
+        if not self.sampler.stops_after(token):
+            return False
+        self.max_computed_tokens = self.num_computed_tokens
+        return self.max_length is not None  # a prefix only pauses, since its output may be replaced
 
-    def take_off(self, end: int, draws: bool) -> None:
-        """Let the next step be planned as if the one that reaches `end` had ended."""
-        self.in_flight = end - self.computed
-        if draws and end == self.length:
-            self.goal = self.within_reach(end + 1)
+    def commit(self) -> None:
+        """Publish the blocks that its computed tokens have filled."""
+        self.blocks.commit(self.num_computed_tokens, self.num_scheduled_tokens)
 
-    def land(self) -> None:
-        self.in_flight, self.goal = 0, self.within_reach(self.length)
+    def begin_receiving(self, end: int) -> bool:
+        """Reserve blocks for KV up to `end` that is computed elsewhere. Return False if they do not fit."""
+        if fits := self.blocks.allocate_to_receive(self.num_computed_tokens, end):
+            self.status = Status.RECEIVING
+        self.capacity = self.blocks.capacity  # the next admission gives it the blocks for a step again
+        return fits
 
-    def block_hash(self, index: int) -> bytes:
-        """Of a full block. It covers the tokens to the block's end, and all that their KV depends on."""
-        size, shared = self.block_size, self.prompt.hashes[self.regime]
-        in_prompt = len(self.prompt.tokens) // size
-        while (done := len(shared) + len(self._hashes)) <= index:
-            parent = (
-                b"block:" + (self._hashes or shared)[-1]
-                if done
-                else b"first:" + self.prompt.root(self.regime)
-            )
-            tokens = array("i", self.tokens(done * size, (done + 1) * size))
-            (shared if done < in_prompt else self._hashes).append(
-                hashlib.sha256(parent + tokens.tobytes()).digest()
-            )
-        return shared[index] if index < in_prompt else self._hashes[index - in_prompt]
+    def commit_received(self, end: int) -> None:
+        self._reset_progress(end)
+        self.commit()
 
-    def hash_through(self, end: int) -> str:
-        """The chained hash of tokens [0, end), where `end` closes a block."""
-        return self.block_hash(end // self.block_size - 1).hex()
+    def end_receiving(self) -> None:
+        self.blocks.release_all_but(self.num_computed_tokens)
+        self.capacity, self.status = self.blocks.capacity, Status.RUNNING
 
-    def enter(self, regime: Regime) -> None:
-        assert self.state is State.WAITING
-        self.regime = regime
-        self.goal = self.within_reach(self.length)
-        self._hashes = []
+    def roll_back(self, position: int) -> bool:
+        """Discard the KV after this position. Return False if that takes releasing all its blocks."""
+        if position < self.num_scheduled_tokens and not self.blocks.can_recompute_from(position):
+            return False
+        self._reset_progress(position)
+        return True
+
+    def replace_output(self, index: int, tokens: list[int], sampler: Sampler, max_new_tokens: int) -> None:
+        """Replace its tokens from `index` on, and let it sample up to `max_new_tokens` after them."""
+        self.tokens.truncate(index)
+        self.output += tokens
+        self.sampler = sampler
+        self.num_tokens = self.next_output_index = length = len(self.tokens)
+        self.max_computed_tokens = length + max_new_tokens - 1
+        # A recurrent state cannot be rolled back, so the next replacement resumes from this checkpoint.
+        self.blocks.checkpoint_positions.clear()
+        self.blocks.checkpoint_positions.add(length - 1 - (length - 1) % self.block_size)
+
+    @property
+    def has_left_regime(self) -> bool:
+        """Whether its next token belongs to another rope regime than its KV."""
+        return self.max_length is not None and self._rope.regime(self.next_output_index) != self.tokens.regime
+
+    def enter_next_regime(self) -> None:
+        assert self.status == Status.WAITING
+        self.tokens.change_regime(self._rope.regime(self.next_output_index))
+        self._apply_regime()
+
+    def end(self) -> None:
+        self.batch.free_slot(self.slot)
+        self.slot = ENDED_SLOT
+
+    def _apply_regime(self) -> None:
+        regime, boundary = self.tokens.regime, self._rope.boundary
+        if self.max_length is None:
+            self.max_computed_tokens = len(self.tokens)
+        elif boundary and regime == "short":
+            self.max_computed_tokens = min(self.max_length - 1, boundary)
+        else:
+            self.max_computed_tokens = self.max_length - 1
+        self.rotation = self._rope.rotations.index(regime)
+
+    def _reset_progress(self, position: int) -> None:
+        self.num_computed_tokens = self.num_scheduled_tokens = position
+        self.next_event = 0

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, Self, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
 
 from baton_kernels.cache import Bytes, CacheShape
 from baton_kernels.graph import Graph
-from baton_kernels.step import Chunk, Draw, StepResult
+from baton_kernels.step import Chunk, Draw, Ints, StepInputs, StepResult, noise_keys
 from baton_kernels.weights import Dtype, Floats
 
 if TYPE_CHECKING:
@@ -46,54 +48,70 @@ class Blueprint:
     eager: bool = False  # a GPU captures no CUDA graphs
 
 
+class Launch(Protocol):
+    """A step that has been handed to a runner."""
+
+    def sample(self, draws: Sequence[Draw], indices: Ints) -> None:
+        """Say how each output row is sampled, and at which index of its sequence, which keys its noise."""
+
+    def result(self) -> StepResult:
+        """Wait for the step to end."""
+
+
 class Runner(Protocol):
     """A model on a device, with its pool of blocks."""
 
     device: str  # instruction set or GPU
     arithmetic: str  # equal for the devices that give equal bits
     layout: str
-    balanced_rows: int  # with about this many, a step's arithmetic takes as long as reading the weights
+    balanced_rows: int  # the batch size at which a step turns compute-bound
+    is_asynchronous: bool  # whether the device computes while the host does something else
+
+    def launch(self, inputs: StepInputs, earlier: Any = None) -> Launch:
+        """Queue a step. On an asynchronous device, the `earlier` launch may still be running."""
 
     def run(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
-        """Compute a step. There is a draw for each output row, or none if only `logits` are wanted."""
+        """Compute a step at once, with a draw for each output row, or none if only `logits` are wanted."""
 
     def logits(self, rows: int) -> Floats:
-        """Those of the last step's first output rows."""
+        """Return the logits of the last step's first output rows."""
 
     def read_blocks(self, blocks: Sequence[int], table: int = 0) -> Bytes:
-        """A copy of whole entries of a table: [blocks, block bytes]."""
+        """Copy whole entries of a table out of the pool, as [blocks, block bytes]."""
 
-    def write_blocks(self, blocks: Sequence[int], data: Bytes, table: int = 0) -> None: ...
+    def stage_blocks(self, data: Bytes, table: int = 0) -> Callable[[Sequence[int]], None]:
+        """Do the slow part of a write, on any thread. Return what puts the data in given blocks."""
 
     def prepare_blocks(self, unused: int) -> bool:
-        """Do a little to make blocks from `unused` on quick to use. Returns whether there is more to do."""
+        """Do a little to make the blocks from `unused` on quick to use. Return whether there is more."""
 
-    def rest(self) -> None:
-        """Leave the device to others until the next step."""
+    def on_idle(self) -> None:
+        """Leave the device to other workers until the next step."""
 
-    def contended(self) -> bool:
+    def is_contended(self) -> bool:
         """Whether another worker is busy on the same device."""
 
 
-class Launch(Protocol):
-    """`Runner.run` in stages, of which only the last waits for the device."""
-
-    def start(self, earlier: Self | None, rows: Sequence[int], sources: Sequence[int]) -> None:
-        """Queue the model behind `earlier`, which has been given its draws but may still be running.
-
-        The device gives `rows` the tokens that `earlier` draws for its outputs `sources`.
-        """
-
-    def draw(self, draws: Sequence[Draw]) -> None: ...
-
-    def result(self) -> StepResult: ...
+def run_at_once(runner: Runner, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
+    """Implement `run` with `launch`. At index 0, a draw's noise follows from its own key."""
+    launch = runner.launch(StepInputs.from_chunks(chunks))
+    launch.sample(draws, np.zeros(len(draws), np.int64))
+    return launch.result()
 
 
-@runtime_checkable
-class Overlapping(Protocol):
-    """A runner whose device computes while the host does something else."""
+class BlockingLaunch:
+    """A launch on a device that computes on the host's own thread: the whole step runs in `result`."""
 
-    def lay_out(self, chunks: Sequence[Chunk]) -> Launch: ...
+    def __init__(self, runner: Runner, inputs: StepInputs) -> None:
+        self._runner = runner
+        self._inputs = inputs
+        self._draws: list[Draw] = []
 
-    def stage(self, data: Bytes) -> Callable[[Sequence[int]], None]:
-        """The slow part of `write_blocks`, for any thread. Returns what puts the data into given blocks."""
+    def sample(self, draws: Sequence[Draw], indices: Ints) -> None:
+        self._draws = list(draws)
+        if any(draw.temperature for draw in draws):
+            keys = noise_keys(draws, indices).tolist()
+            self._draws = [draw._replace(key=key) for draw, key in zip(draws, keys, strict=True)]
+
+    def result(self) -> StepResult:
+        return self._runner.run(self._inputs.chunks(), self._draws)

@@ -83,7 +83,10 @@ class Table(NamedTuple):
             return entries
         if self.is_state:  # one to work in, and one to start from or to save to
             return 2 * self.columns
-        return self.columns * min(entries + 1, (self.reach + step_rows) // self.block_size + 2)
+        size = (
+            self.block_size
+        )  # a step may begin at the end of a block, whose first token has the whole reach
+        return self.columns * min(entries, -(-self.reach // size) + -(-(size - 1 + step_rows) // size))
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,18 @@
 """What goes into one step of a model, and what comes out."""
 
+from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from baton_kernels.cache import CacheShape
+
+Ints = NDArray[np.int64]
+
+_SPLITMIX_INCREMENT = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Blocks(NamedTuple):
@@ -22,6 +31,68 @@ class Chunk(NamedTuple):
     windows: Sequence[Blocks] = ()  # each table's entries, from entry `at` on
     state: Sequence[int] = ()  # holds the recurrent state before the first token, unless the position is 0
     saves: Sequence[Blocks] = ()  # each gets the state after `at` of the tokens
+
+
+@dataclass(slots=True)
+class ChunkBlocks:
+    """A chunk's blocks, as in `Chunk`. The ids are `array("i")`, so that a step joins them as they are."""
+
+    full: Sequence[int] = ()
+    windows: list[Blocks] = field(default_factory=list)
+    state: Sequence[int] = b""
+    saves: Sequence[Blocks] = ()  # in ascending order
+
+
+class StepInputs(NamedTuple):
+    """A step's chunks as columns."""
+
+    tokens: Ints  # of all chunks, end to end. `~n` stands for the token that the step before samples in row n
+    lengths: Ints
+    positions: Ints
+    rotations: Ints
+    outputs: Ints
+    blocks: Sequence[ChunkBlocks]
+
+    @classmethod
+    def from_chunks(cls, chunks: Sequence[Chunk]) -> "StepInputs":
+        def packed(lists: Sequence[Blocks]) -> list[Blocks]:
+            return [Blocks(at, array("i", ids)) for at, ids in lists]
+
+        numbers = np.array(
+            [(len(each.tokens), each.position, each.rotation, each.outputs) for each in chunks]
+        )
+        lengths, positions, rotations, outputs = numbers.T
+        blocks = [
+            ChunkBlocks(
+                array("i", each.blocks),
+                packed(each.windows),
+                array("i", each.state),
+                sorted(packed(each.saves)),
+            )
+            for each in chunks
+        ]
+        tokens = np.array([token for each in chunks for token in each.tokens])
+        return cls(tokens, lengths, positions, rotations, outputs, blocks)
+
+    def chunks(self) -> list[Chunk]:
+        chunks, tokens, end = [], self.tokens.tolist(), 0
+        for length, position, rotation, outputs, own in zip(
+            *(each.tolist() for each in self[1:5]), self.blocks, strict=True
+        ):
+            start, end = end, end + length
+            chunks.append(
+                Chunk(
+                    tokens[start:end],
+                    position,
+                    own.full,
+                    rotation,
+                    outputs,
+                    own.windows,
+                    own.state or (),
+                    own.saves,
+                )
+            )
+        return chunks
 
 
 def first_chunk(shape: CacheShape, tokens: Sequence[int], block: int) -> Chunk:
@@ -44,9 +115,14 @@ class Draw(NamedTuple):
     min_p: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
-    key: int = 0  # 64 bits that alone decide the draw
+    key: int = 0  # 64 bits that alone decide the random noise
     processed: bool = False  # report the distribution that is drawn from, and not the model's own
     normalized: bool = True  # or else logits are reported in place of log-probabilities
+
+
+def noise_keys(draws: Sequence[Draw], indices: Ints) -> NDArray[np.uint64]:
+    """Return each row's key at its index: that state of a SplitMix64 generator seeded by the draw's key."""
+    return np.array([draw.key for draw in draws], np.uint64) + indices.astype(np.uint64) * _SPLITMIX_INCREMENT
 
 
 class Pick(NamedTuple):

@@ -56,7 +56,7 @@ def test_a_grammar_can_name_a_token_that_only_the_tokenizers_config_declares(smo
     shutil.copyfile(smollm / "tokenizer.json", tmp_path / "tokenizer.json")
     (tmp_path / "tokenizer_config.json").write_text('{"additional_special_tokens": ["<|turn|>"]}')
     sampling = Sampling(grammar=LLMatcher.grammar_from_lark("start: <|turn|>"))
-    grammar = GrammarCompiler(tmp_path, 49_216).compile(Generate("r", [], sampling)).result()
+    grammar = GrammarCompiler(tmp_path, 49_216).compile(sampling).result()
     assert int.from_bytes(grammar.allowed(), "little") == 1 << 49_152
 
 

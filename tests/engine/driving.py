@@ -3,16 +3,19 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from baton_engine import loading
-from baton_engine.sampling import Rules
+from baton_engine.sampling import SamplingRules
+from baton_engine.scheduler.cost_model import CostModel
 from baton_engine.settings import EngineSettings
-from baton_engine.steps import Steps
+from baton_engine.tokens import Prompt
 from baton_kernels.step import Chunk
+from baton_wire.cache_key import CacheKey
 from baton_wire.messages import Sampling
 
 GREEDY = Sampling(temperature=0, logprobs=5)
@@ -23,29 +26,53 @@ def load(folder, draft=None, **settings):
     return loading.load(folder, EngineSettings(**usual | settings), draft=draft)
 
 
-def generate(engine, prompts, *, salt="", scored=False, max_tokens=12, **settings):
+def fixed_costs(balanced_rows=64):
+    """Engines made inside draft as on a device with much to spare, whatever this one's clock says."""
+
+    def cost_model(_):
+        costs = CostModel(balanced_rows)
+        costs.record = lambda *_: None
+        return costs
+
+    return mock.patch("baton_engine.engine.CostModel", cost_model)
+
+
+def add(engine, tokens, reported, request="", salt="", **settings):
+    rules = SamplingRules(replace(GREEDY, **settings))
+    return engine.add_choice(Prompt(tokens, request, CacheKey(salt)), rules, reported)
+
+
+def generate(engine, prompts, *, scored=False, max_tokens=12, **settings):
     """All at once. For each prompt, its picks or its failure. `scored` adds picks for the prompt's tokens."""
-    rules, results = Rules(replace(GREEDY, **settings)), {}
-    for number, prompt in enumerate(prompts):
-        reported = range(1 if scored else len(prompt), len(prompt) + max_tokens)
-        results[engine.add_choice(engine.prompt(prompt, str(number), salt), rules, reported)] = []
-    return finish(engine, results)
+    sequences = [
+        add(
+            engine,
+            prompt,
+            range(1 if scored else len(prompt), len(prompt) + max_tokens),
+            str(number),
+            **settings,
+        )
+        for number, prompt in enumerate(prompts)
+    ]
+    return finish(engine, {sequence: [] for sequence in sequences})
+
+
+def step(engine, results):
+    """`results` has a list of picks for each sequence, which its failure replaces."""
+    output = engine.step()
+    for token in output.tokens:
+        results[token.sequence].append(token.sampled)
+    results.update({failure.sequence: failure for failure in output.failures})
+
+
+def is_busy(engine):
+    return engine.stats().num_running + engine.stats().num_waiting > 0
 
 
 def finish(engine, results):
-    """`results` has an empty list for each sequence."""
-
-    def report(outcome):
-        for output in outcome.outputs:
-            results[output.sequence].append(output.pick)
-        results.update({failure.sequence: failure for failure in outcome.failures})
-
-    steps = Steps(engine, report)
-    while engine.scheduler.running or engine.scheduler.waiting:
-        engine.admit()
-        if not steps.take(engine.scheduler.plan()):
-            engine.rest()
-    assert engine.scheduler.pool.audit() == {}
+    while is_busy(engine):
+        step(engine, results)
+    assert engine.stats().num_blocks_in_use == 0
     return list(results.values())
 
 

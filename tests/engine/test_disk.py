@@ -8,8 +8,9 @@ import stat
 
 import pytest
 
-from baton_engine.sampling import Rules
-from baton_engine.sequence import Prompt, Sequence
+from baton_engine.sampling import SamplingRules
+from baton_engine.tokens import Prompt
+from baton_wire.cache_key import CacheKey
 from baton_wire.settings import StartupError
 from tests.engine import driving
 from tests.engine.test_draft_model import with_draft, written
@@ -118,7 +119,7 @@ def test_saving_goes_on_at_once_after_the_folder_is_deleted(folder, tmp_path):
     disk.mkdir(0o710)
     engine = driving.load(folder, kv_disk_cache=disk)
     driving.generate(engine, [PROMPT])
-    engine.disk.flush()
+    engine.close()
     shutil.rmtree(disk)
     driving.generate(engine, [OTHER, PROMPT])
     engine.close()
@@ -129,8 +130,8 @@ def test_saving_goes_on_at_once_after_the_folder_is_deleted(folder, tmp_path):
 
 
 def test_the_choices_of_a_prompt_write_its_blocks_once(folder, tmp_path):
-    engine, rules = driving.load(folder, kv_disk_cache=tmp_path), Rules(driving.GREEDY)
-    prompt = engine.prompt(PROMPT, "request", "")
+    engine, rules = driving.load(folder, kv_disk_cache=tmp_path), SamplingRules(driving.GREEDY)
+    prompt = Prompt(PROMPT, "request", CacheKey())
     choices = {engine.add_choice(prompt, rules, range(300, 302), choice): [] for choice in range(20)}
     driving.finish(engine, choices)
     engine.close()
@@ -141,7 +142,7 @@ def test_a_reset_hides_what_another_worker_writes_late(folder, tmp_path):
     late, engine = (driving.load(folder, kv_disk_cache=tmp_path) for _ in range(2))
     driving.generate(late, [PROMPT, OTHER], max_tokens=1)  # it saves at its next step, or as it closes
     engine.reset_prefix_cache()
-    engine.disk.flush()
+    engine.close()
     late.close()
     assert entries(tmp_path)
     driving.generate(engine, [PROMPT])
@@ -151,20 +152,17 @@ def test_a_reset_hides_what_another_worker_writes_late(folder, tmp_path):
     assert life(folder, tmp_path, [PROMPT])[1]["disk_tokens"] == SAVED  # saved anew, after the reset
 
 
-@pytest.mark.parametrize("steps_before", [0, 1, 5])
+@pytest.mark.parametrize("steps_before", [1, 2, 5])
 def test_a_sequence_that_was_running_at_a_reset_goes_on_and_leaves_nothing(folder, tmp_path, steps_before):
     expected, _ = life(folder, None, [PROMPT])
     life(folder, tmp_path, [OTHER])
     engine = driving.load(folder, kv_disk_cache=tmp_path, max_num_batched_tokens=128)
-    running = engine.add_choice(engine.prompt(PROMPT, "running", ""), Rules(driving.GREEDY), range(300, 324))
-    picks = []
-    while not running.holds_blocks or engine.scheduler.steps < steps_before:
-        engine.admit()
-        if engine.scheduler.steps < steps_before and (plan := engine.scheduler.plan()):
-            picks += [output.pick for output in engine.step(plan).outputs]
+    results = {driving.add(engine, PROMPT, range(300, 324)): []}
+    while engine.stats().num_steps < steps_before:
+        driving.step(engine, results)
     engine.reset_prefix_cache()
-    assert [picks + driving.finish(engine, {running: []})[0]] == expected
-    engine.disk.flush()
+    assert driving.finish(engine, results) == expected
+    engine.close()
     assert not [entry for entry in entries(tmp_path) if entry.name.endswith("-0")]
     assert driving.generate(engine, [PROMPT], max_tokens=24) == expected
     assert engine.counters["cached_tokens"] == 0
@@ -173,10 +171,7 @@ def test_a_sequence_that_was_running_at_a_reset_goes_on_and_leaves_nothing(folde
 def test_a_reset_empties_the_draft_models_cache(tmp_path):
     engine = with_draft(written(tmp_path, "llama 3"), tmp_path)
     driving.generate(engine, [PROMPT], max_tokens=60)
-    draft = engine.draft_model
-    shadow = Sequence(Prompt(PROMPT, "", "", "draft", 16), "fixed")
-    engine.rest()
-    assert draft.scheduler.uncached(shadow) == len(PROMPT) - SAVED
-    engine.reset_prefix_cache()
-    engine.rest()
-    assert draft.scheduler.uncached(shadow) == len(PROMPT)
+    for num_cached in SAVED, 0:
+        engine.step()
+        assert engine.draft_engine.num_cached_tokens(Prompt(PROMPT, "", CacheKey()), "fixed") == num_cached
+        engine.reset_prefix_cache()

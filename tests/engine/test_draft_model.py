@@ -1,10 +1,15 @@
 """A draft model changes no bit, whether it is good, useless or broken."""
 
+from unittest import mock
+
 import pytest
 
+from baton_engine import loading
+from baton_engine.engine import Engine, LoadedModel
 from baton_engine.loading import Draft
 from baton_engine.settings import Speculation
-from baton_engine.speculation import Forecast, Load, Record
+from baton_engine.speculation.draft_model import DraftLengthPolicy, DraftModelProposer
+from baton_engine.speculation.proposer import StepCost
 from baton_wire.settings import StartupError
 from tests import checkpoints
 from tests.engine import driving
@@ -25,10 +30,26 @@ def written(folder, case, **changes):
     return checkpoints.write(folder, family, **fields | changes)
 
 
+def model_of(engine):
+    return LoadedModel(engine.spec, engine.runner, engine.fingerprint, engine.limits)
+
+
+def free_drafts():
+    """A draft model that is made inside is taken to cost nothing, so that no test depends on the clock."""
+    return mock.patch(
+        "baton_engine.speculation.draft_model.DraftLengthPolicy", lambda _, most: DraftLengthPolicy(0, most)
+    )
+
+
+def free_draft_model(folder, target):
+    with free_drafts():
+        return DraftModelProposer(Engine(model_of(driving.load(folder))), target, None)
+
+
 def with_draft(folder, draft, quantization="none", **settings):
-    """Its cost is taken to be nothing, so that the tests do not depend on the clock."""
-    engine = eager(folder, draft=Draft(draft, Speculation(quantization=quantization)), **settings)
-    engine.draft_model.record.cost = engine.draft_model.record.prior_cost = 0.0
+    with free_drafts(), mock.patch.object(loading, "DraftModelProposer", wraps=DraftModelProposer) as made:
+        engine = eager(folder, draft=Draft(draft, Speculation(quantization=quantization)), **settings)
+    engine.draft_engine = made.call_args.args[0]
     return engine
 
 
@@ -44,8 +65,8 @@ def test_a_twin_a_rough_twin_and_a_stranger_all_leave_the_bits(tmp_path, case, s
     engines = with_draft(folder, folder), with_draft(folder, folder, "int4"), with_draft(folder, stranger)
     for engine in engines:
         assert driving.generate(engine, PROMPTS, **sampling) == expected
-        engine.rest()
-        assert engine.draft_model.scheduler.pool.audit() == {}
+        engine.step()
+        assert engine.draft_engine.stats().num_blocks_in_use == 0
     twin, rough, useless = map(acceptance, engines)
     if case != "phi-4-mini":  # where the draft has the long regime throughout
         assert twin > 0.95  # so it draws with the target's noise and penalties, and its own KV is right
@@ -66,7 +87,7 @@ def test_small_steps_and_a_draft_pool_too_small_for_all_leave_the_bits(tmp_path,
 
 def test_a_draft_model_that_raises_fails_no_request(tmp_path, monkeypatch):
     engine = with_draft(written(tmp_path, "llama 3"), tmp_path)
-    monkeypatch.setattr(engine.draft_model.runner, "run", lambda *_: 1 / 0)
+    monkeypatch.setattr(engine.draft_engine.runner, "run", lambda *_: 1 / 0)
     assert driving.generate(engine, PROMPTS) == driving.generate(driving.load(tmp_path), PROMPTS)
 
 
@@ -84,17 +105,20 @@ def test_one_tokenizer_is_needed_but_the_tables_may_be_padded(tmp_path):
         with_draft(folder, other)
 
 
-def drafted_lengths(hits, load, cost=0.05, steps=600):
-    forecast, new, lengths = Forecast(Record(cost, 15, cost)), [0], []
+def drafted_lengths(hits, step_cost, token_cost=0.05, steps=600):
+    policy, lengths = DraftLengthPolicy(token_cost, 15), []
+    acceptance = policy.acceptance
     for _ in range(steps):
-        lengths.append(len(forecast.guess(new, load)))
-        new = [forecast.known + at + 1 for at in range(lengths[-1] + 1 if hits else 1)]  # never a repeat
-        forecast.written = new[:-1] if hits else [0] * lengths[-1]
+        lengths.append(length := len(policy.chances(acceptance, step_cost, [])))
+        if length:
+            acceptance = policy.learn_acceptance(acceptance, [1] * length, [int(hits)] * length)
+        else:
+            acceptance = policy.recover(acceptance, step_cost)
     return lengths
 
 
 def test_the_length_follows_acceptance_and_cost_down_to_none():
-    assert drafted_lengths(True, Load(1, 16))[-1] == 15
-    assert 0 < sum(drafted_lengths(False, Load(1, 16))[100:]) < 25  # it still tries, now and then
-    assert not any(drafted_lengths(True, Load(1, 16), cost=1.0))
-    assert not any(drafted_lengths(True, Load(15, 16)))
+    assert drafted_lengths(True, StepCost(1, 16))[-1] == 15
+    assert 0 < sum(drafted_lengths(False, StepCost(1, 16))[100:]) < 25  # it still tries, now and then
+    assert not any(drafted_lengths(True, StepCost(1, 16), token_cost=1.0))
+    assert not any(drafted_lengths(True, StepCost(15, 16)))

@@ -1,6 +1,7 @@
 """What stops a load, and what a fingerprint covers."""
 
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -142,9 +143,6 @@ print(loading.load(pathlib.Path({str(original)!r}), chosen).fingerprint.digest, 
 def test_an_idle_engine_readies_memory_and_spoils_no_cached_block(original):
     engine, prompts = driving.load(original, kv_cache_memory=2**24), [random_prompt(70)]
     cold = driving.generate(engine, prompts)
-    assert (
-        1 <= len(list(iter(lambda: engine.runner.prepare_blocks(engine.scheduler.pool.touched), False))) <= 8
-    )
-    assert not engine.rest()
+    assert 1 <= len(list(iter(lambda: engine.step().idle_seconds, math.inf))) <= 8
     assert driving.generate(engine, prompts) == cold
     assert engine.counters["cached_tokens"] == 64

@@ -46,10 +46,11 @@ def test_short_crossing_and_long_sequences_in_one_batch_each_match_their_own_pas
 
 
 def test_that_comparison_fails_when_the_stale_kv_is_kept(folder, oracle, prompts, monkeypatch):
-    def keep_the_kv(_, sequence, regime):
-        sequence.regime, sequence.goal = regime, sequence.length
+    def keep_the_kv(_, sequence):
+        sequence.rotation, sequence.max_computed_tokens = 1, sequence.max_length - 1
+        sequence.tokens.change_regime("long")
 
-    monkeypatch.setattr(Engine, "_cross", keep_the_kv)
+    monkeypatch.setattr(Engine, "_change_regime", keep_the_kv)
     (picks,) = driving.generate(driving.load(folder, dtype="float32"), prompts[1:2])
     assert oracle.error(prompts[1], picks[:7]) < 0.001  # up to the boundary
     assert oracle.error(prompts[1], picks) > 0.1

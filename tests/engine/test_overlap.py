@@ -1,73 +1,22 @@
 """Steps that are planned while the one before is in flight."""
 
 import random
-from dataclasses import replace
-from functools import partial
 
 import pytest
 
-from baton_engine.engine import Engine
-from baton_engine.sampling import Rules
-from baton_engine.scheduler import Work
-from baton_engine.sequence import State
-from baton_engine.steps import Steps
-from baton_wire.messages import Sampling
+from baton_engine.engine import Engine, LoadedModel
+from baton_engine.speculation.ngram import NgramProposer
 from tests import checkpoints
 from tests.engine import driving
-from tests.engine.test_draft_model import with_draft, written
+from tests.engine.ledger import Late
+from tests.engine.test_draft_model import free_draft_model, model_of, written
 from tests.prompts import random_prompt
 
 
-class Late:
-    """A runner that computes a step only when its result is asked for, as the slowest card would."""
-
-    balanced_rows = 64
-
-    def __init__(self, runner, raises):
-        self._runner, self._raises, self.patched = runner, raises, 0
-
-    def __getattr__(self, name):
-        return getattr(self._runner, name)
-
-    def stage(self, data):
-        return partial(self._runner.write_blocks, data=data)
-
-    def lay_out(self, chunks):
-        return LateLaunch(self, [chunk._replace(tokens=list(chunk.tokens)) for chunk in chunks])
-
-
-class LateLaunch:
-    def __init__(self, runner, chunks):
-        self._runner, self._chunks = runner, chunks
-
-    def start(self, earlier, rows, sources):
-        self._earlier, self._carried = earlier, list(zip(rows, sources, strict=True))
-        self._runner.patched += len(rows)
-
-    def draw(self, draws):
-        self._draws = draws
-        if self._runner._raises():
-            self._compute()  # the model was queued already, and moves each recurrent state on
-            raise MemoryError
-
-    def result(self):
-        self._compute()
-        if self._runner._raises():
-            raise RuntimeError
-        return self.done
-
-    def _compute(self):
-        places = [(chunk.tokens, at) for chunk in self._chunks for at in range(len(chunk.tokens))]
-        for row, source in self._carried:
-            places[row][0][places[row][1]] = self._earlier.done.picks[source].token
-        self.done = self._runner.run(self._chunks, self._draws)
-
-
-def overlapping(loaded, raises=lambda: False, speculation=True):
-    runner, limits = Late(loaded.runner, raises), loaded.scheduler._limits
-    engine = Engine(loaded.spec, runner, loaded.fingerprint, limits, True, speculation)
-    engine.scheduler.times.record = lambda *_: None  # so that the clock decides no draft
-    return engine
+def overlapping(loaded, raises=lambda: False, proposer=NgramProposer):
+    model = LoadedModel(loaded.spec, Late(loaded.runner, raises), loaded.fingerprint, loaded.limits)
+    with driving.fixed_costs():
+        return Engine(model, proposer=proposer and proposer())
 
 
 @pytest.fixture(scope="module")
@@ -84,17 +33,17 @@ def any_cache(request, folder, tmp_path_factory):
 
 def random_request(generator):
     length, output = generator.randrange(1, 130), generator.randrange(1, 40)
-    sampling = Sampling(seed=generator.getrandbits(8), logprobs=1, stop_tokens=tuple(range(0, 500, 25)))
+    settings = {"temperature": 1, "seed": generator.getrandbits(8), "stop_tokens": tuple(range(0, 500, 25))}
     if generator.random() < 0.5:
-        sampling = replace(sampling, repetition_penalty=1.3, frequency_penalty=2, min_tokens=5)
+        settings |= {"repetition_penalty": 1.3, "frequency_penalty": 2, "min_tokens": 5}
     elif generator.random() < 0.7:  # an answer of few distinct tokens repeats itself, and so gets drafts
-        sampling = replace(sampling, logit_bias=((7, 40.0), (8, 38.0)))
+        settings |= {"logit_bias": ((7, 40.0), (8, 38.0))}
     first = generator.choice([1, length, length])
-    return random_prompt(130, generator.randrange(3))[:length], Rules(sampling), range(first, length + output)
+    return random_prompt(130, generator.randrange(3))[:length], range(first, length + output), settings
 
 
-def add(engine, name, tokens, rules, reported):
-    return engine.add_choice(engine.prompt(tokens, str(name), ""), rules, reported)
+def add(engine, name, tokens, reported, settings):
+    return driving.add(engine, tokens, reported, str(name), **settings)
 
 
 @pytest.mark.parametrize("speculation", [False, True])
@@ -109,31 +58,27 @@ def test_no_bit_moves_among_stops_crossings_preemptions_cancellations_and_steps_
     cache, rate = plain.spec.cache, (0.4, 0.05)[seed // 2]  # of arrivals: only small steps get drafts
     pool = cache.most_blocks(170, 40) * (2, 40)[seed % 2] * cache.block_bytes
     loaded = driving.load(any_cache, kv_cache_memory=pool, max_num_batched_tokens=40)
-    engine = overlapping(loaded, lambda: generator.random() < 0.01, speculation)
-    picks, cancelled = {}, set()
+    picks, cancelled, raised_at = {}, set(), [-100]
 
-    def report(outcome):
-        assert not outcome.failures
-        for output in outcome.outputs:
-            picks[output.sequence].append(output.pick)
+    def raises():
+        """Now and then, but not twice for one chunk, which would be taken for its request's fault."""
+        if engine.stats().num_steps > raised_at[-1] + 40 and generator.random() < 0.03:
+            raised_at.append(engine.stats().num_steps)
+            return True
+        return False
 
-    steps = Steps(engine, report)
-    while len(picks) < len(requests) or engine.scheduler.running or engine.scheduler.waiting:
+    engine = overlapping(loaded, raises, NgramProposer if speculation else None)
+    while len(picks) < len(requests) or driving.is_busy(engine):
         if len(picks) < len(requests) and generator.random() < rate:
             picks[add(engine, len(picks), *requests[len(picks)])] = []
-        if running := [each for each in picks if each.state is State.RUNNING]:
-            chance, victim = generator.random(), generator.choice(running)
-            if chance < 0.02:
-                cancelled.add(victim)
-                engine.remove(victim)
-            elif chance < 0.06:
-                engine.scheduler.drop_kv(victim)
-        engine.admit()
-        steps.take(engine.scheduler.plan())
+        if (running := [each for each in picks if each.holds_blocks]) and generator.random() < 0.02:
+            cancelled.add(victim := generator.choice(running))
+            engine.remove(victim)
+        driving.step(engine, picks)
 
     for (sequence, own), whole in zip(picks.items(), expected, strict=True):
         assert own == (whole[: len(own)] if sequence in cancelled else whole)
-    assert engine.scheduler.pool.audit() == {} and engine.runner.patched > 50
+    assert engine.stats().num_blocks_in_use == 0 and engine.runner.num_carried_tokens > 50 and raised_at[1:]
     assert (engine.counters["accepted_draft_tokens"] > 0) == speculation
 
 
@@ -148,7 +93,7 @@ def test_the_smallest_pool_that_holds_a_sequence_serves_it_without_preemption(an
 
 
 def test_what_overlapped_steps_leave_in_the_prefix_cache_serves_the_next_turn(any_cache):
-    engine, cold = overlapping(driving.load(any_cache), speculation=False), driving.load(any_cache)
+    engine, cold = overlapping(driving.load(any_cache), proposer=None), driving.load(any_cache)
     prompt = random_prompt(10)
     (picks,) = driving.generate(engine, [prompt], max_tokens=30)
     turn = [prompt + [pick.token for pick in picks]]
@@ -175,7 +120,7 @@ def test_a_row_that_always_raises_fails_its_request_alone(any_cache, monkeypatch
 def test_one_stream_overlaps_while_it_has_no_guess_and_computes_nothing_past_its_end(folder):
     engine = overlapping(driving.load(folder))
     (picks,) = driving.generate(engine, [random_prompt(20, 0)], max_tokens=30, temperature=100)
-    assert len(picks) == engine.scheduler.steps == 30 and engine.runner.patched == 29
+    assert len(picks) == engine.stats().num_steps == 30 and engine.runner.num_carried_tokens == 29
     assert engine.counters["computed_tokens"] == 20 + 29
 
 
@@ -185,26 +130,24 @@ def test_the_pipeline_drains_for_guesses_that_come_true_and_fills_again_when_the
     engine, prompts = overlapping(driving.load(folder)), [random_prompt(4, 0)]
     expected = driving.generate(driving.load(folder, speculation=False), prompts, **settings)
     assert driving.generate(engine, prompts, **settings) == expected
-    assert engine.counters["accepted_draft_tokens"] > 20 and engine.runner.patched > 40
+    assert engine.counters["accepted_draft_tokens"] > 20 and engine.runner.num_carried_tokens > 40
 
 
 def test_a_draft_model_gets_its_drained_steps(any_cache):
-    loaded, prompts = with_draft(any_cache, any_cache), [random_prompt(20)]
+    loaded, prompts = driving.load(any_cache), [random_prompt(20)]
     expected = driving.generate(driving.load(any_cache), prompts, max_tokens=40)
-    engine = overlapping(loaded)
-    engine.draft_model = loaded.draft_model
+    engine = overlapping(loaded, proposer=lambda: free_draft_model(any_cache, model_of(loaded)))
     assert driving.generate(engine, prompts, max_tokens=40) == expected
     assert engine.counters["accepted_draft_tokens"] > 20
 
 
 def test_a_new_request_joins_the_next_step_and_waits_for_no_drain(folder):
-    engine, rules = overlapping(driving.load(folder)), Rules(Sampling(logit_bias=((7, 80.0),)))
-    steps = Steps(engine, lambda _: None)
-    add(engine, "stream", [7] * 30, rules, range(30, 60))  # with a guess that is worth a drain
+    engine = overlapping(driving.load(folder))
+    driving.add(
+        engine, [7] * 30, range(30, 60), "stream", logit_bias=((7, 80.0),)
+    )  # its guess is worth a drain
     for _ in range(2):
-        engine.admit()
-        steps.take(engine.scheduler.plan())
-    assert engine.scheduler.plan() == []
-    newcomer = add(engine, "newcomer", [3, 4, 5], rules, range(3, 9))
-    engine.admit()
-    assert Work(newcomer, 0, 3, 1) in engine.scheduler.plan()
+        engine.step()
+    newcomer = driving.add(engine, [3, 4, 5], range(3, 9), "newcomer")
+    engine.step()
+    assert (newcomer.num_computed_tokens, newcomer.num_scheduled_tokens) == (0, 3)

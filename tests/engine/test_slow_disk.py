@@ -8,8 +8,6 @@ import pytest
 
 from baton_engine.disk import io_thread, writing
 from baton_engine.disk.folder import Folder
-from baton_engine.sampling import Rules
-from baton_engine.steps import Steps
 from tests.engine import driving
 from tests.engine.test_disk import OTHER, PROMPT, SAVED, entries, life
 from tests.engine.test_draft_model import written
@@ -33,7 +31,7 @@ def disk(tmp_path, monkeypatch):
 
 def idle_until(engine, condition, what):
     def holds():
-        engine.admit()
+        engine.step()
         return condition()
 
     wait_until(holds, what)
@@ -47,19 +45,15 @@ def wait_for_recovery(engine, caplog):
 @pytest.mark.parametrize("state", ["slow", "hung", "dead"])
 def test_a_stream_has_a_token_in_every_step_and_a_hit_is_computed_instead(folder, disk, state, caplog):
     (expected, expected_other), _ = life(folder, disk.root, [PROMPT, OTHER])
-    engine, rules = driving.load(folder, kv_disk_cache=disk.root, speculation=False), Rules(driving.GREEDY)
-    stream = engine.add_choice(engine.prompt([5], "stream", ""), rules, range(1, 400))
+    engine = driving.load(folder, kv_disk_cache=disk.root, speculation=False)
+    stream = driving.add(engine, [5], range(1, 400), "stream")
     disk.set(state)
-    hit = engine.add_choice(engine.prompt(PROMPT, "hit", ""), rules, range(300, 324))
-    steps, picks = (
-        Steps(engine, lambda outcome: picks.extend(o.pick for o in outcome.outputs if o.sequence is hit)),
-        [],
-    )
+    results = {stream: [], driving.add(engine, PROMPT, range(300, 324), "hit"): []}
     for step in range(1, 21):
-        engine.admit()
-        assert steps.take(engine.scheduler.plan()) and len(stream.output) == step
+        driving.step(engine, results)
+        assert len(stream.output) == step
     engine.remove(stream)
-    assert picks + driving.finish(engine, {hit: []})[0] == expected
+    assert driving.finish(engine, results)[1] == expected
     assert engine.counters["disk_skipped_reads"] == 1 and engine.counters["disk_tokens"] < SAVED
 
     disk.set("healthy")
@@ -76,7 +70,7 @@ def test_threads_and_queued_bytes_are_bounded_on_a_disk_that_never_answers(folde
     monkeypatch.setattr(io_thread, "MAX_STUCK_THREADS", 3)
     monkeypatch.setattr(writing, "_ALLOWED_SECONDS", 0.05)
     engine, release = driving.load(folder, kv_disk_cache=disk.root), threading.Event()
-    largest = max(map(engine.cache.entry_bytes, range(len(engine.spec.cache.tables))))
+    largest = max(map(engine.kv_cache.entry_bytes, range(len(engine.spec.cache.tables))))
     monkeypatch.setattr(writing, "MAX_QUEUED_BYTES", 4 * largest)
     copied, read_blocks = [], engine.runner.read_blocks
     monkeypatch.setattr(
@@ -118,6 +112,6 @@ def test_an_entry_that_never_answers_costs_one_thread_and_no_other_hit(folder, t
     monkeypatch.setattr(Folder, "read", read_or_hang)
     assert driving.generate(engine, [PROMPT], max_tokens=24) == expected[:1]
     wait_for_recovery(engine, caplog)
-    engine.scheduler.pool.forget()
+    engine._pool.reset_prefix_cache()  # as if other prompts had evicted it
     assert driving.generate(engine, [PROMPT, OTHER], max_tokens=24) == expected
     assert (len(stuck), engine.counters["disk_tokens"]) == (1, SAVED)

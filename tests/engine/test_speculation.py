@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from baton_engine.scheduling.step_times import StepTimes
-from baton_engine.speculation import LONGEST_DRAFT, Guess, Load, Lookup
+from baton_engine.speculation.ngram import NgramMatcher, NgramProposer
+from baton_engine.speculation.proposer import MAX_DRAFT_TOKENS, StepCost
 from tests import checkpoints
 from tests.checkpoints import BOUNDARY
 from tests.engine import driving
@@ -25,11 +25,18 @@ def folder(tmp_path_factory):
 
 
 def eager(folder, balanced_rows=64, **settings):
-    """Drafts as on a device with much to spare, so that the tests do not depend on this one's clock."""
-    engine = driving.load(folder, **settings)
-    engine.scheduler.times = StepTimes(balanced_rows)
-    engine.scheduler.times.record = lambda *_: None
-    return engine
+    with driving.fixed_costs(balanced_rows):
+        return driving.load(folder, **settings)
+
+
+def always_draft(monkeypatch, draft_after):
+    def propose(proposer, lengths, seconds):
+        return {
+            each: draft_after(each.tokens.between(0, len(each.tokens)))[: lengths[each]] for each in lengths
+        }
+
+    monkeypatch.setattr(NgramProposer, "estimate", lambda *_: [1.0] * MAX_DRAFT_TOKENS)
+    monkeypatch.setattr(NgramProposer, "propose", propose)
 
 
 def tokens_of(picks):
@@ -73,14 +80,14 @@ def test_any_draft_in_any_pool_leaves_the_answers_and_the_cache_as_they_were(fol
     texts = [prompt + tokens_of(picks) for prompt, picks in zip(PROMPTS, expected, strict=True)]
     missed = []
 
-    def true_and_then_false(drafter, tokens, *_):  # it never takes note of any, so it is given them all
+    def true_and_then_false(tokens):
         text = next(text for text in texts if text[: len(tokens)] == tokens)
         draft = text[len(tokens) :][: generator.randrange(20)] + [5] * generator.randrange(20)
         missed.append([*tokens, *draft, 6])
-        return [Guess(token, 1.0) for token in draft]
+        return draft
 
     with monkeypatch.context() as patch:
-        patch.setattr(Lookup, "guess", true_and_then_false)
+        always_draft(patch, true_and_then_false)
         pool = generator.randint(12, 30) * plain.spec.cache.block_bytes
         engine = eager(folder, kv_cache_memory=pool, max_num_batched_tokens=generator.choice([7, 40, 256]))
         assert driving.generate(engine, PROMPTS, **sampling) == expected
@@ -94,7 +101,7 @@ def test_a_drafted_token_that_turns_nan_does_not_fail_the_request(folder, tmp_pa
     weights = load_file(path)
     weights["model.embed_tokens.weight"][7] = torch.nan
     save_file(weights, path)
-    monkeypatch.setattr(Lookup, "guess", lambda *_: [Guess(7, 1.0)])
+    always_draft(monkeypatch, lambda _: [7])
     expected = driving.generate(driving.load(path.parent, speculation=False), PROMPTS)
     assert [len(picks) for picks in expected] == [12] * 3
     assert driving.generate(eager(path.parent), PROMPTS) == expected
@@ -114,24 +121,25 @@ def test_a_step_that_is_bound_by_arithmetic_gets_no_draft(folder):
     assert engine.counters["drafted_tokens"] == 0
 
 
+def guess_after(tokens):
+    matcher = NgramMatcher()
+    matcher.extend(tokens)
+    return matcher.guess
+
+
 def test_the_longest_and_latest_match_is_continued_and_a_loop_goes_round():
-    assert tokens_of(Lookup().guess([1, 2, 3, 4, 9, 2, 3, 5, 1, 2, 3], Load(1, 1e30)))[:3] == [4, 9, 2]
-    assert tokens_of(Lookup().guess([2, 3, 4, 2, 3, 5, 2, 3], Load(1, 1e30)))[:2] == [5, 2]
-    assert (
-        tokens_of(Lookup().guess([0xD800, 7, 0xD800, 7], Load(1, 1e30))) == ([0xD800, 7] * 8)[:LONGEST_DRAFT]
-    )
-    assert Lookup().guess([1, 2, 3, 1], Load(1, 1e30)) == []
+    assert guess_after([1, 2, 3, 4, 9, 2, 3, 5, 1, 2, 3])[:3] == [4, 9, 2]
+    assert guess_after([2, 3, 4, 2, 3, 5, 2, 3])[:2] == [5, 2]
+    assert guess_after([0xD800, 7, 0xD800, 7]) == ([0xD800, 7] * 8)[:MAX_DRAFT_TOKENS]
+    assert guess_after([1, 2, 3, 1]) == []
 
 
 def test_it_backs_off_while_guesses_miss_and_returns_when_they_hit():
-    drafter = Lookup()
-    tokens = [1, 2, 100]
-    for fresh in range(101, 121):  # 1 and 2 are never followed by the same token
-        tokens += [1, 2]
-        drafted = drafter.guess(tokens[drafter.known :], Load(1, 16))
-        tokens.append(fresh)
-    assert drafted == []
+    matcher, min_chance, tokens = NgramMatcher(), StepCost(1, 16).min_chance, []
+    for fresh in range(100, 121):  # 1 and 2 are never followed by the same token
+        tokens += [fresh, 1, 2]
+        matcher.extend(tokens[-3:])
+    assert matcher.chances(min_chance) == []
     for token in tokens[:20]:
-        tokens.append(token)
-        drafted = drafter.guess(tokens[drafter.known :], Load(1, 16))
-    assert len(drafted) > 5
+        matcher.extend([token])
+    assert len(matcher.chances(min_chance)) > 5

@@ -1,8 +1,12 @@
 """What choices share, and steps that raise."""
 
+from unittest import mock
+
 import pytest
 
-from baton_engine.sampling import Rules, Sampler
+from baton_engine.sampling import SamplingRules
+from baton_engine.tokens import Prompt
+from baton_wire.cache_key import CacheKey
 from baton_wire.messages import Sampling
 from tests import checkpoints
 from tests.engine import driving
@@ -24,10 +28,10 @@ def expected(folder):
 
 @pytest.mark.parametrize("caching", [True, False])
 def test_choices_compute_their_prompt_once_and_draw_what_each_would_alone(folder, caching):
-    tokens, rules = random_prompt(200), Rules(Sampling(**SAMPLED, logprobs=1, logit_bias=((7, 2.0),)))
+    tokens, rules = random_prompt(200), SamplingRules(Sampling(**SAMPLED, logprobs=1, logit_bias=((7, 2.0),)))
 
     def answers(engine, numbers):
-        prompt = engine.prompt(tokens, "r", "")
+        prompt = Prompt(tokens, "r", CacheKey())
         return driving.finish(
             engine, {engine.add_choice(prompt, rules, range(200, 208), n): [] for n in numbers}
         )
@@ -55,18 +59,19 @@ def test_a_chunk_that_raises_in_the_runner_fails_alone(folder, expected, monkeyp
     assert "IndexError" in failure.reason
 
 
-@pytest.mark.parametrize("method", ["draws", "stops_after"])
-def test_a_sampler_that_raises_fails_alone(folder, expected, monkeypatch, method):
-    usual = getattr(Sampler, method)
-
-    def touchy(sampler, *arguments):
-        if len(sampler._prompt.tokens) == 20:
-            raise ValueError("a bug")
-        return usual(sampler, *arguments)
-
-    monkeypatch.setattr(Sampler, method, touchy)
-    results = driving.generate(driving.load(folder), PROMPTS, **SAMPLED)
-    assert (results.pop(1).code, results) == ("step_failed", expected[:1] + expected[2:])
+@pytest.mark.parametrize("method", ["copy", "allowed", "consume"])
+def test_a_grammar_that_raises_fails_alone(folder, expected, method):
+    engine, grammar = driving.load(folder), mock.Mock(error="", exhausted=False)
+    grammar.copy.return_value, grammar.allowed.return_value = grammar, b""
+    getattr(grammar, method).side_effect = ValueError("a bug")
+    faulty = engine.add_choice(
+        Prompt([5], "faulty", CacheKey()), SamplingRules(Sampling(), grammar), range(1, 9)
+    )
+    others = [
+        driving.add(engine, each, range(len(each), len(each) + 12), str(each), **SAMPLED) for each in PROMPTS
+    ]
+    failure, *results = driving.finish(engine, {sequence: [] for sequence in (faulty, *others)})
+    assert (failure.code, results) == ("step_failed", expected)
 
 
 def test_a_device_that_fails_every_step_is_not_blamed_on_requests(folder, monkeypatch):

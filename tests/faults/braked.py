@@ -4,7 +4,6 @@ A tiny model is so quick that, without the brake, a fault would miss the moment 
 """
 
 import builtins
-import contextlib
 import io
 import os
 import resource
@@ -109,28 +108,27 @@ class FaultyDisk:
 
 def main():
     from baton import cli
-    from baton_engine.engine import Engine
-    from baton_wire.endpoint import Endpoint
+    from baton_engine.step import ScheduledStep
+    from baton_kernels.cpu.runner import CpuRunner
 
     if limits := os.environ.get(OPEN_FILES):
         resource.setrlimit(resource.RLIMIT_NOFILE, tuple(map(int, limits.split())))
     if any(word.startswith("--kv-disk-cache") for word in sys.argv):
         FaultyDisk(os.environ[FOLDER]).install()
-    brake, computing = Brake(os.environ[FOLDER], os.getpid()), Endpoint.computing
+    brake = Brake(os.environ[FOLDER], os.getpid())
 
-    @contextlib.contextmanager
-    def braked(endpoint):
-        with computing(endpoint):
-            brake.obey()
-            yield
-
-    def step(engine, plan, computing):
-        if any(work.sequence.tokens(0, 3) == POISON for work in plan):
+    def prepare_inputs(step):
+        if any(sequence.tokens.between(0, 3) == POISON for sequence in step.sequences):
             os._exit(1)
-        brake.output = max(len(work.sequence.output) for work in plan)
-        return usual_step(engine, plan, computing)
+        brake.output = max(len(sequence.output) for sequence in step.sequences)
+        return usual_inputs(step)
 
-    usual_step, Engine.step, Endpoint.computing = Engine.step, step, braked
+    def run(runner, chunks, draws):
+        brake.obey()
+        return usual_run(runner, chunks, draws)
+
+    usual_inputs, ScheduledStep.prepare_inputs = ScheduledStep.prepare_inputs, prepare_inputs
+    usual_run, CpuRunner.run = CpuRunner.run, run
     sys.exit(cli.main())
 
 

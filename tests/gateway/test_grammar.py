@@ -14,7 +14,7 @@ from baton_gateway.api.formats import StructuredOutputs
 from baton_gateway.errors import ApiError
 from baton_gateway.parsers.grammar import Answer, Shape, build_grammar
 from baton_gateway.parsers.reasoning import THINK_TAGS, ReasoningFormat
-from baton_wire.messages import Generate, Sampling
+from baton_wire.messages import Sampling
 from tests.gateway.chats import conversation, parse
 from tests.gateway.scripted import VOCAB_SIZE
 from tests.gateway.templates import END, TEMPLATES
@@ -32,9 +32,7 @@ class Matcher:
         self._end = tokenizer.added[END]
 
     def start(self, grammar):
-        return self._compiler.compile(
-            Generate("r", [], Sampling(stop_tokens=(self._end,), grammar=grammar))
-        ).result()
+        return self._compiler.compile(Sampling(stop_tokens=(self._end,), grammar=grammar)).result()
 
     def accepts(self, grammar, text, ids=None):
         state = self.start(build_grammar(grammar, self.tokenizer) if isinstance(grammar, Shape) else grammar)

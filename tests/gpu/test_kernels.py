@@ -185,9 +185,9 @@ def test_attention_matches_the_reference_with_the_same_bits_in_any_chunk_and_blo
 
     # Decode from its blocks, moved elsewhere in a pool that is otherwise NaN in every type.
     blocks, scattered = runner.read_blocks(range(64)), np.random.default_rng(0).permutation(128).tolist()
-    runner.write_blocks(range(128), np.full((128, blocks.shape[1]), 0xFF, np.uint8))
+    runner.stage_blocks(np.full((128, blocks.shape[1]), 0xFF, np.uint8))(range(128))
     kept = 240 // SHAPES[shape].block_size
-    runner.write_blocks(scattered[:kept], blocks[:kept])
+    runner.stage_blocks(blocks[:kept])(scattered[:kept])
     for start, end in ((240, 255), (255, 256), (256, 257), (257, 272), (272, 275)):
         runner.run([Chunk(list(range(start, end)), start, scattered, 1, end - start)], [])
         toys.assert_same_bits(runner.logits(end - start), whole[start:end])

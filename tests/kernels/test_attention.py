@@ -29,7 +29,7 @@ def test_a_query_has_the_same_bits_in_any_chunk_block_and_thread(heads, isa, dty
     whole = toys.outputs(heads.runner(isa, dtype, kv, threads=1), LENGTH)
     runner = heads.runner(isa, dtype, kv, threads=3)
     block_bytes = runner.read_blocks([0]).size
-    runner.write_blocks(range(128), np.full((128, block_bytes), 0xFF, np.uint8))  # NaN in every type
+    runner.stage_blocks(np.full((128, block_bytes), 0xFF, np.uint8))(range(128))  # NaN in every type
     scattered = np.random.default_rng(0).permutation(128).tolist()
     toys.assert_same_bits(
         toys.outputs(runner, LENGTH, steps=(1, 1, 2, 61, 1, 5, 16), blocks=scattered), whole

@@ -84,14 +84,14 @@ def test_a_claim_on_cores_ends_when_it_is_released_or_no_longer_renewed(tmp_path
 
     def claimed():
         one.run([Chunk([0], 0, [0], outputs=1)], [])
-        return other.contended()
+        return other.is_contended()
 
     wait_until(claimed, "the claim")
-    assert not one.contended()
-    one.rest()
-    assert not other.contended()
+    assert not one.is_contended()
+    one.on_idle()
+    assert not other.is_contended()
     wait_until(claimed, "the claim")
-    wait_until(lambda: not other.contended(), "the claim to expire", timeout=10)
+    wait_until(lambda: not other.is_contended(), "the claim to expire", timeout=10)
 
 
 @pytest.mark.parametrize(("core", "rival"), [(3, True), (67, False), (131, False)])
@@ -103,7 +103,7 @@ def test_claims_tell_cores_apart_beyond_the_first_64(tmp_path, monkeypatch, core
     monkeypatch.setenv("BATON_CACHE_DIR", str(tmp_path))
     one, other = runner_on(3), runner_on(core)
     one.run([Chunk([0], 0, [0], outputs=1)], [])
-    assert other.contended() == rival
+    assert other.is_contended() == rival
 
 
 @pytest.mark.parametrize("threads", [7, 67, 130])

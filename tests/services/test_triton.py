@@ -4,10 +4,11 @@ import pytest
 
 from baton_kernels.step import Pick
 from tests import checkpoints
-from tests.answers import ask
+from tests.answers import ask, wait_for_counter
 from tests.engine import driving
 from tests.fleet import Fleet
 from tests.prompts import random_prompt
+from tests.services.test_ranks import written
 
 pytest.importorskip("triton")
 
@@ -23,3 +24,13 @@ def test_a_longrope_model_is_served_across_its_boundary_through_real_transfers(s
     assert (
         driving.Oracle(model).error(prompt, [Pick(*pair, ()) for pair in zip(*answer, strict=True)]) < 0.001
     )
+
+
+def test_the_steps_of_two_ranks_overlap_and_give_the_bits_of_one(tmp_path):
+    """Only rank 0 samples, so the other computes the right KV only if it gets each token on the device."""
+    model, flags = written(tmp_path, "qwen2"), ["--backend=triton", "--dtype=float32", "--no-speculation"]
+    asked = {"temperature": 1, "seed": 3, "max_tokens": 4}
+    (picks,) = driving.generate(driving.load(model, backend="triton", dtype="float32"), [[5, 6]], **asked)
+    with Fleet(model, prefill=[], decode=[[*flags, "--tensor-parallel-size=2"]]) as fleet:
+        assert ask(fleet, [5, 6], **asked).logprobs == [pick.logprob for pick in picks]
+        wait_for_counter(fleet, "decode", "overlapped_steps", 3)

@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from baton_engine.intake import checksum
+from baton_engine.kv.transfer import checksum
 from baton_wire import codec
 from baton_wire.messages import Blocks
 from tests.answers import ask, body

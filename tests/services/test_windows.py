@@ -16,8 +16,10 @@ def test_a_worker_holds_and_ships_under_a_third_of_what_full_attention_would(tmp
     layers = {"num_hidden_layers": LAYERS, "layer_types": [SLIDING] * 5 + [FULL], "sliding_window": 1024}
     checkpoints.write(tmp_path, "gemma3_text", **heads, **layers, max_position_embeddings=2 * TOKENS)
     engine, prompt, held = driving.load(tmp_path), random_prompt(TOKENS), []
-    plan = engine.scheduler.plan
-    monkeypatch.setattr(engine.scheduler, "plan", lambda: held.append(engine.scheduler.pool.in_use) or plan())
+    run = engine.runner.run
+    monkeypatch.setattr(
+        engine.runner, "run", lambda *step: held.append(engine.stats().num_blocks_in_use) or run(*step)
+    )
     (picks,) = driving.generate(engine, [prompt], max_tokens=4)
 
     with Fleet(checkpoints.write_tokenizer(tmp_path)) as fleet:

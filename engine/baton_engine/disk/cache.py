@@ -9,7 +9,7 @@ from pathlib import Path
 from baton_engine.disk.folder import Folder
 from baton_engine.disk.reading import DiskReader
 from baton_engine.disk.writing import DiskWriter
-from baton_engine.intake import Cache
+from baton_engine.kv.transfer import KVCache
 from baton_engine.sequence import Sequence
 from baton_wire.settings import StartupError
 
@@ -49,7 +49,7 @@ def open_folder(root: Path, size: int) -> Folder:
 
 
 class DiskCache:
-    def __init__(self, folder: Folder, cache: Cache, counters: Counter[str]) -> None:
+    def __init__(self, folder: Folder, cache: KVCache, counters: Counter[str]) -> None:
         """`counters` are the engine's: this adds its own, and follows `computed_tokens`."""
         self._job_finished = threading.Event()
         self._writer = DiskWriter(folder, cache, counters, self._job_finished)

@@ -20,7 +20,7 @@ from pathlib import Path
 import msgpack
 import msgspec
 
-from baton_engine.intake import checksum
+from baton_engine.kv.transfer import checksum
 from baton_wire.metadata import BlockMetadata
 
 MAGIC = b"baton kv 1\n"

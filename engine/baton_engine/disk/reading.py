@@ -17,10 +17,11 @@ from collections.abc import Callable, Generator, Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from baton_engine.batch import Status
 from baton_engine.disk.folder import Folder, entry_name
 from baton_engine.disk.io_thread import IOThread, Job, wait_briefly
-from baton_engine.intake import Cache, Intake, Payload
-from baton_engine.sequence import Sequence, State
+from baton_engine.kv.transfer import KVCache, KVReceiver, StagedPayload
+from baton_engine.sequence import Sequence
 from baton_wire.metadata import BlockMetadata
 from baton_wire.verdict import Accept
 
@@ -36,14 +37,14 @@ _PROBE_INTERVAL_SECONDS = 0.1
 
 class _Entry(NamedTuple):
     name: str
-    content: tuple[BlockMetadata, Payload] | str  # or why it could not be read
+    content: tuple[BlockMetadata, StagedPayload] | str  # or why it could not be read
 
 
 class DiskReader:
     def __init__(
         self,
         folder: Folder,
-        cache: Cache,
+        cache: KVCache,
         counters: Counter[str],
         job_finished: threading.Event,
         discard: Callable[[str], None],
@@ -55,7 +56,7 @@ class DiskReader:
         self._discard = discard
         self._thread = IOThread("disk reader", job_finished, round_robin=True)
         self._lookups: dict[Sequence, Job[int | None]] = {}
-        self._intakes: dict[Sequence, Intake] = {}  # of the hits, in the order of their turns
+        self._receivers: dict[Sequence, KVReceiver] = {}  # of the hits, in the order of their turns
         self._batches: dict[Sequence, Job[_Entry]] = {}
         self._names_being_read: set[str] = set()  # by the I/O thread, or by one that is stuck
         self._probe_name = entry_name(bytes(32), 0)  # the latest that was read, once there is one
@@ -65,10 +66,10 @@ class DiskReader:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._lookups or self._intakes)
+        return bool(self._lookups or self._receivers)
 
     def forget(self, sequence: Sequence) -> None:
-        self._intakes.pop(sequence, None)
+        self._receivers.pop(sequence, None)
         if job := self._lookups.pop(sequence, None) or self._batches.pop(sequence, None):
             self._thread.cancel(job)
 
@@ -83,12 +84,12 @@ class DiskReader:
         wait_briefly(self._lookups[sequence] for sequence in admitted if sequence in self._lookups)
         loaded = self._finish_lookups() + self._finish_batches()
         if self._is_slow:
-            self._counters["disk_skipped_reads"] += len(self._lookups) + len(self._intakes)
-            loaded += [*self._lookups, *self._intakes]
+            self._counters["disk_skipped_reads"] += len(self._lookups) + len(self._receivers)
+            loaded += [*self._lookups, *self._receivers]
         for sequence in loaded:
             self.forget(sequence)
-            if sequence.state is State.RECEIVING:
-                self._cache.scheduler.end_receiving(sequence)
+            if sequence.status == Status.RECEIVING:
+                sequence.end_receiving()
         self._start_batches(allowed_seconds)
         return ready + loaded
 
@@ -109,40 +110,45 @@ class DiskReader:
             self._probe, self._next_probe_time = None, time.monotonic() + _PROBE_INTERVAL_SECONDS
 
     def _start_lookup(self, sequence: Sequence, allowed_seconds: float) -> bool:
-        first, end = (tokens // sequence.block_size for tokens in (sequence.computed, sequence.silent))
+        first, end = (
+            tokens // sequence.block_size
+            for tokens in (sequence.num_computed_tokens, sequence.num_cacheable_tokens)
+        )
         if first >= end:
             return False
         if self._is_slow:
             self._counters["disk_skipped_reads"] += 1
             return False
-        hashes = [sequence.block_hash(index) for index in range(first, end)]
+        hashes = [sequence.tokens.block_hash(index) for index in range(first, end)]
         self._lookups[sequence] = self._thread.submit(self._look_up(first, hashes), allowed_seconds)
         return True
 
     def _finish_lookups(self) -> list[Sequence]:
         """Reserve blocks for the hits, hold back those that have no answer yet, and return the misses."""
-        scheduler, misses = self._cache.scheduler, []
+        misses = []
         for sequence, lookup in list(self._lookups.items()):
             if not lookup.done:
-                if sequence.state is not State.RECEIVING:
-                    scheduler.begin_receiving(sequence, sequence.computed)
+                if sequence.status != Status.RECEIVING:
+                    sequence.begin_receiving(sequence.num_computed_tokens)
                 continue
             del self._lookups[sequence]
             end = sequence.block_size * next(filter(None, lookup.results), 0)
-            if end > sequence.computed and scheduler.begin_receiving(sequence, end):
-                self._intakes[sequence] = Intake(TRANSFER_ID, sequence, end, self._cache, "recompute")
+            if end > sequence.num_computed_tokens and sequence.begin_receiving(end):
+                self._receivers[sequence] = KVReceiver(TRANSFER_ID, sequence, end, self._cache, "recompute")
             else:
                 misses.append(sequence)
         return misses
 
     def _start_batches(self, allowed_seconds: float) -> None:
-        waiting = (intake for sequence, intake in self._intakes.items() if sequence not in self._batches)
-        for intake in list(islice(waiting, _MAX_BATCHES - len(self._batches))):
-            sequence, (table, indices) = intake.sequence, intake.parts[0]
+        waiting = (
+            receiver for sequence, receiver in self._receivers.items() if sequence not in self._batches
+        )
+        for receiver in list(islice(waiting, _MAX_BATCHES - len(self._batches))):
+            sequence, (table, indices) = receiver.sequence, receiver.parts[0]
             indices = indices[: 1 + _BATCH_BYTES // self._cache.entry_bytes(table)]
-            names = [entry_name(sequence.block_hash(index), table) for index in indices]
+            names = [entry_name(sequence.tokens.block_hash(index), table) for index in indices]
             # An entry of many blocks, such as a recurrent state, may take longer, but not more than it saves.
-            saved_blocks = (intake.end - intake.start) // sequence.block_size
+            saved_blocks = (receiver.end - receiver.start) // sequence.block_size
             weight = min(self._cache.shape.tables[table].columns, saved_blocks)
             self._batches[sequence] = self._thread.submit(self._read(names), weight * allowed_seconds)
 
@@ -152,21 +158,21 @@ class DiskReader:
         for sequence, batch in list(self._batches.items()):
             if not (batch.done or self._is_slow):
                 continue
-            intake, computed_before = self._intakes[sequence], sequence.computed
+            receiver, computed_before = self._receivers[sequence], sequence.num_computed_tokens
             self.forget(sequence)
-            is_sound = all(self._accept(intake, entry) for entry in batch.results)
-            if is_sound and batch.error is None and intake.parts:
-                self._intakes[sequence] = intake
+            is_sound = all(self._accept(receiver, entry) for entry in batch.results)
+            if is_sound and batch.error is None and receiver.parts:
+                self._receivers[sequence] = receiver
             else:
                 loaded.append(sequence)
-            self._counters["disk_tokens"] += sequence.computed - computed_before
+            self._counters["disk_tokens"] += sequence.num_computed_tokens - computed_before
         return loaded
 
-    def _accept(self, intake: Intake, entry: _Entry) -> bool:
-        verdict = entry.content if isinstance(entry.content, str) else intake.take(*entry.content)
+    def _accept(self, receiver: KVReceiver, entry: _Entry) -> bool:
+        verdict = entry.content if isinstance(entry.content, str) else receiver.take(*entry.content)
         if isinstance(verdict, Accept):
             return True
-        request = intake.sequence.prompt.request
+        request = receiver.sequence.prompt.request
         logger.warning("%s: recomputing KV, as %s on disk is unsound: %.300r", request, entry.name, verdict)
         self._counters["disk_rejected_entries"] += 1
         self._discard(entry.name)
@@ -204,7 +210,7 @@ class DiskReader:
         for name in names:
             try:
                 metadata, payload = self._read_unless_stuck(name)
-                yield _Entry(name, (metadata, self._cache.examine(metadata.position.group, payload)))
+                yield _Entry(name, (metadata, self._cache.stage(metadata.position.group, payload)))
             except (FileNotFoundError, TimeoutError):  # evicted since the lookup, or stuck: only a miss
                 raise
             except (OSError, ValueError) as error:

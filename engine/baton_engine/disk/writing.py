@@ -17,8 +17,7 @@ from typing import NamedTuple
 from baton_engine.disk.folder import Folder, entry_name
 from baton_engine.disk.io_thread import IOThread, Job, wait_briefly
 from baton_engine.disk.reading import TRANSFER_ID
-from baton_engine.intake import Cache, TransferPart
-from baton_engine.scheduling.tail import entry_key
+from baton_engine.kv.transfer import KVCache, TransferPart
 from baton_engine.sequence import Sequence
 from baton_wire.metadata import BlockMetadata
 
@@ -58,7 +57,7 @@ class _Write(NamedTuple):
 
 class DiskWriter:
     def __init__(
-        self, folder: Folder, cache: Cache, counters: Counter[str], job_finished: threading.Event
+        self, folder: Folder, cache: KVCache, counters: Counter[str], job_finished: threading.Event
     ) -> None:
         self.queued_bytes = 0
         self._folder = folder
@@ -88,7 +87,7 @@ class DiskWriter:
 
     def save(self, sequence: Sequence) -> None:
         """Queue a sequence that is about to lose its blocks. In a full queue, the oldest go unsaved."""
-        if num_blocks := sequence.computed // sequence.block_size:
+        if num_blocks := sequence.num_computed_tokens // sequence.block_size:
             while self._saves and self._queued_blocks + num_blocks > _MAX_QUEUED_BLOCKS:
                 self._drop_oldest_save()
             self._saves.append(_Save(sequence, num_blocks, time.time_ns()))
@@ -164,10 +163,7 @@ class DiskWriter:
     def _entries(self, save: _Save) -> Iterator[_Entry]:
         """List what is worth saving. Of a sliding window, that is what a later prompt may resume from."""
         sequence = save.sequence
-        resume_points = {
-            save.num_blocks * sequence.block_size,
-            *(sequence.tail.marks if sequence.tail else ()),
-        }
+        resume_points = {save.num_blocks * sequence.block_size, *sequence.blocks.checkpoint_positions}
         for number, table in enumerate(self._cache.shape.tables):
             is_window = number and not table.is_state
             needed = (
@@ -175,18 +171,18 @@ class DiskWriter:
             )
             for index in range(save.num_blocks):
                 if needed is None or index in needed:
-                    yield _Entry(number, index, sequence.block_hash(index))
+                    yield _Entry(number, index, sequence.tokens.block_hash(index))
 
     def _copy(self, save: _Save, entry: _Entry) -> None:
         cache, (number, index, block_hash) = self._cache, entry
-        table, name = cache.shape.tables[number], entry_name(block_hash, number)
-        blocks = cache.scheduler.pool.find([entry_key(block_hash, number, table)])
+        name = entry_name(block_hash, number)
         is_queued = name in self._writes or name in save.copied_by_others
-        if is_queued or len(blocks) < table.columns or not self._folder.can_hold(cache.entry_bytes(number)):
+        if is_queued or not self._folder.can_hold(cache.entry_bytes(number)):
             return
-        payload = cache.runner.read_blocks(blocks, number).reshape(-1).data
+        if (payload := cache.read_cached(save.sequence.tokens, number, index)) is None:
+            return
         metadata = cache.describe(
-            TRANSFER_ID, save.sequence, TransferPart(number, range(index, index + 1)), ""
+            TRANSFER_ID, save.sequence.tokens, TransferPart(number, range(index, index + 1)), ""
         )
         job = self._thread.submit(self._write(name, metadata, payload, save.used_ns(entry)), _ALLOWED_SECONDS)
         self._writes[name] = _Write(job, len(payload))

@@ -94,13 +94,17 @@ class Group:
                 self._store.wait([f"parted {rank}" for rank in range(self.size)], timedelta(seconds=2))
 
     def connect(self) -> None:
-        """Open the gloo connections, which every collective below needs."""
+        """Open the gloo connections, which the first collective would otherwise do."""
+        _ = self._gloo
+
+    @cached_property
+    def _gloo(self) -> Any:
         gloo: Any = ProcessGroupGloo  # `init_process_group` would choose the interface by the host's name
         options = gloo._Options()
         options._timeout, options._threads = _COLLECTIVE_TIMEOUT, 1
         with _batch_scheduled_threads():
             options._devices = [gloo.create_device(hostname=self._host)]
-            self._gloo = gloo(PrefixStore("gloo", self._store), self.rank, self.size, options)
+            return gloo(PrefixStore("gloo", self._store), self.rank, self.size, options)
 
     def _gather_everywhere(self, own: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         """Stack the ranks' arrays, of one shape. All-to-all takes one hop, and gloo's all-gather a ring."""

@@ -7,10 +7,12 @@ collective ends the worker instead, and its streams fail over.
 import logging
 import os
 import time
+from array import array
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NoReturn
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
 import msgpack
 import numpy as np
@@ -18,12 +20,14 @@ import numpy as np
 from baton_engine.ranks.group import Group, OtherRankRaised, RankLost
 from baton_engine.ranks.heads import Heads
 from baton_kernels import sharding
-from baton_kernels.backend import Runner
+from baton_kernels.backend import Launch, Runner, run_at_once
 from baton_kernels.cache import Bytes, CacheShape
-from baton_kernels.step import Blocks, Chunk, Draw, StepResult
+from baton_kernels.step import Blocks, Chunk, ChunkBlocks, Draw, StepInputs, StepResult
 from baton_kernels.weights import Floats
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _IDLE_CHECK_SECONDS = 0.5  # how often an idle worker checks that all its ranks are alive
 
@@ -42,107 +46,155 @@ def _exit_on_error() -> Iterator[None]:
         os._exit(1)
 
 
+class _GroupLaunch:
+    """Rank 0's launch of a step. Only rank 0 samples, but every rank has a say in the result."""
+
+    def __init__(self, own: Launch, result: Callable[[], StepResult]) -> None:
+        self.own = own
+        self.sample = own.sample
+        self.result = result
+
+
 class GroupRunner:
     def __init__(self, own: Runner, group: Group, whole: CacheShape) -> None:
         self.device, self.arithmetic, self.layout = own.device, own.arithmetic, own.layout
-        self.balanced_rows = own.balanced_rows
+        self.balanced_rows, self.is_asynchronous = own.balanced_rows, own.is_asynchronous
         self._own = own
         self._group = group
         self._heads = Heads(whole, group.size)
         self._block_bytes = sharding.cache_shape(whole, group.rank, group.size).block_bytes
         self._queued_writes: deque[tuple[Sequence[int], list[Bytes], int]] = deque()
+        self._launches: dict[int, tuple[Launch, int]] = {}  # the latest two, and their numbers of chunks
+        self._num_launches = 0
         self._idle_check_time = 0.0  # of the last one, or zero after a step
 
     def follow(self) -> NoReturn:
         """Carry out rank 0's commands until the worker ends. Every other rank calls this."""
         with _exit_on_error():
             while True:
+                outcome: object = None
                 match msgpack.unpackb(self._group.broadcast()):
-                    case "run", chunks:
-                        result = self._run([_chunk(*fields) for fields in chunks], [])
-                        if isinstance(result, Exception) and not isinstance(result, OtherRankRaised):
-                            logger.warning("A step raised %.200r on rank %d", result, self._group.rank)
+                    case "launch", columns, blocks:
+                        outcome = self._launch(_unpack_inputs(columns, blocks), None)
+                    case "result", number:
+                        outcome = self._result(number)
                     case "read", blocks, table:
                         self._read(blocks, table)
                     case "write", blocks, table:
                         self._write(blocks, [], table)
-                    case ("rest",):
-                        self._rest()
+                    case ("idle",):
+                        self._on_idle()
+                if isinstance(outcome, Exception) and not isinstance(outcome, OtherRankRaised):
+                    logger.warning("A step raised %.200r on rank %d", outcome, self._group.rank)
 
-    def _announce(self, command: bytes) -> None:
-        """Broadcast a command, after the block writes that are waiting for one."""
-        while self._queued_writes:
-            blocks, parts, table = self._queued_writes.popleft()
-            self._group.broadcast(msgpack.packb(("write", blocks, table)))
-            self._write(blocks, parts, table)
-        self._group.broadcast(command)
+    def _on_all_ranks(self, command: tuple[object, ...], own_part: Callable[[], T | Exception]) -> T:
+        """Broadcast a command, after the block writes that wait for one, and do rank 0's part of it."""
+        message = msgpack.packb(command, default=lambda array: array.tobytes())
+        with _exit_on_error():
+            while self._queued_writes:
+                blocks, parts, table = self._queued_writes.popleft()
+                self._group.broadcast(msgpack.packb(("write", blocks, table)))
+                self._write(blocks, parts, table)
+            self._group.broadcast(message)
+            outcome = own_part()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     def run(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
-        command = msgpack.packb(("run", chunks))  # if this raises, the other ranks have heard nothing yet
-        with _exit_on_error():
-            self._idle_check_time = 0.0
-            self._announce(command)
-            result = self._run(chunks, draws)
-        if isinstance(result, Exception):
-            raise result
-        return result
+        return run_at_once(self, chunks, draws)
 
-    def _run(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult | Exception:
-        """Take this rank's part in a step. An exception that leaves the ranks in step is returned."""
-        self._group.begin_step(len(chunks))
-        try:
-            picks, broken = self._own.run(chunks, draws)
+    def launch(self, inputs: StepInputs, earlier: _GroupLaunch | None = None) -> _GroupLaunch:
+        self._idle_check_time = 0.0
+        blocks = [(own.full, own.windows, own.state, own.saves) for own in inputs.blocks]
+        own = self._on_all_ranks(
+            ("launch", inputs[:-1], blocks), partial(self._launch, inputs, earlier and earlier.own)
+        )
+        number = self._num_launches
+        return _GroupLaunch(
+            own, partial(self._on_all_ranks, ("result", number), partial(self._result, number))
+        )
+
+    def _launch(self, inputs: StepInputs, earlier: Launch | None) -> Launch | Exception:
+        def launch() -> Launch:
+            own = self._own.launch(inputs, earlier)
+            if self._group.rank:
+                own.sample([], np.empty(0, np.int64))
+            self._group.end_step([])
+            self._launches[self._num_launches] = own, len(inputs.lengths)
+            return own
+
+        self._num_launches += 1
+        self._launches.pop(self._num_launches - 2, None)
+        return self._in_step(launch, 0)
+
+    def _result(self, number: int) -> StepResult | Exception:
+        def result() -> StepResult:
+            picks, broken = launch.result()
             return StepResult(picks, self._group.end_step(broken))
+
+        launch, num_chunks = self._launches[number]
+        return self._in_step(result, num_chunks)
+
+    def _in_step(self, stage: Callable[[], T], num_chunks: int) -> T | Exception:
+        """Run a stage that ends with `end_step`. An exception that leaves the ranks in step is returned."""
+        self._group.begin_step(num_chunks)
+        try:
+            return stage()
         except RankLost:
             raise
         except OtherRankRaised as error:
             return error
         except Exception as error:
-            self._group.end_step([False] * len(chunks), raised=True)
+            self._group.end_step([False] * num_chunks, raised=True)
             return error
 
     def logits(self, rows: int) -> Floats:
         return self._own.logits(rows)
 
     def read_blocks(self, blocks: Sequence[int], table: int = 0) -> Bytes:
-        with _exit_on_error():
-            self._announce(msgpack.packb(("read", list(blocks), table)))
-            return self._heads.join(self._read(blocks, table), table)
+        parts = self._on_all_ranks(("read", list(blocks), table), partial(self._read, blocks, table))
+        return self._heads.join(parts, table)
 
     def _read(self, blocks: Sequence[int], table: int) -> list[Bytes]:
         padded = np.zeros((len(blocks), self._heads.widest), np.uint8)
         padded[:, : self._block_bytes] = self._own.read_blocks(blocks, table)
         return self._group.gather(padded)
 
-    def write_blocks(self, blocks: Sequence[int], data: Bytes, table: int = 0) -> None:
-        """Queue the write for the next command, since another thread may call this during a step."""
-        self._queued_writes.append((list(blocks), self._heads.split(data, table), table))
+    def stage_blocks(self, data: Bytes, table: int = 0) -> Callable[[Sequence[int]], None]:
+        """The write is queued for the next command, since another thread may ask for it during a step."""
+        return lambda blocks: self._queued_writes.append(
+            (list(blocks), self._heads.split(data, table), table)
+        )
 
     def _write(self, blocks: Sequence[int], parts: Sequence[Bytes], table: int) -> None:
         own = np.empty((len(blocks), self._heads.widest), np.uint8)
         self._group.scatter(parts, own)
-        self._own.write_blocks(blocks, own[:, : self._block_bytes], table)
+        self._own.stage_blocks(own[:, : self._block_bytes], table)(blocks)
 
     def prepare_blocks(self, unused: int) -> bool:
         return False
 
-    def rest(self) -> None:
+    def on_idle(self) -> None:
         if self._queued_writes or time.monotonic() > self._idle_check_time + _IDLE_CHECK_SECONDS:
-            with _exit_on_error():
-                self._announce(msgpack.packb(("rest",)))
-                self._rest()
+            self._on_all_ranks(("idle",), self._on_idle)
             self._idle_check_time = time.monotonic()
 
-    def _rest(self) -> None:
-        self._own.rest()
+    def _on_idle(self) -> None:
+        self._own.on_idle()
         self._group.barrier()  # so that a lost rank shows before a request meets it
 
-    def contended(self) -> bool:
-        return self._own.contended()
+    def is_contended(self) -> bool:
+        return self._own.is_contended()
 
 
-def _chunk(*fields: object) -> Chunk:
-    chunk = Chunk._make(fields)
-    return chunk._replace(
-        windows=[*map(Blocks._make, chunk.windows)], saves=[*map(Blocks._make, chunk.saves)]
-    )
+def _unpack_inputs(columns: list[bytes], blocks: list[Any]) -> StepInputs:
+    def unpacked(lists: list[Any]) -> list[Blocks]:
+        return [Blocks(at, array("i", ids)) for at, ids in lists]
+
+    tokens, lengths, positions, rotations, outputs = (np.frombuffer(column, np.int64) for column in columns)
+    chunk_blocks = [
+        ChunkBlocks(array("i", full), unpacked(windows), array("i", state), unpacked(saves))
+        for full, windows, state, saves in blocks
+    ]
+    return StepInputs(tokens, lengths, positions, rotations, outputs, chunk_blocks)

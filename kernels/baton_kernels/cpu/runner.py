@@ -1,17 +1,17 @@
 """The native back end's runner: a whole step, sampling included, is one call without the GIL."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import MappingProxyType
 
 from baton_kernels import fusion
-from baton_kernels.backend import BackendError, Blueprint, Ranks
+from baton_kernels.backend import BackendError, BlockingLaunch, Blueprint, Ranks
 from baton_kernels.cache import Bytes
 from baton_kernels.cpu import _native, cores, memory, self_test
 from baton_kernels.cpu.lowering import Gather, Lowering
 from baton_kernels.cpu.weight_file import map_packed
-from baton_kernels.step import Chunk, Draw, Pick, StepResult
+from baton_kernels.step import Chunk, Draw, Pick, StepInputs, StepResult
 from baton_kernels.weights import Floats
 
 # In a virtual machine, the first touch of a prompt's blocks can take a third as long as computing them.
@@ -37,6 +37,7 @@ def _all_gather(ranks: Ranks, gathers: Sequence[Gather], index: int, rows: int) 
 
 
 class CpuRunner:
+    is_asynchronous = False
     layout = "panels-2"
 
     def __init__(self, blueprint: Blueprint) -> None:
@@ -54,6 +55,9 @@ class CpuRunner:
         if self._slot is not None:
             self._program.share_cores(self._slot.table, self._slot.index, list(cores.allowed_cores()))
 
+    def launch(self, inputs: StepInputs, earlier: None = None) -> BlockingLaunch:
+        return BlockingLaunch(self, inputs)
+
     def run(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
         picks, broken = self._program.run(chunks, draws)
         return StepResult(_picks(picks), broken)
@@ -68,8 +72,11 @@ class CpuRunner:
     def read_blocks(self, blocks: Sequence[int], table: int = 0) -> Bytes:
         return self._pool[list(blocks)]
 
-    def write_blocks(self, blocks: Sequence[int], data: Bytes, table: int = 0) -> None:
-        self._pool[list(blocks)] = data
+    def stage_blocks(self, data: Bytes, table: int = 0) -> Callable[[Sequence[int]], None]:
+        def write(blocks: Sequence[int]) -> None:
+            self._pool[list(blocks)] = data
+
+        return write
 
     def prepare_blocks(self, unused: int) -> bool:
         block_bytes, first = self._pool.shape[1], max(self._prepared, unused)
@@ -78,10 +85,10 @@ class CpuRunner:
         memory.touch(self._pool[first : self._prepared])
         return self._prepared < goal
 
-    def rest(self) -> None:
+    def on_idle(self) -> None:
         self._program.release_cores()
 
-    def contended(self) -> bool:
+    def is_contended(self) -> bool:
         return self._program.cores_contended()
 
     def profile(self) -> Counter[str]:

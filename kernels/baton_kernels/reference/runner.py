@@ -1,20 +1,21 @@
 """Runs a graph as it was traced, node by node."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
-from baton_kernels.backend import Blueprint
+from baton_kernels.backend import BlockingLaunch, Blueprint
 from baton_kernels.cache import Bytes
 from baton_kernels.reference import sampler
 from baton_kernels.reference.cache import layers_in
 from baton_kernels.reference.ops import Step, Weights
-from baton_kernels.step import Chunk, Draw, StepResult
+from baton_kernels.step import Chunk, Draw, StepInputs, StepResult
 from baton_kernels.weights import Floats
 
 
 class ReferenceRunner:
     device = arithmetic = "torch"
+    is_asynchronous = False
     layout = "rows-1"
     balanced_rows = 8
 
@@ -26,6 +27,9 @@ class ReferenceRunner:
         self._logits = torch.empty(0)
         if blueprint.threads:
             torch.set_num_threads(blueprint.threads)
+
+    def launch(self, inputs: StepInputs, earlier: None = None) -> BlockingLaunch:
+        return BlockingLaunch(self, inputs)
 
     def run(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
         step = Step(self._weights, self._layers, self._states, chunks)
@@ -40,14 +44,17 @@ class ReferenceRunner:
     def read_blocks(self, blocks: Sequence[int], table: int = 0) -> Bytes:
         return self._pool[list(blocks)].numpy()
 
-    def write_blocks(self, blocks: Sequence[int], data: Bytes, table: int = 0) -> None:
-        self._pool[list(blocks)] = torch.tensor(data)
+    def stage_blocks(self, data: Bytes, table: int = 0) -> Callable[[Sequence[int]], None]:
+        def write(blocks: Sequence[int]) -> None:
+            self._pool[list(blocks)] = torch.tensor(data)
+
+        return write
 
     def prepare_blocks(self, unused: int) -> bool:
         return False
 
-    def rest(self) -> None:
+    def on_idle(self) -> None:
         """Torch's threads go to sleep by themselves."""
 
-    def contended(self) -> bool:
+    def is_contended(self) -> bool:
         return False

@@ -4,25 +4,22 @@ The arrays that launches are given have lengths that follow from a `Size` alone.
 and attention's work lists) lies in a heap behind them, where kernels find it by offsets.
 """
 
-import struct
-from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise
-from typing import NamedTuple
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton_kernels.step import Blocks, Chunk
+from baton_kernels.step import StepInputs
 
 Words = NDArray[np.int32]
 
 SEGMENT = 256  # keys
 SEQUENCE_FIELDS = 6  # first row, tokens, position, where its state's blocks are, where its saves are, saves
 
-_WORD = struct.Struct("i")
 _ENOUGH_ITEMS = 64  # to keep a card busy
 _ALIGNMENT = 4  # in int32. Triton compiles another kernel for a pointer that is not a multiple of 16 bytes
 
@@ -65,42 +62,18 @@ def _runs(counts: Words) -> tuple[Words, Words]:
 
 class _Heap:
     def __init__(self) -> None:
-        self.parts: list[bytes] = []
+        self.parts: list[Any] = []
         self._used = 0
 
-    def add(self, parts: list[bytes]) -> Words:
-        """Returns where each starts, in words."""
+    def add(self, parts: Sequence[Any]) -> Words:
+        """Append arrays of words, and return where each starts."""
         starts = np.fromiter(accumulate(map(len, parts), initial=self._used), np.int32)
         self.parts += parts
         self._used = int(starts[-1])
-        return starts[:-1] // _WORD.size
+        return starts[:-1]
 
     def add_records(self, records: Words) -> tuple[int, int]:
-        return self.add([records.tobytes()])[0], len(records)
-
-
-class _BlockLists:
-    """Turns lists of blocks into words. They seldom change, and comparing is far quicker than converting."""
-
-    def __init__(self) -> None:
-        self._last_step: dict[int, tuple[list[int], bytes]] = {}
-        self._this_step: dict[int, tuple[list[int], bytes]] = {}
-
-    def begin_step(self) -> None:
-        self._last_step, self._this_step = self._this_step, {}
-
-    def encode(self, blocks: Sequence[int]) -> bytes:
-        known = self._last_step.get(id(blocks))
-        if known is None or known[0] != blocks:
-            known = list(blocks), array("i", blocks).tobytes()
-        self._this_step[id(blocks)] = known
-        return known[1]
-
-    def encode_saves(self, saves: Sequence[Blocks]) -> bytes:
-        encoded = b""
-        for at, ids in sorted(saves):
-            encoded += _WORD.pack(at) + self.encode(ids)
-        return encoded
+        return self.add([records.ravel().data])[0], len(records)
 
 
 @dataclass(frozen=True)
@@ -149,7 +122,6 @@ class Layout:
     def __init__(self, tiling: Tiling, window_columns: Sequence[int]) -> None:
         self.tiling = tiling
         self._window_columns = window_columns
-        self._lists = _BlockLists()
 
     def _starts(self, size: Size) -> list[int]:
         lengths = [*[size.rows] * 5, size.sequences, size.sequences * SEQUENCE_FIELDS, 2, 2, 2]
@@ -163,35 +135,34 @@ class Layout:
     def broken(self, size: Size) -> slice:
         return slice(*self._starts(size)[4:6])
 
-    def words(self, size: Size, chunks: Sequence[Chunk]) -> Words:
-        starts, heap, encode = self._starts(size), _Heap(), self._lists.encode
-        self._lists.begin_step()
+    def words(self, size: Size, inputs: StepInputs) -> Words:
+        starts, heap = self._starts(size), _Heap()
         fixed = np.zeros(starts[-1], np.int32)
         arrays = [fixed[start:end] for start, end in pairwise(starts)]
         tokens, positions, rotations, owners, _, outputs, sequences, *rest = arrays
         lists, full, windows = rest[:3], rest[3], rest[4:]
-        given, begun, blocks, regimes, wanted, seen, states, saves = zip(*chunks, strict=True)
-        counts, position, rotation, output = (
-            np.fromiter(each, np.int32) for each in (map(len, given), begun, regimes, wanted)
-        )
+        counts, position, rotation, output = np.array(inputs[1:5], np.int32)
         ends, (owner, index) = counts.cumsum(dtype=np.int32), _runs(counts)
-        rows, count = len(owner), len(chunks)
-        tokens[:rows] = np.fromiter(chain.from_iterable(given), np.int32)
+        rows, count = len(owner), len(counts)
+        tokens[:rows] = inputs.tokens
         positions[:rows], rotations[:rows] = position[owner] + index, rotation[owner]
         owners[:rows], owners[rows:] = owner, -1
         owner, index = _runs(output)
         outputs[: len(owner)] = (ends - output)[owner] + index
 
-        full[:count] = heap.add([*map(encode, blocks)])
+        full[:count] = heap.add([own.full for own in inputs.blocks])
         for number, (table, columns) in enumerate(zip(windows, self._window_columns, strict=True)):
-            firsts, ids = zip(*(own[number] for own in seen), strict=True)
-            table[:count] = heap.add([*map(encode, ids)]) - np.array(firsts) * columns
+            firsts, ids = zip(*[own.windows[number] for own in inputs.blocks], strict=True)
+            table[:count] = heap.add(ids) - np.array(firsts) * columns
         fields = sequences[: count * SEQUENCE_FIELDS].reshape(count, -1).T
         fields[:3] = ends - counts, counts, position
-        if any(states) or any(saves):
-            fields[3] = heap.add([*map(encode, states)])
-            fields[4] = heap.add([*map(self._lists.encode_saves, saves)])
-            fields[5] = [*map(len, saves)]
+        fields[3] = heap.add([own.state for own in inputs.blocks])
+        if saves := [save for own in inputs.blocks for save in own.saves]:
+            offsets, ids = zip(*saves, strict=True)
+            blocks = np.frombuffer(b"".join(ids), np.int32).reshape(len(saves), -1)
+            records = np.column_stack([np.array(offsets, np.int32), blocks])
+            fields[5] = [len(own.saves) for own in inputs.blocks]
+            fields[4] = heap.add_records(records)[0] + (fields[5].cumsum() - fields[5]) * records.shape[1]
         for where, records in zip(
             lists, self.tiling.work(size, ends - counts, counts, position), strict=True
         ):

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernels.cache import ELEMENT_BYTES, SLAB, Bytes, CacheShape, State
-from baton_kernels.step import Chunk
+from baton_kernels.step import StepInputs
 from baton_kernels.triton.device import DTYPES, Device
 
 LAYOUT = "rows-1"
@@ -69,14 +69,14 @@ class StateLayer(NamedTuple):
 
 @dataclass
 class _Written:
-    chunks: Sequence[Chunk]
+    inputs: StepInputs | None
     size: int
 
     @cached_property
     def blocks(self) -> set[int]:
         """All the blocks of a window count, though only its last are written."""
         written: set[int] = set()
-        for tokens, first, blocks, _, _, windows, _, saves in self.chunks:
+        for tokens, first, blocks, _, _, windows, _, saves in self.inputs.chunks() if self.inputs else ():
             written.update(blocks[first // self.size : (first + len(tokens) - 1) // self.size + 1])
             written.update(*(ids for _, ids in (*windows, *saves)))
         return written
@@ -88,7 +88,7 @@ class Pool:
     def __init__(self, device: Device, shape: CacheShape, blocks: int) -> None:
         self.shape = shape
         self._is_card = device.is_card
-        self._step = _Written([], shape.block_size)
+        self._step = _Written(None, shape.block_size)
         self._bytes = torch.empty(blocks, shape.block_bytes, dtype=torch.uint8, device=device.place)
         self._stream = torch.cuda.Stream() if device.is_card else None  # type: ignore[no-untyped-call]
 
@@ -135,8 +135,8 @@ class Pool:
             for row, block in zip(staged, blocks, strict=True):
                 self._bytes[block].copy_(row, non_blocking=True)
 
-    def begin_step(self, chunks: Sequence[Chunk]) -> None:
+    def begin_step(self, inputs: StepInputs) -> None:
         """It waits, on the device, for what has been written so far."""
-        self._step = _Written(chunks, self.shape.block_size)
+        self._step = _Written(inputs, self.shape.block_size)
         if self._stream:
             torch.cuda.current_stream().wait_stream(self._stream)

@@ -1,15 +1,14 @@
 """One step on its way through the card. It is queued behind the step before it, so the card never waits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernels.step import Draw, StepResult
+from baton_kernels.step import Draw, Ints, StepResult
 from baton_kernels.triton import sampler
-from baton_kernels.triton.batch import Words
 from baton_kernels.triton.device import Device
 
 _CARRIED_ROWS = 256  # in a program
@@ -31,37 +30,27 @@ def carry_tokens(device: Device, tokens: Tensor, drawn: Tensor) -> None:
     device.launch(_carry, grid, tokens, drawn, len(tokens), STRIDE=drawn.stride(0), ROWS=_CARRIED_ROWS)
 
 
-class Launch:
-    def __init__(
-        self,
-        device: Device,
-        words: Words,
-        lengths: Sequence[int],
-        forward: Callable[[Words, Tensor | None], tuple[Tensor, Tensor]],
-        timeout: float,
-    ) -> None:
-        """`forward` launches the model, and returns the logits and each row's mark of broken KV."""
+class TritonLaunch:
+    """A step whose model has been queued on the card."""
+
+    def __init__(self, device: Device, logits: Tensor, broken: Tensor, lengths: Ints, timeout: float) -> None:
+        """The step marks in `broken` the rows whose KV is not finite. `lengths` are those of its chunks."""
+        self.sampled: list[Tensor] = []  # the sampler's results on the card, of which the tokens are first
         self._device = device
-        self._words = words
-        self._first_rows = np.cumsum([0, *lengths])
-        self._forward = forward
+        self._logits = logits
+        self._broken = broken
+        self._lengths = lengths
         self._timeout = timeout
-        self._drawn: list[Tensor] = []
 
-    def start(
-        self, earlier: "Launch | None" = None, rows: Sequence[int] = (), sources: Sequence[int] = ()
-    ) -> None:
-        self._words.put(rows, ~np.array(sources, np.int32))  # a step's words begin with its tokens
-        drawn = earlier._drawn[0] if earlier and len(rows) else None
-        self._logits, self._broken = self._forward(self._words, drawn)
-
-    def draw(self, draws: Sequence[Draw]) -> None:
+    def sample(self, draws: Sequence[Draw], indices: Ints) -> None:
         self._draws = draws
-        self._drawn = sampler.draw(self._device, self._logits, draws) if draws else []
-        self._copies = self._device.fetch([self._broken, *self._drawn])
+        self.sampled = sampler.draw(self._device, self._logits, draws, indices) if draws else []
+        self._copies = self._device.fetch([self._broken, *self.sampled])
 
     def result(self) -> StepResult:
-        broken, *drawn = self._copies.wait(self._timeout)
-        picks = sampler.picks(self._draws, *drawn) if drawn else []
-        of_chunks = np.add.reduceat(broken[: self._first_rows[-1]], self._first_rows[:-1])
-        return StepResult(picks, of_chunks.astype(bool).tolist())
+        broken, *sampled = self._copies.wait(self._timeout)
+        picks = sampler.picks(self._draws, *sampled) if sampled else []
+        ends = self._lengths.cumsum()
+        return StepResult(
+            picks, np.add.reduceat(broken[: ends[-1]], ends - self._lengths).astype(bool).tolist()
+        )

@@ -11,15 +11,15 @@ import triton
 from torch import Tensor
 
 from baton_kernels import fusion, pruning
-from baton_kernels.backend import BackendError, Blueprint
+from baton_kernels.backend import BackendError, Blueprint, run_at_once
 from baton_kernels.cache import Bytes
 from baton_kernels.ops import Attention, Node
-from baton_kernels.step import Blocks, Chunk, Draw, Pick, StepResult
+from baton_kernels.step import Blocks, Chunk, Draw, Pick, StepInputs, StepResult
 from baton_kernels.triton import sampler
 from baton_kernels.triton.batch import Layout, Size, Words, padded
 from baton_kernels.triton.cache import LAYOUT, Pool
 from baton_kernels.triton.device import DTYPES, Device
-from baton_kernels.triton.launch import Launch, carry_tokens
+from baton_kernels.triton.launch import TritonLaunch, carry_tokens
 from baton_kernels.triton.ops import Model, Step
 from baton_kernels.triton.self_test import SelfTest, trial_steps
 from baton_kernels.weights import Floats
@@ -33,6 +33,7 @@ _SLOWEST_CARD = 1e11  # products in a second
 
 
 class TritonRunner:
+    is_asynchronous = True
     layout = LAYOUT
     balanced_rows = 64  # one tile of a matmul
 
@@ -75,6 +76,9 @@ class TritonRunner:
         windows = [Blocks(0, np.repeat(blocks, columns).tolist()) for columns in self._windows]
         return Chunk([at % vocabulary for at in range(tokens)], 0, blocks, 0, min(tokens, 16), windows)
 
+    def _words(self, size: Size, chunk: Chunk) -> Words:
+        return self._layout.words(size, StepInputs.from_chunks([chunk]))
+
     def _padded_rows(self) -> list[int]:
         """All that a step can have, from the most."""
         return sorted({padded(rows) for rows in range(1, self._blueprint.most_rows + 1)}, reverse=True)
@@ -83,9 +87,9 @@ class TritonRunner:
         """Go through a step of each size without running it, to load the weights and compile the kernels."""
         with self._device.compiling() as compiler:
             for size in map(self._size, self._padded_rows()):
-                batch = self._layout.view(size, compiler.send(self._layout.words(size, [self._trial(1)])))
+                batch = self._layout.view(size, compiler.send(self._words(size, self._trial(1))))
                 logits = self._model.graph.evaluate(Step(compiler, self._model, batch).compute)
-            sampler.draw(compiler, logits, [sampler.EVERY_KERNEL])
+            sampler.draw(compiler, logits, [sampler.EVERY_KERNEL], np.zeros(1, np.int64))
 
     def _self_test(self) -> str:
         """Check the model's kernels against the reference. Returns a suffix with their results' digest."""
@@ -94,17 +98,16 @@ class TritonRunner:
         graph, shape, content = self._model.graph, self._blueprint.cache, hashlib.sha256()
         test, size = SelfTest(graph, shape), self._size(1)
         for chunk in trial_steps(shape, graph.logits.width):
-            step = self._step(size, self._device.send(self._layout.words(size, [chunk])))
+            step = self._step(size, self._device.send(self._words(size, chunk)))
             logits = graph.evaluate(test.checked(step.compute, chunk))[: chunk.outputs].cpu().numpy()
             content.update(logits.tobytes() + repr(self.sample(logits[:1], [sampler.EVERY_KERNEL])).encode())
         return f", self-test {content.hexdigest()[:16]}"
 
     def _warm_up(self) -> None:
         """Do all that a request would otherwise have to wait for, and check that all tiles agree."""
-        first, second = (self.lay_out([self._trial(1)]) for _ in range(2))
-        first.start()
-        first.draw([sampler.EVERY_KERNEL])
-        second.start(first, [0], [0])
+        first = self.launch(inputs := StepInputs.from_chunks([self._trial(1)]))
+        first.sample([sampler.EVERY_KERNEL], np.zeros(1, np.int64))
+        self.launch(inputs._replace(tokens=np.array([~0])), first)
         if self._device.vendor == "interpreter" and not self._device.captures:
             return
         rows = self._padded_rows()
@@ -120,7 +123,7 @@ class TritonRunner:
         def bits(rows: int, one_tile: bool) -> Tensor:
             """A checksum of every node's value. In the logits alone, rounding would hide most differences."""
             size, chunk = self._size(rows)._replace(one_tile=one_tile), self._trial(min(rows, _TRIAL_TOKENS))
-            step, sums = self._step(size, self._device.send(self._layout.words(size, [chunk]))), []
+            step, sums = self._step(size, self._device.send(self._words(size, chunk))), []
 
             def compute(node: Node, values: Mapping[Node, Tensor]) -> Tensor:
                 value = step.compute(node, values)
@@ -161,42 +164,43 @@ class TritonRunner:
         )
 
     def run(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
-        launch = self.lay_out(chunks)
-        launch.start()
-        launch.draw(draws)
-        return launch.result()
+        return run_at_once(self, chunks, draws)
 
-    def lay_out(self, chunks: Sequence[Chunk]) -> Launch:
-        tokens, positions, _, _, wanted, *_ = zip(*chunks, strict=True)
-        rows, outputs = sum(map(len, tokens)), sum(wanted)
-        size = self._size(rows, max(outputs, len(chunks)))
-        forward = partial(self._start, size, chunks, outputs > 0)
-        timeout = self._timeout(rows, max(positions) + rows)
-        return Launch(self._device, self._layout.words(size, chunks), [*map(len, tokens)], forward, timeout)
-
-    def _start(
-        self, size: Size, chunks: Sequence[Chunk], outputs: bool, host: Words, drawn: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        self._pool.begin_step(chunks)
+    def launch(self, inputs: StepInputs, earlier: TritonLaunch | None = None) -> TritonLaunch:
+        rows, outputs = len(inputs.tokens), int(inputs.outputs.sum())
+        size = self._size(rows, max(outputs, len(inputs.lengths)))
+        host = self._layout.words(size, inputs)
+        self._pool.begin_step(inputs)
         graph = self._graphs.get(size) if outputs and len(host) <= _GRAPH_WORDS else None
         if graph:
             words = self._graph_words
             words[: len(host)].copy_(self._device.staged(host), non_blocking=True)
         else:
             words = self._device.send(host)
-        if drawn is not None:
-            carry_tokens(self._device, words[: size.rows], drawn)
+        if inputs.tokens.min() < 0:
+            self._carry_tokens(words[: size.rows], earlier)
         if graph:
             self._logits = self._graph_logits
             graph()
         else:
             self._logits = self._forward(size, words, cache_only=not outputs)
-        return self._logits, words[self._layout.broken(size)]
+        timeout = self._timeout(rows, int(inputs.positions.max()) + rows)
+        return TritonLaunch(
+            self._device, self._logits, words[self._layout.broken(size)], inputs.lengths, timeout
+        )
+
+    def _carry_tokens(self, tokens: Tensor, earlier: TritonLaunch | None) -> None:
+        """Fill in the tokens that the step before samples. Only rank 0 samples, and the others copy it."""
+        if earlier and earlier.sampled:
+            carry_tokens(self._device, tokens, earlier.sampled[0])
+        if self._blueprint.ranks:
+            tokens.copy_(self._blueprint.ranks.stack(tokens)[0])
 
     def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[Pick | None]:
         """The sampler alone, on logits from anywhere."""
         rows = self._device.send(logits)
-        results = self._device.fetch(sampler.draw(self._device, rows, draws)).wait(_LEAST_TIMEOUT)
+        sampled = sampler.draw(self._device, rows, draws, np.zeros(len(draws), np.int64))
+        results = self._device.fetch(sampled).wait(_LEAST_TIMEOUT)
         return sampler.picks(draws, *results)
 
     def logits(self, rows: int) -> Floats:
@@ -205,17 +209,14 @@ class TritonRunner:
     def read_blocks(self, blocks: Sequence[int], table: int = 0) -> Bytes:
         return self._pool.read(blocks)
 
-    def write_blocks(self, blocks: Sequence[int], data: Bytes, table: int = 0) -> None:
-        self.stage(data)(blocks)
-
-    def stage(self, data: Bytes) -> Callable[[Sequence[int]], None]:
+    def stage_blocks(self, data: Bytes, table: int = 0) -> Callable[[Sequence[int]], None]:
         return partial(self._pool.write, self._pool.staged(data))
 
     def prepare_blocks(self, unused: int) -> bool:
         return False
 
-    def rest(self) -> None:
+    def on_idle(self) -> None:
         """The driver shares a card among processes."""
 
-    def contended(self) -> bool:
+    def is_contended(self) -> bool:
         return False

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton_kernels.reference import sampler as reference
-from baton_kernels.step import Draw, Pick
+from baton_kernels.step import Draw, Ints, Pick, noise_keys
 from baton_kernels.triton.device import Device
 from baton_kernels.triton.elementwise import LOG2E
 from baton_kernels.triton.ordering import (
@@ -258,14 +258,14 @@ def _joined(code: str, lists: Sequence[Sequence[Any]]) -> NDArray[Any]:
     return np.frombuffer(bytearray().join(parts), code)
 
 
-def _noise_keys(keys: NDArray[np.uint64]) -> NDArray[np.int32]:
+def _finalized(keys: NDArray[np.uint64]) -> NDArray[np.int32]:
     """As `reference.noise_keys`."""
     keys = (keys ^ keys >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     keys = (keys ^ keys >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return (keys ^ keys >> np.uint64(31)).view(np.int32).reshape(-1, 2)
 
 
-def _settings(draws: Draw, vocabulary: int) -> NDArray[np.int32]:
+def _settings(draws: Draw, keys: NDArray[np.uint64], vocabulary: int) -> NDArray[np.int32]:
     """Each field of `draws` has the values of all the rows."""
     each: Any = draws
     settings = np.empty((len(each.key), _FIELDS.value), np.int32)
@@ -280,20 +280,20 @@ def _settings(draws: Draw, vocabulary: int) -> NDArray[np.int32]:
     words[_FORCED] = [-1 if forced is None else forced for forced in each.forced]
     words[_TOP_K] = np.where(draws_one & (top_k < vocabulary), top_k, 0)
     words[_REPEATED], words[_REPEATS] = repeats.cumsum() - repeats, repeats
-    words[_KEY.value : _KEY.value + 2] = _noise_keys(np.array(each.key, np.uint64)).T
+    words[_KEY.value : _KEY.value + 2] = _finalized(keys).T
     numbers[_SCALE] = draws_one * LOG2E / np.maximum(temperature, 1e-30)
     numbers[_MIN_P], numbers[_TOP_P], numbers[_PENALTY] = each.min_p, each.top_p, each.repetition_penalty
     return settings
 
 
-def draw(device: Device, logits: Tensor, draws: Sequence[Draw]) -> list[Tensor]:
+def draw(device: Device, logits: Tensor, draws: Sequence[Draw], indices: Ints) -> list[Tensor]:
     """Launches all that `picks` needs, and waits for nothing."""
     rows, size = len(draws), logits.shape[1]
     run = min(_RUN, max(BINS, triton.next_power_of_2(size)))
     slices = triton.cdiv(size, run)
     vocabulary, grid = Vocabulary(size, run, slices, triton.next_power_of_2(slices)), (rows, slices)
     each: Any = Draw(*zip(*draws, strict=True))  # type: ignore[arg-type]
-    host = _settings(each, size)
+    host = _settings(each, noise_keys(draws, indices), size)
     settings, drawn = device.send(host), host.view(np.float32)[:, _SCALE.value] > 0
     masks = bytearray().join(allowed[: -(-size // 8)] for allowed in each.allowed if allowed) or bytearray(1)
     repeats, biases = any(each.repeated), any(each.biased)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import llguidance
 
-from baton_wire.messages import Generate, Sampling
+from baton_wire.messages import Sampling
 from baton_wire.settings import StartupError
 from baton_wire.vocabulary import Vocabulary
 
@@ -89,9 +89,9 @@ class GrammarCompiler:
             thread.submit(int).result()  # starts it
         threading.stack_size(usual)
 
-    def compile(self, request: Generate) -> Future[Grammar]:
-        lane = bisect_left(_LANES, len(request.sampling.grammar or ""))
-        return self._threads[lane].submit(self._compile, request.sampling)
+    def compile(self, sampling: Sampling) -> Future[Grammar]:
+        lane = bisect_left(_LANES, len(sampling.grammar or ""))
+        return self._threads[lane].submit(self._compile, sampling)
 
     def _compile(self, sampling: Sampling) -> Grammar:
         if isinstance(self._tokenizer, GrammarError):

@@ -1,84 +1,86 @@
-"""The scores of prompts, kept so that scoring can use the prefix cache.
+"""A cache of prompt log-probabilities, so that scoring a prompt can use the prefix cache.
 
-Cached KV has no logits. But a score depends only on the tokens up to its own, so it is kept under their hash,
-and a later prompt is computed only from where it parts from the known ones.
+Cached KV has no logits. But a token's score depends only on the tokens up to it, so it is kept under their
+hash, and a later prompt is computed only from where it parts from the known ones.
 """
 
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
 
+from baton_engine.tokens import Prompt
 from baton_kernels.step import Pick
 from baton_wire.messages import Sampling
-from baton_wire.metadata import digest
 
-SPAN = 16  # scores under one key
-_MOST_SCORES = 2**18  # alternatives count too; about 40 MB
+SCORES_PER_ENTRY = 16
+_MAX_SCORES = 2**18  # counting alternatives; about 40 MB
 
 
-class Scorer:
-    """One attempt's way along its prompt, a span at a time. Span `i` begins at token `i * SPAN + 1`."""
+class ScoreCursor:
+    """An attempt's place in its prompt. Entry `i` of the cache begins at token `i * SCORES_PER_ENTRY + 1`."""
 
-    def __init__(self, tokens: Sequence[int], reported: range, sampling: Sampling, salt: str):
-        self.cursor = reported.start  # the next token to report
-        self._tokens = tokens
-        self._end = min(
-            len(tokens), reported.stop - 1
-        )  # the last report ends the attempt, so a step makes it
-        self._picks: list[Pick] = []
-        temperature = sampling.temperature if sampling.logprobs_mode.startswith("processed") else None
-        root = [salt, tokens[0], sampling.prompt_logprobs, sampling.logprobs_mode, temperature]
-        self._start, self._hash = 1 - SPAN, digest(root).encode()
-        while self._start + SPAN <= self.cursor:
-            self._next_span()
+    def __init__(self, prompt: Prompt, reported: range, sampling: Sampling) -> None:
+        self.next_index = reported.start  # of the next token to report
+        self._tokens = prompt.tokens
+        # The last token to report ends the attempt, so it comes from the engine and not from the cache.
+        self._end = min(len(prompt.tokens), reported.stop - 1)
+        self._scores: list[Pick] = []
+        self._entry_start = 1 - SCORES_PER_ENTRY
+        self._hash = prompt.cache_key.digest(
+            first_token=prompt.tokens[0],
+            alternatives=sampling.prompt_logprobs,
+            mode=sampling.logprobs_mode,
+            temperature=sampling.temperature if sampling.logprobs_mode.startswith("processed") else None,
+        )
+        while self._entry_start + SCORES_PER_ENTRY <= self.next_index:
+            self._move_to_next_entry()
 
     @property
     def key(self) -> bytes | None:
-        """Of the span that the cursor is in, if all of that is to be scored."""
-        return self._hash if self._start + SPAN <= self._end else None
+        """The hash of the entry that the cursor is in, if the attempt scores that entry to its end."""
+        return self._hash if self._entry_start + SCORES_PER_ENTRY <= self._end else None
 
-    def skip(self, span: Sequence[Pick]) -> list[tuple[int, Pick]]:
-        """Pass over a span that is known, and return what is still to be reported of it."""
-        picks = list(enumerate(span, self._start))[self.cursor - self._start :]
-        self._next_span()
-        self.cursor = self._start
-        return picks
+    def skip(self, entry: list[Pick]) -> list[tuple[int, Pick]]:
+        """Pass over a cached entry, and return the indices and scores in it that are still to be reported."""
+        scores = list(enumerate(entry, self._entry_start))[self.next_index - self._entry_start :]
+        self._move_to_next_entry()
+        self.next_index = self._entry_start
+        return scores
 
-    def add(self, pick: Pick) -> tuple[bytes, list[Pick]] | None:
-        """Take the score at the cursor. Returns the span that this completes."""
-        self._picks.append(pick)
-        self.cursor += 1
-        if self.cursor < self._start + SPAN:
+    def add(self, score: Pick) -> tuple[bytes, list[Pick]] | None:
+        """Take the score at the cursor. Return the key and the entry if this completes one."""
+        self._scores.append(score)
+        self.next_index += 1
+        if self.next_index < self._entry_start + SCORES_PER_ENTRY:
             return None
-        key, picks, self._picks = self.key, self._picks, []
-        self._next_span()
-        return (key, picks) if key and len(picks) == SPAN else None
+        key, entry, self._scores = self.key, self._scores, []
+        self._move_to_next_entry()
+        return (key, entry) if key and len(entry) == SCORES_PER_ENTRY else None
 
-    def _next_span(self) -> None:
-        self._start += SPAN
-        tokens = array("i", self._tokens[self._start : self._start + SPAN])
+    def _move_to_next_entry(self) -> None:
+        self._entry_start += SCORES_PER_ENTRY
+        tokens = array("i", self._tokens[self._entry_start : self._entry_start + SCORES_PER_ENTRY])
         self._hash = hashlib.sha256(self._hash + tokens.tobytes()).digest()
 
 
 class ScoreCache:
     def __init__(self) -> None:
-        self._spans: OrderedDict[bytes, list[Pick]] = OrderedDict()  # least recently used first
-        self._size = 0
+        self._entries: OrderedDict[bytes, list[Pick]] = OrderedDict()  # least recently used first
+        self._num_scores = 0
 
-    def find(self, key: bytes | None) -> list[Pick] | None:
-        if key is None or key not in self._spans:
+    def get(self, key: bytes | None) -> list[Pick] | None:
+        if key is None or key not in self._entries:
             return None
-        self._spans.move_to_end(key)
-        return self._spans[key]
+        self._entries.move_to_end(key)
+        return self._entries[key]
 
-    def keep(self, key: bytes, span: list[Pick]) -> None:
-        if key not in self._spans:
-            self._spans[key] = span
-            self._size += _size(span)
-        while self._size > _MOST_SCORES:
-            self._size -= _size(self._spans.popitem(last=False)[1])
+    def put(self, key: bytes, entry: list[Pick]) -> None:
+        if key not in self._entries:
+            self._entries[key] = entry
+            self._num_scores += _count_scores(entry)
+        while self._num_scores > _MAX_SCORES:
+            self._num_scores -= _count_scores(self._entries.popitem(last=False)[1])
 
 
-def _size(span: list[Pick]) -> int:
-    return sum(1 + len(pick.top) for pick in span)
+def _count_scores(entry: list[Pick]) -> int:
+    return sum(1 + len(score.top) for score in entry)

@@ -1,18 +1,21 @@
-"""The transfers that decode waits for: asking for them, passing verdicts on, and giving up."""
+"""The KV transfers that decode waits for: it asks for them, reports verdicts, and gives up on stalled ones.
+
+However a transfer ends, its sequence keeps the blocks that were accepted and computes the rest.
+"""
 
 import logging
 import math
 import time
+import uuid
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Literal
 
 from baton_decode.attempt import Attempt
-from baton_decode.transfer import Transfer
 from baton_engine.engine import Engine
-from baton_engine.intake import Payload
-from baton_kernels.backend import Overlapping
+from baton_engine.kv.transfer import KVReceiver, StagedPayload
 from baton_wire.endpoint import Endpoint
 from baton_wire.host import host_id
 from baton_wire.messages import SILENCE_SECONDS, Abandon, Accepted, Blocks, Judged, Need, Offer, Pending
@@ -21,13 +24,21 @@ from baton_wire.verdict import Accept, MismatchPolicy, Recompute, Reject
 
 logger = logging.getLogger(__name__)
 
-_REORDERING_SECONDS = 1.0  # by which one gateway's order may overtake another's on the way to prefill
-_EXAMINERS, _MOST_ARRIVED = 2, 16
+_REORDERING_SECONDS = 1.0  # by which one gateway's message may overtake another's on the way to prefill
+_STAGING_THREADS = 2
+_MAX_QUEUED_MESSAGES = 16
 
 
-class Transfers:
-    """However a transfer ends, its sequence keeps the blocks that were accepted and computes the rest."""
+@dataclass
+class _OpenTransfer:
+    attempt: Attempt
+    receiver: KVReceiver
+    asked_at: float
+    waiting_since: float  # when blocks last came that its offer may be queued behind
+    sender: bytes | None = None  # known once a prefill worker has named it
 
+
+class IncomingTransfers:
     def __init__(
         self,
         engine: Engine,
@@ -35,135 +46,134 @@ class Transfers:
         policy: MismatchPolicy,
         reject: Callable[[Attempt, Mismatch], None],
     ) -> None:
+        """`reject` fails an attempt whose KV was refused under `--on-mismatch reject`."""
         self._engine = engine
         self._endpoint = endpoint
         self._policy = policy
         self._reject = reject
-        self._open: dict[str, tuple[Attempt, Transfer]] = {}
-        self._heard: dict[bytes, float] = {}  # from each prefill worker
-        self._arrived: deque[tuple[bytes, Offer | Blocks | Pending, Future[Payload] | None]] = deque()
-        self._examiners = ThreadPoolExecutor(_EXAMINERS, "examiner")
-        self._may_lag = _MOST_ARRIVED if isinstance(engine.runner, Overlapping) else 0
+        self._open: dict[str, _OpenTransfer] = {}
+        self._last_heard: dict[bytes, float] = {}  # from each prefill worker
+        self._queued: deque[tuple[bytes, Offer | Blocks | Pending, Future[StagedPayload] | None]] = deque()
+        self._staging_threads = ThreadPoolExecutor(_STAGING_THREADS, "kv staging")
 
     def ask(self, attempt: Attempt, end: int) -> None:
-        sequence = attempt.sequence
-        if not self._engine.scheduler.begin_receiving(sequence, end):
+        """Reserve blocks for the attempt's KV up to `end`, and ask its gateway for a prefill worker."""
+        sequence, now = attempt.sequence, time.monotonic()
+        if not sequence.begin_receiving(end):
             return
-        policy = "recompute" if attempt.answered else self._policy
-        transfer = Transfer(sequence, end, self._engine.cache, policy)
-        self._open[transfer.id] = attempt, transfer
-        need = Need(attempt.id, transfer.id, sequence.computed, end, sequence.regime)
+        policy = "recompute" if attempt.has_answered else self._policy
+        receiver = KVReceiver(uuid.uuid4().hex, sequence, end, self._engine.kv_cache, policy)
+        self._open[receiver.id] = _OpenTransfer(attempt, receiver, now, now)
+        need = Need(attempt.id, receiver.id, receiver.start, end, sequence.tokens.regime)
         self._endpoint.send(attempt.request.gateway, need)
 
     def withdraw(self, attempt: Attempt) -> None:
-        """Its blocks are gone, so whatever still arrives for it is late."""
-        for transfer in [transfer for owner, transfer in self._open.values() if owner is attempt]:
-            del self._open[transfer.id]
-            self._endpoint.send(attempt.request.gateway, Abandon(attempt.id, transfer.id))
+        """Abandon the transfer of an attempt that has lost its blocks. What still arrives is late."""
+        for name in [name for name, transfer in self._open.items() if transfer.attempt is attempt]:
+            del self._open[name]
+            self._endpoint.send(attempt.request.gateway, Abandon(attempt.id, name))
 
-    def abandoned(self, message: Abandon) -> None:
+    def on_abandoned(self, message: Abandon) -> None:
         if message.transfer in self._open and message.reason is None:
-            attempt, _ = self._open.pop(message.transfer)
-            self._engine.scheduler.end_receiving(attempt.sequence)
+            self._open.pop(message.transfer).attempt.sequence.end_receiving()
         elif message.transfer in self._open:
             self._close(message.transfer, "recomputed", message.reason, "the transfer was abandoned")
 
     def receive(self, peer: bytes, message: Offer | Blocks | Pending, payload: memoryview) -> None:
-        """Payloads are examined on another thread. Messages are still acted on in their order."""
-        self._heard[peer], examined = time.monotonic(), None
+        """Queue a prefill worker's message. Other threads stage the payloads, but all is judged in order."""
+        self._last_heard[peer], staged = time.monotonic(), None
         if isinstance(message, Blocks) and (position := message.metadata.position).transfer in self._open:
-            examined = self._examiners.submit(self._engine.cache.examine, position.group, payload)
-            examined.add_done_callback(self._endpoint.wake)
-        self._arrived.append((peer, message, examined))
-        self._act(_MOST_ARRIVED)
+            staged = self._staging_threads.submit(self._engine.kv_cache.stage, position.group, payload)
+            staged.add_done_callback(self._endpoint.wake)
+        self._queued.append((peer, message, staged))
+        self._handle_queued(_MAX_QUEUED_MESSAGES)
 
     def catch_up(self) -> None:
-        """Before a step. On a CPU it waits for the examiners, since the step would take their cores."""
-        self._act(self._may_lag)
+        """Call this before a step. On a CPU it waits for the staging threads, which share its cores."""
+        self._handle_queued(_MAX_QUEUED_MESSAGES if self._engine.runner.is_asynchronous else 0)
 
-    def _act(self, may_remain: int) -> None:
-        while self._arrived:
-            peer, message, examined = self._arrived[0]
-            if examined and not examined.done() and len(self._arrived) <= may_remain:
+    def _handle_queued(self, max_left: int) -> None:
+        while self._queued:
+            peer, message, staged = self._queued[0]
+            if staged and not staged.done() and len(self._queued) <= max_left:
                 return
-            self._arrived.popleft()
+            self._queued.popleft()
             if isinstance(message, Pending):
-                self._pending(peer, message)
+                self._on_pending(peer, message)
             else:
-                self._judge(peer, message, examined.result() if examined else None)
+                self._judge(peer, message, staged.result() if staged else None)
 
-    def _judge(self, peer: bytes, message: Offer | Blocks, payload: Payload | None) -> None:
+    def _judge(self, peer: bytes, message: Offer | Blocks, payload: StagedPayload | None) -> None:
+        metadata, name = message.metadata, message.metadata.position.transfer
         if isinstance(message, Blocks):
-            self._excuse_those_behind(message.metadata.position.transfer)
-        if message.metadata.position.transfer not in self._open:
+            self._excuse_offers_behind(name)
+        transfer = self._open.get(name)
+        if transfer is None or transfer.receiver.is_repeat(metadata.position):
             self._engine.counters["late_messages"] += 1
             return
-        attempt, transfer = self._open[message.metadata.position.transfer]
-        transfer.sender = peer
+        attempt, receiver, transfer.sender = transfer.attempt, transfer.receiver, peer
         if isinstance(message, Offer) and message.host == host_id():
-            self._engine.scheduler.make_way_for(attempt.sequence)
-        metadata = message.metadata
-        if transfer.has(metadata.position):
-            self._engine.counters["late_messages"] += 1
-            return
-        before = attempt.sequence.computed
-        verdict = transfer.take(metadata, payload) if payload else transfer.consider(metadata)
-        if received := attempt.sequence.computed - before:
-            self._engine.counters["received_tokens"] += received
+            self._engine.yield_to_prefill_of(attempt.sequence)
+        computed_before = attempt.sequence.num_computed_tokens
+        verdict = receiver.take(metadata, payload) if payload else receiver.judge_offer(metadata)
+        if num_received := attempt.sequence.num_computed_tokens - computed_before:
+            self._engine.counters["received_tokens"] += num_received
         match verdict:
-            case Accept() if not transfer.parts:
-                self._close(transfer.id, "accepted")
+            case Accept() if not receiver.parts:
+                self._close(name, "accepted")
             case Accept() if isinstance(message, Offer) and self._policy == "reject":
                 self._endpoint.send(attempt.request.gateway, Accepted(attempt.id))
             case Recompute(mismatch):
-                self._close(transfer.id, "recomputed", mismatch.reason, str(mismatch))
+                self._close(name, "recomputed", mismatch.reason, str(mismatch))
             case Reject(mismatch):
-                self._close(transfer.id, "rejected", mismatch.reason, str(mismatch))
+                self._close(name, "rejected", mismatch.reason, str(mismatch))
                 self._reject(attempt, mismatch)
 
-    def _excuse_those_behind(self, arriving: str) -> None:
-        """Blocks that were asked for much later hold up no offer, or steady traffic would hide a lost one."""
-        asked = self._open[arriving][1].asked if arriving in self._open else -math.inf
-        now = time.monotonic()
-        for _, transfer in self._open.values():
-            if asked < transfer.asked + _REORDERING_SECONDS:
-                transfer.held_up = now
+    def _excuse_offers_behind(self, arriving: str) -> None:
+        """Restart the timeout of each transfer whose offer may be queued behind the blocks that just came.
 
-    def _pending(self, peer: bytes, message: Pending) -> None:
-        """Messages from one peer arrive in order, so a transfer that it no longer lists has lost its end."""
+        Blocks that were asked for much later hold up no offer, or steady traffic would hide a lost one.
+        """
+        asked_at = self._open[arriving].asked_at if arriving in self._open else -math.inf
+        for transfer in self._open.values():
+            if asked_at < transfer.asked_at + _REORDERING_SECONDS:
+                transfer.waiting_since = time.monotonic()
+
+    def _on_pending(self, peer: bytes, message: Pending) -> None:
+        """A peer's messages arrive in order, so a transfer that it no longer lists has lost its end."""
         listed = set(message.transfers)
-        for _, transfer in list(self._open.values()):
-            if transfer.id in listed:
+        for name, transfer in list(self._open.items()):
+            if name in listed:
                 transfer.sender = peer
             elif transfer.sender == peer:
-                self._close(
-                    transfer.id, "recomputed", "incomplete", "prefill has ended it, and blocks are missing"
-                )
+                self._close(name, "recomputed", "incomplete", "prefill has ended it, and blocks are missing")
 
     def give_up_on_stalled(self) -> None:
-        """Never because of queueing: a queued transfer is listed as pending, or waits behind blocks."""
-        self._act(_MOST_ARRIVED)
+        """Recompute the transfers whose sender is silent. One that is only queued is listed as pending."""
+        self._handle_queued(_MAX_QUEUED_MESSAGES)
         overdue = time.monotonic() - SILENCE_SECONDS
-        self._heard = {peer: heard for peer, heard in self._heard.items() if heard > overdue}
-        for _, transfer in list(self._open.values()):
-            if transfer.sender is None:
-                stalled = transfer.held_up < overdue
-            else:
-                stalled = transfer.sender not in self._heard
-            if stalled:
-                self._close(transfer.id, "recomputed", "stalled", f"nothing came for {SILENCE_SECONDS:.0f} s")
+        self._last_heard = {peer: heard for peer, heard in self._last_heard.items() if heard > overdue}
+        for name, transfer in list(self._open.items()):
+            if (
+                transfer.sender not in self._last_heard
+                if transfer.sender
+                else transfer.waiting_since < overdue
+            ):
+                self._close(name, "recomputed", "stalled", f"nothing came for {SILENCE_SECONDS:.0f} s")
 
     def _close(
         self,
-        transfer: str,
+        name: str,
         verdict: Literal["accepted", "recomputed", "rejected"],
         reason: str | None = None,
         detail: str = "",
     ) -> None:
-        attempt, _ = self._open.pop(transfer)
-        self._engine.scheduler.end_receiving(attempt.sequence)
-        self._endpoint.send(attempt.request.gateway, Judged(attempt.id, transfer, verdict, reason))
+        attempt = self._open.pop(name).attempt
+        attempt.sequence.end_receiving()
+        self._endpoint.send(attempt.request.gateway, Judged(attempt.id, name, verdict, reason))
         if verdict == "accepted":
-            logger.info("%s: accepted KV up to token %d", attempt.request.id, attempt.sequence.computed)
+            logger.info(
+                "%s: accepted KV up to token %d", attempt.request.id, attempt.sequence.num_computed_tokens
+            )
         else:
             logger.warning("%s: %s KV (%s): %.300s", attempt.request.id, verdict, reason, detail)

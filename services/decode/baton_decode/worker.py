@@ -1,36 +1,37 @@
-"""The decode worker's dealings with gateways, and its steps."""
+"""The decode worker: it turns requests into sequences, steps the engine, and sends the tokens back."""
 
 import logging
-import math
-import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from baton_decode.attempt import Attempt, Request, Start, fault, token_range
+from baton_decode.attempt import Attempt, PendingAttempt, Request, reason_to_refuse, reported_range
 from baton_decode.grammar import GrammarCompiler, GrammarError
-from baton_decode.scores import ScoreCache, Scorer
+from baton_decode.scores import ScoreCache, ScoreCursor
 from baton_decode.settings import DecodeSettings
-from baton_decode.transfers import Transfers
-from baton_engine.engine import Engine, Outcome
-from baton_engine.sampling import Rules
-from baton_engine.scheduler import Work
+from baton_decode.transfers import IncomingTransfers
+from baton_engine.engine import Engine, StepHooks
+from baton_engine.sampling import SamplingRules
 from baton_engine.sequence import Sequence
-from baton_engine.steps import Steps
+from baton_engine.step import StepOutput
+from baton_engine.tokens import Prompt
 from baton_kernels.step import Pick
 from baton_wire import messages
+from baton_wire.cache_key import CacheKey
 from baton_wire.codec import Message
 from baton_wire.endpoint import Endpoint
 from baton_wire.identity import Identity
-from baton_wire.messages import Failed, Generate, Heartbeat
+from baton_wire.messages import Failed, FinishReason, Generate, Heartbeat
 from baton_wire.metadata import Mismatch
 from baton_wire.settings import TransportSettings
 from baton_wire.sockets import Address
 from baton_wire.tokens import Token, Tokens
+from baton_worker.heartbeat import heartbeat
 
 logger = logging.getLogger(__name__)
 
-_KNOWN_SCORES_A_TURN = 1024  # so that a long prompt from the cache holds up no other stream
+_MAX_CACHED_SCORES_PER_STEP = 1024  # so that a long prompt from the score cache holds up no stream
 _NEARING_TOKENS = 512  # this close to the rope boundary, a crossing is likely enough to prepare for
 
 
@@ -49,14 +50,14 @@ def run(
     engine.close()
 
 
-def _token(
-    attempt: str, position: int, pick: Pick, finish: messages.FinishReason | None = None, cached: int = 0
+def _wire_token(
+    attempt: str, index: int, sampled: Pick, finish: FinishReason | None = None, num_cached: int = 0
 ) -> Token:
-    logprob = pick.logprob if pick.rank else None
-    return Token(attempt, position, pick.token, logprob, pick.top, finish, cached, pick.rank)
+    token, logprob, top, rank = sampled
+    return Token(attempt, index, token, logprob if rank else None, top, finish, num_cached, rank)
 
 
-class DecodeWorker:
+class DecodeWorker(StepHooks):
     def __init__(
         self, engine: Engine, endpoint: Endpoint, settings: DecodeSettings, grammars: GrammarCompiler
     ) -> None:
@@ -64,23 +65,23 @@ class DecodeWorker:
         self._endpoint = endpoint
         self._settings = settings
         self._grammars = grammars
-        self._transfers = Transfers(engine, endpoint, settings.on_mismatch, self._reject)
-        self._steps = Steps(engine, self._report, endpoint.computing)
-        self._requests: dict[tuple[bytes, str], Request] = {}
-        self._compiling: set[Request] = set()
-        self._request_of: dict[str, Request] = {}  # by attempt, whether it has started or not
-        self._attempts: dict[str, Attempt] = {}
-        self._owners: dict[Sequence, Attempt] = {}
+        self._transfers = IncomingTransfers(engine, endpoint, settings.on_mismatch, self._reject)
         self._scores = ScoreCache()
-        self._unscored: dict[str, tuple[Start, Scorer]] = {}  # attempts that the cache may yet help
-        self._last_step = 0.0
+        self._requests: dict[tuple[bytes, str], Request] = {}  # by gateway and id
+        self._compiling: set[Request] = set()
+        self._request_of: dict[str, Request] = {}  # by the id of each attempt, started or not
+        self._awaiting_scores: dict[str, tuple[PendingAttempt, ScoreCursor]] = {}
+        self._attempts: dict[str, Attempt] = {}  # those in the engine
+        self._attempt_of: dict[Sequence, Attempt] = {}
+
+    # What the endpoint calls
 
     @property
     def busy(self) -> bool:
         return bool(self._requests)
 
     def heartbeat(self, session: str, draining: bool) -> Heartbeat:
-        return self._engine.heartbeat("decode", session, draining)
+        return heartbeat(self._engine, "decode", session, draining)
 
     def beat(self) -> None:
         self._transfers.give_up_on_stalled()
@@ -88,103 +89,83 @@ class DecodeWorker:
     def receive(self, peer: bytes, message: Message, payload: memoryview) -> None:
         match message:
             case Generate():
-                self._take(message, peer)
+                self._on_generate(message, peer)
             case messages.Cancel(attempt):
                 self._cancel(attempt)
             case messages.Offer() | messages.Blocks() | messages.Pending():
                 self._transfers.receive(peer, message, payload)
             case messages.Abandon():
-                self._transfers.abandoned(message)
+                self._transfers.on_abandoned(message)
             case messages.Reset():
                 self._engine.reset_prefix_cache()
                 self._scores = ScoreCache()
                 for running in self._attempts.values():
-                    running.scorer = None  # or it would fill the new cache
+                    running.score_cursor = None  # or it would fill the new cache
 
     def forget(self, gateway: bytes) -> None:
         for name in [name for name, request in self._request_of.items() if request.gateway == gateway]:
             self._cancel(name)
 
-    def _take(self, message: Generate, gateway: bytes) -> None:
+    def work(self) -> float:
+        self._transfers.catch_up()
+        self._start_compiled_requests()
+        has_more_scores = self._send_cached_scores()
+        output = self._engine.step(self)
+        self._report(output)
+        return 0 if has_more_scores else output.idle_seconds
+
+    # What the engine calls during a step
+
+    def on_admitted(self, sequence: Sequence) -> None:
+        """Ask a prefill worker for the prompt's whole blocks, unless few tokens are left to compute."""
+        attempt, num_computed = self._attempt_of[sequence], sequence.num_computed_tokens
+        if attempt.num_cached_tokens is None:
+            attempt.num_cached_tokens = min(num_computed, len(sequence.prompt.tokens))
+        num_uncomputed, end = sequence.next_output_index - num_computed, _transferable_tokens(sequence)
+        if end > num_computed and num_uncomputed > self._settings.local_prefill_tokens:
+            self._transfers.ask(attempt, end)
+
+    def on_preempted(self, sequence: Sequence) -> None:
+        self._transfers.withdraw(self._attempt_of[sequence])
+
+    def on_first_chunk(self, sequence: Sequence) -> None:
+        attempt = self._attempt_of[sequence]
+        self._endpoint.send(attempt.request.gateway, messages.Entered(attempt.id, "prefill"))
+
+    def computing(self) -> AbstractContextManager[None]:
+        return self._endpoint.computing()
+
+    # Starting attempts
+
+    def _on_generate(self, message: Generate, gateway: bytes) -> None:
         names = [choice.attempt for prompt in message.prompts for choice in prompt.choices]
         if not names or len(set(names)) < len(names) or any(name in self._request_of for name in names):
             return
-        if reason := fault(message, self._engine):
+        if reason := reason_to_refuse(message, self._engine):
             for name in names:
                 self._endpoint.send(gateway, Failed(name, "invalid_request", reason))
             return
         if (request := self._requests.get((gateway, message.request))) is None:
-            grammar = None if message.sampling.grammar is None else self._grammars.compile(message)
+            grammar = None if message.sampling.grammar is None else self._grammars.compile(message.sampling)
             if grammar:
                 grammar.add_done_callback(self._endpoint.wake)
-            request = Request(message.request, gateway, Rules(message.sampling), grammar)
+            request = Request(message.request, gateway, SamplingRules(message.sampling), grammar)
             self._requests[gateway, request.id] = request
         request.attempts.update(names)
         self._request_of |= dict.fromkeys(names, request)
-        if request.grammar is None:
+        if request.pending_grammar is None:
             self._start(message, request)
         else:
             request.queued.append(message)
             self._compiling.add(request)
 
-    def _start(self, message: Generate, request: Request) -> None:
-        engine = self._engine
-        for given in message.prompts:
-            prompt = engine.prompt(given.tokens, request.id, message.salt, given.ordinal)
-            for choice in given.choices:
-                if choice.attempt in request.attempts and choice.attempt not in self._attempts:
-                    reported = token_range(given, choice, engine.spec.context_limit)
-                    start = Start(request, prompt, choice, reported)
-                    if reported.start < len(given.tokens) and engine.scheduler.pool.caching:
-                        scorer = Scorer(prompt.tokens, reported, message.sampling, message.salt)
-                        self._unscored[choice.attempt] = start, scorer
-                    else:
-                        self._add(start, None)
-        if self._settings.on_mismatch != "reject":  # or a verdict may yet refuse it
-            self._endpoint.send(request.gateway, messages.Accepted(next(iter(request.attempts))))
-        tokens = sum(len(given.tokens) for given in message.prompts)
-        logger.info("%s: generating after %d tokens", request.id, tokens)
-
-    def _add(self, start: Start, scorer: Scorer | None) -> Attempt:
-        choice, reported = start.choice, start.reported
-        if scorer:
-            reported = range(scorer.cursor, reported.stop)
-        sequence = self._engine.add_choice(
-            start.prompt, start.request.rules, reported, choice.number, choice.output
-        )
-        attempt = Attempt(choice.attempt, start.request, sequence, bool(choice.output), scorer=scorer)
-        self._attempts[attempt.id] = self._owners[sequence] = attempt
-        return attempt
-
-    def _start_scoring(self) -> bool:
-        """Send the scores that are known, and start an attempt where they end. True if more are known."""
-        if not self._unscored:
-            return False
-        making = {one.scorer.key: one for one in self._attempts.values() if one.scorer and one.scorer.key}
-        room = _KNOWN_SCORES_A_TURN
-        for name, (start, scorer) in list(self._unscored.items()):
-            known: list[Token] = []
-            while len(known) < room and (span := self._scores.find(scorer.key)):
-                known += [_token(name, position, pick) for position, pick in scorer.skip(span)]
-            if known:
-                self._endpoint.send(start.request.gateway, Tokens(known))
-            if (room := room - len(known)) <= 0:
-                return True
-            # It waits for scores that are being made, but never in another request's queue.
-            maker = making.get(key) if (key := scorer.key) else None
-            if not (maker and (maker.request is start.request or maker.sequence.holds_blocks)):
-                del self._unscored[name]
-                attempt = self._add(start, scorer)
-                making |= {key: attempt} if key else {}
-        return False
-
-    def _start_compiled(self) -> None:
+    def _start_compiled_requests(self) -> None:
         for request in list(self._compiling):
-            if request.grammar is None or not request.grammar.done():
+            if request.pending_grammar is None or not request.pending_grammar.done():
                 continue
             self._compiling.remove(request)
             try:
-                request.rules.constraint, request.grammar = request.grammar.result(), None
+                request.rules.constraint, request.pending_grammar = request.pending_grammar.result(), None
             except GrammarError as error:
                 for name in list(request.attempts):
                     self._fail(name, "invalid_request", str(error))
@@ -192,102 +173,131 @@ class DecodeWorker:
                 while request.queued:
                     self._start(request.queued.pop(0), request)
 
+    def _start(self, message: Generate, request: Request) -> None:
+        for given in message.prompts:
+            prompt = Prompt(given.tokens, request.id, CacheKey(message.salt), given.ordinal)
+            for choice in given.choices:
+                if choice.attempt not in request.attempts or choice.attempt in self._attempts:
+                    continue  # it was cancelled while the grammar compiled
+                reported = reported_range(given, choice, self._engine.spec.context_limit)
+                pending = PendingAttempt(request, prompt, choice, reported)
+                if reported.start < len(given.tokens) and self._engine.prefix_caching:
+                    self._awaiting_scores[choice.attempt] = (
+                        pending,
+                        ScoreCursor(prompt, reported, message.sampling),
+                    )
+                else:
+                    self._add_to_engine(pending, None)
+        if self._settings.on_mismatch != "reject":  # under that policy, a verdict may yet refuse the request
+            self._endpoint.send(request.gateway, messages.Accepted(next(iter(request.attempts))))
+        num_tokens = sum(len(given.tokens) for given in message.prompts)
+        logger.info("%s: generating after %d tokens", request.id, num_tokens)
+
+    def _send_cached_scores(self) -> bool:
+        """Send the prompt scores that the cache has, and start each attempt where they end.
+
+        Return whether there are more to send.
+        """
+        if not self._awaiting_scores:
+            return False
+        computing = {each.score_cursor.key: each for each in self._attempts.values() if each.score_cursor}
+        budget = _MAX_CACHED_SCORES_PER_STEP
+        for name, (pending, cursor) in list(self._awaiting_scores.items()):
+            cached: list[Token] = []
+            while len(cached) < budget and (entry := self._scores.get(cursor.key)):
+                cached += [_wire_token(name, index, score) for index, score in cursor.skip(entry)]
+            if cached:
+                self._endpoint.send(pending.request.gateway, Tokens(cached))
+            if (budget := budget - len(cached)) <= 0:
+                return True
+            # An attempt waits for scores that another is computing, but never in another request's queue.
+            other = computing.get(cursor.key) if cursor.key else None
+            if not (other and (other.request is pending.request or other.sequence.holds_blocks)):
+                del self._awaiting_scores[name]
+                computing[cursor.key] = self._add_to_engine(pending, cursor)
+        return False
+
+    def _add_to_engine(self, pending: PendingAttempt, cursor: ScoreCursor | None) -> Attempt:
+        choice = pending.choice
+        reported = range(cursor.next_index, pending.reported.stop) if cursor else pending.reported
+        sequence = self._engine.add_choice(
+            pending.prompt, pending.request.rules, reported, choice.number, choice.output
+        )
+        attempt = Attempt(choice.attempt, pending.request, sequence, bool(choice.output), cursor)
+        self._attempts[attempt.id] = self._attempt_of[sequence] = attempt
+        return attempt
+
+    # Reporting and ending attempts
+
+    def _report(self, output: StepOutput) -> None:
+        by_gateway: defaultdict[bytes, list[Token]] = defaultdict(list)
+        for token in output.tokens:
+            attempt = self._attempt_of[token.sequence]
+            attempt.has_answered = True
+            by_gateway[attempt.request.gateway].append(
+                _wire_token(
+                    attempt.id,
+                    token.index,
+                    token.sampled,
+                    token.finish_reason,
+                    attempt.num_cached_tokens or 0,
+                )
+            )
+            if (cursor := attempt.score_cursor) and cursor.key and (filled := cursor.add(token.sampled)):
+                self._scores.put(*filled)
+            if token.finish_reason:
+                self._forget_attempt(attempt.id)
+        for gateway, tokens in by_gateway.items():
+            self._endpoint.send(gateway, Tokens(tokens))
+        for failure in output.failures:
+            attempt = self._attempt_of[failure.sequence]
+            logger.warning("%s: %s", attempt.request.id, failure.reason)
+            self._fail(attempt.id, failure.code, failure.reason)
+        if boundary := self._engine.spec.rope.boundary:
+            near = boundary - min(_NEARING_TOKENS, boundary // 2)
+            for token in output.tokens:
+                if near <= token.index < boundary and token.sequence in self._attempt_of:
+                    self._warn_of_crossing(self._attempt_of[token.sequence], near, boundary)
+
+    def _warn_of_crossing(self, attempt: Attempt, near: int, boundary: int) -> None:
+        """Tell the gateway, once, so that an idle prefill worker can compute the `long` KV ahead of time."""
+        end, will_cross = (
+            _transferable_tokens(attempt.sequence),
+            (attempt.sequence.max_length or 0) > boundary + 1,
+        )
+        if will_cross and end >= near and not attempt.has_warned_of_crossing:
+            attempt.has_warned_of_crossing = True
+            self._endpoint.send(attempt.request.gateway, messages.Nearing(attempt.id, end, "long"))
+
     def _cancel(self, name: str) -> None:
         if attempt := self._attempts.get(name):
             self._transfers.withdraw(attempt)
             self._engine.remove(attempt.sequence)
         if name in self._request_of:
-            self._end(name)
-
-    def _fail(self, name: str, code: messages.FailureCode, reason: str) -> None:
-        self._endpoint.send(self._request_of[name].gateway, Failed(name, code, reason))
-        self._end(name)
-
-    def _end(self, name: str) -> None:
-        if attempt := self._attempts.pop(name, None):
-            del self._owners[attempt.sequence]
-        self._unscored.pop(name, None)
-        request = self._request_of.pop(name)
-        request.attempts.remove(name)
-        if not request.attempts:
-            del self._requests[request.gateway, request.id]
-            self._compiling.discard(request)
-            if request.grammar is not None:
-                request.grammar.cancel()
+            self._forget_attempt(name)
 
     def _reject(self, attempt: Attempt, mismatch: Mismatch) -> None:
         reason = f"The workers do not match: {mismatch}. Start both with the same model and engine flags."
         self._engine.remove(attempt.sequence)
         self._fail(attempt.id, "kv_mismatch", reason)
 
-    def work(self) -> float:
-        self._transfers.catch_up()
-        self._start_compiled()
-        more_scores = self._start_scoring()
-        engine = self._engine
-        admitted, preempted = engine.admit()
-        for sequence in preempted:
-            self._transfers.withdraw(self._owners[sequence])
-        for sequence in admitted:
-            self._find_kv(self._owners[sequence])
-        pause = self._last_step + engine.scheduler.pause(engine.runner.contended()) - time.monotonic()
-        plan = engine.scheduler.plan() if pause <= 0 else []
-        self._announce(plan)
-        if self._steps.take(plan):
-            self._last_step = time.monotonic()
-            return 0
-        if engine.rest() or admitted or more_scores:  # admission takes only so many at once
-            return 0
-        return pause if pause > 0 else math.inf
+    def _fail(self, name: str, code: messages.FailureCode, reason: str) -> None:
+        self._endpoint.send(self._request_of[name].gateway, Failed(name, code, reason))
+        self._forget_attempt(name)
 
-    def _find_kv(self, attempt: Attempt) -> None:
-        sequence = attempt.sequence
-        if attempt.cached_tokens is None:
-            attempt.cached_tokens = min(sequence.computed, len(sequence.prompt.tokens))
-        end = sequence.silent // sequence.block_size * sequence.block_size
-        if (
-            end > sequence.computed
-            and sequence.silent + 1 - sequence.computed > self._settings.local_prefill_tokens
-        ):
-            self._transfers.ask(attempt, end)
+    def _forget_attempt(self, name: str) -> None:
+        if attempt := self._attempts.pop(name, None):
+            del self._attempt_of[attempt.sequence]
+        self._awaiting_scores.pop(name, None)
+        request = self._request_of.pop(name)
+        request.attempts.remove(name)
+        if not request.attempts:
+            del self._requests[request.gateway, request.id]
+            self._compiling.discard(request)
+            if request.pending_grammar is not None:
+                request.pending_grammar.cancel()
 
-    def _announce(self, plan: list[Work]) -> None:
-        for work in plan:
-            if not (attempt := self._owners[work.sequence]).begun:
-                attempt.begun = True
-                self._endpoint.send(attempt.request.gateway, messages.Entered(attempt.id, "prefill"))
 
-    def _report(self, outcome: Outcome) -> None:
-        tokens: defaultdict[bytes, list[Token]] = defaultdict(list)
-        nearing: list[Attempt] = []
-        for sequence, position, pick, finish in outcome.outputs:
-            attempt = self._owners[sequence]
-            attempt.answered = True
-            tokens[attempt.request.gateway].append(
-                _token(attempt.id, position, pick, finish, attempt.cached_tokens or 0)
-            )
-            if attempt.scorer and attempt.scorer.key and (span := attempt.scorer.add(pick)):
-                self._scores.keep(*span)
-            if finish:
-                self._end(attempt.id)
-            elif sequence.regime == "short":
-                nearing.append(attempt)
-        for gateway, batch in tokens.items():
-            self._endpoint.send(gateway, Tokens(batch))
-        for sequence, code, reason in outcome.failures:
-            attempt = self._owners[sequence]
-            logger.warning("%s: %s", attempt.request.id, reason)
-            self._fail(attempt.id, code, reason)
-        for attempt in nearing:
-            if attempt.id in self._attempts:
-                self._warn_of_crossing(attempt)
-
-    def _warn_of_crossing(self, attempt: Attempt) -> None:
-        sequence = attempt.sequence
-        if attempt.warned_of_crossing or sequence.boundary is None or sequence.final is None:
-            return
-        end = sequence.silent // sequence.block_size * sequence.block_size
-        crosses = sequence.final > sequence.boundary + 1
-        if crosses and end >= sequence.boundary - min(_NEARING_TOKENS, sequence.boundary // 2):
-            attempt.warned_of_crossing = True
-            self._endpoint.send(attempt.request.gateway, messages.Nearing(attempt.id, end, "long"))
+def _transferable_tokens(sequence: Sequence) -> int:
+    """Count the leading tokens whose KV a prefill worker could send: whole blocks that need no logits."""
+    return sequence.num_cacheable_tokens // sequence.block_size * sequence.block_size

@@ -1,31 +1,36 @@
-"""The prefill worker's dealings with gateways and decode workers."""
+"""The prefill worker: it computes the prompts that gateways order, and sends their KV to decode workers."""
 
 import dataclasses
 import logging
-import math
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 import zmq
 
-from baton_engine.engine import Engine, Outcome
+from baton_engine.engine import Engine, StepHooks
 from baton_engine.sequence import Sequence
-from baton_engine.steps import Steps
+from baton_engine.step import Failure
+from baton_engine.tokens import Prompt
 from baton_prefill.link import Link
-from baton_prefill.shipment import Shipment
+from baton_prefill.sender import KVSender
+from baton_wire.cache_key import CacheKey
 from baton_wire.codec import Message
 from baton_wire.endpoint import Endpoint
 from baton_wire.identity import Identity
 from baton_wire.messages import Abandon, Cancel, Entered, Heartbeat, Phase, Prefill, Reset, Warm
 from baton_wire.settings import TransportSettings
 from baton_wire.sockets import Address
+from baton_worker.heartbeat import heartbeat
 
 logger = logging.getLogger(__name__)
 
 _IDLE_LINK_SECONDS = 60
-_DOWN_LINK_SECONDS = 3600  # gateways avoid it while it is known, but its peer may be gone for good
+_DOWN_LINK_SECONDS = (
+    3600  # gateways avoid a link while it is reported as down, but its peer may be gone for good
+)
 _RETRY_SECONDS = 0.001  # for a link that has no room
 
 
@@ -38,46 +43,102 @@ def run(folder: Path, listen: Address, load: Callable[[], Engine], transport: Tr
 
 @dataclass(frozen=True)
 class _Warming:
+    """KV that is computed into the prefix cache in idle time, for an attempt that nears the rope boundary."""
+
     gateway: bytes
     sequence: Sequence
 
 
-class PrefillWorker:
+class PrefillWorker(StepHooks):
     def __init__(self, engine: Engine, endpoint: Endpoint, transport: TransportSettings) -> None:
         self._engine = engine
         self._endpoint = endpoint
         self._transport = transport
-        self._steps = Steps(engine, self._discard_failed, endpoint.computing)
-        self._links: dict[str, Link] = {}
-        self._shipments: dict[str, Shipment] = {}  # by transfer
+        self._links: dict[str, Link] = {}  # by the decode worker's address
+        self._senders: dict[str, KVSender] = {}  # by transfer
         self._warmings: dict[str, _Warming] = {}  # by attempt
+
+    # What the endpoint calls
 
     @property
     def busy(self) -> bool:
-        return bool(self._shipments)
+        return bool(self._senders)
 
     def heartbeat(self, session: str, draining: bool) -> Heartbeat:
         down = tuple(address for address, link in self._links.items() if link.down)
-        return dataclasses.replace(self._engine.heartbeat("prefill", session, draining), unreachable=down)
+        return dataclasses.replace(heartbeat(self._engine, "prefill", session, draining), unreachable=down)
 
     def receive(self, peer: bytes, message: Message, payload: memoryview) -> None:
         match message:
-            case Prefill() if message.transfer not in self._shipments:
-                self._start(message, peer)
+            case Prefill() if message.transfer not in self._senders:
+                self._start_transfer(message, peer)
             case Warm() if message.attempt not in self._warmings:
-                if self._engine.scheduler.pool.caching and self._computable(message):
-                    prompt = self._engine.prompt(message.tokens, message.request, message.salt)
-                    sequence = self._engine.add_prefix(prompt, message.regime, background=True)
+                if self._engine.prefix_caching and self._can_compute(message):
+                    prompt = Prompt(message.tokens, message.request, CacheKey(message.salt))
+                    sequence = self._engine.add_prefix(prompt, message.regime, is_background=True)
                     self._warmings[message.attempt] = _Warming(peer, sequence)
             case Abandon():
-                self._drop(lambda shipment: shipment.order.transfer == message.transfer)
+                self._drop_senders(lambda sender: sender.order.transfer == message.transfer)
             case Cancel():
-                self._drop(lambda shipment: shipment.order.attempt == message.attempt)
+                self._drop_senders(lambda sender: sender.order.attempt == message.attempt)
                 self._stop_warming(message.attempt)
             case Reset():
                 self._engine.reset_prefix_cache()
 
-    def _computable(self, order: Prefill | Warm) -> bool:
+    def forget(self, gateway: bytes) -> None:
+        self._drop_senders(lambda sender: sender.gateway == gateway)
+        for attempt in [attempt for attempt, warming in self._warmings.items() if warming.gateway == gateway]:
+            self._stop_warming(attempt)
+
+    def beat(self) -> None:
+        """Tell each decode worker which transfers are pending, and close the links that are idle."""
+        now = time.monotonic()
+        for address, link in list(self._links.items()):
+            transfers = [transfer for transfer, sender in self._senders.items() if sender.link is link]
+            if transfers:
+                link.last_used = now
+            was_down = link.down
+            if now - link.last_used > (_DOWN_LINK_SECONDS if link.down else _IDLE_LINK_SECONDS):
+                self._links.pop(address).close(linger_ms=0 if link.down else 1000 * _IDLE_LINK_SECONDS)
+            elif not link.beat(transfers):
+                for sender in map(self._senders.pop, transfers):
+                    sender.release()
+                    self._give_up(sender.order, sender.gateway, "stalled", "decode does not answer")
+            if link.down and not was_down:
+                logger.warning("The decode worker at %s does not answer; connecting anew", address)
+            elif was_down and not link.down:
+                logger.info("The decode worker at %s answers again", address)
+
+    def work(self) -> float:
+        output = self._engine.step(self)
+        for failure in output.failures:
+            self._discard(failure)
+        for sender in list(self._senders.values()):
+            self._send_ready_blocks(sender)
+        for attempt, warming in list(self._warmings.items()):
+            if warming.sequence.num_computed_tokens == warming.sequence.num_tokens:
+                self._stop_warming(attempt)
+        is_waiting = self._senders or self._warmings
+        return min(output.idle_seconds, _RETRY_SECONDS) if is_waiting else output.idle_seconds
+
+    def close(self) -> None:
+        for link in self._links.values():
+            link.close(linger_ms=1000)
+        self._engine.close()
+
+    # What the engine calls during a step
+
+    def on_first_chunk(self, sequence: Sequence) -> None:
+        for sender in self._senders.values():
+            if sender.sequence is sequence:
+                self._report_phase(sender, "prefill")
+
+    def computing(self) -> AbstractContextManager[None]:
+        return self._endpoint.computing()
+
+    # Transfers
+
+    def _can_compute(self, order: Prefill | Warm) -> bool:
         spec = self._engine.spec
         return (
             self._engine.knows(order.tokens)
@@ -86,30 +147,26 @@ class PrefillWorker:
             and order.regime in spec.rope.rotations
         )
 
-    def _start(self, order: Prefill, gateway: bytes) -> None:
-        starts = range(0, len(order.tokens), self._engine.spec.cache.block_size)
-        foreign = order.fingerprint != self._engine.fingerprint_digest
-        link = (
-            self._link(order.address)
-            if foreign or (self._computable(order) and order.start in starts)
-            else None
-        )
-        if link is None:
+    def _start_transfer(self, order: Prefill, gateway: bytes) -> None:
+        block_starts = range(0, len(order.tokens), self._engine.spec.cache.block_size)
+        is_only_offered = order.fingerprint != self._engine.fingerprint_digest
+        is_valid = is_only_offered or (self._can_compute(order) and order.start in block_starts)
+        if (link := self._link_to(order.address) if is_valid else None) is None:
             limit = self._engine.spec.context_limit
             self._give_up(order, gateway, "refused", f"the context limit here is {limit:,}")
             return
-        shipment = Shipment(order, gateway, link, self._engine)
-        if shipment.is_wasteful():
+        sender = KVSender(order, gateway, link, self._engine)
+        if sender.is_wasteful():
             logger.info("%s: leaving it to decode, which has %d of its tokens", order.request, order.start)
             self._endpoint.send(gateway, Abandon(order.attempt, order.transfer))
             return
-        if (warming := self._warmings.get(order.attempt)) and warming.sequence.regime == order.regime:
+        if (warming := self._warmings.get(order.attempt)) and warming.sequence.tokens.regime == order.regime:
             self._stop_warming(order.attempt)
         logger.info("%s: prefilling tokens %d to %d", order.request, order.start, len(order.tokens))
-        self._shipments[order.transfer] = shipment
-        self._ship([shipment])
+        self._senders[order.transfer] = sender
+        self._send_ready_blocks(sender)
 
-    def _link(self, address: str) -> Link | None:
+    def _link_to(self, address: str) -> Link | None:
         if address not in self._links:
             try:
                 self._links[address] = Link(self._endpoint.context, Address.parse(address), self._transport)
@@ -118,82 +175,38 @@ class PrefillWorker:
         self._links[address].last_used = time.monotonic()
         return self._links[address]
 
+    def _send_ready_blocks(self, sender: KVSender) -> None:
+        if sender.is_computed:
+            self._report_phase(sender, "transfer")
+        sender.advance()
+        if sender.is_done:
+            self._senders.pop(sender.order.transfer).release()
+
+    def _report_phase(self, sender: KVSender, phase: Phase) -> None:
+        if sender.phase != phase:
+            sender.phase = phase
+            self._endpoint.send(sender.gateway, Entered(sender.order.attempt, phase))
+
     def _give_up(self, order: Prefill, gateway: bytes, reason: str, detail: str) -> None:
         logger.warning(
             "%s: giving up on %d tokens (%s): %s", order.request, len(order.tokens), reason, detail
         )
         self._endpoint.send(gateway, Abandon(order.attempt, order.transfer, reason))
 
-    def _drop(self, chosen: Callable[[Shipment], bool]) -> None:
-        for shipment in [shipment for shipment in self._shipments.values() if chosen(shipment)]:
-            shipment.release()
-            del self._shipments[shipment.order.transfer]
+    def _discard(self, failure: Failure) -> None:
+        """Forget the transfer or the warming of a sequence that has failed, and so has left the engine."""
+        for transfer, sender in list(self._senders.items()):
+            if sender.sequence is failure.sequence:
+                self._give_up(sender.order, sender.gateway, failure.code, failure.reason)
+                del self._senders[transfer]
+        self._warmings = {
+            name: each for name, each in self._warmings.items() if each.sequence is not failure.sequence
+        }
+
+    def _drop_senders(self, is_dropped: Callable[[KVSender], bool]) -> None:
+        for sender in list(filter(is_dropped, self._senders.values())):
+            self._senders.pop(sender.order.transfer).release()
 
     def _stop_warming(self, attempt: str) -> None:
         if warming := self._warmings.pop(attempt, None):
             self._engine.remove(warming.sequence)
-
-    def forget(self, gateway: bytes) -> None:
-        self._drop(lambda shipment: shipment.gateway == gateway)
-        for attempt in [attempt for attempt, warming in self._warmings.items() if warming.gateway == gateway]:
-            self._stop_warming(attempt)
-
-    def beat(self) -> None:
-        now = time.monotonic()
-        for address, link in list(self._links.items()):
-            transfers = [transfer for transfer, shipment in self._shipments.items() if shipment.link is link]
-            if transfers:
-                link.last_used = now
-            was_down = link.down
-            if now - link.last_used > (_DOWN_LINK_SECONDS if link.down else _IDLE_LINK_SECONDS):
-                self._links.pop(address).close(linger_ms=0 if link.down else 1000 * _IDLE_LINK_SECONDS)
-            elif not link.beat(transfers):
-                for shipment in map(self._shipments.pop, transfers):
-                    shipment.release()
-                    self._give_up(shipment.order, shipment.gateway, "stalled", "decode does not answer")
-            if link.down and not was_down:
-                logger.warning("The decode worker at %s does not answer; connecting anew", address)
-            elif was_down and not link.down:
-                logger.info("The decode worker at %s answers again", address)
-
-    def work(self) -> float:
-        self._engine.admit()
-        plan = self._engine.scheduler.plan()
-        planned = {work.sequence for work in plan}
-        for shipment in self._shipments.values():
-            if shipment.sequence in planned:
-                self._announce(shipment, "prefill")
-        stepped = self._steps.take(plan)
-        self._ship(list(self._shipments.values()))
-        for attempt, warming in list(self._warmings.items()):
-            if warming.sequence.computed == warming.sequence.goal:
-                self._stop_warming(attempt)
-        if stepped or self._engine.rest():
-            return 0
-        return _RETRY_SECONDS if self._shipments or self._warmings else math.inf
-
-    def _discard_failed(self, outcome: Outcome) -> None:
-        broken = {failure.sequence: failure for failure in outcome.failures}
-        for transfer, shipment in list(self._shipments.items()):
-            if shipment.sequence and (failure := broken.get(shipment.sequence)):
-                self._give_up(shipment.order, shipment.gateway, failure.code, failure.reason)
-                del self._shipments[transfer]
-        self._warmings = {key: value for key, value in self._warmings.items() if value.sequence not in broken}
-
-    def _announce(self, shipment: Shipment, phase: Phase) -> None:
-        if shipment.phase != phase:
-            shipment.phase = phase
-            self._endpoint.send(shipment.gateway, Entered(shipment.order.attempt, phase))
-
-    def _ship(self, shipments: list[Shipment]) -> None:
-        for shipment in shipments:
-            if shipment.sequence and shipment.sequence.computed == shipment.sequence.goal:
-                self._announce(shipment, "transfer")
-            shipment.advance()
-            if shipment.done:
-                self._shipments.pop(shipment.order.transfer).release()
-
-    def close(self) -> None:
-        for link in self._links.values():
-            link.close(linger_ms=1000)
-        self._engine.close()

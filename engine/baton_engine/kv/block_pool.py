@@ -1,35 +1,35 @@
-"""Who holds which block, and the prefix cache. Integers only: the bytes are the back end's."""
+"""The pool of KV blocks and its prefix cache. It handles block ids only: the back end has the bytes."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
-    """A block is in use, or cached (unused, but known by its hash), or free.
+    """Each block is in use, cached (unused, but known by its hash) or free.
 
-    A hash stands for an entry of a table, which is one block or several. Those are held and evicted together.
+    A hash stands for an entry of a block table, which is one block or several that are evicted together.
     """
 
     def __init__(self, size: int, caching: bool = True) -> None:
         self.size = size
         self.caching = caching
-        self._holders: dict[int, int] = {}
+        self._ref_counts: dict[int, int] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._free: list[int] = []
-        self.touched = 0  # blocks from here on were never used
+        self.num_touched = 0  # the blocks from this id on have never been used
         self._by_hash: dict[bytes, Sequence[int]] = {}
         self._hash_of: dict[int, bytes] = {}
 
     @property
-    def in_use(self) -> int:
-        return len(self._holders)
+    def num_in_use(self) -> int:
+        return len(self._ref_counts)
 
     @property
-    def available(self) -> int:
-        return self.size - self.in_use
+    def num_available(self) -> int:
+        return self.size - self.num_in_use
 
     def find(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest known prefix."""
+        """Return the blocks for the longest run of known hashes."""
         found: list[int] = []
         for block_hash in hashes:
             entry = self._by_hash.get(block_hash)
@@ -39,23 +39,23 @@ class BlockPool:
         return found
 
     def can_take(self, found: Sequence[int], count: int) -> bool:
-        return count + sum(block in self._cached for block in found) <= self.available
+        return count + sum(block in self._cached for block in found) <= self.num_available
 
     def take(self, found: Sequence[int], count: int) -> list[int]:
-        """Hold the found blocks, and `count` empty ones after them."""
+        """Take a reference to each found block, and to `count` empty ones that follow them in the result."""
         for block in found:
             self._cached.pop(block, None)
-            self._holders[block] = self._holders.get(block, 0) + 1
-        empty = self._empty_blocks(count)
-        self._holders.update(dict.fromkeys(empty, 1))
+            self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
+        empty = self._empty_blocks(count) if count else []
+        self._ref_counts.update(dict.fromkeys(empty, 1))
         return [*found, *empty]
 
     def _empty_blocks(self, count: int) -> list[int]:
-        """The latest freed come first, then those never used, and last the cache's oldest."""
+        """Prefer the blocks freed last, then those never used, and only then evict from the prefix cache."""
         blocks = self._pop_free(count)
-        unused = range(self.touched, self.size)[: count - len(blocks)]
+        unused = range(self.num_touched, self.size)[: count - len(blocks)]
         blocks += unused
-        self.touched += len(unused)
+        self.num_touched += len(unused)
         while len(blocks) < count:
             self._unpublish(self._hash_of[next(iter(self._cached))])
             blocks += self._pop_free(count - len(blocks))
@@ -67,7 +67,7 @@ class BlockPool:
         return blocks
 
     def publish(self, entry: Sequence[int], block_hash: bytes) -> None:
-        """Offer a full entry to later sequences. Of two with one hash, and so equal, the first stays."""
+        """Put a full entry in the prefix cache. If its hash is there already, the earlier entry stays."""
         if self.caching and block_hash not in self._by_hash:
             self._by_hash[block_hash] = entry
             for block in entry:
@@ -87,23 +87,16 @@ class BlockPool:
                 del self._cached[block]
             self._free += entry
 
-    def forget(self) -> None:
-        """Empty the prefix cache. Blocks that are in use stay with their holders."""
+    def reset_prefix_cache(self) -> None:
+        """Forget every hash. Blocks that are in use stay with their sequences."""
         self._free += self._cached
         self._cached, self._by_hash, self._hash_of = OrderedDict(), {}, {}
 
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # so that a prefix outlives its continuations
-            if others := self._holders.pop(block) - 1:
-                self._holders[block] = others
+            if others := self._ref_counts.pop(block) - 1:
+                self._ref_counts[block] = others
             elif block in self._hash_of:
                 self._cached[block] = None
             else:
                 self._free.append(block)
-
-    def audit(self) -> dict[int, int]:
-        """Check that every block is in exactly one state. Returns how many holders each one in use has."""
-        assert sorted([*self._holders, *self._cached, *self._free]) == list(range(self.touched))
-        assert {block: key for key, entry in self._by_hash.items() for block in entry} == self._hash_of
-        assert self._cached.keys() == self._hash_of.keys() - self._holders.keys()
-        return dict(self._holders)

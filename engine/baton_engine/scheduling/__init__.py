@@ -1,1 +1,0 @@
-"""The parts of the scheduler. They handle integers and seconds: no tensors, sockets or clocks."""

@@ -1,0 +1,1 @@
+"""Speculative decoding. A draft token is kept only if it equals the sampled token, so no bit changes."""
