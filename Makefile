@@ -49,13 +49,14 @@ test-sanitized: .venv/.dev
 		-DCMAKE_CXX_FLAGS="-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 	$(BIN)/cmake --build build/sanitized --parallel 2
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
-		$(BIN)/python -m pytest -p tests.kernels.sanitized --capture=sys tests/kernels --ignore tests/kernels/test_ahead.py $(ARGS)
+		$(BIN)/python -m pytest -p tests.kernels.sanitized --capture=sys tests/kernels --ignore tests/kernels/test_ahead.py \
+		--ignore tests/kernels/triton $(ARGS)
 
 test-ranks: .venv/.dev
-	$(BIN)/pytest -m ranks tests/services/test_ranks.py $(ARGS)
+	$(BIN)/pytest -m ranks tests/end_to_end/test_ranks.py $(ARGS)
 
 test-triton: .venv/.dev build/oldest-triton
-	$(BIN)/pytest -n 2 -m '' tests/gpu tests/kernels/test_ahead.py tests/services/test_triton.py tests/benchmarks/test_gpu.py $(ARGS)
+	$(BIN)/pytest -n 2 -m '' tests/kernels/triton tests/kernels/test_ahead.py tests/end_to_end/test_triton.py tests/benchmarks/test_gpu.py $(ARGS)
 	PYTHONPATH=build/oldest-triton $(BIN)/pytest -m '' tests/kernels/test_ahead.py -k 'sm_90 or bound'
 
 build/oldest-triton: pyproject.toml | $(BIN)/pip
@@ -74,14 +75,14 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks $(if $(MODEL),--model $(MODEL)) $(ARGS)
 
 # These install nothing, and import from the source folders.
-SOURCES := $(abspath . engine kernels wire $(wildcard services/*))
+SOURCES := $(abspath . engine kernels wire config $(wildcard services/*))
 gpu-report test-gpu bench-gpu: export PYTHONPATH := $(subst $() ,:,$(strip $(SOURCES) $(PYTHONPATH)))
 
 gpu-report:
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 test-gpu:
-	$(PYTHON) -m pytest -m '' --confcutdir tests/gpu tests/gpu $(ARGS)
+	$(PYTHON) -m pytest -m '' --confcutdir tests/kernels/triton tests/kernels/triton $(ARGS)
 
 bench-gpu:
 	$(PYTHON) -m benchmarks.gpu rates dense int4 experts hybrid http products attention layers

@@ -78,7 +78,7 @@ services:
   # Downloads and checks the model. If it is wrong, `up` stops here with the reason.
   prepare:
     <<: *service
-    entrypoint: [python, -m, baton.prepare]
+    entrypoint: [python, -m, baton.download.prepare]
     command: [*model]
     restart: "no"
 

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from baton.table import table
-from baton_engine import kernel_cache
+from baton_config.settings import StartupError
+from baton_engine.loading import kernel_cache
 from baton_engine.settings import EngineSettings
-from baton_wire.settings import StartupError
 
 _NOTE_FOLDERS = ("digests", "configs")
 _OURS = re.compile(r"[0-9a-f]{32,64}(\.\w+)*")  # the folder may have been given by mistake

@@ -10,23 +10,24 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from baton import lifeline, services, vllm_flags
 from baton.batch.command import run_batch
 from baton.cache import cache
 from baton.flags import LastValueWins, add_flags, argument_type, flags_of, one_value_a_flag, read
 from baton.logs import LogSettings, start_logging
 from baton.ping import ping
 from baton.remote import RemoteError, RemoteSettings, server_url
-from baton.serve import DEFAULT_MODEL, SERVE_GROUPS, ServeSettings, serve
+from baton.serve import lifeline, services
+from baton.serve.command import DEFAULT_MODEL, SERVE_GROUPS, ServeSettings, serve
 from baton.status import status
 from baton.verify.command import verify
+from baton.vllm import command_line
+from baton_config.settings import StartupError, TransportSettings, whole_number
+from baton_config.version import VERSION
 from baton_decode.settings import DecodeSettings
-from baton_engine.restart import ModelChangedError
+from baton_engine.loading.restart import ModelChangedError
 from baton_engine.settings import EngineSettings, SourceSettings
 from baton_gateway.settings import GatewaySettings
-from baton_wire.settings import StartupError, TransportSettings, whole_number
 from baton_wire.sockets import Address
-from baton_wire.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -141,11 +142,14 @@ def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     """Return the arguments, and notices about those that have no effect."""
     notices: list[str] = []
     if words and words[0] in ("serve", "run-batch", "gateway"):
-        words = [words[0], *one_value_a_flag(vllm_flags.without_launcher(words[1:]), flags_of(*SERVE_GROUPS))]
+        words = [
+            words[0],
+            *one_value_a_flag(command_line.without_launcher(words[1:]), flags_of(*SERVE_GROUPS)),
+        ]
     if words and words[0] in ("serve", "run-batch"):
         own = ("-i", "--input-file", "-o", "--output-file", "--keep-fingerprint")
         files = own if words[0] == "run-batch" else ()
-        translated, notices = vllm_flags.translate(
+        translated, notices = command_line.translate(
             words[1:], flags_of(*SERVE_GROUPS), ("-h", "--help", *files)
         )
         words = [words[0], *translated]

@@ -11,7 +11,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
-from baton_wire.settings import Declaration, StartupError, byte_size
+from baton_config.settings import Declaration, StartupError, byte_size
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from baton_wire.settings import setting
+from baton_config.settings import setting
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import sys
 import zmq
 
 from baton.flags import read
+from baton_config.settings import TransportSettings
 from baton_wire import codec, sockets
 from baton_wire.messages import SILENCE_SECONDS, Heartbeat, Ping
-from baton_wire.settings import TransportSettings
 
 
 def ping(arguments: argparse.Namespace) -> None:

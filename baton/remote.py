@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
+from baton_config.settings import setting
 from baton_gateway.settings import api_keys
-from baton_wire.settings import setting
 from baton_wire.sockets import Address
 
 

@@ -7,10 +7,10 @@ import signal
 import sys
 from pathlib import Path
 
-from baton import models
+from baton.download import models
 from baton.flags import argument_type
+from baton_config.settings import StartupError, whole_number
 from baton_engine.settings import EngineSettings
-from baton_wire.settings import StartupError, whole_number
 from benchmarks.client import BenchmarkError
 from benchmarks.limit import ModelCost, usable_cores
 from benchmarks.measures import MEASURES, plan

@@ -10,8 +10,8 @@ import tokenizers
 import torch
 from transformers import AutoModelForCausalLM
 
-from baton import models
-from baton_engine import loading
+from baton.download import models
+from baton_engine.loading import loader
 from baton_engine.settings import EngineSettings
 from baton_kernels.step import Chunk
 
@@ -43,7 +43,7 @@ def main() -> None:
     truths = _truths(folder, texts)
     for file in (None, *arguments.files):
         settings = EngineSettings(quantization="none" if file else "int4", max_num_batched_tokens=256)
-        engine = loading.load(models.with_weights(str(file or folder), settings), settings)
+        engine = loader.load(models.with_weights(str(file or folder), settings), settings)
         size = file.stat().st_size if file else engine.spec.outline.weight_bytes()
         print(f"{file.name if file else 'int4'}: {size / 1e6:,.0f} MB", end="")
         for name, ids in texts.items():

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from baton import models
+from baton.download import models
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from baton_engine.model_spec import ModelSpec
+from baton_engine.loading.model_spec import ModelSpec
 from baton_engine.settings import EngineSettings
 from baton_kernels.int4 import FOUR_BITS
 from baton_kernels.ops import Conv, Experts

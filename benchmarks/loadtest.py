@@ -13,11 +13,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from baton import models
+from baton.download import models
 from baton.flags import argument_type
 from baton.remote import Remote, RemoteError
+from baton_config.settings import StartupError, whole_number
 from baton_engine.settings import EngineSettings
-from baton_wire.settings import StartupError, whole_number
 from benchmarks.client import BenchmarkError
 from benchmarks.limit import ModelCost
 from benchmarks.servers import Recipe, Server

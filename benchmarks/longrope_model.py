@@ -13,10 +13,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from baton import models
+from baton.download import models
 from baton.flags import argument_type
+from baton_config.settings import StartupError, whole_number
 from baton_engine.settings import EngineSettings
-from baton_wire.settings import StartupError, whole_number
 
 _FUSED = (("qkv_proj", "q_proj", "k_proj", "v_proj"), ("gate_up_proj", "gate_proj", "up_proj"))
 

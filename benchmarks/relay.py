@@ -25,8 +25,8 @@ import uvloop
 import zmq
 import zmq.asyncio
 
-from baton import models
-from baton.ports import free_ports
+from baton.download import models
+from baton.serve.ports import free_ports
 from baton_gateway.text.tokenizer import Tokenizer
 from baton_wire import codec
 from baton_wire.codec import Message

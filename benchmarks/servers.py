@@ -14,9 +14,9 @@ from pathlib import Path
 
 import psutil
 
-from baton import lifeline
-from baton.ports import free_ports
 from baton.remote import Remote, RemoteError
+from baton.serve import lifeline
+from baton.serve.ports import free_ports
 from benchmarks.client import BenchmarkError
 from benchmarks.limit import usable_cores
 from benchmarks.workloads import Workload

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from baton import models
+from baton.download import models
 from baton_engine.settings import EngineSettings
 from tests import checkpoints
 from tests.fleet import Fleet

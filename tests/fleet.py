@@ -17,8 +17,8 @@ from pathlib import Path
 
 import httpx
 
-from baton import lifeline
-from baton.ports import free_ports
+from baton.serve import lifeline
+from baton.serve.ports import free_ports
 
 PATIENCE_SECONDS = 90
 

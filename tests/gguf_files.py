@@ -7,8 +7,8 @@ from pathlib import Path
 import gguf
 from safetensors.torch import load_file
 
-from baton import models
-from baton_engine.gguf_model import header
+from baton.download import models
+from baton_engine.checkpoint.gguf import header
 from baton_engine.settings import SourceSettings
 from tests import checkpoints
 from tests.engine import driving

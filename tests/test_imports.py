@@ -6,6 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
+    ["config/baton_config"],
     ["wire/baton_wire", "kernels/baton_kernels"],
     ["engine/baton_engine"],
     ["services/worker/baton_worker"],

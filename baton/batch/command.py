@@ -15,14 +15,14 @@ from typing import Any
 
 from baton.batch.lines import Line, Request, model_as_spelt, read_lines
 from baton.batch.results import Results
-from baton.children import Child
 from baton.flags import hand_on, read
 from baton.logs import LogSettings
-from baton.ports import free_ports
 from baton.remote import Remote, RemoteError
-from baton.serve import SERVE_GROUPS
+from baton.serve.children import Child
+from baton.serve.command import SERVE_GROUPS
+from baton.serve.ports import free_ports
+from baton_config.settings import StartupError
 from baton_engine.settings import EngineSettings
-from baton_wire.settings import StartupError
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from baton_wire.settings import StartupError
+from baton_config.settings import StartupError
 
 
 class Request(msgspec.Struct):

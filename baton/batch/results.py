@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from baton.batch.lines import Line
-from baton_wire.settings import StartupError
+from baton_config.settings import StartupError
 
 _ROW_START = b'{"id":"batch_req_'
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from baton.verify.answer import Token, logprob_difference, text_difference
 from baton.verify.checks import NOTES, Outcome
 from baton.verify.target import Target
-from baton_wire.folder import read_object
-from baton_wire.settings import StartupError
+from baton_config.model_files import read_object
+from baton_config.settings import StartupError
 
 log = logging.getLogger(__name__)
 

@@ -21,8 +21,8 @@ from types import MappingProxyType
 
 import triton
 
+from baton_config.version import VERSION
 from baton_kernels.backend import BackendError
-from baton_wire.version import VERSION
 from benchmarks.gpu.setting import Setting
 
 # Each stage's module, and the seconds after which it is stopped.

@@ -24,13 +24,14 @@ import torch
 import zmq
 from numpy.typing import NDArray
 
-from baton.ports import free_ports
+from baton.serve.ports import free_ports
+from baton_config.settings import TransportSettings
 from baton_decode.grammar import GrammarCompiler
 from baton_decode.settings import DecodeSettings
 from baton_decode.worker import DecodeWorker
-from baton_engine import loading
 from baton_engine.engine import Engine, LoadedModel
 from baton_engine.kv.transfer import TransferPart, checksum
+from baton_engine.loading import loader
 from baton_engine.scheduler.budget import StepLimits
 from baton_engine.settings import EngineSettings
 from baton_engine.speculation.ngram import NgramProposer
@@ -43,10 +44,9 @@ from baton_prefill.link import MESSAGE_TOKENS
 from baton_wire import codec, messages, sockets
 from baton_wire.cache_key import CacheKey
 from baton_wire.codec import Message
-from baton_wire.endpoint import Endpoint
 from baton_wire.identity import Identity
-from baton_wire.settings import TransportSettings
 from baton_wire.tokens import Tokens
+from baton_worker.endpoint import Endpoint
 from benchmarks.gpu import seeded
 
 _VOCABULARY = 8192
@@ -158,7 +158,7 @@ def _engine(
     with tempfile.TemporaryDirectory() as scratch:
         folder = seeded.write(Path(scratch), usual | sizes)
         settings = EngineSettings(backend="reference", cache_dir=folder)
-        loaded, graph = loading.load(folder, settings), seeded.spec(folder, settings).outline
+        loaded, graph = loader.load(folder, settings), seeded.spec(folder, settings).outline
         cache = replace(loaded.spec.cache, groups=loaded.spec.cache.groups + groups)
         spec = replace(loaded.spec, cache=cache, blocks=blocks)
         blueprint = Blueprint(graph, spec.dtype, cache, blocks, limits.max_tokens, limits.max_outputs, folder)

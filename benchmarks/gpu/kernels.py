@@ -13,7 +13,7 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 from baton_engine.settings import EngineSettings
 from baton_kernels import fusion, ggml, int4, ops
 from baton_kernels.groups import E2M1, Grouping
-from baton_kernels.step import Blocks, Chunk, Draw, StepInputs
+from baton_kernels.step import Blocks, Chunk, SamplingRow, StepInputs
 from baton_kernels.triton import attention as kernel
 from baton_kernels.triton import matmul, sampler
 from baton_kernels.triton.batch import Batch, Layout, Size, Tiling, padded
@@ -198,9 +198,9 @@ def layers(setting: Setting) -> Iterator[str]:
 def sampling(setting: Setting) -> Iterator[str]:
     logits = 3 * setting.random(setting.size(256, 2), setting.config()["vocab_size"]).float()
     kinds = {
-        "Greedy": Draw(),
-        "Top-p": Draw(temperature=1, top_p=0.9),
-        "Top-k, with log-probabilities": Draw(temperature=1, top_k=50, logprobs=5),
+        "Greedy": SamplingRow(),
+        "Top-p": SamplingRow(temperature=1, top_p=0.9),
+        "Top-k, with log-probabilities": SamplingRow(temperature=1, top_k=50, logprobs=5),
     }
     for name, kind in kinds.items():
         times, firsts = [], []

@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from baton_engine import devices, loading, placement
 from baton_engine.engine import Engine
+from baton_engine.loading import devices, loader, placement
 from baton_engine.sampling import SamplingRules
 from baton_engine.sequence import Sequence
 from baton_engine.settings import EngineSettings
 from baton_engine.tokens import Prompt
-from baton_kernels.step import Chunk, Pick
+from baton_kernels.step import Chunk, SampledToken
 from baton_kernels.triton.device import await_event
 from baton_wire.cache_key import CacheKey
 from baton_wire.messages import Sampling
-from baton_wire.pulse import Pulse
+from baton_worker.watchdog import Watchdog
 from benchmarks.gpu import shapes
 from benchmarks.gpu.setting import Setting, table_row, verdict
 
@@ -33,17 +33,19 @@ def _load(setting: Setting, config: dict[str, Any], **changes: Any) -> Engine:
     usual = EngineSettings(backend="triton", dtype=setting.dtype, cache_dir=setting.scratch)
     spec = setting.spec(config, settings := replace(usual, **changes))
     settled = placement.settle(spec, settings, devices.worker_cards(settings), None, devices.free_gpu_bytes)
-    return Engine(loading.start_runner(spec, settled))
+    return Engine(loader.start_runner(spec, settled))
 
 
 def _prompts(count: int, length: int) -> list[list[int]]:
     return [random.Random(number).choices(range(3, 300), k=length) for number in range(count)]
 
 
-def _answer(engine: Engine, prompts: list[list[int]], tokens: int, salt: str) -> tuple[list[Pick], float]:
+def _answer(
+    engine: Engine, prompts: list[list[int]], tokens: int, salt: str
+) -> tuple[list[SampledToken], float]:
     """The first prompt's picks, and the median time of a step."""
     rules, moments = SamplingRules(_SAMPLING), [time.perf_counter()]
-    picks: dict[Sequence, list[Pick]] = {
+    picks: dict[Sequence, list[SampledToken]] = {
         engine.add_choice(
             Prompt(each, str(at), CacheKey(salt)), rules, range(len(each), len(each) + tokens)
         ): []
@@ -149,7 +151,7 @@ def copies(setting: Setting) -> Iterator[str]:
 
 
 def _pulse_stops() -> bool:
-    pulse, beats = Pulse(5), []
+    pulse, beats = Watchdog(5), []
 
     def watch() -> None:
         for _ in range(20):

@@ -17,9 +17,10 @@ import torch
 from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
-from baton_engine import models, quantization
-from baton_engine.checkpoint import Placeholders
-from baton_engine.model_spec import ModelSpec
+from baton_engine import models
+from baton_engine.checkpoint import quantization
+from baton_engine.checkpoint.weights import Placeholders
+from baton_engine.loading.model_spec import ModelSpec
 from baton_engine.settings import EngineSettings
 from baton_kernels.weights import Source, Stored, Weight
 

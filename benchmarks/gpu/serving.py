@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from baton import lifeline
-from baton.ports import free_ports
 from baton.remote import Remote, RemoteError
+from baton.serve import lifeline
+from baton.serve.ports import free_ports
 from benchmarks import client
 from benchmarks.gpu import shapes
 from benchmarks.gpu.setting import Setting, table_row, verdict

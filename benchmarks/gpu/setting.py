@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from baton_engine.model_spec import ModelSpec
+from baton_engine.loading.model_spec import ModelSpec
 from baton_engine.settings import EngineSettings
 from baton_kernels.triton.device import Device
 from benchmarks.gpu import seeded, shapes

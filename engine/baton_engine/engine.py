@@ -18,7 +18,7 @@ from baton_engine.batch import Batch
 from baton_engine.kv.block_pool import BlockPool
 from baton_engine.kv.block_tables import BlockTables
 from baton_engine.kv.transfer import KVCache
-from baton_engine.model_spec import ModelSpec
+from baton_engine.loading.model_spec import ModelSpec
 from baton_engine.sampling import Sampler, SamplingRules
 from baton_engine.scheduler.budget import StepLimits
 from baton_engine.scheduler.cost_model import CostModel
@@ -29,11 +29,11 @@ from baton_engine.speculation.proposer import Proposer, StepCost
 from baton_engine.step import Failure, ScheduledStep, StepOutput
 from baton_engine.tokens import Prompt, TokenHistory
 from baton_kernels.backend import Launch, Runner
-from baton_kernels.step import Draw, first_chunk
+from baton_kernels.step import SamplingRow, first_chunk
 from baton_wire.metadata import Fingerprint, Regime
 
 if TYPE_CHECKING:
-    from baton_engine.disk.cache import DiskCache
+    from baton_engine.kv.disk.cache import DiskCache
 
 logger = logging.getLogger(__name__)
 
@@ -346,7 +346,7 @@ class Engine:
         if culprit := self._scheduler.isolation.blame(chunk_ends):
             # If the plainest step raises too, the device is to blame, and the exception ends the worker.
             unpublished = culprit.chunk_blocks.full[culprit.num_computed_tokens // culprit.block_size]
-            self.runner.run([first_chunk(self.spec.cache, [0], unpublished)], [Draw()])
+            self.runner.run([first_chunk(self.spec.cache, [0], unpublished)], [SamplingRow()])
             self._fail(Failure.from_exception(culprit, error), output)
             return
         logger.warning("A step raised %.200r, and is computed again in parts", error)

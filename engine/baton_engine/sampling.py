@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from baton_engine.tokens import Prompt
-from baton_kernels.step import Draw
+from baton_kernels.step import SamplingRow
 from baton_wire.messages import Sampling
 
 _BANNED = -1e30  # finite, so that a grammar which allows nothing else still gets its way
@@ -65,7 +65,7 @@ class SamplingRules:
         self.settings = settings
         self.constraint = constraint  # at the start of the text; each choice takes a copy
         self.stop_tokens = frozenset(settings.stop_tokens)
-        self.first_row = Draw(
+        self.first_row = SamplingRow(
             logprobs=settings.logprobs,
             repetition_penalty=settings.repetition_penalty,
             biased=array("i", [token for token, _ in settings.logit_bias]),
@@ -82,14 +82,14 @@ class SamplingRules:
 class _Penalties:
     """The lists of penalized tokens in one choice's sampling row. They grow in place, a token at a time."""
 
-    def __init__(self, settings: Sampling, prompt: Prompt, row: Draw) -> None:
+    def __init__(self, settings: Sampling, prompt: Prompt, row: SamplingRow) -> None:
         self._settings = settings
         self._prompt = prompt
         self._repeated = array("i", prompt.token_set if settings.repetition_penalty != 1 else ())
         self._biased, self._biases = array("i", row.biased), array("f", row.biases)
         self._counts: dict[int, tuple[int, int]] = {}  # a token's place among the biases, and its count
 
-    def applied_to(self, row: Draw) -> Draw:
+    def applied_to(self, row: SamplingRow) -> SamplingRow:
         return row._replace(repeated=self._repeated, biased=self._biased, biases=self._biases)
 
     def copy(self) -> "_Penalties":
@@ -116,7 +116,7 @@ class Sampler:
 
     def __init__(self, rules: SamplingRules, prompt: Prompt, choice: int, output: Sequence[int]) -> None:
         """`output` is what the choice has already sampled, on a worker that was lost."""
-        self.constant_row: Draw | None = None  # set once the same row serves for every later token
+        self.constant_row: SamplingRow | None = None  # set once the same row serves for every later token
         self._rules = rules
         self._prompt = prompt
         self._choice = choice
@@ -131,10 +131,10 @@ class Sampler:
     def grammar_error(self) -> str:
         return "" if self._constraint is None else self._constraint.error
 
-    def row_to_score(self, token: int) -> Draw:
+    def row_to_score(self, token: int) -> SamplingRow:
         """Score a given token. Only the temperature applies, since a filter could rule the token out."""
         row = self._rules.first_row
-        return Draw(
+        return SamplingRow(
             forced=token,
             logprobs=self._rules.settings.prompt_logprobs,
             temperature=row.temperature if row.processed else 0.0,
@@ -142,7 +142,7 @@ class Sampler:
             normalized=row.normalized,
         )
 
-    def rows_to_sample(self, index: int, draft: Sequence[int] = ()) -> list[Draw]:
+    def rows_to_sample(self, index: int, draft: Sequence[int] = ()) -> list[SamplingRow]:
         """Return the row for the token at `index`, and one after each draft token that may come true."""
         self._start()
         rows, ahead = [self._row_at(index)], self._copy() if draft else self
@@ -204,7 +204,7 @@ class Sampler:
             self._penalties = self._penalties.copy()
             self._row = self._penalties.applied_to(self._row)
 
-    def _row_at(self, index: int) -> Draw:
+    def _row_at(self, index: int) -> SamplingRow:
         if self._deferred_error:
             raise self._deferred_error
         row, settings = self._row, self._rules.settings

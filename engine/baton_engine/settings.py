@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from baton_wire.settings import byte_size, json_object, setting, whole_number
+from baton_config.settings import byte_size, json_object, setting, whole_number
 
 _QUANTIZATIONS = ("none", "int8", "int4")
 

@@ -17,19 +17,19 @@ from numpy.typing import NDArray
 from baton_engine.batch import Batch
 from baton_engine.kv.groups import Span
 from baton_engine.sequence import Sequence
-from baton_kernels.step import Draw, Ints, Pick, StepInputs, StepResult
+from baton_kernels.step import Ints, SampledToken, SamplingRow, StepInputs, StepResult
 from baton_wire.messages import FailureCode, FinishReason
 
 logger = logging.getLogger(__name__)
 
-_IGNORED_ROW = Draw()
+_IGNORED_ROW = SamplingRow()
 
 
 @dataclass(slots=True)
 class OutputToken:
     sequence: Sequence
     index: int  # in the whole sequence, so that of a scored prompt token is below the prompt's length
-    sampled: Pick
+    sampled: SampledToken
     finish_reason: FinishReason | None = None
 
 
@@ -142,9 +142,9 @@ class ScheduledStep:
         offsets: Ints = self.starts + self.lengths + 1 - self._output_row_ends
         return offsets.repeat(self.num_outputs) + np.arange(self.num_output_rows)
 
-    def sampling_rows(self, is_current: list[bool]) -> list[Draw]:
+    def sampling_rows(self, is_current: list[bool]) -> list[SamplingRow]:
         """Say how each output row is sampled. It touches no array of the batch, so it needs no lock."""
-        rows: list[Draw] = []
+        rows: list[SamplingRow] = []
         at_events = set(self._chunks_at_events)
         for chunk, (sequence, num_outputs) in enumerate(
             zip(self.sequences, self.num_outputs.tolist(), strict=True)
@@ -156,7 +156,7 @@ class ScheduledStep:
                 rows += own + [_IGNORED_ROW] * (num_outputs - len(own))
         return rows
 
-    def _sampling_rows_of(self, chunk: int) -> list[Draw]:
+    def _sampling_rows_of(self, chunk: int) -> list[SamplingRow]:
         """The chunk's draft is cut where a stop token or the grammar rules it out."""
         sequence, end, draft = self.sequences[chunk], self.ends.item(chunk), self.drafts.get(chunk, [])
         assert sequence.sampler
@@ -189,7 +189,7 @@ class ScheduledStep:
             is_sound[list(self._failures)] = False
         is_kept = self._kept_rows(result, is_sound)
         slots, indices = self.slots.repeat(self.num_outputs)[is_kept], self.output_indices[is_kept]
-        sampled = cast("list[Pick]", list(compress(result.picks, is_kept.tolist())))
+        sampled = cast("list[SampledToken]", list(compress(result.sampled, is_kept.tolist())))
 
         # An output at index i means that i tokens are computed. For a repeated slot, the last value stays.
         batch = self._batch
@@ -213,8 +213,8 @@ class ScheduledStep:
         return Conclusion(tokens, [token.sequence for token in tokens if token.finish_reason], failed)
 
     def _note_values_not_finite(self, result: StepResult) -> None:
-        if any(result.broken) or not all(result.picks):
-            rows = [row for row, sampled in enumerate(result.picks) if sampled is None]
+        if any(result.broken) or not all(result.sampled):
+            rows = [row for row, sampled in enumerate(result.sampled) if sampled is None]
             chunks = [*np.flatnonzero(result.broken), *np.searchsorted(self._output_row_ends, rows, "right")]
             reason = "The model produced NaN or infinity for this request."
             for chunk in map(int, chunks):
@@ -227,7 +227,7 @@ class ScheduledStep:
             end = self._output_row_ends.item(chunk)
             row = end - self.num_outputs.item(chunk)
             for token in draft if is_sound[chunk] else ():
-                if cast(Pick, result.picks[row]).token != token:
+                if cast(SampledToken, result.sampled[row]).token != token:
                     break
                 row += 1
                 self.num_accepted_tokens += 1

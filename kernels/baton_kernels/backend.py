@@ -9,7 +9,7 @@ import numpy as np
 
 from baton_kernels.cache import Bytes, CacheShape
 from baton_kernels.graph import Graph
-from baton_kernels.step import Chunk, Draw, Ints, StepInputs, StepResult, noise_keys
+from baton_kernels.step import Chunk, Ints, SamplingRow, StepInputs, StepResult, noise_keys
 from baton_kernels.weights import Dtype, Floats
 
 if TYPE_CHECKING:
@@ -39,8 +39,8 @@ class Blueprint:
     dtype: Dtype  # in which queries meet keys
     cache: CacheShape
     blocks: int
-    most_rows: int  # in a step
-    most_outputs: int
+    max_rows: int  # in a step
+    max_outputs: int
     folder: Path  # shared by the workers of a host
     threads: int | None = None
     isa: str | None = None  # the best instruction set there is, unless named
@@ -51,7 +51,7 @@ class Blueprint:
 class Launch(Protocol):
     """A step that has been handed to a runner."""
 
-    def sample(self, draws: Sequence[Draw], indices: Ints) -> None:
+    def sample(self, draws: Sequence[SamplingRow], indices: Ints) -> None:
         """Say how each output row is sampled, and at which index of its sequence, which keys its noise."""
 
     def result(self) -> StepResult:
@@ -70,7 +70,7 @@ class Runner(Protocol):
     def launch(self, inputs: StepInputs, earlier: Any = None) -> Launch:
         """Queue a step. On an asynchronous device, the `earlier` launch may still be running."""
 
-    def run(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
+    def run(self, chunks: Sequence[Chunk], draws: Sequence[SamplingRow]) -> StepResult:
         """Compute a step at once, with a draw for each output row, or none if only `logits` are wanted."""
 
     def logits(self, rows: int) -> Floats:
@@ -92,7 +92,7 @@ class Runner(Protocol):
         """Whether another worker is busy on the same device."""
 
 
-def run_at_once(runner: Runner, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
+def run_at_once(runner: Runner, chunks: Sequence[Chunk], draws: Sequence[SamplingRow]) -> StepResult:
     """Implement `run` with `launch`. At index 0, a draw's noise follows from its own key."""
     launch = runner.launch(StepInputs.from_chunks(chunks))
     launch.sample(draws, np.zeros(len(draws), np.int64))
@@ -105,9 +105,9 @@ class BlockingLaunch:
     def __init__(self, runner: Runner, inputs: StepInputs) -> None:
         self._runner = runner
         self._inputs = inputs
-        self._draws: list[Draw] = []
+        self._draws: list[SamplingRow] = []
 
-    def sample(self, draws: Sequence[Draw], indices: Ints) -> None:
+    def sample(self, draws: Sequence[SamplingRow], indices: Ints) -> None:
         self._draws = list(draws)
         if any(draw.temperature for draw in draws):
             keys = noise_keys(draws, indices).tolist()

@@ -77,7 +77,7 @@ class Table(NamedTuple):
         first = 0 if self.reach is None else max(0, position - self.reach) // self.block_size
         return range(first, -(-position // self.block_size))
 
-    def most_blocks(self, entries: int, step_rows: int) -> int:
+    def max_blocks(self, entries: int, step_rows: int) -> int:
         """That a sequence of so many entries holds at one time."""
         if self.reach is None:
             return entries
@@ -210,9 +210,9 @@ class CacheShape:
         states = (4 * group.floats * group.together for group in self.groups if isinstance(group, State))
         return max([0, *states, *(layer.end for layer in self.layers.values())])
 
-    def most_blocks(self, tokens: int, step_rows: int) -> int:
+    def max_blocks(self, tokens: int, step_rows: int) -> int:
         """That a sequence of this length holds at one time."""
-        return sum(table.most_blocks(-(-tokens // self.block_size), step_rows) for table in self.tables)
+        return sum(table.max_blocks(-(-tokens // self.block_size), step_rows) for table in self.tables)
 
     def scales(self, entries: Bytes, table: int = 0) -> NDArray[np.float32]:
         """Every scale in whole entries of a table. There are none unless the type has 8 bits."""

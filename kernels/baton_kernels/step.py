@@ -101,7 +101,7 @@ def first_chunk(shape: CacheShape, tokens: Sequence[int], block: int) -> Chunk:
     return Chunk(tokens, 0, [block], 0, 1, windows)
 
 
-class Draw(NamedTuple):
+class SamplingRow(NamedTuple):
     """How one row of logits becomes a token: the adjustments in this order, then the filters in theirs."""
 
     forced: int | None = None  # score this token instead
@@ -120,12 +120,12 @@ class Draw(NamedTuple):
     normalized: bool = True  # or else logits are reported in place of log-probabilities
 
 
-def noise_keys(draws: Sequence[Draw], indices: Ints) -> NDArray[np.uint64]:
+def noise_keys(draws: Sequence[SamplingRow], indices: Ints) -> NDArray[np.uint64]:
     """Return each row's key at its index: that state of a SplitMix64 generator seeded by the draw's key."""
     return np.array([draw.key for draw in draws], np.uint64) + indices.astype(np.uint64) * _SPLITMIX_INCREMENT
 
 
-class Pick(NamedTuple):
+class SampledToken(NamedTuple):
     token: int
     logprob: float
     top: tuple[tuple[int, float], ...]
@@ -133,5 +133,5 @@ class Pick(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    picks: list[Pick | None]  # for each output row; None where a logit was not finite
+    sampled: list[SampledToken | None]  # for each output row; None where a logit was not finite
     broken: list[bool]  # for each chunk, whether a key or value was not finite

@@ -1,9 +1,10 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
+
+from tests.paths import ROOT
 
 
 def test_one_command_alternates_servers_reports_and_leaves_no_process(tiny_llama, tmp_path):
@@ -17,7 +18,7 @@ def test_one_command_alternates_servers_reports_and_leaves_no_process(tiny_llama
         f"--out={tmp_path}",
     ]
     command = [sys.executable, "-m", "benchmarks", "batch", "sampling", *flags]
-    text = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    text = subprocess.check_output(command, cwd=ROOT, text=True)
 
     runs = json.loads((tmp_path / "results.json").read_text())["runs"]
     assert [run["server"] for run in runs if run["workload"] == "batch"] == ["Baton", "peer", "peer", "Baton"]

@@ -14,7 +14,7 @@ from benchmarks.measures import MEASURES
 from benchmarks.report import report
 from benchmarks.results import Results, Run
 from benchmarks.workloads import WORKLOADS
-from tests.cli.json_server import json_server
+from tests.baton.json_server import json_server
 
 
 def test_figures_see_a_single_stall():

@@ -3,15 +3,13 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests.gpu.card import swept
+from tests.kernels.triton.card import swept
+from tests.paths import ROOT
 
 pytest.importorskip("triton")
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.timeout(900)

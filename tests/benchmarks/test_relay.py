@@ -2,11 +2,9 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 from benchmarks.relay import WORKLOADS
-
-ROOT = Path(__file__).parents[2]
+from tests.paths import ROOT
 
 
 def test_every_workload_is_compared_with_the_gateway_of_the_other_checkout(smollm, tmp_path):

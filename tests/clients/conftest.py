@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from baton import models
-from baton.serve import DEFAULT_MODEL
+from baton.download import models
+from baton.serve.command import DEFAULT_MODEL
 from baton_engine.settings import EngineSettings
 from tests.fleet import Fleet
 

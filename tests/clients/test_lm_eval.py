@@ -1,14 +1,13 @@
 """lm-evaluation-harness, on a task whose five examples are the same for every question."""
 
-from pathlib import Path
-
 import lm_eval
 from lm_eval.tasks import TaskManager
 
 from tests.answers import counter
 from tests.fleet import Fleet
+from tests.paths import ROOT
 
-QUESTIONS = Path(__file__).parents[2] / "benchmarks/harness/questions.jsonl"
+QUESTIONS = ROOT / "benchmarks/harness/questions.jsonl"
 TASK = {
     "task": "shared_examples",
     "dataset_path": "json",

@@ -12,11 +12,12 @@ import httpx
 import pytest
 import yaml
 
-from baton import lifeline
+from baton.serve import lifeline
 from tests.deploy import network
 from tests.fleet import wait_until
+from tests.paths import ROOT
 
-COMPOSE = yaml.safe_load((Path(__file__).parents[2] / "docker-compose.yml").read_text())
+COMPOSE = yaml.safe_load((ROOT / "docker-compose.yml").read_text())
 
 
 class Container:

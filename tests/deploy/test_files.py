@@ -15,13 +15,13 @@ import yaml
 from baton.cli import parse
 from baton.flags import flags_of, read
 from baton.logs import LogSettings
-from baton.serve import DEFAULT_MODEL
+from baton.serve.command import DEFAULT_MODEL
+from baton_config.settings import TransportSettings
 from baton_decode.settings import DecodeSettings
 from baton_engine.settings import EngineSettings
 from baton_gateway.settings import GatewaySettings
-from baton_wire.settings import TransportSettings
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 ROLES = ("gateway", "prefill", "decode")
 DNS_SECONDS = 30
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.serving import Serving
+from tests.baton.serving import Serving
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 BUILD = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["scikit-build"]
 
 

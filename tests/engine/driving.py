@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from baton_engine import loading
+from baton_engine.loading import loader
 from baton_engine.sampling import SamplingRules
 from baton_engine.scheduler.cost_model import CostModel
 from baton_engine.settings import EngineSettings
@@ -23,7 +23,7 @@ GREEDY = Sampling(temperature=0, logprobs=5)
 
 def load(folder, draft=None, **settings):
     usual = {"cache_dir": Path(os.environ["BATON_CACHE_DIR"]), "kv_cache_memory": 2**29}
-    return loading.load(folder, EngineSettings(**usual | settings), draft=draft)
+    return loader.load(folder, EngineSettings(**usual | settings), draft=draft)
 
 
 def fixed_costs(balanced_rows=64):

@@ -3,11 +3,11 @@
 from types import SimpleNamespace
 
 from baton_engine.engine import Engine, LoadedModel
-from baton_engine.rope import Rope
+from baton_engine.models.rope import Rope
 from baton_engine.scheduler.budget import StepLimits
 from baton_kernels.backend import BlockingLaunch
 from baton_kernels.cache import CacheShape, Full, State, Window
-from baton_kernels.step import Pick, StepResult
+from baton_kernels.step import SampledToken, StepResult
 
 BLOCK = 4
 FULL = Full(1, 1, 16, 16)
@@ -55,7 +55,7 @@ class Ledger:
         assert sum(len(chunk.tokens) for chunk in chunks) <= self._limits.max_tokens
         histories = [history for chunk in chunks for history in self._compute(chunk)]
         picks = [
-            Pick(next_token(history) if draw.forced is None else draw.forced, 0.0, ())
+            SampledToken(next_token(history) if draw.forced is None else draw.forced, 0.0, ())
             for history, draw in zip(histories, draws, strict=True)
         ]
         return StepResult(picks, [False] * len(chunks))
@@ -134,7 +134,7 @@ class LateLaunch(BlockingLaunch):
 
     def _compute(self):
         tokens = self._inputs.tokens
-        tokens[tokens < 0] = [self._earlier.done.picks[~row].token for row in tokens[tokens < 0]]
+        tokens[tokens < 0] = [self._earlier.done.sampled[~row].token for row in tokens[tokens < 0]]
         self.done, self._earlier = super().result(), None
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from baton_engine import devices, loading
+from baton_engine.loading import devices, loader
 
 GIB = 2**30
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12040)."
@@ -45,7 +45,7 @@ def record_builds(monkeypatch):
         built.append((backend, blueprint))
         return SimpleNamespace(device="none", arithmetic="none", layout="none", balanced_rows=64)
 
-    monkeypatch.setattr(loading, "build", build)
-    monkeypatch.setattr(loading, "Engine", lambda *_: SimpleNamespace())
-    monkeypatch.setattr(loading, "DraftModel", lambda *_: None)
+    monkeypatch.setattr(loader, "build", build)
+    monkeypatch.setattr(loader, "Engine", lambda *_, **__: SimpleNamespace())
+    monkeypatch.setattr(loader, "DraftModelProposer", lambda *_: None)
     return built

@@ -9,7 +9,7 @@ from baton_engine.speculation.ngram import NgramProposer
 from tests import checkpoints
 from tests.engine import driving
 from tests.engine.ledger import Late
-from tests.engine.test_draft_model import free_draft_model, model_of, written
+from tests.engine.speculation.test_draft_model import free_draft_model, model_of, written
 from tests.prompts import random_prompt
 
 
@@ -56,7 +56,7 @@ def test_no_bit_moves_among_stops_crossings_preemptions_cancellations_and_steps_
     expected = driving.finish(plain, {add(plain, at, *each): [] for at, each in enumerate(requests)})
 
     cache, rate = plain.spec.cache, (0.4, 0.05)[seed // 2]  # of arrivals: only small steps get drafts
-    pool = cache.most_blocks(170, 40) * (2, 40)[seed % 2] * cache.block_bytes
+    pool = cache.max_blocks(170, 40) * (2, 40)[seed % 2] * cache.block_bytes
     loaded = driving.load(any_cache, kv_cache_memory=pool, max_num_batched_tokens=40)
     picks, cancelled, raised_at = {}, set(), [-100]
 
@@ -86,7 +86,7 @@ def test_no_bit_moves_among_stops_crossings_preemptions_cancellations_and_steps_
 def test_the_smallest_pool_that_holds_a_sequence_serves_it_without_preemption(any_cache, seed):
     prompts, roomy = [random_prompt(150, seed)], driving.load(any_cache)
     rows, cache = (7, 32, 64)[seed], roomy.spec.cache
-    pool = cache.most_blocks(200, rows) * cache.block_bytes
+    pool = cache.max_blocks(200, rows) * cache.block_bytes
     engine = overlapping(driving.load(any_cache, kv_cache_memory=pool, max_num_batched_tokens=rows))
     assert driving.generate(engine, prompts, max_tokens=50) == driving.generate(roomy, prompts, max_tokens=50)
     assert not engine.counters["preemptions"]

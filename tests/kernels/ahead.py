@@ -133,7 +133,7 @@ def main(card, scope="usual"):
     triton.runtime.driver.set_active(device)
     logging.disable()  # nothing is computed, so no tiles agree
     for model, settings in runners(scope == "all"):
-        TritonRunner(replace(toys.blueprint(model, **settings), blocks=4, most_rows=64), device)
+        TritonRunner(replace(toys.blueprint(model, **settings), blocks=4, max_rows=64), device)
     products(device, scope == "all")
     for kernel, named in device.kernels.values():
         print(kernel.name, f"{kernel.metadata.shared:,} bytes shared")

@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from baton_kernels.cpu import _native, grouped_panels, lowering, runner
+from tests.paths import ROOT
 
-SOURCES = Path(__file__).parents[2] / "kernels" / "csrc"
+SOURCES = ROOT / "kernels" / "csrc"
 OPS = [
     "Embed",
     "Angles",

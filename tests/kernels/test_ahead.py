@@ -2,11 +2,11 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests.gpu.card import swept
+from tests.kernels.triton.card import swept
+from tests.paths import ROOT
 
 pytest.importorskip("triton")
 
@@ -28,7 +28,6 @@ triton.runtime.driver.set_active(device)
 device.launch(planted, (1,), torch.zeros(4, dtype=torch.int32), torch.zeros(4, dtype=torch.int32), 3)
 print(*compiled.faults(*device.kernels.popitem()[1], device))
 """
-ROOT = Path(__file__).parents[2]
 WITH_DESCRIPTORS = ("sm_90", "sm_100")
 CASES = [
     ("sm_90", "usual"),

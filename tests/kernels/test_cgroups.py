@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton_engine import devices
+from baton_engine.loading import devices
 from baton_kernels import cgroups
 
 V2 = "0::/slurm/job:7/step\n"

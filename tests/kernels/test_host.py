@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from baton import ranks
+from baton.serve import ranks
 from baton_engine.settings import EngineSettings
 from baton_kernels.backend import BackendError
 from baton_kernels.cpu import _native, cores, weight_file

@@ -6,7 +6,7 @@ import torch
 
 from baton_kernels.ops import Embed
 from baton_kernels.reference import sampler as reference
-from baton_kernels.step import Draw
+from baton_kernels.step import SamplingRow
 from tests.kernels import toys
 from tests.kernels.draws import BEST, LOGITS, REPORTS, SETTINGS, VOCABULARY, check_reports
 from tests.kernels.isas import every_isa
@@ -39,14 +39,16 @@ def test_each_key_draws_the_references_token(isa, draw):
 
 @every_isa
 def test_logprobs_come_before_every_adjustment_and_ties_go_to_the_lowest_id(isa):
-    draws = [draw._replace(logprobs=20) for draw in SETTINGS.values()] + [Draw(forced=1002, logprobs=20)]
+    draws = [draw._replace(logprobs=20) for draw in SETTINGS.values()] + [
+        SamplingRow(forced=1002, logprobs=20)
+    ]
     for pick in sample(isa, LOGITS, draws):
-        expected = reference.pick(torch.tensor(LOGITS), Draw(forced=pick.token, logprobs=20))
+        expected = reference.pick(torch.tensor(LOGITS), SamplingRow(forced=pick.token, logprobs=20))
         assert pick.logprob == pytest.approx(expected.logprob, abs=1e-5)
         assert [token for token, _ in pick.top] == [token for token, _ in expected.top]
         assert dict(pick.top) == pytest.approx(dict(expected.top), abs=1e-5)
     assert pick.token == 1002
-    assert sample(isa, np.zeros(VOCABULARY, np.float32), [Draw()])[0].token == 0
+    assert sample(isa, np.zeros(VOCABULARY, np.float32), [SamplingRow()])[0].token == 0
 
 
 @every_isa
@@ -63,7 +65,7 @@ def test_arrays_mean_what_lists_do():
         "biases": array("f", listed.biases),
     }
     first, second, _ = sample(
-        "portable", LOGITS, [listed, listed._replace(**packed), Draw(biased=array("i"))]
+        "portable", LOGITS, [listed, listed._replace(**packed), SamplingRow(biased=array("i"))]
     )
     assert first == second
 
@@ -81,5 +83,5 @@ def test_a_pick_is_the_same_alone_and_in_a_batch(isa):
 def test_a_row_that_is_not_finite_gets_no_pick(isa, value):
     logits = np.stack([LOGITS, LOGITS])
     logits[0, -1] = value
-    broken, sound = sample(isa, logits, [Draw(), Draw()])
+    broken, sound = sample(isa, logits, [SamplingRow(), SamplingRow()])
     assert (broken, sound.token) == (None, BEST[0])

@@ -3,19 +3,19 @@
 import contextlib
 import json
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tokenizers
 
-from baton_engine import tensor_files
-from baton_engine.gguf_model.config import ARCHITECTURES
+from baton_engine.checkpoint import tensor_files
+from baton_engine.checkpoint.gguf.config import ARCHITECTURES
 from baton_kernels import ggml
 from tests import checkpoints, gguf_files
 from tests.engine import driving
 from tests.engine.families import CASES, FULL, SLIDING
 from tests.llama_cpp import programs
+from tests.paths import ROOT
 from tests.prompts import random_prompt
 
 pytestmark = pytest.mark.timeout(900)
@@ -116,7 +116,7 @@ def test_smollm2_from_a_q8_0_file_keeps_the_logprobs_of_greedy_tokens_near_float
     file = tmp_path / "model.gguf"
     converter = programs.source() / "convert_hf_to_gguf.py"
     programs.run(sys.executable, converter, smollm, "--outfile", file, "--outtype", "q8_0")
-    text = (Path(__file__).parents[2] / "LICENSE").read_text()
+    text = (ROOT / "LICENSE").read_text()
     prompt = tokenizers.Tokenizer.from_file(str(smollm / "tokenizer.json")).encode(text).ids[:128]
     (picks,) = driving.generate(gguf_files.load(file), [prompt], max_tokens=128)
     error = driving.Oracle(smollm).mean_error(prompt, picks)

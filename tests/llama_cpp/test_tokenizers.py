@@ -1,17 +1,16 @@
 """A GGUF file's tokenizer gives llama.cpp's ids."""
 
 import json
-from pathlib import Path
 
 import pytest
 
-from baton import models
-from baton_engine.gguf_model import tokenizer
+from baton.download import models
+from baton_engine.checkpoint.gguf import tokenizer
 from baton_gateway.text.tokenizer import Tokenizer
 from tests import gguf_files
 from tests.llama_cpp import programs
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 TEXTS = [
     (ROOT / "LICENSE").read_text() + (ROOT / "README.md").read_text(),
     (ROOT / "engine/baton_engine/rope.py").read_text() + (ROOT / "kernels/csrc/attention.h").read_text(),

@@ -2,8 +2,8 @@
 
 import pytest
 
-from baton import models
-from baton_engine import loading
+from baton.download import models
+from baton_engine.loading import loader
 from baton_engine.settings import EngineSettings
 from tests.fleet import Fleet
 
@@ -24,6 +24,6 @@ def folder(name):
 @pytest.fixture(scope="session")
 def real_server(folder, cache_folder):
     """Shared by a model's tests."""
-    loading.load(folder, EngineSettings(cache_dir=cache_folder))  # packing takes longer than a fleet waits
+    loader.load(folder, EngineSettings(cache_dir=cache_folder))  # packing takes longer than a fleet waits
     with Fleet(folder) as fleet:
         yield fleet

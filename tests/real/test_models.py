@@ -1,12 +1,12 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import tokenizers
 
 from tests.engine import driving
+from tests.paths import ROOT
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -16,7 +16,7 @@ TEXT = (
 
 
 def run(*words):
-    root = Path(__file__).parents[2]
+    root = ROOT
     done = subprocess.run([sys.executable, "-m", *map(str, words)], capture_output=True, text=True, cwd=root)
     print(done.stdout)
     assert done.returncode == 0, done.stdout + done.stderr

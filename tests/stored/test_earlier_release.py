@@ -16,10 +16,10 @@ from pathlib import Path
 import pytest
 
 from baton.cli import main
-from baton_engine.disk.folder import Folder
+from baton_engine.kv.disk.folder import Folder
 from tests import checkpoints
 from tests.answers import Answer, ask, wait_for_counter
-from tests.cli.batches import rows_of, run_batch
+from tests.baton.batches import rows_of, run_batch
 from tests.fleet import Fleet, wait_until
 
 STORED = Path(__file__).parent / "34b329a"

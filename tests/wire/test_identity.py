@@ -4,9 +4,9 @@ import shutil
 import pytest
 import tokenizers
 
+from baton_config.settings import StartupError
+from baton_config.vocabulary import Vocabulary
 from baton_wire.identity import Identity
-from baton_wire.settings import StartupError
-from baton_wire.vocabulary import Vocabulary
 
 TURN = {"content": "<|turn|>", "special": True}
 

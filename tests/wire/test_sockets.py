@@ -4,9 +4,9 @@ import socket
 import pytest
 import zmq
 
-from baton.ports import free_ports
+from baton.serve.ports import free_ports
+from baton_config.settings import TransportSettings
 from baton_wire import sockets
-from baton_wire.settings import TransportSettings
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1"])

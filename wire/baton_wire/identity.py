@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from baton_wire.folder import read_config
+from baton_config.model_files import read_config
 from baton_wire.metadata import digest
 
 _SHAPE_KEYS = ("model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size")
@@ -18,7 +18,7 @@ class Identity:
     def read(folder: Path) -> "Identity":
         config, tokenizer = read_config(folder), None
         if (folder / "tokenizer.json").exists():
-            from baton_wire.vocabulary import Vocabulary  # here, so that the engine runs without msgspec
+            from baton_config.vocabulary import Vocabulary  # here, so that the engine runs without msgspec
 
             tokenizer = digest(Vocabulary(folder).outline())[:16]
         return Identity(tokenizer, {key: str(config[key]) for key in _SHAPE_KEYS if key in config})

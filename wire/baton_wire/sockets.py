@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import zmq
 from zmq.utils import z85
 
-from baton_wire.settings import StartupError, TransportSettings
+from baton_config.settings import StartupError, TransportSettings
 
 # Messages queued for one gateway. One that falls this far behind is dropped whole, never in part.
 _GATEWAY_BACKLOG = 50_000

@@ -70,7 +70,7 @@ class BlockTables:
 
     def max_blocks(self, num_tokens: int) -> int:
         """Count the most blocks that a sequence of this length holds at one time."""
-        return self._shape.most_blocks(num_tokens, self._max_step_tokens)
+        return self._shape.max_blocks(num_tokens, self._max_step_tokens)
 
     def entry_blocks(self, table: int, entries: range) -> list[int]:
         return [block for index in entries for block in self._groups[table].entry(index)]

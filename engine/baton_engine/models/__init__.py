@@ -3,8 +3,8 @@
 import importlib
 from types import MappingProxyType
 
-from baton_engine.checkpoint import Tensors
-from baton_engine.config import Config
+from baton_engine.checkpoint.config import Config
+from baton_engine.checkpoint.weights import Tensors
 from baton_engine.models.module import Module
 from baton_kernels.graph import Graph
 

@@ -5,8 +5,8 @@ from itertools import accumulate, groupby
 from math import sqrt
 from types import MappingProxyType
 
-from baton_engine import rope as frequencies
-from baton_engine.config import Config
+from baton_engine.checkpoint.config import Config
+from baton_engine.models import rope as frequencies
 from baton_engine.models.module import Module
 from baton_kernels import ops
 from baton_kernels.graph import describe

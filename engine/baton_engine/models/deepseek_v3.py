@@ -6,6 +6,7 @@ space, and what they attend to is taken out of it.
 
 from math import sqrt
 
+from baton_config.settings import StartupError
 from baton_engine.models.blocks import (
     embed,
     linear,
@@ -19,11 +20,10 @@ from baton_engine.models.blocks import (
 )
 from baton_engine.models.module import Module
 from baton_engine.models.moe import routed_and_shared
-from baton_engine.rope import sharpening
+from baton_engine.models.rope import sharpening
 from baton_kernels.cache import LARGEST_HEAD
 from baton_kernels.ops import Attention, CacheWrite, Concat, HeadLinear, Node
 from baton_kernels.weights import Weight
-from baton_wire.settings import StartupError
 
 
 def forward(model: Module) -> Node:

@@ -7,6 +7,7 @@ from math import sqrt
 
 import numpy as np
 
+from baton_config.settings import StartupError
 from baton_engine.models.blocks import (
     activation,
     embed,
@@ -22,7 +23,6 @@ from baton_engine.models.module import Module
 from baton_engine.models.moe import experts, router, top_k
 from baton_kernels.ops import Attention, CacheWrite, Embed, Glu, Node, Norm, RMSNorm, Route, Softcap
 from baton_kernels.weights import constant
-from baton_wire.settings import StartupError
 
 
 def forward(model: Module) -> Node:

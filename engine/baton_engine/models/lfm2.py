@@ -1,6 +1,6 @@
 """LFM2: short gated convolutions, and a few layers of attention."""
 
-from baton_engine.config import Config
+from baton_engine.checkpoint.config import Config
 from baton_engine.models.blocks import attention, embed, linear, logits, project_qkv, rms_norm, rope, split
 from baton_engine.models.module import Module
 from baton_engine.models.recurrent import conv

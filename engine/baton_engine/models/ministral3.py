@@ -1,6 +1,6 @@
 """Ministral 3 and Devstral 2: queries grow with their position, beyond the length of the first training."""
 
-from baton_engine.config import Config
+from baton_engine.checkpoint.config import Config
 from baton_engine.models.blocks import attention, embed, linear, logits, mlp, project_qkv, rms_norm, rope
 from baton_engine.models.module import Module
 from baton_kernels.ops import MulByPosition, Node

@@ -1,7 +1,7 @@
 from dataclasses import dataclass, replace
 
-from baton_engine.checkpoint import Tensors
-from baton_engine.config import Config
+from baton_engine.checkpoint.config import Config
+from baton_engine.checkpoint.weights import Tensors
 from baton_kernels.weights import Weight
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
+from baton_config.settings import StartupError
 from baton_engine.models.blocks import activation, mlp, projection
 from baton_engine.models.module import Module
 from baton_kernels import ops
 from baton_kernels.ops import Expert, Node, Projection, Route
 from baton_kernels.weights import Weight
-from baton_wire.settings import StartupError
 
 _NAMES = ("gate_proj", "up_proj", "down_proj")
 

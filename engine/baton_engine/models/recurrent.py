@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from baton_config.settings import StartupError
 from baton_engine.models.blocks import linear, split
 from baton_engine.models.module import Module
 from baton_kernels import ops
 from baton_kernels.ops import Activation, Node
 from baton_kernels.weights import NegatedExp, Weight
-from baton_wire.settings import StartupError
 
 _NO_LIMIT = ([0.0, {"__float__": "Infinity"}], [0.0, float("inf")])  # as transformers writes it
 

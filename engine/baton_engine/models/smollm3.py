@@ -1,9 +1,9 @@
 """SmolLM3: some layers have no rope."""
 
+from baton_config.settings import StartupError
 from baton_engine.models.blocks import attention, embed, linear, logits, mlp, project_qkv, rms_norm, rope
 from baton_engine.models.module import Module
 from baton_kernels.ops import Node
-from baton_wire.settings import StartupError
 
 
 def forward(model: Module) -> Node:

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import msgspec
 
+from baton_config.settings import StartupError
 from baton_engine.ranks.group import Group
 from baton_engine.settings import EngineSettings
 from baton_wire.metadata import Fingerprint, differences
-from baton_wire.settings import StartupError
 
 _SHARED = ("tensor_parallel_size", "nnodes", "max_num_seqs", "step_rows")
 

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, TCPStore
 
+from baton_config.settings import StartupError
 from baton_engine.ranks.interfaces import bind_nccl
 from baton_engine.settings import EngineSettings
 from baton_kernels.cache import Bytes
 from baton_kernels.weights import Floats
-from baton_wire.settings import StartupError
 
 _RENDEZVOUS_TIMEOUT = timedelta(minutes=30)  # another machine may still be downloading
 _COLLECTIVE_TIMEOUT = timedelta(seconds=60)  # after which a rank takes the others for lost

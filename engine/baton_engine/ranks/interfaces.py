@@ -6,7 +6,7 @@ import os
 import socket
 from collections.abc import Iterator, MutableMapping
 
-from baton_wire.settings import StartupError
+from baton_config.settings import StartupError
 
 _Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 

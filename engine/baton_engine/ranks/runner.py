@@ -22,7 +22,7 @@ from baton_engine.ranks.heads import Heads
 from baton_kernels import sharding
 from baton_kernels.backend import Launch, Runner, run_at_once
 from baton_kernels.cache import Bytes, CacheShape
-from baton_kernels.step import Blocks, Chunk, ChunkBlocks, Draw, StepInputs, StepResult
+from baton_kernels.step import Blocks, Chunk, ChunkBlocks, SamplingRow, StepInputs, StepResult
 from baton_kernels.weights import Floats
 
 logger = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ class GroupRunner:
             raise outcome
         return outcome
 
-    def run(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
+    def run(self, chunks: Sequence[Chunk], draws: Sequence[SamplingRow]) -> StepResult:
         return run_at_once(self, chunks, draws)
 
     def launch(self, inputs: StepInputs, earlier: _GroupLaunch | None = None) -> _GroupLaunch:

@@ -49,7 +49,7 @@ def _activation(activation: Activation) -> _native.Activation:
 def _bounds(graph: Graph, blueprint: Blueprint) -> _native.Bounds:
     vocabulary = min(len(node.table) for node in graph.nodes if isinstance(node, ops.Embed))
     regimes = min((len(table.rotations) for table in graph.rope_tables), default=1)
-    step = blueprint.most_rows, blueprint.most_outputs
+    step = blueprint.max_rows, blueprint.max_outputs
     shape = blueprint.cache
     windows = [table.columns for table in shape.tables[1:] if not table.is_state]
     return _native.Bounds(
@@ -101,14 +101,14 @@ class Lowering:
         ops_for_cache = 0
 
         for table in graph.rope_tables:
-            self._values[table] = self._buffers.take(blueprint.most_rows, 2 * table.pairs)
+            self._values[table] = self._buffers.take(blueprint.max_rows, 2 * table.pairs)
             rotations = [_native.Rotation(each.frequencies, each.factor) for each in table.rotations]
             self.ops.append(_native.Angles(rotations, self._rows(table)))
         for count, node in enumerate(graph.nodes, 1):
             if isinstance(node, ops.Slice):
                 self._values[node] = self._values[node.x][:, node.start : node.stop]
             elif not isinstance(node, ops.CacheWrite):
-                rows = blueprint.most_outputs if node in graph.per_output else blueprint.most_rows
+                rows = blueprint.max_outputs if node in graph.per_output else blueprint.max_rows
                 self._values[node] = self._buffers.take(rows, node.width)
             self.ops += self._lower(node)
             for read in graph.last_reads[node]:
@@ -248,7 +248,7 @@ class Lowering:
     @contextmanager
     def _scratch(self, width: int, rows: int = 1) -> Iterator[Floats]:
         """With `rows` for each of the step's."""
-        buffer = self._buffers.take(rows * self._blueprint.most_rows, width)
+        buffer = self._buffers.take(rows * self._blueprint.max_rows, width)
         yield buffer
         self._buffers.give_back(buffer)
 

@@ -11,7 +11,7 @@ from baton_kernels.cache import Bytes
 from baton_kernels.cpu import _native, cores, memory, self_test
 from baton_kernels.cpu.lowering import Gather, Lowering
 from baton_kernels.cpu.weight_file import map_packed
-from baton_kernels.step import Chunk, Draw, Pick, StepInputs, StepResult
+from baton_kernels.step import Chunk, SampledToken, SamplingRow, StepInputs, StepResult
 from baton_kernels.weights import Floats
 
 # In a virtual machine, the first touch of a prompt's blocks can take a third as long as computing them.
@@ -27,8 +27,10 @@ def _instruction_sets(wanted: str | None) -> list[str]:
     return available[available.index(wanted) if wanted else 0 :]
 
 
-def _picks(native: Sequence[tuple[int, float, tuple[tuple[int, float], ...], int]]) -> list[Pick | None]:
-    return [Pick(*pick) if pick[0] >= 0 else None for pick in native]
+def _picks(
+    native: Sequence[tuple[int, float, tuple[tuple[int, float], ...], int]],
+) -> list[SampledToken | None]:
+    return [SampledToken(*pick) if pick[0] >= 0 else None for pick in native]
 
 
 def _all_gather(ranks: Ranks, gathers: Sequence[Gather], index: int, rows: int) -> None:
@@ -58,11 +60,11 @@ class CpuRunner:
     def launch(self, inputs: StepInputs, earlier: None = None) -> BlockingLaunch:
         return BlockingLaunch(self, inputs)
 
-    def run(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
+    def run(self, chunks: Sequence[Chunk], draws: Sequence[SamplingRow]) -> StepResult:
         picks, broken = self._program.run(chunks, draws)
         return StepResult(_picks(picks), broken)
 
-    def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[Pick | None]:
+    def sample(self, logits: Floats, draws: Sequence[SamplingRow]) -> list[SampledToken | None]:
         """The sampler alone, on logits from anywhere."""
         return _picks(self._program.sample(_native.Rows(logits), draws))
 

@@ -9,7 +9,7 @@ from baton_kernels.cache import Bytes
 from baton_kernels.reference import sampler
 from baton_kernels.reference.cache import layers_in
 from baton_kernels.reference.ops import Step, Weights
-from baton_kernels.step import Chunk, Draw, StepInputs, StepResult
+from baton_kernels.step import Chunk, SamplingRow, StepInputs, StepResult
 from baton_kernels.weights import Floats
 
 
@@ -31,7 +31,7 @@ class ReferenceRunner:
     def launch(self, inputs: StepInputs, earlier: None = None) -> BlockingLaunch:
         return BlockingLaunch(self, inputs)
 
-    def run(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
+    def run(self, chunks: Sequence[Chunk], draws: Sequence[SamplingRow]) -> StepResult:
         step = Step(self._weights, self._layers, self._states, chunks)
         self._logits = self._graph.evaluate(step.compute)
         return StepResult(

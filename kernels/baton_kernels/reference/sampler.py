@@ -1,4 +1,4 @@
-"""What a `Draw` means.
+"""What a `SamplingRow` means.
 
 A token is drawn by a race (the Gumbel-max trick): each waits for an exponential time that follows from the
 key and its id alone, divided by its probability, and the first wins. So two models that are given one key
@@ -12,14 +12,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton_kernels.step import Draw, Pick
+from baton_kernels.step import SampledToken, SamplingRow
 
 
 def _ranked(logits: Tensor) -> Tensor:
     return logits.sort(descending=True, stable=True).indices  # ties go to the lowest id
 
 
-def _adjusted(logits: Tensor, draw: Draw) -> Tensor:
+def _adjusted(logits: Tensor, draw: SamplingRow) -> Tensor:
     logits = logits.clone()
     for token in draw.repeated:
         logits[token] *= 1 / draw.repetition_penalty if logits[token] > 0 else draw.repetition_penalty
@@ -31,7 +31,7 @@ def _adjusted(logits: Tensor, draw: Draw) -> Tensor:
     return logits
 
 
-def distribution(logits: Tensor, draw: Draw) -> Tensor:
+def distribution(logits: Tensor, draw: SamplingRow) -> Tensor:
     """The probability with which each token is drawn."""
     logits = _adjusted(logits, draw)
     order = _ranked(logits)[: 1 if draw.temperature == 0 else draw.top_k or None]
@@ -59,7 +59,7 @@ def waits(key: int, vocabulary: int) -> Tensor:
     return -(1 - (torch.tensor((noise ^ noise >> 15).astype(np.float64)) + 0.5) / 2**32).log()
 
 
-def pick(logits: Tensor, draw: Draw) -> Pick | None:
+def pick(logits: Tensor, draw: SamplingRow) -> SampledToken | None:
     if not logits.isfinite().all():
         return None
     token = draw.forced
@@ -68,15 +68,15 @@ def pick(logits: Tensor, draw: Draw) -> Pick | None:
     return report(logits, draw, token)
 
 
-def report(logits: Tensor, draw: Draw, token: int) -> Pick:
+def report(logits: Tensor, draw: SamplingRow, token: int) -> SampledToken:
     if draw.logprobs is None:
-        return Pick(token, 0.0, ())
+        return SampledToken(token, 0.0, ())
     scores = _adjusted(logits, draw) / (draw.temperature or 1) if draw.processed else logits
     if draw.processed and draw.temperature and (draw.min_p > 0 or draw.top_k > 0 or draw.top_p < 1):
         scores[distribution(logits, draw) == 0] = -torch.inf
     order = _ranked(scores)
     scores, top = scores.log_softmax(0) if draw.normalized else scores, order[: draw.logprobs]
     rank = int((order == token).nonzero()) + 1
-    return Pick(
+    return SampledToken(
         token, float(scores[token]), tuple(zip(top.tolist(), scores[top].tolist(), strict=True)), rank
     )

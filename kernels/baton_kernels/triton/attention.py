@@ -31,7 +31,7 @@ _NO_PEAK = tl.constexpr(-1e30)  # finite, so that an empty partial folds without
 _NARROW, _WIDE = 16, 64  # queries in a tile
 _FEW_ROWS = 16  # in a step that cannot fill the card, so that a program's latency counts
 _MERGED = 4  # heads in a program
-_PARTIAL_BYTES, _MOST_SLOTS = 128 << 20, 4096
+_PARTIAL_BYTES, _MAX_SLOTS = 128 << 20, 4096
 # A value's scale times this is about as large as the value, so weights that carry it stay in their range.
 _LARGE_CODE = MappingProxyType({"int8": 64.0, "fp8_e4m3": 256.0, "fp8_e5m2": 32768.0})
 
@@ -289,7 +289,7 @@ def _tile(device: Device, slabs: Slabs, dtype: torch.dtype, queries: int, is_few
 def tiling(device: Device, nodes: Sequence[Attention], dtype: torch.dtype) -> Tiling:
     """One for all of a model's layers. float32 has no matrix unit that could fill a wide tile."""
     gqa, width = (max(each, default=1) for each in ([n.gqa for n in nodes], [n.width for n in nodes]))
-    slots, narrow = min(_MOST_SLOTS, _PARTIAL_BYTES // (4 * width)), max(1, _NARROW // gqa)
+    slots, narrow = min(_MAX_SLOTS, _PARTIAL_BYTES // (4 * width)), max(1, _NARROW // gqa)
     # Larger heads leave room for only one program on a multiprocessor, so that gets twice the warps.
     doubled = device.is_hopper and any(node.kv.head_size > 128 for node in nodes)
     return Tiling(narrow, 0 if dtype == torch.float32 else max(1, _WIDE * (1 + doubled) // gqa), slots)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernels.step import Draw, Ints, StepResult
+from baton_kernels.step import Ints, SamplingRow, StepResult
 from baton_kernels.triton import sampler
 from baton_kernels.triton.device import Device
 
@@ -42,7 +42,7 @@ class TritonLaunch:
         self._lengths = lengths
         self._timeout = timeout
 
-    def sample(self, draws: Sequence[Draw], indices: Ints) -> None:
+    def sample(self, draws: Sequence[SamplingRow], indices: Ints) -> None:
         self._draws = draws
         self.sampled = sampler.draw(self._device, self._logits, draws, indices) if draws else []
         self._copies = self._device.fetch([self._broken, *self.sampled])

@@ -14,7 +14,7 @@ from baton_kernels import fusion, pruning
 from baton_kernels.backend import BackendError, Blueprint, run_at_once
 from baton_kernels.cache import Bytes
 from baton_kernels.ops import Attention, Node
-from baton_kernels.step import Blocks, Chunk, Draw, Pick, StepInputs, StepResult
+from baton_kernels.step import Blocks, Chunk, SampledToken, SamplingRow, StepInputs, StepResult
 from baton_kernels.triton import sampler
 from baton_kernels.triton.batch import Layout, Size, Words, padded
 from baton_kernels.triton.cache import LAYOUT, Pool
@@ -65,7 +65,7 @@ class TritonRunner:
 
     def _size(self, rows: int, sequences: int = 1) -> Size:
         """`sequences` counts the outputs, if those are more."""
-        most = padded(max(self._blueprint.most_outputs, sequences))
+        most = padded(max(self._blueprint.max_outputs, sequences))
         return Size(padded(rows), min(padded(rows), most), self.one_tile)
 
     def _trial(self, tokens: int) -> Chunk:
@@ -81,7 +81,7 @@ class TritonRunner:
 
     def _padded_rows(self) -> list[int]:
         """All that a step can have, from the most."""
-        return sorted({padded(rows) for rows in range(1, self._blueprint.most_rows + 1)}, reverse=True)
+        return sorted({padded(rows) for rows in range(1, self._blueprint.max_rows + 1)}, reverse=True)
 
     def _compile(self) -> None:
         """Go through a step of each size without running it, to load the weights and compile the kernels."""
@@ -163,7 +163,7 @@ class TritonRunner:
             _LEAST_TIMEOUT + rows * (self._products_of_row + longest * self._products_of_key) / _SLOWEST_CARD
         )
 
-    def run(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
+    def run(self, chunks: Sequence[Chunk], draws: Sequence[SamplingRow]) -> StepResult:
         return run_at_once(self, chunks, draws)
 
     def launch(self, inputs: StepInputs, earlier: TritonLaunch | None = None) -> TritonLaunch:
@@ -196,7 +196,7 @@ class TritonRunner:
         if self._blueprint.ranks:
             tokens.copy_(self._blueprint.ranks.stack(tokens)[0])
 
-    def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[Pick | None]:
+    def sample(self, logits: Floats, draws: Sequence[SamplingRow]) -> list[SampledToken | None]:
         """The sampler alone, on logits from anywhere."""
         rows = self._device.send(logits)
         sampled = sampler.draw(self._device, rows, draws, np.zeros(len(draws), np.int64))

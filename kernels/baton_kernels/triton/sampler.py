@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton_kernels.reference import sampler as reference
-from baton_kernels.step import Draw, Ints, Pick, noise_keys
+from baton_kernels.step import Ints, SampledToken, SamplingRow, noise_keys
 from baton_kernels.triton.device import Device
 from baton_kernels.triton.elementwise import LOG2E
 from baton_kernels.triton.ordering import (
@@ -31,7 +31,9 @@ from baton_kernels.triton.ordering import (
     token_of,
 )
 
-EVERY_KERNEL = Draw(logprobs=1, repeated=[0], biased=[0], biases=[0.0], temperature=1, top_k=1, top_p=0.5)
+EVERY_KERNEL = SamplingRow(
+    logprobs=1, repeated=[0], biased=[0], biases=[0.0], temperature=1, top_k=1, top_p=0.5
+)
 
 _RUN = 2048
 _REPORTED = 32  # the token, and then its alternatives
@@ -265,7 +267,7 @@ def _finalized(keys: NDArray[np.uint64]) -> NDArray[np.int32]:
     return (keys ^ keys >> np.uint64(31)).view(np.int32).reshape(-1, 2)
 
 
-def _settings(draws: Draw, keys: NDArray[np.uint64], vocabulary: int) -> NDArray[np.int32]:
+def _settings(draws: SamplingRow, keys: NDArray[np.uint64], vocabulary: int) -> NDArray[np.int32]:
     """Each field of `draws` has the values of all the rows."""
     each: Any = draws
     settings = np.empty((len(each.key), _FIELDS.value), np.int32)
@@ -286,13 +288,13 @@ def _settings(draws: Draw, keys: NDArray[np.uint64], vocabulary: int) -> NDArray
     return settings
 
 
-def draw(device: Device, logits: Tensor, draws: Sequence[Draw], indices: Ints) -> list[Tensor]:
+def draw(device: Device, logits: Tensor, draws: Sequence[SamplingRow], indices: Ints) -> list[Tensor]:
     """Launches all that `picks` needs, and waits for nothing."""
     rows, size = len(draws), logits.shape[1]
     run = min(_RUN, max(BINS, triton.next_power_of_2(size)))
     slices = triton.cdiv(size, run)
     vocabulary, grid = Vocabulary(size, run, slices, triton.next_power_of_2(slices)), (rows, slices)
-    each: Any = Draw(*zip(*draws, strict=True))  # type: ignore[arg-type]
+    each: Any = SamplingRow(*zip(*draws, strict=True))  # type: ignore[arg-type]
     host = _settings(each, noise_keys(draws, indices), size)
     settings, drawn = device.send(host), host.view(np.float32)[:, _SCALE.value] > 0
     masks = bytearray().join(allowed[: -(-size // 8)] for allowed in each.allowed if allowed) or bytearray(1)
@@ -340,24 +342,24 @@ def draw(device: Device, logits: Tensor, draws: Sequence[Draw], indices: Ints) -
     return [tokens, scores, before, logits[device.send(np.array(on_host))] if on_host else logits[:0]]
 
 
-def _is_reported_on_host(draw: Draw) -> bool:
+def _is_reported_on_host(draw: SamplingRow) -> bool:
     """Rare kinds of log-probabilities are worked out by the reference, row by row."""
     return (draw.logprobs or 0) >= _REPORTED or draw.processed or not draw.normalized
 
 
 def picks(
-    draws: Sequence[Draw],
+    draws: Sequence[SamplingRow],
     tokens: NDArray[Any],
     scores: NDArray[Any],
     before: NDArray[Any],
     logits: NDArray[Any],
-) -> list[Pick | None]:
+) -> list[SampledToken | None]:
     """Read the results of `draw`. `logits` has only the rows that are reported on the host."""
-    found: list[Pick | None] = []
+    found: list[SampledToken | None] = []
     host_rows = iter(logits)
     for row, (own, token) in enumerate(zip(draws, tokens[:, 0].tolist(), strict=True)):
         if own.logprobs is None:
-            found.append(Pick(token, 0.0, ()) if token >= 0 else None)
+            found.append(SampledToken(token, 0.0, ()) if token >= 0 else None)
         elif _is_reported_on_host(own):
             own_logits = torch.from_numpy(next(host_rows))
             found.append(reference.report(own_logits, own, token) if token >= 0 else None)
@@ -366,5 +368,5 @@ def picks(
         else:
             end = min(own.logprobs, logits.shape[1]) + 1
             top = zip(tokens[row, 1:end].tolist(), scores[row, 1:end].tolist(), strict=True)
-            found.append(Pick(token, float(scores[row, 0]), tuple(top), int(before[row]) + 1))
+            found.append(SampledToken(token, float(scores[row, 0]), tuple(top), int(before[row]) + 1))
     return found

@@ -25,7 +25,7 @@ Compute = Callable[[Node, Mapping[Node, Tensor]], Tensor]
 
 _TOKENS, _FIRST_STEP = 15, 12  # all in one block
 _OUTPUTS = 256  # the last of a matrix, so that the tile at its edge is among them
-_MOST_ERROR = 0.1  # relative. Rounding to bfloat16 gives about 0.005, and a faulty kernel about 1
+_MAX_ERROR = 0.1  # relative. Rounding to bfloat16 gives about 0.005, and a faulty kernel about 1
 
 
 def trial_steps(shape: CacheShape, vocabulary: int) -> list[Chunk]:
@@ -74,7 +74,7 @@ class SelfTest:
         firsts = {_kind(node): node for node in reversed(graph.nodes) if not _needs_other_ranks(node)}
         self._checked = {*firsts.values()} | {n.kv for n in firsts.values() if isinstance(n, ops.Attention)}
         self._weights = _ExactWeights()
-        pool = torch.empty(shape.most_blocks(_TOKENS, _TOKENS), shape.block_bytes, dtype=torch.uint8)
+        pool = torch.empty(shape.max_blocks(_TOKENS, _TOKENS), shape.block_bytes, dtype=torch.uint8)
         self._layers, self._states = layers_in(pool, graph, shape)
 
     def checked(self, compute: Compute, chunk: Chunk) -> Compute:
@@ -109,7 +109,7 @@ class SelfTest:
         # By halves, since a route has its experts' numbers in one and their small weights in the other.
         for own, expected in zip(found.chunk(2, 1), evaluate(plain).chunk(2, 1), strict=True):
             error = (own - expected).norm() / expected.norm().clamp(min=1e-30)
-            if expected.isfinite().all() and not error <= _MOST_ERROR:
+            if expected.isfinite().all() and not error <= _MAX_ERROR:
                 raise BackendError(
                     f"On this card the kernel for {type(node).__name__} differs from the reference by "
                     f"{error:.0%}, so answers would be wrong. Use --backend cpu or another version of "

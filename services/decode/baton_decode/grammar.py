@@ -8,9 +8,9 @@ from pathlib import Path
 
 import llguidance
 
+from baton_config.settings import StartupError
+from baton_config.vocabulary import Vocabulary
 from baton_wire.messages import Sampling
-from baton_wire.settings import StartupError
-from baton_wire.vocabulary import Vocabulary
 
 _KEPT_GRAMMARS = 8
 _STACK_BYTES = 512 * 2**20  # llguidance recurses along `$ref`s; only the pages that it touches take memory

@@ -9,7 +9,7 @@ from array import array
 from collections import OrderedDict
 
 from baton_engine.tokens import Prompt
-from baton_kernels.step import Pick
+from baton_kernels.step import SampledToken
 from baton_wire.messages import Sampling
 
 SCORES_PER_ENTRY = 16
@@ -24,7 +24,7 @@ class ScoreCursor:
         self._tokens = prompt.tokens
         # The last token to report ends the attempt, so it comes from the engine and not from the cache.
         self._end = min(len(prompt.tokens), reported.stop - 1)
-        self._scores: list[Pick] = []
+        self._scores: list[SampledToken] = []
         self._entry_start = 1 - SCORES_PER_ENTRY
         self._hash = prompt.cache_key.digest(
             first_token=prompt.tokens[0],
@@ -40,14 +40,14 @@ class ScoreCursor:
         """The hash of the entry that the cursor is in, if the attempt scores that entry to its end."""
         return self._hash if self._entry_start + SCORES_PER_ENTRY <= self._end else None
 
-    def skip(self, entry: list[Pick]) -> list[tuple[int, Pick]]:
+    def skip(self, entry: list[SampledToken]) -> list[tuple[int, SampledToken]]:
         """Pass over a cached entry, and return the indices and scores in it that are still to be reported."""
         scores = list(enumerate(entry, self._entry_start))[self.next_index - self._entry_start :]
         self._move_to_next_entry()
         self.next_index = self._entry_start
         return scores
 
-    def add(self, score: Pick) -> tuple[bytes, list[Pick]] | None:
+    def add(self, score: SampledToken) -> tuple[bytes, list[SampledToken]] | None:
         """Take the score at the cursor. Return the key and the entry if this completes one."""
         self._scores.append(score)
         self.next_index += 1
@@ -65,16 +65,16 @@ class ScoreCursor:
 
 class ScoreCache:
     def __init__(self) -> None:
-        self._entries: OrderedDict[bytes, list[Pick]] = OrderedDict()  # least recently used first
+        self._entries: OrderedDict[bytes, list[SampledToken]] = OrderedDict()  # least recently used first
         self._num_scores = 0
 
-    def get(self, key: bytes | None) -> list[Pick] | None:
+    def get(self, key: bytes | None) -> list[SampledToken] | None:
         if key is None or key not in self._entries:
             return None
         self._entries.move_to_end(key)
         return self._entries[key]
 
-    def put(self, key: bytes, entry: list[Pick]) -> None:
+    def put(self, key: bytes, entry: list[SampledToken]) -> None:
         if key not in self._entries:
             self._entries[key] = entry
             self._num_scores += _count_scores(entry)
@@ -82,5 +82,5 @@ class ScoreCache:
             self._num_scores -= _count_scores(self._entries.popitem(last=False)[1])
 
 
-def _count_scores(entry: list[Pick]) -> int:
+def _count_scores(entry: list[SampledToken]) -> int:
     return sum(1 + len(score.top) for score in entry)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from baton_config.settings import StartupError, setting, whole_number
 from baton_engine.settings import Speculation
-from baton_wire.settings import StartupError, setting, whole_number
 from baton_wire.verdict import MismatchPolicy
 
 

@@ -16,11 +16,11 @@ from typing import Literal
 from baton_decode.attempt import Attempt
 from baton_engine.engine import Engine
 from baton_engine.kv.transfer import KVReceiver, StagedPayload
-from baton_wire.endpoint import Endpoint
-from baton_wire.host import host_id
 from baton_wire.messages import SILENCE_SECONDS, Abandon, Accepted, Blocks, Judged, Need, Offer, Pending
 from baton_wire.metadata import Mismatch
 from baton_wire.verdict import Accept, MismatchPolicy, Recompute, Reject
+from baton_worker.endpoint import Endpoint
+from baton_worker.host import host_id
 
 logger = logging.getLogger(__name__)
 

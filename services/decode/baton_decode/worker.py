@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from baton_config.settings import TransportSettings
 from baton_decode.attempt import Attempt, PendingAttempt, Request, reason_to_refuse, reported_range
 from baton_decode.grammar import GrammarCompiler, GrammarError
 from baton_decode.scores import ScoreCache, ScoreCursor
@@ -16,17 +17,16 @@ from baton_engine.sampling import SamplingRules
 from baton_engine.sequence import Sequence
 from baton_engine.step import StepOutput
 from baton_engine.tokens import Prompt
-from baton_kernels.step import Pick
+from baton_kernels.step import SampledToken
 from baton_wire import messages
 from baton_wire.cache_key import CacheKey
 from baton_wire.codec import Message
-from baton_wire.endpoint import Endpoint
 from baton_wire.identity import Identity
 from baton_wire.messages import Failed, FinishReason, Generate, Heartbeat
 from baton_wire.metadata import Mismatch
-from baton_wire.settings import TransportSettings
 from baton_wire.sockets import Address
 from baton_wire.tokens import Token, Tokens
+from baton_worker.endpoint import Endpoint
 from baton_worker.heartbeat import heartbeat
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def run(
 
 
 def _wire_token(
-    attempt: str, index: int, sampled: Pick, finish: FinishReason | None = None, num_cached: int = 0
+    attempt: str, index: int, sampled: SampledToken, finish: FinishReason | None = None, num_cached: int = 0
 ) -> Token:
     token, logprob, top, rank = sampled
     return Token(attempt, index, token, logprob if rank else None, top, finish, num_cached, rank)

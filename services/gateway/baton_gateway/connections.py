@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from baton_config.settings import StartupError
 from baton_gateway.errors import ApiError
-from baton_wire.settings import StartupError
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +32,13 @@ _GRACE_SECONDS = 2.0  # a connection this fresh may have a request on its way
 _ACCEPTS_A_TURN = 64
 _BACKLOG = 4096
 _WARNING_SECONDS = 60
-_MOST_FILES = (2**20, 10_240)  # macOS has no hard limit, but refuses more than the second
+_MAX_FILES = (2**20, 10_240)  # macOS has no hard limit, but refuses more than the second
 
 
 def raise_open_files_limit() -> int:
     """Returns the limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for most in _MOST_FILES:
+    for most in _MAX_FILES:
         wanted = most if hard == resource.RLIM_INFINITY else min(most, hard)
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from baton_wire.folder import read_config, read_object
-from baton_wire.settings import StartupError
+from baton_config.model_files import read_config, read_object
+from baton_config.settings import StartupError
 
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 Probability = Annotated[float, Meta(ge=0, le=1)]

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import uvloop
 
+from baton_config.settings import TransportSettings
 from baton_gateway.api.admission import Admission
 from baton_gateway.model import load_model
 from baton_gateway.server import serving
 from baton_gateway.settings import GatewaySettings
-from baton_wire.settings import TransportSettings
 from baton_wire.sockets import Address
 
 log = logging.getLogger(__name__)

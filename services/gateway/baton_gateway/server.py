@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 import zmq
 from aiohttp import web
 
+from baton_config.settings import TransportSettings
 from baton_gateway.api.admission import Admission, shutting_down
 from baton_gateway.api.app import Api
 from baton_gateway.connections import Connections, bind, raise_open_files_limit
@@ -19,7 +20,6 @@ from baton_gateway.fleet.roster import Resolver, Roster, resolve
 from baton_gateway.metrics.exposition import Metrics
 from baton_gateway.model import ServedModel
 from baton_gateway.settings import GatewaySettings
-from baton_wire.settings import TransportSettings
 from baton_wire.sockets import Address
 
 log = logging.getLogger(__name__)

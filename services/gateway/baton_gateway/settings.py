@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from baton_config.settings import byte_size, json_object, setting, whole_number
 from baton_gateway.parsers.formats import REASONING_FORMATS, TOOL_FORMATS, names_of
 from baton_wire.messages import LogprobsMode
-from baton_wire.settings import byte_size, json_object, setting, whole_number
 
 
 def _json_strings(text: str) -> list[str] | None:

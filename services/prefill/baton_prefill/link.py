@@ -5,10 +5,10 @@ from functools import partial
 
 import zmq
 
+from baton_config.settings import TransportSettings
 from baton_wire import codec, sockets
 from baton_wire.codec import Message
 from baton_wire.messages import DEAD_LINK_SECONDS, HEARTBEAT_SECONDS, Pending
-from baton_wire.settings import TransportSettings
 
 MESSAGE_BYTES, MESSAGE_TOKENS = 2 << 20, 64  # a message of blocks has whichever is more
 _BACKLOG = 32  # messages: a step of a GPU fits, and the unsent bytes are capped

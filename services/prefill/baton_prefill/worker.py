@@ -10,6 +10,7 @@ from pathlib import Path
 
 import zmq
 
+from baton_config.settings import TransportSettings
 from baton_engine.engine import Engine, StepHooks
 from baton_engine.sequence import Sequence
 from baton_engine.step import Failure
@@ -18,11 +19,10 @@ from baton_prefill.link import Link
 from baton_prefill.sender import KVSender
 from baton_wire.cache_key import CacheKey
 from baton_wire.codec import Message
-from baton_wire.endpoint import Endpoint
 from baton_wire.identity import Identity
 from baton_wire.messages import Abandon, Cancel, Entered, Heartbeat, Phase, Prefill, Reset, Warm
-from baton_wire.settings import TransportSettings
 from baton_wire.sockets import Address
+from baton_worker.endpoint import Endpoint
 from baton_worker.heartbeat import heartbeat
 
 logger = logging.getLogger(__name__)

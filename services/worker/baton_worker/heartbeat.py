@@ -1,3 +1,5 @@
+"""What a worker says of itself to its gateways, five times a second."""
+
 import os
 
 from baton_engine.engine import Engine

@@ -7,21 +7,22 @@ from typing import Any
 
 from aiohttp import web
 
+from baton_config.version import VERSION
 from baton_gateway.api import openapi
 from baton_gateway.api.admission import Admission, shutting_down
-from baton_gateway.api.anthropic import CountTokensBody, MessagesBody, count_tokens, prepare_message
+from baton_gateway.api.anthropic.request import CountTokensBody, MessagesBody, count_tokens, prepare_message
 from baton_gateway.api.body import B
-from baton_gateway.api.chat import ChatBody, prepare_chat
-from baton_gateway.api.completions import CompletionBody, prepare_completion
-from baton_gateway.api.cors import Origins
 from baton_gateway.api.exchange import Exchange, S, json_response
-from baton_gateway.api.guards import shape_errors
-from baton_gateway.api.hosts import require_host
+from baton_gateway.api.middleware.cors import Origins
+from baton_gateway.api.middleware.guards import shape_errors
+from baton_gateway.api.middleware.hosts import require_host
+from baton_gateway.api.middleware.tenants import require_key, require_operator
+from baton_gateway.api.openai.chat import ChatBody, prepare_chat
+from baton_gateway.api.openai.completions import CompletionBody, prepare_completion
+from baton_gateway.api.openai.responses import ResponsesBody, prepare_response
 from baton_gateway.api.openapi import Route
 from baton_gateway.api.reply import Reply
-from baton_gateway.api.responses import ResponsesBody, prepare_response
 from baton_gateway.api.sampling import Context
-from baton_gateway.api.tenants import require_key, require_operator
 from baton_gateway.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from baton_gateway.errors import ApiError, invalid
 from baton_gateway.events import Events
@@ -30,7 +31,6 @@ from baton_gateway.metrics.exposition import Metrics
 from baton_gateway.model import ServedModel
 from baton_gateway.page.document import Page
 from baton_gateway.settings import GatewaySettings
-from baton_wire.version import VERSION
 
 # What trainers call on a vLLM server to change its weights, or to prepare for that.
 _WEIGHT_ROUTES = (

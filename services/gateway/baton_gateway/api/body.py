@@ -15,7 +15,7 @@ from baton_gateway.limits import MAX_CONTAINERS, MAX_NESTING
 
 log = logging.getLogger(__name__)
 
-_MOST_WARNINGS = 256
+_MAX_WARNINGS = 256
 
 
 class Body(msgspec.Struct, kw_only=True):
@@ -130,7 +130,7 @@ class BodyReader:
 
     def _warn(self, name: str, kind: type[Body]) -> None:
         name = name[:81]
-        if name not in self._warned and len(self._warned) < _MOST_WARNINGS:
+        if name not in self._warned and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(name)
             nearest = difflib.get_close_matches(name, kind.__struct_fields__, n=1)
             hint = f" Did you mean {nearest[0]!r}?" if nearest else ""

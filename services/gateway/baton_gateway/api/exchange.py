@@ -19,10 +19,10 @@ from baton_gateway.api.choices import Choices, Step
 from baton_gateway.api.event_stream import KEEP_ALIVE_SECONDS, EventStream
 from baton_gateway.api.fingerprints import without_date
 from baton_gateway.api.footprint import PARSED_BODY, Footprint
+from baton_gateway.api.middleware.tenants import tenant_of
 from baton_gateway.api.pins import Pins
 from baton_gateway.api.reply import Reply
 from baton_gateway.api.sampling import Context, SamplingBody
-from baton_gateway.api.tenants import tenant_of
 from baton_gateway.api.transcript import Transcript
 from baton_gateway.errors import ApiError, invalid, quoted
 from baton_gateway.fleet.dispatcher import Capacity, Dispatcher

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import msgspec
 
 from baton_gateway.api.body import Body
-from baton_gateway.api.chat import Messages, Tools
 from baton_gateway.api.conversation import Conversation
 from baton_gateway.api.formats import Effort
+from baton_gateway.api.openai.chat import Messages, Tools
 from baton_gateway.api.prompts import check_ids, check_text_length
 from baton_gateway.errors import invalid
 from baton_gateway.fleet.dispatcher import Capacity

@@ -11,8 +11,8 @@ from baton_gateway.events import Events
 from baton_gateway.fleet.attempt import Attempt
 from baton_gateway.fleet.generation import Arrivals, Generation, Sequence, T
 from baton_gateway.fleet.placement import Placement
+from baton_gateway.fleet.poison import PoisonRequestDetector
 from baton_gateway.fleet.roster import Roster
-from baton_gateway.fleet.suspicion import Suspicion
 from baton_gateway.fleet.worker import Worker
 from baton_wire.codec import Message
 from baton_wire.messages import Abandon, Accepted, Entered, Failed, Judged, Nearing, Need
@@ -43,7 +43,7 @@ class Dispatcher:
         self._capacity_known = asyncio.Event()
         self._generations: set[Generation] = set()
         self._served: str | None = None
-        self._suspicion = Suspicion()
+        self._suspicion = PoisonRequestDetector()
         self._placement = Placement(roster, events, self._suspicion, worker_wait, self._fail)
         self._attempts = self._placement.attempts
 

@@ -8,10 +8,10 @@ from typing import Any
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
+from baton_config.settings import TransportSettings
 from baton_wire import codec, sockets
 from baton_wire.codec import Message
 from baton_wire.messages import Ping
-from baton_wire.settings import TransportSettings
 
 _MESSAGES_A_TURN = 256  # then the handlers get to run
 

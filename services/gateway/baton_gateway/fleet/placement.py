@@ -9,9 +9,9 @@ from baton_gateway.errors import ApiError
 from baton_gateway.events import Events
 from baton_gateway.fleet.attempt import Attempt
 from baton_gateway.fleet.generation import Generation, Group, Sequence
+from baton_gateway.fleet.poison import PoisonRequestDetector
 from baton_gateway.fleet.roster import Roster
 from baton_gateway.fleet.routing import choose
-from baton_gateway.fleet.suspicion import Suspicion
 from baton_gateway.fleet.worker import Worker
 from baton_wire.messages import Choice, Generate, Prompt
 from baton_wire.tokens import Token
@@ -28,7 +28,7 @@ class Placement:
         self,
         roster: Roster,
         events: Events,
-        suspicion: Suspicion,
+        suspicion: PoisonRequestDetector,
         worker_wait: float,
         fail: Callable[[Generation, ApiError], None],
     ):

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from baton_gateway.fleet.worker import Worker
 from baton_wire.messages import Served
 
-_MOST_CHOICES = 2**63  # so that no number in a heartbeat makes the next one too large to send
+_MAX_CHOICES = 2**63  # so that no number in a heartbeat makes the next one too large to send
 
 
 class Rollout:
@@ -36,7 +36,7 @@ class Rollout:
         self.served = max([self.served, *(one for one in heard if one.number and one.fingerprint in ready)])
         if all_heard and (successor := self._successor(ready, decodes)):
             latest = max([self.served, *heard])
-            number = min(latest.number + 1, _MOST_CHOICES)
+            number = min(latest.number + 1, _MAX_CHOICES)
             self.served = Served(number, successor, self.served.fingerprint or latest.fingerprint)
         if self.served.fingerprint in ready:
             self._last_ready = time.monotonic()

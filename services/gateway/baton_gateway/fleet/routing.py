@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Protocol, TypeVar
 
 _SPAN = 32  # tokens a key
-_MOST_KEYS = 65_536
+_MAX_KEYS = 65_536
 
 
 def prefix_keys(tokens: list[int], salt: str) -> list[int]:
@@ -23,7 +23,7 @@ class PrefixMemory:
     """The prefixes last sent to a worker, as many as its pool could hold."""
 
     def __init__(self, pool_tokens: int):
-        self._capacity = max(0, min(pool_tokens // _SPAN, _MOST_KEYS))
+        self._capacity = max(0, min(pool_tokens // _SPAN, _MAX_KEYS))
         self._keys: OrderedDict[int, None] = OrderedDict()
 
     def share(self, keys: list[int]) -> float:

@@ -9,9 +9,9 @@ from typing import Any
 import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from baton_config.model_files import read_object, read_text
+from baton_config.settings import StartupError
 from baton_gateway.errors import ApiError, invalid, quoted
-from baton_wire.folder import read_object, read_text
-from baton_wire.settings import StartupError
 
 # transformers passes templates no functions, so its clock is shadowed by a macro, which is given the text of
 # each strftime directive that the template holds.

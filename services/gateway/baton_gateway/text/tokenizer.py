@@ -9,9 +9,9 @@ from pathlib import Path
 import tokenizers
 from tokenizers import normalizers
 
+from baton_config.settings import StartupError
+from baton_config.vocabulary import Vocabulary, piece_bytes
 from baton_gateway.text.escaping import BREAK
-from baton_wire.settings import StartupError
-from baton_wire.vocabulary import Vocabulary, piece_bytes
 
 _BREAKS = (BREAK, json.dumps(BREAK)[1:-1])  # the second, where a template prints JSON as ASCII
 _TAG = re.compile(r"[<\[].+[>\]]")

@@ -1,0 +1,1 @@
+"""Turns MODEL into a local folder, downloading it if need be."""

@@ -1,0 +1,38 @@
+"""`python -m baton.download.prepare MODEL`: downloads and checks a model, and exits. It is private.
+
+Compose runs it before the services, so that a wrong MODEL stops `up` once and does not restart for ever.
+"""
+
+import sys
+
+from baton import cli
+from baton.flags import read
+from baton.logs import LogSettings, start_logging
+from baton.serve import services
+from baton_config.settings import StartupError
+from baton_decode.settings import DecodeSettings
+from baton_engine.loading import devices
+from baton_engine.loading.preflight import check
+from baton_engine.settings import EngineSettings
+from baton_gateway.model import load_model
+from baton_gateway.settings import GatewaySettings
+
+_WORKERS = 2  # one of each role
+
+
+def main() -> None:
+    try:
+        arguments, _ = cli.parse(["serve", *sys.argv[1:]])
+        start_logging("prepare", read(LogSettings, arguments))
+        engine = read(EngineSettings, arguments)
+        cards = devices.worker_cards(engine)
+        speculation = read(DecodeSettings, arguments).speculation
+        folder, draft = services.download(arguments.model, engine, cards, speculation)
+        check(folder, engine, cards, draft, _WORKERS)
+        load_model(folder, arguments.model, read(GatewaySettings, arguments))
+    except StartupError as error:
+        sys.exit(f"baton: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Starts and supervises the gateway and the workers."""

@@ -1,0 +1,1 @@
+"""Reads vLLM's command lines."""

@@ -1,0 +1,174 @@
+"""Make a pasted vLLM command line work, or say what to change."""
+
+import difflib
+import json
+import re
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from baton.flags import Flag
+from baton.vllm.tables import IDLE_OPTIONS, IDLE_SWITCHES, IDLE_VALUES, QUANTIZATION, REFUSED, RENAMED
+from baton_config.model_files import read_text
+from baton_config.settings import StartupError, json_object
+
+_FLAG = re.compile(r"--?[A-Za-z]")
+_VLLMS_TEMPLATE = re.compile(r"(.*/)?examples/tool_chat_template_[\w.]+\.jinja")
+_CONFIG_KEYS = ("--rope-scaling", "--rope-theta")  # older spellings of keys in --hf-overrides
+_TOKEN_COUNTS = ("--max-model-len", "--max-num-batched-tokens")
+_SUFFIXES = MappingProxyType({"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20})
+_LAUNCHER = re.compile(r"vllm serve|python[\d.]* -m vllm\.entrypoints\.openai\.api_server")
+
+
+def _spelt_out(count: str) -> str:
+    """vLLM reads 32k as 32,000 and 32K as 32,768."""
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,3})?)([kKmM])", count)
+    return str(round(float(match[1]) * _SUFFIXES[match[2]])) if match else count
+
+
+def _words_of_config(path: str) -> list[str]:
+    """vLLM's --config is a YAML mapping of flags."""
+    import yaml  # few commands need it, and every worker starts through this file
+
+    try:
+        settings = yaml.safe_load(read_text(Path(path)))
+    except yaml.YAMLError as error:
+        raise StartupError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(settings, dict):
+        raise StartupError(f"{path} should map flags to their values.")
+    return [
+        f"--{'' if value else 'no-'}{name}"
+        if isinstance(value, bool)
+        else f"--{name}={value if isinstance(value, str) else json.dumps(value, default=str)}"
+        for name, value in settings.items()
+        if value is not None and not (value is False and str(name).startswith("no-"))
+    ]
+
+
+class _Translation:
+    def __init__(self, flags: Iterable[Flag], others: Collection[str]):
+        self._flags = {name: flag for flag in flags for name in flag.spellings}
+        self._others = others
+        self._overrides: dict[str, Any] = {}
+        self._speculation: dict[str, str] = {}
+        self._configured: list[str] = []  # from --config, which the command line wins over
+        self._kept: list[str] = []
+        self.notices: list[str] = []
+        self.problems: list[str] = []
+
+    def words(self) -> list[str]:
+        overrides = [f"--hf-overrides={json.dumps(self._overrides)}"] if self._overrides else []
+        speculation = [f"--speculative-config={json.dumps(self._speculation)}"] if self._speculation else []
+        return [*self._configured, *self._kept, *overrides, *speculation]
+
+    def read(self, words: list[str]) -> None:
+        while words:
+            word = re.sub(r"^-O(?=[0-9])", "-O=", words.pop(0))
+            if not _FLAG.match(word):
+                self._kept.append(word)
+                continue
+            name, equals, value = word.partition("=")
+            flag, dot, key = name.partition(".")  # --a.b=1 is --a '{"b": 1}'
+            flag = RENAMED.get(flag.replace("_", "-"), flag.replace("_", "-"))
+            try:
+                if flag in self._others or (flag in self._flags and self._flags[flag].is_switch):
+                    self._kept.append(flag + equals + value)
+                elif reason := IDLE_SWITCHES.get(flag.replace("--no-", "--")):
+                    self.notices.append(f"{flag} has no effect: {reason}.")
+                else:
+                    if not equals and words and not words[0].startswith("--"):
+                        equals, value = "=", words.pop(0)
+                    self._option(flag, key if dot else None, value if equals else None)
+            except StartupError as error:
+                self.problems.append(str(error))
+
+    def _option(self, flag: str, key: str | None, value: str | None) -> None:
+        if not any(
+            flag in known
+            for known in (self._flags, IDLE_OPTIONS, REFUSED, (*_CONFIG_KEYS, "--model", "--config"))
+        ):
+            near = difflib.get_close_matches(flag, self._flags, 1, 0.8)
+            advice = (
+                f"Did you mean {near[0]}?" if near else "Remove it; `baton serve --help` lists the flags."
+            )
+            raise StartupError(f"Baton has no {flag}. {advice}")
+        if value is None:
+            raise StartupError(f"{flag} needs a value.")
+        if flag in IDLE_OPTIONS:
+            self.notices.append(f"{flag} has no effect: {IDLE_OPTIONS[flag]}.")
+        elif reason := _why_idle(flag, value):
+            self.notices.append(f"{flag} {value} has no effect: {reason}.")
+        elif flag in REFUSED:
+            harmless, advice = REFUSED[flag]
+            if value not in harmless:
+                raise StartupError(
+                    f"{flag} {value} is not supported. {advice}."
+                    if harmless
+                    else f"Baton has no {flag}. {advice}."
+                )
+        elif flag == "--hf-overrides" or flag in _CONFIG_KEYS:
+            self._override(flag, key if flag == "--hf-overrides" else flag[2:].replace("-", "_"), value)
+        elif flag == "--speculative-config" and key:
+            self._merge(flag, self._speculation, {key: value})
+            self._checked(flag, json.dumps(self._speculation))
+        elif key is not None:
+            raise StartupError(f"Baton has no {flag}.{key}. Give {flag} its whole value.")
+        elif flag == "--config":
+            given, self._kept = self._kept, []
+            self.read([word for word in _words_of_config(value) if not word.startswith("--config=")])
+            self._configured, self._kept = self._configured + self._kept, given
+        else:
+            self._kept.append(value if flag == "--model" else f"{flag}={self._checked(flag, value)}")
+
+    def _override(self, flag: str, key: str | None, value: str) -> None:
+        try:
+            if key and "." in key:
+                raise ValueError("a nested key needs the whole JSON object")
+            overrides = {key: json.loads(value)} if key else json_object(value)
+        except ValueError as error:
+            raise StartupError(f"{flag}: {error}.") from None
+        self._merge(flag, self._overrides, overrides)
+
+    def _merge(self, flag: str, known: dict[str, Any], more: dict[str, Any]) -> None:
+        for key, value in more.items():
+            if known.get(key, value) != value:
+                self.notices.append(f"{flag} sets {key} more than once. Only the last value counts.")
+        known |= more
+
+    def _checked(self, flag: str, value: str) -> str:
+        if flag in _TOKEN_COUNTS:
+            value = _spelt_out(value)
+        if flag == "--quantization":
+            value = "int8" if value == "int8_per_channel_weight_only" else value
+            if value not in self._flags[flag].declaration.choices:
+                raise StartupError(f"{flag} {value} is not supported. {QUANTIZATION}.")
+        self._flags[flag].parse(value, flag)
+        return value
+
+
+def _why_idle(flag: str, value: str) -> str | None:
+    values, reason = IDLE_VALUES.get(flag, ((), ""))
+    if flag == "--chat-template" and _VLLMS_TEMPLATE.fullmatch(value) and not Path(value).exists():
+        return "that file is in vLLM's source, and Baton fits tools to the model's own template"
+    if flag == "--speculative-config" and re.search(r'"method": *"ngram"', value):
+        return "n-gram speculation is on already"
+    return reason if value in values else None
+
+
+def without_launcher(words: Sequence[str]) -> Sequence[str]:
+    """Drop a pasted `vllm serve` from the front."""
+    launcher = _LAUNCHER.match(" ".join(words))
+    return words[len(launcher[0].split()) :] if launcher else words
+
+
+def translate(
+    words: Sequence[str], flags: Iterable[Flag], others: Collection[str]
+) -> tuple[list[str], list[str]]:
+    """Return the words in Baton's terms, and notices for the user. `others` are flags that are no setting."""
+    translation = _Translation(flags, others)
+    translation.read(list(words))
+    if problems := list(dict.fromkeys(translation.problems)):
+        heading = [f"{len(problems)} flags cannot be honoured:"] if len(problems) > 1 else []
+        raise StartupError("\n  ".join(heading + problems))
+    return translation.words(), list(dict.fromkeys(translation.notices))

@@ -1,0 +1,1 @@
+"""What every process reads at start-up: its settings, and a model's config and vocabulary."""

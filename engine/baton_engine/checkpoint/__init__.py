@@ -1,0 +1,1 @@
+"""Reads a checkpoint: its config, its safetensors or GGUF files, and how its weights are quantized."""

@@ -1,0 +1,92 @@
+"""The configs of hybrid models. A layer's kind is told by its tensors, which every converter agrees on."""
+
+from baton_engine.checkpoint.gguf.keys import Keys, Values
+
+
+def _layers(keys: Keys, common: Values, otherwise: str = "full_attention", **by_tensor: str) -> Values:
+    def kind(layer: int) -> str:
+        prefixes = {own: f"blk.{layer}.{tensor}" for own, tensor in by_tensor.items()}
+        found = (own for own in prefixes if any(name.startswith(prefixes[own]) for name in keys.tensors))
+        return next(found, otherwise)
+
+    return {
+        "layer_types": [kind(layer) for layer in range(common["num_hidden_layers"])],
+        "num_key_value_heads": _largest(common["num_key_value_heads"]),
+        "intermediate_size": _largest(common["intermediate_size"]),
+    }
+
+
+def _largest(value: int | list[int]) -> int:
+    """A list has 0 for the layers that have no such part."""
+    return max(value) if isinstance(value, list) else value
+
+
+def qwen(keys: Keys, common: Values) -> Values:
+    heads = keys["ssm.time_step_rank"]
+    own = _layers(keys, common, linear_attention="ssm_") | {
+        "model_type": "qwen3_5_text",
+        "linear_conv_kernel_dim": keys["ssm.conv_kernel"],
+        "linear_num_key_heads": keys["ssm.group_count"],
+        "linear_key_head_dim": keys["ssm.state_size"],
+        "linear_num_value_heads": heads,
+        "linear_value_head_dim": keys["ssm.inner_size"] // heads,
+        "tiled_value_heads": True,
+        "rope_parameters": {"partial_rotary_factor": 1.0} | common["rope_parameters"],
+    }
+    if not keys.get("expert_count"):
+        return own
+    return own | keys.experts("num_experts") | {
+        "model_type": "qwen3_5_moe_text",
+        "moe_intermediate_size": keys["expert_feed_forward_length"],
+        "shared_expert_intermediate_size": keys["expert_shared_feed_forward_length"],
+    }  # fmt: skip
+
+
+def lfm2(keys: Keys, common: Values) -> Values:
+    return _layers(keys, common, conv="shortconv.") | {
+        "model_type": "lfm2",
+        "norm_eps": common["rms_norm_eps"],
+        "conv_L_cache": keys["shortconv.l_cache"],
+        "block_auto_adjust_ff_dim": False,
+    }
+
+
+def granite(keys: Keys, common: Values) -> Values:
+    own, heads = _layers(keys, common, linear_attention="ssm_"), keys["ssm.time_step_rank"]
+    return own | keys.multipliers(common["head_dim"]) | {
+        "model_type": "granitemoehybrid",
+        "position_embedding_type": "rope" if keys.get("rope.scaling.finetuned", True) else "nope",
+        "num_local_experts": keys.get("expert_count", 0),
+        "num_experts_per_tok": keys.get("expert_used_count", 0),
+        "shared_intermediate_size": keys.get("expert_shared_feed_forward_length") or own["intermediate_size"],
+        "mamba_n_heads": heads,
+        "mamba_d_head": keys["ssm.inner_size"] // heads,
+        "mamba_expand": keys["ssm.inner_size"] // common["hidden_size"],
+        "mamba_n_groups": keys["ssm.group_count"],
+        "mamba_d_state": keys["ssm.state_size"],
+        "mamba_d_conv": keys["ssm.conv_kernel"],
+        "mamba_conv_bias": keys.has("ssm_conv1d.bias"),
+    }  # fmt: skip
+
+
+def nemotron(keys: Keys, common: Values) -> Values:
+    own = _layers(keys, common, "mlp", linear_attention="ssm_", full_attention="attn_q.", moe="ffn_gate_inp.")
+    kinds, heads = own.pop("layer_types"), keys["ssm.time_step_rank"]
+    if "mlp" in kinds:
+        own["intermediate_size"] = keys.tensors[f"blk.{kinds.index('mlp')}.ffn_up.weight"].shape[0]
+    if keys.get("expert_count"):
+        own |= keys.biased_experts() | keys.renamed(
+            moe_shared_expert_intermediate_size="expert_shared_feed_forward_length",
+            moe_latent_size="moe_latent_size",
+        )
+    return own | {
+        "model_type": "nemotron_h",
+        "layers_block_type": kinds,
+        "layer_norm_epsilon": common["rms_norm_eps"],
+        "mamba_num_heads": heads,
+        "mamba_head_dim": keys["ssm.inner_size"] // heads,
+        "n_groups": keys["ssm.group_count"],
+        "ssm_state_size": keys["ssm.state_size"],
+        "conv_kernel": keys["ssm.conv_kernel"],
+        "use_conv_bias": keys.has("ssm_conv1d.bias"),
+    }

@@ -1,0 +1,88 @@
+"""A GGUF file's keys for its architecture. One that nothing reads is refused."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from baton_config.settings import StartupError
+from baton_engine.checkpoint.gguf import tensors
+from baton_engine.checkpoint.gguf.header import Header
+from baton_kernels.weights import Source
+
+Values = dict[str, Any]
+
+# The tensors say these again, or they concern training or images.
+_IDLE = (
+    "vocab_size", "attention.value_length", "attention.value_length_swa", "expert_shared_feed_forward_length",
+    "rope.scaling.finetuned", "deepstack_mapping", "rope.dimension_sections", "attention.recurrent_layers",
+    "full_attention_interval",
+)  # fmt: skip
+
+
+class Keys:
+    """The metadata under the architecture's name."""
+
+    def __init__(self, header: Header, architecture: str) -> None:
+        self.tensors, self._parts, self._prefix = header.tensors, header.parts, f"{architecture}."
+        self._values = header.metadata
+        self._unread = {key for key in self._values if key.startswith(self._prefix)}
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._unread.discard(self._prefix + key)
+        return self._values.get(self._prefix + key, default)
+
+    def __getitem__(self, key: str) -> Any:
+        if (value := self.get(key)) is None:
+            raise KeyError(self._prefix + key)
+        return value
+
+    def renamed(self, **keys: str) -> Values:
+        """Those that are there."""
+        return {name: value for name, key in keys.items() if (value := self.get(key)) is not None}
+
+    def expect(self, key: str, *supported: Any) -> None:
+        if (value := self.get(key, supported[0])) not in supported:
+            raise StartupError(f"Baton cannot run a GGUF file whose {self._prefix}{key} is {value!r}.")
+
+    def has(self, tensor: str) -> bool:
+        return any(name.endswith(tensor) for name in self.tensors)
+
+    def vector(self, name: str) -> list[float]:
+        entry = self.tensors[name]
+        with Path(next(part.path for part in self._parts if name in part.tensors)).open("rb") as file:
+            file.seek(entry.start)
+            data = file.read(entry.size)
+        values: list[float] = tensors.weight(entry, Source(lambda *_: data, str)).read().tolist()
+        return values
+
+    def experts(self, count: str = "num_local_experts", chosen: str = "num_experts_per_tok") -> Values:
+        return {count: self["expert_count"], chosen: self["expert_used_count"]}
+
+    def biased_experts(self) -> Values:
+        """DeepSeek's, which others have taken over."""
+        self.expect("expert_gating_func", 2)  # sigmoid
+        return self.experts("n_routed_experts") | {
+            "moe_intermediate_size": self["expert_feed_forward_length"],
+            "n_shared_experts": self["expert_shared_count"],
+            "n_group": self.get("expert_group_count") or 1,
+            "topk_group": self.get("expert_group_used_count") or 1,
+            "first_k_dense_replace": self.get("leading_dense_block_count", 0),
+            "routed_scaling_factor": self.get("expert_weights_scale", 1.0),
+            "norm_topk_prob": self.get("expert_weights_norm", False),
+        }
+
+    def multipliers(self, head_size: int) -> Values:
+        """Granite's."""
+        return {
+            "attention_multiplier": self.get("attention.scale") or 1 / math.sqrt(head_size),
+            "embedding_multiplier": self.get("embedding_scale") or 1.0,
+            "residual_multiplier": self.get("residual_scale") or 1.0,
+            "logits_scaling": self["logit_scale"],
+        }
+
+    def check_all_read(self) -> None:
+        if unread := sorted(self._unread - {self._prefix + key for key in _IDLE}):
+            raise StartupError(
+                f"The GGUF file sets {', '.join(unread)}, which Baton does not know. "
+                "Without it the answers could be wrong."
+            )

@@ -1,0 +1,69 @@
+"""The tensors in a model's folder.
+
+The safetensors package checks each of its files. The bytes are read here, because its numpy reader has no
+bfloat16 or fp8, and its torch reader would load torch into every worker.
+"""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors
+
+from baton_config.model_files import read_object
+from baton_config.settings import StartupError
+from baton_engine.checkpoint.gguf import tensors as gguf_tensors
+from baton_engine.checkpoint.open_file import OpenFile
+from baton_kernels.weights import Stored, Weight
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+
+def names(folder: Path) -> list[str]:
+    """Of the files of weights. As in transformers, a single one wins over an index."""
+    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+        return [SINGLE]
+    listed = read_object(folder / INDEX).get("weight_map")
+    if not isinstance(listed, dict) or not all(isinstance(name, str) for name in listed.values()):
+        raise StartupError(f"{folder / INDEX} is damaged: it has no weight_map. Delete it and start again.")
+    return sorted(set(listed.values()))
+
+
+def _paths(folder: Path) -> list[Path]:
+    if (folder / SINGLE).exists() or (folder / INDEX).exists():
+        return [folder / name for name in names(folder)]
+    if found := sorted(folder.glob("*.safetensors")):
+        return found
+    raise StartupError(f"{folder} has no .safetensors file. Convert the weights, or give a GGUF file.")
+
+
+def open_all(folder: Path, cache_folder: Path, files: contextlib.ExitStack) -> Mapping[str, Stored | Weight]:
+    if (folder / gguf_tensors.LISTING).exists():
+        return gguf_tensors.open_all(folder, cache_folder, files)
+    tensors: dict[str, Stored] = {}
+    for path in _paths(folder):
+        try:
+            own = _tensors(OpenFile(path, cache_folder, files))
+        except (OSError, safetensors.SafetensorError) as error:
+            raise StartupError(
+                f"Cannot read the weights in {path}: {error}. Download the file again."
+            ) from None
+        if doubled := own.keys() & tensors.keys():
+            raise StartupError(
+                f"{min(doubled)} is in {path.name} and in another file of {folder}. Remove one."
+            )
+        tensors |= own
+    return tensors
+
+
+def _tensors(file: OpenFile) -> dict[str, Stored]:
+    with safetensors.safe_open(f"/dev/fd/{file.fileno()}", "numpy"):
+        data = 8 + int.from_bytes(file.read(0, 8), "little")
+        header = json.loads(file.read(8, data - 8))
+    header.pop("__metadata__", None)
+    sources = file.sources(
+        {name: [data + at for at in each["data_offsets"]] for name, each in header.items()}
+    )
+    return {name: Stored(each["dtype"], tuple(each["shape"]), sources[name]) for name, each in header.items()}

@@ -1,0 +1,30 @@
+"""Refuses a model's folder that has files which transformers would apply and Baton would not."""
+
+from pathlib import Path
+
+from baton_config.model_files import read_object
+from baton_config.settings import StartupError
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+# A key by which a file tells transformers to read another file, and the names that Baton reads instead.
+_REDIRECTIONS = (
+    ("config.json", "transformers_weights", ("model.safetensors", "model.safetensors.index.json")),
+    ("config.json", "configuration_files", (["config.json"],)),
+    ("tokenizer_config.json", "fast_tokenizer_files", (["tokenizer.json"],)),
+)
+
+
+def check(folder: Path) -> None:
+    if (folder / ADAPTER_CONFIG).exists():
+        raise StartupError(
+            f"{folder} has an adapter ({ADAPTER_CONFIG}), and Baton cannot apply adapters. Merge it into its "
+            "base model with PEFT's merge_and_unload(), and save the result in a new folder. To serve the "
+            f"base model alone, give a folder without {ADAPTER_CONFIG}."
+        )
+    for name, key, usual in _REDIRECTIONS:
+        if (value := read_object(folder / name).get(key)) and value not in usual:
+            raise StartupError(
+                f"{folder / name} sets {key} to {value!r}, but Baton reads only files of the usual names. "
+                "Give the file that should be served its usual name, and remove the key."
+            )

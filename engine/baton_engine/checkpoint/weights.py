@@ -1,0 +1,131 @@
+"""A checkpoint's tensors as weights, under the names of a text-only model. None is dropped in silence."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
+
+from baton_config.settings import StartupError
+from baton_engine.checkpoint import quantization
+from baton_engine.checkpoint.config import Config
+from baton_kernels.weights import BlockScaled, Source, Stored, Weight
+
+_TEXT_PART = re.compile(r"^((model\.)?language_model\.(model\.)?|backbone\.)")
+_TEXT_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "backbone.")
+_NO_PART_OF_THE_TEXT = re.compile(
+    r"""(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.
+    | mtp\.                                                # a head that predicts a further token
+    | (v_head|score)\.                                     # a value or reward head that a trainer left
+    | .*\.rotary_emb\.(original_)?(inv_freq|cos_cached|sin_cached)$
+    | .*\.(k|v|q|kv|prob|input|input_global|activation)_scale$  # calibration for other servers' arithmetic
+    """,
+    re.VERBOSE,
+)
+
+
+class Tensors(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def weight(self, name: str, shape: tuple[int, ...]) -> Weight:
+        """Of three or more axes, the first two become one: the matrices lie one below the other."""
+
+    def ignore(self, prefix: str) -> None: ...
+
+
+def _stacked(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (shape[0] * shape[1], *shape[2:]) if len(shape) > 2 else shape
+
+
+class Placeholders:
+    """Whatever is asked for, without content. They give a graph's sizes before any weight is downloaded."""
+
+    def __init__(self, scheme: quantization.Scheme) -> None:
+        self._scheme = scheme
+        self._sources: dict[str, Source] = {}  # so that a tied weight counts once
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def weight(self, name: str, shape: tuple[int, ...]) -> Weight:
+        source = self._sources.setdefault(name, Source(lambda _, size: bytes(size), lambda: name))
+        stored = Stored("F32", _stacked(shape), source)
+        if len(shape) == 1 or name.endswith("bias"):
+            return Weight(stored)
+        module = name.removesuffix(".weight")
+        spellings = {re.sub(r"^model\.", prefix, module) for prefix in _TEXT_PREFIXES}
+        expected = self._scheme.expected_format(spellings)
+        if expected == "fp8":
+            return Weight(BlockScaled(stored, stored, (1, shape[-1])) if len(shape) == 2 else stored)
+        return Weight(stored, expected)
+
+    def ignore(self, prefix: str) -> None:
+        """There is nothing to ignore."""
+
+
+class Checkpoint:
+    """Of stored tensors, or of weights that a GGUF file has ready."""
+
+    def __init__(self, folder: Path, tensors: Mapping[str, Stored | Weight], config: Config) -> None:
+        self._folder = folder
+        self._scheme = quantization.read_scheme(config)
+        self._stored_names: dict[str, str] = {}
+        for stored in tensors:
+            name = _TEXT_PART.sub("model.", stored).replace("model.lm_head.", "lm_head.")
+            if (other := self._stored_names.setdefault(name, stored)) != stored:
+                raise StartupError(
+                    f"The weights in {folder} have both {other} and {stored}, which are two names for one "
+                    "tensor. Remove one."
+                )
+        self._tensors = {name: tensors[stored] for name, stored in self._stored_names.items()}
+        self._unread = {name for name in self._tensors if not _NO_PART_OF_THE_TEXT.match(name)}
+
+    def __contains__(self, name: str) -> bool:
+        """A quantized matrix has other names than `weight`."""
+        spellings = name, f"{name}_packed", name.removesuffix("weight") + "qweight"
+        return any(each in self._tensors for each in spellings)
+
+    def weight(self, name: str, shape: tuple[int, ...]) -> Weight:
+        if isinstance(ready := self._tensors.get(name), Weight):
+            self._mark_read(name, ready.shape, _stacked(shape))
+            return ready
+        return quantization.find(self, self._scheme, name, shape) or Weight(self.take(name, shape))
+
+    def peek(self, name: str) -> Stored:
+        if not isinstance(tensor := self._tensors.get(name), Stored):
+            raise StartupError(
+                f"The weights in {self._folder} lack {name}, which the model's config calls for."
+            )
+        return tensor
+
+    def take(self, name: str, shape: tuple[int, ...], types: tuple[str, ...] = quantization.FLOATS) -> Stored:
+        tensor = self.peek(name)
+        self._mark_read(name, tensor.shape, shape)
+        if tensor.dtype not in types:
+            way_out = "its scales are missing" if tensor.dtype == "F8_E4M3" else "use unquantized weights"
+            raise StartupError(
+                f"{name} is {tensor.dtype}, but Baton needs {' or '.join(types)} there: {way_out}."
+            )
+        return replace(tensor, shape=_stacked(shape))
+
+    def _mark_read(self, name: str, stored: tuple[int, ...], shape: tuple[int, ...]) -> None:
+        if stored != shape and not math.prod(stored) == math.prod(shape) == 1:
+            raise StartupError(f"{name} has the shape {stored}, but the model's config calls for {shape}.")
+        self._unread.discard(name)
+
+    def ignore(self, prefix: str) -> None:
+        self._unread = {name for name in self._unread if not name.startswith(prefix)}
+
+    def ignore_layers_from(self, first: int) -> None:
+        for layer in set(re.findall(r"^model\.layers\.(\d+)\.", "\n".join(self._unread), re.MULTILINE)):
+            if int(layer) >= first:
+                self.ignore(f"model.layers.{layer}.")
+
+    def check_all_read(self) -> None:
+        if unread := sorted(self._stored_names[name] for name in self._unread):
+            more = f" and {len(unread) - 3:,} more" if len(unread) > 3 else ""
+            raise StartupError(
+                f"The weights in {self._folder} have {', '.join(unread[:3])}{more}, for which the model's "
+                "config has no place. Without them the answers could be wrong. Check config.json."
+            )

@@ -1,0 +1,180 @@
+"""Chooses a worker's back end, and sizes its KV pool from the memory that the model leaves there."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+from typing import NamedTuple
+
+from baton_config.settings import StartupError
+from baton_engine.loading import devices
+from baton_engine.loading.devices import Card
+from baton_engine.loading.model_spec import ModelSpec
+from baton_engine.settings import EngineSettings
+from baton_kernels import sharding
+from baton_kernels.triton import sizes
+
+SMALLER_WEIGHTS = MappingProxyType(
+    {"float32": "--dtype bfloat16", "bfloat16": "--quantization int8", "int8": "--quantization int4"}
+)
+_GPU_STEP_TOKENS = 2048
+_GPU_RESERVE = 1024**3  # for the driver's context, kernels and graphs
+_HOST_RESERVE = 1024**3  # for the processes themselves, and the system
+
+
+class Footprint(NamedTuple):
+    """The bytes that a model takes on the card of its first rank, which holds the most."""
+
+    weights: int
+    buffers: int
+    block: int  # this rank's part of one KV block
+
+    @classmethod
+    def of(cls, spec: ModelSpec, settings: EngineSettings) -> "Footprint":
+        graph = sharding.shard(spec.outline, 0, spec.ranks) if spec.ranks > 1 else spec.outline
+        outputs = max(settings.max_num_seqs, 256)
+        # A step's activations twice over, for the allocator's slack, and the sampler's copies of the logits.
+        activations = spec.outline.activation_bytes(settings.step_rows, outputs)
+        return cls(
+            weights=sizes.weight_bytes(graph, spec.dtype),
+            buffers=2 * activations
+            + 8 * outputs * spec.config.vocabulary
+            + sizes.scratch_bytes(graph, spec.dtype),
+            block=sharding.cache_shape(spec.cache, 0, spec.ranks).block_bytes,
+        )
+
+    def total(self, blocks: int) -> int:
+        return self.weights + self.buffers + blocks * self.block
+
+
+def settle(
+    spec: ModelSpec,
+    settings: EngineSettings,
+    cards: Sequence[Card],
+    draft: ModelSpec | None = None,
+    free_bytes: Callable[[], int] | None = None,
+) -> EngineSettings:
+    """Fill in the back end, the pool's size and, on a GPU, the step's. `cards` are those that would be used.
+
+    Neither the draft model nor the card's free memory has a say in the back end. So every worker of a model
+    makes the same choice, whatever its role and whenever it starts.
+    """
+    if 0 < len(cards) < settings.local_ranks:
+        raise StartupError(
+            f"This machine has {settings.local_ranks} of the worker's ranks, but {len(cards)} GPUs are "
+            "visible. Lower --tensor-parallel-size, raise --nnodes, or pass --backend cpu."
+        )
+    if cards:
+        rows = settings.max_num_batched_tokens or _GPU_STEP_TOKENS
+        on_gpu = replace(settings, backend="triton", max_num_batched_tokens=rows)
+        footprint = Footprint.of(spec, on_gpu)
+        reason = _lack_of_bfloat16(spec, cards)
+        if not reason and settings.backend == "auto":
+            reason = _lack_of_room(spec, footprint, on_gpu, cards)
+        if not reason:
+            pool = _pool_on_card(spec, footprint, on_gpu, cards, draft, free_bytes)
+            return replace(on_gpu, kv_cache_memory=pool)
+        devices.fall_back(settings, reason)
+    backend = "cpu" if settings.backend == "auto" else settings.backend
+    return replace(settings, backend=backend, kv_cache_memory=_pool_on_host(spec, settings))
+
+
+def _smallest(cards: Sequence[Card]) -> Card:
+    return min(cards, key=lambda card: card.total_bytes)
+
+
+def _gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB"
+
+
+def _lack_of_bfloat16(spec: ModelSpec, cards: Sequence[Card]) -> str | None:
+    old = next((card for card in cards if not card.has_bfloat16), None)
+    if old is None or spec.dtype != "bfloat16":
+        return None
+    return (
+        f"The {old.name} cannot multiply bfloat16, which needs compute capability 8.0. "
+        "Use --dtype float32, or choose another card with CUDA_VISIBLE_DEVICES."
+    )
+
+
+def _lack_of_room(
+    spec: ModelSpec, footprint: Footprint, settings: EngineSettings, cards: Sequence[Card]
+) -> str | None:
+    """Why the model belongs on the host: that holds it, and a card does not even when no worker shares it."""
+    card = _smallest(cards)
+    room = card.total_bytes * max(settings.gpu_memory_utilization, EngineSettings().gpu_memory_utilization)
+    needed = _GPU_RESERVE + footprint.total(spec.cache.max_blocks(1, settings.step_rows))
+    if (
+        needed <= room
+        or _HOST_RESERVE + spec.outline.weight_bytes() // settings.nnodes > devices.host_bytes()
+    ):
+        return None
+    return (
+        f"This model needs {_gigabytes(needed)} of a GPU, but a worker may take {_gigabytes(room)} of the "
+        f"{card.name}. {_ways_to_fit(spec, needed <= card.total_bytes)}"
+    )
+
+
+def _ways_to_fit(spec: ModelSpec, fits_whole_card: bool) -> str:
+    if fits_whole_card:
+        return "Raise --gpu-memory-utilization, or run fewer workers on the card."
+    return f"Try {SMALLER_WEIGHTS.get(spec.weight_type, 'a smaller model')}, or raise --tensor-parallel-size."
+
+
+def _pool_on_card(
+    spec: ModelSpec,
+    footprint: Footprint,
+    settings: EngineSettings,
+    cards: Sequence[Card],
+    draft: ModelSpec | None,
+    free_bytes: Callable[[], int] | None,
+) -> int:
+    """The pool's bytes, over all the ranks."""
+    if draft and (reason := _lack_of_bfloat16(draft, cards)):
+        raise StartupError(f"The draft model cannot run here. {reason}")
+    card = _smallest(cards)
+    drafting = Footprint.of(draft, settings).total(draft.blocks) if draft else 0
+    share = int(settings.gpu_memory_utilization * card.total_bytes)
+    fixed = _GPU_RESERVE + drafting + footprint.total(0)
+    needs = f"This model{' with its draft' if drafting else ''} needs {_gigabytes(fixed)} before any KV"
+
+    def for_context(tokens: int) -> int:
+        return spec.cache.max_blocks(tokens, settings.step_rows) * footprint.block
+
+    if (least := fixed + for_context(1)) > share:
+        raise StartupError(
+            f"{needs}, but this worker has {_gigabytes(share)} of the {card.name}. "
+            f"{_ways_to_fit(spec, least <= card.total_bytes)} To run without the GPU, pass --backend cpu."
+        )
+    if settings.kv_cache_memory is None:
+        context = min(settings.max_model_len or 1, spec.rope.positions)
+        if fixed + (pool := for_context(context)) > share:
+            raise StartupError(
+                f"{needs}, and {_gigabytes(pool)} for a context of {context:,} tokens, but this worker has "
+                f"{_gigabytes(share)} of the {card.name}. "
+                "Lower --max-model-len, raise --gpu-memory-utilization, or use --kv-cache-dtype fp8."
+            )
+    else:  # a pool of a given size may exceed the share, but not the card
+        pool = settings.kv_cache_memory // spec.cache.block_bytes * footprint.block
+        if fixed + pool > card.total_bytes:
+            raise StartupError(
+                f"{needs}, and {_gigabytes(pool)} for its pool, but the {card.name} has "
+                f"{_gigabytes(card.total_bytes)}. Lower --kv-cache-memory, or leave it out."
+            )
+    free = free_bytes() if free_bytes else card.total_bytes
+    if fixed + pool > free:
+        raise StartupError(
+            f"The {card.name} is busy: this worker needs {_gigabytes(fixed + pool)}, and other processes "
+            f"leave {_gigabytes(free)}. Start again when it is free, or pass --backend cpu."
+        )
+    blocks = (min(share, free) - fixed) // footprint.block
+    return blocks * spec.cache.block_bytes if settings.kv_cache_memory is None else settings.kv_cache_memory
+
+
+def _pool_on_host(spec: ModelSpec, settings: EngineSettings) -> int:
+    """Where two workers' default pools would not fit, they shrink, but never so far as to cut the context."""
+    if settings.kv_cache_memory is not None:
+        return settings.kv_cache_memory
+    share = (devices.host_bytes() - _HOST_RESERVE - spec.outline.weight_bytes()) // 2
+    tokens = spec.with_pool(settings).context_limit
+    context = spec.cache.max_blocks(tokens, settings.step_rows) * spec.cache.block_bytes
+    return min(max(share, context), settings.pool_bytes)

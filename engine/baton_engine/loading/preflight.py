@@ -1,0 +1,84 @@
+"""Refusals that come before any weight is loaded. They need only config.json, and so precede a download."""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from baton_config.settings import StartupError
+from baton_engine.checkpoint import tensor_files
+from baton_engine.checkpoint.gguf.tensors import LISTING
+from baton_engine.loading import devices, placement
+from baton_engine.loading.model_spec import Draft, ModelSpec
+from baton_engine.settings import EngineSettings
+from baton_wire.identity import Identity
+
+logger = logging.getLogger(__name__)
+
+
+def check(
+    folder: Path,
+    settings: EngineSettings,
+    cards: Sequence[devices.Card],
+    draft: Draft | None = None,
+    workers: int = 1,
+) -> str:
+    """Refuse a model that cannot run on these cards or on the host. Returns the back end that it runs on."""
+    with contextlib.ExitStack() as files:
+
+        def read(folder: Path, settings: EngineSettings) -> ModelSpec:
+            """The choice of a back end takes the weights' true sizes, as soon as they are on disk."""
+            spec = ModelSpec.read_unsized(folder, settings)
+            return spec.with_checkpoint(folder, settings, files) if cards and _has_weights(folder) else spec
+
+        spec, small = read(folder, settings), None
+        if draft:
+            check_draft(folder, draft.folder, settings)
+            small = read(draft.folder, draft.settings(settings))
+    settled = placement.settle(spec, settings, cards, small)
+    spec.with_pool(settled)  # which refuses a context that is too long
+    if not cards or settled.backend != "triton":
+        _check_host(spec, small, settled, workers)
+    return settled.backend
+
+
+def _has_weights(folder: Path) -> bool:
+    return (folder / LISTING).exists() or all(
+        (folder / name).is_file() for name in tensor_files.names(folder)
+    )
+
+
+def _check_host(spec: ModelSpec, draft: ModelSpec | None, settings: EngineSettings, workers: int) -> None:
+    memory = devices.host_bytes()
+    needed = spec.outline.weight_bytes() // settings.nnodes + (draft.outline.weight_bytes() if draft else 0)
+    if needed > memory:
+        smaller = placement.SMALLER_WEIGHTS.get(spec.weight_type)
+        advice = f"Try {smaller}, a" if smaller else "Use a"
+        raise StartupError(
+            f"This model's weights{', with its draft,' if draft else ''} take {needed / 1e9:,.1f} GB in "
+            f"{spec.weight_type}, but there are {memory / 1e9:,.1f} GB of memory. "
+            f"{advice} smaller model or a larger machine."
+        )
+    if (whole := needed + workers * settings.pool_bytes) > memory:
+        logger.warning(
+            "The weights and %s take %s GB when full, but there are %s GB of memory. "
+            "Lower --kv-cache-memory, or a worker may be killed.",
+            "the KV pool" if workers == 1 else f"{workers} KV pools",
+            f"{whole / 1e9:,.1f}",
+            f"{memory / 1e9:,.1f}",
+        )
+
+
+def check_draft(target: Path, draft: Path, settings: EngineSettings) -> None:
+    if not settings.speculation:
+        raise StartupError("A draft model is for speculation. Leave out --no-speculation.")
+    ours, theirs = (Identity.read(folder) for folder in (target, draft))
+    field = "tokenizer" if ours.tokenizer and theirs.tokenizer else "vocab_size"
+    own, other = (
+        each.tokenizer if field == "tokenizer" else each.shape.get(field) for each in (ours, theirs)
+    )
+    if own != other:
+        raise StartupError(
+            f"The draft model in {draft} has another vocabulary than the model: its {field} is {other}, and "
+            f"the model's is {own}. Give --speculative-model a smaller model of the same family."
+        )

@@ -1,0 +1,192 @@
+"""Anthropic's `/v1/messages` and `/v1/messages/count_tokens`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+from msgspec import Meta
+
+from baton_gateway.api.anthropic.reply import MessagesReply
+from baton_gateway.api.conversation import Conversation
+from baton_gateway.api.formats import (
+    Effort,
+    Function,
+    FunctionName,
+    Name,
+    NamedTool,
+    Tool,
+    ToolMode,
+    only_hosted_tools,
+)
+from baton_gateway.api.messages import CalledFunction, Content, Message, PastCall, not_text, text_of
+from baton_gateway.api.openai.chat import plan_turn
+from baton_gateway.api.prompts import encode_prompt
+from baton_gateway.api.sampling import Context, PositiveCount, SamplingBody, Stops
+from baton_gateway.errors import invalid, quoted, required
+from baton_gateway.fleet.dispatcher import Capacity
+from baton_gateway.limits import MAX_MESSAGES, MAX_TOOLS
+from baton_gateway.model import ServedModel
+from baton_gateway.notices import warn_once
+from baton_gateway.parsers.grammar import Answer
+
+_TOOL_MODES: Mapping[str, ToolMode] = {"auto": "auto", "any": "required", "none": "none"}
+
+
+class Block(msgspec.Struct):
+    type: str
+    text: str | None = None
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+    tool_use_id: str | None = None
+    content: Content = None
+    is_error: bool | None = None
+
+
+class InputMessage(msgspec.Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Block]
+
+
+class AnthropicTool(msgspec.Struct):
+    name: Name | None = None
+    type: str | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ToolChoice(msgspec.Struct):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: Name | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(msgspec.Struct):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    display: Literal["summarized", "omitted"] | None = None
+
+
+class OutputFormat(msgspec.Struct):
+    type: Literal["json_schema"]
+    schema: dict[str, Any]
+
+
+class OutputConfig(msgspec.Struct):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+
+
+class CountTokensBody(SamplingBody, kw_only=True):
+    REFUSED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **SamplingBody.REFUSED,
+        "container": (),
+        "mcp_servers": ([],),
+    }
+    IGNORED: ClassVar[frozenset[str]] = SamplingBody.IGNORED | {
+        "cache_control", "diagnostics", "inference_geo", "speed", "user_profile_id", "workspace_id",
+    }  # fmt: skip
+
+    messages: Annotated[list[InputMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    system: Content = None
+    tools: Annotated[list[AnthropicTool], Meta(max_length=MAX_TOOLS)] = msgspec.field(default_factory=list)
+    tool_choice: ToolChoice = msgspec.field(default_factory=ToolChoice)
+    thinking: Thinking | None = None
+    output_config: OutputConfig = msgspec.field(default_factory=OutputConfig)
+    output_format: OutputFormat | None = None  # its place before `output_config`
+    chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+
+
+class MessagesBody(CountTokensBody, kw_only=True):
+    max_tokens: PositiveCount
+    stop_sequences: Stops = msgspec.field(default_factory=list)
+    n: Literal[1] = 1
+    return_token_ids: Literal[False] = False
+
+    @property
+    def needs_grammar(self) -> bool:
+        return super().needs_grammar or bool(self.output_config.format or self.output_format or self.tools)
+
+    @property
+    def stops(self) -> list[str]:
+        return [*super().stops, *filter(None, self.stop_sequences)]
+
+
+def _messages(given: InputMessage, param: str) -> list[Message]:
+    """Results are blocks of a user's message here, and messages of their own in a template."""
+    if isinstance(given.content, str):
+        return [Message(given.role, given.content)]
+    texts, thoughts, calls, results = [], [], [], []
+    for number, block in enumerate(given.content):
+        where = f"{param}.content[{number}]"
+        if block.type == "text":
+            texts.append(required(block.text, f"{where}.text"))
+        elif block.type == "tool_result" and given.role == "user":
+            text = ("Error: " if block.is_error else "") + text_of(block.content, f"{where}.content")
+            results.append(Message("tool", text, tool_call_id=block.tool_use_id))
+        elif block.type == "tool_use" and given.role == "assistant":
+            calls.append(
+                PastCall(CalledFunction(required(block.name, f"{where}.name"), block.input), block.id)
+            )
+        elif block.type == "thinking" and given.role == "assistant":
+            thoughts.append(block.thinking or "")
+        elif block.type in ("tool_result", "tool_use", "thinking"):
+            raise invalid(
+                where, f"{where} is a {block.type} block, which a {given.role} message cannot have."
+            )
+        else:
+            raise not_text(where, block.type)
+    own = Message(given.role, "\n".join(texts), reasoning="\n".join(thoughts), tool_calls=calls)
+    return [*results, own] if texts or not results else results
+
+
+def _tools(body: CountTokensBody) -> list[Tool]:
+    tools = []
+    for number, tool in enumerate(body.tools):
+        if tool.type in (None, "custom"):
+            name = required(tool.name, f"tools[{number}].name")
+            tools.append(Tool("function", Function(name, tool.description, tool.input_schema, tool.strict)))
+        else:
+            warn_once(f"Skipping a tool of type {quoted(tool.type or '')}: only Anthropic's models know it.")
+    if body.tools and not tools and body.tool_choice.type != "none":
+        raise only_hosted_tools(body.tools[0].type or "")
+    return tools
+
+
+def _conversation(body: CountTokensBody) -> Conversation:
+    system = text_of(body.system, "system")
+    messages = [Message("system", system)] if system else []
+    for number, given in enumerate(body.messages):
+        messages += _messages(given, f"messages[{number}]")
+    choice = body.tool_choice
+    effort: Effort | Literal[True] | None = body.output_config.effort
+    if body.thinking:
+        effort = "none" if body.thinking.type == "disabled" else effort or True
+    form = body.output_config.format or body.output_format
+    return Conversation(
+        messages=messages,
+        tools=_tools(body),
+        variables=body.chat_template_kwargs,
+        tool_choice=_TOOL_MODES.get(choice.type)
+        or NamedTool("function", FunctionName(required(choice.name, "tool_choice.name"))),
+        parallel_tool_calls=not choice.disable_parallel_tool_use,
+        answer=body.answer(Answer("output_config.format", form.schema, strict=True) if form else None),
+        effort=effort,
+        continue_final_message=messages[-1].role == "assistant" and not messages[-1].tool_calls,
+        effort_param="thinking",
+    )
+
+
+def prepare_message(body: MessagesBody, context: Context) -> MessagesReply:
+    # As a default, the limit gives way to the end of the context. Clients ask for more than may fit.
+    turn = plan_turn(body, context, _conversation(body), default_max_tokens=body.max_tokens)
+    shows_thinking = body.thinking is None or body.thinking.display != "omitted"
+    return MessagesReply(body, context.model, turn, body.max_tokens, shows_thinking)
+
+
+def count_tokens(body: CountTokensBody, model: ServedModel, capacity: Capacity | None) -> dict[str, Any]:
+    text = _conversation(body).render(model)
+    return {
+        "input_tokens": len(encode_prompt(text, model.tokenizer, None, "messages", add_special_tokens=False))
+    }

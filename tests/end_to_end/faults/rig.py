@@ -1,0 +1,68 @@
+"""A fleet with a relay before each decode worker, a brake on every worker, and a faulty disk."""
+
+import contextlib
+import tempfile
+
+from tests.answers import ask
+from tests.end_to_end.faults import braked
+from tests.fleet import Fleet, wait_until
+from tests.prompts import random_prompt
+from tests.relay import Relay
+
+SMALL_POOL = ("--kv-cache-dtype=int8", "--kv-cache-memory=320KiB")  # about 2,000 tokens of a tiny model
+_PLAIN = random_prompt(150)
+
+
+class Rig(Fleet):
+    def __init__(self, model, *, env=None, kv_disk=False, **services):
+        """With `kv_disk`, all the workers keep their KV on `self.disk`."""
+        self._parts = contextlib.ExitStack()
+        self.relay = self._parts.enter_context(Relay())
+        self._brakes = self._parts.enter_context(tempfile.TemporaryDirectory(prefix="baton-brakes-"))
+        self.disk = braked.FaultyDisk(self._brakes)
+        for role in ("prefill", "decode") if kv_disk else ():
+            services[role] = [
+                [*flags, f"--kv-disk-cache={self.disk.root}"] for flags in services.get(role, [()])
+            ]
+        env = {braked.FOLDER: self._brakes} | (env or {})
+        super().__init__(model, route=self.relay.route, env=env, launcher=braked.LAUNCHER, **services)
+        self._plain_answer = None
+
+    def brake(self, worker):
+        return braked.Brake(self._brakes, worker.pid)
+
+    def release(self):
+        for worker in self.workers:
+            self.brake(worker).release()
+        wait_until(
+            lambda: not any(self.brake(each).holds() for each in self.workers if each.expected),
+            "the held steps to end",
+        )
+
+    def wait_state(self, worker, state):
+        self.wait_for(lambda status: self.entry(worker, status)["state"] == state)
+
+    def counter(self, worker, name):
+        return self.entry(worker)["counters"].get(name, 0)
+
+    @contextlib.contextmanager
+    def trial(self):
+        """Afterwards the fleet is made whole again, and must answer as before and hold no block."""
+        self._plain_answer = self._plain_answer or ask(self, _PLAIN)
+        self.wait_idle()
+        try:
+            yield self
+        finally:
+            self.relay.tamper, self.relay.kinds, self.relay.cutting = None, {b"Blocks"}, False
+            self.disk.set("healthy")
+            for service in (self.gateway, *self.workers):
+                if not service.expected:
+                    service.restart(wait=False)
+            self.release()
+            self.wait_ready()
+        assert ask(self, _PLAIN) == self._plain_answer
+        self.wait_idle()
+
+    def __exit__(self, *failure):
+        super().__exit__(*failure)
+        self._parts.close()

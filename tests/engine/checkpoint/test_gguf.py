@@ -1,0 +1,230 @@
+"""A GGUF file is the model that it was made from, or is refused by name."""
+
+import random
+import shutil
+import sys
+
+import gguf
+import numpy as np
+import pytest
+
+from baton_config.settings import StartupError
+from baton_engine.loading.restart import ModelChangedError
+from baton_gateway.model import load_model
+from baton_gateway.settings import GatewaySettings
+from baton_gateway.text.template import find_sources
+from tests import gguf_files
+from tests.engine import driving
+from tests.gguf_files import load, save
+from tests.prompts import random_prompt
+
+PROMPT = random_prompt(50)
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return tmp_path_factory.mktemp("source")
+
+
+@pytest.fixture(scope="module")
+def contents(source):
+    return gguf_files.contents(source)
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "model.gguf"
+
+
+def answer(engine):
+    return driving.generate(engine, [PROMPT])[0]
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("F32", "float32"), ("BF16", "bfloat16")])
+def test_it_gives_the_bits_of_the_checkpoint_that_it_was_made_from(source, contents, file, kind, dtype):
+    assert answer(load(save(file, *contents, lambda name: kind))) == answer(driving.load(source, dtype=dtype))
+
+
+def test_each_matrix_may_have_its_own_type(contents, file):
+    def kind(name):
+        return "Q8_0" if "attn_v" in name or "embd" in name else "Q5_1" if "ffn_up" in name else "Q4_0"
+
+    def rounded(name, values):
+        stored = gguf.GGMLQuantizationType[kind(name)]
+        return gguf.dequantize(gguf.quantize(values, stored), stored) if values.ndim > 1 else values
+
+    plain = save(
+        file.with_stem("plain"),
+        contents[0],
+        {name: rounded(name, each) for name, each in contents[1].items()},
+    )
+    ours, expected = (
+        driving.all_logprobs(load(each, dtype="float32"), PROMPT)
+        for each in (save(file, *contents, kind), plain)
+    )
+    assert (ours - expected).abs().mean() < 0.05  # what rounding the activations to 8 bits may cost
+
+
+def test_quantized_weights_are_not_rounded_again(contents, file):
+    with pytest.raises(StartupError, match="--quantization int8 would round them again"):
+        load(save(file, *contents, lambda name: "Q8_0"), quantization="int8")
+
+
+def test_the_tokenizer_template_and_defaults_come_from_the_file(source, contents, file):
+    more = {
+        "general.sampling.temp": 0.6,
+        "general.sampling.top_k": 20,
+        "tokenizer.chat_template.tool_use": "tools",
+    }
+    model = load_model(gguf_files.folder(save(file, contents[0] | more, contents[1])), "m", GatewaySettings())
+    original = load_model(source, "m", GatewaySettings())
+    text = "<|im_start|>Twelve 12 größer 世界\n\n  ok<|im_end|>"
+    ids = model.tokenizer.encode(text, add_special_tokens=True)
+    assert ids == original.tokenizer.encode(text, add_special_tokens=True)
+    assert model.tokenizer.decode(ids) == text
+    assert find_sources(gguf_files.folder(file), None) == find_sources(source, None) | {"tool_use": "tools"}
+    assert (model.defaults.temperature, model.defaults.top_k, model.eos_tokens) == (0.6, 20, {0, 2})
+
+
+def test_a_later_start_does_not_read_the_header_again(contents, file, monkeypatch):
+    expected = load(save(file, *contents)).fingerprint
+    monkeypatch.delattr(sys.modules["baton_engine.checkpoint.gguf.header"], "read")
+    assert load(file).fingerprint == expected
+
+
+def test_a_replaced_file_is_another_model_and_never_runs_under_the_old_header(contents, file):
+    folder = gguf_files.folder(save(file, *contents))
+    before = driving.load(folder).fingerprint
+    save(file, contents[0], {name: -values for name, values in contents[1].items()})
+    with pytest.raises(ModelChangedError, match=r"model\.gguf was changed"):
+        driving.load(folder)
+    assert load(file).fingerprint != before
+
+
+def test_a_file_in_parts_is_the_same_model_and_a_missing_part_is_named(contents, file):
+    first = save(file, *contents, split_max_tensors=8)
+    assert load(first).fingerprint == load(save(file, *contents)).fingerprint
+    with pytest.raises(StartupError, match="is part 2 of 3"):
+        load(file.with_name("model-00002-of-00003.gguf").rename(file))
+    with pytest.raises(StartupError, match=r"model-00002-of-00003\.gguf is not beside it"):
+        load(first)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tensors", "message"),
+    [
+        ({"general.architecture": "mamba"}, {}, "architecture 'mamba'"),
+        ({"llama.attention.max_alibi_bias": 8.0}, {}, r"sets llama\.attention\.max_alibi_bias"),
+        ({"prism.hadamard.block_size": 1024}, {}, r"sets prism\.hadamard\.block_size"),
+        ({"prism.hadamard.version": 1}, {}, r"sets prism\.hadamard\.version"),
+        ({"tokenizer.ggml.normalizer.lowercase": True}, {}, r"sets tokenizer\.ggml\.normalizer\.lowercase"),
+        ({"tokenizer.ggml.metaspace.prepend_scheme": "first"}, {}, r"sets .*\.prepend_scheme"),
+        ({"general.sampling.mirostat": 2}, {}, r"sets general\.sampling\.mirostat"),
+        (
+            {"general.sampling.penalty_repeat": 1.1, "general.sampling.penalty_last_n": 64},
+            {},
+            r"sets general\.sampling\.penalty_last_n,",
+        ),
+        ({"general.type": "adapter"}, {}, r"general\.type is 'adapter'"),
+        ({}, {"model.norm.weight": np.ones(64, np.float32)}, r"Two tensors .* model\.norm\.weight"),
+        ({"llama.attention.causal": False}, {}, r"llama\.attention\.causal is False"),
+        ({"llama.block_count": None}, {}, r"lacks llama\.block_count"),
+        ({"llama.attention.head_count": 0}, {}, "is damaged"),
+        ({"tokenizer.ggml.pre": "bloom"}, {}, r"tokenizer\.ggml\.pre is 'bloom'"),
+        ({"tokenizer.ggml.model": "bert"}, {}, "tokenizer is 'bert'"),
+        ({}, {"blk.1.ffn_up.weight": None}, r"lack model\.layers\.1\.mlp\.up_proj\.weight"),
+        ({}, {"blk.0.ssm_a.weight": np.ones(8, np.float32)}, r"0\.ssm_a\.weight, for which"),
+        ({}, {"output_norm.weight": np.ones(8, np.float32)}, r"has the shape \(8,\)"),
+        ({}, {"ternary.weight": np.ones((2, 256), np.float32)}, r"ternary\.weight is of type TQ2_0"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(contents, file, metadata, tensors, message):
+    save(
+        file,
+        contents[0] | metadata,
+        contents[1] | tensors,
+        lambda name: "TQ2_0" if "ternary" in name else "F32",
+    )
+    with pytest.raises(StartupError, match=message):
+        load(file)
+
+
+def test_the_keys_that_publishers_add_change_nothing(contents, file):
+    published = {
+        "general.type": "model",
+        "general.base_model.0.repo_url": "https://example.com/base",
+        "general.tags": ["text-generation"],
+        "general.sampling.mirostat": 0,
+        "general.sampling.penalty_last_n": 64,
+        "quantize.imatrix.entries_count": 14,
+        "mradermacher.convert_type": "hf",
+        "somebody.quantized_by": "somebody",
+        "tokenizer.ggml.fim_pre_token_id": 1,
+        "tokenizer.ggml.add_sep_token": False,
+        "tokenizer.ggml.clean_spaces": True,
+        "tokenizer.ggml.metaspace.prepend_scheme": "never",
+        "tokenizer.ggml.add_padding_token": False,
+        "tokenizer.ggml.remove_extra_whitespaces": False,
+        "tokenizer.chat_templates": ["tool_use"],
+    }
+    plain = load(save(file.with_stem("plain"), *contents))
+    assert load(save(file, contents[0] | published, contents[1])).fingerprint == plain.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("shift", "message"),
+    [
+        (4, r"offset of the tensor blk\.0\.ffn_up\.weight is no multiple of 32"),
+        (-32, r"tensor blk\.0\.ffn_up\.weight overlaps blk\.0\."),
+        (32, r"overlaps blk\.0\.ffn_up\.weight"),
+        (2**30, r"before the tensor blk\.0\.ffn_up\.weight does"),
+        (None, r"before the tensor blk\.0\.ffn_up\.weight does"),  # so large that it would wrap around
+    ],
+)
+def test_a_tensor_in_the_wrong_place_is_refused_by_name(contents, file, shift, message):
+    reader = gguf.GGUFReader(save(file, *contents), "r+")
+    offset = next(each for each in reader.tensors if each.name == "blk.0.ffn_up.weight").field.parts[5]
+    offset[0] = 2**64 - 32 if shift is None else int(offset[0]) + shift
+    reader.data.flush()
+    with pytest.raises(StartupError, match=message):
+        load(file)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data.replace(b"2", b"1")]
+)
+def test_a_damaged_file_in_the_cache_folder_is_written_again(contents, file, damage):
+    folder = gguf_files.folder(save(file, *contents))
+    whole = {path: path.read_bytes() for path in folder.iterdir()}
+    for path, data in whole.items():
+        path.write_bytes(damage(data))
+        assert {each: each.read_bytes() for each in gguf_files.folder(file).iterdir()} == whole
+
+
+def test_an_empty_file_in_place_of_the_cached_folder_is_replaced(contents, file):
+    expected = load(save(file, *contents)).fingerprint
+    shutil.rmtree(folder := gguf_files.folder(file))
+    folder.touch()
+    assert load(file).fingerprint == expected
+
+
+def test_a_file_that_is_cut_anywhere_is_refused(contents, file):
+    whole = save(file, *contents).read_bytes()
+    for size in (0, 3, 20, 300, 9_000, 26_000, len(whole) // 2, len(whole) - 1):
+        file.write_bytes(whole[:size])
+        with pytest.raises(StartupError, match=r"Cannot read .*model\.gguf: it (ends after|does not begin)"):
+            gguf_files.folder(file)
+
+
+def test_a_damaged_header_gets_an_error_and_no_traceback(contents, file):
+    whole, draw, refused = save(file, *contents).read_bytes(), random.Random(0), 0
+    tensors_at = whole.index(b"tokenizer.ggml.eos_token_id")
+    for _ in range(150):
+        damaged = bytearray(whole)
+        damaged[draw.choice([draw.randrange(600), tensors_at + draw.randrange(1400)])] = draw.randrange(256)
+        file.write_bytes(damaged)
+        try:
+            gguf_files.folder(file)
+        except StartupError:
+            refused += 1
+    assert refused > 50

@@ -1,0 +1,78 @@
+"""Every family gives the same bits and the same blocks at every size. Here the ranks are threads."""
+
+import contextlib
+import threading
+
+import numpy as np
+import pytest
+
+from baton_engine.loading import loader
+from baton_engine.loading.model_spec import ModelSpec
+from baton_engine.ranks.heads import Heads
+from baton_engine.settings import EngineSettings
+from baton_kernels import sharding
+from baton_kernels.step import Blocks, Chunk, SamplingRow
+from tests.answers import at_once
+from tests.engine.families import CASES
+from tests.engine.speculation.test_draft_model import written
+from tests.prompts import random_prompt
+
+PROMPT = random_prompt(49)
+
+
+class Threads:
+    def __init__(self, rank, parts, barrier):
+        self.rank, self.size, self._parts, self._barrier = rank, len(parts), parts, barrier
+
+    def all_gather(self, own, shares, out):
+        self._parts[self.rank] = own[:, : shares[self.rank]]
+        self._barrier.wait()
+        out[:] = np.concatenate(self._parts, 1)
+        self._barrier.wait()
+
+
+def load(folder, settings, group=None):
+    with contextlib.ExitStack() as files:
+        spec = ModelSpec.read_unsized(folder, settings).with_checkpoint(folder, settings, files)
+        return loader.start_runner(spec, settings, group)
+
+
+def two_steps(loaded):
+    """The picks, and each table's blocks."""
+    tables, ids = loaded.spec.cache.tables, iter(range(loaded.spec.blocks))
+    held = [[next(ids) for _ in range(table.columns * (1 if table.is_state else 4))] for table in tables]
+    windows = [Blocks(0, own) for own, table in zip(held[1:], tables[1:], strict=True) if not table.is_state]
+    state = held[-1] if tables[-1].is_state else []
+    loaded.runner.run(
+        [Chunk(PROMPT[:48], 0, held[0], 0, 0, windows, [], [Blocks(48, state)] * bool(state))], []
+    )
+    result = loaded.runner.run(
+        [Chunk(PROMPT[48:], 48, held[0], 0, 1, windows, state)], [SamplingRow(logprobs=1000)]
+    )
+    return result, [loaded.runner.read_blocks(own, table) for table, own in enumerate(held)]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_its_bits_and_blocks_do_not_depend_on_the_size(case, tmp_path, cache_folder, monkeypatch):
+    monkeypatch.setattr(sharding, "_SMALLEST_DIVIDED", 0)
+    folder = written(tmp_path, case)
+    for size, numerics in (
+        (2, {}),
+        (3, {"quantization": "int4", "kv_cache_dtype": "fp8"}),
+        (5, {"quantization": "int8"}),
+    ):
+        settings = EngineSettings(
+            cache_dir=cache_folder, backend="cpu", kv_cache_memory=2**24, threads=1, **numerics
+        )
+        whole = load(folder, settings)
+        shared = [None] * size, threading.Barrier(size, timeout=20)
+        ranks = [load(folder, settings, Threads(rank, *shared)) for rank in range(size)]
+        (expected, blocks), results = two_steps(whole), at_once(two_steps, ranks)
+        assert [result for result, _ in results] == [expected] * size
+        assert {rank.fingerprint for rank in ranks} == {whole.fingerprint}
+        heads = Heads(whole.spec.cache, size)
+        for table, joined in enumerate(blocks):
+            parts = [own[table] for _, own in results]
+            assert np.array_equal(heads.join(parts, table), joined)
+            for part, split in zip(parts, heads.split(joined, table), strict=True):
+                assert np.array_equal(split[:, : part.shape[1]], part)

@@ -1,0 +1,190 @@
+"""What the runner does around its kernels: graphs, tiles, work lists, loading, ranks and a hung card."""
+
+import threading
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from baton_kernels import ops, sharding, weights
+from baton_kernels.step import Chunk, SamplingRow
+from baton_kernels.triton import device, matmul, matrices, tiles
+from baton_kernels.triton.batch import Size, Tiling
+from baton_kernels.triton.device import DTYPES, Device
+from baton_kernels.triton.runner import TritonRunner
+from tests.kernels import models, toys
+from tests.kernels.triton.card import HALF, INTERPRETED, swept
+
+interpreted = pytest.mark.skipif(not INTERPRETED, reason="it stands in for the card")
+MODEL = ops.Linear(models.Heads(8, 1, 16, pairs=8).model(), models.projection(64, 128))
+STEPS = [
+    [Chunk(list(range(20)), 0, [0, 1], 0, 1), Chunk([5], 0, [2], 1, 1)],
+    [Chunk([7], 20, [0, 1], 0, 1), Chunk([9, 3], 1, [2], 1, 2)],
+    [Chunk([8], 21, [0, 1], 0, 1), Chunk(list(range(30)), 3, [2, 3, 4], 1, 1)],
+]
+
+
+class Taped(Device):
+    """Like a CUDA graph, a replay may launch only what the capture did, with the same grids and numbers."""
+
+    captures = runs_self_test = True
+
+    def __init__(self):
+        super().__init__("interpreter", "taped")
+        vars(self).update(tape=[], replays=[])
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        self.tape.append(
+            (
+                kernel,
+                grid,
+                [each for each in arguments if not isinstance(each, torch.Tensor | TensorDescriptor)],
+                constants,
+            )
+        )
+        super().launch(kernel, grid, *arguments, **constants)
+
+    def capture(self, launches):
+        def taped():
+            self.tape.clear()
+            launches()
+            return list(self.tape)
+
+        captured = taped()
+        return lambda: self.replays.append(taped() == captured)
+
+
+def built(stand_in=None, **changes):
+    blueprint = replace(toys.blueprint(MODEL, HALF), max_rows=64, max_outputs=16, **changes)
+    return TritonRunner(blueprint, stand_in)
+
+
+def picks(runner):
+    return [
+        runner.run(step, [SamplingRow(logprobs=2)] * sum(chunk.outputs for chunk in step)) for step in STEPS
+    ]
+
+
+@interpreted
+def test_graphs_from_the_start_serve_mixed_steps_with_the_bits_of_eager_ones():
+    graphed, eager = Taped(), Taped()
+    runner = built(graphed)
+    assert picks(runner) == picks(built(eager, eager=True))
+    assert (graphed.replays, eager.replays, runner.one_tile) == ([True] * 3, [], False)
+
+
+@interpreted
+def test_a_capture_that_fails_leaves_steps_eager(monkeypatch, caplog):
+    def refuse(self, launches):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(Taped, "capture", refuse)
+    assert picks(built(Taped())) == picks(built())
+    assert "could not be captured" in caplog.text
+
+
+@interpreted
+def test_a_card_whose_tiles_differ_in_their_bits_keeps_to_one(caplog):
+    class Uneven(Taped):
+        def launch(self, kernel, grid, *arguments, **constants):
+            super().launch(kernel, grid, *arguments, **constants)
+            if kernel.fn.__name__ == "_attend" and constants["ROWS"] == 64:
+                arguments[kernel.arg_names.index("out")].mul_(1.01)
+
+    runner = built(Uneven())
+    assert runner.one_tile and "changes the bits" in caplog.text
+    assert picks(runner) == picks(built())
+
+
+@pytest.mark.parametrize("inputs", swept([64, 600], [64]))
+@pytest.mark.parametrize("encoding", swept(["plain", "int4", "int5", "Q6_K"], ["plain"]))
+def test_every_tile_of_a_matmul_gives_the_same_bits(encoding, inputs):
+    """With 64 inputs one tile spans the sum, and a compiler may then start it from the bias."""
+    card, grouping = Device.find(), models.GROUPINGS.get(encoding)
+    inputs -= inputs % (grouping.size if grouping else 1)
+    weight = toys.grouped(150, inputs, grouping) if grouping else toys.random(150, inputs).encoded(HALF)
+    own = matmul.Projections(
+        matrices.load(card, [weight], DTYPES[HALF]), card.send(toys.random(1, 150).read())
+    )
+    x, residual = (card.send(toys.random(130, width, scale=1).read()) for width in (inputs, 150))
+    wide = own.stack._replace(rows=2**20)
+    every = [
+        tile
+        for stack in (own.stack, wide)
+        for rows in (1, 512, 2048)
+        for tile in tiles.candidates(card, stack, rows)
+    ]
+    every += [replace(tile, persistent=False) for tile in every if not grouping]
+    first, *rest = (
+        matmul.matmul(card, x, own, tile, torch.float32, residual=residual).cpu().numpy()
+        for tile in dict.fromkeys(every)
+    )
+    assert len(rest) > 10
+    for other in rest:
+        toys.assert_same_bits(other, first)
+
+
+def test_a_long_sequence_is_split_and_the_short_ones_beside_it_are_not():
+    positions, ones = np.array([*[600] * 255, 32_767], np.int32), np.ones(256, np.int32)
+    narrow, wide, merges = Tiling(16, 32, 4096).work(Size(256, 256), ones.cumsum() - 1, ones, positions)
+    assert (len(narrow), len(wide), merges.tolist()) == (255 + 128, 0, [[255, 0, 1, 128]])
+
+
+def test_bfloat16_weights_are_copied_without_passing_through_float32(monkeypatch):
+    values = torch.tensor(toys.random(9, 8).read()).bfloat16()
+    data = values.view(torch.uint8).numpy().tobytes()
+    source = weights.Source(lambda at, size: data[at : at + size], str)
+    stored = weights.Weight(weights.Stored("BF16", (9, 8), source), "bfloat16")
+    monkeypatch.delattr(weights.Stored, "read")
+    monkeypatch.setattr(matrices, "_SLICE_VALUES", 32)
+    loaded = matrices.load(Device.find(), [weights.join(stored[1::2], stored[:7])], torch.float32)
+    assert torch.equal(loaded.data[0].cpu(), torch.cat([values[1::2], values[:7]]))
+
+
+def test_the_wait_for_a_card_uses_the_processor_only_until_the_step_is_overdue(monkeypatch):
+    calls = []
+    event = SimpleNamespace(query=lambda: calls.append("poll"), synchronize=lambda: calls.append("sleep"))
+    monkeypatch.setattr(device, "time", SimpleNamespace(monotonic=lambda: len(calls), sleep=lambda _: None))
+    device.await_event(event, timeout=3)
+    assert calls == ["poll", "poll", "poll", "sleep"]
+
+
+@interpreted
+@pytest.mark.parametrize("model", [MODEL, models.MODELS["scaled experts"]], ids=["attention", "experts"])
+def test_ranks_give_the_bits_of_one(model, monkeypatch):
+    """The ranks are threads. The interpreter has one state, so they take turns between gathers."""
+    monkeypatch.setattr(sharding, "_SMALLEST_DIVIDED", 0)
+    whole, size = toys.blueprint(model), 3
+    turn, barrier, parts, results = threading.Lock(), threading.Barrier(size, timeout=60), {}, {}
+
+    def rank(number):
+        def stack(own):
+            turn.release()
+            parts[number] = own
+            barrier.wait()
+            stacked = torch.stack([parts[each] for each in range(size)])
+            barrier.wait()
+            turn.acquire()
+            return stacked
+
+        graph, cache = (
+            sharding.shard(whole.graph, number, size),
+            sharding.cache_shape(whole.cache, number, size),
+        )
+        with turn:
+            runner = TritonRunner(
+                replace(whole, graph=graph, cache=cache, ranks=SimpleNamespace(stack=stack))
+            )
+            results[number] = toys.outputs(runner, 5)
+
+    threads = [threading.Thread(target=rank, args=[number], daemon=True) for number in range(size)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    expected = toys.outputs(TritonRunner(whole), 5)
+    for number in range(size):
+        toys.assert_same_bits(results[number], expected)

@@ -1,0 +1,95 @@
+"""Tokens that arrive a step at a time, and are written to the client without waking its handler."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from baton_gateway.api import event_stream
+from baton_gateway.api.openai.completions import CompletionReply
+from baton_wire.messages import Cancel, Failed, Generate
+from baton_wire.tokens import Tokens
+from tests.services.gateway.scripted import (
+    ScriptedWorker,
+    events_of,
+    gateway_for,
+    send_in_steps,
+    settle,
+    tokens_for,
+)
+
+HI = [{"role": "user", "content": "Hi"}]
+USAGE = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+REQUESTS = [
+    ("/v1/completions", {"prompt": "Hi", "echo": True, "stop": "s. M", **USAGE}),
+    ("/v1/chat/completions", {"messages": HI, "return_token_ids": True, **USAGE}),
+    ("/v1/responses", {"input": "Hi"}),
+    ("/v1/messages", {"messages": HI, "max_tokens": 99}),
+]
+
+
+@pytest.fixture
+def decode():
+    return ScriptedWorker()
+
+
+@pytest.fixture
+def gateway(model, decode):
+    with gateway_for(model, [decode]) as running:
+        yield running
+
+
+def without_what_varies(text):
+    return re.sub(r'[0-9a-f]{24}|"(created|created_at|seed)":\d+|: keep-alive\n\n', "", text)
+
+
+@pytest.mark.parametrize(
+    ("streamed", "keep_alive_seconds"),
+    [(False, 5), (True, 5), (True, 0.001)],  # the last wakes the handler while tokens arrive
+)
+def test_a_reply_is_the_same_whether_its_tokens_come_together_or_in_steps(
+    model, gateway, decode, monkeypatch, streamed, keep_alive_seconds
+):
+    monkeypatch.setattr(event_stream, "KEEP_ALIVE_SECONDS", keep_alive_seconds)
+    ids = model.tokenizer.encode("Naïve 😀 ends. More<|im_end|>", add_special_tokens=False)
+    for path, body in REQUESTS:
+        decode.says = ids
+        together = gateway.http.post(path, json=body | {"stream": streamed}).raise_for_status().text
+        assert "😀" in together
+        settle(gateway, decode)
+        decode.says = None
+        decode.forget()
+        with ThreadPoolExecutor() as pool:
+            reply = pool.submit(gateway.http.post, path, json=body | {"stream": streamed})
+            while isinstance(asked := decode.received.get(), Cancel):  # of the last, at its stop string
+                pass
+            send_in_steps(gateway, decode, tokens_for(asked, ids, "stop"))
+        assert without_what_varies(reply.result().text) == without_what_varies(together)
+
+
+def test_a_failure_comes_after_the_tokens_that_were_before_it(gateway, decode):
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(gateway.complete, stream=True)
+        asked = decode.expect(Generate)
+        *earlier, last = tokens_for(asked, [100, 101, 102])
+        send_in_steps(gateway, decode, earlier)
+        decode.send(Tokens([last]))
+        decode.send(Failed(asked.attempt, "not_finite", "no"))
+    *chunks, failure = events_of(reply.result())
+    assert [chunk["choices"][0]["token_ids"] for chunk in chunks] == [[100], [101], [102]]
+    assert failure["error"]["code"] == "not_finite"
+
+
+def test_a_fault_in_writing_a_step_ends_its_request(gateway, decode, monkeypatch, caplog):
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(gateway.complete, stream=True)
+        asked = decode.expect(Generate)
+        first, second = tokens_for(asked, [100, 101])
+        send_in_steps(gateway, decode, [first])
+        monkeypatch.setattr(CompletionReply, "_chunk_choice", lambda *_: 1 / 0)
+        decode.send(Tokens([second]))
+        assert decode.expect(Cancel).attempt == asked.attempt
+    with pytest.raises(httpx.RemoteProtocolError):
+        reply.result()
+    assert "ZeroDivisionError" in caplog.text
