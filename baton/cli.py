@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from baton.batch.command import run_batch
 from baton.cache import cache
-from baton.flags import LastValueWins, add_flags, argument_type, flags_of, one_value_a_flag, read
+from baton.flags import LastValueWins, add_flags, argument_type, flags_of, read, split_multiple_values
 from baton.logs import LogSettings, start_logging
 from baton.ping import ping
 from baton.remote import RemoteError, RemoteSettings, server_url
@@ -144,7 +144,7 @@ def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     if words and words[0] in ("serve", "run-batch", "gateway"):
         words = [
             words[0],
-            *one_value_a_flag(command_line.without_launcher(words[1:]), flags_of(*SERVE_GROUPS)),
+            *split_multiple_values(command_line.without_launcher(words[1:]), flags_of(*SERVE_GROUPS)),
         ]
     if words and words[0] in ("serve", "run-batch"):
         own = ("-i", "--input-file", "-o", "--output-file", "--keep-fingerprint")

@@ -109,7 +109,7 @@ class _Switch(LastValueWins):
         super().__call__(parser, namespace, name == self.option_strings[0])
 
 
-def one_value_a_flag(words: Sequence[str], flags: Iterable[Flag]) -> list[str]:
+def split_multiple_values(words: Sequence[str], flags: Iterable[Flag]) -> list[str]:
     """Rewrite `--api-key a b` as `--api-key=a --api-key=b`, but never take a trailing MODEL for a key."""
     names = {flag.name for flag in flags if flag.takes_several}
     has_model = any(
@@ -170,7 +170,7 @@ def read(group: type[T], arguments: argparse.Namespace) -> T:
     return group(**values)
 
 
-def hand_on(arguments: argparse.Namespace, *groups: type[Any]) -> tuple[list[str], dict[str, str]]:
+def forward_flags(arguments: argparse.Namespace, *groups: type[Any]) -> tuple[list[str], dict[str, str]]:
     """The flags that were given, for a child: its command line, and variables for what `ps` must not show."""
     words, secrets = [], {}
     for flag in flags_of(*groups):

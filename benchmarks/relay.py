@@ -31,7 +31,7 @@ from baton_gateway.text.tokenizer import Tokenizer
 from baton_wire import codec
 from baton_wire.codec import Message
 from baton_wire.messages import Generate, Heartbeat, Ping
-from baton_wire.metadata import PROTOCOL, Fingerprint, KVFormat, Numerics, Rope
+from baton_wire.metadata import PROTOCOL, Fingerprint, KVFormat, Numerics, RopeFormat
 from baton_wire.tokens import Token, Tokens
 from benchmarks.client import BenchmarkError
 from benchmarks.servers import Recipe, Server
@@ -44,7 +44,7 @@ _TIMEOUT_SECONDS = 60  # for one step
 _UNSTREAMED_STEP_SECONDS = 0.008  # of a small model on an H100, with 256 requests
 _FINGERPRINT = Fingerprint(
     "stand-in",
-    Rope("exact", None, ""),
+    RopeFormat("exact", None, ""),
     KVFormat("bfloat16", "none", 16, "none", 1, 1, 64),
     Numerics("bfloat16", "none", "stand-in", "none", 1),
 )

@@ -15,7 +15,7 @@ from typing import Any
 
 from baton.batch.lines import Line, Request, model_as_spelt, read_lines
 from baton.batch.results import Results
-from baton.flags import hand_on, read
+from baton.flags import forward_flags, read
 from baton.logs import LogSettings
 from baton.remote import Remote, RemoteError
 from baton.serve.children import Child
@@ -57,7 +57,7 @@ def _private_key(settings: EngineSettings) -> str:
 def _serving(model: str, arguments: argparse.Namespace) -> Iterator[_Server]:
     (port,) = free_ports(1)
     server = _Server(f"http://127.0.0.1:{port}", _private_key(read(EngineSettings, arguments)))
-    flags, variables = hand_on(arguments, *SERVE_GROUPS)
+    flags, variables = forward_flags(arguments, *SERVE_GROUPS)
     quiet = ["--log-level=warning"] if read(LogSettings, arguments).log_level == "info" else []
     words = ["serve", model, *flags, "--host=127.0.0.1", f"--port={port}", *quiet]
     log.info("Starting %s", model)

@@ -7,7 +7,7 @@ import socket
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from baton.flags import hand_on, read
+from baton.flags import forward_flags, read
 from baton.logs import LogSettings
 from baton.remote import Remote, RemoteError
 from baton.serve import gpus, ranks, services
@@ -65,7 +65,7 @@ def serve(arguments: argparse.Namespace) -> None:
     roles = counts.roles(cards, engine.local_ranks)
 
     def start(role: str, words: list[str], seat: gpus.Seat, *groups: type) -> Child:
-        flags, secrets = hand_on(arguments, *groups, TransportSettings, LogSettings)
+        flags, secrets = forward_flags(arguments, *groups, TransportSettings, LogSettings)
         # A seat's share of a GPU and its port replace the values that were given for the whole server.
         own = {flag.partition("=")[0] for flag in seat.flags}
         flags = [flag for flag in flags if flag.partition("=")[0] not in own]

@@ -141,7 +141,9 @@ class Peer:
 
     def generate(self, name: str, tokens: list[int], output: int, sampling: messages.Sampling) -> None:
         self.send(
-            messages.Generate(name, [messages.Prompt(tokens, output, [messages.Choice(name)])], sampling)
+            messages.Generate(
+                name, [messages.PromptChoices(tokens, output, [messages.Choice(name)])], sampling
+            )
         )
 
 

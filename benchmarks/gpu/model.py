@@ -156,7 +156,7 @@ def _pulse_stops() -> bool:
     def watch() -> None:
         for _ in range(20):
             time.sleep(0.05)
-            beats.append(pulse.is_beating())
+            beats.append(pulse.is_making_progress())
 
     torch.cuda._sleep(4_000_000_000)  # type: ignore[no-untyped-call]  # cycles: two seconds or more
     (event := torch.cuda.Event(blocking=True)).record()  # type: ignore[no-untyped-call]

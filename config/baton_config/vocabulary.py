@@ -104,7 +104,7 @@ class Vocabulary:
         self.decoders: list[dict[str, Any]] = decoder.get("decoders", [decoder])
         self.byte_level = any(stage.get("type") == "ByteLevel" for stage in self.decoders)
         settings = _settings(folder)
-        self.named = _named(settings)  # `bos_token` and the like, as chat templates use them
+        self.named_tokens = _named(settings)  # `bos_token` and the like, as chat templates use them
         try:
             self._add(list(_declared(folder, settings)))
         except (msgspec.ValidationError, TypeError) as error:
@@ -113,11 +113,11 @@ class Vocabulary:
     def part(self, name: str, kind: Any) -> Any:
         return msgspec.json.decode(self._parts.get(name, b"null"), type=kind | None)
 
-    def source(self) -> str:
+    def to_json(self) -> str:
         """The text of a `tokenizer.json` that holds every token."""
         return msgspec.json.encode(self._parts | {"added_tokens": self.added}).decode()
 
-    def outline(self) -> dict[str, int]:
+    def token_ids(self) -> dict[str, int]:
         """What each id means, however the files were written."""
         return self._ids | {token.content: token.id for token in self.added}
 

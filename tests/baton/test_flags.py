@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from baton.cli import main, parse
-from baton.flags import hand_on, read
+from baton.flags import forward_flags, read
 from baton.remote import RemoteSettings
 from baton_config.settings import StartupError
 from baton_engine.settings import EngineSettings
@@ -36,7 +36,7 @@ def test_children_read_what_serve_was_given():
     given = arguments(
         """serve m --kv-cache-memory 1.5GiB --no-enable-prefix-caching --hf-overrides '{"a": [1, "b c"]}'"""
     )
-    words, _ = hand_on(given, EngineSettings)
+    words, _ = forward_flags(given, EngineSettings)
     settings = read(EngineSettings, parse(["prefill", "m", *words])[0])
     assert settings == EngineSettings(
         kv_cache_memory=3 << 29, enable_prefix_caching=False, hf_overrides={"a": [1, "b c"]}
@@ -180,7 +180,7 @@ def test_every_flag_in_the_help_is_in_the_docs(command, capsys):
 def test_every_key_is_kept_and_reaches_a_child_outside_its_command_line(line, monkeypatch):
     given = arguments(line)
     assert (given.model, read(GatewaySettings, given).api_key) == ("o/m", ("k1", "k,2"))
-    words, variables = hand_on(given, GatewaySettings)
+    words, variables = forward_flags(given, GatewaySettings)
     assert "k1" not in repr([words, read(GatewaySettings, given)])
     monkeypatch.setenv("BATON_API_KEY", variables["BATON_API_KEY"])
     assert read(GatewaySettings, arguments("serve")).api_key == ("k1", "k,2")
@@ -196,7 +196,7 @@ def test_a_variable_that_is_no_json_list_is_one_key(key, monkeypatch):
 def test_repeated_lists_are_joined():
     line = """serve m --allowed-origins '["http://A.test/"]' --allowed-origins http://b.test:1
         --allowed-hosts A.test:443 b.test,c.test --allowed-hosts '*.d.test'"""
-    words, _ = hand_on(arguments(line), GatewaySettings)
+    words, _ = forward_flags(arguments(line), GatewaySettings)
     settings = read(GatewaySettings, parse(["gateway", "m", "--decode=a:1", *words])[0])
     assert settings.allowed_origins == ("http://a.test", "http://b.test:1")
     assert settings.allowed_hosts == ("a.test", "b.test", "c.test", "*.d.test")

@@ -49,7 +49,9 @@ def test_a_pasted_vllm_line_serves_and_ctrl_c_leaves_nothing(tiny_llama):
 
 
 def test_dead_and_frozen_workers_are_replaced_and_sigkill_leaves_nothing(tiny_llama):
-    impatient = "from baton import cli, supervisor; supervisor._FROZEN_TICKS = 20; cli.main()"
+    impatient = (
+        "from baton import cli; from baton.serve import supervisor; supervisor._FROZEN_TICKS = 20; cli.main()"
+    )
     with Serving(tiny_llama, program=[sys.executable, "-P", "-c", impatient]) as serving:
         reference, old = serving.wait_ready().complete(), serving.ready_workers()
         for pid in (serving.process.pid, *old.values()):

@@ -50,7 +50,7 @@ def test_a_token_declared_only_in_the_tokenizers_config_gets_the_id_that_transfo
     from transformers import AutoTokenizer
 
     edit(folder / "tokenizer_config.json", lambda config: config | declared)
-    ids = tokenizers.Tokenizer.from_str(Vocabulary(folder).source()).encode("a<|turn|>b").ids
+    ids = tokenizers.Tokenizer.from_str(Vocabulary(folder).to_json()).encode("a<|turn|>b").ids
     assert ids == [81, 49_152, 82] == AutoTokenizer.from_pretrained(folder).encode("a<|turn|>b")
     assert Identity.read(folder).tokenizer_difference(Identity.read(smollm))
 

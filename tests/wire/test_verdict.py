@@ -4,14 +4,14 @@ import pytest
 
 from baton_wire import codec
 from baton_wire.messages import Blocks
-from baton_wire.metadata import BlockMetadata, Fingerprint, KVFormat, Numerics, Position, Rope
+from baton_wire.metadata import BlockMetadata, Fingerprint, KVFormat, Numerics, Position, RopeFormat
 from baton_wire.verdict import Accept, Recompute, Reject, judge
 
 EXPECTED = BlockMetadata(
     protocol=1,
     fingerprint=Fingerprint(
         "weights",
-        Rope("exact", 4096, "frequencies"),
+        RopeFormat("exact", 4096, "frequencies"),
         KVFormat("int8", "token-head", 16, "panels-1", 30, 3, 64),
         Numerics("bfloat16", "none", "cpu", "avx2", 1),
     ),

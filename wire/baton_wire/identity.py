@@ -20,7 +20,7 @@ class Identity:
         if (folder / "tokenizer.json").exists():
             from baton_config.vocabulary import Vocabulary  # here, so that the engine runs without msgspec
 
-            tokenizer = digest(Vocabulary(folder).outline())[:16]
+            tokenizer = digest(Vocabulary(folder).token_ids())[:16]
         return Identity(tokenizer, {key: str(config[key]) for key in _SHAPE_KEYS if key in config})
 
     def tokenizer_difference(self, gateway: "Identity") -> str | None:

@@ -97,7 +97,7 @@ class Choice:
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
+class PromptChoices:
     tokens: list[int]
     max_tokens: int  # counted from its end; 0 only scores it
     choices: list[Choice]
@@ -109,7 +109,7 @@ class Generate:
     """Gateway to decode: start attempts. A large request comes in several of these."""
 
     request: str  # the worker is shared equally among requests
-    prompts: list[Prompt]
+    prompts: list[PromptChoices]
     sampling: Sampling
     salt: str = ""
 

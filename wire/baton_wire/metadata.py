@@ -18,14 +18,14 @@ def digest(value: Any) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Rope:
+class RopeFormat:
     policy: str
     boundary: int | None  # the longest `short` sequence, where the regime depends on length
     frequencies: str  # digest of every regime's resolved frequencies and attention factor
 
 
 @dataclass(frozen=True, slots=True)
-class CacheGroup:
+class GroupFormat:
     """Layers of one shape."""
 
     kind: str  # full, window or state
@@ -45,7 +45,7 @@ class KVFormat:
     layers: int  # these three are the first group's
     heads: int
     head_size: int
-    groups: tuple[CacheGroup, ...] = ()
+    groups: tuple[GroupFormat, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +62,7 @@ class Fingerprint:
     """Everything but the request that the bits of an answer depend on."""
 
     model: str
-    rope: Rope
+    rope: RopeFormat
     kv_format: KVFormat
     numerics: Numerics
 

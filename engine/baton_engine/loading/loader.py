@@ -146,11 +146,11 @@ def _build(
         ) from None
 
 
-def _described(group: Group) -> metadata.CacheGroup:
+def _described(group: Group) -> metadata.GroupFormat:
     if isinstance(group, State):
-        return metadata.CacheGroup("state", group.layers, group.pieces, group.floats)
+        return metadata.GroupFormat("state", group.layers, group.pieces, group.floats)
     kind, window = ("window", group.window) if isinstance(group, Window) else ("full", None)
-    return metadata.CacheGroup(kind, group.layers, group.heads, group.head_size, group.value_size, window)
+    return metadata.GroupFormat(kind, group.layers, group.heads, group.head_size, group.value_size, window)
 
 
 def _fingerprint(
@@ -160,7 +160,7 @@ def _fingerprint(
     first = groups[0]
     return metadata.Fingerprint(
         model=graph.digest(),
-        rope=metadata.Rope(
+        rope=metadata.RopeFormat(
             policy="none" if "fixed" in spec.rope.rotations else settings.rope_policy,
             boundary=spec.rope.boundary,
             frequencies=metadata.digest([dataclasses.astuple(table) for table in graph.rope_tables]),

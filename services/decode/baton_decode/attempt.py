@@ -47,7 +47,7 @@ class Attempt:
     has_warned_of_crossing: bool = False
 
 
-def reported_range(prompt: messages.Prompt, choice: messages.Choice, context_limit: int) -> range:
+def reported_range(prompt: messages.PromptChoices, choice: messages.Choice, context_limit: int) -> range:
     """Return the indices of the tokens to send back: first those that are scored, then those to generate."""
     first = len(prompt.tokens) + len(choice.output) if choice.score_from is None else choice.score_from
     return range(first, min(len(prompt.tokens) + prompt.max_tokens, context_limit))
@@ -60,7 +60,7 @@ def reason_to_refuse(message: messages.Generate, engine: Engine) -> str | None:
     return next(filter(None, (_reason_to_refuse_prompt(prompt, engine) for prompt in message.prompts)), None)
 
 
-def _reason_to_refuse_prompt(prompt: messages.Prompt, engine: Engine) -> str | None:
+def _reason_to_refuse_prompt(prompt: messages.PromptChoices, engine: Engine) -> str | None:
     limit = engine.spec.context_limit
     texts = [prompt.tokens, *(choice.output for choice in prompt.choices)]
     if not (prompt.tokens and all(map(engine.knows, texts))):

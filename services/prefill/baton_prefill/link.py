@@ -15,7 +15,7 @@ _BACKLOG = 32  # messages: a step of a GPU fits, and the unsent bytes are capped
 _PATIENCE = round(DEAD_LINK_SECONDS / HEARTBEAT_SECONDS)  # in beats, so a paused process uses up none
 
 
-class Link:
+class DecodeLink:
     def __init__(
         self, context: zmq.Context[zmq.Socket[bytes]], address: sockets.Address, transport: TransportSettings
     ) -> None:

@@ -4,7 +4,7 @@ from baton_engine.engine import Engine
 from baton_engine.kv.transfer import TransferPart, checksum
 from baton_engine.sequence import Sequence
 from baton_engine.tokens import Prompt
-from baton_prefill.link import MESSAGE_BYTES, MESSAGE_TOKENS, Link
+from baton_prefill.link import MESSAGE_BYTES, MESSAGE_TOKENS, DecodeLink
 from baton_wire.cache_key import CacheKey
 from baton_wire.messages import Blocks, Offer, Phase, Prefill
 from baton_wire.metadata import PROTOCOL, BlockMetadata, Position
@@ -15,7 +15,7 @@ _MAX_COMPUTED_PER_SENT_TOKEN = 4
 
 
 class KVSender:
-    def __init__(self, order: Prefill, gateway: bytes, link: Link, engine: Engine) -> None:
+    def __init__(self, order: Prefill, gateway: bytes, link: DecodeLink, engine: Engine) -> None:
         self.order = order
         self.gateway = gateway
         self.link = link

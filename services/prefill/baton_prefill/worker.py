@@ -15,7 +15,7 @@ from baton_engine.engine import Engine, StepHooks
 from baton_engine.sequence import Sequence
 from baton_engine.step import Failure
 from baton_engine.tokens import Prompt
-from baton_prefill.link import Link
+from baton_prefill.link import DecodeLink
 from baton_prefill.sender import KVSender
 from baton_wire.cache_key import CacheKey
 from baton_wire.codec import Message
@@ -54,7 +54,7 @@ class PrefillWorker(StepHooks):
         self._engine = engine
         self._endpoint = endpoint
         self._transport = transport
-        self._links: dict[str, Link] = {}  # by the decode worker's address
+        self._links: dict[str, DecodeLink] = {}  # by the decode worker's address
         self._senders: dict[str, KVSender] = {}  # by transfer
         self._warmings: dict[str, _Warming] = {}  # by attempt
 
@@ -166,10 +166,12 @@ class PrefillWorker(StepHooks):
         self._senders[order.transfer] = sender
         self._send_ready_blocks(sender)
 
-    def _link_to(self, address: str) -> Link | None:
+    def _link_to(self, address: str) -> DecodeLink | None:
         if address not in self._links:
             try:
-                self._links[address] = Link(self._endpoint.context, Address.parse(address), self._transport)
+                self._links[address] = DecodeLink(
+                    self._endpoint.context, Address.parse(address), self._transport
+                )
             except (ValueError, zmq.ZMQError):
                 return None
         self._links[address].last_used = time.monotonic()

@@ -144,7 +144,7 @@ class Endpoint:
             while True:
                 time.sleep(_STAND_IN_SECONDS)
                 with self._lock:
-                    was_hung, hung = hung, not pulse.is_beating()
+                    was_hung, hung = hung, not pulse.is_making_progress()
                     if not hung:
                         self._service(worker)
                     elif not was_hung:

@@ -18,7 +18,7 @@ class Watchdog:
         self._used = 0
         self._still = 0
 
-    def is_beating(self) -> bool:
+    def is_making_progress(self) -> bool:
         if self._clock is None:
             return True
         used = time.clock_gettime_ns(self._clock)

@@ -16,7 +16,7 @@ from baton_gateway.settings import GatewaySettings
 from baton_wire import codec, sockets
 from baton_wire.codec import Message
 from baton_wire.messages import Abandon, Cancel, Failed, Generate, Heartbeat, Need, Ping, Prefill
-from baton_wire.metadata import Fingerprint, KVFormat, Numerics, Rope
+from baton_wire.metadata import Fingerprint, KVFormat, Numerics, RopeFormat
 from baton_wire.sockets import Address
 from baton_wire.tokens import Tokens
 from tests.answers import ask
@@ -27,7 +27,10 @@ from tests.prompts import random_prompt
 from tests.services.gateway.scripted import ScriptedWorker, gateway_for, one_attempt, tokens_for
 
 FINGERPRINT = Fingerprint(
-    "m", Rope("exact", 100, "f"), KVFormat("int8", "s", 16, "l", 2, 2, 16), Numerics("d", "q", "b", "d", 1)
+    "m",
+    RopeFormat("exact", 100, "f"),
+    KVFormat("int8", "s", 16, "l", 2, 2, 16),
+    Numerics("d", "q", "b", "d", 1),
 )
 SOUND = sound_messages(FINGERPRINT, "")
 

@@ -21,8 +21,8 @@ from baton_gateway.fleet.roster import resolve
 from baton_gateway.server import serving
 from baton_gateway.settings import GatewaySettings, api_keys
 from baton_wire import codec, sockets
-from baton_wire.messages import Choice, Generate, Heartbeat, Ping, Prompt, Sampling, Served
-from baton_wire.metadata import PROTOCOL, Fingerprint, KVFormat, Numerics, Rope
+from baton_wire.messages import Choice, Generate, Heartbeat, Ping, PromptChoices, Sampling, Served
+from baton_wire.metadata import PROTOCOL, Fingerprint, KVFormat, Numerics, RopeFormat
 from baton_wire.tokens import Token, Tokens
 
 PATIENCE = 20
@@ -71,7 +71,9 @@ def attempts_of(message):
 
 
 def one_attempt(request, attempt, tokens, max_tokens, salt="", **sampling):
-    return Generate(request, [Prompt(tokens, max_tokens, [Choice(attempt)])], Sampling(**sampling), salt)
+    return Generate(
+        request, [PromptChoices(tokens, max_tokens, [Choice(attempt)])], Sampling(**sampling), salt
+    )
 
 
 def tokens_for(generate, ids, finish=None):
@@ -96,7 +98,7 @@ class ScriptedWorker:
         self.context_limit = context_limit
         self.fingerprint = Fingerprint(
             model,
-            Rope("exact", None, "0"),
+            RopeFormat("exact", None, "0"),
             KVFormat("float32", "none", 16, "plain", 1, 1, 64),
             Numerics("float32", "none", "scripted", "none", 1),
         )

@@ -13,7 +13,7 @@ from baton_gateway.fleet.poison import PoisonRequestDetector
 from baton_gateway.fleet.roster import Roster
 from baton_gateway.fleet.routing import choose
 from baton_gateway.fleet.worker import Worker
-from baton_wire.messages import Choice, Generate, Prompt
+from baton_wire.messages import Choice, Generate, PromptChoices
 from baton_wire.tokens import Token
 
 # Large requests go out in parts, so that they hold up neither the event loop nor a worker's heartbeat.
@@ -95,7 +95,7 @@ class Placement:
         if not generation.has_begun:
             generation.fingerprint = generation.pinned or self._roster.served_fingerprint
             generation.accepted = False
-        orders: defaultdict[Worker, list[Prompt]] = defaultdict(list)
+        orders: defaultdict[Worker, list[PromptChoices]] = defaultdict(list)
         tokens, unfit, held, more = 0, False, False, False
         for group in generation.groups:
             if not (sequences := group.startable()):
@@ -110,7 +110,7 @@ class Placement:
             if self._suspicion.suspects(generation):
                 self._trials[decode] = generation
             if choices := [choice for one in sequences if (choice := self._start(one, decode))]:
-                orders[decode].append(Prompt(group.prompt, group.max_tokens, choices, group.ordinal))
+                orders[decode].append(PromptChoices(group.prompt, group.max_tokens, choices, group.ordinal))
                 tokens += len(group.prompt) + sum(len(choice.output) for choice in choices)
         for decode, prompts in orders.items():
             decode.send(Generate(generation.request, prompts, generation.sampling, generation.salt))

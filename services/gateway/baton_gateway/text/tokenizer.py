@@ -42,7 +42,7 @@ class Tokenizer:
                 "and write the file with save_pretrained."
             )
         vocabulary = Vocabulary(folder)
-        source = vocabulary.source()
+        source = vocabulary.to_json()
         self._backend = self._escaped_backend = _load(source, path)
         tags = [token for token in vocabulary.added if token.special or _TAG.fullmatch(token.content)]
         self.tags = [token.content for token in tags]  # the added tokens that can be escaped
@@ -51,7 +51,7 @@ class Tokenizer:
         if any(token.normalized for token in tags):
             for token in tags:
                 token.normalized = False
-            self._escaped_backend = _load(vocabulary.source(), path)
+            self._escaped_backend = _load(vocabulary.to_json(), path)
         _remove_breaks(self._escaped_backend)
         self._byte_level = vocabulary.byte_level
         # SentencePiece puts a space before the first word, and its decoder takes that off again.
@@ -61,7 +61,7 @@ class Tokenizer:
             for stage in vocabulary.decoders
         )
         self.digest = hashlib.sha256(source.encode()).hexdigest()
-        self.named_tokens = vocabulary.named
+        self.named_tokens = vocabulary.named_tokens
         added = self._backend.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: number for number, token in added.items()}
         self.special = frozenset(number for number, token in added.items() if token.special)
