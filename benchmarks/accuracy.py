@@ -44,7 +44,7 @@ def main() -> None:
     for file in (None, *arguments.files):
         settings = EngineSettings(quantization="none" if file else "int4", max_num_batched_tokens=256)
         engine = loader.load(models.with_weights(str(file or folder), settings), settings)
-        size = file.stat().st_size if file else engine.spec.outline.weight_bytes()
+        size = file.stat().st_size if file else engine.spec.encoded_graph.weight_bytes()
         print(f"{file.name if file else 'int4'}: {size / 1e6:,.0f} MB", end="")
         for name, ids in texts.items():
             rows = []

@@ -63,7 +63,7 @@ class ModelCost:
         matrices = hidden * (2 * queries + 2 * keys + 3 * layers * config["intermediate_size"])
         head = hidden * config["vocab_size"]
         embedding = 0 if config.get("tie_word_embeddings") else head
-        outline = ModelSpec.read(folder, EngineSettings(quantization="int4")).outline
+        outline = ModelSpec.read(folder, EngineSettings(quantization="int4")).encoded_graph
         dense = not any(isinstance(node, Experts | Conv) for node in outline.nodes)
         int4_bytes = outline.weight_bytes() - round(embedding * FOUR_BITS.bits / 8)
         return cls(matrices, head, embedding, queries, keys, config["vocab_size"], int4_bytes, dense)

@@ -15,7 +15,7 @@ from baton_engine.settings import EngineSettings
 from baton_wire.sockets import Address
 
 if TYPE_CHECKING:
-    from baton_engine.ranks.group import Group
+    from baton_engine.ranks.group import RankGroup
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def own_rank(settings: EngineSettings) -> int:
     )
 
 
-def join(settings: EngineSettings) -> tuple[EngineSettings, "Group | None"]:
+def join(settings: EngineSettings) -> tuple[EngineSettings, "RankGroup | None"]:
     """This rank's settings, and its group. The back end has been chosen, and holds for every rank."""
     if settings.tensor_parallel_size == 1:
         if settings.backend != "triton":
@@ -73,7 +73,7 @@ def join(settings: EngineSettings) -> tuple[EngineSettings, "Group | None"]:
             if not child.is_running:
                 raise StartupError(child.cause_of_death())
 
-    ranks = group.Group(
+    ranks = group.RankGroup(
         rank, settings.tensor_parallel_size, (settings.master_addr, port), server, check_children
     )
     return replace(settings, threads=threads), ranks

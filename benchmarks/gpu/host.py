@@ -160,7 +160,7 @@ def _engine(
     with tempfile.TemporaryDirectory() as scratch:
         folder = seeded.write(Path(scratch), usual | sizes)
         settings = EngineSettings(backend="reference", cache_dir=folder)
-        loaded, graph = loader.load(folder, settings), seeded.spec(folder, settings).outline
+        loaded, graph = loader.load(folder, settings), seeded.spec(folder, settings).encoded_graph
         cache = replace(loaded.spec.cache, groups=loaded.spec.cache.groups + groups)
         spec = replace(loaded.spec, cache=cache, blocks=blocks)
         blueprint = Blueprint(graph, spec.dtype, cache, blocks, limits.max_tokens, limits.max_outputs, folder)

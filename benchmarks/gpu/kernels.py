@@ -119,7 +119,7 @@ def products(setting: Setting) -> Iterator[str]:
 
 def attention(setting: Setting) -> Iterator[str]:
     config = setting.config(layers=1)
-    graph = setting.spec(config, EngineSettings()).traced
+    graph = setting.spec(config, EngineSettings()).traced_graph
     usual = kernel.tiling(
         setting.device, [node for node in graph.nodes if isinstance(node, ops.Attention)], setting.half
     )
@@ -162,7 +162,7 @@ def _seconds_of(setting: Setting, name: str, kind: type[ops.Node], tokens: list[
     Experts include their norm and router. There are four layers, so that the L2 cache does not hold them.
     """
     spec = setting.spec(setting.config(name, layers=4), EngineSettings(dtype=setting.dtype))
-    graph, device = fusion.fuse(spec.outline), setting.device
+    graph, device = fusion.fuse(spec.encoded_graph), setting.device
     blocks = range(-(-len(tokens) // _BLOCK))
     state = range(blocks.stop, blocks.stop + spec.cache.state_blocks)
     model = Model(device, graph, getattr(torch, spec.dtype), Pool(device, spec.cache, state.stop), None)

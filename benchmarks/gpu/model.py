@@ -32,7 +32,9 @@ def _load(setting: Setting, config: dict[str, Any], **changes: Any) -> Engine:
     torch.cuda.empty_cache()
     usual = EngineSettings(backend="triton", dtype=setting.dtype, cache_dir=setting.scratch)
     spec = setting.spec(config, settings := replace(usual, **changes))
-    settled = placement.settle(spec, settings, devices.worker_cards(settings), None, devices.free_gpu_bytes)
+    settled = placement.resolve_settings(
+        spec, settings, devices.worker_cards(settings), None, devices.free_gpu_bytes
+    )
     return Engine(loader.start_runner(spec, settled))
 
 

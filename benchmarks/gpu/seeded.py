@@ -62,7 +62,7 @@ def write_config(folder: Path, config: Mapping[str, Any]) -> Path:
 def _traced(folder: Path, settings: EngineSettings) -> tuple[ModelSpec, _Seeded]:
     sized = ModelSpec.read_unsized(folder, settings)
     tensors = _Seeded(sized.config.count("hidden_size"))
-    return replace(sized, traced=models.trace(sized.config, tensors)), tensors
+    return replace(sized, traced_graph=models.trace(sized.config, tensors)), tensors
 
 
 def spec(folder: Path, settings: EngineSettings) -> ModelSpec:

@@ -36,7 +36,7 @@ class Setting:
         if layers:
             return config | {"num_hidden_layers": layers}
         whole = ModelSpec.read(seeded.write_config(self.scratch / name, config), EngineSettings())
-        fitting = min(1.0, _WEIGHTS_SHARE * torch.cuda.mem_get_info()[1] / whole.outline.weight_bytes())
+        fitting = min(1.0, _WEIGHTS_SHARE * torch.cuda.mem_get_info()[1] / whole.encoded_graph.weight_bytes())
         return config | {"num_hidden_layers": int(config["num_hidden_layers"] * fitting)}
 
     def spec(self, config: dict[str, Any], settings: EngineSettings) -> ModelSpec:

@@ -3,7 +3,7 @@
 from baton_engine.batch import ENDED_SLOT, Batch, Column, Status
 from baton_engine.kv.block_tables import BlockTables, CacheHit
 from baton_engine.kv.groups import Span
-from baton_engine.models.rope import Rope
+from baton_engine.models.rope import RopeRegimes
 from baton_engine.sampling import Sampler
 from baton_engine.tokens import TokenHistory
 from baton_kernels.step import ChunkBlocks
@@ -31,7 +31,7 @@ class Sequence:
         batch: Batch,
         tokens: TokenHistory,
         blocks: BlockTables,
-        rope: Rope,
+        rope: RopeRegimes,
         reported: range | None = None,
         sampler: Sampler | None = None,
         is_background: bool = False,

@@ -140,7 +140,7 @@ def test_nccl_takes_the_interface_of_the_ranks_own_address():
 def test_nccl_is_bound_before_its_group_is_made(monkeypatch):
     import torch
 
-    from baton_engine.ranks.group import Group
+    from baton_engine.ranks.group import RankGroup
 
     class Nccl:
         Options = dict
@@ -152,7 +152,7 @@ def test_nccl_is_bound_before_its_group_is_made(monkeypatch):
     monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Nccl, raising=False)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     server = socket.create_server(("127.0.0.1", 0))
-    assert Group(0, 1, server.getsockname(), server, lambda: None)._nccl.interface == "=lo"
+    assert RankGroup(0, 1, server.getsockname(), server, lambda: None)._nccl.interface == "=lo"
 
 
 @pytest.fixture

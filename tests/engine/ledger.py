@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from baton_engine.engine import Engine, LoadedModel
-from baton_engine.models.rope import Rope
+from baton_engine.models.rope import RopeRegimes
 from baton_engine.scheduler.budget import StepLimits
 from baton_kernels.backend import BlockingLaunch
 from baton_kernels.cache import CacheShape, Full, State, Window
@@ -141,7 +141,7 @@ class LateLaunch(BlockingLaunch):
 def engine_of(blocks, limits=(8, 64, 8), cache="full", boundary=None, late=False, **options):
     """`limits` are those on a step's sequences, tokens and outputs."""
     shape, limits = CacheShape("float32", BLOCK, CACHES[cache]), StepLimits(*limits)
-    rope = Rope(("short", "long"), 10**6, boundary) if boundary else Rope(("fixed",), 10**6)
+    rope = RopeRegimes(("short", "long"), 10**6, boundary) if boundary else RopeRegimes(("fixed",), 10**6)
     spec, runner = SimpleNamespace(cache=shape, blocks=blocks, rope=rope), Ledger(shape, limits)
     fingerprint = SimpleNamespace(digest="ledger")
     return Engine(LoadedModel(spec, Late(runner) if late else runner, fingerprint, limits), **options)

@@ -95,7 +95,9 @@ class Config:
         return Config(values | {"rope_parameters": rope.get(kind[0], rope)})
 
 
-def read(folder: Path, overrides: dict[str, Any], families: Collection[str], cache_folder: Path) -> Config:
+def read_config(
+    folder: Path, overrides: dict[str, Any], families: Collection[str], cache_folder: Path
+) -> Config:
     """The config of the text model. `model_type` is then one of `families`."""
     unapplied_files.check(folder)
     if not (path := folder / "config.json").is_file():

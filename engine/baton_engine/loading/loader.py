@@ -25,7 +25,7 @@ from baton_wire import metadata
 
 if TYPE_CHECKING:
     from baton_engine.kv.disk.cache import DiskCache
-    from baton_engine.ranks.group import Group as RankGroup
+    from baton_engine.ranks.group import RankGroup
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def load(
             draft_settings = draft.settings(settings)
             draft_spec = _open(draft.folder, draft_settings, files)
         cards = devices.worker_cards(settings)
-        settings = placement.settle(target, settings, cards, draft_spec, devices.free_gpu_bytes)
+        settings = placement.resolve_settings(target, settings, cards, draft_spec, devices.free_gpu_bytes)
         if cards and settings.backend == "triton":
             kernel_cache.use(settings.cache_folder)
         small = None
@@ -85,11 +85,11 @@ def _disk_opener(settings: EngineSettings) -> "Callable[..., DiskCache] | None":
 
 
 def _open(folder: Path, settings: EngineSettings, files: contextlib.ExitStack) -> ModelSpec:
-    spec = ModelSpec.read_unsized(folder, settings)
+    spec = ModelSpec.read_unsized(folder, settings, files)
     logger.info(
         "Loading a %s model of %d layers in %s", spec.config.get("model_type"), spec.config.layers, spec.dtype
     )
-    return spec.with_checkpoint(folder, settings, files)
+    return spec
 
 
 def _load_rank(spec: ModelSpec, settings: EngineSettings, group: "RankGroup") -> LoadedModel:
@@ -108,15 +108,15 @@ def _load_rank(spec: ModelSpec, settings: EngineSettings, group: "RankGroup") ->
 def start_runner(
     unsized: ModelSpec, settings: EngineSettings, group: "RankGroup | None" = None
 ) -> LoadedModel:
-    """Put a traced model on its device. `settings` have been through `placement.settle`."""
+    """Put a traced model on its device. `settings` have been through `placement.resolve_settings`."""
     spec = unsized.with_pool(settings)
     limits = StepLimits(
         max_sequences=settings.max_num_seqs,
         max_tokens=settings.step_rows,
         max_outputs=max(settings.max_num_seqs, _FEWEST_OUTPUTS),
     )
-    runner = _build(unsized.outline, spec, settings, limits, group)
-    return LoadedModel(spec, runner, _fingerprint(spec.traced, spec, settings, runner), limits)
+    runner = _build(unsized.encoded_graph, spec, settings, limits, group)
+    return LoadedModel(spec, runner, _fingerprint(spec.traced_graph, spec, settings, runner), limits)
 
 
 def _build(

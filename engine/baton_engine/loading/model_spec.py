@@ -1,7 +1,7 @@
-"""All that follows from a model's config and a worker's settings, before any weight is read."""
+"""What a model's config and a worker's settings determine: the graph, the dtype and the KV cache's shape."""
 
-import contextlib
 from bisect import bisect_right
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from baton_config.settings import StartupError
 from baton_engine import models
-from baton_engine.checkpoint import config, quantization, tensor_files
-from baton_engine.checkpoint.config import Config
+from baton_engine.checkpoint import quantization, tensor_files
+from baton_engine.checkpoint.config import Config, read_config
 from baton_engine.checkpoint.weights import Checkpoint, Placeholders
 from baton_engine.models import rope
 from baton_engine.settings import EngineSettings, Speculation
@@ -23,79 +23,65 @@ from baton_kernels.weights import Dtype
 @dataclass(frozen=True)
 class ModelSpec:
     config: Config
-    rope: rope.Rope
+    rope: rope.RopeRegimes
     dtype: Dtype
     quantization: str
-    traced: Graph  # with placeholders for weights, until `with_checkpoint`
+    traced_graph: Graph  # with the weights as the checkpoint stores them, or with placeholders
     cache: CacheShape
-    blocks: int
-    context_limit: int
     ranks: int
+    blocks: int = 0  # in the KV pool. `with_pool` sets this and the context limit
+    context_limit: int = 0
 
     @classmethod
-    def read(cls, folder: Path, settings: EngineSettings) -> "ModelSpec":
-        own = config.read(folder, settings.hf_overrides or {}, models.FAMILIES, settings.cache_folder)
-        scheme = quantization.read_scheme(own)
+    def read(cls, folder: Path, settings: EngineSettings, files: ExitStack | None = None) -> "ModelSpec":
+        """Read a model's config and trace its graph, over placeholders unless `files` is given.
+
+        With `files` the graph has the checkpoint's own tensors, which can be read until `files` is closed.
+        """
+        config = _read_config(folder, settings)
+        scheme = quantization.read_scheme(config)
         if scheme.stays_quantized and settings.quantization != "none":
             raise StartupError(
                 f"This model's weights come quantized ({scheme.method}), and --quantization "
                 f"{settings.quantization} would round them again. Leave the flag out."
             )
-        wide = settings.dtype == "float32" or (settings.dtype == "auto" and own.get("dtype") == "float32")
-        dtype: Dtype = "float32" if wide else "bfloat16"
-        traced = models.trace(own, Placeholders(scheme))
-        regimes = rope.regimes(own, settings.rope_policy)
-
+        wanted_dtype = config.get("dtype") if settings.dtype == "auto" else settings.dtype
+        dtype: Dtype = "float32" if wanted_dtype == "float32" else "bfloat16"
+        if files is None:
+            graph = models.trace(config, Placeholders(scheme))
+        else:
+            graph = _trace_checkpoint(folder, config, settings, files)
+        regimes = rope.regimes(config, settings.rope_policy)
         kv_dtype = {"auto": dtype, "fp8": "fp8_e4m3"}.get(settings.kv_cache_dtype, settings.kv_cache_dtype)
-        cache = traced.cache_shape(kv_dtype, settings.block_size)
-        blocks = settings.pool_bytes // cache.block_bytes
-        limit = _context_limit(settings, regimes.positions, cache, blocks)
-        return cls(
-            own,
-            regimes,
-            dtype,
-            settings.quantization,
-            traced,
-            cache,
-            blocks,
-            limit,
-            settings.tensor_parallel_size,
-        )
+        cache = graph.cache_shape(kv_dtype, settings.block_size)
+        spec = cls(config, regimes, dtype, settings.quantization, graph, cache, settings.tensor_parallel_size)
+        return spec.with_pool(settings)
 
     @classmethod
-    def read_unsized(cls, folder: Path, settings: EngineSettings) -> "ModelSpec":
-        """Like `read`, but a pool whose size is still open need not hold `--max-model-len`."""
-        is_open = settings.kv_cache_memory is None
-        return cls.read(folder, replace(settings, max_model_len=None) if is_open else settings)
+    def read_unsized(
+        cls, folder: Path, settings: EngineSettings, files: ExitStack | None = None
+    ) -> "ModelSpec":
+        """Like `read`, but do not check `--max-model-len` against a KV pool that is yet to be sized."""
+        is_unsized = settings.kv_cache_memory is None
+        return cls.read(folder, replace(settings, max_model_len=None) if is_unsized else settings, files)
 
     def with_pool(self, settings: EngineSettings) -> "ModelSpec":
+        """Size the KV pool and the context limit from the settings, or refuse a context that cannot fit."""
         blocks = settings.pool_bytes // self.cache.block_bytes
         limit = _context_limit(settings, self.rope.positions, self.cache, blocks)
         return replace(self, blocks=blocks, context_limit=limit)
 
-    def with_checkpoint(
-        self, folder: Path, settings: EngineSettings, files: contextlib.ExitStack
-    ) -> "ModelSpec":
-        """Trace the stored tensors in place of placeholders. They can be read until `files` is closed."""
-        tensors = tensor_files.open_all(folder, settings.cache_folder, files)
-        checkpoint = Checkpoint(folder, tensors, self.config)
-        traced = models.trace(self.config, checkpoint)
-        if "num_hidden_layers" in (settings.hf_overrides or {}):  # the user asks for the first layers alone
-            checkpoint.ignore_layers_from(self.config.layers)
-        checkpoint.check_all_read()
-        return replace(self, traced=traced)
-
     @property
     def weight_type(self) -> str:
-        """What the matrices are held in, as a flag or the checkpoint names it."""
+        """The format of the weight matrices, as a flag or the checkpoint names it."""
         if (scheme := quantization.read_scheme(self.config)).stays_quantized:
             return scheme.method
         return self.dtype if self.quantization == "none" else self.quantization
 
     @cached_property
-    def outline(self) -> Graph:
-        """The graph with every weight's encoding. What int4 cannot take in whole groups becomes int8."""
-        graph = int4.quantize(self.traced) if self.quantization == "int4" else self.traced
+    def encoded_graph(self) -> Graph:
+        """The graph with each weight's runtime format. A matrix that does not fit int4's groups gets int8."""
+        graph = int4.quantize(self.traced_graph) if self.quantization == "int4" else self.traced_graph
         return graph.encoded(self.dtype if self.quantization == "none" else "int8", self.dtype)
 
 
@@ -104,10 +90,24 @@ class Draft(NamedTuple):
     speculation: Speculation
 
     def settings(self, target: EngineSettings) -> EngineSettings:
-        """The draft model's own. It runs in int8, unless it comes quantized or the user chose otherwise."""
-        own = self.speculation.applied_to(target)
-        is_quantized = ModelSpec.read(self.folder, own).config.get("quantization_config")
-        return own if self.speculation.quantization or is_quantized else replace(own, quantization="int8")
+        """Derive the draft model's settings. It runs in int8 unless it or the user specifies otherwise."""
+        settings = self.speculation.applied_to(target)
+        if self.speculation.quantization or _read_config(self.folder, settings).get("quantization_config"):
+            return settings
+        return replace(settings, quantization="int8")
+
+
+def _read_config(folder: Path, settings: EngineSettings) -> Config:
+    return read_config(folder, settings.hf_overrides or {}, models.FAMILIES, settings.cache_folder)
+
+
+def _trace_checkpoint(folder: Path, config: Config, settings: EngineSettings, files: ExitStack) -> Graph:
+    checkpoint = Checkpoint(folder, tensor_files.open_all(folder, settings.cache_folder, files), config)
+    graph = models.trace(config, checkpoint)
+    if "num_hidden_layers" in (settings.hf_overrides or {}):  # the user asked for only the first layers
+        checkpoint.ignore_layers_from(config.layers)
+    checkpoint.check_all_read()
+    return graph
 
 
 def _context_limit(settings: EngineSettings, positions: int, cache: CacheShape, blocks: int) -> int:
@@ -115,15 +115,15 @@ def _context_limit(settings: EngineSettings, positions: int, cache: CacheShape, 
     entries = bisect_right(
         range(1, blocks + 1), blocks, key=lambda count: cache.max_blocks(count * cache.block_size, rows)
     )
-    held = entries * cache.block_size
+    pool_tokens = entries * cache.block_size
     if wanted is not None and wanted > positions:
         raise StartupError(f"--max-model-len is {wanted:,}, but this model allows {positions:,}. Lower it.")
-    if held < (wanted or 1):
+    if pool_tokens < (wanted or 1):
         needed = cache.max_blocks(wanted or 1, rows) * cache.block_bytes
         raise StartupError(
-            f"A KV pool of {settings.pool_bytes:,} bytes holds {held:,} tokens, too few for "
+            f"A KV pool of {settings.pool_bytes:,} bytes holds {pool_tokens:,} tokens, too few for "
             f"a context of {wanted or cache.block_size:,}. "
             f"Raise --kv-cache-memory to {-(-needed // 2**20)}MiB or more"
             + (", or lower --max-model-len." if wanted else ".")
         )
-    return wanted or min(positions, held)
+    return wanted or min(positions, pool_tokens)

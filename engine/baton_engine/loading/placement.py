@@ -21,7 +21,7 @@ _GPU_RESERVE = 1024**3  # for the driver's context, kernels and graphs
 _HOST_RESERVE = 1024**3  # for the processes themselves, and the system
 
 
-class Footprint(NamedTuple):
+class GPUFootprint(NamedTuple):
     """The bytes that a model takes on the card of its first rank, which holds the most."""
 
     weights: int
@@ -29,11 +29,11 @@ class Footprint(NamedTuple):
     block: int  # this rank's part of one KV block
 
     @classmethod
-    def of(cls, spec: ModelSpec, settings: EngineSettings) -> "Footprint":
-        graph = sharding.shard(spec.outline, 0, spec.ranks) if spec.ranks > 1 else spec.outline
+    def of(cls, spec: ModelSpec, settings: EngineSettings) -> "GPUFootprint":
+        graph = sharding.shard(spec.encoded_graph, 0, spec.ranks) if spec.ranks > 1 else spec.encoded_graph
         outputs = max(settings.max_num_seqs, 256)
         # A step's activations twice over, for the allocator's slack, and the sampler's copies of the logits.
-        activations = spec.outline.activation_bytes(settings.step_rows, outputs)
+        activations = spec.encoded_graph.activation_bytes(settings.step_rows, outputs)
         return cls(
             weights=sizes.weight_bytes(graph, spec.dtype),
             buffers=2 * activations
@@ -46,7 +46,7 @@ class Footprint(NamedTuple):
         return self.weights + self.buffers + blocks * self.block
 
 
-def settle(
+def resolve_settings(
     spec: ModelSpec,
     settings: EngineSettings,
     cards: Sequence[Card],
@@ -66,7 +66,7 @@ def settle(
     if cards:
         rows = settings.max_num_batched_tokens or _GPU_STEP_TOKENS
         on_gpu = replace(settings, backend="triton", max_num_batched_tokens=rows)
-        footprint = Footprint.of(spec, on_gpu)
+        footprint = GPUFootprint.of(spec, on_gpu)
         reason = _lack_of_bfloat16(spec, cards)
         if not reason and settings.backend == "auto":
             reason = _lack_of_room(spec, footprint, on_gpu, cards)
@@ -97,7 +97,7 @@ def _lack_of_bfloat16(spec: ModelSpec, cards: Sequence[Card]) -> str | None:
 
 
 def _lack_of_room(
-    spec: ModelSpec, footprint: Footprint, settings: EngineSettings, cards: Sequence[Card]
+    spec: ModelSpec, footprint: GPUFootprint, settings: EngineSettings, cards: Sequence[Card]
 ) -> str | None:
     """Why the model belongs on the host: that holds it, and a card does not even when no worker shares it."""
     card = _smallest(cards)
@@ -105,7 +105,7 @@ def _lack_of_room(
     needed = _GPU_RESERVE + footprint.total(spec.cache.max_blocks(1, settings.step_rows))
     if (
         needed <= room
-        or _HOST_RESERVE + spec.outline.weight_bytes() // settings.nnodes > devices.host_bytes()
+        or _HOST_RESERVE + spec.encoded_graph.weight_bytes() // settings.nnodes > devices.host_bytes()
     ):
         return None
     return (
@@ -122,7 +122,7 @@ def _ways_to_fit(spec: ModelSpec, fits_whole_card: bool) -> str:
 
 def _pool_on_card(
     spec: ModelSpec,
-    footprint: Footprint,
+    footprint: GPUFootprint,
     settings: EngineSettings,
     cards: Sequence[Card],
     draft: ModelSpec | None,
@@ -132,7 +132,7 @@ def _pool_on_card(
     if draft and (reason := _lack_of_bfloat16(draft, cards)):
         raise StartupError(f"The draft model cannot run here. {reason}")
     card = _smallest(cards)
-    drafting = Footprint.of(draft, settings).total(draft.blocks) if draft else 0
+    drafting = GPUFootprint.of(draft, settings).total(draft.blocks) if draft else 0
     share = int(settings.gpu_memory_utilization * card.total_bytes)
     fixed = _GPU_RESERVE + drafting + footprint.total(0)
     needs = f"This model{' with its draft' if drafting else ''} needs {_gigabytes(fixed)} before any KV"
@@ -174,7 +174,7 @@ def _pool_on_host(spec: ModelSpec, settings: EngineSettings) -> int:
     """Where two workers' default pools would not fit, they shrink, but never so far as to cut the context."""
     if settings.kv_cache_memory is not None:
         return settings.kv_cache_memory
-    share = (devices.host_bytes() - _HOST_RESERVE - spec.outline.weight_bytes()) // 2
+    share = (devices.host_bytes() - _HOST_RESERVE - spec.encoded_graph.weight_bytes()) // 2
     tokens = spec.with_pool(settings).context_limit
     context = spec.cache.max_blocks(tokens, settings.step_rows) * spec.cache.block_bytes
     return min(max(share, context), settings.pool_bytes)

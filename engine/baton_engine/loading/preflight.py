@@ -27,15 +27,14 @@ def check(
     with contextlib.ExitStack() as files:
 
         def read(folder: Path, settings: EngineSettings) -> ModelSpec:
-            """The choice of a back end takes the weights' true sizes, as soon as they are on disk."""
-            spec = ModelSpec.read_unsized(folder, settings)
-            return spec.with_checkpoint(folder, settings, files) if cards and _has_weights(folder) else spec
+            # Whether the model fits a GPU is decided by the weights' true sizes, once they are on disk.
+            return ModelSpec.read_unsized(folder, settings, files if cards and _has_weights(folder) else None)
 
         spec, small = read(folder, settings), None
         if draft:
             check_draft(folder, draft.folder, settings)
             small = read(draft.folder, draft.settings(settings))
-    settled = placement.settle(spec, settings, cards, small)
+    settled = placement.resolve_settings(spec, settings, cards, small)
     spec.with_pool(settled)  # which refuses a context that is too long
     if not cards or settled.backend != "triton":
         _check_host(spec, small, settled, workers)
@@ -50,7 +49,9 @@ def _has_weights(folder: Path) -> bool:
 
 def _check_host(spec: ModelSpec, draft: ModelSpec | None, settings: EngineSettings, workers: int) -> None:
     memory = devices.host_bytes()
-    needed = spec.outline.weight_bytes() // settings.nnodes + (draft.outline.weight_bytes() if draft else 0)
+    needed = spec.encoded_graph.weight_bytes() // settings.nnodes + (
+        draft.encoded_graph.weight_bytes() if draft else 0
+    )
     if needed > memory:
         smaller = placement.SMALLER_WEIGHTS.get(spec.weight_type)
         advice = f"Try {smaller}, a" if smaller else "Use a"

@@ -23,7 +23,7 @@ _ORIGINAL = "original_max_position_embeddings"
 
 
 @dataclass(frozen=True)
-class Rope:
+class RopeRegimes:
     rotations: tuple[Regime, ...]  # the name of each rotation in a rope table
     positions: int  # the longest context that the model allows
     boundary: int | None = None  # the longest `short` sequence, where the regime depends on length
@@ -33,20 +33,20 @@ class Rope:
         return "short" if self.boundary is not None and length <= self.boundary else self.rotations[-1]
 
 
-def regimes(config: Config, policy: str) -> Rope:
+def regimes(config: Config, policy: str) -> RopeRegimes:
     found = {_regimes(_parameters(config.of_layer(index)), policy) for index in range(config.layers)}
     if len({(each.rotations, each.boundary) for each in found}) > 1:
         raise StartupError("Baton cannot run a model whose layers change rope regime at different lengths.")
     return min(found, key=lambda each: each.positions)
 
 
-def _regimes(rope: Config, policy: str) -> Rope:
+def _regimes(rope: Config, policy: str) -> RopeRegimes:
     positions, original = rope.count("max_position_embeddings"), rope.count(_ORIGINAL)
     if rope.get("rope_type") == "longrope":
-        return Rope(("short", "long"), positions, None if policy == "long" else original)
+        return RopeRegimes(("short", "long"), positions, None if policy == "long" else original)
     if rope.get("rope_type") == "yarn":
         positions = max(positions, int(original * rope.number("factor", 1)))
-    return Rope(("fixed",), positions)
+    return RopeRegimes(("fixed",), positions)
 
 
 def _parameters(layer: Config) -> Config:

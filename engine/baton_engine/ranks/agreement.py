@@ -5,14 +5,14 @@ from dataclasses import replace
 import msgspec
 
 from baton_config.settings import StartupError
-from baton_engine.ranks.group import Group
+from baton_engine.ranks.group import RankGroup
 from baton_engine.settings import EngineSettings
 from baton_wire.metadata import Fingerprint, differences
 
 _SHARED = ("tensor_parallel_size", "nnodes", "max_num_seqs", "step_rows")
 
 
-def settings_of_all(group: Group, settings: EngineSettings) -> EngineSettings:
+def settings_of_all(group: RankGroup, settings: EngineSettings) -> EngineSettings:
     """Return this rank's settings, with the KV pool that the smallest machine has room for."""
     all_ranks = group.exchange(
         "settings", {name: getattr(settings, name) for name in (*_SHARED, "pool_bytes")}
@@ -25,7 +25,7 @@ def settings_of_all(group: Group, settings: EngineSettings) -> EngineSettings:
     return replace(settings, kv_cache_memory=min(own["pool_bytes"] for own in all_ranks))
 
 
-def check_fingerprints(group: Group, fingerprint: Fingerprint) -> None:
+def check_fingerprints(group: RankGroup, fingerprint: Fingerprint) -> None:
     """Refuse to start if any rank's fingerprint differs from rank 0's, and otherwise connect the group."""
     all_ranks = msgspec.convert(
         group.exchange("fingerprint", msgspec.to_builtins(fingerprint)), list[Fingerprint]
@@ -36,7 +36,7 @@ def check_fingerprints(group: Group, fingerprint: Fingerprint) -> None:
     group.connect()
 
 
-def _refuse(group: Group, field: str, first: object, rank: int, other: object) -> None:
+def _refuse(group: RankGroup, field: str, first: object, rank: int, other: object) -> None:
     group.leave()
     raise StartupError(
         f"The ranks do not match: {field} is {first} at rank 0 and {other} at rank {rank}. "

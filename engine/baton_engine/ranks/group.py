@@ -49,7 +49,7 @@ def listen(settings: EngineSettings) -> socket.socket:
         ) from None
 
 
-class Group:
+class RankGroup:
     def __init__(
         self,
         rank: int,

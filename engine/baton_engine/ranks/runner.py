@@ -17,8 +17,8 @@ from typing import Any, NoReturn, TypeVar
 import msgpack
 import numpy as np
 
-from baton_engine.ranks.group import Group, OtherRankRaised, RankLost
-from baton_engine.ranks.heads import Heads
+from baton_engine.ranks.group import OtherRankRaised, RankGroup, RankLost
+from baton_engine.ranks.kv_shards import KVShards
 from baton_kernels import sharding
 from baton_kernels.backend import Launch, Runner, run_at_once
 from baton_kernels.cache import Bytes, CacheShape
@@ -56,12 +56,12 @@ class _GroupLaunch:
 
 
 class GroupRunner:
-    def __init__(self, own: Runner, group: Group, whole: CacheShape) -> None:
+    def __init__(self, own: Runner, group: RankGroup, whole: CacheShape) -> None:
         self.device, self.arithmetic, self.layout = own.device, own.arithmetic, own.layout
         self.balanced_rows, self.is_asynchronous = own.balanced_rows, own.is_asynchronous
         self._own = own
         self._group = group
-        self._heads = Heads(whole, group.size)
+        self._kv_shards = KVShards(whole, group.size)
         self._block_bytes = sharding.cache_shape(whole, group.rank, group.size).block_bytes
         self._queued_writes: deque[tuple[Sequence[int], list[Bytes], int]] = deque()
         self._launches: dict[int, tuple[Launch, int]] = {}  # the latest two, and their numbers of chunks
@@ -154,21 +154,21 @@ class GroupRunner:
 
     def read_blocks(self, blocks: Sequence[int], table: int = 0) -> Bytes:
         parts = self._on_all_ranks(("read", list(blocks), table), partial(self._read, blocks, table))
-        return self._heads.join(parts, table)
+        return self._kv_shards.join(parts, table)
 
     def _read(self, blocks: Sequence[int], table: int) -> list[Bytes]:
-        padded = np.zeros((len(blocks), self._heads.widest), np.uint8)
+        padded = np.zeros((len(blocks), self._kv_shards.max_bytes), np.uint8)
         padded[:, : self._block_bytes] = self._own.read_blocks(blocks, table)
         return self._group.gather(padded)
 
     def stage_blocks(self, data: Bytes, table: int = 0) -> Callable[[Sequence[int]], None]:
         """The write is queued for the next command, since another thread may ask for it during a step."""
         return lambda blocks: self._queued_writes.append(
-            (list(blocks), self._heads.split(data, table), table)
+            (list(blocks), self._kv_shards.split(data, table), table)
         )
 
     def _write(self, blocks: Sequence[int], parts: Sequence[Bytes], table: int) -> None:
-        own = np.empty((len(blocks), self._heads.widest), np.uint8)
+        own = np.empty((len(blocks), self._kv_shards.max_bytes), np.uint8)
         self._group.scatter(parts, own)
         self._own.stage_blocks(own[:, : self._block_bytes], table)(blocks)
 

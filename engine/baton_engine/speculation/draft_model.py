@@ -79,7 +79,7 @@ class DraftModelProposer:
 
     def __init__(self, engine: Engine, target: LoadedModel, max_tokens: int | None) -> None:
         """`engine` runs the draft model, and must not overlap its steps."""
-        size_ratio = engine.spec.outline.weight_bytes() / target.spec.outline.weight_bytes()
+        size_ratio = engine.spec.encoded_graph.weight_bytes() / target.spec.encoded_graph.weight_bytes()
         self._engine = engine
         self._target = target
         self._policy = DraftLengthPolicy(size_ratio, min(max_tokens or MAX_DRAFT_TOKENS, MAX_DRAFT_TOKENS))

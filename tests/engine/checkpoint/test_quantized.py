@@ -67,7 +67,7 @@ def test_memory_is_estimated_from_the_quantized_size(plain, cache_folder):
         settings = EngineSettings(
             cache_dir=cache_folder, hf_overrides={"intermediate_size": 2**14} | overrides
         )
-        return ModelSpec.read(plain, settings).outline.weight_bytes()
+        return ModelSpec.read(plain, settings).encoded_graph.weight_bytes()
 
     assert estimate(quantization_config=GPTQ) / estimate() == pytest.approx(4.625 / 32, rel=0.05)
 
@@ -77,7 +77,7 @@ def test_a_tied_embedding_is_counted_once(plain, cache_folder, quantization, bit
     def estimate(tied):
         sizes = {"vocab_size": 2**16, "hidden_size": 64, "tie_word_embeddings": tied}
         settings = EngineSettings(cache_dir=cache_folder, hf_overrides=sizes, quantization=quantization)
-        return ModelSpec.read(plain, settings).outline.weight_bytes()
+        return ModelSpec.read(plain, settings).encoded_graph.weight_bytes()
 
     assert estimate(tied=False) - estimate(tied=True) == 2**16 * 64 * bits / 8
 

@@ -36,7 +36,7 @@ def test_default_pools_shrink_to_fit_but_keep_the_context(
 ):
     monkeypatch.setattr(devices, "host_bytes", lambda: memory)
     usual = EngineSettings(cache_dir=cache_folder, backend="cpu")
-    settled = placement.settle(ModelSpec.read(smollm, usual), usual, [])
+    settled = placement.resolve_settings(ModelSpec.read(smollm, usual), usual, [])
     assert (settled.pool_bytes == 2 * GIB) == (memory == 16 * GIB)
     assert ModelSpec.read(smollm, settled).context_limit == 8192
     preflight.check(smollm, usual, [], workers=2)
@@ -74,8 +74,8 @@ def plain(tmp_path_factory):
 def estimated_and_true_bytes(folder, settings):
     spec = ModelSpec.read(folder, settings)
     with contextlib.ExitStack() as files:
-        both = spec, spec.with_checkpoint(folder, settings, files)
-    return [sizes.weight_bytes(each.outline, spec.dtype) for each in both]
+        both = spec, ModelSpec.read(folder, settings, files)
+    return [sizes.weight_bytes(each.encoded_graph, spec.dtype) for each in both]
 
 
 SAID_IN_THE_CONFIG = {
@@ -210,6 +210,6 @@ def test_ranks_divide_the_weights_and_each_holds_its_heads_of_the_pool(smollm, c
     def pool(ranks):
         settings = EngineSettings(cache_dir=cache_folder, tensor_parallel_size=ranks)
         cards = [devices.Card("card", 16 * GIB, has_bfloat16=True)] * ranks
-        return placement.settle(ModelSpec.read(smollm, settings), settings, cards).kv_cache_memory
+        return placement.resolve_settings(ModelSpec.read(smollm, settings), settings, cards).kv_cache_memory
 
     assert pool(1) + 100e6 < pool(3) / 3 < pool(1) + 269e6

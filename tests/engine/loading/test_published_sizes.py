@@ -117,13 +117,13 @@ def plan(config, folder, **given):
 def test_a_published_model_fits_the_card_or_is_refused_before_its_download(name, tmp_path):
     model = MODELS[name]
     spec, settings = plan(model.config, tmp_path, max_num_batched_tokens=2048)
-    footprint = placement.Footprint.of(spec, settings)
+    footprint = placement.GPUFootprint.of(spec, settings)
     assert footprint.weights / 1e9 == pytest.approx(model.checkpoint + model.difference, abs=model.rounding)
     if model.config is LLAMA_70B:
         with pytest.raises(StartupError, match=r"needs 144\.0 GB before any KV.*--quantization int8"):
             preflight.check(tmp_path, settings, [CARD])
         return
-    spec = spec.with_pool(placement.settle(spec, settings, [CARD]))
+    spec = spec.with_pool(placement.resolve_settings(spec, settings, [CARD]))
     assert 0.88 * CARD.total_bytes < footprint.total(spec.blocks) < 0.9 * CARD.total_bytes - 2**30
     assert spec.context_limit > 30_000
 

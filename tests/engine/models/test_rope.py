@@ -26,7 +26,7 @@ def rope_of(tmp_path):
         config = {"model_type": "llama", **checkpoints.SMALL, "rope_theta": 500.0, **fields}
         (tmp_path / "config.json").write_text(json.dumps(config))
         spec = ModelSpec.read(tmp_path, EngineSettings(cache_dir=tmp_path, **settings))
-        return spec.rope, *spec.outline.rope_tables
+        return spec.rope, *spec.encoded_graph.rope_tables
 
     return resolve
 

@@ -8,7 +8,7 @@ import pytest
 
 from baton_engine.loading import loader
 from baton_engine.loading.model_spec import ModelSpec
-from baton_engine.ranks.heads import Heads
+from baton_engine.ranks.kv_shards import KVShards
 from baton_engine.settings import EngineSettings
 from baton_kernels import sharding
 from baton_kernels.step import Blocks, Chunk, SamplingRow
@@ -33,7 +33,7 @@ class Threads:
 
 def load(folder, settings, group=None):
     with contextlib.ExitStack() as files:
-        spec = ModelSpec.read_unsized(folder, settings).with_checkpoint(folder, settings, files)
+        spec = ModelSpec.read_unsized(folder, settings, files)
         return loader.start_runner(spec, settings, group)
 
 
@@ -70,7 +70,7 @@ def test_its_bits_and_blocks_do_not_depend_on_the_size(case, tmp_path, cache_fol
         (expected, blocks), results = two_steps(whole), at_once(two_steps, ranks)
         assert [result for result, _ in results] == [expected] * size
         assert {rank.fingerprint for rank in ranks} == {whole.fingerprint}
-        heads = Heads(whole.spec.cache, size)
+        heads = KVShards(whole.spec.cache, size)
         for table, joined in enumerate(blocks):
             parts = [own[table] for _, own in results]
             assert np.array_equal(heads.join(parts, table), joined)

@@ -8,11 +8,13 @@ from baton_kernels import sharding
 from baton_kernels.cache import Bytes, CacheShape
 
 
-class Heads:
+class KVShards:
     def __init__(self, whole: CacheShape, ranks: int) -> None:
         self._whole = whole
         self._shapes = [sharding.cache_shape(whole, rank, ranks) for rank in range(ranks)]
-        self.widest = max(shape.block_bytes for shape in self._shapes)  # shards are padded to this many bytes
+        self.max_bytes = max(
+            shape.block_bytes for shape in self._shapes
+        )  # every shard is padded to this size
 
     def _slices(self, rank: int, table: int) -> Iterator[tuple[slice, slice, slice]]:
         """Yield, for each layer of a table: its blocks, a rank's bytes in the whole, and in the shard."""
@@ -33,7 +35,7 @@ class Heads:
         return whole
 
     def split(self, whole: Bytes, table: int) -> list[Bytes]:
-        parts = [np.zeros((len(whole), self.widest), np.uint8) for _ in self._shapes]
+        parts = [np.zeros((len(whole), self.max_bytes), np.uint8) for _ in self._shapes]
         for rank, part in enumerate(parts):
             for blocks, in_whole, in_shard in self._slices(rank, table):
                 part[blocks, in_shard] = whole[blocks, in_whole]
