@@ -4,8 +4,8 @@ import pytest
 
 from baton.download import models
 from baton_engine.settings import EngineSettings
-from tests import checkpoints
-from tests.fleet import Fleet
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.fleet import Fleet
 
 collect_ignore = ["real", "clients", "llama_cpp"]  # each has a make target of its own
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from baton.download import models
 from baton_engine.checkpoint.gguf import header
 from baton_engine.settings import SourceSettings
-from tests import checkpoints
+from benchmarks.testbed import checkpoints
 from tests.engine import driving
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96}

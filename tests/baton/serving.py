@@ -10,7 +10,7 @@ import httpx
 import psutil
 
 from baton.serve.ports import free_ports
-from tests.fleet import wait_until
+from benchmarks.testbed.fleet import wait_until
 
 
 def is_gone(process):

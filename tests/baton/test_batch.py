@@ -10,9 +10,9 @@ from baton.batch.lines import read_lines
 from baton.batch.results import Results
 from baton.cli import main
 from baton_config.settings import StartupError
-from tests import checkpoints
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.fleet import wait_until
 from tests.baton.batches import rows_of, run_batch
-from tests.fleet import wait_until
 
 
 def request(name, url="/v1/completions", **body):

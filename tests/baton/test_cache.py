@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from baton.cli import main
-from tests import checkpoints
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.prompts import random_prompt
 from tests.engine import driving
-from tests.prompts import random_prompt
 
 
 def test_prune_keeps_only_what_is_in_use_or_being_packed_or_not_ours(tmp_path, capsys):

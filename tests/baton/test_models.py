@@ -16,9 +16,9 @@ import pytest
 from baton.cli import main
 from baton.download import models
 from baton_config.settings import StartupError
+from benchmarks.testbed.fleet import wait_until
 from tests import gguf_files
 from tests.baton.json_server import json_server
-from tests.fleet import wait_until
 
 RESOLVE = """
 import sys

@@ -5,7 +5,8 @@ import signal
 
 import pytest
 
-from tests import checkpoints, gguf_files
+from benchmarks.testbed import checkpoints
+from tests import gguf_files
 from tests.baton.serving import Serving, is_gone
 
 

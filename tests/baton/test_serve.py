@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from baton.cli import main
+from benchmarks.testbed.fleet import wait_until
 from tests.baton.serving import Serving, is_gone
-from tests.fleet import wait_until
 
 
 def test_a_pasted_vllm_line_serves_and_ctrl_c_leaves_nothing(tiny_llama):

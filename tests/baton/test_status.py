@@ -4,8 +4,8 @@ from baton.cli import main
 from baton.serve.ports import free_ports
 from baton_gateway.model import load_model
 from baton_gateway.settings import GatewaySettings
+from benchmarks.testbed.fleet import Fleet
 from tests.baton.json_server import json_server
-from tests.fleet import Fleet
 from tests.services.gateway.scripted import ScriptedWorker, gateway_for
 
 

@@ -6,9 +6,9 @@ import pytest
 from baton.cli import main
 from baton.verify.answer import Difference, Token
 from baton.verify.checks import is_near_tie
+from benchmarks.testbed.fleet import Fleet
 from tests.baton.json_server import json_server
 from tests.baton.parrot import BOUNDARY, Parrot
-from tests.fleet import Fleet
 
 CHECKS = ("rope-crossing", "fp8-long-context", "warm-cache-loop", "batch-drift", "lost-prompt")
 

@@ -7,7 +7,7 @@ import pytest
 from baton.download import models
 from baton.serve.command import DEFAULT_MODEL
 from baton_engine.settings import EngineSettings
-from tests.fleet import Fleet
+from benchmarks.testbed.fleet import Fleet
 
 # Before they are imported: none of them may call home.
 os.environ.update(

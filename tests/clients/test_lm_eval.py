@@ -3,8 +3,8 @@
 import lm_eval
 from lm_eval.tasks import TaskManager
 
-from tests.answers import counter
-from tests.fleet import Fleet
+from benchmarks.testbed.answers import counter
+from benchmarks.testbed.fleet import Fleet
 from tests.paths import ROOT
 
 QUESTIONS = ROOT / "benchmarks/harness/questions.jsonl"

@@ -9,7 +9,7 @@ from trl.generation import vllm_client
 
 from baton_gateway.model import load_model
 from baton_gateway.settings import GatewaySettings
-from tests.fleet import Fleet
+from benchmarks.testbed.fleet import Fleet
 from tests.services.gateway import chats, templates
 
 FAMILIES = ("gemma", "glm", "gptoss", "llama3", "mistral", "phi", "qwen", "smollm")

@@ -13,8 +13,8 @@ import pytest
 import yaml
 
 from baton.serve import lifeline
+from benchmarks.testbed.fleet import wait_until
 from tests.deploy import network
-from tests.fleet import wait_until
 from tests.paths import ROOT
 
 COMPOSE = yaml.safe_load((ROOT / "docker-compose.yml").read_text())

@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests import checkpoints
-from tests.answers import ask, at_once, counter, wait_for_counter
-from tests.checkpoints import BOUNDARY
-from tests.fleet import Fleet
-from tests.prompts import random_prompt
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.answers import ask, at_once, counter, wait_for_counter
+from benchmarks.testbed.checkpoints import BOUNDARY
+from benchmarks.testbed.fleet import Fleet
+from benchmarks.testbed.prompts import random_prompt
 
 TOKEN_BYTES = 2 * 2 * 2 * 16 * 2  # layers, heads, key and value, head size, bfloat16
 

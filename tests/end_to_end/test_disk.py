@@ -1,8 +1,8 @@
 """Workers that share a folder of KV, and are killed while they write to it."""
 
-from tests.answers import ask, wait_for_counter
-from tests.fleet import Fleet, wait_until
-from tests.prompts import random_prompt
+from benchmarks.testbed.answers import ask, wait_for_counter
+from benchmarks.testbed.fleet import Fleet, wait_until
+from benchmarks.testbed.prompts import random_prompt
 
 PROMPT, LONG = random_prompt(500), random_prompt(6000)
 

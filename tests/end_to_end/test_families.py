@@ -3,14 +3,14 @@
 import pytest
 
 from baton_engine.models import FAMILIES
-from tests import checkpoints
-from tests.answers import ask, at_once
-from tests.end_to_end.faults.clients import Stream
-from tests.end_to_end.faults.rig import Rig
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.answers import ask, at_once
+from benchmarks.testbed.clients import Stream
+from benchmarks.testbed.fleet import wait_until
+from benchmarks.testbed.prompts import random_prompt
+from benchmarks.testbed.rig import Rig
 from tests.engine import driving
 from tests.engine.families import CASES
-from tests.fleet import wait_until
-from tests.prompts import random_prompt
 
 PROMPTS = [random_prompt(length) for length in (70, 290)]  # neither crosses a rope boundary
 SAMPLED = {"temperature": 1, "seed": 3}

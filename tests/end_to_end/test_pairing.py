@@ -3,7 +3,7 @@
 import json
 import shutil
 
-from tests.fleet import Fleet
+from benchmarks.testbed.fleet import Fleet
 
 
 def test_a_worker_with_another_tokenizer_is_shown_with_the_reason_and_unused(tiny_llama, tmp_path):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.answers import ask, at_once, counter, wait_for_counter
-from tests.fleet import Fleet
-from tests.prompts import random_prompt
+from benchmarks.testbed.answers import ask, at_once, counter, wait_for_counter
+from benchmarks.testbed.fleet import Fleet
+from benchmarks.testbed.prompts import random_prompt
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 

@@ -15,15 +15,15 @@ from baton.serve.ports import free_ports
 from baton.serve.ranks import share_of_cores
 from baton_config.settings import StartupError
 from baton_engine.ranks.interfaces import bind_nccl
-from tests import checkpoints
-from tests.answers import ask, at_once, body, wait_for_counter
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.answers import ask, at_once, body, wait_for_counter
+from benchmarks.testbed.clients import Stream, sent
+from benchmarks.testbed.fleet import Fleet, wait_until
+from benchmarks.testbed.prompts import random_prompt
+from benchmarks.testbed.rig import Rig
 from tests.baton.serving import Serving, is_gone
 from tests.end_to_end.faults import raising
-from tests.end_to_end.faults.clients import Stream, sent
-from tests.end_to_end.faults.rig import Rig
 from tests.engine.families import CASES
-from tests.fleet import Fleet, wait_until
-from tests.prompts import random_prompt
 
 BATON = (sys.executable, "-P", "-m", "baton")
 PROMPTS = [random_prompt(length) for length in (70, 290)]

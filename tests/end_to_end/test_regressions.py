@@ -5,12 +5,12 @@ from contextlib import ExitStack
 import pytest
 
 from benchmarks import longrope_model
-from tests import checkpoints
-from tests.answers import ask, at_once, counter, wait_for_counter
-from tests.checkpoints import BOUNDARY
-from tests.fleet import Fleet
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.answers import ask, at_once, counter, wait_for_counter
+from benchmarks.testbed.checkpoints import BOUNDARY
+from benchmarks.testbed.fleet import Fleet
+from benchmarks.testbed.prompts import random_prompt
 from tests.paths import ROOT
-from tests.prompts import random_prompt
 
 NUMERICS = (*(f"--kv-cache-dtype={kv}" for kv in ("auto", "fp8", "fp8_e5m2", "int8")), "--quantization=int8")
 TEXT = " ".join((ROOT / "LICENSE").read_text().split())

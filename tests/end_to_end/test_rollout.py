@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 
 from baton.serve.ports import free_ports
-from tests.answers import body
-from tests.fleet import Fleet, Service, wait_until
+from benchmarks.testbed.answers import body
+from benchmarks.testbed.fleet import Fleet, Service, wait_until
 
 NEW = ["--kv-cache-dtype=int8"]
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tests.answers import ask, counter
-from tests.end_to_end.faults.clients import Stream
-from tests.end_to_end.faults.rig import Rig
-from tests.fleet import wait_until
+from benchmarks.testbed.answers import ask, counter
+from benchmarks.testbed.clients import Stream
+from benchmarks.testbed.fleet import wait_until
+from benchmarks.testbed.rig import Rig
 
 SCHEMA = {
     "type": "array",

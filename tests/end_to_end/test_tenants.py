@@ -1,8 +1,8 @@
 """With real workers, a tenant learns nothing from the cache about the prompts of another."""
 
-from tests.answers import body
-from tests.fleet import Fleet
-from tests.prompts import random_prompt
+from benchmarks.testbed.answers import body
+from benchmarks.testbed.fleet import Fleet
+from benchmarks.testbed.prompts import random_prompt
 
 OPENING = random_prompt(200)[:40]
 SECRET, WRONG = ([*OPENING, *[token] * 120] for token in (100, 101))

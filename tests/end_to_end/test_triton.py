@@ -3,12 +3,12 @@
 import pytest
 
 from baton_kernels.step import SampledToken
-from tests import checkpoints
-from tests.answers import ask, wait_for_counter
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.answers import ask, wait_for_counter
+from benchmarks.testbed.fleet import Fleet
+from benchmarks.testbed.prompts import random_prompt
 from tests.end_to_end.test_ranks import written
 from tests.engine import driving
-from tests.fleet import Fleet
-from tests.prompts import random_prompt
 
 pytest.importorskip("triton")
 

@@ -11,10 +11,10 @@ import pytest
 from baton_engine.kv.transfer import checksum
 from baton_wire import codec
 from baton_wire.messages import Blocks
-from tests.answers import ask, body
-from tests.fleet import Fleet
-from tests.prompts import random_prompt
-from tests.relay import Relay
+from benchmarks.testbed.answers import ask, body
+from benchmarks.testbed.fleet import Fleet
+from benchmarks.testbed.prompts import random_prompt
+from benchmarks.testbed.relay import Relay
 
 PROMPT = random_prompt(200)
 INT8 = ["--kv-cache-dtype", "int8"]

@@ -1,11 +1,11 @@
 """Gemma's pattern of five sliding layers to each full one, at 32k tokens."""
 
-from tests import checkpoints
-from tests.answers import ask, counter
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.answers import ask, counter
+from benchmarks.testbed.fleet import Fleet
+from benchmarks.testbed.prompts import random_prompt
 from tests.engine import driving
 from tests.engine.families import FULL, SLIDING
-from tests.fleet import Fleet
-from tests.prompts import random_prompt
 
 TOKENS, LAYERS, HEAD = 32_768, 6, 16
 ALL_FULL = TOKENS * LAYERS * 2 * HEAD * 2  # bytes of keys and values in bfloat16

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from baton_kernels.cpu import self_test
-from tests import checkpoints
+from benchmarks.testbed import checkpoints
 from tests.engine import driving
 from tests.engine.families import CASES
 from tests.kernels import toys

@@ -1,6 +1,6 @@
 """Every architecture and kind of rope, as arguments for `checkpoints.write`."""
 
-from tests import checkpoints
+from benchmarks.testbed import checkpoints
 
 WINDOW = 37  # no multiple of a block
 

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 
 from baton_kernels.cpu import _native, self_test
-from tests import checkpoints
+from benchmarks.testbed import checkpoints
 from tests.engine import bits, driving
 from tests.engine.families import CASES
 from tests.kernels import foreign

@@ -6,11 +6,11 @@ import pytest
 
 from baton_engine.engine import Engine, LoadedModel
 from baton_engine.speculation.ngram import NgramProposer
-from tests import checkpoints
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.prompts import random_prompt
 from tests.engine import driving
 from tests.engine.ledger import Late
 from tests.engine.speculation.test_draft_model import free_draft_model, model_of, written
-from tests.prompts import random_prompt
 
 
 def overlapping(loaded, raises=lambda: False, proposer=NgramProposer):

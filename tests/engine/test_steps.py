@@ -8,9 +8,9 @@ from baton_engine.sampling import SamplingRules
 from baton_engine.tokens import Prompt
 from baton_wire.cache_key import CacheKey
 from baton_wire.messages import Sampling
-from tests import checkpoints
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.prompts import random_prompt
 from tests.engine import driving
-from tests.prompts import random_prompt
 
 PROMPTS = [random_prompt(length, length) for length in (3, 20, 40, 70, 90)]
 SAMPLED = {"temperature": 1.0, "seed": 3, "repetition_penalty": 1.2, "frequency_penalty": 0.3}

@@ -15,7 +15,7 @@ from baton_kernels.cpu.packing import Packing
 from baton_kernels.cpu.weight_file import map_packed
 from baton_kernels.ops import Embed
 from baton_kernels.step import Chunk
-from tests.fleet import wait_until
+from benchmarks.testbed.fleet import wait_until
 from tests.kernels import toys
 from tests.kernels.models import MODELS, ROWS
 

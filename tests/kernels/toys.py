@@ -16,7 +16,7 @@ from baton_kernels.graph import Graph
 from baton_kernels.groups import Grouping, Groups
 from baton_kernels.step import Chunk
 from baton_kernels.weights import BlockScaled, Grouped, Source, Stored, Weight, constant, quantized
-from tests import checkpoints
+from benchmarks.testbed import checkpoints
 
 EIGHT_BIT = ("int8", "fp8_e4m3", "fp8_e5m2")
 UNITS = {"float32": 2**-24, "bfloat16": 2**-8, "float16": 2**-11}  # the most that a rounding moves a value by

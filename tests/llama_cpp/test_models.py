@@ -11,12 +11,13 @@ import tokenizers
 from baton_engine.checkpoint import tensor_files
 from baton_engine.checkpoint.gguf.config import ARCHITECTURES
 from baton_kernels import ggml
-from tests import checkpoints, gguf_files
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.prompts import random_prompt
+from tests import gguf_files
 from tests.engine import driving
 from tests.engine.families import CASES, FULL, SLIDING
 from tests.llama_cpp import programs
 from tests.paths import ROOT
-from tests.prompts import random_prompt
 
 pytestmark = pytest.mark.timeout(900)
 

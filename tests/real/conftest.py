@@ -5,7 +5,7 @@ import pytest
 from baton.download import models
 from baton_engine.loading import loader
 from baton_engine.settings import EngineSettings
-from tests.fleet import Fleet
+from benchmarks.testbed.fleet import Fleet
 
 MODELS = {"granite": "ibm-granite/granite-3.1-1b-a400m-instruct", "smollm3": "HuggingFaceTB/SmolLM3-3B"}
 

@@ -17,10 +17,10 @@ import pytest
 
 from baton.cli import main
 from baton_engine.kv.disk.folder import Folder
-from tests import checkpoints
-from tests.answers import Answer, ask, wait_for_counter
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.answers import Answer, ask, wait_for_counter
+from benchmarks.testbed.fleet import Fleet, wait_until
 from tests.baton.batches import rows_of, run_batch
-from tests.fleet import Fleet, wait_until
 
 STORED = Path(__file__).parent / "34b329a"
 FINGERPRINT = rows_of(STORED / "results.jsonl")[0]["response"]["body"]["system_fingerprint"]

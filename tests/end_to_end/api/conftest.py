@@ -2,9 +2,9 @@ from functools import partial
 
 import pytest
 
-from tests import checkpoints
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.fleet import Fleet
 from tests.end_to_end.api.asking import CRAMPED_CONTEXT, THINKER_VOCABULARY
-from tests.fleet import Fleet
 from tests.services.gateway import thinking
 
 

@@ -9,9 +9,9 @@ import jsonschema
 import openai
 import pytest
 
-from tests.answers import ask
+from benchmarks.testbed.answers import ask
+from benchmarks.testbed.prompts import random_prompt
 from tests.end_to_end.api.asking import CRAMPED_CONTEXT, THINKER_VOCABULARY, chat, complete
-from tests.prompts import random_prompt
 from tests.services.gateway.fuzzing import SEEDS, mutate
 
 LAST_ID = THINKER_VOCABULARY - 1

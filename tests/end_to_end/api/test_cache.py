@@ -1,7 +1,7 @@
 """Who hits the prefix cache, as `cached_tokens` shows it."""
 
+from benchmarks.testbed.prompts import random_prompt
 from tests.end_to_end.api.asking import bits, complete
-from tests.prompts import random_prompt
 
 
 def cached_and_bits(fleet, prompt, salt):

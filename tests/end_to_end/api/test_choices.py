@@ -7,9 +7,9 @@ from itertools import combinations
 
 import pytest
 
-from tests.answers import at_once, counter, wait_for_counter
+from benchmarks.testbed.answers import at_once, counter, wait_for_counter
+from benchmarks.testbed.prompts import random_prompt
 from tests.end_to_end.api.asking import bits, complete
-from tests.prompts import random_prompt
 
 SEEDED = {"temperature": 1, "seed": 7, "max_tokens": 8, "ignore_eos": True, "logprobs": 0}
 

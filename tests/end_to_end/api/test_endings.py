@@ -2,8 +2,8 @@
 
 import pytest
 
+from benchmarks.testbed.prompts import random_prompt
 from tests.end_to_end.api.asking import CRAMPED_CONTEXT, EOS, chat, complete
-from tests.prompts import random_prompt
 from tests.services.gateway import thinking
 
 # One that decode computes itself, one that is transferred, and one that fills its blocks exactly.

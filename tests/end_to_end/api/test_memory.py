@@ -1,8 +1,8 @@
 """What requests hold in the gateway is bounded."""
 
-from tests.end_to_end.faults.heavy import scoring_crowd
-from tests.fleet import Fleet
-from tests.prompts import random_prompt
+from benchmarks.heavy import scoring_crowd
+from benchmarks.testbed.fleet import Fleet
+from benchmarks.testbed.prompts import random_prompt
 
 
 def test_a_crowd_of_scoring_requests_is_answered_or_told_to_wait_under_a_cap(tiny_llama):

@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from tests.answers import counter, wait_for_counter
+from benchmarks.testbed.answers import counter, wait_for_counter
+from benchmarks.testbed.prompts import random_prompt
 from tests.end_to_end.api.asking import bits, complete, tokenize
-from tests.prompts import random_prompt
 
 PENALTIES = {"presence_penalty": 0.7, "frequency_penalty": 0.3, "repetition_penalty": 1.3}
 

@@ -10,7 +10,7 @@ import pytest
 from baton_gateway.model import load_model
 from baton_gateway.settings import GatewaySettings
 from baton_wire.sockets import Address
-from tests.prompts import random_prompt
+from benchmarks.testbed.prompts import random_prompt
 from tests.services.gateway.scripted import gateway_for
 
 AS_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}

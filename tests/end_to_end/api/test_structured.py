@@ -15,9 +15,9 @@ from baton_gateway.text.tokenizer import Tokenizer
 from baton_wire import codec, sockets
 from baton_wire.messages import Failed, Ping
 from baton_wire.tokens import Tokens
-from tests.answers import counter, wait_for_counter
+from benchmarks.testbed.answers import counter, wait_for_counter
+from benchmarks.testbed.prompts import random_prompt
 from tests.end_to_end.api.asking import EOS, bits, chat, complete, tokenize
-from tests.prompts import random_prompt
 from tests.services.gateway import thinking
 from tests.services.gateway.schemas import SLOW_TO_COMPILE, chain_of_references
 from tests.services.gateway.scripted import one_attempt

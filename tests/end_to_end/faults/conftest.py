@@ -1,6 +1,6 @@
 import pytest
 
-from tests.end_to_end.faults.rig import SMALL_POOL, Rig
+from benchmarks.testbed.rig import SMALL_POOL, Rig
 
 
 @pytest.fixture(scope="module")

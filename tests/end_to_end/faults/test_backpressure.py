@@ -8,13 +8,13 @@ import aiohttp
 import pytest
 
 from baton_gateway.fleet.dispatcher import MAX_UNREAD_TOKENS
-from tests import checkpoints
-from tests.answers import Answer, ask, at_once, body
-from tests.end_to_end.faults.clients import Stream, read_into, sent
-from tests.end_to_end.faults.rig import Rig
-from tests.end_to_end.faults.scrape import Scrape
-from tests.fleet import PATIENCE_SECONDS, Fleet, wait_until
-from tests.prompts import random_prompt
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.answers import Answer, ask, at_once, body
+from benchmarks.testbed.clients import Stream, read_into, sent
+from benchmarks.testbed.fleet import TIMEOUT_SECONDS, Fleet, wait_until
+from benchmarks.testbed.prompts import random_prompt
+from benchmarks.testbed.rig import Rig
+from benchmarks.testbed.scrape import Scrape
 
 PROMPTS = [random_prompt(81, seed) for seed in range(100)]
 
@@ -47,7 +47,7 @@ def test_a_peer_that_stops_reading_stalls_no_other_and_gets_intact_blocks_later(
 
     def stop_one_connection(frames):
         if stuck.setdefault("thread", threading.current_thread()) is threading.current_thread():
-            reading.wait(PATIENCE_SECONDS)
+            reading.wait(TIMEOUT_SECONDS)
         return [frames]
 
     for decode in rig.decodes:  # so that nothing ends early, and each gets half

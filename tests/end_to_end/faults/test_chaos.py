@@ -1,4 +1,4 @@
-from tests.end_to_end.faults import chaos
+from benchmarks import chaos
 
 
 def test_no_request_is_lost_in_a_short_chaos_run(tiny_longrope):

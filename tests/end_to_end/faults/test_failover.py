@@ -4,13 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.answers import ask, body
-from tests.end_to_end.faults.braked import POISON
-from tests.end_to_end.faults.clients import Stream
-from tests.end_to_end.faults.rig import SMALL_POOL, Rig
-from tests.end_to_end.faults.scrape import Scrape
-from tests.fleet import wait_until
-from tests.prompts import random_prompt
+from benchmarks.testbed.answers import ask, body
+from benchmarks.testbed.braked import POISON
+from benchmarks.testbed.clients import Stream
+from benchmarks.testbed.fleet import wait_until
+from benchmarks.testbed.prompts import random_prompt
+from benchmarks.testbed.rig import SMALL_POOL, Rig
+from benchmarks.testbed.scrape import Scrape
 
 SAMPLED = {"temperature": 1, "seed": 7, "repetition_penalty": 1.3, "frequency_penalty": 0.5}
 # Prompts for prefill, of which the first two cross the rope boundary as they grow.

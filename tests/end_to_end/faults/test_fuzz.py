@@ -19,11 +19,11 @@ from baton_wire.messages import Abandon, Cancel, Failed, Generate, Heartbeat, Ne
 from baton_wire.metadata import Fingerprint, KVFormat, Numerics, RopeFormat
 from baton_wire.sockets import Address
 from baton_wire.tokens import Tokens
-from tests.answers import ask
+from benchmarks.testbed.answers import ask
+from benchmarks.testbed.fleet import TIMEOUT_SECONDS, wait_until
+from benchmarks.testbed.prompts import random_prompt
+from benchmarks.testbed.scrape import Scrape
 from tests.end_to_end.faults.fuzz import altered, mangled, sound_messages, wrong
-from tests.end_to_end.faults.scrape import Scrape
-from tests.fleet import PATIENCE_SECONDS, wait_until
-from tests.prompts import random_prompt
 from tests.services.gateway.scripted import ScriptedWorker, gateway_for, one_attempt, tokens_for
 
 FINGERPRINT = Fingerprint(
@@ -81,7 +81,7 @@ class Peer:
         self.wait_for(lambda message: getattr(message, "attempt", None) == name)
 
 
-@pytest.mark.timeout(2 * PATIENCE_SECONDS)
+@pytest.mark.timeout(2 * TIMEOUT_SECONDS)
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_a_live_worker_outlives_bad_messages_and_counts_the_malformed(pair, role):
     rng, (worker,) = random.Random(2), [each for each in pair.workers if each.role == role]

@@ -3,10 +3,10 @@
 import msgspec
 import pytest
 
-from tests.answers import body
-from tests.fleet import Fleet, wait_until
-from tests.prompts import random_prompt
-from tests.relay import Relay
+from benchmarks.testbed.answers import body
+from benchmarks.testbed.fleet import Fleet, wait_until
+from benchmarks.testbed.prompts import random_prompt
+from benchmarks.testbed.relay import Relay
 
 PROMPT = random_prompt(150)
 DAMAGE = {

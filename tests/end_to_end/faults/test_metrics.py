@@ -12,7 +12,7 @@ from baton_gateway.model import load_model
 from baton_gateway.settings import GatewaySettings
 from baton_wire.messages import Generate, Judged
 from baton_wire.tokens import Token, Tokens
-from tests.end_to_end.faults.scrape import Scrape
+from benchmarks.testbed.scrape import Scrape
 from tests.paths import ROOT
 from tests.services.gateway.scripted import ScriptedWorker, gateway_for, tokens_for, wait_until
 

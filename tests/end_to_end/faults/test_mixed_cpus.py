@@ -3,11 +3,11 @@
 import pytest
 
 from baton_kernels.cpu import _native
-from tests.answers import ask
-from tests.end_to_end.faults.clients import Stream
-from tests.end_to_end.faults.rig import Rig
-from tests.fleet import wait_until
-from tests.prompts import random_prompt
+from benchmarks.testbed.answers import ask
+from benchmarks.testbed.clients import Stream
+from benchmarks.testbed.fleet import wait_until
+from benchmarks.testbed.prompts import random_prompt
+from benchmarks.testbed.rig import Rig
 
 BEST = _native.instruction_sets()[0]
 PROMPT, SAMPLED = random_prompt(300), {"max_tokens": 30, "temperature": 1, "seed": 7}

@@ -12,10 +12,10 @@ import httpx
 import psutil
 
 from baton_gateway.connections import raise_open_files_limit
-from tests.answers import body
-from tests.end_to_end.faults import braked
-from tests.end_to_end.faults.rig import Rig
-from tests.fleet import wait_until
+from benchmarks.testbed import braked
+from benchmarks.testbed.answers import body
+from benchmarks.testbed.fleet import wait_until
+from benchmarks.testbed.rig import Rig
 
 SOFT, HARD = 128, 256
 

@@ -8,9 +8,9 @@ from baton_config.settings import StartupError, TransportSettings
 from baton_wire import codec, sockets
 from baton_wire.messages import Heartbeat, Ping, Warm
 from baton_wire.sockets import Address
-from tests.answers import ask
-from tests.fleet import PATIENCE_SECONDS, Fleet
-from tests.prompts import random_prompt
+from benchmarks.testbed.answers import ask
+from benchmarks.testbed.fleet import TIMEOUT_SECONDS, Fleet
+from benchmarks.testbed.prompts import random_prompt
 from tests.services.gateway.scripted import one_attempt
 
 SECRET = "correct horse battery staple"
@@ -37,7 +37,7 @@ def steps_now(context, worker):
     """Asked as a peer that has the secret."""
     with sockets.connect(context, Address.parse(worker.address), TransportSettings(SECRET), 8) as socket:
         socket.send_multipart(codec.encode(Ping()))
-        assert socket.poll(1000 * PATIENCE_SECONDS)
+        assert socket.poll(1000 * TIMEOUT_SECONDS)
         heartbeat = codec.decode(socket.recv_multipart())
     assert isinstance(heartbeat, Heartbeat)
     return heartbeat.steps, heartbeat.running, heartbeat.waiting
@@ -57,7 +57,7 @@ def test_a_peer_without_the_secret_gets_no_work_and_no_answer(fleet, context, ha
             monitor = stranger.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED)
             stranger.connect(worker.address)
             stranger.send_multipart(codec.encode(WORK[worker.role]), zmq.NOBLOCK)
-            assert monitor.poll(1000 * PATIENCE_SECONDS)
+            assert monitor.poll(1000 * TIMEOUT_SECONDS)
             assert parse_monitor_message(monitor.recv_multipart())["event"] == zmq.EVENT_DISCONNECTED
             assert steps_now(context, worker) == before
             assert not stranger.poll(0)

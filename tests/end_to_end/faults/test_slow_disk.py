@@ -5,11 +5,11 @@ import secrets
 import psutil
 import pytest
 
-from tests.answers import ask, body
-from tests.end_to_end.faults.clients import Stream
-from tests.end_to_end.faults.rig import Rig
-from tests.fleet import wait_until
-from tests.prompts import random_prompt
+from benchmarks.testbed.answers import ask, body
+from benchmarks.testbed.clients import Stream
+from benchmarks.testbed.fleet import wait_until
+from benchmarks.testbed.prompts import random_prompt
+from benchmarks.testbed.rig import Rig
 
 PROMPT, LONG = random_prompt(201), random_prompt(6000)
 

@@ -6,11 +6,11 @@ import threading
 import pytest
 
 from baton_wire import codec
-from tests.answers import ask, body
-from tests.end_to_end.faults.clients import Stream, sent
-from tests.end_to_end.faults.scrape import Scrape
-from tests.fleet import PATIENCE_SECONDS, wait_until
-from tests.prompts import random_prompt
+from benchmarks.testbed.answers import ask, body
+from benchmarks.testbed.clients import Stream, sent
+from benchmarks.testbed.fleet import TIMEOUT_SECONDS, wait_until
+from benchmarks.testbed.prompts import random_prompt
+from benchmarks.testbed.scrape import Scrape
 
 
 class Dam:
@@ -22,7 +22,7 @@ class Dam:
 
     def __call__(self, frames):
         self.seen.append(frames)
-        self.open.wait(PATIENCE_SECONDS)
+        self.open.wait(TIMEOUT_SECONDS)
         return [frames, frames]
 
 

@@ -18,10 +18,10 @@ from baton_engine.loading.model_spec import ModelSpec
 from baton_engine.settings import EngineSettings
 from baton_kernels.graph import held
 from baton_kernels.weights import Weight
-from tests import checkpoints
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.prompts import random_prompt
 from tests.engine import driving
 from tests.engine.families import CASES, EXPERTS, FULL, SLIDING, WINDOW
-from tests.prompts import random_prompt
 
 PROMPT = random_prompt(80)
 

@@ -13,10 +13,10 @@ from baton_engine.loading.restart import ModelChangedError
 from baton_gateway.model import load_model
 from baton_gateway.settings import GatewaySettings
 from baton_gateway.text.template import find_sources
+from benchmarks.testbed.prompts import random_prompt
 from tests import gguf_files
 from tests.engine import driving
 from tests.gguf_files import load, save
-from tests.prompts import random_prompt
 
 PROMPT = random_prompt(50)
 

@@ -16,7 +16,7 @@ from baton_engine.checkpoint.config import Config
 from baton_engine.checkpoint.weights import Checkpoint
 from baton_engine.loading.model_spec import ModelSpec
 from baton_engine.settings import EngineSettings
-from tests import checkpoints
+from benchmarks.testbed import checkpoints
 from tests.engine import driving, quantized
 from tests.engine.checkpoint.test_checkpoints import PROMPT, edit
 from tests.engine.families import EXPERTS

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
+from benchmarks.testbed.prompts import random_prompt
 from tests.engine import driving
 from tests.engine.speculation.test_draft_model import written
-from tests.prompts import random_prompt
 
 BLOCK = 16
 

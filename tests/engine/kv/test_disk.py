@@ -12,9 +12,9 @@ from baton_config.settings import StartupError
 from baton_engine.sampling import SamplingRules
 from baton_engine.tokens import Prompt
 from baton_wire.cache_key import CacheKey
+from benchmarks.testbed.prompts import random_prompt
 from tests.engine import driving
 from tests.engine.speculation.test_draft_model import with_draft, written
-from tests.prompts import random_prompt
 
 PROMPT, OTHER = random_prompt(300), random_prompt(301)
 SAVED = 288  # its whole blocks

@@ -8,12 +8,12 @@ import pytest
 
 from baton_engine.kv.disk import io_thread, writing
 from baton_engine.kv.disk.folder import Folder
-from tests.end_to_end.faults.braked import FaultyDisk
+from benchmarks.testbed.braked import FaultyDisk
+from benchmarks.testbed.fleet import wait_until
+from benchmarks.testbed.prompts import random_prompt
 from tests.engine import driving
 from tests.engine.kv.test_disk import OTHER, PROMPT, SAVED, entries, life
 from tests.engine.speculation.test_draft_model import written
-from tests.fleet import wait_until
-from tests.prompts import random_prompt
 
 
 @pytest.fixture(scope="module", params=["llama 3", "qwen3.5 with experts"])

@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from baton_config.settings import StartupError
 from baton_wire.metadata import differences
-from tests import checkpoints
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.prompts import random_prompt
 from tests.engine import driving
-from tests.prompts import random_prompt
 
 
 @pytest.fixture(scope="module")

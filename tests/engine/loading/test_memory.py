@@ -20,7 +20,8 @@ from baton_kernels.graph import Graph
 from baton_kernels.groups import E2M1, Grouping
 from baton_kernels.triton import sizes
 from baton_kernels.weights import Stored, Weight
-from tests import checkpoints, gguf_files
+from benchmarks.testbed import checkpoints
+from tests import gguf_files
 from tests.engine import stand_in_gpu
 from tests.engine.checkpoint.test_checkpoints import edit
 from tests.engine.checkpoint.test_quantized import quantize

@@ -5,11 +5,11 @@ import pytest
 from baton_engine.models import FAMILIES
 from baton_kernels import fusion
 from baton_kernels.step import Chunk
-from tests import checkpoints
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.prompts import random_prompt
 from tests.engine import bits, driving
 from tests.engine.families import CASES, WINDOW
 from tests.kernels.isas import every_isa
-from tests.prompts import random_prompt
 
 PROMPTS = [random_prompt(length) for length in (1, WINDOW - 1, WINDOW + 1, 95, 290)]
 

@@ -8,7 +8,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from baton_config.settings import StartupError
 from baton_engine.loading.model_spec import ModelSpec
 from baton_engine.settings import EngineSettings
-from tests import checkpoints
+from benchmarks.testbed import checkpoints
 
 # The figures of Llama 3.2 1B, gpt-oss and Gemma 4's full layers, and a LongRoPE of Phi-3.5's size.
 REAL = {

@@ -12,10 +12,10 @@ from baton_engine.ranks.kv_shards import KVShards
 from baton_engine.settings import EngineSettings
 from baton_kernels import sharding
 from baton_kernels.step import Blocks, Chunk, SamplingRow
-from tests.answers import at_once
+from benchmarks.testbed.answers import at_once
+from benchmarks.testbed.prompts import random_prompt
 from tests.engine.families import CASES
 from tests.engine.speculation.test_draft_model import written
-from tests.prompts import random_prompt
 
 PROMPT = random_prompt(49)
 

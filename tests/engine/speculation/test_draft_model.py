@@ -11,11 +11,11 @@ from baton_engine.loading.loader import Draft
 from baton_engine.settings import Speculation
 from baton_engine.speculation.draft_model import DraftLengthPolicy, DraftModelProposer
 from baton_engine.speculation.proposer import StepCost
-from tests import checkpoints
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.prompts import random_prompt
 from tests.engine import driving
 from tests.engine.families import CASES
 from tests.engine.speculation.test_speculation import eager
-from tests.prompts import random_prompt
 
 PROMPTS = [random_prompt(length) for length in (3, 70, 300)]
 SAMPLINGS = {

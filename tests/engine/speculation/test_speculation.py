@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 
 from baton_engine.speculation.ngram import NgramMatcher, NgramProposer
 from baton_engine.speculation.proposer import MAX_DRAFT_TOKENS, StepCost
-from tests import checkpoints
-from tests.checkpoints import BOUNDARY
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.checkpoints import BOUNDARY
+from benchmarks.testbed.prompts import random_prompt
 from tests.engine import driving
-from tests.prompts import random_prompt
 
 # Among so few tokens a text repeats itself, and then departs from that, many times.
 FEW = {"max_tokens": 90, "logit_bias": ((30, 9.0), (31, 9.0), (32, 8.0))}

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from baton_config.settings import StartupError
-from tests import checkpoints
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.prompts import random_prompt
 from tests.engine import driving
 from tests.engine.families import CASES
 from tests.kernels.triton.card import INTERPRETED, swept
-from tests.prompts import random_prompt
 
 PROMPTS = [random_prompt(length) for length in ((1, 40) if INTERPRETED else (1, 36, 38, 95, 290, 1100))]
 OUTPUT = {"max_tokens": 3 if INTERPRETED else 40}

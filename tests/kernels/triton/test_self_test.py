@@ -6,7 +6,7 @@ import pytest
 
 from baton_config.settings import StartupError
 from baton_kernels.triton.device import Device
-from tests import checkpoints
+from benchmarks.testbed import checkpoints
 from tests.engine import driving
 from tests.engine.families import CASES
 from tests.kernels.triton.card import swept

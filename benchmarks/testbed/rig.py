@@ -2,19 +2,24 @@
 
 import contextlib
 import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
 
-from tests.answers import ask
-from tests.end_to_end.faults import braked
-from tests.fleet import Fleet, wait_until
-from tests.prompts import random_prompt
-from tests.relay import Relay
+from benchmarks.testbed import braked
+from benchmarks.testbed.answers import Answer, ask
+from benchmarks.testbed.fleet import Fleet, Service, wait_until
+from benchmarks.testbed.prompts import random_prompt
+from benchmarks.testbed.relay import Relay
 
 SMALL_POOL = ("--kv-cache-dtype=int8", "--kv-cache-memory=320KiB")  # about 2,000 tokens of a tiny model
 _PLAIN = random_prompt(150)
 
 
 class Rig(Fleet):
-    def __init__(self, model, *, env=None, kv_disk=False, **services):
+    def __init__(
+        self, model: Path | str, *, env: dict[str, str] | None = None, kv_disk: bool = False, **services: Any
+    ) -> None:
         """With `kv_disk`, all the workers keep their KV on `self.disk`."""
         self._parts = contextlib.ExitStack()
         self.relay = self._parts.enter_context(Relay())
@@ -26,12 +31,12 @@ class Rig(Fleet):
             ]
         env = {braked.FOLDER: self._brakes} | (env or {})
         super().__init__(model, route=self.relay.route, env=env, launcher=braked.LAUNCHER, **services)
-        self._plain_answer = None
+        self._plain_answer: Answer | None = None
 
-    def brake(self, worker):
+    def brake(self, worker: Service) -> braked.Brake:
         return braked.Brake(self._brakes, worker.pid)
 
-    def release(self):
+    def release(self) -> None:
         for worker in self.workers:
             self.brake(worker).release()
         wait_until(
@@ -39,15 +44,15 @@ class Rig(Fleet):
             "the held steps to end",
         )
 
-    def wait_state(self, worker, state):
+    def wait_state(self, worker: Service, state: str) -> None:
         self.wait_for(lambda status: self.entry(worker, status)["state"] == state)
 
-    def counter(self, worker, name):
-        return self.entry(worker)["counters"].get(name, 0)
+    def counter(self, worker: Service, name: str) -> int:
+        return int(self.entry(worker)["counters"].get(name, 0))
 
     @contextlib.contextmanager
-    def trial(self):
-        """Afterwards the fleet is made whole again, and must answer as before and hold no block."""
+    def trial(self) -> Iterator[Self]:
+        """Lend the fleet, then undo every fault and check that it answers as before and holds no block."""
         self._plain_answer = self._plain_answer or ask(self, _PLAIN)
         self.wait_idle()
         try:
@@ -63,6 +68,6 @@ class Rig(Fleet):
         assert ask(self, _PLAIN) == self._plain_answer
         self.wait_idle()
 
-    def __exit__(self, *failure):
+    def __exit__(self, *failure: object) -> None:
         super().__exit__(*failure)
         self._parts.close()

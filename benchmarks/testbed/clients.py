@@ -3,13 +3,15 @@
 import json
 import socket
 import threading
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 from urllib.parse import urlsplit
 
-from tests.answers import Answer, body
-from tests.fleet import PATIENCE_SECONDS
+from benchmarks.testbed.answers import Answer, Prompt, body
+from benchmarks.testbed.fleet import TIMEOUT_SECONDS, Fleet, Json
 
 
-def read_into(answers, lines):
+def read_into(answers: Sequence[Answer], lines: Iterable[str]) -> Iterator[None]:
     """Add a stream's tokens to the answer of each choice, and yield after each chunk."""
     for line in lines:
         if line == "data: [DONE]":
@@ -25,16 +27,18 @@ def read_into(answers, lines):
 
 
 class Stream:
-    """Reads on a thread of its own. With `leave_after`, it hangs up once it has that many tokens."""
+    """A streamed completion, read on its own thread. It disconnects after `leave_after` tokens, if set."""
 
-    def __init__(self, fleet, prompt, *, leave_after=None, **fields):
+    def __init__(
+        self, fleet: Fleet, prompt: Prompt, *, leave_after: int | None = None, **fields: Any
+    ) -> None:
         self.so_far = Answer([], [])
-        self._failure = None
+        self._failure: Exception | None = None
         request = body(fleet, prompt, stream=True, **fields)
         self._thread = threading.Thread(target=self._read, args=[fleet, request, leave_after], daemon=True)
         self._thread.start()
 
-    def _read(self, fleet, request, leave_after):
+    def _read(self, fleet: Fleet, request: Json, leave_after: int | None) -> None:
         try:
             with fleet.http.stream("POST", "/v1/completions", json=request) as response:
                 assert response.status_code == 200, response.read()
@@ -45,21 +49,21 @@ class Stream:
             self._failure = failure
 
     @property
-    def ended(self):
+    def ended(self) -> bool:
         return not self._thread.is_alive()
 
-    def answer(self):
-        self._thread.join(PATIENCE_SECONDS)
+    def answer(self) -> Answer:
+        self._thread.join(TIMEOUT_SECONDS)
         assert self.ended, f"the stream hangs after {len(self.so_far.tokens)} tokens"
         if self._failure:
             raise self._failure
         return self.so_far
 
 
-def sent(fleet, prompt, **fields):
-    """A socket on which a request has been sent, and nothing read."""
+def sent(fleet: Fleet, prompt: Prompt, **fields: Any) -> socket.socket:
+    """Send a request, and return its socket with nothing read from it."""
     url, content = urlsplit(fleet.url), json.dumps(body(fleet, prompt, **fields)).encode()
-    client = socket.create_connection((url.hostname, url.port), timeout=PATIENCE_SECONDS)
+    client = socket.create_connection((url.hostname, url.port or 80), timeout=TIMEOUT_SECONDS)
     client.sendall(
         b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b"
         % (len(content), content)

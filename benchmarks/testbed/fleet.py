@@ -1,6 +1,6 @@
-"""A gateway and its workers as real processes on loopback ports, for tests.
+"""A gateway and its workers as real processes on loopback ports.
 
-with Fleet(model, decode=[["--kv-cache-dtype", "fp8"], []]) as fleet:   # one worker a list of flags
+with Fleet(model, decode=[["--kv-cache-dtype", "fp8"], []]) as fleet:   # a list of flags per worker
     fleet.client.completions.create(model=fleet.model, prompt="Hello")
     fleet.decodes[0].restart(["--block-size", "32"])
 """
@@ -12,18 +12,28 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import httpx
 
 from baton.serve import lifeline
 from baton.serve.ports import free_ports
 
-PATIENCE_SECONDS = 90
+if TYPE_CHECKING:
+    import openai
+
+TIMEOUT_SECONDS = 90
+Flags = Sequence[object]
+Json = dict[str, Any]
+T = TypeVar("T")
 
 
-def wait_until(condition, what, timeout=PATIENCE_SECONDS):
+def wait_until(
+    condition: Callable[[], T], what: str | Callable[[], str], timeout: float = TIMEOUT_SECONDS
+) -> T:
     """Poll until `condition()` is true, and return its value."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
@@ -36,7 +46,16 @@ def wait_until(condition, what, timeout=PATIENCE_SECONDS):
 class Service:
     """One process. `address` is where it listens, and `routed` is where the gateway looks for it."""
 
-    def __init__(self, fleet, role, address, wiring, flags, log_path, routed=None):
+    def __init__(
+        self,
+        fleet: "Fleet",
+        role: str,
+        address: str,
+        wiring: Flags,
+        flags: Flags,
+        log_path: Path,
+        routed: str | None = None,
+    ) -> None:
         self.role = role
         self.address = address
         self.routed = routed or address
@@ -44,17 +63,27 @@ class Service:
         self._wiring = wiring
         self._flags = flags
         self._log_path = log_path
-        self._process = None
-        self.expected = False  # to be up and answering
+        self._process: subprocess.Popen[bytes] | None = None
+        self.expected = False  # whether it should be up and answering
 
     @property
-    def pid(self):
-        return self._process.pid
+    def _started(self) -> subprocess.Popen[bytes]:
+        assert self._process, f"{self.role} was never started"
+        return self._process
 
-    def start(self, flags=None, model=None, env=None):
+    @property
+    def pid(self) -> int:
+        return self._started.pid
+
+    def start(
+        self,
+        flags: Flags | None = None,
+        model: Path | str | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
         words = [model or self._fleet.source, *self._wiring, *(self._flags if flags is None else flags)]
-        environment = os.environ | self._fleet.env | (env or {})
-        if threading.current_thread() is threading.main_thread():  # the tie is to the starting thread
+        environment = {**os.environ, **self._fleet.env, **(env or {})}
+        if threading.current_thread() is threading.main_thread():  # a child dies with its starting thread
             environment[lifeline.PARENT] = str(os.getpid())
         with self._log_path.open("ab") as log:
             self._process = subprocess.Popen(
@@ -66,35 +95,42 @@ class Service:
             )
         self.expected = True
 
-    def log(self):
-        """Everything that it has written, over all restarts."""
+    def log(self) -> str:
+        """Return everything that the process has written, over all restarts."""
         return self._log_path.read_text(errors="replace")
 
-    def exit_code(self):
-        """None while it runs."""
-        return self._process.poll()
+    def exit_code(self) -> int | None:
+        """Return the exit status, or None while the process runs."""
+        return self._started.poll()
 
-    def kill(self):
+    def kill(self) -> None:
         self.expected = False
         if self._process is not None:
             self._process.kill()
             self._process.wait()
 
-    def terminate(self):
+    def terminate(self) -> None:
         """Send SIGTERM, and return without waiting for the drain."""
         self.expected = False
-        self._process.terminate()
+        self._started.terminate()
 
-    def freeze(self):
+    def freeze(self) -> None:
         self.expected = False
-        self._process.send_signal(signal.SIGSTOP)
+        self._started.send_signal(signal.SIGSTOP)
 
-    def thaw(self):
+    def thaw(self) -> None:
         self.expected = True
-        self._process.send_signal(signal.SIGCONT)
+        self._started.send_signal(signal.SIGCONT)
 
-    def restart(self, flags=None, model=None, env=None, *, wait=True):
-        """Start anew on the same port. What is left out is as the fleet first had it, not as it last was."""
+    def restart(
+        self,
+        flags: Flags | None = None,
+        model: Path | str | None = None,
+        env: Mapping[str, str] | None = None,
+        *,
+        wait: bool = True,
+    ) -> None:
+        """Restart on the same port. Omitted arguments take the fleet's original values, not the latest."""
         self.kill()
         self.start(flags, model, env)
         if wait:
@@ -104,16 +140,16 @@ class Service:
 class Fleet:
     def __init__(
         self,
-        model,
+        model: Path | str,
         *,
-        prefill=((),),
-        decode=((),),
-        gateway=(),
-        route=None,
-        env=None,
-        launcher=("-m", "baton"),
-        python=sys.executable,
-    ):
+        prefill: Sequence[Flags] = ((),),
+        decode: Sequence[Flags] = ((),),
+        gateway: Sequence[str] = (),
+        route: Callable[[str, str], object] | None = None,
+        env: Mapping[str, str] | None = None,
+        launcher: Sequence[str] = ("-m", "baton"),
+        python: str = sys.executable,
+    ) -> None:
         """`route(role, address)` gives the address that the gateway is told, such as a relay's."""
         self.source = str(model)
         self.env = env or {}
@@ -122,7 +158,7 @@ class Fleet:
         self._logs = tempfile.TemporaryDirectory(prefix="baton-fleet-")
         ports = free_ports(len(prefill) + len(decode) + 1)
 
-        def worker(role, flags):
+        def worker(role: str, flags: Flags) -> Service:
             port = ports.pop()
             address = f"tcp://127.0.0.1:{port}"
             routed = str(route(role, address)) if route else address
@@ -146,11 +182,11 @@ class Fleet:
         )
 
     @property
-    def workers(self):
+    def workers(self) -> list[Service]:
         return [*self.prefills, *self.decodes]
 
     @cached_property
-    def client(self):
+    def client(self) -> "openai.OpenAI":
         import openai  # takes most of a second
 
         return openai.OpenAI(
@@ -158,24 +194,25 @@ class Fleet:
         )
 
     @cached_property
-    def model(self):
-        return self.http.get("/v1/models").raise_for_status().json()["data"][0]["id"]
+    def model(self) -> str:
+        return str(self.http.get("/v1/models").raise_for_status().json()["data"][0]["id"])
 
-    def post(self, path, body):
+    def post(self, path: str, body: Json) -> httpx.Response:
         return self.http.post(path, json=body)
 
-    def status(self):
-        return self.http.get("/status").raise_for_status().json()
+    def status(self) -> Json:
+        return dict(self.http.get("/status").raise_for_status().json())
 
-    def entry(self, worker, status=None):
-        """What `/status` says of one worker."""
-        return next(each for each in (status or self.status())["workers"] if each["address"] == worker.routed)
+    def entry(self, worker: Service, status: Json | None = None) -> Json:
+        """Return one worker's entry in `/status`."""
+        workers: list[Json] = (status or self.status())["workers"]
+        return next(each for each in workers if each["address"] == worker.routed)
 
-    def wait_for(self, predicate, timeout=PATIENCE_SECONDS):
+    def wait_for(self, predicate: Callable[[Json], object], timeout: float = TIMEOUT_SECONDS) -> Json:
         """Return the first status for which `predicate(status)` holds."""
-        status = None
+        status: Json = {}
 
-        def holds():
+        def holds() -> object:
             nonlocal status
             for service in (self.gateway, *self.workers):
                 if service.expected and service.exit_code() is not None:
@@ -189,13 +226,13 @@ class Fleet:
         wait_until(holds, lambda: f"another status than {status}", timeout)
         return status
 
-    def wait_ready(self, workers=None):
+    def wait_ready(self, workers: Sequence[Service] | None = None) -> Json:
         pids = {each.pid for each in workers or self.workers if each.expected}
         return self.wait_for(
             lambda status: pids <= {each["pid"] for each in status["workers"] if each["state"] == "ready"}
         )
 
-    def wait_idle(self):
+    def wait_idle(self) -> Json:
         """Wait until no live worker runs a sequence or holds a block."""
         pids = {each.pid for each in self.workers if each.expected}
         return self.wait_for(
@@ -208,7 +245,7 @@ class Fleet:
             )
         )
 
-    def __enter__(self):
+    def __enter__(self) -> Self:
         try:
             for service in (self.gateway, *self.workers):
                 service.start()
@@ -218,7 +255,7 @@ class Fleet:
             raise
         return self
 
-    def __exit__(self, failure, *_):
+    def __exit__(self, failure: object, *_: object) -> None:
         for service in (self.gateway, *self.workers):
             service.kill()
             if failure:

@@ -1,9 +1,9 @@
 """A seeded run of mixed requests on two workers of each role, under faults.
 
-Those are kills, freezes, damaged blocks, silent links, heavy requests, clients that stop reading, and a
+The faults are kills, freezes, damaged blocks, silent links, heavy requests, clients that stop reading, and a
 shared KV disk that turns slow or hangs.
 
-    python -m tests.end_to_end.faults.chaos --requests 2000 --faults 150
+    python -m benchmarks.chaos --requests 2000 --faults 150
 
 The seed fixes the requests and the faults. What each fault hits depends on timing too.
 """
@@ -13,10 +13,12 @@ import http.client
 import json
 import os
 import random
+import socket
 import sys
 import tempfile
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -24,12 +26,13 @@ from pathlib import Path
 import psutil
 
 from baton.download import models
-from tests import checkpoints
-from tests.answers import Answer, ask, body
-from tests.end_to_end.faults.clients import Stream, read_into, sent
-from tests.end_to_end.faults.rig import SMALL_POOL, Rig
-from tests.fleet import wait_until
-from tests.prompts import random_prompt
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.answers import Answer, ask, body
+from benchmarks.testbed.clients import Stream, read_into, sent
+from benchmarks.testbed.fleet import Json, Service, wait_until
+from benchmarks.testbed.prompts import random_prompt
+from benchmarks.testbed.relay import Frames
+from benchmarks.testbed.rig import SMALL_POOL, Rig
 
 _FAULTS = (
     ("kill", "decode"),
@@ -44,7 +47,7 @@ _FAULTS = (
     ("slow", "the disk"),
     ("hang", "the disk"),
 )
-_DAMAGE = (
+_DAMAGE: tuple[Callable[..., Sequence[Frames]], ...] = (
     lambda kind, fields, data: [[kind, fields, bytes([data[0] ^ 1]) + data[1:]]],
     lambda kind, fields, data: [[kind, fields, data[:-1]]],
     lambda kind, fields, data: [[kind, fields[:-1], data]],
@@ -54,7 +57,7 @@ _DAMAGE = (
 )
 _PAIR = {"a": {"type": "integer"}, "b": {"type": "array", "items": {"type": "boolean"}}}
 _SCHEMA = {"type": "object", "properties": _PAIR, "required": ["a", "b"]}
-_STYLES = (
+_STYLES: tuple[Json, ...] = (
     {},
     {"temperature": 1, "top_p": 0.9},
     {"temperature": 0.8, "repetition_penalty": 1.3, "presence_penalty": 0.5, "min_tokens": 5},
@@ -72,7 +75,7 @@ _HEAVY = {
     "logit_bias": {token: token % 3 for token in range(49_152)},
 }
 _HEAVY_PROMPTS = [random_prompt(length, "heavy") for length in (99, 900)]
-_UNREAD = {"n": 16, "max_tokens": 400, "logprobs": 20, "stream": True}  # more than all buffers hold
+_UNREAD: Json = {"n": 16, "max_tokens": 400, "logprobs": 20, "stream": True}  # more than all buffers hold
 _UNREAD_PROMPT = random_prompt(110, "unread")
 
 
@@ -81,23 +84,22 @@ class Report:
     requests: int = 0
     cancelled: int = 0
     lost: list[str] = field(default_factory=list)  # failed, hung, or differed from its reference
-    faults: Counter = field(default_factory=Counter)
+    faults: Counter[str] = field(default_factory=Counter)
     resumed: int = 0
-    transfers: dict = field(default_factory=dict)
-    disk: Counter = field(default_factory=Counter)  # the counters of the workers that are never killed
-    resident_mib: dict = field(
-        default_factory=dict
-    )  # of the services that are never killed, by requests done
+    transfers: dict[str, int] = field(default_factory=dict)
+    disk: Counter[str] = field(default_factory=Counter)  # the counters of the workers that are never killed
+    # Memory of the services that are never killed, keyed by the number of requests done.
+    resident_mib: dict[int, dict[str, float]] = field(default_factory=dict)
 
 
-def _request(rng):
-    """Prompts that decode prefills, that will cross the boundary, and that begin beyond it."""
+def _request(rng: random.Random) -> tuple[list[int], Json]:
+    """Draw a request that decode prefills itself, that crosses the LongRoPE boundary, or starts past it."""
     length = rng.choice([rng.randrange(1, 64), rng.randrange(70, 101), rng.randrange(101, 300)])
     prompt = random_prompt(300, rng.randrange(4))[:length]
     return prompt, {"max_tokens": rng.randrange(10, 50), "seed": rng.randrange(2**32), **rng.choice(_STYLES)}
 
 
-def _read_at_last(client):
+def _read_at_last(client: socket.socket) -> list[Answer]:
     with client:
         response, answers = http.client.HTTPResponse(client), [Answer([], []) for _ in range(_UNREAD["n"])]
         response.begin()
@@ -106,24 +108,24 @@ def _read_at_last(client):
 
 
 class _Run:
-    def __init__(self, rig, seed, distinct):
+    def __init__(self, rig: Rig, seed: int, distinct: int) -> None:
         self.report = Report()
         self._rig = rig
         self._rng = random.Random(seed)
         requests = [_request(self._rng) for _ in range(distinct)]
         self._catalogue = [(prompt, fields, ask(rig, prompt, **fields)) for prompt, fields in requests]
-        self._deck = []
-        self._damage = []
-        self._frozen = []
+        self._deck: list[tuple[str, str]] = []
+        self._damage: list[Callable[..., Sequence[Frames]]] = []
+        self._frozen: list[Service] = []
         self._heavy_answer = self._ask_heavily()
         self._unread_answer = ask(rig, _UNREAD_PROMPT, max_tokens=_UNREAD["max_tokens"])
         self._threads = ThreadPoolExecutor()
-        self._heavy = []
-        self._stalled = []
+        self._heavy: list[Future[object]] = []
+        self._stalled: list[socket.socket] = []
         rig.relay.tamper = self._tamper
 
-    def round(self, requests, faults):
-        """Faults strike when seeded numbers of the round's tokens have arrived, so they may overlap."""
+    def round(self, requests: int, faults: int) -> None:
+        """Run requests at once. Faults strike at seeded counts of received tokens, so they may overlap."""
         rng, started = self._rng, []
         for prompt, fields, reference in rng.choices(self._catalogue, k=requests):
             leave_after = rng.randrange(1, 10) if rng.random() < 0.1 else None
@@ -149,8 +151,8 @@ class _Run:
         for outcome in started:
             self._check(*outcome)
 
-    def _wait(self, streams, tokens):
-        def reached():
+    def _wait(self, streams: Sequence[Stream], tokens: int) -> None:
+        def reached() -> bool:
             for worker in [each for each in self._frozen if self._rig.entry(each)["state"] == "lost"]:
                 self._frozen.remove(worker)
                 worker.thaw()
@@ -158,7 +160,7 @@ class _Run:
 
         wait_until(reached, "streams that seem to hang")
 
-    def _strike(self):
+    def _strike(self) -> None:
         self._deck = self._deck or self._rng.sample(_FAULTS, len(_FAULTS))
         action, target = self._deck.pop()
         self.report.faults[f"{action} {target}"] += 1
@@ -178,11 +180,11 @@ class _Run:
             case _:
                 self._strike_worker(action, target)
 
-    def _ask_heavily(self):
+    def _ask_heavily(self) -> object:
         response = self._rig.post("/v1/completions", body(self._rig, _HEAVY_PROMPTS, **_HEAVY))
         return response.raise_for_status().json()["choices"]
 
-    def _strike_worker(self, action, target):
+    def _strike_worker(self, action: str, target: str) -> None:
         # One worker of each role lives throughout, or a leak would go with it.
         survivor, mortal = self._rig.decodes if target == "decode" else self._rig.prefills
         if action == "kill":
@@ -191,34 +193,34 @@ class _Run:
             survivor.freeze()
             self._frozen.append(survivor)
 
-    def _tamper(self, frames):
+    def _tamper(self, frames: Frames) -> Sequence[Frames]:
         try:
             return self._damage.pop()(*frames)
         except IndexError:
             return [frames]
 
-    def _check(self, stream, leave_after, reference):
+    def _check(self, stream: Stream, leave_after: int | None, reference: Answer) -> None:
         self.report.requests += 1
         self.report.cancelled += bool(leave_after)
         expected = Answer(reference.tokens[:leave_after], reference.logprobs[:leave_after])
         self._compare(stream.answer, expected)
 
-    def _compare(self, read, expected):
+    def _compare(self, read: Callable[[], object], expected: object) -> None:
         try:
             if (answer := read()) != expected:
                 self.report.lost.append(f"{answer!s:.500} is not {expected!s:.500}")
         except Exception as failure:
             self.report.lost.append(repr(failure))
 
-    def weigh(self):
+    def record_memory(self) -> None:
         self.report.resident_mib[self.report.requests] = {
             service.role: round(psutil.Process(service.pid).memory_info().rss / 2**20, 1)
             for service in (self._rig.gateway, self._rig.prefills[0], self._rig.decodes[0])
         }
 
 
-def run(model, requests, faults, seed=0):
-    """Raises if a stream hangs, a service exits unasked, or a pool is not empty after a round."""
+def run(model: Path, requests: int, faults: int, seed: int = 0) -> Report:
+    """Run all rounds. Raises if a stream hangs, a service exits, or a KV pool is not empty after one."""
     rounds = max(1, faults // 3)
     workers = [[*SMALL_POOL, "--kv-disk-size=64MiB"]] * 2
     with Rig(model, prefill=workers, decode=workers, gateway=["--worker-wait=90"], kv_disk=True) as rig:
@@ -226,7 +228,7 @@ def run(model, requests, faults, seed=0):
         for number in range(rounds):
             chaos.round(len(range(number, requests, rounds)), len(range(number, faults, rounds)))
             if (number + 1) % max(1, rounds // 10) == 0:
-                chaos.weigh()
+                chaos.record_memory()
         status = rig.status()
         for survivor in (rig.prefills[0], rig.decodes[0]):
             counters = rig.entry(survivor, status)["counters"]
@@ -236,8 +238,8 @@ def run(model, requests, faults, seed=0):
     return chaos.report
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__.splitlines()[0])
     for flag, default in (("--requests", 2000), ("--faults", 150), ("--seed", 0)):
         parser.add_argument(flag, type=int, default=default)
     arguments = parser.parse_args()

@@ -7,8 +7,12 @@ import json
 import math
 import shutil
 import string
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 BOUNDARY = 100  # of the small LongRoPE model, and no multiple of a block
 CHAT_TEMPLATE = (
@@ -16,7 +20,7 @@ CHAT_TEMPLATE = (
     "<|im_start|>assistant\n"
 )
 
-SMALL = {
+SMALL: dict[str, Any] = {
     "vocab_size": 1000,
     "hidden_size": 64,
     "intermediate_size": 112,
@@ -44,7 +48,7 @@ VISION = {
 }
 
 
-def longrope(pairs, boundary):
+def longrope(pairs: int, boundary: int) -> dict[str, Any]:
     return {
         "original_max_position_embeddings": boundary,
         "rope_parameters": {
@@ -56,14 +60,24 @@ def longrope(pairs, boundary):
     }
 
 
-def noise(name, shape):
-    """Uniform with a variance of 1. It is made of a hash's integers, so every host gets the same bits."""
+def noise(name: str, shape: Sequence[int]) -> NDArray[np.float32]:
+    """Return uniform noise of variance 1, made from a hash so that every host gets the same bits."""
     words = np.frombuffer(hashlib.shake_128(name.encode()).digest(2 * math.prod(shape)), "<i2")
-    return (words * np.float32(math.sqrt(3) / 2**15)).reshape(shape)
+    return np.reshape(words * np.float32(math.sqrt(3) / 2**15), shape)
 
 
-def write(folder, family, *, dtype="bfloat16", seed=0, tokenizer=None, shard="1GB", wrapper=None, **fields):
-    """`tokenizer` is SmolLM2's folder, for a model that a gateway serves. `wrapper` is a multimodal type."""
+def write(
+    folder: Path,
+    family: str,
+    *,
+    dtype: str = "bfloat16",
+    seed: int = 0,
+    tokenizer: Path | None = None,
+    shard: str = "1GB",
+    wrapper: str | None = None,
+    **fields: Any,
+) -> Path:
+    """Write a checkpoint. `tokenizer` is SmolLM2's folder, and `wrapper` is a multimodal model type."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -75,7 +89,7 @@ def write(folder, family, *, dtype="bfloat16", seed=0, tokenizer=None, shard="1G
     if wrapper:
         tied = {"tie_word_embeddings": config.tie_word_embeddings}
         config = AutoConfig.for_model(wrapper, text_config=config, vision_config=VISION[wrapper], **tied)
-    model = (AutoModelForImageTextToText if wrapper else AutoModelForCausalLM).from_config(config)
+    model = (AutoModelForImageTextToText if wrapper else AutoModelForCausalLM).from_config(config)  # type: ignore[no-untyped-call]
     # Far larger than the usual start, so that attention is sharp and a fault in it changes the logits.
     for name, tensor in model.state_dict().items():
         values = torch.tensor(noise(f"{seed} {name}", tensor.shape))
@@ -93,8 +107,8 @@ def write(folder, family, *, dtype="bfloat16", seed=0, tokenizer=None, shard="1G
     return folder
 
 
-def write_tokenizer(folder):
-    """Byte-level, with as many tokens as `SMALL` has: three markers, the bytes, and pairs of letters."""
+def write_tokenizer(folder: Path) -> Path:
+    """Write a byte-level tokenizer of `SMALL`'s size: three markers, the bytes, and pairs of letters."""
     import tokenizers
     from tokenizers.models import BPE
     from tokenizers.pre_tokenizers import ByteLevel
