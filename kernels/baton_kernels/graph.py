@@ -78,13 +78,19 @@ def describe(value: object, names: Mapping[Any, int] | None = None) -> object:
 
 @dataclass(frozen=True)
 class Graph:
-    logits: Node
+    """A model's forward pass: the nodes that its named outputs depend on."""
+
+    outputs: Mapping[str, Node]  # a language model has only "logits"
+
+    @property
+    def logits(self) -> Node:
+        return self.outputs["logits"]
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
         """Each after its inputs, and as late as that allows. A model is too deep for recursion."""
         ordered: dict[Node, None] = {}
-        path = [self.logits]
+        path = list(self.outputs.values())[::-1]
         while path:
             pending = [node for node in path[-1].inputs.values() if node not in ordered]
             if pending:
@@ -114,7 +120,7 @@ class Graph:
 
     @cached_property
     def last_reads(self) -> Mapping[Node, list[Node]]:
-        """For each node, the values that nothing needs once it has run."""
+        """For each node, the values that can be freed once it has run. Outputs are never freed."""
         last = {
             needed: node
             for node in self.nodes
@@ -122,8 +128,10 @@ class Graph:
             for needed in (source, _storage(source))
         }
         freed: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        kept = {needed for output in self.outputs.values() for needed in (output, _storage(output))}
         for source, node in last.items():
-            freed[node].append(source)
+            if source not in kept:
+                freed[node].append(source)
         return freed
 
     @cached_property
@@ -198,14 +206,19 @@ class Graph:
             live -= sum(map(floats, self.last_reads[node]))
         return 4 * peak
 
-    def evaluate(self, compute: Callable[[Node, Mapping[Node, T]], T], *, cache_only: bool = False) -> T:
-        """Computes each node from the values of its inputs, and returns the last one's."""
+    def evaluate(
+        self, compute: Callable[[Node, Mapping[Node, T]], T], output: str = "logits", cache_only: bool = False
+    ) -> T:
+        """Run `compute` on each node in order, and return the value of `output`.
+
+        With `cache_only` it stops after the last cache write, and the result means nothing.
+        """
         nodes, values = self.for_cache if cache_only else self.nodes, dict[Node, T]()
         for node in nodes:
             values[node] = compute(node, values)
             for read in self.last_reads[node]:
                 del values[read]
-        return values[nodes[-1]]
+        return values[nodes[-1] if cache_only else self.outputs[output]]
 
     def rewritten(self, rewrite: Callable[[Node, Node], Node]) -> "Graph":
         """`rewrite` gets each node, and its copy that reads the rewritten inputs."""
@@ -213,7 +226,7 @@ class Graph:
         for node in self.nodes:
             rewired: dict[str, Any] = {name: new[source] for name, source in node.inputs.items()}
             new[node] = rewrite(node, type(node)(**_parts(node) | rewired))
-        return Graph(new[self.logits])
+        return Graph({name: new[node] for name, node in self.outputs.items()})
 
     def encoded(self, matrices: Encoding, tables: Encoding) -> "Graph":
         """Gives an encoding to every weight that the model left open. Vectors stay float32."""

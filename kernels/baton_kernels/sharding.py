@@ -65,7 +65,7 @@ def shard(graph: Graph, rank: int, ranks: int) -> Graph:
     for node in graph.nodes:  # in order, so that no request recurses beyond a layer
         if isinstance(node, ops.Linear | ops.Experts):
             sharder.whole(node.x)
-    return Graph(sharder.whole(graph.logits))
+    return Graph({name: sharder.whole(node) for name, node in graph.outputs.items()})
 
 
 class _Sharder:

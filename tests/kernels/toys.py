@@ -94,7 +94,7 @@ def rope(pairs):
 
 def blueprint(model, dtype="float32", *, matrices=None, kv=None, block_size=16, threads=2, isa=None):
     """`model` is a node, whose value becomes the logits."""
-    graph = Graph(ops.Outputs(model)).encoded(matrices or dtype, dtype)
+    graph = Graph({"logits": ops.Outputs(model)}).encoded(matrices or dtype, dtype)
     cache, folder = graph.cache_shape(kv or dtype, block_size), Path(os.environ.get("BATON_CACHE_DIR", ""))
     return Blueprint(graph, dtype, cache, 128, 1024, 1024, folder, threads, isa)
 

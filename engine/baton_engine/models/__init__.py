@@ -40,4 +40,4 @@ FAMILIES = MappingProxyType(
 
 def trace(config: Config, tensors: Tensors) -> Graph:
     family = importlib.import_module(f"{__name__}.{FAMILIES[config.get('model_type')]}")
-    return Graph(family.forward(Module(config, tensors)))
+    return Graph({"logits": family.forward(Module(config, tensors))})

@@ -42,7 +42,7 @@ def choose(isas: Sequence[str], dtype: Dtype, kv_dtype: str) -> tuple[str, str]:
 
 
 def answer(isa: str, dtype: Dtype, kv_dtype: str) -> str:
-    graph = fusion.fuse(Graph(_model()).encoded(dtype, dtype))
+    graph = fusion.fuse(Graph({"logits": _model()}).encoded(dtype, dtype))
     shape = graph.cache_shape(kv_dtype, 48)
     state = range(1, 1 + shape.state_blocks)
     blueprint = Blueprint(graph, dtype, shape, state.stop, _TOKENS, _TOKENS, Path(), threads=1)

@@ -57,7 +57,10 @@ def test_default_pools_shrink_to_fit_but_keep_the_context(
 )
 def test_a_card_holds_padded_codes_and_factors_in_its_dtype_and_a_tied_weight_once(encoding, dtype, expected):
     weight = Weight(Stored("F32", (10, 160), None), encoding)
-    assert sizes.weight_bytes(Graph(ops.Linear(ops.Embed(weight), ops.Projection(weight))), dtype) == expected
+    assert (
+        sizes.weight_bytes(Graph({"logits": ops.Linear(ops.Embed(weight), ops.Projection(weight))}), dtype)
+        == expected
+    )
 
 
 def test_planning_imports_neither_torch_nor_triton():

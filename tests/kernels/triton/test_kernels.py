@@ -81,7 +81,7 @@ def with_weights(model, change):
             return node
         return replace(node, projection=ops.Projection(change(node.projection.weight)))
 
-    return Graph(model).rewritten(rewrite).logits
+    return Graph({"logits": model}).rewritten(rewrite).logits
 
 
 @pytest.mark.parametrize("name", GROUPINGS)
@@ -109,7 +109,7 @@ def test_fp8_stays_in_its_codes_through_slices_and_joins_and_shows_a_nan():
 @pytest.mark.parametrize("name", ["int5", "Q4_K", "Q6_K", "Q8_0"])
 def test_a_matrix_takes_the_bytes_that_the_plan_counts(name):
     weight = toys.grouped(37, 288, GROUPINGS[name])
-    planned = sizes.weight_bytes(Graph(ops.Embed(weight)), HALF)
+    planned = sizes.weight_bytes(Graph({"logits": ops.Embed(weight)}), HALF)
     assert matrices.load(Device.find(), [weight], DTYPES[HALF]).data.nbytes == planned
 
 
