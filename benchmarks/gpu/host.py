@@ -37,7 +37,7 @@ from baton_engine.settings import EngineSettings
 from baton_engine.speculation.ngram import NgramProposer
 from baton_engine.tokens import Prompt
 from baton_kernels.backend import Blueprint
-from baton_kernels.cache import Bytes, Group, State, Window
+from baton_kernels.cache import Bytes, GroupSpec, RecurrentStateSpec, SlidingWindowSpec
 from baton_kernels.triton.device import Copies, Device
 from baton_kernels.triton.runner import TritonRunner
 from baton_prefill.link import MESSAGE_TOKENS
@@ -53,8 +53,8 @@ _VOCABULARY = 8192
 _KV_OF_8B = {"num_hidden_layers": 32, "num_key_value_heads": 8, "num_attention_heads": 8, "head_dim": 128}
 _LITTLE_KV = {"num_hidden_layers": 1, "num_key_value_heads": 1, "num_attention_heads": 4, "head_dim": 16}
 # The host's work depends on how many blocks there are, and not on their size, which here is 1 KiB.
-_STATE = State(layers=101, pieces=1, floats=256)  # Qwen3.5-9B's state takes 101 blocks
-_WINDOW = Window(layers=5, heads=1, head_size=16, value_size=16, window=1024)  # five to each full layer
+_STATE = RecurrentStateSpec(layers=101, pieces=1, floats=256)  # Qwen3.5-9B's state takes 101 blocks
+_WINDOW = SlidingWindowSpec(layers=5, heads=1, head_size=16, value_size=16, window=1024)  # 5 to a full layer
 _GREEDY = messages.Sampling(temperature=0)
 _PENALTIES = messages.Sampling(top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1)
 
@@ -64,7 +64,7 @@ class Workload(NamedTuple):
     prompt: int
     output: int
     sampling: messages.Sampling = messages.Sampling()
-    groups: tuple[Group, ...] = ()  # of the cache, besides full attention
+    groups: tuple[GroupSpec, ...] = ()  # of the cache, besides full attention
     turnover: bool = False  # each request that ends is replaced by a new one
 
 
@@ -149,7 +149,11 @@ class Peer:
 
 @contextmanager
 def _engine(
-    device: StandIn, sizes: dict[str, int], limits: StepLimits, blocks: int, groups: tuple[Group, ...] = ()
+    device: StandIn,
+    sizes: dict[str, int],
+    limits: StepLimits,
+    blocks: int,
+    groups: tuple[GroupSpec, ...] = (),
 ) -> Iterator[tuple[Path, Engine]]:
     usual = {
         "vocab_size": _VOCABULARY,

@@ -13,7 +13,7 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 from baton_engine.settings import EngineSettings
 from baton_kernels import fusion, ggml, int4, ops
 from baton_kernels.groups import E2M1, Grouping
-from baton_kernels.step import Blocks, Chunk, SamplingRow, StepInputs
+from baton_kernels.step import BlocksAt, Chunk, SamplingRow, StepInputs
 from baton_kernels.triton import attention as kernel
 from baton_kernels.triton import matmul, sampler
 from baton_kernels.triton.batch import Batch, Layout, Size, Tiling, padded
@@ -166,7 +166,7 @@ def _seconds_of(setting: Setting, name: str, kind: type[ops.Node], tokens: list[
     blocks = range(-(-len(tokens) // _BLOCK))
     state = range(blocks.stop, blocks.stop + spec.cache.state_blocks)
     model = Model(device, graph, getattr(torch, spec.dtype), Pool(device, spec.cache, state.stop), None)
-    saves = [Blocks(len(tokens), state)] if state else []
+    saves = [BlocksAt(len(tokens), state)] if state else []
     batch = _batch(setting, model.tiling, [Chunk(tokens, 0, blocks, saves=saves)])
     values: dict[ops.Node, Tensor] = {}
 

@@ -29,7 +29,7 @@ from baton_engine.speculation.proposer import Proposer, StepCost
 from baton_engine.step import Failure, ScheduledStep, StepOutput
 from baton_engine.tokens import Prompt, TokenHistory
 from baton_kernels.backend import Launch, Runner
-from baton_kernels.step import SamplingRow, first_chunk
+from baton_kernels.step import SamplingRow, dummy_chunk
 from baton_wire.metadata import Fingerprint, Regime
 
 if TYPE_CHECKING:
@@ -346,7 +346,7 @@ class Engine:
         if culprit := self._scheduler.isolation.blame(chunk_ends):
             # If the plainest step raises too, the device is to blame, and the exception ends the worker.
             unpublished = culprit.chunk_blocks.full[culprit.num_computed_tokens // culprit.block_size]
-            self.runner.run([first_chunk(self.spec.cache, [0], unpublished)], [SamplingRow()])
+            self.runner.run([dummy_chunk(self.spec.cache, [0], unpublished)], [SamplingRow()])
             self._fail(Failure.from_exception(culprit, error), output)
             return
         logger.warning("A step raised %.200r, and is computed again in parts", error)

@@ -1,11 +1,12 @@
-"""The shape of the KV cache, as far as all back ends agree on it.
+"""The layout of the paged KV cache that every back end shares.
 
-There is one pool of equal blocks, and a sequence has a few tables of them. An entry of a table stands for
-`block_size` tokens, and is one block or several. The first table has every `Full` group: [group][layer][head]
-[slab]. Each `Window` group has a table, and the `State` groups share the last.
+Layers of one shape form a cache group, and all groups draw equal-sized blocks from one pool. A sequence has
+several block tables: one for all full-attention groups, one for each sliding-window group, and a last one for
+all recurrent state. A table's entry covers `block_size` tokens and consists of one or more blocks.
 
-A slab holds 16 tokens: their keys, their values and, for 8-bit types, 16 key scales and 16 value scales as
-float32. The order inside the keys and values is the back end's own.
+A block of the first table is laid out as [group][layer][head][slab]. A slab holds 16 tokens: their keys,
+their values and, for 8-bit types, 16 key scales and 16 value scales as float32. Each back end chooses the
+order inside the keys and values.
 """
 
 from collections.abc import Iterable
@@ -27,7 +28,7 @@ ELEMENT_BYTES = MappingProxyType(
 
 
 @dataclass(frozen=True)
-class Full:
+class FullAttentionSpec:
     """A cache group: layers of one shape, which keep the keys and values of every token."""
 
     layers: int
@@ -37,33 +38,33 @@ class Full:
 
 
 @dataclass(frozen=True)
-class Window(Full):
+class SlidingWindowSpec(FullAttentionSpec):
     """Layers that keep only what a query can still see."""
 
     window: int
-    together: int = 1  # layers in a block
+    per_block: int = 1  # layers in a block
 
 
 @dataclass(frozen=True)
-class State:
+class RecurrentStateSpec:
     """Layers that carry float32 values from token to token, in pieces of 16 channels."""
 
     layers: int
     pieces: int  # of a layer
     floats: int  # of a piece
-    together: int = 1  # pieces in a block
+    per_block: int = 1  # pieces in a block
 
     @property
     def blocks(self) -> int:
-        return -(-self.layers * self.pieces // self.together)
+        return -(-self.layers * self.pieces // self.per_block)
 
 
-Group = Full | State
+GroupSpec = FullAttentionSpec | RecurrentStateSpec
 
 
 class Table(NamedTuple):
     name: str
-    reach: int | None  # how many of the tokens before it a position needs, if not all
+    lookback: int | None  # how many of the tokens before it a position needs, if not all
     columns: int  # blocks in an entry
     block_size: int
 
@@ -74,19 +75,19 @@ class Table(NamedTuple):
 
     def needed(self, position: int) -> range:
         """The entries from which a sequence can go on at this position."""
-        first = 0 if self.reach is None else max(0, position - self.reach) // self.block_size
+        first = 0 if self.lookback is None else max(0, position - self.lookback) // self.block_size
         return range(first, -(-position // self.block_size))
 
     def max_blocks(self, entries: int, step_rows: int) -> int:
         """That a sequence of so many entries holds at one time."""
-        if self.reach is None:
+        if self.lookback is None:
             return entries
         if self.is_state:  # one to work in, and one to start from or to save to
             return 2 * self.columns
         size = (
             self.block_size
         )  # a step may begin at the end of a block, whose first token has the whole reach
-        return self.columns * min(entries, -(-self.reach // size) + -(-(size - 1 + step_rows) // size))
+        return self.columns * min(entries, -(-self.lookback // size) + -(-(size - 1 + step_rows) // size))
 
 
 @dataclass(frozen=True)
@@ -140,19 +141,19 @@ class LayerShape:
 class CacheShape:
     dtype: str
     block_size: int
-    groups: tuple[Group, ...]
+    groups: tuple[GroupSpec, ...]
 
     @classmethod
-    def of(cls, dtype: str, block_size: int, groups: Iterable[Group]) -> "CacheShape":
-        """The `Full` layers decide a block's size, and the other groups fill blocks of that size."""
+    def of(cls, dtype: str, block_size: int, groups: Iterable[GroupSpec]) -> "CacheShape":
+        """Size a block by the full-attention layers, and pack the other groups into blocks of that size."""
         loose = cls(dtype, block_size, tuple(groups))
 
-        def filled(index: int, group: Group) -> Group:
-            if isinstance(group, State):
-                return replace(group, together=loose.block_bytes // (4 * group.floats))
-            if isinstance(group, Window):
+        def filled(index: int, group: GroupSpec) -> GroupSpec:
+            if isinstance(group, RecurrentStateSpec):
+                return replace(group, per_block=loose.block_bytes // (4 * group.floats))
+            if isinstance(group, SlidingWindowSpec):
                 return replace(
-                    group, together=min(group.layers, loose.block_bytes // loose.layers[index, 0].end)
+                    group, per_block=min(group.layers, loose.block_bytes // loose.layers[index, 0].end)
                 )
             return group
 
@@ -166,8 +167,8 @@ class CacheShape:
     def tables(self) -> tuple[Table, ...]:
         found = [Table("full", None, 1, self.block_size)]
         for index, group in enumerate(self.groups):
-            if isinstance(group, Window):
-                columns = -(-group.layers // group.together)
+            if isinstance(group, SlidingWindowSpec):
+                columns = -(-group.layers // group.per_block)
                 found.append(Table(f"window {index}", max(1, group.window - 1), columns, self.block_size))
         return (
             (*found, Table("state", 1, self.state_blocks, self.block_size))
@@ -177,27 +178,27 @@ class CacheShape:
 
     @cached_property
     def state_blocks(self) -> int:
-        return sum(group.blocks for group in self.groups if isinstance(group, State))
+        return sum(group.blocks for group in self.groups if isinstance(group, RecurrentStateSpec))
 
     def first_piece(self, index: int, layer: int) -> int:
-        """Of a layer of a `State` group, were all of a state's blocks filled with pieces of that group."""
+        """Locate a recurrent layer in a state: piece `n` is in block `n // per_block` of the entry."""
         group = self.groups[index]
-        assert isinstance(group, State)
-        before = sum(other.blocks for other in self.groups[:index] if isinstance(other, State))
-        return before * group.together + layer * group.pieces
+        assert isinstance(group, RecurrentStateSpec)
+        before = sum(other.blocks for other in self.groups[:index] if isinstance(other, RecurrentStateSpec))
+        return before * group.per_block + layer * group.pieces
 
     @cached_property
     def layers(self) -> dict[tuple[int, int], LayerShape]:
         """Those with keys and values: by group, and layer in the group."""
         layers, offset, table = {}, 0, 0
         for index, group in enumerate(self.groups):
-            if isinstance(group, State):
+            if isinstance(group, RecurrentStateSpec):
                 continue
             first = LayerShape(self.dtype, self.block_size, group.heads, group.head_size, group.value_size)
-            table += isinstance(group, Window)
+            table += isinstance(group, SlidingWindowSpec)
             for layer in range(group.layers):
-                if isinstance(group, Window):
-                    column, place = divmod(layer, group.together)
+                if isinstance(group, SlidingWindowSpec):
+                    column, place = divmod(layer, group.per_block)
                     layers[index, layer] = replace(
                         first, offset=place * first.end, table=table, column=column
                     )
@@ -207,7 +208,11 @@ class CacheShape:
 
     @cached_property
     def block_bytes(self) -> int:
-        states = (4 * group.floats * group.together for group in self.groups if isinstance(group, State))
+        states = (
+            4 * group.floats * group.per_block
+            for group in self.groups
+            if isinstance(group, RecurrentStateSpec)
+        )
         return max([0, *states, *(layer.end for layer in self.layers.values())])
 
     def max_blocks(self, tokens: int, step_rows: int) -> int:

@@ -9,7 +9,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from baton_kernels.cache import SLAB, CacheShape, Full, Group, State, Window
+from baton_kernels.cache import (
+    SLAB,
+    CacheShape,
+    FullAttentionSpec,
+    GroupSpec,
+    RecurrentStateSpec,
+    SlidingWindowSpec,
+)
 from baton_kernels.ops import (
     Attention,
     CacheWrite,
@@ -37,16 +44,16 @@ def _storage(node: Node) -> Node:
     return _storage(node.x) if isinstance(node, Slice) else node
 
 
-def held(kind: type[T], value: object) -> Iterator[T]:
+def find_fields(kind: type[T], value: object) -> Iterator[T]:
     """Every `kind` among a node's own fields, however deep."""
     if isinstance(value, kind):
         yield value
     elif isinstance(value, tuple):
         for item in value:
-            yield from held(kind, item)
+            yield from find_fields(kind, item)
     elif dataclasses.is_dataclass(value) and not isinstance(value, Weight | RopeTable):
         for part in _parts(value).values():
-            yield from () if isinstance(part, Node) else held(kind, part)
+            yield from () if isinstance(part, Node) else find_fields(kind, part)
 
 
 def _encoded(value: Any, encoding: Encoding) -> Any:
@@ -136,27 +143,33 @@ class Graph:
 
     @cached_property
     def rope_tables(self) -> tuple[RopeTable, ...]:
-        return tuple(dict.fromkeys(table for node in self.nodes for table in held(RopeTable, node)))
+        return tuple(dict.fromkeys(table for node in self.nodes for table in find_fields(RopeTable, node)))
 
     @cached_property
-    def _cache_groups(self) -> Mapping[Group, list[Node]]:
+    def _cache_groups(self) -> Mapping[GroupSpec, list[Node]]:
         """Layers of one shape make a group. Where every layer slides, all are kept whole."""
         windows: dict[Node, float] = {}
         for node in self.nodes:
             if isinstance(node, Attention):
                 windows[node.kv] = max(windows.get(node.kv, 0), node.window or math.inf)
-        slides, groups = math.inf in windows.values(), defaultdict[Group, list[Node]](list)
+        slides, groups = math.inf in windows.values(), defaultdict[GroupSpec, list[Node]](list)
         for node in self.nodes:
             match node:
                 case CacheWrite():
                     shape = 0, node.all_heads or node.heads, node.head_size, node.value_size
                     window = windows.get(node, math.inf) if slides else math.inf
-                    groups[Full(*shape) if window == math.inf else Window(*shape, int(window))].append(node)
+                    groups[
+                        FullAttentionSpec(*shape)
+                        if window == math.inf
+                        else SlidingWindowSpec(*shape, int(window))
+                    ].append(node)
                 case Conv():
-                    groups[State(0, -(-node.width // SLAB), SLAB * (node.weight.shape[1] - 1))].append(node)
+                    groups[
+                        RecurrentStateSpec(0, -(-node.width // SLAB), SLAB * (node.weight.shape[1] - 1))
+                    ].append(node)
                 case Scan():
                     pieces = node.heads * -(-node.width // node.heads // SLAB)
-                    groups[State(0, pieces, SLAB * node.key_size)].append(node)
+                    groups[RecurrentStateSpec(0, pieces, SLAB * node.key_size)].append(node)
         return groups
 
     @cached_property
@@ -185,7 +198,7 @@ class Graph:
         return content.hexdigest()[:32]
 
     def weight_bytes(self) -> int:
-        weights = {weight for node in self.nodes for weight in held(Weight, node)}
+        weights = {weight for node in self.nodes for weight in find_fields(Weight, node)}
         return round(sum(math.prod(each.shape) * bits(each.encoding or "float32") for each in weights) / 8)
 
     def activation_bytes(self, rows: int, outputs: int) -> int:

@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from baton_kernels import ops
-from baton_kernels.cache import CacheShape, Full
+from baton_kernels.cache import CacheShape, FullAttentionSpec
 from baton_kernels.graph import Graph
 from baton_kernels.ops import Node
 
@@ -54,7 +54,9 @@ def _query_heads(node: ops.Attention, ranks: int) -> Cuts:
 def cache_shape(whole: CacheShape, rank: int, ranks: int) -> CacheShape:
     """With the whole's tables, so that the ranks share their blocks' numbers."""
     groups = (
-        replace(group, heads=len(kv_heads(group.heads, ranks)[rank])) if isinstance(group, Full) else group
+        replace(group, heads=len(kv_heads(group.heads, ranks)[rank]))
+        if isinstance(group, FullAttentionSpec)
+        else group
         for group in whole.groups
     )
     return replace(whole, groups=tuple(groups))

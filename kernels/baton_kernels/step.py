@@ -15,7 +15,7 @@ Ints = NDArray[np.int64]
 _SPLITMIX_INCREMENT = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Blocks(NamedTuple):
+class BlocksAt(NamedTuple):
     at: int
     ids: Sequence[int]
 
@@ -28,9 +28,9 @@ class Chunk(NamedTuple):
     blocks: Sequence[int]  # from the sequence's start
     rotation: int = 0  # the regime, as an index into each rope table
     outputs: int = 0  # how many of the last tokens get logits
-    windows: Sequence[Blocks] = ()  # each table's entries, from entry `at` on
+    windows: Sequence[BlocksAt] = ()  # each table's entries, from entry `at` on
     state: Sequence[int] = ()  # holds the recurrent state before the first token, unless the position is 0
-    saves: Sequence[Blocks] = ()  # each gets the state after `at` of the tokens
+    saves: Sequence[BlocksAt] = ()  # each gets the state after `at` of the tokens
 
 
 @dataclass(slots=True)
@@ -38,9 +38,9 @@ class ChunkBlocks:
     """A chunk's blocks, as in `Chunk`. The ids are `array("i")`, so that a step joins them as they are."""
 
     full: Sequence[int] = ()
-    windows: list[Blocks] = field(default_factory=list)
+    windows: list[BlocksAt] = field(default_factory=list)
     state: Sequence[int] = b""
-    saves: Sequence[Blocks] = ()  # in ascending order
+    saves: Sequence[BlocksAt] = ()  # in ascending order
 
 
 class StepInputs(NamedTuple):
@@ -55,8 +55,8 @@ class StepInputs(NamedTuple):
 
     @classmethod
     def from_chunks(cls, chunks: Sequence[Chunk]) -> "StepInputs":
-        def packed(lists: Sequence[Blocks]) -> list[Blocks]:
-            return [Blocks(at, array("i", ids)) for at, ids in lists]
+        def packed(lists: Sequence[BlocksAt]) -> list[BlocksAt]:
+            return [BlocksAt(at, array("i", ids)) for at, ids in lists]
 
         numbers = np.array(
             [(len(each.tokens), each.position, each.rotation, each.outputs) for each in chunks]
@@ -95,9 +95,9 @@ class StepInputs(NamedTuple):
         return chunks
 
 
-def first_chunk(shape: CacheShape, tokens: Sequence[int], block: int) -> Chunk:
+def dummy_chunk(shape: CacheShape, tokens: Sequence[int], block: int) -> Chunk:
     """For trying a runner. Every table has only that block, so the results mean nothing."""
-    windows = [Blocks(0, [block] * table.columns) for table in shape.tables[1:] if not table.is_state]
+    windows = [BlocksAt(0, [block] * table.columns) for table in shape.tables[1:] if not table.is_state]
     return Chunk(tokens, 0, [block], 0, 1, windows)
 
 

@@ -6,15 +6,15 @@ from baton_engine.engine import Engine, LoadedModel
 from baton_engine.models.rope import RopeRegimes
 from baton_engine.scheduler.budget import StepLimits
 from baton_kernels.backend import BlockingLaunch
-from baton_kernels.cache import CacheShape, Full, State, Window
+from baton_kernels.cache import CacheShape, FullAttentionSpec, RecurrentStateSpec, SlidingWindowSpec
 from baton_kernels.step import SampledToken, StepResult
 
 BLOCK = 4
-FULL = Full(1, 1, 16, 16)
+FULL = FullAttentionSpec(1, 1, 16, 16)
 CACHES = {
     "full": (FULL,),
-    "window": (FULL, Window(2, 1, 16, 16, window=7)),
-    "state": (FULL, State(2, 1, 16)),
+    "window": (FULL, SlidingWindowSpec(2, 1, 16, 16, window=7)),
+    "state": (FULL, RecurrentStateSpec(2, 1, 16)),
 }
 
 
@@ -73,7 +73,7 @@ class Ledger:
             stored[chunk.blocks[position // BLOCK], position % BLOCK] = entry
             for table, window in zip(self._shape.tables[1:], chunk.windows, strict=False):
                 stored |= dict.fromkeys(self._places(table, window, position), entry)
-                for seen in range(max(0, position - table.reach), position):
+                for seen in range(max(0, position - table.lookback), position):
                     in_full = stored[chunk.blocks[seen // BLOCK], seen % BLOCK]
                     assert [stored[place] for place in self._places(table, window, seen)] == [
                         in_full

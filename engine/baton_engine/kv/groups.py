@@ -14,7 +14,7 @@ from typing import NamedTuple
 from baton_engine.kv.block_pool import BlockPool
 from baton_engine.tokens import TokenHistory
 from baton_kernels.cache import Table
-from baton_kernels.step import Blocks, ChunkBlocks
+from baton_kernels.step import BlocksAt, ChunkBlocks
 
 _CHECKPOINT_INTERVAL = 64  # entries, or more where the checkpoints would outweigh the KV
 
@@ -34,7 +34,7 @@ class Span(NamedTuple):
 def entry_hash(tokens: TokenHistory, table: Table, index: int) -> bytes:
     """Return the hash under which the prefix cache knows one entry of a table."""
     block_hash = tokens.block_hash(index)
-    return block_hash if table.reach is None else block_hash + table.name.encode()
+    return block_hash if table.lookback is None else block_hash + table.name.encode()
 
 
 class CacheGroup(ABC):
@@ -234,7 +234,7 @@ class WindowGroup(_SparseGroup):
         first = self._table.needed(span.start).start
         ends = self._block_ends_between(first * self._block_size, span.draft_end + self._block_size - 1)
         blocks.windows.append(
-            Blocks(first, array("i", [*chain.from_iterable(map(self._entries.__getitem__, ends))]))
+            BlocksAt(first, array("i", [*chain.from_iterable(map(self._entries.__getitem__, ends))]))
         )
         return True
 
@@ -303,7 +303,7 @@ class StateGroup(_SparseGroup):
         self._last_chunk_end = end
         blocks.state = array("i", self._entries[start]) if resumes else self._working
         saves = [(at, array("i", ids)) for at, ids in self._entries.items() if start < at <= span.draft_end]
-        blocks.saves = [Blocks(at - start, ids) for at, ids in sorted([*saves, (end, self._working)])]
+        blocks.saves = [BlocksAt(at - start, ids) for at, ids in sorted([*saves, (end, self._working)])]
         return not (resumes or saves)
 
     def commit(self, before: int, computed: int, scheduled: int) -> None:

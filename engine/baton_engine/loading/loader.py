@@ -19,7 +19,7 @@ from baton_engine.speculation.ngram import NgramProposer
 from baton_engine.speculation.proposer import Proposer
 from baton_kernels import backend, sharding
 from baton_kernels.build import build
-from baton_kernels.cache import Group, State, Window
+from baton_kernels.cache import GroupSpec, RecurrentStateSpec, SlidingWindowSpec
 from baton_kernels.graph import Graph
 from baton_wire import metadata
 
@@ -146,10 +146,10 @@ def _build(
         ) from None
 
 
-def _described(group: Group) -> metadata.GroupFormat:
-    if isinstance(group, State):
+def _described(group: GroupSpec) -> metadata.GroupFormat:
+    if isinstance(group, RecurrentStateSpec):
         return metadata.GroupFormat("state", group.layers, group.pieces, group.floats)
-    kind, window = ("window", group.window) if isinstance(group, Window) else ("full", None)
+    kind, window = ("window", group.window) if isinstance(group, SlidingWindowSpec) else ("full", None)
     return metadata.GroupFormat(kind, group.layers, group.heads, group.head_size, group.value_size, window)
 
 

@@ -22,7 +22,7 @@ from baton_engine.ranks.kv_shards import KVShards
 from baton_kernels import sharding
 from baton_kernels.backend import Launch, Runner, run_at_once
 from baton_kernels.cache import Bytes, CacheShape
-from baton_kernels.step import Blocks, Chunk, ChunkBlocks, SamplingRow, StepInputs, StepResult
+from baton_kernels.step import BlocksAt, Chunk, ChunkBlocks, SamplingRow, StepInputs, StepResult
 from baton_kernels.weights import Floats
 
 logger = logging.getLogger(__name__)
@@ -189,8 +189,8 @@ class GroupRunner:
 
 
 def _unpack_inputs(columns: list[bytes], blocks: list[Any]) -> StepInputs:
-    def unpacked(lists: list[Any]) -> list[Blocks]:
-        return [Blocks(at, array("i", ids)) for at, ids in lists]
+    def unpacked(lists: list[Any]) -> list[BlocksAt]:
+        return [BlocksAt(at, array("i", ids)) for at, ids in lists]
 
     tokens, lengths, positions, rotations, outputs = (np.frombuffer(column, np.int64) for column in columns)
     chunk_blocks = [

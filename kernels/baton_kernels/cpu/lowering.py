@@ -9,7 +9,7 @@ import numpy as np
 
 from baton_kernels import ops
 from baton_kernels.backend import Blueprint
-from baton_kernels.cache import Bytes, State
+from baton_kernels.cache import Bytes, RecurrentStateSpec
 from baton_kernels.cpu import _native, cores, grouped_panels, memory
 from baton_kernels.cpu._native import ElementwiseKind, Rows, Vector
 from baton_kernels.cpu.grouped_panels import PANEL
@@ -242,8 +242,8 @@ class Lowering:
     def _state(self, node: Node) -> _native.State:
         shape, place = self._blueprint.cache, self._graph.cache_layers[node]
         group = shape.groups[place[0]]
-        assert isinstance(group, State)
-        return _native.State(self._pool, group.floats, group.together, shape.first_piece(*place))
+        assert isinstance(group, RecurrentStateSpec)
+        return _native.State(self._pool, group.floats, group.per_block, shape.first_piece(*place))
 
     @contextmanager
     def _scratch(self, width: int, rows: int = 1) -> Iterator[Floats]:

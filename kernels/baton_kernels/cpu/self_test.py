@@ -17,7 +17,7 @@ from baton_kernels.cpu import memory
 from baton_kernels.cpu.lowering import Lowering
 from baton_kernels.cpu.packing import Packing
 from baton_kernels.graph import Graph
-from baton_kernels.step import Blocks, Chunk, SamplingRow
+from baton_kernels.step import BlocksAt, Chunk, SamplingRow
 from baton_kernels.weights import Dtype, Weight, constant, quantized
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def answer(isa: str, dtype: Dtype, kv_dtype: str) -> str:
         draws = [
             SamplingRow(logprobs=2, temperature=0.9, top_p=0.9, key=token) for token in range(start, stop)
         ]
-        chunk = Chunk(range(start, stop), start, [0], 0, len(draws), (), state, [Blocks(len(draws), state)])
+        chunk = Chunk(range(start, stop), start, [0], 0, len(draws), (), state, [BlocksAt(len(draws), state)])
         picks, _ = lowered.program.run([chunk], draws)
         content.update(repr(picks).encode() + lowered.logits[: len(draws)].tobytes())
     return content.hexdigest()[:16]

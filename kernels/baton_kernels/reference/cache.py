@@ -5,7 +5,7 @@ from types import MappingProxyType
 import torch
 from torch import Tensor
 
-from baton_kernels.cache import SLAB, CacheShape, LayerShape, State
+from baton_kernels.cache import SLAB, CacheShape, LayerShape, RecurrentStateSpec
 from baton_kernels.graph import Graph
 from baton_kernels.ops import Node
 from baton_kernels.step import Chunk
@@ -43,7 +43,7 @@ def spread(x: Tensor) -> Tensor:
     return x
 
 
-class Layer:
+class KVLayerView:
     """One layer's part of the pool."""
 
     def __init__(self, shape: LayerShape, columns: int, pool: Tensor) -> None:
@@ -78,16 +78,16 @@ class Layer:
         return found
 
 
-class StateLayer:
+class StateLayerView:
     """One layer's pieces of a state. Its values lie in them in their own order."""
 
     def __init__(self, shape: CacheShape, index: int, layer: int, pool: Tensor) -> None:
         group = shape.groups[index]
-        assert isinstance(group, State)
-        floats = pool[:, : 4 * group.floats * group.together].view(torch.float32)
-        self._pieces = torch.unflatten(floats, 1, (group.together, group.floats))
+        assert isinstance(group, RecurrentStateSpec)
+        floats = pool[:, : 4 * group.floats * group.per_block].view(torch.float32)
+        self._pieces = torch.unflatten(floats, 1, (group.per_block, group.floats))
         places = shape.first_piece(index, layer) + torch.arange(group.pieces)
-        self._columns, self._places = places // group.together, places % group.together
+        self._columns, self._places = places // group.per_block, places % group.per_block
 
     def load(self, chunk: Chunk, *shape: int) -> Tensor:
         state = torch.zeros(shape)
@@ -106,12 +106,12 @@ class StateLayer:
 
 def layers_in(
     pool: Tensor, graph: Graph, shape: CacheShape
-) -> tuple[dict[Node, Layer], dict[Node, StateLayer]]:
+) -> tuple[dict[Node, KVLayerView], dict[Node, StateLayerView]]:
     """For each node that writes to the cache, its part of the pool: of keys and values, or of a state."""
     layers, states = {}, {}
     for node, place in graph.cache_layers.items():
         if layer := shape.layers.get(place):
-            layers[node] = Layer(layer, shape.tables[layer.table].columns, pool)
+            layers[node] = KVLayerView(layer, shape.tables[layer.table].columns, pool)
         else:
-            states[node] = StateLayer(shape, *place, pool)
+            states[node] = StateLayerView(shape, *place, pool)
     return layers, states

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn.functional import gelu, pad, silu, softplus
 
 from baton_kernels import ops
-from baton_kernels.graph import Graph, held
+from baton_kernels.graph import Graph, find_fields
 from baton_kernels.groups import Grouping
 from baton_kernels.ops import Activation, Node, Projection
-from baton_kernels.reference.cache import DTYPES, Layer, StateLayer, quantize, spread
+from baton_kernels.reference.cache import DTYPES, KVLayerView, StateLayerView, quantize, spread
 from baton_kernels.step import Chunk
 from baton_kernels.weights import INT8_GROUP, Weight
 
@@ -51,7 +51,7 @@ def _rounded(weight: Weight) -> Tensor:
 class Weights(dict[Weight, Tensor]):
     @classmethod
     def of(cls, graph: Graph) -> "Weights":
-        return cls({each: _rounded(each) for node in graph.nodes for each in held(Weight, node)})
+        return cls({each: _rounded(each) for node in graph.nodes for each in find_fields(Weight, node)})
 
     def project(self, x: Tensor, projection: Projection) -> Tensor:
         encoding = projection.weight.encoding or "float32"
@@ -72,12 +72,12 @@ def _glu(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     return _GATES[activation.kind](gate) * up
 
 
-class Step:
+class StepEvaluator:
     def __init__(
         self,
         weights: Weights,
-        layers: Mapping[Node, Layer],
-        states: Mapping[Node, StateLayer],
+        layers: Mapping[Node, KVLayerView],
+        states: Mapping[Node, StateLayerView],
         chunks: Sequence[Chunk],
     ) -> None:
         self._states = states

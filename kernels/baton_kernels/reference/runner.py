@@ -8,7 +8,7 @@ from baton_kernels.backend import BlockingLaunch, Blueprint
 from baton_kernels.cache import Bytes
 from baton_kernels.reference import sampler
 from baton_kernels.reference.cache import layers_in
-from baton_kernels.reference.ops import Step, Weights
+from baton_kernels.reference.ops import StepEvaluator, Weights
 from baton_kernels.step import Chunk, SamplingRow, StepInputs, StepResult
 from baton_kernels.weights import Floats
 
@@ -32,7 +32,7 @@ class ReferenceRunner:
         return BlockingLaunch(self, inputs)
 
     def run(self, chunks: Sequence[Chunk], draws: Sequence[SamplingRow]) -> StepResult:
-        step = Step(self._weights, self._layers, self._states, chunks)
+        step = StepEvaluator(self._weights, self._layers, self._states, chunks)
         self._logits = self._graph.evaluate(step.compute)
         return StepResult(
             [sampler.pick(self._logits[row], draw) for row, draw in enumerate(draws)], step.broken

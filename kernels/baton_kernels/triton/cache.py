@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernels.cache import ELEMENT_BYTES, SLAB, Bytes, CacheShape, State
+from baton_kernels.cache import ELEMENT_BYTES, SLAB, Bytes, CacheShape, RecurrentStateSpec
 from baton_kernels.step import StepInputs
 from baton_kernels.triton.device import DTYPES, Device
 
@@ -61,7 +61,7 @@ class Layer(NamedTuple):
 
 
 class StateLayer(NamedTuple):
-    group: State
+    group: RecurrentStateSpec
     data: Tensor  # [block, float]
     first_piece: int
     columns: int
@@ -106,7 +106,7 @@ class Pool:
 
     def state_layer(self, group: int, index: int) -> StateLayer:
         own, shape = self.shape.groups[group], self.shape
-        assert isinstance(own, State)
+        assert isinstance(own, RecurrentStateSpec)
         return StateLayer(
             own, self._bytes.view(torch.float32), shape.first_piece(group, index), shape.state_blocks
         )

@@ -45,8 +45,8 @@ def _place(
 ) -> tl.tensor:  # fmt: skip
     """Of a channel's first value in the state that has these blocks."""
     piece = first_piece + channel // _SLAB
-    block = tl.load(blocks + piece // G.together, present, 0)
-    return data + block.to(tl.int64) * BLOCK + piece % G.together * G.floats + channel % _SLAB
+    block = tl.load(blocks + piece // G.per_block, present, 0)
+    return data + block.to(tl.int64) * BLOCK + piece % G.per_block * G.floats + channel % _SLAB
 
 
 @triton.jit(do_not_specialize=["first_piece"])

@@ -14,7 +14,7 @@ from baton_kernels import fusion, pruning
 from baton_kernels.backend import BackendError, Blueprint, run_at_once
 from baton_kernels.cache import Bytes
 from baton_kernels.ops import Attention, Node
-from baton_kernels.step import Blocks, Chunk, SampledToken, SamplingRow, StepInputs, StepResult
+from baton_kernels.step import BlocksAt, Chunk, SampledToken, SamplingRow, StepInputs, StepResult
 from baton_kernels.triton import sampler
 from baton_kernels.triton.batch import Layout, Size, Words, padded
 from baton_kernels.triton.cache import LAYOUT, Pool
@@ -73,7 +73,7 @@ class TritonRunner:
         shape, vocabulary = self._blueprint.cache, self._model.graph.logits.width
         tokens = min(tokens, self._blueprint.blocks * shape.block_size)
         blocks = range(-(-tokens // shape.block_size))
-        windows = [Blocks(0, np.repeat(blocks, columns).tolist()) for columns in self._windows]
+        windows = [BlocksAt(0, np.repeat(blocks, columns).tolist()) for columns in self._windows]
         return Chunk([at % vocabulary for at in range(tokens)], 0, blocks, 0, min(tokens, 16), windows)
 
     def _words(self, size: Size, chunk: Chunk) -> Words:

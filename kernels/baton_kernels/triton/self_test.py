@@ -14,11 +14,11 @@ from torch import Tensor
 from baton_kernels import fusion, ops
 from baton_kernels.backend import BackendError
 from baton_kernels.cache import CacheShape
-from baton_kernels.graph import Graph, held
+from baton_kernels.graph import Graph, find_fields
 from baton_kernels.ops import Node, Projection
 from baton_kernels.reference import ops as reference
 from baton_kernels.reference.cache import layers_in
-from baton_kernels.step import Blocks, Chunk
+from baton_kernels.step import BlocksAt, Chunk
 from baton_kernels.weights import Weight
 
 Compute = Callable[[Node, Mapping[Node, Tensor]], Tensor]
@@ -31,9 +31,9 @@ _MAX_ERROR = 0.1  # relative. Rounding to bfloat16 gives about 0.005, and a faul
 def trial_steps(shape: CacheShape, vocabulary: int) -> list[Chunk]:
     """A prompt that saves its state twice, and a step that goes on from its KV and state."""
     ids, tokens = count(1), [at % vocabulary for at in range(_TOKENS)]
-    windows = [Blocks(0, [*islice(ids, table.columns)]) for table in shape.tables[1:] if not table.is_state]
+    windows = [BlocksAt(0, [*islice(ids, table.columns)]) for table in shape.tables[1:] if not table.is_state]
     halfway, state = ([*islice(ids, shape.state_blocks)] for _ in range(2))
-    saves = [Blocks(_FIRST_STEP // 2, halfway), Blocks(_FIRST_STEP, state)] if state else []
+    saves = [BlocksAt(_FIRST_STEP // 2, halfway), BlocksAt(_FIRST_STEP, state)] if state else []
     return [
         Chunk(tokens[:_FIRST_STEP], 0, [0], 0, _FIRST_STEP, windows, (), saves),
         Chunk(tokens[_FIRST_STEP:], _FIRST_STEP, [0], 0, _TOKENS - _FIRST_STEP, windows, state),
@@ -58,8 +58,8 @@ def _kind(node: Node) -> tuple[object, ...]:
         type(node),
         node.width,
         tuple((name, source.width) for name, source in node.inputs.items()),
-        frozenset((weight.shape, weight.encoding) for weight in held(Weight, node)),
-        frozenset(held(ops.Activation, node)),
+        frozenset((weight.shape, weight.encoding) for weight in find_fields(Weight, node)),
+        frozenset(find_fields(ops.Activation, node)),
         getattr(node, "window", None),
     )
 
@@ -79,7 +79,10 @@ class SelfTest:
 
     def checked(self, compute: Compute, chunk: Chunk) -> Compute:
         """Wrap `compute`, which runs one of the `trial_steps`, so that it raises at a wrong result."""
-        step, rows = reference.Step(self._weights, self._layers, self._states, [chunk]), len(chunk.tokens)
+        step, rows = (
+            reference.StepEvaluator(self._weights, self._layers, self._states, [chunk]),
+            len(chunk.tokens),
+        )
 
         def compute_and_check(node: Node, values: Mapping[Node, Tensor]) -> Tensor:
             result = compute(node, values)
@@ -92,7 +95,9 @@ class SelfTest:
 
         return compute_and_check
 
-    def _check(self, step: reference.Step, node: Node, values: dict[Node, Tensor], found: Tensor) -> None:
+    def _check(
+        self, step: reference.StepEvaluator, node: Node, values: dict[Node, Tensor], found: Tensor
+    ) -> None:
         def evaluate(own: Node) -> Tensor:
             if own not in values:
                 for source in own.inputs.values():

@@ -3,7 +3,7 @@
 import math
 
 from baton_kernels import ops
-from baton_kernels.graph import Graph, held
+from baton_kernels.graph import Graph, find_fields
 from baton_kernels.groups import Grouping
 from baton_kernels.weights import BlockScaled, Dtype, Joined, Sliced, View, Weight, bits
 
@@ -44,7 +44,7 @@ def weight_bytes(graph: Graph, dtype: Dtype) -> int:
         outputs, inputs = weight.shape
         return (outputs + -outputs % STRIP) * (inputs + -inputs % CHUNK) * each
 
-    weights = {weight for node in graph.nodes for weight in held(Weight, node)}
+    weights = {weight for node in graph.nodes for weight in find_fields(Weight, node)}
     return round(sum(map(total_bits, weights)) / 8)
 
 

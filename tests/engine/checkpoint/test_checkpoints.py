@@ -16,7 +16,7 @@ from baton_engine.checkpoint import tensor_files
 from baton_engine.checkpoint.weights import Checkpoint
 from baton_engine.loading.model_spec import ModelSpec
 from baton_engine.settings import EngineSettings
-from baton_kernels.graph import held
+from baton_kernels.graph import find_fields
 from baton_kernels.weights import Weight
 from benchmarks.testbed import checkpoints
 from benchmarks.testbed.prompts import random_prompt
@@ -51,7 +51,7 @@ def weights_of(folder):
     with contextlib.ExitStack() as files:
         tensors = tensor_files.open_all(folder, settings.cache_folder, files)
         graph = models.trace(config, Checkpoint(folder, tensors, config))
-        return [weight.read().tolist() for node in graph.nodes for weight in held(Weight, node)]
+        return [weight.read().tolist() for node in graph.nodes for weight in find_fields(Weight, node)]
 
 
 def assert_matches_transformers(folder, original=None):

@@ -11,7 +11,7 @@ from baton_engine.loading.model_spec import ModelSpec
 from baton_engine.ranks.kv_shards import KVShards
 from baton_engine.settings import EngineSettings
 from baton_kernels import sharding
-from baton_kernels.step import Blocks, Chunk, SamplingRow
+from baton_kernels.step import BlocksAt, Chunk, SamplingRow
 from benchmarks.testbed.answers import at_once
 from benchmarks.testbed.prompts import random_prompt
 from tests.engine.families import CASES
@@ -41,10 +41,12 @@ def two_steps(loaded):
     """The picks, and each table's blocks."""
     tables, ids = loaded.spec.cache.tables, iter(range(loaded.spec.blocks))
     held = [[next(ids) for _ in range(table.columns * (1 if table.is_state else 4))] for table in tables]
-    windows = [Blocks(0, own) for own, table in zip(held[1:], tables[1:], strict=True) if not table.is_state]
+    windows = [
+        BlocksAt(0, own) for own, table in zip(held[1:], tables[1:], strict=True) if not table.is_state
+    ]
     state = held[-1] if tables[-1].is_state else []
     loaded.runner.run(
-        [Chunk(PROMPT[:48], 0, held[0], 0, 0, windows, [], [Blocks(48, state)] * bool(state))], []
+        [Chunk(PROMPT[:48], 0, held[0], 0, 0, windows, [], [BlocksAt(48, state)] * bool(state))], []
     )
     result = loaded.runner.run(
         [Chunk(PROMPT[48:], 48, held[0], 0, 1, windows, state)], [SamplingRow(logprobs=1000)]

@@ -9,7 +9,7 @@ import pytest
 
 from baton_kernels import ops, weights
 from baton_kernels.graph import Graph
-from baton_kernels.step import Blocks, Chunk
+from baton_kernels.step import BlocksAt, Chunk
 from baton_kernels.triton import matrices, sizes
 from baton_kernels.triton.device import DTYPES, Device
 from baton_kernels.triton.embedding import embed
@@ -162,10 +162,10 @@ def test_a_state_matches_the_reference_and_goes_on_from_any_save(delta):
         return runner.logits(end - start)
 
     runner = toys.runner(model, "triton")
-    whole = run(runner, 0, 19, (), Blocks(11, second), Blocks(2, first))
+    whole = run(runner, 0, 19, (), BlocksAt(11, second), BlocksAt(2, first))
     toys.assert_close(whole, run(toys.runner(model, "reference"), 0, 19, ()))
     toys.assert_same_bits(run(runner, 11, 19, second), whole[11:])
-    toys.assert_same_bits(run(runner, 2, 4, first, Blocks(1, first), Blocks(2, third)), whole[2:4])
+    toys.assert_same_bits(run(runner, 2, 4, first, BlocksAt(1, first), BlocksAt(2, third)), whole[2:4])
     toys.assert_same_bits(run(runner, 3, 6, first), whole[3:6])
     toys.assert_same_bits(run(runner, 4, 6, third), whole[4:6])
 
