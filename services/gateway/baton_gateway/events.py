@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any, get_args
 
 from baton_gateway.errors import ApiError, quoted
-from baton_gateway.fleet.generation import Generation, Sequence
+from baton_gateway.fleet.generation import Generation, SequenceState
 from baton_gateway.metrics.traffic import OUTCOMES, Traffic
 from baton_wire.messages import Judged, Need, Role
 from baton_wire.sockets import Address
@@ -38,14 +38,14 @@ class Events:
     def began(self) -> None:
         self._traffic.in_flight.inc()
 
-    def placed(self, sequence: Sequence, decode: Address) -> None:
-        sequence.generation.workers[str(decode)] = None
-        log.debug("%s: choice %d goes to %s", sequence.generation.request, sequence.index, decode)
+    def placed(self, sequence: SequenceState, decode: Address) -> None:
+        sequence.generation.worker_addresses[str(decode)] = None
+        log.debug("%s: choice %d goes to %s", sequence.generation.request_id, sequence.index, decode)
 
-    def needed(self, sequence: Sequence, need: Need, prefill: Address | None) -> None:
-        request = sequence.generation.request
+    def needed(self, sequence: SequenceState, need: Need, prefill: Address | None) -> None:
+        request = sequence.generation.request_id
         if prefill:
-            sequence.generation.workers[str(prefill)] = None
+            sequence.generation.worker_addresses[str(prefill)] = None
         log.debug("%s: tokens %d to %d come from %s", request, need.start, need.end, prefill or "decode")
 
     def judged(self, judged: Judged) -> None:
@@ -57,15 +57,15 @@ class Events:
             self._refused[judged.verdict][reason] += 1
         self._traffic.transfers.labels(judged.verdict, reason).inc()
 
-    def first_token(self, sequence: Sequence) -> None:
+    def first_token(self, sequence: SequenceState) -> None:
         """Called once a request, with the choice that was the first to answer."""
-        phases = sequence.generation.waited = sequence.stopwatch.read()
+        phases = sequence.generation.ttft_phases = sequence.stopwatch.read()
         for phase, seconds in phases.items():
             self._traffic.phase.labels(phase).observe(seconds)
         self._traffic.first_token.observe(waited := sum(phases.values()))
-        log.debug("%s: first token after %.3f s", sequence.generation.request, waited)
+        log.debug("%s: first token after %.3f s", sequence.generation.request_id, waited)
 
-    def generated(self, sequences: list[Sequence]) -> None:
+    def generated(self, sequences: list[SequenceState]) -> None:
         """Called once a step, with the sequence of each token. Most of them have waited equally long."""
         now, gaps = time.monotonic(), []
         for sequence in sequences:
@@ -84,10 +84,10 @@ class Events:
         self._restarts[role] += 1
         self._traffic.restarts.labels(role).inc()
 
-    def resumed(self, sequence: Sequence, decode: Address) -> None:
+    def resumed(self, sequence: SequenceState, decode: Address) -> None:
         self._resumed += 1
         self._traffic.resumes.inc()
-        request = sequence.generation.request
+        request = sequence.generation.request_id
         log.warning(
             "%s: choice %d resumes on %s after %d tokens",
             request,
@@ -100,30 +100,32 @@ class Events:
         if generation.error:
             outcome = "failed"
         else:
-            outcome = "finished" if all(sequence.done for sequence in generation.sequences) else "cancelled"
-        prompt_tokens, seconds = sum(map(len, generation.prompts)), time.monotonic() - generation.arrived
+            outcome = (
+                "finished" if all(sequence.is_done for sequence in generation.sequences) else "cancelled"
+            )
+        prompt_tokens, seconds = sum(map(len, generation.prompts)), time.monotonic() - generation.arrival_time
         cached = sum(generation.cached_tokens.values())
         self._requests[outcome] += 1
         self._traffic.in_flight.dec()
         self._traffic.requests.labels(outcome).inc()
         if outcome == "finished":
             self._traffic.duration.observe(seconds)
-        if generation.started:
+        if generation.has_first_token:
             self._traffic.prompt_tokens.inc(prompt_tokens)
             self._traffic.cached_tokens.inc(cached)
-        waited = generation.waited or generation.sequences[0].stopwatch.read()
+        waited = generation.ttft_phases or generation.sequences[0].stopwatch.read()
         log.info(
             "%s%s %s: %d tokens in (%d cached), %d out; queued %.3f s, %s, %.2f s in all; on %s",
-            generation.request,
+            generation.request_id,
             _client(generation.client_id),
             f"failed ({generation.error.code})" if generation.error else outcome,
             prompt_tokens,
             cached,
             sum(len(sequence.output) for sequence in generation.sequences),
             waited["queue"],
-            f"first token after {sum(waited.values()):.3f} s" if generation.waited else "no token",
+            f"first token after {sum(waited.values()):.3f} s" if generation.ttft_phases else "no token",
             seconds,
-            ", ".join(generation.workers) or "no worker",
+            ", ".join(generation.worker_addresses) or "no worker",
         )
 
     def refused(self, error: ApiError, route: str | None = None, client_id: str | None = None) -> None:

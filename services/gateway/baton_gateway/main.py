@@ -13,7 +13,7 @@ from pathlib import Path
 import uvloop
 
 from baton_config.settings import TransportSettings
-from baton_gateway.api.admission import Admission
+from baton_gateway.api.admission import AdmissionControl
 from baton_gateway.model import load_model
 from baton_gateway.server import serving
 from baton_gateway.settings import GatewaySettings
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 async def _serve_until_signalled(
-    server: AbstractAsyncContextManager[Admission], drain_timeout: float
+    server: AbstractAsyncContextManager[AdmissionControl], drain_timeout: float
 ) -> None:
     """SIGTERM lets running requests finish. SIGINT, even during that, stops at once."""
     terminated, interrupted = asyncio.Event(), asyncio.Event()
@@ -31,7 +31,7 @@ async def _serve_until_signalled(
     loop.add_signal_handler(signal.SIGTERM, terminated.set)
     loop.add_signal_handler(signal.SIGINT, interrupted.set)
 
-    async def drain(admission: Admission) -> None:
+    async def drain(admission: AdmissionControl) -> None:
         await terminated.wait()
         log.info("Draining: running requests have %g s to finish", drain_timeout)
         try:

@@ -9,12 +9,12 @@ import zmq
 from aiohttp import web
 
 from baton_config.settings import TransportSettings
-from baton_gateway.api.admission import Admission, shutting_down
+from baton_gateway.api.admission import AdmissionControl, shutting_down
 from baton_gateway.api.app import Api
 from baton_gateway.connections import Connections, bind, raise_open_files_limit
 from baton_gateway.events import Events
 from baton_gateway.fleet.dispatcher import Dispatcher
-from baton_gateway.fleet.link import Link
+from baton_gateway.fleet.link import WorkerLink
 from baton_gateway.fleet.rollout import Rollout
 from baton_gateway.fleet.roster import Resolver, Roster, resolve
 from baton_gateway.metrics.exposition import Metrics
@@ -35,7 +35,7 @@ async def serving(
     settings: GatewaySettings,
     transport: TransportSettings,
     resolver: Resolver = resolve,
-) -> AsyncIterator[Admission]:
+) -> AsyncIterator[AdmissionControl]:
     """Serve inside the block. Requests that are still running when it is left end with a 503."""
     connections = Connections(raise_open_files_limit())
     listeners = bind(settings.host, settings.port)
@@ -44,8 +44,8 @@ async def serving(
 
     def open_link(
         address: Address, on_frames: Callable[[list[bytes]], None], on_broken: Callable[[str], None]
-    ) -> Link:
-        return Link(context, address, transport, backlog, on_frames, on_broken)
+    ) -> WorkerLink:
+        return WorkerLink(context, address, transport, backlog, on_frames, on_broken)
 
     def is_required(fingerprint: str) -> bool:
         return model.system_fingerprint(fingerprint) == required
@@ -56,7 +56,7 @@ async def serving(
     metrics = Metrics(roster)
     events = Events(metrics.traffic)
     dispatcher = Dispatcher(roster, events, settings.worker_wait)
-    admission = Admission(settings.max_concurrent_choices, settings.max_body_size)
+    admission = AdmissionControl(settings.max_concurrent_choices, settings.max_body_size)
     on_loopback = all(Address(listener.getsockname()[0], 0).is_loopback for listener in listeners)
     application = Api(model, settings, dispatcher, admission, events, metrics).application(on_loopback)
     application.middlewares.append(connections.middleware())

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from baton_gateway.api import admission
-from baton_gateway.api.admission import Admission
+from baton_gateway.api.admission import AdmissionControl
 from baton_gateway.errors import ApiError
 from baton_wire.messages import Generate
 from baton_wire.tokens import Token, Tokens
@@ -28,8 +28,10 @@ PROMPT = list(range(1000, 2000))
     ],
 )
 def test_a_request_takes_no_more_than_was_counted_before_it_ran(model, monkeypatch, path, fields):
-    counts, hold, worker = [], Admission.hold_memory, ScriptedWorker()
-    monkeypatch.setattr(Admission, "hold_memory", lambda *given: (counts.append(given[2]), hold(*given)))
+    counts, hold, worker = [], AdmissionControl.hold_memory, ScriptedWorker()
+    monkeypatch.setattr(
+        AdmissionControl, "hold_memory", lambda *given: (counts.append(given[2]), hold(*given))
+    )
 
     def read():
         with gateway.http.stream("POST", path, json=fields) as response:
@@ -69,7 +71,7 @@ def test_large_requests_leave_room_for_small_ones_and_give_their_memory_back(mod
 
 
 def test_requests_of_many_choices_leave_places_for_small_ones():
-    gate = Admission(max_choices=256, max_body_size=1000)
+    gate = AdmissionControl(max_choices=256, max_body_size=1000)
     with gate.admit() as first, gate.admit() as second:
         gate.hold_choices(first, 128)
         with pytest.raises(ApiError, match="128 choices are running"):

@@ -12,7 +12,7 @@ import pytest
 from baton_decode.grammar import GrammarCompiler
 from baton_gateway.api.formats import StructuredOutputs
 from baton_gateway.errors import ApiError
-from baton_gateway.parsers.grammar import Answer, Shape, build_grammar
+from baton_gateway.parsers.grammar import OutputConstraint, ReplyShape, build_grammar
 from baton_gateway.parsers.reasoning import THINK_TAGS, ReasoningFormat
 from baton_wire.messages import Sampling
 from tests.services.gateway.chats import conversation, parse
@@ -35,7 +35,9 @@ class Matcher:
         return self._compiler.compile(Sampling(stop_tokens=(self._end,), grammar=grammar)).result()
 
     def accepts(self, grammar, text, ids=None):
-        state = self.start(build_grammar(grammar, self.tokenizer) if isinstance(grammar, Shape) else grammar)
+        state = self.start(
+            build_grammar(grammar, self.tokenizer) if isinstance(grammar, ReplyShape) else grammar
+        )
         for token in [*(ids or self.tokenizer.encode(text, add_special_tokens=False)), self._end]:
             if not state.allowed()[token // 8] >> token % 8 & 1:
                 assert not state.error
@@ -74,7 +76,7 @@ def letters(bytes_folder, speaking):
 
 
 def following(schema, strict=False, **fields):
-    return Shape(answer=Answer("response_format", schema, strict), **fields)
+    return ReplyShape(answer=OutputConstraint("response_format", schema, strict), **fields)
 
 
 @pytest.mark.parametrize("tags", ["text", "tokens", "special tokens"])
@@ -180,7 +182,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(speaking, letters, n
 def test_an_answer_may_look_like_a_call(speaking, letters, name, key):
     schema = {"type": "object", "properties": {key: {"type": "string"}}, "required": [key]}
     model = speaking(name)
-    turn = conversation(tools=tools(f=COUNT), answer=Answer("p", schema)).next_turn(model)
+    turn = conversation(tools=tools(f=COUNT), answer=OutputConstraint("p", schema)).next_turn(model)
     for text in (f'{{"{key}": "x"}}', f'{{"{key}": "<tool_call>{{", "a": 1}}', f'{{\n "{key}":"fine"}}'):
         assert letters.accepts(turn.grammar, text), text
         assert parse(turn, text) == ("", text, [])
@@ -189,7 +191,9 @@ def test_an_answer_may_look_like_a_call(speaking, letters, name, key):
 
 
 def test_an_object_whose_properties_are_spread_over_schemas_stays_open(letters):
-    shape = Shape(tools={"f": {"allOf": [COUNT, {"properties": {"m": {"const": 2}}, "required": ["m"]}]}})
+    shape = ReplyShape(
+        tools={"f": {"allOf": [COUNT, {"properties": {"m": {"const": 2}}, "required": ["m"]}]}}
+    )
     assert letters.accepts(shape, shape.tool_format.write([("f", {"n": 1, "m": 2})]))
 
 
@@ -252,7 +256,7 @@ def test_a_constant_that_looks_like_a_special_token_is_written_in_ordinary_ones(
 )
 def test_every_kind_of_structured_output_binds_the_answer(words, fields, good, bad):
     (answer,) = msgspec.convert(fields, StructuredOutputs).answers()
-    shape = Shape(answer=answer, reasoning=THINK_TAGS, thinking="possible")
+    shape = ReplyShape(answer=answer, reasoning=THINK_TAGS, thinking="possible")
     assert words.accepts(shape, good) and words.accepts(shape, f"<think>{bad}</think>\n{good}")
     assert not words.accepts(shape, bad)
 

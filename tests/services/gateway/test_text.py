@@ -18,8 +18,8 @@ from baton_gateway.errors import ApiError
 from baton_gateway.model import load_model
 from baton_gateway.settings import GatewaySettings
 from baton_gateway.text import stops
+from baton_gateway.text.detokenizer import IncrementalDetokenizer
 from baton_gateway.text.stops import StopStrings
-from baton_gateway.text.stream import TextStream
 from baton_gateway.text.template import ChatTemplate
 from baton_gateway.text.tokenizer import Tokenizer
 from baton_wire.messages import Generate
@@ -56,7 +56,7 @@ def library(smollm):
 
 
 def streamed(tokenizer, ids, *, starts_text):
-    stream = TextStream(tokenizer, tokenizer.special, starts_text=starts_text)
+    stream = IncrementalDetokenizer(tokenizer, tokenizer.special, starts_text=starts_text)
     return "".join(map(stream.push, ids)) + stream.flush()
 
 

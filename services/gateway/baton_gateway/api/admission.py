@@ -22,7 +22,7 @@ class Ticket:
         self.memory = 0  # in bytes
 
 
-class Admission:
+class AdmissionControl:
     def __init__(self, max_choices: int, max_body_size: int):
         self.draining = False
         self._max_choices = max_choices

@@ -9,10 +9,10 @@ from aiohttp import web
 
 from baton_config.version import VERSION
 from baton_gateway.api import openapi
-from baton_gateway.api.admission import Admission, shutting_down
+from baton_gateway.api.admission import AdmissionControl, shutting_down
 from baton_gateway.api.anthropic.request import CountTokensBody, MessagesBody, count_tokens, prepare_message
 from baton_gateway.api.body import B
-from baton_gateway.api.exchange import Exchange, S, json_response
+from baton_gateway.api.exchange import RequestPipeline, S, json_response
 from baton_gateway.api.middleware.cors import Origins
 from baton_gateway.api.middleware.guards import shape_errors
 from baton_gateway.api.middleware.hosts import require_host
@@ -20,9 +20,9 @@ from baton_gateway.api.middleware.tenants import require_key, require_operator
 from baton_gateway.api.openai.chat import ChatBody, prepare_chat
 from baton_gateway.api.openai.completions import CompletionBody, prepare_completion
 from baton_gateway.api.openai.responses import ResponsesBody, prepare_response
-from baton_gateway.api.openapi import Route
+from baton_gateway.api.openapi import HttpRoute
 from baton_gateway.api.reply import Reply
-from baton_gateway.api.sampling import Context
+from baton_gateway.api.sampling import RequestContext
 from baton_gateway.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from baton_gateway.errors import ApiError, invalid
 from baton_gateway.events import Events
@@ -55,7 +55,7 @@ class Api:
         model: ServedModel,
         settings: GatewaySettings,
         dispatcher: Dispatcher,
-        admission: Admission,
+        admission: AdmissionControl,
         events: Events,
         metrics: Metrics,
     ):
@@ -64,7 +64,7 @@ class Api:
         self._dispatcher = dispatcher
         self._admission = admission
         self._events = events
-        self._exchange = Exchange(model, dispatcher, admission)
+        self._exchange = RequestPipeline(model, dispatcher, admission)
         self._page = Page()
         self._started = int(time.time())
         self._routes = [
@@ -83,15 +83,15 @@ class Api:
             ),
             self._computing("/tokenize", "Text or messages to token ids", TokenizeBody, tokenize),
             self._computing("/detokenize", "Token ids to text", DetokenizeBody, detokenize),
-            Route("/reset_prefix_cache", "Empty every worker's prefix cache", self._reset, acts=True),
-            Route("/v1/models", "The served model and its context limit", self._models),
-            Route("/v1/models/{model:.+}", "One model", self._one_model),
-            Route("/health", "200 once a request can be served, and 503 otherwise", self._health),
-            Route("/status", "The workers, and counts of transfers and failovers", self._status),
-            Route("/version", "The version of Baton", self._version),
-            Route("/metrics", "Prometheus metrics", metrics.serve),
-            Route("/", "A page with the fleet, plots and a chat box", self._page.serve),
-            Route("/openapi.json", "This description", self._openapi),
+            HttpRoute("/reset_prefix_cache", "Empty every worker's prefix cache", self._reset, acts=True),
+            HttpRoute("/v1/models", "The served model and its context limit", self._models),
+            HttpRoute("/v1/models/{model:.+}", "One model", self._one_model),
+            HttpRoute("/health", "200 once a request can be served, and 503 otherwise", self._health),
+            HttpRoute("/status", "The workers, and counts of transfers and failovers", self._status),
+            HttpRoute("/version", "The version of Baton", self._version),
+            HttpRoute("/metrics", "Prometheus metrics", metrics.serve),
+            HttpRoute("/", "A page with the fleet, plots and a chat box", self._page.serve),
+            HttpRoute("/openapi.json", "This description", self._openapi),
         ]
 
     def application(self, on_loopback: bool) -> web.Application:
@@ -112,9 +112,14 @@ class Api:
         return app
 
     def _generating(
-        self, path: str, summary: str, kind: type[S], prepare: Callable[[S, Context], Reply], id_prefix: str
-    ) -> Route:
-        return Route(
+        self,
+        path: str,
+        summary: str,
+        kind: type[S],
+        prepare: Callable[[S, RequestContext], Reply],
+        id_prefix: str,
+    ) -> HttpRoute:
+        return HttpRoute(
             path,
             summary,
             partial(self._exchange.generate, kind=kind, prepare=prepare, id_prefix=id_prefix),
@@ -123,8 +128,8 @@ class Api:
 
     def _computing(
         self, path: str, summary: str, kind: type[B], answer: Callable[[B, ServedModel, Capacity | None], Any]
-    ) -> Route:
-        return Route(path, summary, partial(self._exchange.compute, kind=kind, answer=answer), kind)
+    ) -> HttpRoute:
+        return HttpRoute(path, summary, partial(self._exchange.compute, kind=kind, answer=answer), kind)
 
     def _card(self) -> dict[str, Any]:
         capacity = self._dispatcher.capacity

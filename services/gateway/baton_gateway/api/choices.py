@@ -5,10 +5,10 @@ from collections.abc import Callable
 import msgspec
 
 from baton_gateway.api.sampling import SamplingBody
-from baton_gateway.fleet import generation as fleet
+from baton_gateway.fleet.generation import Generation, SequenceState, TokenArrivals
 from baton_gateway.model import ServedModel
+from baton_gateway.text.detokenizer import IncrementalDetokenizer
 from baton_gateway.text.stops import StopStrings
-from baton_gateway.text.stream import TextStream
 from baton_wire.messages import FinishReason
 from baton_wire.tokens import Token
 
@@ -31,47 +31,49 @@ class _Unseen:
             self.stops["".join(parts)] = stop
 
 
-class Choice:
-    def __init__(self, sequence: fleet.Sequence, text: TextStream, unseen: _Unseen, keep_stop: bool):
+class ChoiceOutput:
+    def __init__(
+        self, sequence: SequenceState, text: IncrementalDetokenizer, unseen: _Unseen, keep_stop: bool
+    ):
         self.index = sequence.index
         self.prompt = sequence.prompt
         self.scores = sequence.scores  # of the prompt's tokens after the first, if they were asked for
-        self.length = 0
-        self.characters = 0
+        self.num_tokens = 0
+        self._text_length = 0
         self.finished = False
-        self.stop: str | None = None  # the stop string that ended it
+        self.stop_string: str | None = None  # the stop string that ended it
         self._min_tokens = sequence.sampling.min_tokens
         self._textless_stops = () if keep_stop else sequence.sampling.stop_tokens
         self._text = text
         self._unseen = unseen
         self._stops = StopStrings(list(unseen.stops), keep_stop=keep_stop) if unseen.stops else None
 
-    def read(self, token: Token, generated: int) -> "Step":
-        self.length += 1
-        offset, finish = self.characters, token.finish
+    def read(self, token: Token, num_generated: int) -> "TokenDelta":
+        self.num_tokens += 1
+        offset, finish = self._text_length, token.finish
         # A grammar can also stop a choice, and then the last token is part of the text.
         text = "" if finish == "stop" and token.id in self._textless_stops else self._text.push(token.id)
         if finish:
             text += self._text.flush()
-        self.characters += len(text)
+        self._text_length += len(text)
         if self._stops:
             text += self._unseen.stand_ins.get(token.id, "")
-            text, stop = self._stops.push(text, armed=self.length >= self._min_tokens)
+            text, stop = self._stops.push(text, armed=self.num_tokens >= self._min_tokens)
             if stop is not None:
-                finish, self.stop = "stop", self._unseen.stops[stop]
+                finish, self.stop_string = "stop", self._unseen.stops[stop]
             elif finish:
                 text += self._stops.flush()
             text = text.translate(self._unseen.removal)
-        return Step(self, token, text, offset, finish, generated)
+        return TokenDelta(self, token, text, offset, finish, num_generated)
 
 
-class Step(msgspec.Struct, gc=False):
-    choice: Choice
+class TokenDelta(msgspec.Struct, gc=False):
+    choice: ChoiceOutput
     token: Token | None  # None only ends a choice that generates nothing
     text: str
     offset: int  # where the token starts in the choice's text; `text` lags while a stop string may be forming
     finish: FinishReason | None
-    generated: int  # by all the choices, up to and with this token
+    num_generated: int  # by all the choices, up to and with this token
 
 
 class PromptDetails(msgspec.Struct, gc=False):
@@ -90,7 +92,7 @@ class Usage(msgspec.Struct, gc=False):
 class Choices:
     def __init__(
         self,
-        generation: fleet.Generation,
+        generation: Generation,
         model: ServedModel,
         body: SamplingBody,
         *,
@@ -103,47 +105,47 @@ class Choices:
         own_stops = [] if body.ignore_eos or generation.sampling.grammar else model.defaults.stops
         unseen = _Unseen(model, [*body.stops, *own_stops], hidden)
         self.generation = generation
-        self.generated = 0
-        self.unfinished = len(generation.sequences)
+        self.num_generated = 0
+        self.num_unfinished = len(generation.sequences)
         self._prompt_tokens = sum(map(len, generation.prompts))
         self._choices = [
-            Choice(
+            ChoiceOutput(
                 sequence,
-                TextStream(model.tokenizer, hidden, starts_text=starts_text),
+                IncrementalDetokenizer(model.tokenizer, hidden, starts_text=starts_text),
                 unseen,
                 body.include_stop_str_in_output,
             )
             for sequence in generation.sequences
         ]
 
-    def read(self, tokens: fleet.Arrivals, stop: Callable[[fleet.Sequence], None]) -> list[Step]:
-        steps = []
+    def read(self, tokens: TokenArrivals, stop: Callable[[SequenceState], None]) -> list[TokenDelta]:
+        deltas = []
         for sequence, token in tokens:
             choice = self._choices[sequence.index]
             if choice.finished:  # decode ran ahead of a stop string
                 continue
             if token.index >= len(choice.prompt):
-                self.generated += 1
-                step = choice.read(token, self.generated)
+                self.num_generated += 1
+                delta = choice.read(token, self.num_generated)
             elif token.finish:
-                step = Step(choice, None, "", 0, token.finish, self.generated)
+                delta = TokenDelta(choice, None, "", 0, token.finish, self.num_generated)
             else:
                 continue
-            steps.append(step)
-            if step.finish:
+            deltas.append(delta)
+            if delta.finish:
                 choice.finished = True
-                self.unfinished -= 1
+                self.num_unfinished -= 1
                 stop(sequence)
-        return steps
+        return deltas
 
     def close(self) -> None:
         """Free the generation's tokens now. Its parts refer to each other, so they would await a full GC."""
-        self.generation.unread.clear()
+        self.generation.unread_tokens.clear()
         for sequence in self.generation.sequences:
             for tokens in (sequence.prompt, sequence.scores, sequence.output):
                 tokens.clear()
 
-    def usage(self, generated: int) -> Usage:
+    def usage(self, num_generated: int) -> Usage:
         """A prompt counts once, however many choices it has."""
         details = PromptDetails(sum(self.generation.cached_tokens.values()))
-        return Usage(self._prompt_tokens, generated, self._prompt_tokens + generated, details)
+        return Usage(self._prompt_tokens, num_generated, self._prompt_tokens + num_generated, details)

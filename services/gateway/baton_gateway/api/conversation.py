@@ -12,8 +12,8 @@ from baton_gateway.errors import invalid, quoted
 from baton_gateway.model import ServedModel
 from baton_gateway.notices import warn_once
 from baton_gateway.parsers.formats import DEFAULT_TOOL_FORMAT
-from baton_gateway.parsers.grammar import Answer, Shape, build_grammar
-from baton_gateway.parsers.reader import Parser, Reader
+from baton_gateway.parsers.grammar import OutputConstraint, ReplyShape, build_grammar
+from baton_gateway.parsers.reader import ReplyParser, ReplyReader
 from baton_gateway.parsers.tools import Schemas
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -23,11 +23,11 @@ _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fa
 class Turn:
     text: str  # of the prompt
     grammar: str | None
-    new_parser: Callable[[], Parser]  # one for each choice
+    new_parser: Callable[[], ReplyParser]  # one for each choice
     continues: bool  # the reply goes on from text that the request gave
 
 
-async def _read_reply(shape: Shape, reader: Reader) -> None:
+async def _read_reply(shape: ReplyShape, reader: ReplyReader) -> None:
     if shape.reasoning:
         await shape.reasoning.read(reader, shape.thinking)
     if shape.tools:
@@ -51,7 +51,7 @@ class Conversation:
     variables: dict[str, Any] = field(default_factory=dict)
     tool_choice: ToolMode | NamedTool = "none"
     parallel_tool_calls: bool = True
-    answer: Answer | None = None
+    answer: OutputConstraint | None = None
     effort: Effort | Literal[True] | None = None  # True asks for reasoning, and leaves open how much
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -85,7 +85,7 @@ class Conversation:
         tools, messages = self._callable_tools(model), self._template_messages(model)
         text = self._render(model, messages)
         begun = messages[-1]["content"] if self.continue_final_message else None
-        shape = Shape(
+        shape = ReplyShape(
             answer=None if self.forces_call else self.answer,
             free_text=not self.forces_call and self.answer is None,
             tools=tools,
@@ -103,7 +103,7 @@ class Conversation:
         return Turn(
             text,
             build_grammar(shape, model.tokenizer) if self._needs_grammar(model) else None,
-            partial(Parser, partial(_read_reply, shape), many_calls=shape.many_calls),
+            partial(ReplyParser, partial(_read_reply, shape), many_calls=shape.many_calls),
             continues=bool(begun),
         )
 

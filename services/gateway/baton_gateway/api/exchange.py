@@ -13,20 +13,20 @@ import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from baton_gateway.api.admission import Admission, Ticket
+from baton_gateway.api.admission import AdmissionControl, Ticket
 from baton_gateway.api.body import B, BodyReader
-from baton_gateway.api.choices import Choices, Step
+from baton_gateway.api.choices import Choices, TokenDelta
 from baton_gateway.api.event_stream import KEEP_ALIVE_SECONDS, EventStream
 from baton_gateway.api.fingerprints import without_date
-from baton_gateway.api.footprint import PARSED_BODY, Footprint
+from baton_gateway.api.footprint import PARSED_BODY, MemoryReservation
 from baton_gateway.api.middleware.tenants import tenant_of
 from baton_gateway.api.pins import Pins
 from baton_gateway.api.reply import Reply
-from baton_gateway.api.sampling import Context, SamplingBody
+from baton_gateway.api.sampling import RequestContext, SamplingBody
 from baton_gateway.api.transcript import Transcript
 from baton_gateway.errors import ApiError, invalid, quoted
 from baton_gateway.fleet.dispatcher import Capacity, Dispatcher
-from baton_gateway.fleet.generation import Arrivals
+from baton_gateway.fleet.generation import TokenArrivals
 from baton_gateway.model import ServedModel
 
 T = TypeVar("T")
@@ -60,8 +60,8 @@ def _next_part(pieces: Iterator[bytes]) -> list[bytes]:
     return part
 
 
-class Exchange:
-    def __init__(self, model: ServedModel, dispatcher: Dispatcher, admission: Admission):
+class RequestPipeline:
+    def __init__(self, model: ServedModel, dispatcher: Dispatcher, admission: AdmissionControl):
         self._model = model
         self._dispatcher = dispatcher
         self._admission = admission
@@ -98,39 +98,49 @@ class Exchange:
             )
 
     async def generate(
-        self, request: web.Request, kind: type[S], prepare: Callable[[S, Context], Reply], id_prefix: str
+        self,
+        request: web.Request,
+        kind: type[S],
+        prepare: Callable[[S, RequestContext], Reply],
+        id_prefix: str,
     ) -> web.StreamResponse:
         with self._admission.admit() as ticket:
             body = await self._read(request, ticket, kind)
             capacity = await self._dispatcher.wait_for_capacity()
-            pinned = self.pins.workers_for(without_date(body.system_fingerprint))
-            context = Context(
-                id_prefix + secrets.token_hex(12), tenant_of(request), self._model, capacity, pinned
+            pinned_fingerprint = self.pins.workers_for(without_date(body.system_fingerprint))
+            context = RequestContext(
+                id_prefix + secrets.token_hex(12),
+                tenant_of(request),
+                self._model,
+                capacity,
+                pinned_fingerprint,
             )
             threads = self._threads_for(ticket, compiles=body.needs_grammar)
             reply = await _run(threads, lambda: prepare(body, context))
             generation = reply.choices.generation
             generation.client_id = request.headers.get("X-Request-Id")
-            headers = {"X-Request-Id": generation.request}
+            headers = {"X-Request-Id": generation.request_id}
             with closing(reply.choices):
                 self._admission.hold_choices(ticket, len(generation.sequences))
-                footprint = Footprint(reply, self._admission, ticket, has_max_tokens=body.has_max_tokens)
+                footprint = MemoryReservation(
+                    reply, self._admission, ticket, has_max_tokens=body.has_max_tokens
+                )
                 with self._dispatcher.running(generation):
                     if reply.streamed:
                         return await self._stream(request, reply, footprint, headers)
                     transcript = await self._collect(reply.choices, footprint)
                 return await self._respond(request, reply, transcript, headers)
 
-    async def _collect(self, choices: Choices, footprint: Footprint) -> Transcript:
-        transcript = Transcript(choices.unfinished)
+    async def _collect(self, choices: Choices, footprint: MemoryReservation) -> Transcript:
+        transcript = Transcript(choices.num_unfinished)
 
-        def keep(tokens: Arrivals) -> Transcript | None:
+        def keep(tokens: TokenArrivals) -> Transcript | None:
             transcript.extend(choices.read(tokens, self._dispatcher.stop))
             footprint.grow()
-            return None if choices.unfinished else transcript
+            return None if choices.num_unfinished else transcript
 
-        while choices.unfinished:
-            await self._dispatcher.take(choices.generation, keep)
+        while choices.num_unfinished:
+            await self._dispatcher.read_tokens(choices.generation, keep)
         return transcript
 
     async def _respond(
@@ -151,45 +161,47 @@ class Exchange:
         return response
 
     async def _stream(
-        self, request: web.Request, reply: Reply, footprint: Footprint, headers: dict[str, str]
+        self, request: web.Request, reply: Reply, footprint: MemoryReservation, headers: dict[str, str]
     ) -> web.StreamResponse:
-        choices, take, stop = reply.choices, self._dispatcher.take, self._dispatcher.stop
+        choices, read_tokens, stop = reply.choices, self._dispatcher.read_tokens, self._dispatcher.stop
         # The status line waits until nothing can refuse the request, so that no refusal is wrapped in a 200.
         while True:
-            steps = await take(choices.generation, partial(choices.read, stop=stop), KEEP_ALIVE_SECONDS)
-            if steps or choices.generation.accepted:
+            deltas = await read_tokens(
+                choices.generation, partial(choices.read, stop=stop), KEEP_ALIVE_SECONDS
+            )
+            if deltas or choices.generation.is_accepted:
                 break
-        stream = await EventStream.open(request, headers, silent_since=choices.generation.arrived)
+        stream = await EventStream.open(request, headers, silent_since=choices.generation.arrival_time)
 
-        def write(tokens: Arrivals) -> list[Step] | None:
+        def write(tokens: TokenArrivals) -> list[TokenDelta] | None:
             """Returns the steps instead if they call for a wait: for the client, a thread or the end."""
-            steps = choices.read(tokens, stop)
-            if stream.is_full or not choices.unfinished or reply.weight(steps) > _FEW_TOKENS:
-                return steps
-            if steps:
-                stream.write(reply.events(steps))
-            if choices.generated > footprint.counted_tokens:
+            deltas = choices.read(tokens, stop)
+            if stream.is_full or not choices.num_unfinished or reply.weight(deltas) > _FEW_TOKENS:
+                return deltas
+            if deltas:
+                stream.write(reply.events(deltas))
+            if choices.num_generated > footprint.counted_tokens:
                 footprint.grow()
             return None
 
         try:
             while True:
                 events = b""
-                if steps and reply.weight(steps) > _FEW_TOKENS:
+                if deltas and reply.weight(deltas) > _FEW_TOKENS:
                     # Each choice's first step may repeat a long prompt, so one batch can be huge.
-                    next_part = partial(_next_part, (reply.events([step]) for step in steps))
+                    next_part = partial(_next_part, (reply.events([delta]) for delta in deltas))
                     while part := await _run(self._threads, next_part):
                         stream.write(b"".join(part))
                         await stream.drain()
-                elif steps:
-                    events = reply.events(steps)
-                if not choices.unfinished:
+                elif deltas:
+                    events = reply.events(deltas)
+                if not choices.num_unfinished:
                     await stream.response.write_eof(events + reply.last_events(None))
                     return stream.response
                 stream.write(events)
                 footprint.grow()
                 await stream.drain()
-                steps = await take(choices.generation, write, stream.keep_alive())
+                deltas = await read_tokens(choices.generation, write, stream.keep_alive())
         except ApiError as error:
             await stream.response.write_eof(reply.last_events(error))
         return stream.response

@@ -1,6 +1,6 @@
 """The memory that a request holds in the gateway. Sizes are those of CPython's objects, rounded up."""
 
-from baton_gateway.api.admission import Admission, Ticket
+from baton_gateway.api.admission import AdmissionControl, Ticket
 from baton_gateway.api.reply import Reply
 from baton_gateway.fleet.dispatcher import MAX_UNREAD_TOKENS
 
@@ -40,14 +40,14 @@ def _output_bytes(reply: Reply, tokens: int) -> int:
     return packed + longest_choice * (_TOKEN + entries * (_ALTERNATIVE + reply.LOGPROB_BYTES))
 
 
-class Footprint:
+class MemoryReservation:
     """Counts a request against the gateway's memory, before any worker hears of it.
 
     Log-probabilities are counted up to the request's `max_tokens`. Other output is counted a little ahead of
     its length, because clients ask for far more than they use: often, for the rest of the context.
     """
 
-    def __init__(self, reply: Reply, admission: Admission, ticket: Ticket, *, has_max_tokens: bool):
+    def __init__(self, reply: Reply, admission: AdmissionControl, ticket: Ticket, *, has_max_tokens: bool):
         generation = reply.choices.generation
         self._reply = reply
         self._admission = admission
@@ -66,7 +66,7 @@ class Footprint:
 
     def grow(self) -> None:
         """Count further output, if all that was counted has been generated."""
-        if (generated := self._reply.choices.generated) > self.counted_tokens:
-            self.counted_tokens = min(self._most, generated + self._stride)
+        if (num_generated := self._reply.choices.num_generated) > self.counted_tokens:
+            self.counted_tokens = min(self._most, num_generated + self._stride)
             total = self._fixed + _output_bytes(self._reply, self.counted_tokens)
             self._admission.hold_memory(self._ticket, total, running=True)

@@ -10,7 +10,7 @@ from msgspec import Meta
 from baton_gateway.api.body import parse_object
 from baton_gateway.errors import ApiError, invalid, quoted, required
 from baton_gateway.limits import MAX_SCHEMA_BYTES
-from baton_gateway.parsers.grammar import Answer
+from baton_gateway.parsers.grammar import OutputConstraint
 from baton_gateway.parsers.lark import literal
 
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
@@ -22,21 +22,21 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 def json_answer(
     param: str, kind: FormatKind, schema: dict[str, Any] | None, strict: bool | None, schema_path: str
-) -> Answer | None:
+) -> OutputConstraint | None:
     if kind != "json_schema":
-        return Answer(param, {"type": "object"}) if kind == "json_object" else None
-    return Answer(param, required(schema, f"{param}.{schema_path}"), bool(strict))
+        return OutputConstraint(param, {"type": "object"}) if kind == "json_object" else None
+    return OutputConstraint(param, required(schema, f"{param}.{schema_path}"), bool(strict))
 
 
-def grammar_answer(param: str, source: str) -> Answer:
+def grammar_answer(param: str, source: str) -> OutputConstraint:
     """From Lark, or from llama.cpp's GBNF."""
     try:
-        return Answer(param, any_to_lark(source))
+        return OutputConstraint(param, any_to_lark(source))
     except Exception as error:  # the converter raises nothing narrower
         raise invalid(param, f"{param} is neither Lark nor GBNF: {str(error)[:300]}") from None
 
 
-def only_answer(answers: list[Answer | None]) -> Answer | None:
+def only_answer(answers: list[OutputConstraint | None]) -> OutputConstraint | None:
     given = [answer for answer in answers if answer]
     if len(given) > 1:
         raise invalid(given[1].param, f"Give either {given[0].param} or {given[1].param}.")
@@ -59,7 +59,7 @@ class ResponseFormat(msgspec.Struct):
     json_schema: JsonSchema | None = None
     schema: dict[str, Any] | None = None  # llama.cpp's place for it
 
-    def answer(self) -> Answer | None:
+    def answer(self) -> OutputConstraint | None:
         given = self.json_schema or JsonSchema(self.schema, strict=True)
         kind = self.type if self.schema is None else "json_schema"
         return json_answer("response_format", kind, given.schema, given.strict, "json_schema.schema")
@@ -79,21 +79,21 @@ class StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):
     whitespace_pattern: None = None
     structural_tag: None = None
 
-    def answers(self) -> list[Answer | None]:
+    def answers(self) -> list[OutputConstraint | None]:
         def param(name: str) -> str:
             return f"structured_outputs.{name}"
 
-        answers: list[Answer | None] = []
+        answers: list[OutputConstraint | None] = []
         if self.json is not None:
             schema = parse_object(self.json, param("json")) if isinstance(self.json, str) else self.json
-            answers.append(Answer(param("json"), schema, strict=True))
+            answers.append(OutputConstraint(param("json"), schema, strict=True))
         if self.json_object:
-            answers.append(Answer(param("json_object"), {"type": "object"}))
+            answers.append(OutputConstraint(param("json_object"), {"type": "object"}))
         if self.regex is not None:
-            answers.append(Answer(param("regex"), f"start: /{regex_to_lark(self.regex)}/"))
+            answers.append(OutputConstraint(param("regex"), f"start: /{regex_to_lark(self.regex)}/"))
         if self.choice is not None:
             answers.append(
-                Answer(param("choice"), f"start: ANY\nANY: {' | '.join(map(literal, self.choice))}")
+                OutputConstraint(param("choice"), f"start: ANY\nANY: {' | '.join(map(literal, self.choice))}")
             )
         if self.grammar is not None:
             answers.append(grammar_answer(param("grammar"), self.grammar))

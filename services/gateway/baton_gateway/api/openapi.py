@@ -25,7 +25,7 @@ _ERROR = {
 
 
 @dataclass(frozen=True)
-class Route:
+class HttpRoute:
     path: str
     summary: str
     handler: Handler
@@ -37,7 +37,7 @@ class Route:
         return "POST" if self.body or self.acts else "GET"
 
 
-def describe(routes: Sequence[Route]) -> dict[str, Any]:
+def describe(routes: Sequence[HttpRoute]) -> dict[str, Any]:
     bodies = [route.body for route in routes if route.body]
     references, schemas = msgspec.json.schema_components(bodies, ref_template="#/components/schemas/{name}")
     reference_of = dict(zip(bodies, references, strict=True))

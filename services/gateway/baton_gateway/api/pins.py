@@ -22,8 +22,8 @@ class Pins:
         served = {self._model.system_fingerprint(own): own for own in self._roster.fingerprints()}
         self._known |= served
         # While no worker is ready, the request waits for one like any other.
-        if pinned := (served or self._known).get(wanted):
-            return pinned
+        if pinned_fingerprint := (served or self._known).get(wanted):
+            return pinned_fingerprint
         raise _refusal(wanted, f"the ready workers give {', '.join(served) or 'none'}")
 
 

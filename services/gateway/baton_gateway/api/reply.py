@@ -9,14 +9,14 @@ from typing import Any
 from msgspec.json import encode
 
 from baton_gateway.api.call_ids import CallIds
-from baton_gateway.api.choices import Choices, Step
+from baton_gateway.api.choices import Choices, TokenDelta
 from baton_gateway.api.fingerprints import with_date
 from baton_gateway.api.logprobs import Logprobs
 from baton_gateway.api.sampling import NO_SEED, SamplingBody
 from baton_gateway.api.transcript import Transcript
 from baton_gateway.errors import ApiError
 from baton_gateway.model import ServedModel
-from baton_gateway.parsers.reader import Parser
+from baton_gateway.parsers.reader import ReplyParser
 from baton_wire.tokens import Token
 
 _DONE = b"data: [DONE]\n\n"
@@ -27,7 +27,7 @@ class PlannedTurn:
     """What a route that chats needs to write its reply."""
 
     choices: Choices
-    new_parser: Callable[[], Parser]  # one for each choice
+    new_parser: Callable[[], ReplyParser]  # one for each choice
     call_ids: CallIds
     date: str | None  # that the chat template was given, unless the request or a flag fixed it
 
@@ -53,28 +53,28 @@ class Reply(ABC):
         """The unstreamed response, in pieces that are encoded only as they are asked for."""
 
     @abstractmethod
-    def events(self, steps: list[Step]) -> bytes:
+    def events(self, deltas: list[TokenDelta]) -> bytes:
         """Server-sent events."""
 
     @abstractmethod
     def last_events(self, error: ApiError | None) -> bytes: ...
 
-    def weight(self, steps: list[Step]) -> int:
+    def weight(self, deltas: list[TokenDelta]) -> int:
         """How many tokens there are to write out, alternatives included."""
-        return len(steps) * self._step_weight
+        return len(deltas) * self._step_weight
 
     def whole_weight(self) -> int:
         """Likewise, for the unstreamed response."""
         generation = self.choices.generation
         prompt_tokens = sum(map(len, generation.prompts)) * generation.n if self._repeats_prompts else 0
         prompt_weight = prompt_tokens * (1 + generation.sampling.prompt_logprobs)
-        return prompt_weight + self.choices.generated * self._step_weight
+        return prompt_weight + self.choices.num_generated * self._step_weight
 
     def _identity(self) -> dict[str, Any]:
         """With the request, these fields repeat the answer."""
         generation = self.choices.generation
         return {
-            "id": generation.request,
+            "id": generation.request_id,
             "model": self._model.name,
             "seed": self._seed,
             "system_fingerprint": with_date(
@@ -96,19 +96,19 @@ class EventsReply(Reply):
         self.keeps_output = True
 
     @abstractmethod
-    def _take(self, step: Step) -> None: ...
+    def _take(self, delta: TokenDelta) -> None: ...
 
     @abstractmethod
     def _response(self) -> dict[str, Any]: ...
 
     def whole(self, transcript: Transcript) -> Iterator[bytes]:
-        for steps in transcript:
-            self.events(steps)
+        for deltas in transcript:
+            self.events(deltas)
         yield encode(self._response())
 
-    def events(self, steps: list[Step]) -> bytes:
-        for step in steps:
-            self._take(step)
+    def events(self, deltas: list[TokenDelta]) -> bytes:
+        for delta in deltas:
+            self._take(delta)
         events, self._unsent = self._unsent, []
         return b"".join(events)
 
@@ -132,13 +132,13 @@ class ChoicesReply(Reply):
         self._chunk_head = b""  # what every chunk starts with; the first token settles its fingerprint
 
     @abstractmethod
-    def _whole_choice(self, steps: list[Step]) -> dict[str, Any]: ...
+    def _whole_choice(self, deltas: list[TokenDelta]) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _chunk_choice(self, step: Step) -> dict[str, Any]: ...
+    def _chunk_choice(self, delta: TokenDelta) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _first_chunks(self, step: Step) -> bytes:
+    def _first_chunks(self, delta: TokenDelta) -> bytes:
         """A choice's first step, with what is said of the choice only once."""
 
     def _about_prompt(self) -> dict[str, Any]:
@@ -147,41 +147,45 @@ class ChoicesReply(Reply):
 
     def whole(self, transcript: Transcript) -> Iterator[bytes]:
         yield encode(self._envelope(self.KIND))[:-1] + b',"choices":['
-        for index, steps in enumerate(transcript):
-            ids = {"token_ids": [step.token.id for step in steps if step.token]} if self._token_ids else {}
+        for index, deltas in enumerate(transcript):
+            ids = (
+                {"token_ids": [delta.token.id for delta in deltas if delta.token]} if self._token_ids else {}
+            )
             yield b"," if index else b""
-            yield encode(self._whole_choice(steps) | ids)
-        yield b'],"usage":' + encode(self.choices.usage(self.choices.generated))
+            yield encode(self._whole_choice(deltas) | ids)
+        yield b'],"usage":' + encode(self.choices.usage(self.choices.num_generated))
         for name, value in self._about_prompt().items():
             yield b",%b:" % encode(name)
             yield encode(value)
         yield b"}"
 
-    def events(self, steps: list[Step]) -> bytes:
+    def events(self, deltas: list[TokenDelta]) -> bytes:
         if not self._begun:
             self._chunk_head = b'data: %b,"choices":[' % encode(self._envelope(self.CHUNK_KIND))[:-1]
         chunks = []
-        for step in steps:
-            if step.choice.index in self._begun:
-                chunks.append(self._chunk(self._chunk_choice(step), step.token, step.generated))
+        for delta in deltas:
+            if delta.choice.index in self._begun:
+                chunks.append(self._chunk(self._chunk_choice(delta), delta.token, delta.num_generated))
             else:
-                chunks.append(self._first_chunks(step))
-                self._begun.add(step.choice.index)
+                chunks.append(self._first_chunks(delta))
+                self._begun.add(delta.choice.index)
         return b"".join(chunks)
 
-    def _chunk(self, choice: dict[str, Any], token: Token | None, generated: int, more: bytes = b"") -> bytes:
+    def _chunk(
+        self, choice: dict[str, Any], token: Token | None, num_generated: int, more: bytes = b""
+    ) -> bytes:
         """`more` holds further members of the chunk, each after a comma."""
         if self._token_ids:
             choice["token_ids"] = [token.id] if token else []
         if self._final_usage:
-            more += b',"usage":' + encode(self.choices.usage(generated) if self._running_usage else None)
+            more += b',"usage":' + encode(self.choices.usage(num_generated) if self._running_usage else None)
         return b"".join((self._chunk_head, encode(choice), b"]", more, b"}\n\n"))
 
     def last_events(self, error: ApiError | None) -> bytes:
         if error:
             return b"data: %b\n\n%b" % (encode(error.body()), _DONE)
         if self._final_usage:
-            usage = encode(self.choices.usage(self.choices.generated))
+            usage = encode(self.choices.usage(self.choices.num_generated))
             return b'%b],"usage":%b}\n\n%b' % (self._chunk_head, usage, _DONE)
         return _DONE
 

@@ -18,7 +18,8 @@ from baton_gateway.fleet.dispatcher import Capacity
 from baton_gateway.fleet.generation import Generation
 from baton_gateway.generation_config import Penalty, Probability, RepetitionPenalty, Temperature, TopK
 from baton_gateway.model import ServedModel
-from baton_gateway.parsers.grammar import Answer
+from baton_gateway.parsers.grammar import OutputConstraint
+from baton_wire.cache_key import CacheKey
 from baton_wire.messages import Sampling
 from baton_wire.metadata import digest
 
@@ -93,9 +94,13 @@ class SamplingBody(Body, kw_only=True):
             or self.structured_outputs != StructuredOutputs()
         )
 
-    def answer(self, own: Answer | None) -> Answer | None:
+    def answer(self, own: OutputConstraint | None) -> OutputConstraint | None:
         """The one constraint on the content. `own` is from the route's own field."""
-        schema = None if self.json_schema is None else Answer("json_schema", self.json_schema, strict=True)
+        schema = (
+            None
+            if self.json_schema is None
+            else OutputConstraint("json_schema", self.json_schema, strict=True)
+        )
         grammar = grammar_answer("grammar", self.grammar) if self.grammar else None
         if answer := only_answer([own, *self.structured_outputs.answers(), schema, grammar]):
             self.refuse_min_tokens(answer.param)
@@ -117,7 +122,7 @@ class ChoicesBody(SamplingBody, kw_only=True):
 
     prompt_logprobs: TopLogprobs | None = None
 
-    def prompt_alternatives(self, context: "Context") -> int | None:
+    def prompt_alternatives(self, context: "RequestContext") -> int | None:
         if self.prompt_logprobs is None:
             return None
         if self.stream:
@@ -125,18 +130,18 @@ class ChoicesBody(SamplingBody, kw_only=True):
         return alternatives(self.prompt_logprobs, context, "prompt_logprobs")
 
 
-class Context(msgspec.Struct, frozen=True):
+class RequestContext(msgspec.Struct, frozen=True):
     """What a route needs, besides the body, to prepare a request."""
 
-    request: str
+    request_id: str
     tenant: str
     model: ServedModel
     capacity: Capacity
-    pinned: str | None  # the only fingerprint of workers that may serve it
+    pinned_fingerprint: str | None  # the only fingerprint of workers that may serve it
 
 
 def encode_text(
-    text: str, body: SamplingBody, context: Context, param: str, *, add_special_tokens: bool
+    text: str, body: SamplingBody, context: RequestContext, param: str, *, add_special_tokens: bool
 ) -> list[int]:
     limit = context.capacity.context_limit if body.truncate_prompt_tokens is None else None
     return encode_prompt(text, context.model.tokenizer, limit, param, add_special_tokens=add_special_tokens)
@@ -153,7 +158,7 @@ def _truncated(prompt: list[int], body: SamplingBody, room: int) -> list[int]:
     return prompt[-length:] if body.truncation_side == "left" else prompt[:length]
 
 
-def alternatives(asked: int, context: Context, param: str) -> int:
+def alternatives(asked: int, context: RequestContext, param: str) -> int:
     """How many to report beside each token."""
     vocab_size, allowed = context.capacity.vocab_size, context.model.settings.max_logprobs
     most = vocab_size if allowed == -1 else min(allowed, vocab_size)
@@ -184,7 +189,11 @@ def _logit_bias(bias: dict[str, float], masked: list[int], vocab_size: int) -> t
 
 
 def _sampling(
-    body: SamplingBody, context: Context, logprobs: int | None, prompt_logprobs: int, grammar: str | None
+    body: SamplingBody,
+    context: RequestContext,
+    logprobs: int | None,
+    prompt_logprobs: int,
+    grammar: str | None,
 ) -> Sampling:
     def setting(name: str) -> Any:
         value = getattr(body, name)
@@ -218,7 +227,7 @@ def _sampling(
 
 def plan_generation(
     body: SamplingBody,
-    context: Context,
+    context: RequestContext,
     prompts: list[list[int]],
     *,
     prompt_param: str,
@@ -252,12 +261,12 @@ def plan_generation(
             f"{limits.MAX_PROMPT_SCORES:,}. Ask for fewer prompts, choices or alternatives at a time.",
         )
     return Generation(
-        context.request,
+        context.request_id,
         prompts,
         lengths,
         _sampling(body, context, logprobs, prompt_logprobs or 0, grammar),
         n=body.n,
-        salt=digest([context.tenant, body.cache_salt]),
+        cache_key=CacheKey(salt=digest([context.tenant, body.cache_salt])),
         score_prompts=prompt_logprobs is not None,
-        pinned=context.pinned,
+        pinned_fingerprint=context.pinned_fingerprint,
     )

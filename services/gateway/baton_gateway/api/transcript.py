@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from baton_gateway.api.choices import Step
+from baton_gateway.api.choices import TokenDelta
 from baton_wire.tokens import Token
 
 _Row = tuple[int, float | None, tuple[tuple[int, float], ...], str, int, int]
@@ -18,24 +18,24 @@ class Transcript:
 
     def __init__(self, choices: int):
         self._rows = [bytearray() for _ in range(choices)]  # of each choice's steps before its last
-        self._last: dict[int, Step] = {}
+        self._last: dict[int, TokenDelta] = {}
 
-    def extend(self, steps: list[Step]) -> None:
-        for step in steps:
-            if step.finish:
-                self._last[step.choice.index] = step
-            elif token := step.token:
-                row = (token.id, token.logprob, token.top, step.text, step.offset, step.generated)
-                self._rows[step.choice.index] += _ENCODER.encode(row)
+    def extend(self, deltas: list[TokenDelta]) -> None:
+        for delta in deltas:
+            if delta.finish:
+                self._last[delta.choice.index] = delta
+            elif token := delta.token:
+                row = (token.id, token.logprob, token.top, delta.text, delta.offset, delta.num_generated)
+                self._rows[delta.choice.index] += _ENCODER.encode(row)
 
-    def __iter__(self) -> Iterator[list[Step]]:
+    def __iter__(self) -> Iterator[list[TokenDelta]]:
         """Each choice's steps, once all the choices have finished."""
         for index, rows in enumerate(self._rows):
             last = self._last[index]
-            count = max(last.choice.length - 1, 0)
+            count = max(last.choice.num_tokens - 1, 0)
             yield [
-                Step(last.choice, Token("", 0, token, logprob, top), text, offset, None, generated)
-                for token, logprob, top, text, offset, generated in _DECODER.decode(
+                TokenDelta(last.choice, Token("", 0, token, logprob, top), text, offset, None, num_generated)
+                for token, logprob, top, text, offset, num_generated in _DECODER.decode(
                     _ARRAY + count.to_bytes(4) + rows
                 )
             ] + [last]

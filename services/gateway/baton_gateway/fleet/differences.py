@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from baton_gateway.fleet.worker import Worker
+from baton_gateway.fleet.worker import RemoteWorker
 
 _VERSION = "the version of Baton"
 # A field that is not listed is looked up by its first part.
@@ -38,7 +38,7 @@ def _leaves(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield prefix + name, str(value)
 
 
-def differences(workers: Iterable[Worker]) -> list[dict[str, Any]]:
+def differences(workers: Iterable[RemoteWorker]) -> list[dict[str, Any]]:
     holders: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for worker in workers:
         if beat := worker.heartbeat:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from baton_gateway.errors import ApiError
 from baton_gateway.events import Events
-from baton_gateway.fleet.attempt import Attempt
-from baton_gateway.fleet.generation import Arrivals, Generation, Sequence, T
+from baton_gateway.fleet.attempt import RemoteAttempt
+from baton_gateway.fleet.generation import Generation, SequenceState, T, TokenArrivals
 from baton_gateway.fleet.placement import Placement
 from baton_gateway.fleet.poison import PoisonRequestDetector
 from baton_gateway.fleet.roster import Roster
-from baton_gateway.fleet.worker import Worker
+from baton_gateway.fleet.worker import RemoteWorker
 from baton_wire.codec import Message
 from baton_wire.messages import Abandon, Accepted, Entered, Failed, Judged, Nearing, Need
 from baton_wire.tokens import Token, Tokens
@@ -70,17 +70,17 @@ class Dispatcher:
             self._suspicion.forget(generation)
             self._events.ended(generation)
 
-    async def take(
-        self, generation: Generation, read: Callable[[Arrivals], T | None], max_wait: float | None = None
+    async def read_tokens(
+        self, generation: Generation, read: Callable[[TokenArrivals], T | None], max_wait: float | None = None
     ) -> T | None:
         """As `Generation.take`. A paused generation resumes once its reader has caught up."""
-        if generation.paused and not generation.unread:
-            generation.paused = False
+        if generation.is_paused and not generation.unread_tokens:
+            generation.is_paused = False
             self._placement.place(generation)
-        return await generation.take(read, max_wait)
+        return await generation.read_tokens(read, max_wait)
 
-    def stop(self, sequence: Sequence) -> None:
-        sequence.done = True
+    def stop(self, sequence: SequenceState) -> None:
+        sequence.is_done = True
         self._placement.end_attempt(sequence, cancel=True)
         self._note_progress(sequence)
 
@@ -88,7 +88,7 @@ class Dispatcher:
         for generation in self._generations:
             self._fail(generation, error)
 
-    def on_message(self, worker: Worker, message: Message) -> None:
+    def on_message(self, worker: RemoteWorker, message: Message) -> None:
         if isinstance(message, Tokens):
             self._take_tokens(worker, message.tokens)
         elif isinstance(message, Accepted | Need | Nearing | Abandon | Judged | Entered | Failed):
@@ -99,10 +99,10 @@ class Dispatcher:
         else:
             self.on_malformed(worker, f"{type(message).__name__} is not meant for a gateway")
 
-    def on_malformed(self, worker: Worker, problem: str) -> None:
+    def on_malformed(self, worker: RemoteWorker, problem: str) -> None:
         self._events.malformed(worker.address, problem)
 
-    def on_state(self, worker: Worker) -> None:
+    def on_state(self, worker: RemoteWorker) -> None:
         if heartbeats := [ready.heartbeat for ready in self.roster.ready("decode") if ready.heartbeat]:
             capacity = Capacity(
                 min(heartbeat.context_limit for heartbeat in heartbeats),
@@ -129,7 +129,7 @@ class Dispatcher:
             )
         return known != self._served
 
-    def on_gap(self, worker: Worker) -> None:
+    def on_gap(self, worker: RemoteWorker) -> None:
         """A message to or from the worker is missing. It may have been about any of its work."""
         if not worker.work:
             return
@@ -140,15 +140,15 @@ class Dispatcher:
         else:
             self._resend([one.sequence for one in self._attempts.values() if one.decode is worker])
 
-    def on_restart(self, worker: Worker) -> None:
+    def on_restart(self, worker: RemoteWorker) -> None:
         self._events.restarted(worker.role)
 
-    def on_dead_link(self, prefill: Worker) -> None:
+    def on_dead_link(self, prefill: RemoteWorker) -> None:
         for attempt in self._attempts.values():
             if not prefill.reaches(attempt.decode):
                 attempt.lose_prefill(prefill, "stalled")
 
-    def on_lost(self, worker: Worker, drained: bool) -> None:
+    def on_lost(self, worker: RemoteWorker, drained: bool) -> None:
         if not drained:
             self._events.lost(worker.role)
         if worker.role == "prefill":
@@ -158,7 +158,7 @@ class Dispatcher:
             self._fail_over([one.sequence for one in self._attempts.values() if one.decode is worker])
             self.on_state(worker)
 
-    def _take_tokens(self, worker: Worker, tokens: list[Token]) -> None:
+    def _take_tokens(self, worker: RemoteWorker, tokens: list[Token]) -> None:
         generating = []
         for token in tokens:
             attempt = self._attempts.get(token.attempt)
@@ -176,35 +176,35 @@ class Dispatcher:
                 self._advance(sequence, token)
         self._events.generated(generating)
 
-    def _advance(self, sequence: Sequence, token: Token) -> None:
+    def _advance(self, sequence: SequenceState, token: Token) -> None:
         generation = sequence.generation
         sequence.next_index += 1
-        sequence.resends = 0
-        if token.cached_tokens > 0 and sequence.attempts == 1 and sequence.index % generation.n == 0:
+        sequence.num_resends = 0
+        if token.cached_tokens > 0 and sequence.num_attempts == 1 and sequence.index % generation.n == 0:
             generation.cached_tokens[sequence] = token.cached_tokens
-        if not generation.started:
-            generation.started = generation.accepted = True
+        if not generation.has_first_token:
+            generation.has_first_token = generation.is_accepted = True
             self._events.first_token(sequence)
         generation.deliver(sequence, token)
         if token.finish:
-            sequence.done = True
+            sequence.is_done = True
             self._placement.end_attempt(sequence, cancel=False)
-        if generation.lost_worker:
+        if generation.has_lost_worker:
             self._note_progress(sequence)
         if generation.n > 1 and sequence.next_index == len(sequence.prompt):
             self._placement.place(generation)  # the other choices waited for the scores
-        if not generation.wake_reader and len(generation.unread) > MAX_UNREAD_TOKENS:
-            generation.paused = True
+        if not generation.wake_reader and len(generation.unread_tokens) > MAX_UNREAD_TOKENS:
+            generation.is_paused = True
             self._placement.withdraw(generation)
 
-    def _note_progress(self, sequence: Sequence) -> None:
+    def _note_progress(self, sequence: SequenceState) -> None:
         if self._suspicion.note_progress(sequence):
             self._placement.end_trial(sequence.generation)
 
-    def _steer(self, attempt: Attempt, worker: Worker, message: Message) -> None:
+    def _steer(self, attempt: RemoteAttempt, worker: RemoteWorker, message: Message) -> None:
         match message:
             case Accepted():
-                attempt.sequence.generation.accepted = True
+                attempt.sequence.generation.is_accepted = True
             case Need():
                 prefill = attempt.start_transfer(message, self.roster.ready("prefill"))
                 self._events.needed(attempt.sequence, message, prefill.address if prefill else None)
@@ -212,7 +212,7 @@ class Dispatcher:
                 attempt.warm(message, self.roster.ready("prefill"))
             case Entered():
                 attempt.enter(message.phase, worker)
-                attempt.sequence.generation.accepted |= worker is attempt.decode
+                attempt.sequence.generation.is_accepted |= worker is attempt.decode
             case Abandon():
                 attempt.relay(message, worker)
             case Judged(verdict="accepted"):
@@ -224,23 +224,23 @@ class Dispatcher:
                 error = ApiError(_STATUS[message.code], message.message, code=message.code)
                 self._fail(attempt.sequence.generation, error)
 
-    def _fail_over(self, sequences: list[Sequence]) -> None:
+    def _fail_over(self, sequences: list[SequenceState]) -> None:
         for sequence in sequences:
             self._placement.end_attempt(sequence, cancel=True)
-            sequence.interrupted = sequence.generation.lost_worker = True
+            sequence.is_interrupted = sequence.generation.has_lost_worker = True
         generations = list(dict.fromkeys(sequence.generation for sequence in sequences))
         if culprit := self._suspicion.charge(generations):
             self._fail(*culprit)
-        self._placement.place(*sorted(generations, key=lambda generation: generation.size))
+        self._placement.place(*sorted(generations, key=lambda generation: generation.num_context_tokens))
 
-    def _resend(self, sequences: list[Sequence]) -> None:
+    def _resend(self, sequences: list[SequenceState]) -> None:
         """Start new attempts after a message was lost. No worker died, so no request is a suspect."""
         for sequence in sequences:
             self._placement.end_attempt(sequence, cancel=True)
-            sequence.interrupted = True
-            sequence.resends += 1
+            sequence.is_interrupted = True
+            sequence.num_resends += 1
         for sequence in sequences:
-            if sequence.resends > MAX_RESENDS and not sequence.generation.error:
+            if sequence.num_resends > MAX_RESENDS and not sequence.generation.error:
                 message = "Messages between the gateway and its decode workers keep being lost or damaged."
                 self._fail(sequence.generation, ApiError(503, message, code="messages_lost"))
         self._placement.place(*(sequence.generation for sequence in sequences))

@@ -11,14 +11,15 @@ from typing import TypeVar
 from baton_gateway.errors import ApiError
 from baton_gateway.fleet.routing import prefix_keys
 from baton_gateway.fleet.stopwatch import Stopwatch
+from baton_wire.cache_key import CacheKey
 from baton_wire.messages import Choice, Phase, Sampling
 from baton_wire.tokens import Token
 
 T = TypeVar("T")
-Arrivals = list[tuple["Sequence", Token]]
+TokenArrivals = list[tuple["SequenceState", Token]]
 
 
-class Group:
+class PromptGroup:
     """A prompt and its choices, which share a worker."""
 
     def __init__(
@@ -27,25 +28,27 @@ class Group:
         self.prompt = prompt
         self.ordinal = ordinal  # how many equal prompts come before it in the request
         self.max_tokens = max_tokens
-        self.keys = prefix_keys(prompt, generation.salt)
+        self.prefix_keys = prefix_keys(prompt, generation.cache_key)
         self.scores: list[Token] = []  # of the prompt's tokens after the first, if they were asked for
         first = number * generation.n
-        self.sequences = [Sequence(generation, self, first + choice) for choice in range(generation.n)]
+        self.sequences = [SequenceState(generation, self, first + choice) for choice in range(generation.n)]
 
     @property
-    def final_length(self) -> int:
+    def max_length(self) -> int:
         return len(self.prompt) + self.max_tokens
 
-    def startable(self) -> list["Sequence"]:
+    def startable_sequences(self) -> list["SequenceState"]:
         """The first choice scores the prompt for all, and the others wait for that."""
         scoring = self.sequences[0].next_index < len(self.prompt)
-        return [one for one in self.sequences[: 1 if scoring else None] if not (one.done or one.attempt)]
+        return [
+            one for one in self.sequences[: 1 if scoring else None] if not (one.is_done or one.attempt_id)
+        ]
 
 
-class Sequence:
+class SequenceState:
     """One choice of one prompt. It holds all that a new attempt needs to carry on."""
 
-    def __init__(self, generation: "Generation", group: Group, index: int):
+    def __init__(self, generation: "Generation", group: PromptGroup, index: int):
         self.generation = generation
         self.group = group
         self.index = index
@@ -54,12 +57,12 @@ class Sequence:
         self.scores = group.scores
         self.output: list[int] = []
         self.next_index = 1 if generation.score_prompts and index % generation.n == 0 else len(self.prompt)
-        self.attempt: str | None = None  # the live one
-        self.attempts = 0
-        self.resends = 0  # attempts that lost messages have cost it since its last token
-        self.interrupted = False  # lost its worker, and has no other yet
-        self.done = False
-        self.stopwatch = Stopwatch(generation.arrived)
+        self.attempt_id: str | None = None  # the live one
+        self.num_attempts = 0
+        self.num_resends = 0  # attempts that lost messages have cost it since its last token
+        self.is_interrupted = False  # lost its worker, and has no other yet
+        self.is_done = False
+        self.stopwatch = Stopwatch(generation.arrival_time)
         self.last_token_at: float | None = None
 
     @property
@@ -67,83 +70,85 @@ class Sequence:
         return self.prompt + self.output
 
     def begin_attempt(self) -> Choice:
-        self.attempts += 1
-        self.attempt = f"{self.generation.request}.{self.index}.{self.attempts}"
+        self.num_attempts += 1
+        self.attempt_id = f"{self.generation.request_id}.{self.index}.{self.num_attempts}"
         score_from = self.next_index if self.next_index < len(self.prompt) else None
-        return Choice(self.attempt, self.index % self.generation.n, tuple(self.output), score_from)
+        return Choice(self.attempt_id, self.index % self.generation.n, tuple(self.output), score_from)
 
 
 class Generation:
     def __init__(
         self,
-        request: str,
+        request_id: str,
         prompts: list[list[int]],
         max_tokens: list[int],
         sampling: Sampling,
         *,
         n: int = 1,
-        salt: str = "",
+        cache_key: CacheKey,
         score_prompts: bool = False,
-        pinned: str | None = None,
+        pinned_fingerprint: str | None = None,
     ):
         """`max_tokens` has an entry for each prompt. Only workers of the fingerprint `pinned` may run it."""
-        self.request = request
+        self.request_id = request_id
         self.prompts = prompts
         self.sampling = sampling
         self.n = n
-        self.salt = salt
+        self.cache_key = cache_key
         self.score_prompts = score_prompts
-        self.pinned = pinned
-        self.arrived = time.monotonic()
+        self.pinned_fingerprint = pinned_fingerprint
+        self.arrival_time = time.monotonic()
         ordinals: defaultdict[tuple[int, ...], Iterator[int]] = defaultdict(count)
         self.groups = [
-            Group(self, number, prompt, limit, next(ordinals[tuple(prompt)]))
+            PromptGroup(self, number, prompt, limit, next(ordinals[tuple(prompt)]))
             for number, (prompt, limit) in enumerate(zip(prompts, max_tokens, strict=True))
         ]
         self.sequences = [sequence for group in self.groups for sequence in group.sequences]
-        self.fingerprint = pinned  # digest of the workers that may run it
-        self.accepted = False  # by a worker, so no refusal is to come
-        self.started = False  # a token has arrived, so the fingerprint can no longer change
-        self.paused = False
-        self.lost_worker = False  # at some time, so it may have to prove that it was not the cause
+        self.fingerprint = pinned_fingerprint  # digest of the workers that may run it
+        self.is_accepted = False  # by a worker, so no refusal is to come
+        self.has_first_token = False  # a token has arrived, so the fingerprint can no longer change
+        self.is_paused = False
+        self.has_lost_worker = False  # at some time, so it may have to prove that it was not the cause
         self.error: ApiError | None = None
-        self.cached_tokens: dict[Sequence, int] = {}  # of each prompt, as its first choice found them
-        self.unread: Arrivals = []
+        self.cached_tokens: dict[SequenceState, int] = {}  # of each prompt, as its first choice found them
+        self.unread_tokens: TokenArrivals = []
         self.wake_reader: Callable[[], object] | None = None  # set only while `take` waits
 
         # For its line in the log.
         self.client_id: str | None = None
-        self.workers: dict[str, None] = {}
-        self.waited: dict[Phase, float] | None = None  # for its first token
+        self.worker_addresses: dict[str, None] = {}
+        self.ttft_phases: dict[Phase, float] | None = None  # for its first token
 
     @property
     def has_begun(self) -> bool:
         """Whether a worker runs it or has answered, which ties it to that worker's fingerprint."""
-        return self.started or any(sequence.attempt for sequence in self.sequences)
+        return self.has_first_token or any(sequence.attempt_id for sequence in self.sequences)
 
     @property
-    def size(self) -> int:
+    def num_context_tokens(self) -> int:
         """The tokens that its unfinished choices attend to."""
-        return sum(len(one.prompt) + len(one.output) for one in self.sequences if not one.done)
+        return sum(len(one.prompt) + len(one.output) for one in self.sequences if not one.is_done)
 
-    def deliver(self, sequence: Sequence, token: Token) -> None:
-        if self.wake_reader and not self.unread:
+    def deliver(self, sequence: SequenceState, token: Token) -> None:
+        if self.wake_reader and not self.unread_tokens:
             self.wake_reader()
-        self.unread.append((sequence, token))
+        self.unread_tokens.append((sequence, token))
 
     def fail(self, error: ApiError) -> None:
         self.error = self.error or error
         if self.wake_reader:
             self.wake_reader()
 
-    async def take(self, read: Callable[[Arrivals], T | None], max_wait: float | None) -> T | None:
+    async def read_tokens(
+        self, read: Callable[[TokenArrivals], T | None], max_wait: float | None
+    ) -> T | None:
         """Give `read` the tokens that have arrived, and return its result. An error comes after the tokens.
 
         If none has arrived, wait for up to `max_wait` seconds. Meanwhile the event loop calls `read` with
         each step's tokens until it returns something, which costs far less than waking a task for each.
         """
-        if self.unread:
-            tokens, self.unread = self.unread, []
+        if self.unread_tokens:
+            tokens, self.unread_tokens = self.unread_tokens, []
             return read(tokens)
         if self.error:
             raise self.error
@@ -153,7 +158,7 @@ class Generation:
         def hand_over() -> None:
             if outcome.done():
                 return
-            tokens, self.unread = self.unread, []
+            tokens, self.unread_tokens = self.unread_tokens, []
             try:
                 if tokens and (result := read(tokens)) is not None:
                     outcome.set_result(result)

@@ -16,7 +16,7 @@ from baton_wire.messages import Ping
 _MESSAGES_A_TURN = 256  # then the handlers get to run
 
 
-class Link:
+class WorkerLink:
     """A link is never reused after a fault: its queue may hold requests that have since gone elsewhere."""
 
     def __init__(

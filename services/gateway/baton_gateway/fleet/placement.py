@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 from baton_gateway.errors import ApiError
 from baton_gateway.events import Events
-from baton_gateway.fleet.attempt import Attempt
-from baton_gateway.fleet.generation import Generation, Group, Sequence
+from baton_gateway.fleet.attempt import RemoteAttempt
+from baton_gateway.fleet.generation import Generation, PromptGroup, SequenceState
 from baton_gateway.fleet.poison import PoisonRequestDetector
 from baton_gateway.fleet.roster import Roster
 from baton_gateway.fleet.routing import choose
-from baton_gateway.fleet.worker import Worker
+from baton_gateway.fleet.worker import RemoteWorker
 from baton_wire.messages import Choice, Generate, PromptChoices
 from baton_wire.tokens import Token
 
@@ -32,7 +32,7 @@ class Placement:
         worker_wait: float,
         fail: Callable[[Generation, ApiError], None],
     ):
-        self.attempts: dict[str, Attempt] = {}
+        self.attempts: dict[str, RemoteAttempt] = {}
         self._roster = roster
         self._events = events
         self._suspicion = suspicion
@@ -42,7 +42,7 @@ class Placement:
         self._resting: dict[Generation, asyncio.TimerHandle] = {}  # between two parts
         self._next_turn: asyncio.Handle | None = None
         self._waiting: dict[Generation, asyncio.TimerHandle | None] = {}  # no timer behind another suspect
-        self._trials: dict[Worker, Generation] = {}  # the last suspect that each worker was given
+        self._trials: dict[RemoteWorker, Generation] = {}  # the last suspect that each worker was given
 
     def place(self, *generations: Generation) -> None:
         """Start every sequence that has no attempt."""
@@ -52,7 +52,7 @@ class Placement:
 
     def retry(self) -> None:
         """A worker may have room now. Small requests go first, since a suspect holds up the others."""
-        self.place(*sorted(self._waiting, key=lambda generation: generation.size))
+        self.place(*sorted(self._waiting, key=lambda generation: generation.num_context_tokens))
 
     def withdraw(self, generation: Generation) -> None:
         self._due.pop(generation, None)
@@ -69,9 +69,9 @@ class Placement:
             }
             asyncio.get_running_loop().call_soon(self.retry)
 
-    def end_attempt(self, sequence: Sequence, *, cancel: bool) -> None:
-        if sequence.attempt:
-            self.attempts.pop(sequence.attempt).end(cancel=cancel)
+    def end_attempt(self, sequence: SequenceState, *, cancel: bool) -> None:
+        if sequence.attempt_id:
+            self.attempts.pop(sequence.attempt_id).end(cancel=cancel)
 
     def unavailable(self, fingerprint: str | None) -> ApiError:
         which = f" with the fingerprint {fingerprint}, which this answer needs," if fingerprint else ""
@@ -85,7 +85,7 @@ class Placement:
         while self._due and time.monotonic() < deadline:
             generation = next(iter(self._due))
             del self._due[generation]
-            if not (generation.error or generation.paused):
+            if not (generation.error or generation.is_paused):
                 self._place_part(generation)
         self._next_turn = asyncio.get_running_loop().call_soon(self._take_turn) if self._due else None
 
@@ -93,12 +93,12 @@ class Placement:
         self._stop_resting(generation)
         started, loop = time.thread_time(), asyncio.get_running_loop()
         if not generation.has_begun:
-            generation.fingerprint = generation.pinned or self._roster.served_fingerprint
-            generation.accepted = False
-        orders: defaultdict[Worker, list[PromptChoices]] = defaultdict(list)
+            generation.fingerprint = generation.pinned_fingerprint or self._roster.served_fingerprint
+            generation.is_accepted = False
+        orders: defaultdict[RemoteWorker, list[PromptChoices]] = defaultdict(list)
         tokens, unfit, held, more = 0, False, False, False
         for group in generation.groups:
-            if not (sequences := group.startable()):
+            if not (sequences := group.startable_sequences()):
                 continue
             if more := tokens >= _PART_TOKENS:
                 break
@@ -106,14 +106,16 @@ class Placement:
             if not (free := self._free_workers(generation, fit)):
                 unfit, held = unfit or not fit, True
                 continue
-            decode = choose(free, group.keys)
+            decode = choose(free, group.prefix_keys)
             if self._suspicion.suspects(generation):
                 self._trials[decode] = generation
             if choices := [choice for one in sequences if (choice := self._start(one, decode))]:
                 orders[decode].append(PromptChoices(group.prompt, group.max_tokens, choices, group.ordinal))
                 tokens += len(group.prompt) + sum(len(choice.output) for choice in choices)
         for decode, prompts in orders.items():
-            decode.send(Generate(generation.request, prompts, generation.sampling, generation.salt))
+            decode.send(
+                Generate(generation.request_id, prompts, generation.sampling, generation.cache_key.salt)
+            )
         if more:
             rest = _REST_FACTOR * (time.thread_time() - started)
             self._resting[generation] = loop.call_later(rest, self.place, generation)
@@ -122,10 +124,12 @@ class Placement:
             if held:
                 self._waiting[generation] = None
         elif self._waiting.get(generation) is None:
-            error = self.unavailable(generation.fingerprint if generation.has_begun else generation.pinned)
+            error = self.unavailable(
+                generation.fingerprint if generation.has_begun else generation.pinned_fingerprint
+            )
             self._waiting[generation] = loop.call_later(self._worker_wait, self._fail, generation, error)
 
-    def _fit_workers(self, generation: Generation, group: Group) -> list[Worker]:
+    def _fit_workers(self, generation: Generation, group: PromptGroup) -> list[RemoteWorker]:
         """An answer that has begun needs its fingerprint, so it takes a draining worker if it has to."""
         alive = [
             worker
@@ -133,30 +137,30 @@ class Placement:
             if worker.role == "decode"
             and worker.heartbeat
             and worker.fingerprint == generation.fingerprint
-            and worker.heartbeat.context_limit >= group.final_length
+            and worker.heartbeat.context_limit >= group.max_length
         ]
         if ready := [worker for worker in alive if worker.is_ready]:
             return ready
         return alive if generation.has_begun else []
 
-    def _free_workers(self, generation: Generation, workers: list[Worker]) -> list[Worker]:
+    def _free_workers(self, generation: Generation, workers: list[RemoteWorker]) -> list[RemoteWorker]:
         """A suspect keeps to one worker, which runs no other suspect."""
         if not self._suspicion.suspects(generation):
             return workers
         own = [worker for worker in workers if self._trials.get(worker) is generation]
         return own or [worker for worker in workers if worker not in self._trials]
 
-    def _start(self, sequence: Sequence, decode: Worker) -> Choice | None:
-        if sequence.next_index == sequence.group.final_length:  # an echo with nothing to score or to generate
-            sequence.done = sequence.generation.started = True
+    def _start(self, sequence: SequenceState, decode: RemoteWorker) -> Choice | None:
+        if sequence.next_index == sequence.group.max_length:  # an echo with nothing to score or to generate
+            sequence.is_done = sequence.generation.has_first_token = True
             last = Token("", len(sequence.prompt) - 1, sequence.prompt[-1], finish="length")
             sequence.generation.deliver(sequence, last)
             return None
         choice = sequence.begin_attempt()
-        self.attempts[choice.attempt] = Attempt(choice.attempt, sequence, decode)
+        self.attempts[choice.attempt] = RemoteAttempt(choice.attempt, sequence, decode)
         self._events.placed(sequence, decode.address)
-        if sequence.interrupted:
-            sequence.interrupted = False
+        if sequence.is_interrupted:
+            sequence.is_interrupted = False
             self._events.resumed(sequence, decode.address)
         return choice
 

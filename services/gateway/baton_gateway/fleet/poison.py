@@ -8,7 +8,7 @@ suspect at a time. If that worker is lost too, the suspect is stopped and nobody
 from dataclasses import dataclass, field
 
 from baton_gateway.errors import ApiError
-from baton_gateway.fleet.generation import Generation, Sequence
+from baton_gateway.fleet.generation import Generation, SequenceState
 
 MAX_FAILOVERS = 3
 _PROOF_TOKENS = 32  # more than the last steps of a dying worker can have left unsent
@@ -18,7 +18,7 @@ _PROOF_TOKENS = 32  # more than the last steps of a dying worker can have left u
 class _Record:
     losses: int = 0
     in_a_row: int = 0
-    owed: dict[Sequence, int] = field(default_factory=dict)  # the index that each has to reach
+    owed: dict[SequenceState, int] = field(default_factory=dict)  # the index that each has to reach
 
 
 class PoisonRequestDetector:
@@ -40,22 +40,22 @@ class PoisonRequestDetector:
             record.losses += 1
             record.in_a_row += 1
             record.owed = {
-                one: one.next_index + _PROOF_TOKENS for one in generation.sequences if not one.done
+                one: one.next_index + _PROOF_TOKENS for one in generation.sequences if not one.is_done
             }
         # One that kills slowly, as by its use of memory, gets somewhere each time. The largest is likeliest.
         spent = [generation for generation in present if self._records[generation].losses > MAX_FAILOVERS]
-        if largest := max(spent, key=lambda generation: generation.size, default=None):
+        if largest := max(spent, key=lambda generation: generation.num_context_tokens, default=None):
             losses = self._records[largest].losses
             message = f"The request lost its decode worker {losses} times, and was given up."
             return largest, ApiError(503, message, code="too_many_failovers")
         return None
 
-    def note_progress(self, sequence: Sequence) -> bool:
+    def note_progress(self, sequence: SequenceState) -> bool:
         """Returns whether that has cleared a suspect."""
         record = self._records.get(sequence.generation)
         if record is None or sequence not in record.owed:
             return False
-        if sequence.done or sequence.next_index >= record.owed[sequence]:
+        if sequence.is_done or sequence.next_index >= record.owed[sequence]:
             del record.owed[sequence]
         if record.owed:
             return False

@@ -12,7 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from baton_gateway.fleet.worker import Worker
+from baton_gateway.fleet.worker import RemoteWorker
 from baton_wire.messages import Served
 
 _MAX_CHOICES = 2**63  # so that no number in a heartbeat makes the next one too large to send
@@ -26,7 +26,7 @@ class Rollout:
         self._is_required = is_required
         self._last_ready = -math.inf  # when the served fingerprint last had a ready worker
 
-    def update(self, decodes: Sequence[Worker], *, all_heard: bool) -> None:
+    def update(self, decodes: Sequence[RemoteWorker], *, all_heard: bool) -> None:
         """Until all workers have been heard, only another gateway's choice is taken."""
         ready = Counter(worker.fingerprint or "" for worker in decodes if worker.is_ready)
         if self._is_required:  # its number stays 0, which no other gateway follows
@@ -41,7 +41,7 @@ class Rollout:
         if self.served.fingerprint in ready:
             self._last_ready = time.monotonic()
 
-    def _successor(self, ready: Counter[str], decodes: Sequence[Worker]) -> str | None:
+    def _successor(self, ready: Counter[str], decodes: Sequence[RemoteWorker]) -> str | None:
         current, previous = self.served.fingerprint, self.served.previous
         larger = [one for one in ready if ready[one] > ready[current] and one != previous]
         if larger:

@@ -10,7 +10,7 @@ from typing import Any
 
 from baton_gateway.fleet.differences import differences
 from baton_gateway.fleet.rollout import Rollout
-from baton_gateway.fleet.worker import Listener, OpenLink, Worker, absent_status
+from baton_gateway.fleet.worker import Listener, OpenLink, RemoteWorker, absent_status
 from baton_wire.identity import Identity
 from baton_wire.messages import HEARTBEAT_SECONDS, Role
 from baton_wire.sockets import Address
@@ -56,12 +56,12 @@ class Roster:
             (role, name): {name} if _is_numeric(name) else set() for role in names for name in names[role]
         }
         self._unresolved: set[tuple[Role, Address]] = set()
-        self._workers: dict[tuple[Role, Address], Worker] = {}
+        self._workers: dict[tuple[Role, Address], RemoteWorker] = {}
 
-    def __iter__(self) -> Iterator[Worker]:
+    def __iter__(self) -> Iterator[RemoteWorker]:
         return iter(list(self._workers.values()))
 
-    def ready(self, role: Role) -> list[Worker]:
+    def ready(self, role: Role) -> list[RemoteWorker]:
         return [worker for worker in self._workers.values() if worker.role == role and worker.is_ready]
 
     def fingerprints(self) -> list[str]:
@@ -83,7 +83,7 @@ class Roster:
             decodes, all_heard=not awaited or time.monotonic() - self._started > _GREETING_SECONDS
         )
 
-    def stands_by(self, worker: Worker) -> bool:
+    def stands_by(self, worker: RemoteWorker) -> bool:
         return worker.role == "decode" and worker.is_ready and worker.fingerprint != self.served_fingerprint
 
     def status(self) -> dict[str, Any]:
@@ -103,7 +103,7 @@ class Roster:
             "differences": differences(self),
         }
 
-    def cut_off(self, prefill: Worker) -> list[str]:
+    def cut_off(self, prefill: RemoteWorker) -> list[str]:
         """The decode workers that answer the gateway, but not this one."""
         return [str(decode.address) for decode in self.ready("decode") if not prefill.reaches(decode)]
 
@@ -142,7 +142,7 @@ class Roster:
         wanted = [(role, address) for (role, _), addresses in self._listed.items() for address in addresses]
         for role, address in wanted:
             if (role, address) not in self._workers:
-                self._workers[role, address] = Worker(
+                self._workers[role, address] = RemoteWorker(
                     role, address, self._identity, self._open_link, listener
                 )
         for key, worker in list(self._workers.items()):

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Protocol, TypeVar
 
+from baton_wire.cache_key import CacheKey
+
 _SPAN = 32  # tokens a key
 _MAX_KEYS = 65_536
 
 
-def prefix_keys(tokens: list[int], salt: str) -> list[int]:
+def prefix_keys(tokens: list[int], cache_key: CacheKey) -> list[int]:
     """A chained key for each whole span. They are hints, so a collision costs only time."""
-    key, keys = hash(salt), []
+    key, keys = hash(cache_key), []
     for start in range(0, len(tokens) - _SPAN + 1, _SPAN):
         key = hash((key, *tokens[start : start + _SPAN]))
         keys.append(key)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import zmq
 
-from baton_gateway.fleet.link import Link
+from baton_gateway.fleet.link import WorkerLink
 from baton_gateway.fleet.routing import PrefixMemory
 from baton_wire import codec
 from baton_wire.codec import Message
@@ -21,18 +21,18 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0  # after a worker hung up without a word
 
-OpenLink = Callable[[Address, Callable[[list[bytes]], None], Callable[[str], None]], Link]
+OpenLink = Callable[[Address, Callable[[list[bytes]], None], Callable[[str], None]], WorkerLink]
 
 
 class Listener(Protocol):
-    def on_message(self, worker: "Worker", message: Message) -> None: ...
-    def on_malformed(self, worker: "Worker", problem: str) -> None: ...
-    def on_state(self, worker: "Worker") -> None: ...
-    def on_gap(self, worker: "Worker") -> None: ...
+    def on_message(self, worker: "RemoteWorker", message: Message) -> None: ...
+    def on_malformed(self, worker: "RemoteWorker", problem: str) -> None: ...
+    def on_state(self, worker: "RemoteWorker") -> None: ...
+    def on_gap(self, worker: "RemoteWorker") -> None: ...
     def on_tick(self) -> None: ...
-    def on_restart(self, worker: "Worker") -> None: ...
-    def on_dead_link(self, prefill: "Worker") -> None: ...
-    def on_lost(self, worker: "Worker", drained: bool) -> None: ...
+    def on_restart(self, worker: "RemoteWorker") -> None: ...
+    def on_dead_link(self, prefill: "RemoteWorker") -> None: ...
+    def on_lost(self, worker: "RemoteWorker", drained: bool) -> None: ...
 
 
 def absent_status(role: Role, address: Address, state: str) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def incompatibility(heartbeat: Heartbeat, role: Role, own: Identity) -> str | No
     return difference and f"{difference}. Start both with the same MODEL"
 
 
-class Worker:
+class RemoteWorker:
     def __init__(
         self, role: Role, address: Address, identity: Identity, open_link: OpenLink, listener: Listener
     ):
@@ -86,7 +86,7 @@ class Worker:
         self._identity = identity
         self._open_link = open_link
         self._listener = listener
-        self._link: Link | None = None
+        self._link: WorkerLink | None = None
         self._heard = 0.0
         self._retry_at = 0.0
         self._complaint = ""
@@ -100,7 +100,7 @@ class Worker:
         """This gateway's share is exact; that of other gateways is as old as the last heartbeat."""
         return len(self.work) + self._other_work
 
-    def reaches(self, decode: "Worker") -> bool:
+    def reaches(self, decode: "RemoteWorker") -> bool:
         """Of a prefill worker. Its word on a decode worker that has only just appeared is out of date."""
         down = self.heartbeat is not None and str(decode.address) in self.heartbeat.unreachable
         return not down or time.monotonic() - decode._since < DEAD_LINK_SECONDS

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from baton_gateway.parsers.json_calls import copy_json
-from baton_gateway.parsers.reader import Reader
+from baton_gateway.parsers.reader import ReplyReader
 from baton_gateway.parsers.tools import Schemas, ToolFormat
 
 _CALLS, _CALL, _SEPARATOR, _CALL_END, _CALLS_END = (
@@ -12,7 +12,7 @@ _CALLS, _CALL, _SEPARATOR, _CALL_END, _CALLS_END = (
 )
 
 
-async def _read_calls(reader: Reader, schemas: Schemas) -> bool:
+async def _read_calls(reader: ReplyReader, schemas: Schemas) -> bool:
     await reader.space()
     while await reader.take(_CALL):
         name = await reader.run("[^<\n]")

@@ -1,7 +1,7 @@
 """Gemma 4: `<|tool_call>call:f{k:<|"|>text<|"|>,n:[1]}<tool_call|>`, which is JSON with other quoting."""
 
 from baton_gateway.parsers.json_calls import copy_json
-from baton_gateway.parsers.reader import Reader
+from baton_gateway.parsers.reader import ReplyReader
 from baton_gateway.parsers.reasoning import ReasoningFormat
 from baton_gateway.parsers.tools import Schemas, ToolFormat
 from baton_gateway.parsers.xml_calls import as_json, respelt
@@ -9,7 +9,7 @@ from baton_gateway.parsers.xml_calls import as_json, respelt
 _QUOTE = '<|"|>'
 
 
-async def _translate_object(reader: Reader) -> bool:
+async def _translate_object(reader: ReplyReader) -> bool:
     open_brackets: list[str] = []
     is_key = False
     while True:
@@ -40,7 +40,7 @@ async def _translate_object(reader: Reader) -> bool:
             reader.arguments(respelt(word) or as_json(word))
 
 
-async def _read_calls(reader: Reader, schemas: Schemas) -> bool:
+async def _read_calls(reader: ReplyReader, schemas: Schemas) -> bool:
     await reader.space()
     if not await reader.take("call:"):
         return False

@@ -5,14 +5,14 @@
 
 from dataclasses import replace
 
-from baton_gateway.parsers.reader import Reader
+from baton_gateway.parsers.reader import ReplyReader
 from baton_gateway.parsers.tools import Parameter, Schemas, ToolFormat
 from baton_gateway.parsers.xml_calls import read_xml_call
 
 _PARAMETER = Parameter("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>")
 
 
-async def _read_calls(reader: Reader, schemas: Schemas) -> bool:
+async def _read_calls(reader: ReplyReader, schemas: Schemas) -> bool:
     await reader.space()
     name = (await reader.run("[^<{\n]")).rstrip()
     return await read_xml_call(reader, name, schemas.get(name, {}), _PARAMETER, "</tool_call>")

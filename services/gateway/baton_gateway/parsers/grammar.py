@@ -31,7 +31,7 @@ _BARE_CALL = rf'/\s*(\[\s*)?\{{\s*"({"|".join(CALL_KEYS)})"(?s:.*)/'
 
 
 @dataclass(frozen=True)
-class Answer:
+class OutputConstraint:
     """What the content must be: JSON of a schema, or text of a grammar in Lark."""
 
     param: str
@@ -40,10 +40,10 @@ class Answer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape:
+class ReplyShape:
     """What a reply may be: an `answer`, or calls of `tools`, or either."""
 
-    answer: Answer | None = None
+    answer: OutputConstraint | None = None
     free_text: bool = False  # in place of an answer, and before calls
     tools: Schemas = field(default_factory=dict)
     strict_tools: Collection[str] = ()
@@ -54,7 +54,7 @@ class Shape:
 
 
 class _Builder:
-    def __init__(self, shape: Shape, tokenizer: Tokenizer):
+    def __init__(self, shape: ReplyShape, tokenizer: Tokenizer):
         self._shape = shape
         self._lark = Lark(tokenizer)
         self.left_out: list[str] = []
@@ -93,7 +93,7 @@ class _Builder:
             options.append(f"{lark.spell(''.join(form.openings[:1]))} {self._calls()}")
         return lark.rule(" | ".join(options))
 
-    def _answer(self, answer: Answer) -> str:
+    def _answer(self, answer: OutputConstraint) -> str:
         if isinstance(answer.form, str):
             return "@answer"
         return self._lark.json(self._enforceable(answer.form, answer.strict), strict=answer.strict)
@@ -147,7 +147,7 @@ def _cause(message: str) -> str:
     return " ".join(re.sub(r"at \d+\(\d+\): ", "", cause).split())[:500]
 
 
-def build_grammar(shape: Shape, tokenizer: Tokenizer) -> str:
+def build_grammar(shape: ReplyShape, tokenizer: Tokenizer) -> str:
     """Compiles the grammar to check it, which can take a while: call this off the event loop."""
     param = shape.answer.param if shape.answer else "tools"
     answers = [shape.answer.form] if shape.answer else []

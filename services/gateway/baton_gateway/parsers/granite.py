@@ -1,6 +1,6 @@
 """Granite 3: `<|tool_call|>[{"name": "f", "arguments": {...}}, ...]`, and two ways of reasoning."""
 
-from baton_gateway.parsers.reader import Reader
+from baton_gateway.parsers.reader import ReplyReader
 from baton_gateway.parsers.reasoning import ReasoningFormat
 from baton_gateway.parsers.tools import ToolFormat
 
@@ -15,7 +15,7 @@ FORMAT = ToolFormat(
 )
 
 
-async def _read_response(reader: Reader) -> None:
+async def _read_response(reader: ReplyReader) -> None:
     if await reader.take("<response>"):
         await reader.until(("</response>",), reader.content)
 

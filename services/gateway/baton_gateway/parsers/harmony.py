@@ -5,7 +5,7 @@ The header's channel tells reasoning (`analysis`) from content, and `to=function
 
 import re
 
-from baton_gateway.parsers.reader import Reader
+from baton_gateway.parsers.reader import ReplyReader
 from baton_gateway.parsers.reasoning import ReasoningFormat
 from baton_gateway.parsers.tools import Schemas, ToolFormat
 
@@ -13,7 +13,7 @@ _ENDS = ("<|end|>", "<|call|>", "<|return|>")
 _HEADER_STARTS = ("<|start|>", "<|channel|>", " to=")
 
 
-async def _read_messages(reader: Reader, schemas: Schemas) -> None:
+async def _read_messages(reader: ReplyReader, schemas: Schemas) -> None:
     while await reader.peek():
         parts: list[str] = []
         # A message that the prompt began has no header here.

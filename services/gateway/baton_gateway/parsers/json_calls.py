@@ -4,13 +4,13 @@ from collections.abc import Container
 
 import msgspec
 
-from baton_gateway.parsers.reader import Reader, Sink
+from baton_gateway.parsers.reader import ReplyReader, Sink
 
 ARGUMENT_KEYS = ("arguments", "parameters")
 CALL_KEYS = ("name", "type", *ARGUMENT_KEYS)
 
 
-async def copy_json(reader: Reader, sink: Sink) -> bool:
+async def copy_json(reader: ReplyReader, sink: Sink) -> bool:
     """Pass on one value, without checking it. Returns whether its strings and brackets were closed."""
     if await reader.peek() not in ('"', "{", "["):
         sink(scalar := await reader.run(r"[\w.+-]"))
@@ -28,7 +28,7 @@ async def copy_json(reader: Reader, sink: Sink) -> bool:
     return False
 
 
-async def _copy_rest_of_string(reader: Reader, sink: Sink) -> bool:
+async def _copy_rest_of_string(reader: ReplyReader, sink: Sink) -> bool:
     while True:
         await reader.run(r'[^"\\]', sink)
         sink(mark := await reader.character())
@@ -37,7 +37,7 @@ async def _copy_rest_of_string(reader: Reader, sink: Sink) -> bool:
         sink(await reader.character())
 
 
-async def _string(reader: Reader) -> str | None:
+async def _string(reader: ReplyReader) -> str | None:
     parts: list[str] = []
     if not await reader.sees('"') or not await copy_json(reader, parts.append):
         return None
@@ -47,7 +47,7 @@ async def _string(reader: Reader) -> str | None:
         return None
 
 
-async def _read_call(reader: Reader, among: Container[str] | None) -> bool:
+async def _read_call(reader: ReplyReader, among: Container[str] | None) -> bool:
     name: str | None = None
     early: list[str] = []  # arguments that came before the name
     begun = False
@@ -85,7 +85,7 @@ async def _read_call(reader: Reader, among: Container[str] | None) -> bool:
     return begun or (closed and bool(name))
 
 
-async def read_json_calls(reader: Reader, among: Container[str] | None = None) -> bool:
+async def read_json_calls(reader: ReplyReader, among: Container[str] | None = None) -> bool:
     """Read one call, or a list of them. With `among`, only those names count."""
     await reader.space()
     if not await reader.take("["):

@@ -4,14 +4,14 @@ from types import MappingProxyType
 from typing import Any
 
 from baton_gateway.parsers.json_calls import copy_json
-from baton_gateway.parsers.reader import Reader
+from baton_gateway.parsers.reader import ReplyReader
 from baton_gateway.parsers.tools import Schemas, ToolFormat
 from baton_gateway.parsers.xml_calls import as_json, respelt
 
 _WORDS = MappingProxyType({"True": "true", "False": "false", "None": "null"})
 
 
-async def _translate_string(reader: Reader) -> bool:
+async def _translate_string(reader: ReplyReader) -> bool:
     """The template escapes nothing, so a quote ends the string only where a value can end."""
     quote = await reader.character()
     reader.arguments('"')
@@ -29,7 +29,7 @@ async def _translate_string(reader: Reader) -> bool:
             reader.arguments(as_json(mark)[1:-1])
 
 
-async def _translate_value(reader: Reader) -> bool:
+async def _translate_value(reader: ReplyReader) -> bool:
     depth = 0
     while True:
         await reader.space()
@@ -48,7 +48,7 @@ async def _translate_value(reader: Reader) -> bool:
             return not depth
 
 
-async def _translate_arguments(reader: Reader) -> bool:
+async def _translate_arguments(reader: ReplyReader) -> bool:
     if await reader.sees("{"):  # a grammar asks for plain JSON
         return await copy_json(reader, reader.arguments) and await reader.take(")")
     reader.arguments("{")
@@ -66,7 +66,7 @@ async def _translate_arguments(reader: Reader) -> bool:
     return True
 
 
-async def _read_calls(reader: Reader, schemas: Schemas) -> bool:
+async def _read_calls(reader: ReplyReader, schemas: Schemas) -> bool:
     await reader.space()
     if not await reader.take("["):
         return False

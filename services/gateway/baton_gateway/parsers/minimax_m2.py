@@ -1,13 +1,13 @@
 """MiniMax-M2: `<invoke name="f"><parameter name="k">value</parameter></invoke>` inside one pair of tags."""
 
-from baton_gateway.parsers.reader import Reader
+from baton_gateway.parsers.reader import ReplyReader
 from baton_gateway.parsers.tools import Parameter, Schemas, ToolFormat
 from baton_gateway.parsers.xml_calls import read_xml_call
 
 _PARAMETER = Parameter('<parameter name="', '">', "</parameter>")
 
 
-async def _read_calls(reader: Reader, schemas: Schemas) -> bool:
+async def _read_calls(reader: ReplyReader, schemas: Schemas) -> bool:
     await reader.space()
     well_formed = False
     while await reader.take('<invoke name="'):

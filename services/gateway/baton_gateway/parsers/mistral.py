@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from baton_gateway.parsers.json_calls import copy_json, read_json_calls
-from baton_gateway.parsers.reader import Reader
+from baton_gateway.parsers.reader import ReplyReader
 from baton_gateway.parsers.reasoning import ReasoningFormat
 from baton_gateway.parsers.tools import Schemas, ToolFormat
 
 
-async def _read_calls(reader: Reader, schemas: Schemas) -> bool:
+async def _read_calls(reader: ReplyReader, schemas: Schemas) -> bool:
     await reader.space()
     if await reader.peek() in ("[", "{"):
         return await read_json_calls(reader)

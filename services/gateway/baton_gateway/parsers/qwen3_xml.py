@@ -1,14 +1,14 @@
 """Qwen3-Coder and later: `<tool_call><function=f><parameter=k>value</parameter></function></tool_call>`."""
 
 from baton_gateway.parsers.json_calls import read_json_calls
-from baton_gateway.parsers.reader import Reader
+from baton_gateway.parsers.reader import ReplyReader
 from baton_gateway.parsers.tools import Parameter, Schemas, ToolFormat
 from baton_gateway.parsers.xml_calls import read_xml_call
 
 _PARAMETER = Parameter("<parameter=", ">\n", "\n</parameter>")
 
 
-async def _read_calls(reader: Reader, schemas: Schemas) -> bool:
+async def _read_calls(reader: ReplyReader, schemas: Schemas) -> bool:
     await reader.space()
     if not await reader.take("<function="):
         return await read_json_calls(reader)

@@ -24,7 +24,7 @@ def _more_text() -> Generator[None, None, None]:
     yield
 
 
-class Reader:
+class ReplyReader:
     def __init__(self, *, many_calls: bool):
         self.pieces: list[Piece] = []
         self.thinking = False
@@ -156,11 +156,11 @@ class Reader:
         return read
 
 
-class Parser:
+class ReplyParser:
     """Runs a format over one reply. No piece that it gives is empty."""
 
-    def __init__(self, read: Callable[[Reader], Reading], *, many_calls: bool = True):
-        self._reader = Reader(many_calls=many_calls)
+    def __init__(self, read: Callable[[ReplyReader], Reading], *, many_calls: bool = True):
+        self._reader = ReplyReader(many_calls=many_calls)
         self._reading = read(self._reader)
         self._has_returned = False
         self._resume()

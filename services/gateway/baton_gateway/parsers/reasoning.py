@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from baton_gateway.parsers.reader import Reader
+from baton_gateway.parsers.reader import ReplyReader
 
 Thinking = Literal["possible", "open", "closed"]
 
@@ -17,7 +17,7 @@ class ReasoningFormat:
     closing: str
     after: str = ""  # always follows `closing`, if anything does
     before_answer: str = ""  # announces content, with or without reasoning before it
-    read_answer: Callable[[Reader], Awaitable[None]] | None = None  # when no tool can be called
+    read_answer: Callable[[ReplyReader], Awaitable[None]] | None = None  # when no tool can be called
     other_markers: str = ""
 
     @property
@@ -34,7 +34,7 @@ class ReasoningFormat:
             return "open"
         return "closed" if tail.endswith(self.closing) else "possible"
 
-    async def read(self, reader: Reader, thinking: Thinking) -> None:
+    async def read(self, reader: ReplyReader, thinking: Thinking) -> None:
         """Read the reasoning, if there is any, and stop where the answer begins."""
         if thinking == "possible":
             gap = await reader.space()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton_gateway.parsers.json_calls import read_json_calls
-from baton_gateway.parsers.reader import Reader
+from baton_gateway.parsers.reader import ReplyReader
 
 Schemas = Mapping[str, dict[str, Any]]  # of each tool's parameters, by its name
 
@@ -39,8 +39,8 @@ class ToolFormat:
     write_arguments: Callable[[dict[str, Any]], str] = lambda value: json.dumps(value, ensure_ascii=False)
     bare: bool = False  # a reply may also begin with JSON calls that nothing announces
     # Reads the calls after an opening, and says whether they were well-formed.
-    read_calls: Callable[[Reader, Schemas], Awaitable[bool]] = lambda reader, _: read_json_calls(reader)
-    read_reply: Callable[[Reader, Schemas], Awaitable[None]] | None = None  # replaces all of `read`
+    read_calls: Callable[[ReplyReader, Schemas], Awaitable[bool]] = lambda reader, _: read_json_calls(reader)
+    read_reply: Callable[[ReplyReader, Schemas], Awaitable[None]] | None = None  # replaces all of `read`
     other_markers: str = ""  # tokens that the reading needs, besides those above
     end_of_turn: str | None = None  # a token that ends a reply with calls, if the usual one does not
 
@@ -74,7 +74,7 @@ class ToolFormat:
             for key, value in arguments.items()
         )
 
-    async def read(self, reader: Reader, schemas: Schemas, *, only_at_start: bool = False) -> None:
+    async def read(self, reader: ReplyReader, schemas: Schemas, *, only_at_start: bool = False) -> None:
         """Read content with calls in it. `only_at_start` is for content that a schema shapes."""
         if self.read_reply:
             return await self.read_reply(reader, schemas)
@@ -96,7 +96,7 @@ class ToolFormat:
                 await reader.space()
 
 
-async def _read_bare_calls(reader: Reader, schemas: Schemas) -> None:
+async def _read_bare_calls(reader: ReplyReader, schemas: Schemas) -> None:
     """With no tag to go by, an object is a call only if it names a tool that was offered."""
     reader.mark()
     await reader.space()

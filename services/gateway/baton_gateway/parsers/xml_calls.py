@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from baton_gateway.parsers.json_calls import copy_json
-from baton_gateway.parsers.reader import Reader, Sink
+from baton_gateway.parsers.reader import ReplyReader, Sink
 from baton_gateway.parsers.tools import Parameter
 
 _JSON_TYPES = {
@@ -73,7 +73,7 @@ def _value(text: str, types: set[str]) -> str:
     return as_json(text) if is_text else spelt
 
 
-async def _copy_value(reader: Reader, tags: Parameter, end: str, sink: Sink) -> bool:
+async def _copy_value(reader: ReplyReader, tags: Parameter, end: str, sink: Sink) -> bool:
     """The closing tag is part of the value, unless another parameter or the call's end follows it."""
     while closing := await reader.until((tags.closing, tags.closing.strip()), sink):
         gap = await reader.space()
@@ -83,7 +83,7 @@ async def _copy_value(reader: Reader, tags: Parameter, end: str, sink: Sink) -> 
     return False
 
 
-async def _read_parameter(reader: Reader, tags: Parameter, end: str, schema: dict[str, Any]) -> bool:
+async def _read_parameter(reader: ReplyReader, tags: Parameter, end: str, schema: dict[str, Any]) -> bool:
     parts: list[str] = []
     after_key, *before_value = tags.middle.replace("><", "> <").split()
     if not await reader.until((after_key,), parts.append):
@@ -106,7 +106,9 @@ async def _read_parameter(reader: Reader, tags: Parameter, end: str, schema: dic
     return closed
 
 
-async def read_xml_call(reader: Reader, name: str, schema: dict[str, Any], tags: Parameter, end: str) -> bool:
+async def read_xml_call(
+    reader: ReplyReader, name: str, schema: dict[str, Any], tags: Parameter, end: str
+) -> bool:
     """Read the parameters that follow a call's name, up to the tag `end`."""
     await reader.space()
     if name and await reader.sees("{"):  # a grammar asks for JSON where tags cannot express the schema

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from baton_gateway.api.choices import Step
+from baton_gateway.api.choices import TokenDelta
 from baton_gateway.api.messages import arguments_of
 from baton_gateway.api.reply import EventsReply, PlannedTurn
 from baton_gateway.api.sampling import SamplingBody
@@ -50,19 +50,22 @@ class MessagesReply(EventsReply):
             self._send({"type": "message_stop"})
         return self.events([])
 
-    def _take(self, step: Step) -> None:
-        if step.generated == 1:
+    def _take(self, delta: TokenDelta) -> None:
+        if delta.num_generated == 1:
             self._send({"type": "message_start", "message": self._response() | {"usage": self._usage(0)}})
-        for piece in self._parser.push(step.text, last=bool(step.finish), cut=step.finish == "length"):
+        for piece in self._parser.push(delta.text, last=bool(delta.finish), cut=delta.finish == "length"):
             self._add(piece)
-        if step.finish:
+        if delta.finish:
             self._close()
-            self._ending = {"stop_reason": self._stop_reason(step), "stop_sequence": step.choice.stop}
+            self._ending = {
+                "stop_reason": self._stop_reason(delta),
+                "stop_sequence": delta.choice.stop_string,
+            }
 
-    def _stop_reason(self, last: Step) -> str:
+    def _stop_reason(self, last: TokenDelta) -> str:
         if last.finish == "length":
-            return "max_tokens" if last.generated == self._max_tokens else "model_context_window_exceeded"
-        if last.choice.stop is not None:
+            return "max_tokens" if last.num_generated == self._max_tokens else "model_context_window_exceeded"
+        if last.choice.stop_string is not None:
             return "stop_sequence"
         return "tool_use" if any(block["type"] == "tool_use" for block in self._blocks) else "end_turn"
 
@@ -113,9 +116,9 @@ class MessagesReply(EventsReply):
         own = {"type": "message", "role": "assistant", "content": self._blocks, "usage": self._usage()}
         return self._identity() | own | self._ending
 
-    def _usage(self, generated: int | None = None) -> dict[str, int]:
+    def _usage(self, num_generated: int | None = None) -> dict[str, int]:
         """Here the input does not count what was cached."""
-        usage = self.choices.usage(self.choices.generated if generated is None else generated)
+        usage = self.choices.usage(self.choices.num_generated if num_generated is None else num_generated)
         cached = usage.prompt_tokens_details.cached_tokens
         return {
             "input_tokens": usage.prompt_tokens - cached,

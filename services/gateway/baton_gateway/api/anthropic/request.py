@@ -21,13 +21,13 @@ from baton_gateway.api.formats import (
 from baton_gateway.api.messages import CalledFunction, Content, Message, PastCall, not_text, text_of
 from baton_gateway.api.openai.chat import plan_turn
 from baton_gateway.api.prompts import encode_prompt
-from baton_gateway.api.sampling import Context, PositiveCount, SamplingBody, Stops
+from baton_gateway.api.sampling import PositiveCount, RequestContext, SamplingBody, Stops
 from baton_gateway.errors import invalid, quoted, required
 from baton_gateway.fleet.dispatcher import Capacity
 from baton_gateway.limits import MAX_MESSAGES, MAX_TOOLS
 from baton_gateway.model import ServedModel
 from baton_gateway.notices import warn_once
-from baton_gateway.parsers.grammar import Answer
+from baton_gateway.parsers.grammar import OutputConstraint
 
 _TOOL_MODES: Mapping[str, ToolMode] = {"auto": "auto", "any": "required", "none": "none"}
 
@@ -171,14 +171,16 @@ def _conversation(body: CountTokensBody) -> Conversation:
         tool_choice=_TOOL_MODES.get(choice.type)
         or NamedTool("function", FunctionName(required(choice.name, "tool_choice.name"))),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
-        answer=body.answer(Answer("output_config.format", form.schema, strict=True) if form else None),
+        answer=body.answer(
+            OutputConstraint("output_config.format", form.schema, strict=True) if form else None
+        ),
         effort=effort,
         continue_final_message=messages[-1].role == "assistant" and not messages[-1].tool_calls,
         effort_param="thinking",
     )
 
 
-def prepare_message(body: MessagesBody, context: Context) -> MessagesReply:
+def prepare_message(body: MessagesBody, context: RequestContext) -> MessagesReply:
     # As a default, the limit gives way to the end of the context. Clients ask for more than may fit.
     turn = plan_turn(body, context, _conversation(body), default_max_tokens=body.max_tokens)
     shows_thinking = body.thinking is None or body.thinking.display != "omitted"

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from baton_gateway.api.call_ids import CallIds
-from baton_gateway.api.choices import Choices, Step
+from baton_gateway.api.choices import Choices, TokenDelta
 from baton_gateway.api.conversation import Conversation
 from baton_gateway.api.fingerprints import date_of
 from baton_gateway.api.formats import Effort, NamedTool, ResponseFormat, Tool, ToolMode
@@ -16,8 +16,8 @@ from baton_gateway.api.messages import Message
 from baton_gateway.api.reply import ChoicesReply, PlannedTurn
 from baton_gateway.api.sampling import (
     ChoicesBody,
-    Context,
     PositiveCount,
+    RequestContext,
     SamplingBody,
     TopLogprobs,
     alternatives,
@@ -72,7 +72,7 @@ class ChatBody(ChoicesBody, kw_only=True):
 
 def plan_turn(
     body: SamplingBody,
-    context: Context,
+    context: RequestContext,
     conversation: Conversation,
     *,
     max_tokens: int | None = None,
@@ -108,7 +108,7 @@ def plan_turn(
     )
 
 
-def prepare_chat(body: ChatBody, context: Context) -> "ChatReply":
+def prepare_chat(body: ChatBody, context: RequestContext) -> "ChatReply":
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "top_logprobs needs logprobs to be true.")
     conversation = Conversation(
@@ -154,15 +154,15 @@ class ChatReply(ChoicesReply):
             about["prompt_logprobs"] = self._describe.of_prompt(scores, count)
         return about
 
-    def weight(self, steps: list[Step]) -> int:
-        weight = super().weight(steps)
+    def weight(self, deltas: list[TokenDelta]) -> int:
+        weight = super().weight(deltas)
         if not self._begun:
             generation = self.choices.generation
             weight += len(generation.sequences[0].scores) * (1 + generation.sampling.prompt_logprobs)
         return weight
 
-    def _whole_choice(self, steps: list[Step]) -> dict[str, Any]:
-        said = self._parse(steps[-1], "".join([step.text for step in steps]))
+    def _whole_choice(self, deltas: list[TokenDelta]) -> dict[str, Any]:
+        said = self._parse(deltas[-1], "".join([delta.text for delta in deltas]))
         for call in said.get("tool_calls", ()):
             del call["index"]
         message = {
@@ -170,25 +170,25 @@ class ChatReply(ChoicesReply):
             "content": None if "tool_calls" in said else "",
             "refusal": None,
         } | said
-        return self._choice(steps, "message", message)
+        return self._choice(deltas, "message", message)
 
-    def _first_chunks(self, step: Step) -> bytes:
+    def _first_chunks(self, delta: TokenDelta) -> bytes:
         # The role comes alone: the openai package's helper counts the rest of a choice's first chunk twice.
         about = {} if self._begun else self._about_prompt()
         role = {
-            "index": step.choice.index,
+            "index": delta.choice.index,
             "delta": {"role": "assistant", "content": ""},
             "logprobs": None,
             "finish_reason": None,
         }
         members = b"," + msgspec.json.encode(about)[1:-1] if about else b""
-        opening = self._chunk(role, None, step.generated - 1, members)
-        return opening + self._chunk(self._chunk_choice(step), step.token, step.generated)
+        opening = self._chunk(role, None, delta.num_generated - 1, members)
+        return opening + self._chunk(self._chunk_choice(delta), delta.token, delta.num_generated)
 
-    def _chunk_choice(self, step: Step) -> dict[str, Any]:
-        return self._choice([step], "delta", self._parse(step, step.text))
+    def _chunk_choice(self, delta: TokenDelta) -> dict[str, Any]:
+        return self._choice([delta], "delta", self._parse(delta, delta.text))
 
-    def _parse(self, last: Step, text: str) -> dict[str, Any]:
+    def _parse(self, last: TokenDelta, text: str) -> dict[str, Any]:
         index = last.choice.index
         said: dict[str, Any] = {}
         for piece in self._parsers[index].push(text, last=bool(last.finish), cut=last.finish == "length"):
@@ -209,12 +209,12 @@ class ChatReply(ChoicesReply):
                     said.setdefault("tool_calls", [earlier])[-1]["function"]["arguments"] += more
         return said
 
-    def _choice(self, steps: list[Step], key: str, said: dict[str, Any]) -> dict[str, Any]:
-        last = steps[-1]
+    def _choice(self, deltas: list[TokenDelta], key: str, said: dict[str, Any]) -> dict[str, Any]:
+        last = deltas[-1]
         logprobs = None
         if self._logprobs:
             logprobs = {
-                "content": [self._describe.entry(step.token) for step in steps if step.token],
+                "content": [self._describe.entry(delta.token) for delta in deltas if delta.token],
                 "refusal": None,
             }
         finish = "tool_calls" if last.finish == "stop" and self._calls[last.choice.index] else last.finish

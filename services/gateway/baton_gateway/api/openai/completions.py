@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, cast
 
-from baton_gateway.api.choices import Choice, Choices, Step
+from baton_gateway.api.choices import ChoiceOutput, Choices, TokenDelta
 from baton_gateway.api.formats import ResponseFormat
 from baton_gateway.api.prompts import empty_prompt
 from baton_gateway.api.reply import ChoicesReply
 from baton_gateway.api.sampling import (
     ChoicesBody,
-    Context,
     Count,
+    RequestContext,
     SamplingBody,
     TopLogprobs,
     alternatives,
@@ -21,8 +21,8 @@ from baton_gateway.api.sampling import (
 from baton_gateway.errors import invalid
 from baton_gateway.limits import MAX_CHOICES
 from baton_gateway.model import ServedModel
-from baton_gateway.parsers.grammar import Shape, build_grammar
-from baton_gateway.text.stream import TextStream
+from baton_gateway.parsers.grammar import ReplyShape, build_grammar
+from baton_gateway.text.detokenizer import IncrementalDetokenizer
 from baton_wire.tokens import Token
 
 _DEFAULT_MAX_TOKENS = 16
@@ -64,7 +64,7 @@ def _prompts(body: CompletionBody) -> list[str | list[int]]:
     return cast(list[str | list[int]], body.prompt)
 
 
-def _tokens(prompt: str | list[int], body: CompletionBody, context: Context) -> list[int]:
+def _tokens(prompt: str | list[int], body: CompletionBody, context: RequestContext) -> list[int]:
     if isinstance(prompt, str):
         return encode_text(prompt, body, context, "prompt", add_special_tokens=body.add_special_tokens)
     if not prompt:
@@ -72,7 +72,7 @@ def _tokens(prompt: str | list[int], body: CompletionBody, context: Context) -> 
     return prompt
 
 
-def prepare_completion(body: CompletionBody, context: Context) -> "CompletionReply":
+def prepare_completion(body: CompletionBody, context: RequestContext) -> "CompletionReply":
     if body.max_tokens == 0 and not body.echo and body.prompt_logprobs is None:
         raise invalid("max_tokens", "max_tokens must be at least 1, unless echo or prompt_logprobs is set.")
     logprobs = None if body.logprobs is None else alternatives(body.logprobs, context, "logprobs")
@@ -89,7 +89,7 @@ def prepare_completion(body: CompletionBody, context: Context) -> "CompletionRep
         max_tokens_param="max_tokens",
         default_max_tokens=_DEFAULT_MAX_TOKENS,
         logprobs=logprobs,
-        grammar=build_grammar(Shape(answer=answer), context.model.tokenizer) if answer else None,
+        grammar=build_grammar(ReplyShape(answer=answer), context.model.tokenizer) if answer else None,
         prompt_logprobs=max(scored, default=None),
     )
     choices = Choices(generation, context.model, body, starts_text=False)
@@ -127,42 +127,42 @@ class CompletionReply(ChoicesReply):
         self._repeats_prompts |= body.echo
         self.score_lists = (body.echo and self._logprobs is not None) + (prompt_logprobs is not None)
 
-    def weight(self, steps: list[Step]) -> int:
-        weight = super().weight(steps)
+    def weight(self, deltas: list[TokenDelta]) -> int:
+        weight = super().weight(deltas)
         if self._repeats_prompts:
-            beginning = {step.choice for step in steps if step.choice.index not in self._begun}
+            beginning = {delta.choice for delta in deltas if delta.choice.index not in self._begun}
             each = 1 + self.choices.generation.sampling.prompt_logprobs
             weight += each * sum(len(choice.prompt) for choice in beginning)
         return weight
 
-    def _chunk_choice(self, step: Step) -> dict[str, Any]:
-        logprobs = None if self._logprobs is None else self._columns([step], self._logprobs)
+    def _chunk_choice(self, delta: TokenDelta) -> dict[str, Any]:
+        logprobs = None if self._logprobs is None else self._columns([delta], self._logprobs)
         return {
-            "index": step.choice.index,
-            "text": step.text,
+            "index": delta.choice.index,
+            "text": delta.text,
             "logprobs": logprobs,
-            "finish_reason": step.finish,
+            "finish_reason": delta.finish,
         }
 
-    def _first_chunks(self, step: Step) -> bytes:
-        return self._chunk(self._whole_choice([step]), step.token, step.generated)
+    def _first_chunks(self, delta: TokenDelta) -> bytes:
+        return self._chunk(self._whole_choice([delta]), delta.token, delta.num_generated)
 
-    def _whole_choice(self, steps: list[Step]) -> dict[str, Any]:
+    def _whole_choice(self, deltas: list[TokenDelta]) -> dict[str, Any]:
         """As the last step's chunk, but with the opening and all the steps' text and log-probabilities."""
-        opening = self._opening(steps[0].choice)
-        logprobs = None if self._logprobs is None else self._columns(steps, self._logprobs)
+        opening = self._opening(deltas[0].choice)
+        logprobs = None if self._logprobs is None else self._columns(deltas, self._logprobs)
         if logprobs and opening.columns:
             logprobs = {name: opening.columns[name] + column for name, column in logprobs.items()}
-        text = opening.text + "".join([step.text for step in steps])
-        return self._chunk_choice(steps[-1]) | {"text": text, "logprobs": logprobs} | opening.fields
+        text = opening.text + "".join([delta.text for delta in deltas])
+        return self._chunk_choice(deltas[-1]) | {"text": text, "logprobs": logprobs} | opening.fields
 
-    def _columns(self, steps: list[Step], count: int) -> dict[str, Any]:
-        start = len(self._opening(steps[0].choice).text)
+    def _columns(self, deltas: list[TokenDelta], count: int) -> dict[str, Any]:
+        start = len(self._opening(deltas[0].choice).text)
         return self._describe.columns(
-            [(step.token, start + step.offset) for step in steps if step.token], count
+            [(delta.token, start + delta.offset) for delta in deltas if delta.token], count
         )
 
-    def _opening(self, choice: Choice) -> _Opening:
+    def _opening(self, choice: ChoiceOutput) -> _Opening:
         number = choice.index // self.choices.generation.n
         if number not in self._openings:
             if not self.streamed:  # the choices are written in order, so earlier prompts are done with
@@ -181,12 +181,12 @@ class CompletionReply(ChoicesReply):
                 opening.columns = self._describe.columns(self._placed(choice, opening.text), self._logprobs)
         return self._openings[number]
 
-    def _placed(self, choice: Choice, text: str) -> list[tuple[Token, int]]:
+    def _placed(self, choice: ChoiceOutput, text: str) -> list[tuple[Token, int]]:
         """The prompt's tokens, each with the place where its text starts."""
         tokenizer = self._model.tokenizer
         # A BOS that the tokenizer added takes no room in the text.
         unwritten = {token for token in choice.prompt[:1] if not text.startswith(tokenizer.token_text(token))}
-        stream = TextStream(tokenizer, tokenizer.special & unwritten, starts_text=True)
+        stream = IncrementalDetokenizer(tokenizer, tokenizer.special & unwritten, starts_text=True)
         rows, offset = [], 0
         for token in (Token("", 0, choice.prompt[0]), *choice.scores):
             rows.append((token, min(offset, len(text))))

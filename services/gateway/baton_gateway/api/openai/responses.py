@@ -22,7 +22,7 @@ from baton_gateway.api.messages import CalledFunction, Content, Message, PastCal
 from baton_gateway.api.openai.chat import plan_turn
 from baton_gateway.api.openai.responses_reply import ResponsesReply
 from baton_gateway.api.openai.responses_tools import CUSTOM_KEY, Callee, ResponsesTool, as_functions
-from baton_gateway.api.sampling import Context, PositiveCount, SamplingBody, TopLogprobs
+from baton_gateway.api.sampling import PositiveCount, RequestContext, SamplingBody, TopLogprobs
 from baton_gateway.errors import invalid, required
 from baton_gateway.limits import MAX_MESSAGES, MAX_TOOLS
 
@@ -142,7 +142,7 @@ def _messages(body: ResponsesBody) -> list[Message]:
     return messages
 
 
-def prepare_response(body: ResponsesBody, context: Context) -> ResponsesReply:
+def prepare_response(body: ResponsesBody, context: RequestContext) -> ResponsesReply:
     if body.return_token_ids:
         raise invalid(
             "return_token_ids", "return_token_ids is for chat and completions only.", "unsupported_parameter"

@@ -4,7 +4,7 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
-from baton_gateway.api.choices import Step
+from baton_gateway.api.choices import TokenDelta
 from baton_gateway.api.messages import arguments_of
 from baton_gateway.api.openai.responses_tools import CUSTOM_KEY, Callee
 from baton_gateway.api.reply import EventsReply, PlannedTurn
@@ -99,17 +99,17 @@ class ResponsesReply(EventsReply):
         self._emit(self._status, response=self._response() | failure)
         return self.events([])
 
-    def _take(self, step: Step) -> None:
+    def _take(self, delta: TokenDelta) -> None:
         was_thinking = self._parser.thinking
-        pieces = self._parser.push(step.text, last=bool(step.finish), cut=step.finish == "length")
+        pieces = self._parser.push(delta.text, last=bool(delta.finish), cut=delta.finish == "length")
         if was_thinking or self._parser.thinking:
             self._reasoning_tokens += 1
-        elif step.token and step.token.logprob is not None:
-            self._logprobs.append(self._describe.entry(step.token))
+        elif delta.token and delta.token.logprob is not None:
+            self._logprobs.append(self._describe.entry(delta.token))
         for piece in pieces:
             self._add(piece)
-        if step.finish:
-            self._status = "completed" if step.finish == "stop" else "incomplete"
+        if delta.finish:
+            self._status = "completed" if delta.finish == "stop" else "incomplete"
             if self._open is None and not self._output:
                 self._begin(is_reasoning=False)
             self._close(self._status)
@@ -215,7 +215,7 @@ class ResponsesReply(EventsReply):
         )
 
     def _usage(self) -> dict[str, Any]:
-        usage = self.choices.usage(self.choices.generated)
+        usage = self.choices.usage(self.choices.num_generated)
         return {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {

@@ -5,7 +5,7 @@ import codecs
 from baton_gateway.text.tokenizer import Tokenizer
 
 
-class TextStream:
+class IncrementalDetokenizer:
     """The pieces, joined, are the text of all the tokens. A cut character waits for its other bytes."""
 
     def __init__(self, tokenizer: Tokenizer, hidden: frozenset[int], *, starts_text: bool):
