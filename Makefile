@@ -28,6 +28,9 @@ install: .venv/.dev
 serve: .venv/.baton
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
 
+# Some tests build the kernels again, with the cmake of .venv.
+test test-bits: export PATH := $(PATH):$(abspath $(BIN))
+
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
@@ -68,7 +71,10 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-loadtest: .venv/.dev
+load# Some tests build the kernels again, with the cmake of .venv.
+test test-bits: export PATH := $(PATH):$(abspath $(BIN))
+
+test: .venv/.dev
 	$(BIN)/python -m benchmarks.loadtest $(if $(MODEL),--model $(MODEL)) $(ARGS)
 
 bench: .venv/.dev

@@ -7,6 +7,7 @@ from baton_engine.settings import EngineSettings
 from benchmarks.testbed import checkpoints
 from benchmarks.testbed.fleet import Fleet
 
+pytest_plugins = ["tests.skips"]
 collect_ignore = ["real", "clients", "llama_cpp"]  # each has a make target of its own
 
 # Before anything imports triton. `make test-gpu` leaves this file out, and so runs on the card.

@@ -12,11 +12,13 @@ jobs:
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 40
+    container:
+      # As root on Debian, .ci/run installs every tool of the tests. Network namespaces need the privilege.
+      image: python:3.11-bookworm
+      options: --privileged --init --shm-size 2g
     steps:
       - uses: actions/checkout@v5
-      - uses: actions/setup-python@v6
-        with:
-          python-version: "3.11"
+      - run: git config --global --add safe.directory "$PWD"
       - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
 

@@ -80,7 +80,7 @@ def load_where_wrong(tmp_path, monkeypatch, caplog):
     return load
 
 
-@pytest.mark.skipif(not LESSER, reason="this machine has one instruction set")
+@pytest.mark.skipif(not LESSER, reason="hardware: this machine has one instruction set")
 def test_a_worker_steps_down_from_an_instruction_set_that_fails_the_self_test(load_where_wrong, caplog):
     sound = load_where_wrong()
     assert (sound.runner.device, caplog.messages) == (BEST, [])

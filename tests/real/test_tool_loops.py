@@ -43,7 +43,7 @@ def test_a_tool_loop_finishes_and_streams_the_same(real_server):
 
 def test_reasoning_arrives_apart_from_the_content(name, request):
     if name != "smollm3":
-        pytest.skip("this model does not reason")
+        pytest.skip("not applicable: this model does not reason")
     messages = [
         {"role": "system", "content": "Think in one sentence, then give only the number."},
         {"role": "user", "content": "What is 2 + 3?"},

@@ -12,7 +12,7 @@ from baton_wire import sockets
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
 def test_a_worker_on_the_unspecified_ipv6_address_is_reached_by_both_families(host):
     if host == "::1" and not socket.has_dualstack_ipv6():
-        pytest.skip("needs IPv6")
+        pytest.skip("hardware: this host has no IPv6")
     (port,), transport = free_ports(1), TransportSettings("a secret")
     context = zmq.Context()
     with (

@@ -13,7 +13,7 @@ BEST = _native.instruction_sets()[0]
 PROMPT, SAMPLED = random_prompt(300), {"max_tokens": 30, "temperature": 1, "seed": 7}
 
 
-@pytest.mark.skipif(BEST == "portable", reason="this machine has one instruction set")
+@pytest.mark.skipif(BEST == "portable", reason="hardware: this machine has one instruction set")
 def test_kv_is_accepted_across_them_and_a_stream_fails_over_with_the_same_bits(tiny_llama):
     best, portable = (["--cpu-isa", isa, "--kv-cache-dtype", "fp8"] for isa in (BEST, "portable"))
     with Rig(tiny_llama, prefill=[best], decode=[best, portable]) as rig:

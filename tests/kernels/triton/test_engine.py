@@ -42,7 +42,7 @@ def test_its_bits_do_not_depend_on_batch_chunk_cache_or_speculation(folder, dtyp
     assert engine.counters["cached_tokens"] > 0
 
 
-@pytest.mark.skipif(INTERPRETED, reason="the interpreter has no bfloat16")
+@pytest.mark.skipif(INTERPRETED, reason="hardware: bfloat16 needs a GPU")
 def test_bfloat16_is_no_further_from_float32_than_that_of_transformers(tmp_path):
     folder, tokens = checkpoints.write(tmp_path, "llama"), random_prompt(512)
     truth = driving.Oracle(folder).all_logprobs(tokens)

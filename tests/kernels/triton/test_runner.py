@@ -18,7 +18,7 @@ from baton_kernels.triton.runner import TritonRunner
 from tests.kernels import models, toys
 from tests.kernels.triton.card import HALF, INTERPRETED, swept
 
-interpreted = pytest.mark.skipif(not INTERPRETED, reason="it stands in for the card")
+interpreted = pytest.mark.skipif(not INTERPRETED, reason="not applicable: it stands in for the card")
 MODEL = ops.Linear(models.Heads(8, 1, 16, pairs=8).model(), models.projection(64, 128))
 STEPS = [
     [Chunk(list(range(20)), 0, [0, 1], 0, 1), Chunk([5], 0, [2], 1, 1)],

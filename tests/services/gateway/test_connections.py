@@ -127,7 +127,7 @@ def test_the_log_has_a_line_for_each_request_and_each_refusal(model, caplog):
     assert re.search(rf"Refused a request to /v1/completions {client}: 400 \(invalid_", caplog.text)
 
 
-@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="hardware: this host has no IPv6")
 def test_the_unspecified_ipv6_address_serves_both_families():
     (listener,) = connections.bind("::", 0)
     with listener:
