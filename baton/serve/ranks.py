@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -43,8 +44,14 @@ def own_rank(settings: EngineSettings) -> int:
     )
 
 
-def join(settings: EngineSettings) -> tuple[EngineSettings, "RankGroup | None"]:
-    """This rank's settings, and its group. The back end has been chosen, and holds for every rank."""
+def join(
+    settings: EngineSettings, command: Sequence[str] = (), cleanup: ExitStack | None = None
+) -> tuple[EngineSettings, "RankGroup | None"]:
+    """This rank's settings, and its group. The back end has been chosen, and holds for every rank.
+
+    The other ranks run the `baton` command that this process runs, and end with it. A process that is no
+    worker gives them their `command`, and ends them with `cleanup`.
+    """
     if settings.tensor_parallel_size == 1:
         if settings.backend != "triton":
             _warn_of_far_memory()
@@ -60,11 +67,14 @@ def join(settings: EngineSettings) -> tuple[EngineSettings, "RankGroup | None"]:
         devices.take_gpu(rank % count)
     server = None if rank else group.listen(settings)
     port = server.getsockname()[1] if server else int(os.environ.get(_PORT, settings.master_port))
-    words = [*sys.argv[1:], f"--backend={settings.backend}"]
+    words = [*(command or sys.argv[1:]), f"--backend={settings.backend}"]
     children = [
         Child(f"rank {rank + local}", words, {_LOCAL_RANK: str(local), _PORT: str(port)})
         for local in range(1, 1 if rank % count else count)
     ]
+    if cleanup:
+        for child in children:
+            cleanup.callback(child.kill)
     if hasattr(os, "sched_setaffinity"):  # after the children have begun, or they would inherit it
         os.sched_setaffinity(0, own_cores)
 

@@ -19,7 +19,7 @@ from baton_engine.kv.transfer import KVReceiver, StagedPayload
 from baton_wire.messages import SILENCE_SECONDS, Abandon, Accepted, Blocks, Judged, Need, Offer, Pending
 from baton_wire.metadata import Mismatch
 from baton_wire.verdict import Accept, MismatchPolicy, Recompute, Reject
-from baton_worker.endpoint import Endpoint
+from baton_worker.endpoint import WorkerHost
 from baton_worker.host import host_id
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class IncomingTransfers:
     def __init__(
         self,
         engine: Engine,
-        endpoint: Endpoint,
+        endpoint: WorkerHost,
         policy: MismatchPolicy,
         reject: Callable[[Attempt, Mismatch], None],
     ) -> None:

@@ -26,7 +26,7 @@ from baton_wire.messages import Failed, FinishReason, Generate, Heartbeat
 from baton_wire.metadata import Mismatch
 from baton_wire.sockets import Address
 from baton_wire.tokens import Token, Tokens
-from baton_worker.endpoint import Endpoint
+from baton_worker.endpoint import Endpoint, WorkerHost
 from baton_worker.heartbeat import heartbeat
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def _wire_token(
 
 class DecodeWorker(StepHooks):
     def __init__(
-        self, engine: Engine, endpoint: Endpoint, settings: DecodeSettings, grammars: GrammarCompiler
+        self, engine: Engine, endpoint: WorkerHost, settings: DecodeSettings, grammars: GrammarCompiler
     ) -> None:
         self._engine = engine
         self._endpoint = endpoint

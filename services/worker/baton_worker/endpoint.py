@@ -48,6 +48,16 @@ _YOUNG_OBJECTS = 50_000  # more than a step makes, so that those die before any 
 _READING_SECONDS = 0.05  # between two steps, so that a flood stops neither them nor the heartbeats
 
 
+class WorkerHost(Protocol):
+    """What a decode worker needs from whatever runs it: an `Endpoint`, or `baton.LLM` with no socket."""
+
+    def send(self, gateway: bytes, message: Message) -> None: ...
+
+    def wake(self, *_: object) -> None: ...
+
+    def computing(self) -> contextlib.AbstractContextManager[None]: ...
+
+
 class Worker(Protocol):
     @property
     def busy(self) -> bool: ...
