@@ -7,18 +7,17 @@ import tokenizers
 from llguidance import LLMatcher
 
 from baton_decode.grammar import GrammarCompiler, GrammarError
-from baton_wire.messages import Generate, Sampling
+from baton_wire.messages import Sampling
 
 PADDED_VOCABULARY = 320
 STOP = 256
 
 
-def request(pattern):
-    sampling = Sampling(
+def matching(pattern):
+    return Sampling(
         stop_tokens=(STOP,),
         grammar=LLMatcher.grammar_from_lark(f'%llguidance {{"no_forcing": true}}\nstart: /{pattern}/'),
     )
-    return Generate("request", [], sampling)
 
 
 def allowed(grammar):
@@ -40,7 +39,7 @@ def test_token_zero_is_ordinary_text_when_the_eos_has_an_unusual_name(tmp_path, 
 
     compiler = GrammarCompiler(tmp_path, PADDED_VOCABULARY)
     for _ in range(2):  # the second is a copy of a kept matcher
-        grammar = compiler.compile(request("!+")).result()
+        grammar = compiler.compile(matching("!+")).result()
         assert allowed(grammar) == {0}
         grammar.consume(0)
         assert allowed(grammar) == {0, STOP}
@@ -49,7 +48,7 @@ def test_token_zero_is_ordinary_text_when_the_eos_has_an_unusual_name(tmp_path, 
 def test_without_a_tokenizer_only_requests_with_a_grammar_fail(tmp_path):
     compiler = GrammarCompiler(tmp_path, PADDED_VOCABULARY)
     with pytest.raises(GrammarError, match="needs the model's tokenizer"):
-        compiler.compile(request("a")).result()
+        compiler.compile(matching("a")).result()
 
 
 def test_a_grammar_can_name_a_token_that_only_the_tokenizers_config_declares(smollm, tmp_path):
@@ -64,4 +63,4 @@ def test_a_grammar_works_with_a_unigram_tokenizer_that_has_no_byte_tokens(tmp_pa
     backend = tokenizers.Tokenizer(tokenizers.models.Unigram([("<unk>", 0), ("▁a", -1), ("b", -1)], 0))
     backend.decoder = tokenizers.decoders.Metaspace()
     backend.save(str(tmp_path / "tokenizer.json"))
-    assert allowed(GrammarCompiler(tmp_path, PADDED_VOCABULARY).compile(request(" a|c")).result()) == {1}
+    assert allowed(GrammarCompiler(tmp_path, PADDED_VOCABULARY).compile(matching(" a|c")).result()) == {1}
