@@ -1,7 +1,7 @@
 """`baton gateway`, `baton prefill` and `baton decode`. Each imports only the service that it runs."""
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,10 +14,12 @@ from baton_decode.settings import DecodeSettings
 from baton_engine.loading import devices
 from baton_engine.settings import EngineSettings, SourceSettings, Speculation
 from baton_gateway.settings import GatewaySettings
+from baton_wire.identity import Identity
 
 if TYPE_CHECKING:
     from baton_engine.engine import Engine
     from baton_engine.loading.model_spec import Draft
+    from baton_worker.endpoint import Endpoint
 
 
 def gateway(arguments: argparse.Namespace) -> None:
@@ -32,7 +34,7 @@ def gateway(arguments: argparse.Namespace) -> None:
 def download(
     model: str, engine: EngineSettings, cards: Sequence[devices.Card], speculation: Speculation | None
 ) -> tuple[Path, "Draft | None"]:
-    """Fetch a model and its draft. If the two cannot run together, the weights of neither are fetched."""
+    """Download a model and its draft model. If they cannot run together, fail before fetching weights."""
     from baton_engine.loading.model_spec import Draft
     from baton_engine.loading.preflight import check
 
@@ -45,37 +47,40 @@ def download(
     return target, draft
 
 
-def _loader(
-    model: str, engine: EngineSettings, transport: TransportSettings, speculation: Speculation | None = None
-) -> tuple[Path, Callable[[], "Engine"]]:
-    """Only a worker's first rank gets an answer. The others follow it from here, until it ends."""
+def _start_worker(
+    arguments: argparse.Namespace, speculation: Speculation | None = None
+) -> tuple[Path, "Engine", "Endpoint"]:
+    """Load the model and bind the socket. Returns only on rank 0: the other ranks enter the follower loop."""
     from baton_engine.loading import loader
     from baton_engine.loading.preflight import check
+    from baton_worker.endpoint import Endpoint
 
-    ranks.check(engine, transport)
-    cards = devices.worker_cards(engine)
-    folder, draft = download(model, engine, cards, None if ranks.own_rank(engine) else speculation)
+    settings, transport = read(EngineSettings, arguments), read(TransportSettings, arguments)
+    ranks.check(settings, transport)
+    cards, is_follower = devices.worker_cards(settings), ranks.own_rank(settings) > 0
+    folder, draft = download(arguments.model, settings, cards, None if is_follower else speculation)
     # Weights that are on disk already can be too large as well, and packing them would take minutes.
-    engine = replace(engine, backend=check(folder, engine, cards, draft))
-    if ranks.own_rank(engine):
-        loader.load(folder, *ranks.join(engine))
-    return folder, lambda: loader.load(folder, *ranks.join(engine), draft=draft)
+    settings = replace(settings, backend=check(folder, settings, cards, draft))
+    if is_follower:
+        loader.load(folder, *ranks.join(settings))
+    endpoint = Endpoint(arguments.listen, transport, Identity.read(folder))
+    return folder, loader.load(folder, *ranks.join(settings), draft=draft), endpoint
 
 
 def prefill(arguments: argparse.Namespace) -> None:
-    engine, transport = read(EngineSettings, arguments), read(TransportSettings, arguments)
-    folder, load = _loader(arguments.model, engine, transport)
+    from baton_prefill.worker import PrefillWorker
+    from baton_worker.main_loop import run_worker
 
-    from baton_prefill.worker import run
-
-    run(folder, arguments.listen, load, transport)
+    _, engine, endpoint = _start_worker(arguments)
+    run_worker(PrefillWorker(engine, endpoint, read(TransportSettings, arguments)), endpoint)
 
 
 def decode(arguments: argparse.Namespace) -> None:
-    engine, transport = read(EngineSettings, arguments), read(TransportSettings, arguments)
+    from baton_decode.grammar import GrammarCompiler
+    from baton_decode.worker import DecodeWorker
+    from baton_worker.main_loop import run_worker
+
     settings = read(DecodeSettings, arguments)
-    folder, load = _loader(arguments.model, engine, transport, settings.speculation)
-
-    from baton_decode.worker import run
-
-    run(folder, arguments.listen, load, settings, transport)
+    folder, engine, endpoint = _start_worker(arguments, settings.speculation)
+    grammars = GrammarCompiler(folder, engine.spec.config.vocabulary)
+    run_worker(DecodeWorker(engine, endpoint, settings, grammars), endpoint)

@@ -47,6 +47,7 @@ from baton_wire.codec import Message
 from baton_wire.identity import Identity
 from baton_wire.tokens import Tokens
 from baton_worker.endpoint import Endpoint
+from baton_worker.main_loop import run_worker
 from benchmarks.gpu import seeded
 
 _VOCABULARY = 8192
@@ -185,7 +186,7 @@ def _serve(folder: Path, engine: Engine, local_tokens: int, drive: Callable[[Pee
     (peer := multiprocessing.get_context("fork").Process(target=act)).start()
     endpoint = Endpoint(address, TransportSettings(), Identity.read(folder))
     settings = DecodeSettings(local_prefill_tokens=local_tokens)
-    endpoint.serve(DecodeWorker(engine, endpoint, settings, GrammarCompiler(folder, _VOCABULARY)))
+    run_worker(DecodeWorker(engine, endpoint, settings, GrammarCompiler(folder, _VOCABULARY)), endpoint)
     peer.join()
 
 

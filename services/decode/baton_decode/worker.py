@@ -2,17 +2,13 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from pathlib import Path
 
-from baton_config.settings import TransportSettings
 from baton_decode.attempt import Attempt, PendingAttempt, Request, reason_to_refuse, reported_range
 from baton_decode.grammar import GrammarCompiler, GrammarError
 from baton_decode.scores import ScoreCache, ScoreCursor
 from baton_decode.settings import DecodeSettings
 from baton_decode.transfers import IncomingTransfers
-from baton_engine.engine import Engine, StepHooks
+from baton_engine.engine import Engine
 from baton_engine.sampling import SamplingRules
 from baton_engine.sequence import Sequence
 from baton_engine.step import StepOutput
@@ -21,33 +17,15 @@ from baton_kernels.step import SampledToken
 from baton_wire import messages
 from baton_wire.cache_key import CacheKey
 from baton_wire.codec import Message
-from baton_wire.identity import Identity
-from baton_wire.messages import Failed, FinishReason, Generate, Heartbeat
+from baton_wire.messages import Failed, FinishReason, Generate
 from baton_wire.metadata import Mismatch
-from baton_wire.sockets import Address
 from baton_wire.tokens import Token, Tokens
-from baton_worker.endpoint import Endpoint, WorkerHost
-from baton_worker.heartbeat import heartbeat
+from baton_worker.worker import BaseWorker, WorkerHost
 
 logger = logging.getLogger(__name__)
 
 _MAX_CACHED_SCORES_PER_STEP = 1024  # so that a long prompt from the score cache holds up no stream
 _NEARING_TOKENS = 512  # this close to the rope boundary, a crossing is likely enough to prepare for
-
-
-def run(
-    folder: Path,
-    listen: Address,
-    load: Callable[[], Engine],
-    decode: DecodeSettings,
-    transport: TransportSettings,
-) -> None:
-    endpoint = Endpoint(listen, transport, Identity.read(folder))
-    engine = load()
-    endpoint.serve(
-        DecodeWorker(engine, endpoint, decode, GrammarCompiler(folder, engine.spec.config.vocabulary))
-    )
-    engine.close()
 
 
 def _wire_token(
@@ -57,15 +35,15 @@ def _wire_token(
     return Token(attempt, index, token, logprob if rank else None, top, finish, num_cached, rank)
 
 
-class DecodeWorker(StepHooks):
+class DecodeWorker(BaseWorker):
     def __init__(
-        self, engine: Engine, endpoint: WorkerHost, settings: DecodeSettings, grammars: GrammarCompiler
+        self, engine: Engine, host: WorkerHost, settings: DecodeSettings, grammars: GrammarCompiler
     ) -> None:
-        self._engine = engine
-        self._endpoint = endpoint
+        super().__init__("decode", engine)
+        self._host = host
         self._settings = settings
         self._grammars = grammars
-        self._transfers = IncomingTransfers(engine, endpoint, settings.on_mismatch, self._reject)
+        self._transfers = IncomingTransfers(engine, host, settings.on_mismatch, self._reject)
         self._scores = ScoreCache()
         self._requests: dict[tuple[bytes, str], Request] = {}  # by gateway and id
         self._compiling: set[Request] = set()
@@ -74,16 +52,12 @@ class DecodeWorker(StepHooks):
         self._attempts: dict[str, Attempt] = {}  # those in the engine
         self._attempt_of: dict[Sequence, Attempt] = {}
 
-    # What the endpoint calls
+    # What the main loop calls
 
-    @property
-    def busy(self) -> bool:
+    def has_requests(self) -> bool:
         return bool(self._requests)
 
-    def heartbeat(self, session: str, draining: bool) -> Heartbeat:
-        return heartbeat(self._engine, "decode", session, draining)
-
-    def beat(self) -> None:
+    def check_timeouts(self) -> None:
         self._transfers.give_up_on_stalled()
 
     def receive(self, peer: bytes, message: Message, payload: memoryview) -> None:
@@ -97,7 +71,7 @@ class DecodeWorker(StepHooks):
             case messages.Abandon():
                 self._transfers.on_abandoned(message)
             case messages.Reset():
-                self._engine.reset_prefix_cache()
+                self.engine.reset_prefix_cache()
                 self._scores = ScoreCache()
                 for running in self._attempts.values():
                     running.score_cursor = None  # or it would fill the new cache
@@ -110,7 +84,7 @@ class DecodeWorker(StepHooks):
         self._transfers.catch_up()
         self._start_compiled_requests()
         has_more_scores = self._send_cached_scores()
-        output = self._engine.step(self)
+        output = self.engine.step(self)
         self._report(output)
         return 0 if has_more_scores else output.idle_seconds
 
@@ -130,10 +104,7 @@ class DecodeWorker(StepHooks):
 
     def on_first_chunk(self, sequence: Sequence) -> None:
         attempt = self._attempt_of[sequence]
-        self._endpoint.send(attempt.request.gateway, messages.Entered(attempt.id, "prefill"))
-
-    def computing(self) -> AbstractContextManager[None]:
-        return self._endpoint.computing()
+        self._host.send(attempt.request.gateway, messages.Entered(attempt.id, "prefill"))
 
     # Starting attempts
 
@@ -141,14 +112,14 @@ class DecodeWorker(StepHooks):
         names = [choice.attempt for prompt in message.prompts for choice in prompt.choices]
         if not names or len(set(names)) < len(names) or any(name in self._request_of for name in names):
             return
-        if reason := reason_to_refuse(message, self._engine):
+        if reason := reason_to_refuse(message, self.engine):
             for name in names:
-                self._endpoint.send(gateway, Failed(name, "invalid_request", reason))
+                self._host.send(gateway, Failed(name, "invalid_request", reason))
             return
         if (request := self._requests.get((gateway, message.request))) is None:
             grammar = None if message.sampling.grammar is None else self._grammars.compile(message.sampling)
             if grammar:
-                grammar.add_done_callback(self._endpoint.wake)
+                grammar.add_done_callback(self._host.wake)
             request = Request(message.request, gateway, SamplingRules(message.sampling), grammar)
             self._requests[gateway, request.id] = request
         request.attempts.update(names)
@@ -179,17 +150,15 @@ class DecodeWorker(StepHooks):
             for choice in given.choices:
                 if choice.attempt not in request.attempts or choice.attempt in self._attempts:
                     continue  # it was cancelled while the grammar compiled
-                reported = reported_range(given, choice, self._engine.spec.context_limit)
+                reported = reported_range(given, choice, self.engine.spec.context_limit)
                 pending = PendingAttempt(request, prompt, choice, reported)
-                if reported.start < len(given.tokens) and self._engine.prefix_caching:
-                    self._awaiting_scores[choice.attempt] = (
-                        pending,
-                        ScoreCursor(prompt, reported, message.sampling),
-                    )
+                if reported.start < len(given.tokens) and self.engine.prefix_caching:
+                    cursor = ScoreCursor(prompt, reported, message.sampling)
+                    self._awaiting_scores[choice.attempt] = pending, cursor
                 else:
                     self._add_to_engine(pending, None)
         if self._settings.on_mismatch != "reject":  # under that policy, a verdict may yet refuse the request
-            self._endpoint.send(request.gateway, messages.Accepted(next(iter(request.attempts))))
+            self._host.send(request.gateway, messages.Accepted(next(iter(request.attempts))))
         num_tokens = sum(len(given.tokens) for given in message.prompts)
         logger.info("%s: generating after %d tokens", request.id, num_tokens)
 
@@ -207,7 +176,7 @@ class DecodeWorker(StepHooks):
             while len(cached) < budget and (entry := self._scores.get(cursor.key)):
                 cached += [_wire_token(name, index, score) for index, score in cursor.skip(entry)]
             if cached:
-                self._endpoint.send(pending.request.gateway, Tokens(cached))
+                self._host.send(pending.request.gateway, Tokens(cached))
             if (budget := budget - len(cached)) <= 0:
                 return True
             # An attempt waits for scores that another is computing, but never in another request's queue.
@@ -220,7 +189,7 @@ class DecodeWorker(StepHooks):
     def _add_to_engine(self, pending: PendingAttempt, cursor: ScoreCursor | None) -> Attempt:
         choice = pending.choice
         reported = range(cursor.next_index, pending.reported.stop) if cursor else pending.reported
-        sequence = self._engine.add_choice(
+        sequence = self.engine.add_choice(
             pending.prompt, pending.request.rules, reported, choice.number, choice.output
         )
         attempt = Attempt(choice.attempt, pending.request, sequence, bool(choice.output), cursor)
@@ -234,26 +203,21 @@ class DecodeWorker(StepHooks):
         for token in output.tokens:
             attempt = self._attempt_of[token.sequence]
             attempt.has_answered = True
+            num_cached = attempt.num_cached_tokens or 0
             by_gateway[attempt.request.gateway].append(
-                _wire_token(
-                    attempt.id,
-                    token.index,
-                    token.sampled,
-                    token.finish_reason,
-                    attempt.num_cached_tokens or 0,
-                )
+                _wire_token(attempt.id, token.index, token.sampled, token.finish_reason, num_cached)
             )
             if (cursor := attempt.score_cursor) and cursor.key and (filled := cursor.add(token.sampled)):
                 self._scores.put(*filled)
             if token.finish_reason:
                 self._forget_attempt(attempt.id)
         for gateway, tokens in by_gateway.items():
-            self._endpoint.send(gateway, Tokens(tokens))
+            self._host.send(gateway, Tokens(tokens))
         for failure in output.failures:
             attempt = self._attempt_of[failure.sequence]
             logger.warning("%s: %s", attempt.request.id, failure.reason)
             self._fail(attempt.id, failure.code, failure.reason)
-        if boundary := self._engine.spec.rope.boundary:
+        if boundary := self.engine.spec.rope.boundary:
             near = boundary - min(_NEARING_TOKENS, boundary // 2)
             for token in output.tokens:
                 if near <= token.index < boundary and token.sequence in self._attempt_of:
@@ -261,28 +225,26 @@ class DecodeWorker(StepHooks):
 
     def _warn_of_crossing(self, attempt: Attempt, near: int, boundary: int) -> None:
         """Tell the gateway, once, so that an idle prefill worker can compute the `long` KV ahead of time."""
-        end, will_cross = (
-            _transferable_tokens(attempt.sequence),
-            (attempt.sequence.max_length or 0) > boundary + 1,
-        )
+        end = _transferable_tokens(attempt.sequence)
+        will_cross = (attempt.sequence.max_length or 0) > boundary + 1
         if will_cross and end >= near and not attempt.has_warned_of_crossing:
             attempt.has_warned_of_crossing = True
-            self._endpoint.send(attempt.request.gateway, messages.Nearing(attempt.id, end, "long"))
+            self._host.send(attempt.request.gateway, messages.Nearing(attempt.id, end, "long"))
 
     def _cancel(self, name: str) -> None:
         if attempt := self._attempts.get(name):
             self._transfers.withdraw(attempt)
-            self._engine.remove(attempt.sequence)
+            self.engine.remove(attempt.sequence)
         if name in self._request_of:
             self._forget_attempt(name)
 
     def _reject(self, attempt: Attempt, mismatch: Mismatch) -> None:
         reason = f"The workers do not match: {mismatch}. Start both with the same model and engine flags."
-        self._engine.remove(attempt.sequence)
+        self.engine.remove(attempt.sequence)
         self._fail(attempt.id, "kv_mismatch", reason)
 
     def _fail(self, name: str, code: messages.FailureCode, reason: str) -> None:
-        self._endpoint.send(self._request_of[name].gateway, Failed(name, code, reason))
+        self._host.send(self._request_of[name].gateway, Failed(name, code, reason))
         self._forget_attempt(name)
 
     def _forget_attempt(self, name: str) -> None:

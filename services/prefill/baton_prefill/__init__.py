@@ -1,1 +1,1 @@
-"""The prefill worker: turns tokens into KV blocks and ships them."""
+"""The prefill worker: it computes the KV of prompts, and sends it to decode workers."""

@@ -1,17 +1,14 @@
 """The prefill worker: it computes the prompts that gateways order, and sends their KV to decode workers."""
 
-import dataclasses
 import logging
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
 
 import zmq
 
 from baton_config.settings import TransportSettings
-from baton_engine.engine import Engine, StepHooks
+from baton_engine.engine import Engine
 from baton_engine.sequence import Sequence
 from baton_engine.step import Failure
 from baton_engine.tokens import Prompt
@@ -19,26 +16,16 @@ from baton_prefill.link import DecodeLink
 from baton_prefill.sender import KVSender
 from baton_wire.cache_key import CacheKey
 from baton_wire.codec import Message
-from baton_wire.identity import Identity
-from baton_wire.messages import Abandon, Cancel, Entered, Heartbeat, Phase, Prefill, Reset, Warm
+from baton_wire.messages import Abandon, Cancel, Entered, Phase, Prefill, Reset, Warm
 from baton_wire.sockets import Address
 from baton_worker.endpoint import Endpoint
-from baton_worker.heartbeat import heartbeat
+from baton_worker.worker import BaseWorker
 
 logger = logging.getLogger(__name__)
 
 _IDLE_LINK_SECONDS = 60
-_DOWN_LINK_SECONDS = (
-    3600  # gateways avoid a link while it is reported as down, but its peer may be gone for good
-)
+_DOWN_LINK_SECONDS = 3600  # long, since gateways avoid the link only while it is reported as down
 _RETRY_SECONDS = 0.001  # for a link that has no room
-
-
-def run(folder: Path, listen: Address, load: Callable[[], Engine], transport: TransportSettings) -> None:
-    endpoint = Endpoint(listen, transport, Identity.read(folder))
-    worker = PrefillWorker(load(), endpoint, transport)
-    endpoint.serve(worker)
-    worker.close()
 
 
 @dataclass(frozen=True)
@@ -49,33 +36,31 @@ class _Warming:
     sequence: Sequence
 
 
-class PrefillWorker(StepHooks):
+class PrefillWorker(BaseWorker):
     def __init__(self, engine: Engine, endpoint: Endpoint, transport: TransportSettings) -> None:
-        self._engine = engine
+        super().__init__("prefill", engine)
         self._endpoint = endpoint
         self._transport = transport
         self._links: dict[str, DecodeLink] = {}  # by the decode worker's address
         self._senders: dict[str, KVSender] = {}  # by transfer
         self._warmings: dict[str, _Warming] = {}  # by attempt
 
-    # What the endpoint calls
+    # What the main loop calls
 
-    @property
-    def busy(self) -> bool:
+    def has_requests(self) -> bool:
         return bool(self._senders)
 
-    def heartbeat(self, session: str, draining: bool) -> Heartbeat:
-        down = tuple(address for address, link in self._links.items() if link.down)
-        return dataclasses.replace(heartbeat(self._engine, "prefill", session, draining), unreachable=down)
+    def unreachable_workers(self) -> tuple[str, ...]:
+        return tuple(address for address, link in self._links.items() if link.is_down)
 
     def receive(self, peer: bytes, message: Message, payload: memoryview) -> None:
         match message:
             case Prefill() if message.transfer not in self._senders:
                 self._start_transfer(message, peer)
             case Warm() if message.attempt not in self._warmings:
-                if self._engine.prefix_caching and self._can_compute(message):
+                if self.engine.prefix_caching and self._can_compute(message):
                     prompt = Prompt(message.tokens, message.request, CacheKey(message.salt))
-                    sequence = self._engine.add_prefix(prompt, message.regime, is_background=True)
+                    sequence = self.engine.add_prefix(prompt, message.regime, is_background=True)
                     self._warmings[message.attempt] = _Warming(peer, sequence)
             case Abandon():
                 self._drop_senders(lambda sender: sender.order.transfer == message.transfer)
@@ -83,34 +68,34 @@ class PrefillWorker(StepHooks):
                 self._drop_senders(lambda sender: sender.order.attempt == message.attempt)
                 self._stop_warming(message.attempt)
             case Reset():
-                self._engine.reset_prefix_cache()
+                self.engine.reset_prefix_cache()
 
     def forget(self, gateway: bytes) -> None:
         self._drop_senders(lambda sender: sender.gateway == gateway)
         for attempt in [attempt for attempt, warming in self._warmings.items() if warming.gateway == gateway]:
             self._stop_warming(attempt)
 
-    def beat(self) -> None:
+    def check_timeouts(self) -> None:
         """Tell each decode worker which transfers are pending, and close the links that are idle."""
         now = time.monotonic()
         for address, link in list(self._links.items()):
             transfers = [transfer for transfer, sender in self._senders.items() if sender.link is link]
             if transfers:
                 link.last_used = now
-            was_down = link.down
-            if now - link.last_used > (_DOWN_LINK_SECONDS if link.down else _IDLE_LINK_SECONDS):
-                self._links.pop(address).close(linger_ms=0 if link.down else 1000 * _IDLE_LINK_SECONDS)
-            elif not link.beat(transfers):
+            was_down = link.is_down
+            if now - link.last_used > (_DOWN_LINK_SECONDS if link.is_down else _IDLE_LINK_SECONDS):
+                self._links.pop(address).close(linger_ms=0 if link.is_down else 1000 * _IDLE_LINK_SECONDS)
+            elif not link.keep_alive(transfers):
                 for sender in map(self._senders.pop, transfers):
                     sender.release()
                     self._give_up(sender.order, sender.gateway, "stalled", "decode does not answer")
-            if link.down and not was_down:
+            if link.is_down and not was_down:
                 logger.warning("The decode worker at %s does not answer; connecting anew", address)
-            elif was_down and not link.down:
+            elif was_down and not link.is_down:
                 logger.info("The decode worker at %s answers again", address)
 
     def work(self) -> float:
-        output = self._engine.step(self)
+        output = self.engine.step(self)
         for failure in output.failures:
             self._discard(failure)
         for sender in list(self._senders.values()):
@@ -124,7 +109,7 @@ class PrefillWorker(StepHooks):
     def close(self) -> None:
         for link in self._links.values():
             link.close(linger_ms=1000)
-        self._engine.close()
+        super().close()
 
     # What the engine calls during a step
 
@@ -133,29 +118,26 @@ class PrefillWorker(StepHooks):
             if sender.sequence is sequence:
                 self._report_phase(sender, "prefill")
 
-    def computing(self) -> AbstractContextManager[None]:
-        return self._endpoint.computing()
-
     # Transfers
 
     def _can_compute(self, order: Prefill | Warm) -> bool:
-        spec = self._engine.spec
+        spec = self.engine.spec
         return (
-            self._engine.knows(order.tokens)
+            self.engine.knows(order.tokens)
             and 0 < len(order.tokens) <= spec.context_limit
             and len(order.tokens) % spec.cache.block_size == 0
             and order.regime in spec.rope.rotations
         )
 
     def _start_transfer(self, order: Prefill, gateway: bytes) -> None:
-        block_starts = range(0, len(order.tokens), self._engine.spec.cache.block_size)
-        is_only_offered = order.fingerprint != self._engine.fingerprint_digest
+        block_starts = range(0, len(order.tokens), self.engine.spec.cache.block_size)
+        is_only_offered = order.fingerprint != self.engine.fingerprint_digest
         is_valid = is_only_offered or (self._can_compute(order) and order.start in block_starts)
         if (link := self._link_to(order.address) if is_valid else None) is None:
-            limit = self._engine.spec.context_limit
+            limit = self.engine.spec.context_limit
             self._give_up(order, gateway, "refused", f"the context limit here is {limit:,}")
             return
-        sender = KVSender(order, gateway, link, self._engine)
+        sender = KVSender(order, gateway, link, self.engine)
         if sender.is_wasteful():
             logger.info("%s: leaving it to decode, which has %d of its tokens", order.request, order.start)
             self._endpoint.send(gateway, Abandon(order.attempt, order.transfer))
@@ -169,11 +151,10 @@ class PrefillWorker(StepHooks):
     def _link_to(self, address: str) -> DecodeLink | None:
         if address not in self._links:
             try:
-                self._links[address] = DecodeLink(
-                    self._endpoint.context, Address.parse(address), self._transport
-                )
+                link = DecodeLink(self._endpoint.context, Address.parse(address), self._transport)
             except (ValueError, zmq.ZMQError):
                 return None
+            self._links[address] = link
         self._links[address].last_used = time.monotonic()
         return self._links[address]
 
@@ -211,4 +192,4 @@ class PrefillWorker(StepHooks):
 
     def _stop_warming(self, attempt: str) -> None:
         if warming := self._warmings.pop(attempt, None):
-            self._engine.remove(warming.sequence)
+            self.engine.remove(warming.sequence)

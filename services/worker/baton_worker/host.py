@@ -9,6 +9,6 @@ from baton_wire.metadata import digest
 
 @cache
 def host_id() -> str:
-    """The containers of a Linux host have names of their own, but share its boot."""
+    """Identify this machine by its boot id, which its containers share. Their host names differ."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     return digest(boot.read_text() if boot.exists() else platform.node())

@@ -1,7 +1,7 @@
-"""Tells a hung step from a slow one.
+"""Tells a hung step from a slow one, by the CPU time of its thread.
 
-No deadline could: some step on some host takes longer. But a slow step uses processor time, and one that is
-deadlocked, or stuck in a read from a lost disk, uses none. A step that spins for ever passes for slow.
+No timeout could, since some step on some host takes longer. But a slow step uses CPU time, and one that is
+deadlocked, or stuck reading a lost disk, uses none. A step that spins for ever passes for slow.
 """
 
 import threading
@@ -9,19 +9,18 @@ import time
 
 
 class Watchdog:
-    """Of the thread that creates it. Patience is counted in checks, so a paused process uses up none."""
+    """Watches the thread that creates it. It counts checks, not seconds, so a paused process is not hung."""
 
-    def __init__(self, patience: int) -> None:
+    def __init__(self, max_idle_checks: int) -> None:
         find_clock = getattr(time, "pthread_getcpuclockid", None)  # macOS has none
         self._clock: int | None = find_clock(threading.get_ident()) if find_clock else None
-        self._patience = patience
-        self._used = 0
-        self._still = 0
+        self._max_idle_checks = max_idle_checks
+        self._cpu_ns = 0
+        self._num_idle_checks = 0
 
     def is_making_progress(self) -> bool:
         if self._clock is None:
             return True
-        used = time.clock_gettime_ns(self._clock)
-        self._still = self._still + 1 if used == self._used else 0
-        self._used = used
-        return self._still < self._patience
+        previous, self._cpu_ns = self._cpu_ns, time.clock_gettime_ns(self._clock)
+        self._num_idle_checks = self._num_idle_checks + 1 if self._cpu_ns == previous else 0
+        return self._num_idle_checks < self._max_idle_checks
