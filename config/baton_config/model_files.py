@@ -18,7 +18,7 @@ def read_text(path: Path) -> str:
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    """A JSON object, which is empty if the file is missing."""
+    """Read a file that holds a JSON object. A missing file gives an empty one."""
     if not path.exists():
         return {}
     try:
@@ -31,7 +31,7 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """`config.json`, with the settings of a multimodal checkpoint's text part at the top."""
+    """Read `config.json`, with a multimodal checkpoint's `text_config` merged into the top level."""
     config = read_object(folder / "config.json")
     text = config.get("text_config")
     given = {key: value for key, value in config.items() if value is not None}

@@ -16,10 +16,10 @@ class StartupError(Exception):
 
 @dataclass(frozen=True)
 class Declaration:
-    """Found under `field.metadata["setting"]`.
+    """What `setting` stores in `field.metadata["setting"]`.
 
     A setting whose default is a bool is a `--[no-]switch`. One whose default is `()` takes several values,
-    and the tuples that `parse` makes of them are joined.
+    and `parse` returns a tuple for each, which are concatenated.
     """
 
     help: str
@@ -73,7 +73,7 @@ def json_object(text: str) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class TransportSettings:
-    """Shared by the gateway and the workers."""
+    """How the sockets between the gateway and the workers are secured."""
 
     transport_secret: str | None = setting(
         None, "encrypt traffic between services, and admit only peers that have this secret", secret=True

@@ -1,3 +1,3 @@
-"""The version, which the package's metadata is read from too."""
+"""Baton's version. The package's metadata reads it from here."""
 
 VERSION = "0.1.0"

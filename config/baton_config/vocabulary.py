@@ -1,6 +1,6 @@
-"""A model's tokens, read alike by the gateway and by decode's grammars.
+"""A model's vocabulary, read in one way for the gateway's tokenizer and for decode's grammars.
 
-`tokenizer.json` is the truth. The files beside it may declare further tokens, which get the next free ids
+`tokenizer.json` has priority. The files beside it may declare further tokens, which get the next free ids
 in the order that transformers adds them.
 """
 
@@ -14,20 +14,14 @@ import msgspec
 from baton_config.model_files import read_object, read_text
 from baton_config.settings import StartupError
 
-
-def _byte_level_alphabet() -> dict[int, int]:
-    """Byte-level BPE writes printable bytes as themselves, and the rest as U+0100 onwards."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {0x100 + place: byte for place, byte in enumerate(others)}
-
-
-_BYTE_LEVEL = _byte_level_alphabet()
+# Byte-level BPE writes printable bytes as themselves, and the others as U+0100 onwards.
+_UNPRINTABLE_BYTES = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
+_BYTE_LEVEL = dict(enumerate(_UNPRINTABLE_BYTES, 0x100))
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 def piece_bytes(piece: str, byte_level: bool) -> bytes:
-    """The text that an entry of the vocabulary stands for."""
+    """Return the bytes of text that a vocabulary entry decodes to."""
     if byte_level:
         try:
             return piece.translate(_BYTE_LEVEL).encode("latin-1")
@@ -48,8 +42,8 @@ class AddedToken(msgspec.Struct):
     rstrip: bool = False
 
 
-class _Pieces(msgspec.Struct):
-    vocab: dict[str, int] | list[tuple[str, float]]  # the second is Unigram's
+class _TokenizerModel(msgspec.Struct):
+    vocab: dict[str, int] | list[tuple[str, float]]  # a Unigram model has a list of pieces and scores
 
     def ids(self) -> dict[str, int]:
         if isinstance(self.vocab, dict):
@@ -61,14 +55,14 @@ def _content(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _settings(folder: Path) -> dict[str, Any]:
-    config = read_object(folder / "tokenizer_config.json")
-    return read_object(folder / "special_tokens_map.json") | {
+def _tokenizer_config(flegacy: Path) -> dict[str, Any]:
+    config = read_object(flegacy / "tokenizer_config.json")
+    return read_object(flegacy / "special_tokens_map.json") | {
         name: value for name, value in config.items() if value is not None
     }
 
 
-def _named(settings: dict[str, Any]) -> dict[str, str]:
+def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
     return {
         name: _content(token)
         for name, token in settings.items()
@@ -76,63 +70,63 @@ def _named(settings: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _declared(folder: Path, settings: dict[str, Any]) -> Iterator[AddedToken]:
-    special = [*_named(settings).values()]
+def _declared_tokens(flegacy: Path, settings: dict[str, Any]) -> Iterator[AddedToken]:
+    special = [*_named_tokens(settings).values()]
     for key in ("additional_special_tokens", "extra_special_tokens"):
         listed = settings.get(key) or []
         special += map(_content, listed.values() if isinstance(listed, dict) else listed)
     if "added_tokens_decoder" in settings:
         by_id = msgspec.convert(settings["added_tokens_decoder"], dict[int, AddedToken], str_keys=True)
     else:
-        older = msgspec.convert(read_object(folder / "added_tokens.json"), dict[str, int])
-        by_id = {number: AddedToken(text, normalized=text not in special) for text, number in older.items()}
+        legacy = msgspec.convert(read_object(flegacy / "added_tokens.json"), dict[str, int])
+        by_id = {number: AddedToken(text, normalized=text not in special) for text, number in legacy.items()}
     for _, token in sorted(by_id.items()):
         yield msgspec.structs.replace(token, special=token.special or token.content in special)
     yield from (AddedToken(text, special=True) for text in msgspec.convert(special, list[str]))
 
 
 class Vocabulary:
-    def __init__(self, folder: Path):
-        path = folder / "tokenizer.json"
+    def __init__(self, flegacy: Path):
+        path = flegacy / "tokenizer.json"
         try:
-            self._parts = msgspec.json.decode(read_text(path), type=dict[str, msgspec.Raw])
-            self.added = self.part("added_tokens", list[AddedToken]) or []
-            self._ids = msgspec.json.decode(self._parts.get("model", b"null"), type=_Pieces).ids()
+            self._sections = msgspec.json.decode(read_text(path), type=dict[str, msgspec.Raw])
+            self.added = self._section("added_tokens", list[AddedToken]) or []
+            self._ids = msgspec.json.decode(self._sections.get("model", b"null"), type=_TokenizerModel).ids()
         except msgspec.DecodeError as error:
             raise StartupError(f"{path} is not a tokenizer: {error}.") from None
-        decoder = self.part("decoder", dict) or {}
+        decoder = self._section("decoder", dict) or {}
         self.decoders: list[dict[str, Any]] = decoder.get("decoders", [decoder])
         self.byte_level = any(stage.get("type") == "ByteLevel" for stage in self.decoders)
-        settings = _settings(folder)
-        self.named_tokens = _named(settings)  # `bos_token` and the like, as chat templates use them
+        settings = _tokenizer_config(flegacy)
+        self.named_tokens = _named_tokens(settings)  # `bos_token` and the like, as chat templates use them
         try:
-            self._add(list(_declared(folder, settings)))
+            self._add(list(_declared_tokens(flegacy, settings)))
         except (msgspec.ValidationError, TypeError) as error:
-            raise StartupError(f"The added tokens in {folder} cannot be read: {error}.") from None
+            raise StartupError(f"The added tokens in {flegacy} cannot be read: {error}.") from None
 
-    def part(self, name: str, kind: Any) -> Any:
-        return msgspec.json.decode(self._parts.get(name, b"null"), type=kind | None)
+    def _section(self, name: str, kind: Any) -> Any:
+        return msgspec.json.decode(self._sections.get(name, b"null"), type=kind | None)
 
     def to_json(self) -> str:
-        """The text of a `tokenizer.json` that holds every token."""
-        return msgspec.json.encode(self._parts | {"added_tokens": self.added}).decode()
+        """Return the text of a `tokenizer.json` that also has the tokens which the other files declare."""
+        return msgspec.json.encode(self._sections | {"added_tokens": self.added}).decode()
 
     def token_ids(self) -> dict[str, int]:
-        """What each id means, however the files were written."""
+        """Map every token to its id. The result does not depend on which file declared a token."""
         return self._ids | {token.content: token.id for token in self.added}
 
     def token_bytes(self, size: int) -> list[bytes]:
-        """Of the ids below `size`. An id without a token has none."""
+        """Return the bytes of each id below `size`. An id without a token gets empty bytes."""
         known = {number: piece_bytes(piece, self.byte_level) for piece, number in self._ids.items()}
         known |= {token.id: token.content.encode() for token in self.added}
         return [known.get(number, b"") for number in range(size)]
 
     def _add(self, declared: list[AddedToken]) -> None:
         known = {token.content for token in self.added}
-        free = max([len(self._ids), *(token.id + 1 for token in self.added)])
+        next_id = max([len(self._ids), *(token.id + 1 for token in self.added)])
         for token in declared:
             if token.content and token.content not in known:
                 known.add(token.content)
-                token.id = self._ids.get(token.content, free)
-                free += token.id == free
+                token.id = self._ids.get(token.content, next_id)
+                next_id += token.id == next_id
                 self.added.append(token)

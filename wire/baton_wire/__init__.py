@@ -1,1 +1,1 @@
-"""What the services say to each other. Only `codec`, `sockets` and `endpoint` need more than numpy."""
+"""The protocol between the services: messages, their encoding, sockets, and the checks on transferred KV."""

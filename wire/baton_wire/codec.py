@@ -1,8 +1,7 @@
-"""Messages as frames: the type's name, a msgpack map of its fields, and for `Blocks` the payload.
+"""Encodes a message as ZeroMQ frames: its type's name, a msgpack map of its fields, and `Blocks`' payload.
 
-Between a gateway and a worker, the third frame is a *seal*: the message's number on its connection and a
-checksum. A damaged message is dropped, and the number of the next one shows that something is missing.
-Heartbeats ensure that there is a next one.
+Between a gateway and a worker, the third frame is a *seal*: a sequence number and a checksum. A damaged
+message is dropped, and the next one's number shows the gap. Heartbeats ensure that there is a next one.
 """
 
 import struct
@@ -13,39 +12,17 @@ from typing import get_args
 
 import msgspec
 
-from baton_wire.messages import (
-    Abandon,
-    Accepted,
-    Blocks,
-    Cancel,
-    Entered,
-    Failed,
-    Generate,
-    Heartbeat,
-    Judged,
-    Nearing,
-    Need,
-    Offer,
-    Pending,
-    Ping,
-    Prefill,
-    Receipt,
-    Reset,
-    Warm,
-)
+from baton_wire.messages import ControlMessage
 from baton_wire.tokens import Tokens
 
-Message = (
-    Ping | Heartbeat | Generate | Accepted | Cancel | Need | Nearing | Prefill | Warm | Abandon
-    | Offer | Blocks | Pending | Receipt | Judged | Entered | Tokens | Failed | Reset
-)  # fmt: skip
+Message = ControlMessage | Tokens
 
-_KINDS = MappingProxyType({kind.__name__.encode(): kind for kind in get_args(Message)})
+_TYPES_BY_NAME = MappingProxyType({kind.__name__.encode(): kind for kind in get_args(Message)})
 _SEAL = struct.Struct("<QI")
 
 
 class MalformedMessage(ValueError):
-    pass
+    """The frames are damaged, or are no message of this protocol."""
 
 
 def _checksum(frames: Sequence[bytes | memoryview]) -> int:
@@ -62,14 +39,14 @@ def encode(message: Message) -> list[bytes]:
 
 
 def decode(frames: Sequence[bytes | memoryview]) -> Message:
-    """Read the first two frames, and check the type of every field."""
-    kind = _KINDS.get(bytes(frames[0])) if len(frames) >= 2 else None
+    """Read a message from its frames, checking its seal and the type of every field."""
+    kind = _TYPES_BY_NAME.get(bytes(frames[0])) if len(frames) >= 2 else None
     if kind is None:
         raise MalformedMessage("not a Baton message")
     if (seal := _seal_of(frames)) and seal[1] != _checksum(frames):
         raise MalformedMessage(f"{kind.__name__}: the checksum does not match")
     try:
-        # Skipping through it first proves that every list is as long as it says, before one is allocated.
+        # A first pass that builds nothing, so that a list with a false length allocates no memory.
         fields = msgspec.msgpack.decode(frames[1], type=msgspec.Raw)
         message: Message = msgspec.msgpack.decode(fields, type=kind)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
@@ -78,7 +55,7 @@ def decode(frames: Sequence[bytes | memoryview]) -> Message:
 
 
 class Numbering:
-    """One end's count of the sealed messages on a connection, in both directions."""
+    """The sequence numbers of one end of a connection, in both directions."""
 
     def __init__(self) -> None:
         self._sent = 0
@@ -90,8 +67,8 @@ class Numbering:
         return [*frames, _SEAL.pack(self._sent, _checksum(frames))]
 
     def follows_gap(self, frames: Sequence[bytes | memoryview]) -> bool:
-        """Count a message that was decoded, and return whether it is not the one that was due."""
+        """Count a received message, and return whether its sequence number is not the expected one."""
         if (seal := _seal_of(frames)) is None:
             return False
-        due, self._received = self._received + 1, seal[0]
-        return self._received != due
+        expected, self._received = self._received + 1, seal[0]
+        return self._received != expected

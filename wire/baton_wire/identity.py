@@ -1,4 +1,4 @@
-"""Which model a folder holds, as far as its text files tell. A gateway has no weights to compare."""
+"""Identifies a model by its config and tokenizer alone, since a gateway has no weights to compare."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +29,7 @@ class Identity:
         return f"has another tokenizer ({self.tokenizer}) than the gateway ({gateway.tokenizer})"
 
     def shape_difference(self, gateway: "Identity") -> str | None:
-        for key, own in self.shape.items():
-            if own != (expected := gateway.shape.get(key, own)):
-                return f"serves another model: its {key} is {own}, and the gateway's is {expected}"
+        for key, value in self.shape.items():
+            if value != (expected := gateway.shape.get(key, value)):
+                return f"serves another model: its {key} is {value}, and the gateway's is {expected}"
         return None

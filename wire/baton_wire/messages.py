@@ -1,7 +1,7 @@
-"""The messages that cross a socket, except for `tokens.Tokens`.
+"""The messages between the services, apart from `tokens.Tokens`. Class and field names are on the wire.
 
 An *attempt* is one choice of one request on one decode worker; a failover starts a new one. A *transfer* is
-one range of blocks that an attempt asks for. Both are named by strings that are never used twice.
+one range of blocks that an attempt asks for. Each has an id that is never reused.
 """
 
 from dataclasses import dataclass
@@ -11,8 +11,8 @@ from baton_wire.identity import Identity
 from baton_wire.metadata import BlockMetadata, Fingerprint, Regime
 
 HEARTBEAT_SECONDS = 0.2
-SILENCE_SECONDS = 6.0  # a peer that says nothing for this long counts as frozen
-DEAD_LINK_SECONDS = 3.0  # without a `Receipt`; it is mended before decode gives up on its transfers
+SILENCE_SECONDS = 6.0  # a peer that sends nothing for this long counts as frozen
+DEAD_LINK_SECONDS = 3.0  # without a `Receipt`; prefill reconnects before decode gives up on a transfer
 
 Role = Literal["prefill", "decode"]
 Phase = Literal["queue", "prefill", "transfer"]
@@ -23,9 +23,9 @@ FailureCode = Literal["invalid_request", "kv_mismatch", "not_finite", "step_fail
 
 @dataclass(frozen=True, slots=True, order=True)
 class Served:
-    """A gateway's choice of the fingerprint that new requests get. The greatest is the latest."""
+    """The fingerprint that gateways give to new requests. Of two values, the greater is the more recent."""
 
-    number: int = 0  # of choices that the fleet has made
+    number: int = 0  # how many times the fleet has chosen a fingerprint
     fingerprint: str = ""
     previous: str = ""
 
@@ -39,7 +39,7 @@ class Ping:
 
 @dataclass(frozen=True, slots=True)
 class Heartbeat:
-    """Worker to gateway: at first contact before anything else, then every heartbeat, in long steps too."""
+    """Worker to gateway: its state. It opens a session, and repeats every heartbeat, even during a step."""
 
     protocol: int
     role: Role
@@ -57,19 +57,18 @@ class Heartbeat:
     blocks_total: int
     counters: dict[str, int]  # totals since boot, such as `computed_tokens`
     device: str = ""  # instruction set or GPU
-    identity: Identity | None = None  # added by the endpoint
-    boot: str = ""  # likewise; new when the worker restarts, which in a container its pid is not
+    identity: Identity | None = None
+    boot: str = ""  # changes when the worker restarts; in a container, its pid does not
     unreachable: tuple[str, ...] = ()  # decode workers from which a prefill worker gets no `Receipt`
     ranks: int = 1
-    # The endpoint adds these three.
     served: Served = Served()  # the latest that any gateway has sent, so that gateways agree
-    gaps: int = 0  # how often a message of this session went missing; each time the worker dropped its work
-    resets: int = 0  # how many `Reset` messages this session has brought
+    gaps: int = 0  # messages lost in this session; at each loss, the worker dropped the gateway's requests
+    resets: int = 0  # `Reset` messages received in this session
 
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """What all the choices of a request draw by."""
+    """The sampling parameters that all the choices of a request share."""
 
     seed: int = 0  # from 0 to 2**64 - 1
     temperature: float = 1.0  # 0 is greedy
@@ -81,34 +80,34 @@ class Sampling:
     frequency_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
     min_tokens: int = 0
-    stop_tokens: tuple[int, ...] = ()  # the model's EOS ids too, unless they are ignored
-    logprobs: int | None = None  # how many alternatives; None also leaves out the token's own
-    grammar: str | None = None  # in llguidance's form
-    prompt_logprobs: int = 0  # how many alternatives to a token that is scored
+    stop_tokens: tuple[int, ...] = ()  # includes the model's EOS ids, unless the request ignores them
+    logprobs: int | None = None  # top alternatives to report; None also omits the sampled token's own
+    grammar: str | None = None  # in llguidance's format
+    prompt_logprobs: int = 0  # top alternatives to report for each scored prompt token
     logprobs_mode: LogprobsMode = "raw_logprobs"
 
 
 @dataclass(frozen=True, slots=True)
 class Choice:
     attempt: str
-    number: int = 0  # among its prompt's choices; it keys the draws
-    output: tuple[int, ...] = ()  # so far, after a failover
-    score_from: int | None = None  # also report the given tokens from this index on (1 or more)
+    number: int = 0  # its index among the prompt's choices, which keys the sampling noise
+    output: tuple[int, ...] = ()  # the tokens that were generated before a failover
+    score_from: int | None = None  # also score the prompt and `output`, from this index (1 or more) on
 
 
 @dataclass(frozen=True, slots=True)
 class PromptChoices:
     tokens: list[int]
-    max_tokens: int  # counted from its end; 0 only scores it
+    max_tokens: int  # to generate after the prompt; 0 only scores it
     choices: list[Choice]
-    ordinal: int = 0  # how many equal prompts come before it in the request; it keys the draws
+    ordinal: int = 0  # how many equal prompts precede it in the request, which keys the sampling noise
 
 
 @dataclass(frozen=True, slots=True)
 class Generate:
     """Gateway to decode: start attempts. A large request comes in several of these."""
 
-    request: str  # the worker is shared equally among requests
+    request: str  # the id by which the scheduler shares the worker equally
     prompts: list[PromptChoices]
     sampling: Sampling
     salt: str = ""
@@ -116,7 +115,7 @@ class Generate:
 
 @dataclass(frozen=True, slots=True)
 class Accepted:
-    """Decode to gateway: nothing is left that could refuse the attempt's request."""
+    """Decode to gateway: the attempt's request has passed every check that could refuse it."""
 
     attempt: str
 
@@ -130,7 +129,7 @@ class Cancel:
 
 @dataclass(frozen=True, slots=True)
 class Reset:
-    """Gateway to either worker: forget the prefix cache. What is running goes on."""
+    """Gateway to either worker: reset the prefix cache. Running requests continue."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,7 +154,7 @@ class Nearing:
 
 @dataclass(frozen=True, slots=True)
 class Prefill:
-    """Gateway to prefill: ship the blocks of `tokens[start:]` to `address`."""
+    """Gateway to prefill: compute `tokens`, and send the KV of `tokens[start:]` to decode at `address`."""
 
     request: str
     attempt: str
@@ -165,7 +164,7 @@ class Prefill:
     regime: Regime
     salt: str
     address: str
-    fingerprint: str  # digest of decode's; a prefill worker with another one only makes its offer
+    fingerprint: str  # decode's digest; a prefill worker with another one sends only the `Offer`
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,8 +182,8 @@ class Warm:
 class Abandon:
     """A transfer will not complete. Either worker tells the gateway, which tells the other.
 
-    Decode then computes the rest, and counts a recompute under `reason`. Without a reason nothing is
-    counted: no prefill worker was within reach, it had far more to compute, or decode itself withdrew.
+    Decode then computes the rest, and counts a recompute under `reason`. There is no reason, and no count, if
+    no prefill worker was reachable, if it would compute far more than decode, or if decode itself withdrew.
     """
 
     attempt: str
@@ -197,7 +196,7 @@ class Offer:
     """Prefill to decode, before it computes: the metadata of the whole range."""
 
     metadata: BlockMetadata
-    host: str = ""  # decode makes way for a prefill worker on its own
+    host: str = ""  # if decode is on the same host, it yields its cores to the prefill
 
 
 @dataclass(frozen=True, slots=True)
@@ -216,12 +215,12 @@ class Pending:
 
 @dataclass(frozen=True, slots=True)
 class Receipt:
-    """Decode to prefill, for every message. A connection can go dead without either end being told."""
+    """Decode to prefill: acknowledges each message, since a connection can die without either end knowing."""
 
 
 @dataclass(frozen=True, slots=True)
 class Judged:
-    """Decode to gateway, once a transfer. Unless it was accepted, the gateway sends prefill an `Abandon`."""
+    """Decode to gateway: the verdict on a transfer. Unless it is `accepted`, prefill gets an `Abandon`."""
 
     attempt: str
     transfer: str
@@ -231,9 +230,9 @@ class Judged:
 
 @dataclass(frozen=True, slots=True)
 class Entered:
-    """Either worker to gateway, for metrics: what the attempt's first token now waits for.
+    """Either worker to gateway, for TTFT metrics: the phase that the attempt has reached.
 
-    Computing its prompt is `prefill`. `transfer` begins when a prefill worker has only sending left to do.
+    `prefill` begins with the prompt's first chunk, and `transfer` when only sending its KV remains.
     """
 
     attempt: str
@@ -242,8 +241,14 @@ class Entered:
 
 @dataclass(frozen=True, slots=True)
 class Failed:
-    """Decode to gateway: the attempt is over, and another would end the same way."""
+    """Decode to gateway: the attempt has failed, and a retry would fail the same way."""
 
     attempt: str
     code: FailureCode
     message: str  # for the client
+
+
+ControlMessage = (
+    Ping | Heartbeat | Generate | Accepted | Cancel | Need | Nearing | Prefill | Warm | Abandon
+    | Offer | Blocks | Pending | Receipt | Judged | Entered | Failed | Reset
+)  # fmt: skip

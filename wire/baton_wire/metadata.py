@@ -1,4 +1,4 @@
-"""What every message of KV blocks says about itself."""
+"""The fingerprint, and the metadata that goes with KV blocks. Field names are on the wire and on disk."""
 
 import dataclasses
 import hashlib
@@ -13,7 +13,7 @@ Regime = Literal["short", "long", "fixed"]
 
 
 def digest(value: Any) -> str:
-    """A digest of JSON-like data that is the same in every process."""
+    """Hash JSON-like data, with the same result in every process."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -26,12 +26,12 @@ class RopeFormat:
 
 @dataclass(frozen=True, slots=True)
 class GroupFormat:
-    """Layers of one shape."""
+    """The shape of one cache group: the layers that share a kind of KV."""
 
     kind: str  # full, window or state
     layers: int
-    heads: int  # of a state, its pieces
-    head_size: int  # and their floats
+    heads: int  # for recurrent state, the number of pieces
+    head_size: int  # for recurrent state, the floats in a piece
     value_size: int = 0
     window: int | None = None
 
@@ -42,7 +42,7 @@ class KVFormat:
     scales: str
     block_size: int
     layout: str
-    layers: int  # these three are the first group's
+    layers: int  # this and the next two describe the first group
     heads: int
     head_size: int
     groups: tuple[GroupFormat, ...] = ()
@@ -53,13 +53,13 @@ class Numerics:
     dtype: str
     quantization: str
     backend: str
-    device: str  # the class of devices that give these bits: any CPU, or one kind of GPU
-    revision: int  # of kernels and sampler
+    device: str  # the class of devices that give the same bits: any CPU, or one kind of GPU
+    revision: int  # raised whenever the kernels or the sampler change a bit
 
 
 @dataclass(frozen=True, slots=True)
 class Fingerprint:
-    """Everything but the request that the bits of an answer depend on."""
+    """Everything that the bits of an answer depend on, apart from the request."""
 
     model: str
     rope: RopeFormat
@@ -97,7 +97,7 @@ class Mismatch:
 
     @property
     def reason(self) -> str:
-        """The name under which `/status` counts it."""
+        """The top-level field, under which `/status` counts this mismatch."""
         return self.field.partition(".")[0]
 
     def __str__(self) -> str:
@@ -105,7 +105,7 @@ class Mismatch:
 
 
 def differences(offered: Any, expected: Any, field: str = "") -> Iterator[Mismatch]:
-    """Every leaf in which two values of one type differ, in the order of declaration."""
+    """Yield each leaf field in which two nested dataclasses differ, in the order of declaration."""
     if offered == expected:
         return
     if not dataclasses.is_dataclass(expected):

@@ -14,8 +14,7 @@ from zmq.utils import z85
 
 from baton_config.settings import StartupError, TransportSettings
 
-# Messages queued for one gateway. One that falls this far behind is dropped whole, never in part.
-_GATEWAY_BACKLOG = 50_000
+_GATEWAY_BACKLOG = 50_000  # messages; a gateway that falls this far behind loses its session
 
 
 @dataclass(frozen=True)
@@ -49,22 +48,18 @@ class Address:
         return f"tcp://[{self.host}]:{self.port}" if self.is_ipv6 else f"tcp://{self.host}:{self.port}"
 
 
-@dataclass(frozen=True)
-class _Keys:
-    public: bytes
-    secret: bytes
-
-    @classmethod
-    def derive(cls, shared_secret: str) -> "_Keys":
-        seed = hashlib.scrypt(shared_secret.encode(), salt=b"baton transport", n=2**12, r=8, p=1, dklen=32)
-        secret = z85.encode(seed)
-        return cls(zmq.curve_public(secret), secret)
+def _curve_keys(shared_secret: str) -> tuple[bytes, bytes]:
+    """Derive the public and the secret key, which both ends of every connection use."""
+    seed = hashlib.scrypt(shared_secret.encode(), salt=b"baton transport", n=2**12, r=8, p=1, dklen=32)
+    secret_key = z85.encode(seed)
+    return zmq.curve_public(secret_key), secret_key
 
 
 def _admit_only(context: zmq.Context[Any], public_key: bytes) -> None:
-    """Answer ZAP (ZeroMQ RFC 27). CURVE alone would admit any client that knows the server's public key.
+    """Start a thread that authenticates clients by their key, over ZAP (ZeroMQ RFC 27).
 
-    pyzmq's own authenticator would keep the context from ever terminating.
+    CURVE alone admits anyone who knows the server's public key, and pyzmq's own authenticator would keep
+    the context from terminating.
     """
     admitted = z85.decode(public_key)
     socket: zmq.Socket[bytes] = context.socket(zmq.REP)
@@ -81,7 +76,7 @@ def _admit_only(context: zmq.Context[Any], public_key: bytes) -> None:
 
 
 def is_ready(socket: zmq.Socket[bytes], event: int) -> bool:
-    """For `zmq.POLLIN` or `zmq.POLLOUT`. It is far cheaper than a poll."""
+    """Whether the socket can receive (`zmq.POLLIN`) or send (`zmq.POLLOUT`). Far cheaper than a poll."""
     return bool(int(socket.get(zmq.EVENTS)) & int(event))
 
 
@@ -103,12 +98,12 @@ def listen(context: zmq.Context[Any], address: Address, transport: TransportSett
     # Without a domain, ZeroMQ reads any bytes as its oldest protocol, so a web page could post messages.
     socket.setsockopt(zmq.ZAP_DOMAIN, b"baton")
     if transport.transport_secret:
-        keys = _Keys.derive(transport.transport_secret)
-        _admit_only(context, keys.public)
+        public_key, secret_key = _curve_keys(transport.transport_secret)
+        _admit_only(context, public_key)
         socket.setsockopt(zmq.CURVE_SERVER, 1)
-        socket.setsockopt(zmq.CURVE_SECRETKEY, keys.secret)
+        socket.setsockopt(zmq.CURVE_SECRETKEY, secret_key)
     try:
-        # ZeroMQ binds to interfaces and numbers, not to names. With `*` it does without IPv6 if it has to.
+        # ZeroMQ cannot bind to a host name. Unlike `::`, `*` also works on a host without IPv6.
         host = {"localhost": "127.0.0.1", "::": "*"}.get(address.host, address.host)
         socket.bind(str(Address(host, address.port)))
     except zmq.ZMQError as error:
@@ -128,10 +123,10 @@ def connect(
     socket.setsockopt(zmq.SNDHWM, backlog)
     socket.setsockopt(zmq.IPV6, address.is_ipv6)
     if transport.transport_secret:
-        keys = _Keys.derive(transport.transport_secret)
-        socket.setsockopt(zmq.CURVE_SERVERKEY, keys.public)
-        socket.setsockopt(zmq.CURVE_PUBLICKEY, keys.public)
-        socket.setsockopt(zmq.CURVE_SECRETKEY, keys.secret)
+        public_key, secret_key = _curve_keys(transport.transport_secret)
+        socket.setsockopt(zmq.CURVE_SERVERKEY, public_key)
+        socket.setsockopt(zmq.CURVE_PUBLICKEY, public_key)
+        socket.setsockopt(zmq.CURVE_SECRETKEY, secret_key)
     try:
         socket.connect(str(address))
     except zmq.ZMQError:

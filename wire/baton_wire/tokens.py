@@ -8,20 +8,20 @@ from baton_wire.messages import FinishReason
 
 
 class Token(msgspec.Struct, omit_defaults=True, gc=False):
-    """There is one for each stream in each step, so it is a struct: quicker to build, encode and decode."""
+    """One sampled or scored token. Each step makes one per stream, and a struct is quicker to build."""
 
     attempt: str
-    index: int  # in the whole sequence, so a scored prompt token has one below the prompt's length
+    index: int  # its position in the whole sequence, counting the prompt
     id: int
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()  # likeliest first
     finish: FinishReason | None = None  # set on an attempt's last token
-    cached_tokens: int = 0  # of the prompt, found in decode's prefix cache
-    rank: int = 0  # from 1, where there is a `logprob`
+    cached_tokens: int = 0  # prompt tokens that hit decode's prefix cache
+    rank: int = 0  # 1 for the likeliest token; 0 without a `logprob`
 
 
 @dataclass(frozen=True, slots=True)
 class Tokens:
-    """Decode to gateway, once a step."""
+    """Decode to gateway: the tokens of one step, for all of that gateway's attempts."""
 
     tokens: list[Token]

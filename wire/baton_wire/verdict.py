@@ -11,7 +11,7 @@ MismatchPolicy = Literal["recompute", "reject"]
 
 @dataclass(frozen=True, slots=True)
 class Accept:
-    pass
+    """The KV has the bits that decode would have computed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,14 +28,14 @@ Verdict = Accept | Recompute | Reject
 
 
 def judge(offered: BlockMetadata, expected: BlockMetadata, policy: MismatchPolicy) -> Verdict:
-    """Nothing is ever converted: a foreign block differs from the one that decode would have computed."""
+    """Accept KV only if its metadata is as expected. Converting it would not give decode's own bits."""
     foreign = chain(
         differences(offered.protocol, expected.protocol, "protocol"),
         differences(offered.fingerprint, expected.fingerprint),
     )
     if mismatch := next(foreign, None):
         return Reject(mismatch) if policy == "reject" else Recompute(mismatch)
-    # The rest is damage, not configuration, so it is no reason to fail the client.
+    # Any other difference is damage, not misconfiguration, so it never fails the request.
     damaged = chain(
         differences(offered.regime, expected.regime, "rope.regime"),
         differences(offered.position, expected.position, "position"),

@@ -1,1 +1,1 @@
-"""The decode worker: judges the KV that arrives, and does all sampling."""
+"""The decode worker: it checks the KV that prefill workers send, and generates every token."""

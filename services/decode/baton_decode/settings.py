@@ -28,7 +28,7 @@ class DecodeSettings:
 
     @property
     def speculation(self) -> Speculation | None:
-        """Of both flags, if they name a model."""
+        """The two speculative flags merged, or None if neither names a draft model."""
         config, model = self.speculative_config or Speculation(), self.speculative_model
         if model and config.model not in (None, model):
             raise StartupError(
