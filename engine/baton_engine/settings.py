@@ -1,4 +1,4 @@
-"""The flags that both workers take."""
+"""The engine's settings, which are flags of both the prefill and the decode worker."""
 
 import os
 import re
@@ -29,7 +29,7 @@ class Speculation:
     """vLLM's `--speculative-config`."""
 
     model: str | None = None
-    num_speculative_tokens: int | None = None  # at most
+    num_speculative_tokens: int | None = None  # an upper limit, since the engine chooses each draft's length
     quantization: str | None = None
     revision: str | None = None
 
@@ -37,22 +37,22 @@ class Speculation:
     def parse(cls, text: str) -> "Speculation":
         given = {key: value for key, value in json_object(text).items() if value is not None}
         method = given.pop("method", "ngram" if given.get("model") == "ngram" else "draft_model")
-        if method == "ngram":  # which is on already
+        if method == "ngram":  # n-gram speculation is on by default
             return cls()
         if method != "draft_model":
             raise ValueError(f"Baton has the methods draft_model and ngram, and no {method!r}")
-        for idle in ("draft_tensor_parallel_size", "max_model_len", "enforce_eager"):
-            given.pop(idle, None)
+        for ignored in ("draft_tensor_parallel_size", "max_model_len", "enforce_eager"):
+            given.pop(ignored, None)
         if unknown := given.keys() - cls.__match_args__:
             raise ValueError(f"Baton has no {', '.join(sorted(unknown))} there")
         if given.get("quantization", "none") not in _QUANTIZATIONS:
             raise ValueError(f"expected a quantization among {', '.join(_QUANTIZATIONS)}")
-        most = given.pop("num_speculative_tokens", None)
+        limit = given.pop("num_speculative_tokens", None)
         texts = {key: str(value) for key, value in given.items()}
-        return cls(num_speculative_tokens=None if most is None else whole_number(1)(str(most)), **texts)
+        return cls(num_speculative_tokens=None if limit is None else whole_number(1)(str(limit)), **texts)
 
     def applied_to(self, target: "EngineSettings") -> "EngineSettings":
-        """The draft model's own settings. It runs whole at the first rank, with a quarter of a pool."""
+        """Derive the draft model's settings. It runs unsharded on rank 0, with a quarter-size KV pool."""
         return replace(
             target,
             revision=self.revision,
@@ -66,7 +66,7 @@ class Speculation:
 
 @dataclass(frozen=True)
 class SourceSettings:
-    """The gateway takes these too."""
+    """Where a model comes from and what is cached for it. The gateway takes these flags too."""
 
     revision: str | None = setting(None, "branch, tag or commit of a model on the hub (default: main)")
     cache_dir: Path | None = setting(
@@ -170,4 +170,5 @@ class EngineSettings(SourceSettings):
 
     @property
     def step_rows(self) -> int:
+        """The token budget of one step: `max_num_batched_tokens`, or its default on a CPU."""
         return self.max_num_batched_tokens or 256

@@ -10,14 +10,13 @@ from baton_config.settings import StartupError
 from baton_engine.checkpoint import auto_config, unapplied_files
 from baton_kernels.cache import LARGEST_HEAD
 
-# Multimodal types, of which the text part is served.
-_WRAPPERS = ("gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe")
+_MULTIMODAL_TYPES = ("gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe")
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 @dataclass(frozen=True)
 class Config:
-    """A null counts as absent."""
+    """Typed access to a config's keys. A `null` value is treated as absent."""
 
     values: Mapping[str, Any]
 
@@ -43,7 +42,7 @@ class Config:
         return value
 
     def choice(self, key: str, supported: Collection[Any]) -> Any:
-        """The first that is supported stands for an absent key."""
+        """Return a key's value, or refuse one that is not `supported`. The first is the default."""
         value = self.get(key, next(iter(supported)))
         if value not in tuple(supported):
             raise StartupError(
@@ -65,11 +64,11 @@ class Config:
 
     @property
     def kv_heads(self) -> int:
-        if self.heads % (shared := self.count("num_key_value_heads", self.heads)):
+        if self.heads % (kv_heads := self.count("num_key_value_heads", self.heads)):
             raise StartupError(
-                f"The model's {self.heads} attention heads cannot share {shared} KV heads evenly."
+                f"The model's {self.heads} attention heads cannot share {kv_heads} KV heads evenly."
             )
-        return shared
+        return kv_heads
 
     @property
     def head_size(self) -> int:
@@ -78,17 +77,22 @@ class Config:
         return size
 
     @property
+    def qkv_widths(self) -> dict[str, int]:
+        keys = self.kv_heads * self.head_size
+        return {"q": self.heads * self.head_size, "k": keys, "v": keys}
+
+    @property
     def window(self) -> int | None:
         return self.count("sliding_window") if self.get("sliding_window") else None
 
     @property
     def layer_window(self) -> int | None:
-        """Of one layer, in a family whose `layer_types` say which layers slide."""
+        """This layer's sliding window, in a family whose `layer_types` say which layers have one."""
         return self.window if self.choice("layer_type", _LAYER_TYPES) == "sliding_attention" else None
 
-    def of_layer(self, index: int) -> "Config":
-        """With the layer's own overrides, its `layer_type`, and the rope of that type."""
-        overrides = {int(key): own for key, own in self.get("per_layer_config", {}).items()}
+    def for_layer(self, index: int) -> "Config":
+        """Return one layer's config: its overrides, its `layer_type`, and that type's rope parameters."""
+        overrides = {int(key): value for key, value in self.get("per_layer_config", {}).items()}
         kind = self.get("layer_types", [])[index : index + 1] or [None]
         values = {**self.values, **overrides.get(index, {}), "layer_type": kind[0]}
         rope = values.get("rope_parameters") or {}
@@ -98,21 +102,21 @@ class Config:
 def read_config(
     folder: Path, overrides: dict[str, Any], families: Collection[str], cache_folder: Path
 ) -> Config:
-    """The config of the text model. `model_type` is then one of `families`."""
+    """Read the config of a folder's text model, whose `model_type` must be one of `families`."""
     unapplied_files.check(folder)
     if not (path := folder / "config.json").is_file():
         raise StartupError(f"{folder} has no config.json.")
-    given = _overridden(read_object(path), overrides)
-    _check_type(given.get("model_type"), [*families, *_WRAPPERS])
-    Config(given).flag("tie_word_embeddings")  # which transformers checks in some families only
-    values = auto_config.complete(given, cache_folder)
+    raw = _apply_overrides(read_object(path), overrides)
+    _check_type(raw.get("model_type"), [*families, *_MULTIMODAL_TYPES])
+    Config(raw).flag("tie_word_embeddings")  # transformers validates it only in some families
+    values = auto_config.complete(raw, cache_folder)
     _check_type(values.get("model_type"), families)
-    of_whole = {
-        "quantization_config": given.get("quantization_config")
+    top_level = {
+        "quantization_config": raw.get("quantization_config")
         or read_object(folder / "hf_quant_config.json").get("quantization"),  # ModelOpt's own file
-        "dtype": given.get("dtype") or given.get("torch_dtype"),
+        "dtype": raw.get("dtype") or raw.get("torch_dtype"),
     }
-    return Config(values | {key: value for key, value in of_whole.items() if value is not None})
+    return Config(values | {key: value for key, value in top_level.items() if value is not None})
 
 
 def _check_type(model_type: object, known: Collection[str]) -> None:
@@ -122,21 +126,21 @@ def _check_type(model_type: object, known: Collection[str]) -> None:
         )
 
 
-def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """In a multimodal config, overrides are for the text part, whether or not they say `text_config`."""
+def _apply_overrides(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Apply `--hf-overrides`. In a multimodal config they go to the text model, nested or not."""
     if isinstance(text := config.get("text_config"), dict):
-        whole = {key: value for key, value in overrides.items() if key != "text_config"}
+        top_level = {key: value for key, value in overrides.items() if key != "text_config"}
         nested = overrides.get("text_config")
-        flat = {key: value for key, value in whole.items() if key != "model_type"}
-        text = _overridden(text, flat | (nested if isinstance(nested, dict) else {}))
-        return config | whole | {"text_config": text}
+        flat = {key: value for key, value in top_level.items() if key != "model_type"}
+        text = _apply_overrides(text, flat | (nested if isinstance(nested, dict) else {}))
+        return config | top_level | {"text_config": text}
 
-    # Rope has an older and a newer spelling. An override in either replaces what the file says in both.
+    # Rope's settings have a legacy key and a current one. Overriding either replaces both in the file.
     spellings, general = ("rope_scaling", "rope_parameters"), ("rope_theta", "partial_rotary_factor")
-    own = config.get("rope_scaling") or config.get("rope_parameters")
-    if not isinstance(own, dict) or not overrides.keys() & {*spellings, *general}:
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    if not isinstance(rope, dict) or not overrides.keys() & {*spellings, *general}:
         return config | overrides
-    lifted = {key: own[key] for key in general if key in own}
-    scaling = {key: value for key, value in own.items() if key not in general}
+    lifted = {key: rope[key] for key in general if key in rope}
+    scaling = {key: value for key, value in rope.items() if key not in general}
     rest = {key: value for key, value in config.items() if key not in spellings}
     return rest | lifted | ({} if overrides.keys() & spellings else {"rope_parameters": scaling}) | overrides

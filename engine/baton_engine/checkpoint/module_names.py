@@ -1,4 +1,4 @@
-"""The lists of modules in a quantization_config, such as those that were left unquantized."""
+"""Matches modules against a list in a quantization_config, such as `modules_to_not_convert`."""
 
 import contextlib
 import fnmatch
@@ -8,14 +8,14 @@ from itertools import combinations
 
 
 class ModuleNames:
-    """An entry is a regular expression after `re:`, or else a run of a name's dotted parts, with wildcards.
+    """A set of module names. An entry is `re:` and a regex, or consecutive dotted parts with wildcards.
 
-    So `mlp.gate` covers every layer's router but no `mlp.gate_proj`, and `model.layers.1` covers that layer's
-    modules but none of layer 10's. The lists only serve estimates, so an entry of no such form is skipped.
+    So `mlp.gate` matches every layer's router but not `mlp.gate_proj`, and `model.layers.1` does not match
+    layer 10. The lists are used only to estimate sizes, so a malformed entry is skipped.
     """
 
     def __init__(self, entries: Iterable[object] = ()) -> None:
-        self._plain: set[str] = set()  # apart, because a list may name thousands of experts one by one
+        self._plain: set[str] = set()  # not regexes, because a list may name thousands of experts
         self._patterns: list[re.Pattern[str]] = []
         wildcards = []
         for entry in (entry for entry in entries if isinstance(entry, str)):

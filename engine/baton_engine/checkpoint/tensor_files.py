@@ -1,7 +1,7 @@
-"""The tensors in a model's folder.
+"""Finds and opens the weight files in a model's folder.
 
-The safetensors package checks each of its files. The bytes are read here, because its numpy reader has no
-bfloat16 or fp8, and its torch reader would load torch into every worker.
+The safetensors package validates each file, but the bytes are read here: its numpy reader has no bfloat16 or
+fp8, and its torch reader would import torch in every worker.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ INDEX = "model.safetensors.index.json"
 
 
 def names(folder: Path) -> list[str]:
-    """Of the files of weights. As in transformers, a single one wins over an index."""
+    """List the weight files' names. As in transformers, a single file takes precedence over an index."""
     if (folder / SINGLE).exists() or not (folder / INDEX).exists():
         return [SINGLE]
     listed = read_object(folder / INDEX).get("weight_map")
@@ -45,16 +45,16 @@ def open_all(folder: Path, cache_folder: Path, files: contextlib.ExitStack) -> M
     tensors: dict[str, Stored] = {}
     for path in _paths(folder):
         try:
-            own = _tensors(OpenFile(path, cache_folder, files))
+            in_file = _tensors(OpenFile(path, cache_folder, files))
         except (OSError, safetensors.SafetensorError) as error:
             raise StartupError(
                 f"Cannot read the weights in {path}: {error}. Download the file again."
             ) from None
-        if doubled := own.keys() & tensors.keys():
+        if duplicates := in_file.keys() & tensors.keys():
             raise StartupError(
-                f"{min(doubled)} is in {path.name} and in another file of {folder}. Remove one."
+                f"{min(duplicates)} is in {path.name} and in another file of {folder}. Remove one."
             )
-        tensors |= own
+        tensors |= in_file
     return tensors
 
 
@@ -64,6 +64,6 @@ def _tensors(file: OpenFile) -> dict[str, Stored]:
         header = json.loads(file.read(8, data - 8))
     header.pop("__metadata__", None)
     sources = file.sources(
-        {name: [data + at for at in each["data_offsets"]] for name, each in header.items()}
+        {name: [data + at for at in info["data_offsets"]] for name, info in header.items()}
     )
-    return {name: Stored(each["dtype"], tuple(each["shape"]), sources[name]) for name, each in header.items()}
+    return {name: Stored(info["dtype"], tuple(info["shape"]), sources[name]) for name, info in header.items()}

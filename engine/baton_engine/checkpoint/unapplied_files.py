@@ -1,4 +1,4 @@
-"""Refuses a model's folder that has files which transformers would apply and Baton would not."""
+"""Refuses a model's folder with files that transformers would apply and Baton would silently ignore."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from baton_config.settings import StartupError
 
 ADAPTER_CONFIG = "adapter_config.json"
 
-# A key by which a file tells transformers to read another file, and the names that Baton reads instead.
+# A file, a key in it that redirects transformers to another file, and the values that redirect nothing.
 _REDIRECTIONS = (
     ("config.json", "transformers_weights", ("model.safetensors", "model.safetensors.index.json")),
     ("config.json", "configuration_files", (["config.json"],)),
@@ -22,8 +22,8 @@ def check(folder: Path) -> None:
             "base model with PEFT's merge_and_unload(), and save the result in a new folder. To serve the "
             f"base model alone, give a folder without {ADAPTER_CONFIG}."
         )
-    for name, key, usual in _REDIRECTIONS:
-        if (value := read_object(folder / name).get(key)) and value not in usual:
+    for name, key, defaults in _REDIRECTIONS:
+        if (value := read_object(folder / name).get(key)) and value not in defaults:
             raise StartupError(
                 f"{folder / name} sets {key} to {value!r}, but Baton reads only files of the usual names. "
                 "Give the file that should be served its usual name, and remove the key."

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors as weights, under the names of a text-only model. None is dropped in silence."""
+"""Serves a checkpoint's tensors under a text-only model's names, and refuses any that is left unused."""
 
 import math
 import re
@@ -12,14 +12,14 @@ from baton_engine.checkpoint import quantization
 from baton_engine.checkpoint.config import Config
 from baton_kernels.weights import BlockScaled, Source, Stored, Weight
 
-_TEXT_PART = re.compile(r"^((model\.)?language_model\.(model\.)?|backbone\.)")
+_TEXT_PREFIX = re.compile(r"^((model\.)?language_model\.(model\.)?|backbone\.)")
 _TEXT_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "backbone.")
-_NO_PART_OF_THE_TEXT = re.compile(
+_IGNORED_TENSORS = re.compile(
     r"""(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.
-    | mtp\.                                                # a head that predicts a further token
+    | mtp\.                                                # a multi-token prediction head
     | (v_head|score)\.                                     # a value or reward head that a trainer left
     | .*\.rotary_emb\.(original_)?(inv_freq|cos_cached|sin_cached)$
-    | .*\.(k|v|q|kv|prob|input|input_global|activation)_scale$  # calibration for other servers' arithmetic
+    | .*\.(k|v|q|kv|prob|input|input_global|activation)_scale$  # other servers' calibration scales
     """,
     re.VERBOSE,
 )
@@ -29,7 +29,7 @@ class Tensors(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def weight(self, name: str, shape: tuple[int, ...]) -> Weight:
-        """Of three or more axes, the first two become one: the matrices lie one below the other."""
+        """Return a weight. With three or more axes, the first two are merged into the rows."""
 
     def ignore(self, prefix: str) -> None: ...
 
@@ -39,7 +39,7 @@ def _stacked(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 class Placeholders:
-    """Whatever is asked for, without content. They give a graph's sizes before any weight is downloaded."""
+    """Weights of any name and shape, without content. They size a graph before any download."""
 
     def __init__(self, scheme: quantization.Scheme) -> None:
         self._scheme = scheme
@@ -61,36 +61,36 @@ class Placeholders:
         return Weight(stored, expected)
 
     def ignore(self, prefix: str) -> None:
-        """There is nothing to ignore."""
+        """Do nothing, since no placeholder can be left unused."""
 
 
 class Checkpoint:
-    """Of stored tensors, or of weights that a GGUF file has ready."""
+    """A model's tensors by name: raw ones from safetensors, or finished weights from a GGUF file."""
 
     def __init__(self, folder: Path, tensors: Mapping[str, Stored | Weight], config: Config) -> None:
         self._folder = folder
         self._scheme = quantization.read_scheme(config)
         self._stored_names: dict[str, str] = {}
         for stored in tensors:
-            name = _TEXT_PART.sub("model.", stored).replace("model.lm_head.", "lm_head.")
+            name = _TEXT_PREFIX.sub("model.", stored).replace("model.lm_head.", "lm_head.")
             if (other := self._stored_names.setdefault(name, stored)) != stored:
                 raise StartupError(
                     f"The weights in {folder} have both {other} and {stored}, which are two names for one "
                     "tensor. Remove one."
                 )
         self._tensors = {name: tensors[stored] for name, stored in self._stored_names.items()}
-        self._unread = {name for name in self._tensors if not _NO_PART_OF_THE_TEXT.match(name)}
+        self._unread = {name for name in self._tensors if not _IGNORED_TENSORS.match(name)}
 
     def __contains__(self, name: str) -> bool:
-        """A quantized matrix has other names than `weight`."""
+        """Whether the checkpoint has a tensor, also under the names that quantized formats give it."""
         spellings = name, f"{name}_packed", name.removesuffix("weight") + "qweight"
-        return any(each in self._tensors for each in spellings)
+        return any(spelling in self._tensors for spelling in spellings)
 
     def weight(self, name: str, shape: tuple[int, ...]) -> Weight:
         if isinstance(ready := self._tensors.get(name), Weight):
             self._mark_read(name, ready.shape, _stacked(shape))
             return ready
-        return quantization.find(self, self._scheme, name, shape) or Weight(self.take(name, shape))
+        return quantization.find_quantized(self, self._scheme, name, shape) or Weight(self.take(name, shape))
 
     def peek(self, name: str) -> Stored:
         if not isinstance(tensor := self._tensors.get(name), Stored):
@@ -100,6 +100,7 @@ class Checkpoint:
         return tensor
 
     def take(self, name: str, shape: tuple[int, ...], types: tuple[str, ...] = quantization.FLOATS) -> Stored:
+        """Return a tensor after checking its shape and type, and mark it as used."""
         tensor = self.peek(name)
         self._mark_read(name, tensor.shape, shape)
         if tensor.dtype not in types:

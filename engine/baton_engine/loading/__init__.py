@@ -1,1 +1,1 @@
-"""From a model's folder and a worker's settings to a running engine."""
+"""Turns a model's folder and a worker's settings into a running engine."""

@@ -1,7 +1,6 @@
 """Triton's cache of compiled kernels, with a checksum beside each file.
 
-Triton trusts whatever it finds, so an empty or damaged file would stop every start. Here it counts as
-missing, and the kernel is compiled again.
+Triton trusts any file that it finds, so a damaged one would break every start. Here it counts as a miss.
 """
 
 import hashlib
@@ -29,7 +28,7 @@ class CheckedKernelCache(FileCacheManager):  # type: ignore[misc]
             return False
 
     def get_group(self, filename: str) -> dict[str, str] | None:
-        """The files of one kernel by name, if all of them are sound."""
+        """Return the paths of one kernel's files by name, or None if any fails its checksum."""
         if (listing := self.get_file(f"__grp__{filename}")) is None:
             return None
         paths = {name: self.get_file(name) for name in json.loads(Path(listing).read_text())["child_paths"]}

@@ -1,4 +1,4 @@
-"""What this machine has: its GPUs, and its memory."""
+"""Detects this machine's GPUs and memory."""
 
 import importlib.util
 import json
@@ -16,8 +16,8 @@ from baton_kernels import cgroups
 
 logger = logging.getLogger(__name__)
 
-_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL
-_PASSING_FAULT = re.compile("busy or unavailable|out of memory|not yet initialized")  # in CUDA's words
+_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD and WSL
+_TRANSIENT_ERROR = re.compile("busy or unavailable|out of memory|not yet initialized")  # CUDA's messages
 _PROBE_SECONDS = 300
 
 
@@ -30,9 +30,9 @@ class Card(NamedTuple):
 
 
 def find_cards(settings: EngineSettings, *, in_child: bool = False) -> list[Card]:
-    """The visible GPUs, or none if these settings use none. Without a driver, torch is not even imported.
+    """List the visible GPUs, or none if the settings use none. Without a driver, torch is not imported.
 
-    A process that will not compute asks `in_child`, so that it is left with neither torch nor CUDA.
+    A process that will not compute passes `in_child`, so that it loads neither torch nor CUDA itself.
     """
     is_interpreted = settings.backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
     has_driver = any(Path(node).exists() for node in _DRIVERS)
@@ -41,26 +41,26 @@ def find_cards(settings: EngineSettings, *, in_child: bool = False) -> list[Card
     found = _probe_in_child() if in_child and "torch" not in sys.modules else _probe()
     if not isinstance(found, str):
         return found
-    if _PASSING_FAULT.search(found):
+    if _TRANSIENT_ERROR.search(found):
         raise _unavailable(found)
     fall_back(settings, found)
     return []
 
 
 def worker_cards(settings: EngineSettings) -> list[Card]:
-    """The GPUs that one worker would take on this machine: the first visible ones, one for each rank."""
+    """List the GPUs that one worker would use on this machine: the first visible ones, one per rank."""
     return find_cards(settings)[: settings.local_ranks]
 
 
 def fall_back(settings: EngineSettings, reason: str) -> None:
-    """Log why `--backend auto` passes over the GPU. With `--backend triton` the reason is an error."""
+    """Warn that `--backend auto` falls back to the CPU. With `--backend triton`, raise instead."""
     if settings.backend != "auto":
         raise StartupError(f"{reason} To run without the GPU, pass --backend cpu.")
     logger.warning("Baton runs on the CPU. %s --backend cpu silences this warning.", reason)
 
 
 def _probe() -> list[Card] | str:
-    """The cards, or why none can be used. It creates no context on any of them."""
+    """Return the GPUs, or the reason why none is usable. This creates no CUDA context."""
     import torch
 
     if not importlib.util.find_spec("triton") or not torch.cuda.device_count():
@@ -77,7 +77,7 @@ def _probe() -> list[Card] | str:
             f"This host has a GPU, but torch {torch.__version__} cannot start CUDA ({_first_line(error)}). "
             "Check that the driver is new enough for this build of torch."
         )
-    return [Card(each.name, each.total_memory, bool(torch.version.hip) or each.major >= 8) for each in found]
+    return [Card(gpu.name, gpu.total_memory, bool(torch.version.hip) or gpu.major >= 8) for gpu in found]
 
 
 def _probe_in_child() -> list[Card] | str:
@@ -90,7 +90,7 @@ def _probe_in_child() -> list[Card] | str:
         cause = child.stderr.strip().rpartition("\n")[2] or f"it ended with status {child.returncode}"
         raise StartupError(f"torch could not list the GPUs: {cause}. To run without one, pass --backend cpu.")
     found = json.loads(child.stdout.splitlines()[-1])
-    return found if isinstance(found, str) else [Card(*each) for each in found]
+    return found if isinstance(found, str) else [Card(*fields) for fields in found]
 
 
 def _first_line(error: Exception) -> str:
@@ -98,14 +98,14 @@ def _first_line(error: Exception) -> str:
 
 
 def _unavailable(cause: str) -> StartupError:
-    """A fault that may pass is no reason to fall back: a CPU worker's fingerprint would not be its peers'."""
+    """A transient fault is an error: after a CPU fallback the fingerprint would differ from the peers'."""
     return StartupError(
         f"The GPU is busy or not ready. {cause} Start again when it is free, or pass --backend cpu."
     )
 
 
 def take_gpu(local_rank: int) -> None:
-    """Make a card this process's own. Each of a machine's ranks has one."""
+    """Make the GPU of this local rank the process's current device."""
     import torch
 
     try:
@@ -115,7 +115,7 @@ def take_gpu(local_rank: int) -> None:
 
 
 def free_gpu_bytes() -> int:
-    """The free memory of this process's card. Asking creates a context on it."""
+    """Return the free memory on this process's GPU. This creates a CUDA context."""
     import torch
 
     try:
@@ -125,7 +125,7 @@ def free_gpu_bytes() -> int:
 
 
 def host_bytes() -> int:
-    """The memory that this process may use: the machine's, or less under a cgroup's limit."""
+    """Return the memory that this process may use: the machine's, or its cgroup's limit."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min(physical, cgroups.memory_limit() or physical)
 

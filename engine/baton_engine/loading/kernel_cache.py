@@ -8,11 +8,11 @@ from pathlib import Path
 logger = logging.getLogger(__name__)
 
 FOLDER = "triton"
-LOCK = "workers.lock"  # in that folder; `baton cache prune` leaves the kernels alone while a worker holds it
+LOCK = "workers.lock"  # in FOLDER. `baton cache prune` keeps the kernels while a worker holds it
 
 
 def use(cache_folder: Path) -> None:
-    """Point Triton at the cache folder for the rest of this process's life, unless the user chose a place."""
+    """Point Triton at the cache folder for the life of this process, unless TRITON_CACHE_DIR is set."""
     if os.environ.get("TRITON_CACHE_DIR"):
         return
     folder = cache_folder.absolute() / FOLDER

@@ -1,4 +1,4 @@
-"""Chooses a worker's back end, and sizes its KV pool from the memory that the model leaves there."""
+"""Chooses a worker's back end, and sizes its KV pool from the memory that the model leaves free."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ _HOST_RESERVE = 1024**3  # for the processes themselves, and the system
 
 
 class GPUFootprint(NamedTuple):
-    """The bytes that a model takes on the card of its first rank, which holds the most."""
+    """The bytes that a model takes on the GPU of rank 0, which has the largest shard."""
 
     weights: int
     buffers: int
@@ -32,13 +32,12 @@ class GPUFootprint(NamedTuple):
     def of(cls, spec: ModelSpec, settings: EngineSettings) -> "GPUFootprint":
         graph = sharding.shard(spec.encoded_graph, 0, spec.ranks) if spec.ranks > 1 else spec.encoded_graph
         outputs = max(settings.max_num_seqs, 256)
-        # A step's activations twice over, for the allocator's slack, and the sampler's copies of the logits.
+        # Activations count twice, for the allocator's slack. The sampler needs room for the logits twice.
         activations = spec.encoded_graph.activation_bytes(settings.step_rows, outputs)
+        logits = 4 * outputs * spec.config.vocabulary
         return cls(
             weights=sizes.weight_bytes(graph, spec.dtype),
-            buffers=2 * activations
-            + 8 * outputs * spec.config.vocabulary
-            + sizes.scratch_bytes(graph, spec.dtype),
+            buffers=2 * activations + 2 * logits + sizes.scratch_bytes(graph, spec.dtype),
             block=sharding.cache_shape(spec.cache, 0, spec.ranks).block_bytes,
         )
 
@@ -53,10 +52,10 @@ def resolve_settings(
     draft: ModelSpec | None = None,
     free_bytes: Callable[[], int] | None = None,
 ) -> EngineSettings:
-    """Fill in the back end, the pool's size and, on a GPU, the step's. `cards` are those that would be used.
+    """Fill in the back end, the KV pool's size and, on a GPU, the token budget of a step.
 
-    Neither the draft model nor the card's free memory has a say in the back end. So every worker of a model
-    makes the same choice, whatever its role and whenever it starts.
+    `cards` are the GPUs that the worker would use. The back end depends on neither the draft model nor the
+    free memory, so every worker of a model chooses the same one, whatever its role and whenever it starts.
     """
     if 0 < len(cards) < settings.local_ranks:
         raise StartupError(
@@ -99,14 +98,12 @@ def _lack_of_bfloat16(spec: ModelSpec, cards: Sequence[Card]) -> str | None:
 def _lack_of_room(
     spec: ModelSpec, footprint: GPUFootprint, settings: EngineSettings, cards: Sequence[Card]
 ) -> str | None:
-    """Why the model belongs on the host: that holds it, and a card does not even when no worker shares it."""
+    """Give the reason to run on the CPU if the model fits in host memory but not on an unshared GPU."""
     card = _smallest(cards)
     room = card.total_bytes * max(settings.gpu_memory_utilization, EngineSettings().gpu_memory_utilization)
     needed = _GPU_RESERVE + footprint.total(spec.cache.max_blocks(1, settings.step_rows))
-    if (
-        needed <= room
-        or _HOST_RESERVE + spec.encoded_graph.weight_bytes() // settings.nnodes > devices.host_bytes()
-    ):
+    needed_on_host = _HOST_RESERVE + spec.encoded_graph.weight_bytes() // settings.nnodes
+    if needed <= room or needed_on_host > devices.host_bytes():
         return None
     return (
         f"This model needs {_gigabytes(needed)} of a GPU, but a worker may take {_gigabytes(room)} of the "
@@ -128,14 +125,14 @@ def _pool_on_card(
     draft: ModelSpec | None,
     free_bytes: Callable[[], int] | None,
 ) -> int:
-    """The pool's bytes, over all the ranks."""
+    """Return the KV pool's size in bytes, summed over the ranks, or refuse a model that does not fit."""
     if draft and (reason := _lack_of_bfloat16(draft, cards)):
         raise StartupError(f"The draft model cannot run here. {reason}")
     card = _smallest(cards)
-    drafting = GPUFootprint.of(draft, settings).total(draft.blocks) if draft else 0
+    draft_bytes = GPUFootprint.of(draft, settings).total(draft.blocks) if draft else 0
     share = int(settings.gpu_memory_utilization * card.total_bytes)
-    fixed = _GPU_RESERVE + drafting + footprint.total(0)
-    needs = f"This model{' with its draft' if drafting else ''} needs {_gigabytes(fixed)} before any KV"
+    fixed = _GPU_RESERVE + draft_bytes + footprint.total(0)
+    needs = f"This model{' with its draft' if draft_bytes else ''} needs {_gigabytes(fixed)} before any KV"
 
     def for_context(tokens: int) -> int:
         return spec.cache.max_blocks(tokens, settings.step_rows) * footprint.block
@@ -153,7 +150,7 @@ def _pool_on_card(
                 f"{_gigabytes(share)} of the {card.name}. "
                 "Lower --max-model-len, raise --gpu-memory-utilization, or use --kv-cache-dtype fp8."
             )
-    else:  # a pool of a given size may exceed the share, but not the card
+    else:  # an explicit --kv-cache-memory may exceed the worker's share, but not the GPU
         pool = settings.kv_cache_memory // spec.cache.block_bytes * footprint.block
         if fixed + pool > card.total_bytes:
             raise StartupError(
@@ -171,7 +168,7 @@ def _pool_on_card(
 
 
 def _pool_on_host(spec: ModelSpec, settings: EngineSettings) -> int:
-    """Where two workers' default pools would not fit, they shrink, but never so far as to cut the context."""
+    """Shrink the default KV pool if two workers' pools would not fit, but never below one full context."""
     if settings.kv_cache_memory is not None:
         return settings.kv_cache_memory
     share = (devices.host_bytes() - _HOST_RESERVE - spec.encoded_graph.weight_bytes()) // 2

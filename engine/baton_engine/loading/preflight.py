@@ -1,4 +1,4 @@
-"""Refusals that come before any weight is loaded. They need only config.json, and so precede a download."""
+"""Refuses a model that cannot run, from its config.json alone and so before the weights are downloaded."""
 
 import contextlib
 import logging
@@ -23,22 +23,22 @@ def check(
     draft: Draft | None = None,
     workers: int = 1,
 ) -> str:
-    """Refuse a model that cannot run on these cards or on the host. Returns the back end that it runs on."""
+    """Refuse a model that cannot run on these GPUs or on the host. Return the back end that it will use."""
     with contextlib.ExitStack() as files:
 
         def read(folder: Path, settings: EngineSettings) -> ModelSpec:
             # Whether the model fits a GPU is decided by the weights' true sizes, once they are on disk.
             return ModelSpec.read_unsized(folder, settings, files if cards and _has_weights(folder) else None)
 
-        spec, small = read(folder, settings), None
+        spec, draft_spec = read(folder, settings), None
         if draft:
             check_draft(folder, draft.folder, settings)
-            small = read(draft.folder, draft.settings(settings))
-    settled = placement.resolve_settings(spec, settings, cards, small)
-    spec.with_pool(settled)  # which refuses a context that is too long
-    if not cards or settled.backend != "triton":
-        _check_host(spec, small, settled, workers)
-    return settled.backend
+            draft_spec = read(draft.folder, draft.settings(settings))
+    resolved = placement.resolve_settings(spec, settings, cards, draft_spec)
+    spec.with_pool(resolved)  # raises if the pool cannot hold --max-model-len
+    if not cards or resolved.backend != "triton":
+        _check_host(spec, draft_spec, resolved, workers)
+    return resolved.backend
 
 
 def _has_weights(folder: Path) -> bool:
@@ -49,9 +49,8 @@ def _has_weights(folder: Path) -> bool:
 
 def _check_host(spec: ModelSpec, draft: ModelSpec | None, settings: EngineSettings, workers: int) -> None:
     memory = devices.host_bytes()
-    needed = spec.encoded_graph.weight_bytes() // settings.nnodes + (
-        draft.encoded_graph.weight_bytes() if draft else 0
-    )
+    draft_bytes = draft.encoded_graph.weight_bytes() if draft else 0
+    needed = spec.encoded_graph.weight_bytes() // settings.nnodes + draft_bytes
     if needed > memory:
         smaller = placement.SMALLER_WEIGHTS.get(spec.weight_type)
         advice = f"Try {smaller}, a" if smaller else "Use a"
@@ -60,12 +59,12 @@ def _check_host(spec: ModelSpec, draft: ModelSpec | None, settings: EngineSettin
             f"{spec.weight_type}, but there are {memory / 1e9:,.1f} GB of memory. "
             f"{advice} smaller model or a larger machine."
         )
-    if (whole := needed + workers * settings.pool_bytes) > memory:
+    if (total := needed + workers * settings.pool_bytes) > memory:
         logger.warning(
             "The weights and %s take %s GB when full, but there are %s GB of memory. "
             "Lower --kv-cache-memory, or a worker may be killed.",
             "the KV pool" if workers == 1 else f"{workers} KV pools",
-            f"{whole / 1e9:,.1f}",
+            f"{total / 1e9:,.1f}",
             f"{memory / 1e9:,.1f}",
         )
 
@@ -73,13 +72,11 @@ def _check_host(spec: ModelSpec, draft: ModelSpec | None, settings: EngineSettin
 def check_draft(target: Path, draft: Path, settings: EngineSettings) -> None:
     if not settings.speculation:
         raise StartupError("A draft model is for speculation. Leave out --no-speculation.")
-    ours, theirs = (Identity.read(folder) for folder in (target, draft))
-    field = "tokenizer" if ours.tokenizer and theirs.tokenizer else "vocab_size"
-    own, other = (
-        each.tokenizer if field == "tokenizer" else each.shape.get(field) for each in (ours, theirs)
-    )
-    if own != other:
+    models = [Identity.read(folder) for folder in (target, draft)]
+    field = "tokenizer" if all(model.tokenizer for model in models) else "vocab_size"
+    wanted, found = (model.shape.get(field) if field == "vocab_size" else model.tokenizer for model in models)
+    if wanted != found:
         raise StartupError(
-            f"The draft model in {draft} has another vocabulary than the model: its {field} is {other}, and "
-            f"the model's is {own}. Give --speculative-model a smaller model of the same family."
+            f"The draft model in {draft} has another vocabulary than the model: its {field} is {found}, and "
+            f"the model's is {wanted}. Give --speculative-model a smaller model of the same family."
         )

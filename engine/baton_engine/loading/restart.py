@@ -1,15 +1,15 @@
-"""A worker that `baton serve` restarts runs the model that the server began with, or none."""
+"""Makes sure that a worker restarted by `baton serve` loads the same model that the server began with."""
 
 import os
 from pathlib import Path
 
 from baton_config.settings import StartupError
 
-FINGERPRINT = "_BATON_FINGERPRINT"  # private: the digest that the worker had before
+FINGERPRINT = "_BATON_FINGERPRINT"  # an internal environment variable: the digest before the restart
 
 
 class ModelChangedError(StartupError):
-    """No further restart would help."""
+    """The model's files changed under the server, so another restart would not help."""
 
 
 def check(folder: Path, fingerprint: str) -> None:

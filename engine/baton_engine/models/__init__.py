@@ -8,7 +8,7 @@ from baton_engine.checkpoint.weights import Tensors
 from baton_engine.models.module import Module
 from baton_kernels.graph import Graph
 
-# A config's `model_type`, and the file that runs it.
+# Maps a config's `model_type` to the module that defines its `forward`.
 FAMILIES = MappingProxyType(
     {
         "deepseek_v3": "deepseek_v3",
@@ -17,7 +17,7 @@ FAMILIES = MappingProxyType(
         "glm4_moe": "glm4_moe",
         "gpt_oss": "gpt_oss",
         "granite": "granite",
-        "granitemoe": "granitemoe",
+        "granitemoe": "granite",
         "granitemoehybrid": "granitemoehybrid",
         "lfm2": "lfm2",
         "llama": "llama",

@@ -1,4 +1,4 @@
-"""The blocks that families share. A value is one row for each token: [tokens, width]."""
+"""The building blocks that model families share. Every `Node` has one row per token: [tokens, width]."""
 
 from collections.abc import Sequence
 from itertools import accumulate, groupby
@@ -30,16 +30,21 @@ def embed(model: Module, table: str = "embed_tokens") -> Node:
 def logits(
     x: Node, model: Module, *, shift: float = 0.0, norm: str = "norm", table: str = "embed_tokens"
 ) -> Node:
-    """The final norm and the head: [outputs, vocabulary]."""
+    """Apply the final norm and the LM head: [outputs, vocabulary]."""
     head, tied = _embedding(model, table), model.config.flag("tie_word_embeddings")
-    if not tied or "lm_head.weight" in model:  # as in transformers, a stored head wins over the tie
+    if not tied or "lm_head.weight" in model:  # as in transformers, a stored head overrides tying
         stored = model["lm_head"].weight(*head.shape)
         head = head if tied and describe(stored) == describe(head) else stored
     return ops.Linear(rms_norm(ops.Outputs(x), model["model"][norm], shift=shift), Projection(head))
 
 
+def softcap_logits(x: Node, config: Config) -> Node:
+    key = "final_logit_softcapping"
+    return ops.Softcap(x, config.number(key)) if config.get(key) else x
+
+
 def rms_norm(x: Node, module: Module, width: int | None = None, *, shift: float = 0.0) -> Node:
-    """Of each `width` values, or of the whole row. `shift` is added to the stored weights."""
+    """Normalize the whole row, or each run of `width` values. `shift` is added to the stored weights."""
     weight = module.weight(width or x.width)
     return ops.Norm(x, ops.RMSNorm(weight + shift if shift else weight, module.config.number("rms_norm_eps")))
 
@@ -56,25 +61,20 @@ def split(x: Node, *widths: int) -> list[Node]:
     return [ops.Slice(x, end - width, end) for width, end in zip(widths, accumulate(widths), strict=True)]
 
 
-def qkv_widths(config: Config) -> dict[str, int]:
-    keys = config.kv_heads * config.head_size
-    return {"q": config.heads * config.head_size, "k": keys, "v": keys}
-
-
 def _joined(parts: Sequence[Projection]) -> Projection:
     biases = [part.bias for part in parts if part.bias is not None]
     return Projection(join(*(part.weight for part in parts)), join(*biases) if biases else None)
 
 
-def of_heads(whole: Projection, heads: int, *runs: slice) -> Projection:
-    """These runs of each head's rows."""
+def head_rows(whole: Projection, heads: int, *parts: slice) -> Projection:
+    """Take these slices of each head's output rows, as one projection."""
     size = len(whole.weight) // heads
     starts = range(0, len(whole.weight), size)
-    return _joined([whole[start : start + size][run] for start in starts for run in runs])
+    return _joined([whole[start : start + size][part] for start in starts for part in parts])
 
 
 def project(x: Node, *projections: Projection) -> list[Node]:
-    """In one matmul, as far as their encodings are the same."""
+    """Apply several projections to `x`. Neighbours with the same encoding are fused into one matmul."""
     values = []
     for _, run in groupby(projections, lambda part: part.weight.encoding):
         parts = list(run)
@@ -83,14 +83,14 @@ def project(x: Node, *projections: Projection) -> list[Node]:
 
 
 def project_qkv(x: Node, module: Module, *, bias: bool = False, only: str = "qkv") -> list[Node]:
-    widths = qkv_widths(module.config)
+    widths = module.config.qkv_widths
     return project(
         x, *(projection(module[f"{name}_proj"], widths[name], x.width, bias=bias) for name in only)
     )
 
 
 def rope(x: Node, layer: Module, *, partial: bool = False) -> Node:
-    """With `partial`, the config may leave the end of each head unturned."""
+    """Apply rotary embeddings. `partial` allows a `partial_rotary_factor` below 1."""
     return ops.Rope(x, frequencies.table(layer.config, partial=partial), layer.config.head_size)
 
 
@@ -104,7 +104,7 @@ def attention(
     window: int | None = None,
     sinks: Weight | None = None,
 ) -> Node:
-    """Adds the keys and values to the cache, and attends to it: [tokens, heads * head size]."""
+    """Append the keys and values to the KV cache, and attend over it: [tokens, heads * head size]."""
     head_size = layer.config.head_size
     return ops.Attention(q, ops.CacheWrite(k, v, head_size), scale or 1 / sqrt(head_size), window, sinks)
 
@@ -114,8 +114,19 @@ def activation(config: Config) -> Activation:
     return _ACTIVATIONS[config.choice(key, _ACTIVATIONS)]
 
 
-def mlp(x: Node, module: Module, width: int | None = None, *, bias: bool = False) -> Node:
-    """Gated, such as SwiGLU."""
-    width = width or module.config.count("intermediate_size")
+def fused_glu(x: Node, gate_up: Module, width: int) -> Node:
+    """Apply the first half of a gated MLP whose gate and up matrices are stored as one."""
+    both = gate_up.weight(2 * width, x.width)
+    gate, up = (ops.Linear(x, Projection(half)) for half in (both[:width], both[width:]))
+    return ops.Glu(gate, up, activation(gate_up.config))
+
+
+def glu(x: Node, module: Module, width: int, *, bias: bool = False) -> Node:
     gate, up = (linear(x, module[name], width, bias=bias) for name in ("gate_proj", "up_proj"))
-    return linear(ops.Glu(gate, up, activation(module.config)), module["down_proj"], x.width, bias=bias)
+    return ops.Glu(gate, up, activation(module.config))
+
+
+def mlp(x: Node, module: Module, width: int | None = None, *, bias: bool = False) -> Node:
+    """Apply a gated MLP, such as SwiGLU."""
+    hidden = glu(x, module, width or module.config.count("intermediate_size"), bias=bias)
+    return linear(hidden, module["down_proj"], x.width, bias=bias)

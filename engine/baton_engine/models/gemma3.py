@@ -1,4 +1,4 @@
-"""Gemma 3: a norm before and after each block, and windowed layers with a rope of their own."""
+"""Gemma 3: a norm before and after each block, and sliding-window layers with their own rope."""
 
 from functools import partial
 from math import sqrt
@@ -6,7 +6,7 @@ from math import sqrt
 from baton_engine.models import blocks
 from baton_engine.models.blocks import attention, embed, linear, logits, mlp, project_qkv, rope
 from baton_engine.models.module import Module
-from baton_kernels.ops import Node, Softcap
+from baton_kernels.ops import Node
 
 rms_norm = partial(blocks.rms_norm, shift=1.0)
 
@@ -24,9 +24,6 @@ def forward(model: Module) -> Node:
         attended = attention(q, k, v, layer, scale=scale, window=layer.config.layer_window)
         attended = linear(attended, layer["self_attn.o_proj"], x.width, bias=bias)
         x = x + rms_norm(attended, layer["post_attention_layernorm"])
-        fed = mlp(rms_norm(x, layer["pre_feedforward_layernorm"]), layer["mlp"])
-        x = x + rms_norm(fed, layer["post_feedforward_layernorm"])
-    x = logits(x, model, shift=1.0)
-    return (
-        Softcap(x, config.number("final_logit_softcapping")) if config.get("final_logit_softcapping") else x
-    )
+        mlp_out = mlp(rms_norm(x, layer["pre_feedforward_layernorm"]), layer["mlp"])
+        x = x + rms_norm(mlp_out, layer["post_feedforward_layernorm"])
+    return blocks.softcap_logits(logits(x, model, shift=1.0), config)

@@ -1,6 +1,6 @@
-"""Gemma 4. Windowed and full layers differ in head width, and the last layers may read an earlier one's KV.
+"""Gemma 4: sliding and full layers differ in head size, and the last layers may reuse earlier layers' KV.
 
-The small models give each layer an embedding of its own, and one model has experts beside each MLP.
+The small models add per-layer embeddings, and one model has experts beside each MLP.
 """
 
 from math import sqrt
@@ -8,20 +8,11 @@ from math import sqrt
 import numpy as np
 
 from baton_config.settings import StartupError
-from baton_engine.models.blocks import (
-    activation,
-    embed,
-    linear,
-    logits,
-    mlp,
-    project_qkv,
-    rms_norm,
-    rope,
-    split,
-)
+from baton_engine.models import blocks
+from baton_engine.models.blocks import activation, embed, linear, logits, mlp, project_qkv, rms_norm, rope
 from baton_engine.models.module import Module
 from baton_engine.models.moe import experts, router, top_k
-from baton_kernels.ops import Attention, CacheWrite, Embed, Glu, Node, Norm, RMSNorm, Route, Softcap
+from baton_kernels.ops import Attention, CacheWrite, Embed, Glu, Node, Norm, RMSNorm, Route
 from baton_kernels.weights import constant
 
 
@@ -29,31 +20,27 @@ def forward(model: Module) -> Node:
     config = model.config
     config.choice("use_bidirectional_attention", [None, "vision"])
     x = embed(model) * sqrt(config.count("hidden_size"))
-    own_inputs = _per_layer_inputs(x, model["model"]) if config.get("hidden_size_per_layer_input") else []
-    latest: dict[str, CacheWrite] = {}
+    layer_inputs = _per_layer_inputs(x, model["model"]) if config.get("hidden_size_per_layer_input") else []
+    last_kv: dict[str, CacheWrite] = {}
     for layer in model.layers():
         shares_kv = layer.index >= config.layers - config.get("num_kv_shared_layers", 0)
-        attended = _attention(rms_norm(x, layer["input_layernorm"]), layer["self_attn"], latest, shares_kv)
+        attended = _attention(rms_norm(x, layer["input_layernorm"]), layer["self_attn"], last_kv, shares_kv)
         x = x + rms_norm(attended, layer["post_attention_layernorm"])
 
-        width = config.count("intermediate_size") * (
-            2 if shares_kv and config.flag("use_double_wide_mlp") else 1
-        )
-        fed = mlp(rms_norm(x, layer["pre_feedforward_layernorm"]), layer["mlp"], width)
+        is_double_wide = shares_kv and config.flag("use_double_wide_mlp")
+        width = config.count("intermediate_size") * (2 if is_double_wide else 1)
+        mlp_out = mlp(rms_norm(x, layer["pre_feedforward_layernorm"]), layer["mlp"], width)
         if config.flag("enable_moe_block"):
-            fed = rms_norm(fed, layer["post_feedforward_layernorm_1"]) + _experts(x, layer)
-        x = x + rms_norm(fed, layer["post_feedforward_layernorm"])
+            mlp_out = rms_norm(mlp_out, layer["post_feedforward_layernorm_1"]) + _experts(x, layer)
+        x = x + rms_norm(mlp_out, layer["post_feedforward_layernorm"])
 
-        if own_inputs:
-            own = own_inputs[layer.index]
-            gated = Glu(linear(x, layer["per_layer_input_gate"], own.width), own, activation(config))
+        if layer_inputs:
+            extra = layer_inputs[layer.index]
+            gated = Glu(linear(x, layer["per_layer_input_gate"], extra.width), extra, activation(config))
             mixed = linear(gated, layer["per_layer_projection"], x.width)
             x = x + rms_norm(mixed, layer["post_per_layer_input_norm"])
         x = x * layer.tensor("layer_scalar", 1)
-    x = logits(x, model)
-    return (
-        Softcap(x, config.number("final_logit_softcapping")) if config.get("final_logit_softcapping") else x
-    )
+    return blocks.softcap_logits(logits(x, model), config)
 
 
 def _per_layer_inputs(x: Node, model: Module) -> list[Node]:
@@ -64,15 +51,15 @@ def _per_layer_inputs(x: Node, model: Module) -> list[Node]:
     looked_up = Embed(model["embed_tokens_per_layer"].weight(rows, config.layers * width)) * sqrt(width)
     projected = linear(x, model["per_layer_model_projection"], looked_up.width) * sqrt(1 / x.width)
     mixed = (rms_norm(projected, model["per_layer_projection_norm"], width) + looked_up) * sqrt(0.5)
-    return split(mixed, *[width] * config.layers)
+    return blocks.split(mixed, *[width] * config.layers)
 
 
-def _attention(x: Node, module: Module, latest: dict[str, CacheWrite], shares_kv: bool) -> Node:
-    """`latest` has the KV that was last written by each type of layer."""
+def _attention(x: Node, module: Module, last_kv: dict[str, CacheWrite], shares_kv: bool) -> Node:
+    """Attend, and record in `last_kv` the latest KV of each layer type, which KV-sharing layers read."""
     config = module.config
     kind, bias, head_size = config.get("layer_type"), config.flag("attention_bias"), config.head_size
     if shares_kv:
-        if kind not in latest:
+        if kind not in last_kv:
             raise StartupError(f"The model's num_kv_shared_layers leaves no {kind} layer to share KV with.")
         for name in ("k_proj", "v_proj", "k_norm"):
             module[name].ignore()
@@ -81,10 +68,10 @@ def _attention(x: Node, module: Module, latest: dict[str, CacheWrite], shares_kv
         keys_are_values = config.flag("attention_k_eq_v") and kind == "full_attention"
         q, *kv = project_qkv(x, module, bias=bias, only="qk" if keys_are_values else "qkv")
         k = rope(rms_norm(kv[0], module["k_norm"], head_size), module)
-        plain = RMSNorm(constant(np.ones(head_size, np.float32)), config.number("rms_norm_eps"))
-        latest[kind] = CacheWrite(k, Norm(kv[-1], plain), head_size)
+        unit_norm = RMSNorm(constant(np.ones(head_size, np.float32)), config.number("rms_norm_eps"))
+        last_kv[kind] = CacheWrite(k, Norm(kv[-1], unit_norm), head_size)
     q = rope(rms_norm(q, module["q_norm"], head_size), module)
-    return linear(Attention(q, latest[kind], 1.0, config.layer_window), module["o_proj"], x.width, bias=bias)
+    return linear(Attention(q, last_kv[kind], 1.0, config.layer_window), module["o_proj"], x.width, bias=bias)
 
 
 def _experts(x: Node, layer: Module) -> Node:

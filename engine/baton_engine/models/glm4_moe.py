@@ -8,7 +8,7 @@ from baton_kernels.ops import Node
 
 def forward(model: Module) -> Node:
     config = model.config
-    model["model.layers"][config.layers].ignore()  # the head that predicts a further token
+    model["model.layers"][config.layers].ignore()  # the multi-token prediction head
     x = embed(model)
     for layer in model.layers():
         normed = rms_norm(x, layer["input_layernorm"])

@@ -1,8 +1,8 @@
-"""gpt-oss: attention sinks, a window on every other layer, and experts with biases and a clamped GLU."""
+"""gpt-oss: attention sinks, a sliding window on alternate layers, and biased experts with clamped SwiGLU."""
 
 from baton_engine.models.blocks import attention, embed, linear, logits, project_qkv, rms_norm, rope
 from baton_engine.models.module import Module
-from baton_engine.models.moe import one_by_one, router, top_k
+from baton_engine.models.moe import router, separate_experts, top_k
 from baton_kernels.ops import Activation, Expert, Experts, Node, Projection, Route
 from baton_kernels.weights import Weight
 
@@ -29,10 +29,10 @@ def _add_experts(x: Node, moe: Module, onto: Node) -> Node:
 
 def _experts(module: Module, count: int, width: int, hidden: int) -> tuple[Expert, ...]:
     if "0.gate_proj.weight" in module:
-        return one_by_one(module, count, width, hidden, bias=True)
+        return separate_experts(module, count, width, hidden, bias=True)
     gate_up = _projections(module, "gate_up_proj", count, 2 * width, hidden)
     down = _projections(module, "down_proj", count, hidden, width)
-    return tuple(  # the outputs of gate and up alternate
+    return tuple(  # the rows of gate and up are interleaved
         Expert(Projection(both[::2], bias[::2]), Projection(both[1::2], bias[1::2]), Projection(*last))
         for (both, bias), last in zip(gate_up, down, strict=True)
     )
@@ -41,7 +41,7 @@ def _experts(module: Module, count: int, width: int, hidden: int) -> tuple[Exper
 def _projections(
     experts: Module, name: str, count: int, outputs: int, inputs: int
 ) -> list[tuple[Weight, Weight]]:
-    """Each expert's matrix and bias. Unless they are MXFP4, the matrices are stored transposed."""
+    """Return each expert's matrix and bias. The matrices are stored transposed, except in MXFP4."""
     if f"{name}_blocks" in experts:
         matrices = experts.stack(name, count, outputs, inputs)
     else:

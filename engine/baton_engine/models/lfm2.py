@@ -8,7 +8,7 @@ from baton_kernels.ops import Activation, Glu, Node
 
 
 def forward(model: Module) -> Node:
-    model = model.having(rms_norm_eps=model.config.number("norm_eps"))
+    model = model.with_config(rms_norm_eps=model.config.number("norm_eps"))
     x, width = embed(model), _mlp_width(model.config)
     for layer in model.layers():
         normed = rms_norm(x, layer["operator_norm"])
@@ -21,10 +21,10 @@ def forward(model: Module) -> Node:
 
 
 def _conv(x: Node, module: Module) -> Node:
-    bias, times = module.config.flag("conv_bias"), Activation("identity")
+    bias, multiply = module.config.flag("conv_bias"), Activation("identity")
     b, c, values = split(linear(x, module["in_proj"], 3 * x.width, bias=bias), x.width, x.width, x.width)
-    mixed = conv(Glu(b, values, times), module["conv"], module.config.count("conv_L_cache"), bias=bias)
-    return linear(Glu(c, mixed, times), module["out_proj"], x.width, bias=bias)
+    mixed = conv(Glu(b, values, multiply), module["conv"], module.config.count("conv_L_cache"), bias=bias)
+    return linear(Glu(c, mixed, multiply), module["out_proj"], x.width, bias=bias)
 
 
 def _attention(x: Node, module: Module) -> Node:

@@ -1,4 +1,4 @@
-"""Llama, and the many models of its shape, such as SmolLM2."""
+"""Llama, and the many models with its architecture, such as SmolLM2."""
 
 from baton_engine.models.blocks import attention, embed, linear, logits, mlp, project_qkv, rms_norm, rope
 from baton_engine.models.module import Module

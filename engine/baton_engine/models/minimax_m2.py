@@ -1,4 +1,4 @@
-"""MiniMax-M2: experts in every layer, and one norm across all heads of q, and of k."""
+"""MiniMax-M2: MoE in every layer, and a QK-norm across all heads instead of within each."""
 
 from baton_engine.models.blocks import attention, embed, linear, logits, project_qkv, rms_norm, rope
 from baton_engine.models.module import Module
@@ -7,7 +7,7 @@ from baton_kernels.ops import Node, Route
 
 
 def forward(model: Module) -> Node:
-    model["model.mtp"].ignore()  # the heads that predict further tokens
+    model["model.mtp"].ignore()  # the multi-token prediction heads
     x = embed(model)
     for layer in model.layers():
         q, k, v = project_qkv(rms_norm(x, layer["input_layernorm"]), layer["self_attn"])

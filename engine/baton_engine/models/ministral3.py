@@ -1,4 +1,4 @@
-"""Ministral 3 and Devstral 2: queries grow with their position, beyond the length of the first training."""
+"""Ministral 3 and Devstral 2: Llama 4's attention temperature, which scales queries by their position."""
 
 from baton_engine.checkpoint.config import Config
 from baton_engine.models.blocks import attention, embed, linear, logits, mlp, project_qkv, rms_norm, rope

@@ -7,12 +7,12 @@ from baton_kernels.weights import Weight
 
 @dataclass(frozen=True)
 class Module:
-    """A part of a model, as the checkpoint names it, with the config that holds there."""
+    """A submodule of a checkpoint, like a `torch.nn.Module`: a prefix of tensor names, and its config."""
 
     config: Config
     tensors: Tensors
     prefix: str = ""
-    index: int = 0  # of the layer that it is in
+    index: int = 0  # the index of the enclosing layer
 
     def __getitem__(self, name: str | int) -> "Module":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -20,13 +20,13 @@ class Module:
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.tensors
 
-    def having(self, **values: object) -> "Module":
-        """For a family whose config has other keys than the shared blocks read."""
+    def with_config(self, **values: object) -> "Module":
+        """Override config values, for a family that names them otherwise than the shared blocks do."""
         return replace(self, config=Config({**self.config.values, **values}))
 
     def layers(self) -> list["Module"]:
         return [
-            replace(self["model.layers"][index], config=self.config.of_layer(index), index=index)
+            replace(self["model.layers"][index], config=self.config.for_layer(index), index=index)
             for index in range(self.config.layers)
         ]
 
@@ -37,12 +37,12 @@ class Module:
         return self.tensor("weight", *shape)
 
     def stack(self, name: str, count: int, *shape: int) -> list[Weight]:
-        """The matrices or vectors that one tensor holds along its first axis."""
+        """Split a stacked tensor along its first axis, into `count` matrices or vectors."""
         whole, rows = self.tensor(name, count, *shape), shape[0]
         if len(shape) == 1:
             whole = whole.flattened()
         return [whole[at * rows : (at + 1) * rows] for at in range(count)]
 
     def ignore(self) -> None:
-        """Says that no answer depends on the tensors here. Any other that nothing reads stops the start."""
+        """Declare that no answer depends on this module's tensors. Any other unused tensor is an error."""
         self.tensors.ignore(self.prefix)

@@ -1,4 +1,4 @@
-"""The blocks of a mixture of experts (MoE)."""
+"""The building blocks of a mixture of experts (MoE)."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,7 @@ _NAMES = ("gate_proj", "up_proj", "down_proj")
 
 
 def router(x: Node, module: Module, count: int, *, bias: bool = False) -> Node:
-    """[tokens, experts]. It stays float32, since a rounding here would choose another expert."""
+    """Compute router logits, [tokens, experts]. They stay float32, as rounding could change the choice."""
     stored = projection(module, count, x.width, bias=bias)
     return ops.Linear(x, Projection(stored.weight.encoded("float32"), stored.bias))
 
@@ -33,17 +33,17 @@ def experts(
     names: tuple[str, str, str] = _NAMES,
     onto: Node | None = None,
 ) -> Node:
-    """They are stored one by one, with these names for gate, up and down, or else in two stacks."""
+    """Apply routed experts, and add `onto`. They are stored in two stacks, or separately under `names`."""
     count = route.x.width
     if "gate_up_proj" in module:
         gate_up = module.stack("gate_up_proj", count, 2 * width, x.width)
-        stored = stacked(gate_up, module.stack("down_proj", count, x.width, width))
+        stored = _fused_experts(gate_up, module.stack("down_proj", count, x.width, width))
     else:
-        stored = one_by_one(module, count, width, x.width, names=names)
+        stored = separate_experts(module, count, width, x.width, names=names)
     return ops.Experts(x, route, stored, activation(module.config), onto)
 
 
-def one_by_one(
+def separate_experts(
     module: Module,
     count: int,
     width: int,
@@ -57,7 +57,7 @@ def one_by_one(
         Expert(*(projection(module[index][name], *shape, bias=bias) for name, shape in shapes.items()))
         for index in range(count)
     )
-    if any(each.up and each.gate.weight.encoding != each.up.weight.encoding for each in stored):
+    if any(expert.up and expert.gate.weight.encoding != expert.up.weight.encoding for expert in stored):
         raise StartupError(
             f"The gate and up matrices in {module.prefix}* are quantized in different ways, and Baton "
             "multiplies by them together. Use another quantization of the model."
@@ -65,22 +65,21 @@ def one_by_one(
     return stored
 
 
-def stacked(gate_up: Iterable[Weight], down: Iterable[Weight]) -> tuple[Expert, ...]:
-    """Each of `gate_up` has the gate's rows above the up's."""
+def _fused_experts(gate_up: Iterable[Weight], down: Iterable[Weight]) -> tuple[Expert, ...]:
+    """Build experts from fused matrices, in which the gate's rows come before the up projection's."""
     return tuple(
         Expert(Projection(both[: len(both) // 2]), Projection(both[len(both) // 2 :]), Projection(last))
         for both, last in zip(gate_up, down, strict=True)
     )
 
 
-def biased_route(x: Node, moe: Module) -> Route:
-    """DeepSeek's: by sigmoid scores and a learnt bias, from the best groups of experts."""
+def deepseek_route(x: Node, moe: Module) -> Route:
+    """Route as DeepSeek-V3 does: by sigmoid scores plus a learnt bias, within the best expert groups."""
     config, count = moe.config, moe.config.count("n_routed_experts")
     chosen, groups = top_k(moe, count), config.count("n_group", 1)
     top_groups = min(groups, config.count("topk_group", groups))
-    if top_groups < groups and (
-        count % groups or count < 2 * groups or count // groups * top_groups < chosen
-    ):
+    group_size = count // groups
+    if top_groups < groups and (count % groups or group_size < 2 or group_size * top_groups < chosen):
         raise StartupError(
             f"The model cannot choose {chosen} of {count} experts from {top_groups} of {groups} groups."
         )
@@ -90,7 +89,9 @@ def biased_route(x: Node, moe: Module) -> Route:
 
 def routed_and_shared(x: Node, moe: Module) -> Node:
     config, width = moe.config, moe.config.count("moe_intermediate_size")
-    routed = experts(x, biased_route(x, moe), moe["experts"], width) * config.number("routed_scaling_factor")
+    routed = experts(x, deepseek_route(x, moe), moe["experts"], width) * config.number(
+        "routed_scaling_factor"
+    )
     return routed + mlp(x, moe["shared_experts"], width * config.count("n_shared_experts"))
 
 
@@ -102,4 +103,4 @@ def granite_experts(x: Node, moe: Module) -> Node:
         return experts(x, route, moe["experts"], width)
     gate_up = moe["input_linear"].stack("weight", count, 2 * width, x.width)
     down = moe["output_linear"].stack("weight", count, x.width, width)
-    return ops.Experts(x, route, stacked(gate_up, down), activation(moe.config))
+    return ops.Experts(x, route, _fused_experts(gate_up, down), activation(moe.config))

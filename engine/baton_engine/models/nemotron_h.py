@@ -2,17 +2,17 @@
 
 from baton_engine.models.blocks import attention, embed, linear, logits, project_qkv, projection, rms_norm
 from baton_engine.models.module import Module
-from baton_engine.models.moe import biased_route
-from baton_engine.models.recurrent import Mamba2
+from baton_engine.models.moe import deepseek_route
+from baton_engine.models.recurrent import mamba2
 from baton_kernels.ops import Activation, Expert, Experts, Glu, Node, Projection
 
-_RELU = Activation("relu")  # of a value that is its own gate, and so squared
+_RELU = Activation("relu")  # relu(x) * x is squared ReLU, so a value serves as its own gate
 
 
 def forward(model: Module) -> Node:
-    model = model.having(rms_norm_eps=model.config.number("layer_norm_epsilon"))
+    model = model.with_config(rms_norm_eps=model.config.number("layer_norm_epsilon"))
     model.config.choice("mlp_hidden_act", ["relu2"])
-    model["model.layers"][model.config.layers].ignore()  # the head that predicts a further token
+    model["model.layers"][model.config.layers].ignore()  # the multi-token prediction head
     mixers = {"full_attention": _attention, "linear_attention": _mamba, "mlp": _mlp, "moe": _experts}
     x = embed(model, "embeddings")
     for layer in model.layers():
@@ -27,16 +27,17 @@ def _attention(x: Node, mixer: Module) -> Node:
 
 def _mamba(x: Node, mixer: Module) -> Node:
     config = mixer.config
-    config.choice("mamba_hidden_act", ["silu"])
-    return Mamba2(
-        heads=config.count("mamba_num_heads"),
-        head_size=config.count("mamba_head_dim"),
-        groups=config.count("n_groups"),
-        state_size=config.count("ssm_state_size"),
-        taps=config.count("conv_kernel"),
-        conv_bias=config.flag("use_conv_bias"),
-        bias=config.flag("use_bias"),
-    )(x, mixer)
+    mixer = mixer.with_config(
+        hidden_act=config.choice("mamba_hidden_act", ["silu"]),
+        mamba_n_heads=config.count("mamba_num_heads"),
+        mamba_d_head=config.count("mamba_head_dim"),
+        mamba_n_groups=config.count("n_groups"),
+        mamba_d_state=config.count("ssm_state_size"),
+        mamba_d_conv=config.count("conv_kernel"),
+        mamba_conv_bias=config.flag("use_conv_bias"),
+        mamba_proj_bias=config.flag("use_bias"),
+    )
+    return mamba2(x, mixer)
 
 
 def _mlp(x: Node, mixer: Module, key: str = "intermediate_size") -> Node:
@@ -46,7 +47,7 @@ def _mlp(x: Node, mixer: Module, key: str = "intermediate_size") -> Node:
 
 
 def _experts(x: Node, moe: Module) -> Node:
-    config, route, bias = moe.config, biased_route(x, moe), moe.config.flag("mlp_bias")
+    config, route, bias = moe.config, deepseek_route(x, moe), moe.config.flag("mlp_bias")
     latent = config.get("moe_latent_size") and config.count("moe_latent_size")
     inputs = linear(x, moe["fc1_latent_proj"], latent, bias=bias) if latent else x
     count, width, stored = route.x.width, config.count("moe_intermediate_size"), moe["experts"]
@@ -57,7 +58,7 @@ def _experts(x: Node, moe: Module) -> Node:
         ups, downs = (
             [projection(stored[at][name], *shape) for at in range(count)] for name, shape in shapes.items()
         )
-    each = tuple(Expert(up, None, down) for up, down in zip(ups, downs, strict=True))
-    routed = Experts(inputs, route, each, _RELU) * config.number("routed_scaling_factor")
+    experts = tuple(Expert(up, None, down) for up, down in zip(ups, downs, strict=True))
+    routed = Experts(inputs, route, experts, _RELU) * config.number("routed_scaling_factor")
     routed = linear(routed, moe["fc2_latent_proj"], x.width, bias=bias) if latent else routed
     return routed + _mlp(x, moe["shared_experts"], "moe_shared_expert_intermediate_size")

@@ -1,35 +1,19 @@
 """Phi-3, Phi-3.5, Phi-4 and Phi-4-mini: q, k and v are stored as one matrix, and so are gate and up."""
 
-from baton_engine.models.blocks import (
-    activation,
-    attention,
-    embed,
-    linear,
-    logits,
-    qkv_widths,
-    rms_norm,
-    rope,
-    split,
-)
+from baton_engine.models.blocks import attention, embed, fused_glu, linear, logits, rms_norm, rope, split
 from baton_engine.models.module import Module
-from baton_kernels.ops import Glu, Linear, Node, Projection
+from baton_kernels.ops import Node
 
 
 def forward(model: Module) -> Node:
-    widths = qkv_widths(model.config).values()
+    qkv_widths, width = model.config.qkv_widths.values(), model.config.count("intermediate_size")
     x = embed(model)
     for layer in model.layers():
-        qkv = linear(rms_norm(x, layer["input_layernorm"]), layer["self_attn.qkv_proj"], sum(widths))
-        q, k, v = split(qkv, *widths)
+        qkv = linear(rms_norm(x, layer["input_layernorm"]), layer["self_attn.qkv_proj"], sum(qkv_widths))
+        q, k, v = split(qkv, *qkv_widths)
         q, k = rope(q, layer, partial=True), rope(k, layer, partial=True)
         attended = attention(q, k, v, layer, window=layer.config.window)
         x = x + linear(attended, layer["self_attn.o_proj"], x.width)
-        x = x + _mlp(rms_norm(x, layer["post_attention_layernorm"]), layer["mlp"])
+        hidden = fused_glu(rms_norm(x, layer["post_attention_layernorm"]), layer["mlp.gate_up_proj"], width)
+        x = x + linear(hidden, layer["mlp.down_proj"], x.width)
     return logits(x, model)
-
-
-def _mlp(x: Node, mlp: Module) -> Node:
-    width = mlp.config.count("intermediate_size")
-    both = mlp["gate_up_proj"].weight(2 * width, x.width)
-    gate, up = Linear(x, Projection(both[:width])), Linear(x, Projection(both[width:]))
-    return linear(Glu(gate, up, activation(mlp.config)), mlp["down_proj"], x.width)

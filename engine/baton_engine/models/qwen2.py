@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen2.5: biases on q, k and v, and a window on the later layers if the config asks."""
+"""Qwen2 and Qwen2.5: biases on q, k and v, and an optional sliding window on the later layers."""
 
 from baton_engine.models.blocks import attention, embed, linear, logits, mlp, project_qkv, rms_norm, rope
 from baton_engine.models.module import Module

@@ -1,4 +1,4 @@
-"""Qwen3: a norm on each head of q and k."""
+"""Qwen3: Llama with QK-norm, an RMSNorm on each head of q and k."""
 
 from baton_engine.models.blocks import attention, embed, linear, logits, mlp, project_qkv, rms_norm, rope
 from baton_engine.models.module import Module

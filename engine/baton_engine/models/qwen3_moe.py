@@ -1,4 +1,4 @@
-"""Qwen3's models with experts, and Qwen3-Coder."""
+"""Qwen3's MoE models, including Qwen3-Coder."""
 
 from baton_engine.models.blocks import attention, embed, linear, logits, mlp, project_qkv, rms_norm, rope
 from baton_engine.models.module import Module

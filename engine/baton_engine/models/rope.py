@@ -1,8 +1,7 @@
-"""Rotary frequencies, and which regime a sequence is in.
+"""Computes rotary embedding (RoPE) frequencies, and decides which regime a sequence is in.
 
-Each step is rounded to float32 where transformers rounds it: at position 100,000, the last bit of a frequency
-moves its angle by up to a hundredth of a radian. Powers and logarithms come from `decimal`, whose results no
-libm decides.
+Each operation rounds to float32 where transformers does: at position 100,000, a frequency's last bit moves
+the angle by up to 0.01 radians. Powers and logarithms come from `decimal`, so they do not depend on libm.
 """
 
 import decimal
@@ -24,20 +23,22 @@ _ORIGINAL = "original_max_position_embeddings"
 
 @dataclass(frozen=True)
 class RopeRegimes:
-    rotations: tuple[Regime, ...]  # the name of each rotation in a rope table
+    """A model's sets of frequencies. LongRoPE has `short` and `long` ones, and all others are `fixed`."""
+
+    rotations: tuple[Regime, ...]  # the regime of each rotation in a `RopeTable`
     positions: int  # the longest context that the model allows
-    boundary: int | None = None  # the longest `short` sequence, where the regime depends on length
+    boundary: int | None = None  # the longest `short` sequence, if the regime depends on the length
 
     def regime(self, length: int) -> Regime:
-        """The regime in which the token after the first `length` is predicted."""
+        """Return the regime in which a sequence of this length predicts its next token."""
         return "short" if self.boundary is not None and length <= self.boundary else self.rotations[-1]
 
 
 def regimes(config: Config, policy: str) -> RopeRegimes:
-    found = {_regimes(_parameters(config.of_layer(index)), policy) for index in range(config.layers)}
-    if len({(each.rotations, each.boundary) for each in found}) > 1:
+    found = {_regimes(_parameters(config.for_layer(index)), policy) for index in range(config.layers)}
+    if len({(layer.rotations, layer.boundary) for layer in found}) > 1:
         raise StartupError("Baton cannot run a model whose layers change rope regime at different lengths.")
-    return min(found, key=lambda each: each.positions)
+    return min(found, key=lambda layer: layer.positions)
 
 
 def _regimes(rope: Config, policy: str) -> RopeRegimes:
@@ -63,18 +64,15 @@ def _parameters(layer: Config) -> Config:
 
 
 def table(layer: Config, *, partial: bool) -> RopeTable:
-    """`partial` says whether the family can leave the end of a head unturned."""
+    """Compute a layer's frequencies. `partial` says whether the family allows partial rotary embeddings."""
     rope, head_size = _parameters(layer), layer.head_size
-    kind, positions, original = (
-        rope.get("rope_type"),
-        rope.count("max_position_embeddings"),
-        rope.count(_ORIGINAL),
-    )
-    turned = int(head_size * rope.number("partial_rotary_factor", 1))
-    width = head_size if kind == "proportional" else turned
-    if width % 2 or not 0 < turned <= head_size or (width < head_size and not partial):
+    kind = rope.get("rope_type")
+    positions, original = rope.count("max_position_embeddings"), rope.count(_ORIGINAL)
+    rotary_dim = int(head_size * rope.number("partial_rotary_factor", 1))
+    width = head_size if kind == "proportional" else rotary_dim
+    if width % 2 or not 0 < rotary_dim <= head_size or (width < head_size and not partial):
         raise StartupError(
-            f"The model's partial_rotary_factor asks rope to turn {turned} of a head's {head_size} "
+            f"The model's partial_rotary_factor asks rope to turn {rotary_dim} of a head's {head_size} "
             f"dimensions, which a {layer.get('model_type')} model cannot."
         )
     theta = rope.number("rope_theta", 10_000.0)
@@ -94,8 +92,8 @@ def table(layer: Config, *, partial: bool) -> RopeTable:
             rotation = _rotation(np.divide(np.reciprocal(periods), divisors))
         case "linear":
             rotation = _rotation(np.divide(np.reciprocal(periods), rope.number("factor")))
-        case "proportional":  # spaced as for the whole head, but only the fastest pairs turn
-            fastest = np.reciprocal(periods) * (np.arange(len(periods)) < turned // 2)
+        case "proportional":  # spaced as for the whole head, but only the highest frequencies rotate
+            fastest = np.reciprocal(periods) * (np.arange(len(periods)) < rotary_dim // 2)
             rotation = _rotation(np.divide(fastest, rope.number("factor", 1)))
         case "llama3":
             rotation = _llama3(rope, np.reciprocal(periods), original)
@@ -118,25 +116,25 @@ def _log(value: float) -> float:
     return float(decimal.Context(_DIGITS).ln(decimal.Decimal(value)))
 
 
-def _sharpening(factor: float, strength: float) -> float:
+def _yarn_mscale(factor: float, strength: float) -> float:
     return 1 + 0.1 * strength * _log(factor) if factor > 1 else 1.0
 
 
-def sharpening(layer: Config) -> float:
-    """By which DeepSeek scales the whole of its queries and keys, and not only what rope turns."""
+def mscale(layer: Config) -> float:
+    """Return the YaRN factor by which DeepSeek scales whole queries and keys, not just their rotary part."""
     rope = _parameters(layer)
     if rope.get("rope_type") == "default" or not rope.get("mscale_all_dim"):
         return 1.0
-    return _sharpening(rope.number("factor"), rope.number("mscale_all_dim"))
+    return _yarn_mscale(rope.number("factor"), rope.number("mscale_all_dim"))
 
 
 @cache
 def _periods(theta: float, width: int) -> tuple[float, ...]:
-    """theta ** (2 * pair / width), of both as float32."""
+    """Compute theta ** (2 * pair / width), with the base and the exponent rounded to float32."""
     context, exponents = decimal.Context(_DIGITS), np.arange(0, width, 2, dtype=np.float32) / width
     log = context.ln(decimal.Decimal(float(np.float32(theta))))
     return tuple(
-        float(context.exp(context.multiply(log, decimal.Decimal(each)))) for each in exponents.tolist()
+        float(context.exp(context.multiply(log, decimal.Decimal(power)))) for power in exponents.tolist()
     )
 
 
@@ -152,12 +150,12 @@ def _longrope(rope: Config, key: str, periods: Floats, original: int, positions:
         )
     stretches = np.array([Config({key: value}).number(key) for value in listed], np.float32)
     extension = rope.number("factor", positions / original)
-    usual = math.sqrt(1 + _log(extension) / _log(original)) if extension > 1 else 1.0
-    return _rotation(1 / (stretches * periods), rope.number("attention_factor", usual))
+    default = math.sqrt(1 + _log(extension) / _log(original)) if extension > 1 else 1.0
+    return _rotation(1 / (stretches * periods), rope.number("attention_factor", default))
 
 
 def _llama3(rope: Config, frequencies: Floats, original: int) -> Rotation:
-    """Slow rotations are slowed by `factor`, fast ones are kept, and those between are blended."""
+    """Divide low frequencies by `factor`, keep high ones, and interpolate between them."""
     factor, low, high = (rope.number(key) for key in ("factor", "low_freq_factor", "high_freq_factor"))
     wavelengths = 1 / frequencies * (2 * math.pi)
     kept = (1 / wavelengths * original - low) / (high - low or 1)
@@ -167,7 +165,7 @@ def _llama3(rope: Config, frequencies: Floats, original: int) -> Rotation:
 
 
 def _yarn(rope: Config, periods: Floats, theta: float, factor: float, original: int) -> Rotation:
-    """Like llama3, with the blend linear in the pair's index, and attention made sharper."""
+    """Scale like `_llama3`, but with a ramp that is linear in the pair's index, and an attention factor."""
     pairs = len(periods)
 
     def pair_that_turns(times: float) -> float:
@@ -178,10 +176,9 @@ def _yarn(rope: Config, periods: Floats, theta: float, factor: float, original: 
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     kept = 1 - ((np.arange(pairs, dtype=np.float32) - first) / (last - first or 0.001)).clip(0, 1)
-    usual = _sharpening(factor, 1)
+    default = _yarn_mscale(factor, 1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        usual = _sharpening(factor, rope.number("mscale")) / _sharpening(
-            factor, rope.number("mscale_all_dim")
-        )
+        default = _yarn_mscale(factor, rope.number("mscale"))
+        default /= _yarn_mscale(factor, rope.number("mscale_all_dim"))
     frequencies = 1 / (factor * periods) * (1 - kept) + 1 / periods * kept
-    return _rotation(frequencies, rope.number("attention_factor", usual))
+    return _rotation(frequencies, rope.number("attention_factor", default))

@@ -1,4 +1,4 @@
-"""SmolLM3: some layers have no rope."""
+"""SmolLM3: Llama, with no rope (NoPE) in some layers."""
 
 from baton_config.settings import StartupError
 from baton_engine.models.blocks import attention, embed, linear, logits, mlp, project_qkv, rms_norm, rope
@@ -8,7 +8,7 @@ from baton_kernels.ops import Node
 
 def forward(model: Module) -> Node:
     bias, mlp_bias = model.config.flag("attention_bias"), model.config.flag("mlp_bias")
-    has_rope = model.config.get("no_rope_layers")  # despite its name
+    has_rope = model.config.get("no_rope_layers")  # despite the key's name, 1 means that a layer has rope
     if len(has_rope) < model.config.layers:
         raise StartupError("The model's config needs an entry for each layer in 'no_rope_layers'.")
     x = embed(model)

@@ -9,20 +9,20 @@ from baton_engine.ranks.group import RankGroup
 from baton_engine.settings import EngineSettings
 from baton_wire.metadata import Fingerprint, differences
 
-_SHARED = ("tensor_parallel_size", "nnodes", "max_num_seqs", "step_rows")
+_MUST_MATCH = ("tensor_parallel_size", "nnodes", "max_num_seqs", "step_rows")
 
 
-def settings_of_all(group: RankGroup, settings: EngineSettings) -> EngineSettings:
-    """Return this rank's settings, with the KV pool that the smallest machine has room for."""
+def agree_on_settings(group: RankGroup, settings: EngineSettings) -> EngineSettings:
+    """Refuse settings that differ between ranks. Return this rank's, with the smallest rank's KV pool."""
     all_ranks = group.exchange(
-        "settings", {name: getattr(settings, name) for name in (*_SHARED, "pool_bytes")}
+        "settings", {name: getattr(settings, name) for name in (*_MUST_MATCH, "pool_bytes")}
     )
-    for name in _SHARED:
+    for name in _MUST_MATCH:
         for rank, other in enumerate(all_ranks):
             if other[name] != all_ranks[0][name]:
                 field = name.replace("step_rows", "max_num_batched_tokens")
                 _refuse(group, field, all_ranks[0][name], rank, other[name])
-    return replace(settings, kv_cache_memory=min(own["pool_bytes"] for own in all_ranks))
+    return replace(settings, kv_cache_memory=min(values["pool_bytes"] for values in all_ranks))
 
 
 def check_fingerprints(group: RankGroup, fingerprint: Fingerprint) -> None:

@@ -1,4 +1,4 @@
-"""Converts between whole KV blocks and the ranks' shards, which have some of each layer's KV heads."""
+"""Converts between whole KV blocks and their tensor-parallel shards, which each hold some of the KV heads."""
 
 from collections.abc import Iterator, Sequence
 
@@ -17,15 +17,15 @@ class KVShards:
         )  # every shard is padded to this size
 
     def _slices(self, rank: int, table: int) -> Iterator[tuple[slice, slice, slice]]:
-        """Yield, for each layer of a table: its blocks, a rank's bytes in the whole, and in the shard."""
+        """For each layer of a table, yield its blocks, and this rank's bytes in a block and in its shard."""
         shape, columns = self._shapes[rank], self._whole.tables[table].columns
-        if self._whole.tables[table].is_state:  # every rank has all of it
+        if self._whole.tables[table].is_state:  # recurrent state is replicated on every rank
             yield slice(None), slice(shape.block_bytes), slice(shape.block_bytes)
         for place, layer in self._whole.layers.items():
             if layer.table == table:
-                own, heads = shape.layers[place], sharding.kv_heads(layer.heads, len(self._shapes))[rank]
+                shard, heads = shape.layers[place], sharding.kv_heads(layer.heads, len(self._shapes))[rank]
                 start, stop = (layer.offset + head * layer.head_bytes for head in (heads.start, heads.stop))
-                yield slice(layer.column, None, columns), slice(start, stop), slice(own.offset, own.end)
+                yield slice(layer.column, None, columns), slice(start, stop), slice(shard.offset, shard.end)
 
     def join(self, parts: Sequence[Bytes], table: int) -> Bytes:
         whole = np.zeros((len(parts[0]), self._whole.block_bytes), np.uint8)

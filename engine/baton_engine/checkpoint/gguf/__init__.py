@@ -1,1 +1,1 @@
-"""A GGUF file as a model. Its header is turned once into a folder of the usual text files."""
+"""Loads GGUF files, by translating the header once into a Hugging Face folder without weights."""

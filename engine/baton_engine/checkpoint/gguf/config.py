@@ -1,4 +1,4 @@
-"""The config.json that a GGUF file's metadata stands for."""
+"""Translates a GGUF file's metadata into a config.json."""
 
 import math
 from collections import Counter
@@ -16,15 +16,15 @@ _SLIDING, _FULL = "sliding_attention", "full_attention"
 
 def _rope(keys: Keys, head_size: int) -> Values:
     rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", 10_000.0)}
-    if (turned := keys.get("rope.dimension_count", head_size)) != head_size:
-        rope["partial_rotary_factor"] = turned / head_size
+    if (rotary_dim := keys.get("rope.dimension_count", head_size)) != head_size:
+        rope["partial_rotary_factor"] = rotary_dim / head_size
     kind, factor = keys.get("rope.scaling.type", "linear"), keys.get("rope.scaling.factor") or 1.0
     original = keys.renamed(original_max_position_embeddings="rope.scaling.original_context_length")
-    if keys.has("rope_factors_long.weight"):
-        factors = {f"{each}_factor": keys.vector(f"rope_factors_{each}.weight") for each in ("short", "long")}
-        sharpening = keys.get("rope.scaling.attn_factor", 1.0)
-        return rope | original | factors | {"rope_type": "longrope", "attention_factor": sharpening}
-    if keys.has("rope_freqs.weight"):
+    if keys.has_tensor("rope_factors_long.weight"):
+        factors = {f"{name}_factor": keys.vector(f"rope_factors_{name}.weight") for name in ("short", "long")}
+        mscale = keys.get("rope.scaling.attn_factor", 1.0)
+        return rope | original | factors | {"rope_type": "longrope", "attention_factor": mscale}
+    if keys.has_tensor("rope_freqs.weight"):
         keys.expect("rope.scaling.factor", 1.0, 0.0)
         return rope | {"rope_type": "divided", "divisors": keys.vector("rope_freqs.weight")}
     if kind == "yarn":
@@ -41,18 +41,18 @@ def _rope(keys: Keys, head_size: int) -> Values:
 
 
 def _layer_types(keys: Keys, period: int) -> list[str]:
-    """The pattern is a list that says which layers slide, or the period of those that do not."""
+    """Read the sliding-window pattern: a flag for each layer, or the period of the full-attention layers."""
     pattern = keys.get("attention.sliding_window_pattern", period)
     if not isinstance(pattern, list):
         pattern = [(index + 1) % pattern for index in range(keys["block_count"])]
     return [_SLIDING if slides else _FULL for slides in pattern]
 
 
-def _llama(keys: Keys, _: Values) -> Values:
+def _dense_or_moe(keys: Keys, dense: str, moe: str) -> Values:
     if keys.get("expert_count"):
-        return {"model_type": "mixtral", **keys.experts()}
+        return {"model_type": moe, **keys.experts()}
     keys.expect("expert_used_count", 0)
-    return {"model_type": "llama"}
+    return {"model_type": dense}
 
 
 def _mistral3(keys: Keys, common: Values) -> Values:
@@ -70,11 +70,7 @@ def _smollm3(keys: Keys, _: Values) -> Values:
 
 def _granite(keys: Keys, common: Values) -> Values:
     keys.expect("rope.scaling.finetuned", True)  # llama.cpp's way to say that there is rope
-    multipliers = keys.multipliers(common["head_dim"])
-    if keys.get("expert_count"):
-        return {"model_type": "granitemoe", **multipliers, **keys.experts()}
-    keys.expect("expert_used_count", 0)
-    return {"model_type": "granite", **multipliers}
+    return keys.granite_multipliers(common["head_dim"]) | _dense_or_moe(keys, "granite", "granitemoe")
 
 
 def _phi3(keys: Keys, common: Values) -> Values:
@@ -108,32 +104,33 @@ def _gemma(keys: Keys, full_rope: Values) -> Values:
 
 
 def _gemma3(keys: Keys, common: Values) -> Values:
-    """The file does not have the scores' scale. Only the 27B model, of 62 layers, has one of its own."""
-    of_27b = common["hidden_size"] // common["num_attention_heads"]
-    scalar = of_27b if keys["block_count"] == 62 else common["head_dim"]
-    own = {"model_type": "gemma3_text", "query_pre_attn_scalar": scalar}
-    return own | _gemma(keys, common["rope_parameters"])
+    """GGUF omits query_pre_attn_scalar. It is the head size, except in the 27B model, which has 62 layers."""
+    scalar_27b = common["hidden_size"] // common["num_attention_heads"]
+    scalar = scalar_27b if keys["block_count"] == 62 else common["head_dim"]
+    values = {"model_type": "gemma3_text", "query_pre_attn_scalar": scalar}
+    return values | _gemma(keys, common["rope_parameters"])
 
 
 def _gemma4(keys: Keys, common: Values) -> Values:
-    """A full layer's rope is stopped for its slower pairs, by huge divisors."""
+    """GGUF expresses the full-attention layers' partial rope as huge divisors of the lower frequencies."""
     rope, head_size = dict(common["rope_parameters"]), keys["attention.key_length_swa"]
     divisors = rope.pop("divisors")
-    turning = divisors.count(1)
-    if min(divisors[turning:], default=math.inf) < 1e20:
+    pairs = divisors.count(1)
+    if min(divisors[pairs:], default=math.inf) < 1e20:
         raise StartupError("Baton cannot run a Gemma 4 file whose rope_freqs.weight scales the frequencies.")
     keys.expect("rope.dimension_count_swa", head_size)
-    own = _gemma(keys, rope | {"rope_type": "proportional", "partial_rotary_factor": turning / len(divisors)})
+    rope |= {"rope_type": "proportional", "partial_rotary_factor": pairs / len(divisors)}
+    values = _gemma(keys, rope)
 
     def by_layer(value: int | list[int]) -> list[int]:
-        return value if isinstance(value, list) else [value] * len(own["layer_types"])
+        return value if isinstance(value, list) else [value] * len(values["layer_types"])
 
     widths, kv_heads = by_layer(common["intermediate_size"]), by_layer(common["num_key_value_heads"])
-    full = own["layer_types"].index(_FULL)
+    full = values["layer_types"].index(_FULL)
     if keys.get("expert_count"):
-        own |= keys.experts("num_experts", "top_k_experts") | {"enable_moe_block": True}
-    keys.get("expert_used_count")
-    return own | {
+        values |= keys.experts("num_experts", "top_k_experts") | {"enable_moe_block": True}
+    keys.get("expert_used_count")  # marks it as read in a dense model too
+    return values | {
         "model_type": "gemma4_text",
         "head_dim": head_size,
         "global_head_dim": common["head_dim"],
@@ -162,27 +159,27 @@ def _gpt_oss(keys: Keys, common: Values) -> Values:
 
 
 def _glm4_moe(keys: Keys, common: Values) -> Values:
-    return keys.biased_experts() | {
+    return keys.deepseek_experts() | {
         "model_type": "glm4_moe",
-        "use_qk_norm": keys.has("attn_q_norm.weight"),
+        "use_qk_norm": keys.has_tensor("attn_q_norm.weight"),
         "rope_parameters": {"partial_rotary_factor": 1.0} | common["rope_parameters"],
     }
 
 
 def _deepseek(keys: Keys, common: Values) -> Values:
-    """Older files have the heads' own sizes where newer ones have the latent's."""
-    turned, rope = keys["rope.dimension_count"], dict(common["rope_parameters"])
+    """In older files key_length and value_length are a head's sizes. In newer ones they are the latent's."""
+    rotary_dim, rope = keys["rope.dimension_count"], dict(common["rope_parameters"])
     rope.pop("partial_rotary_factor", None)
     if log_multiplier := keys.get("rope.scaling.yarn_log_multiplier"):
         rope |= dict.fromkeys(("mscale", "mscale_all_dim"), round(10 * log_multiplier, 6))
-    return keys.biased_experts() | {
+    return keys.deepseek_experts() | {
         "model_type": "deepseek_v3",
         "num_key_value_heads": common["num_attention_heads"],
-        "head_dim": turned,
+        "head_dim": rotary_dim,
         "q_lora_rank": keys.get("attention.q_lora_rank") or None,
         "kv_lora_rank": keys["attention.kv_lora_rank"],
-        "qk_rope_head_dim": turned,
-        "qk_nope_head_dim": keys.get("attention.key_length_mla", common["head_dim"]) - turned,
+        "qk_rope_head_dim": rotary_dim,
+        "qk_nope_head_dim": keys.get("attention.key_length_mla", common["head_dim"]) - rotary_dim,
         "v_head_dim": keys.get("attention.value_length_mla") or keys["attention.value_length"],
         "rope_parameters": rope,
     }
@@ -204,7 +201,7 @@ ARCHITECTURES: MappingProxyType[str, Callable[[Keys, Values], Values]] = Mapping
     "granitehybrid": hybrids.granite,
     "granitemoe": _granite,
     "lfm2": hybrids.lfm2,
-    "llama": _llama,
+    "llama": lambda keys, _: _dense_or_moe(keys, "llama", "mixtral"),
     "minimax-m2": _minimax_m2,
     "mistral3": _mistral3,
     "nemotron_h": hybrids.nemotron,
@@ -229,7 +226,7 @@ def _storage(header: Header) -> Values:
 
 
 def translate(header: Header) -> Values:
-    """Raises KeyError for a key or a tensor that the file lacks."""
+    """Return the config.json for a header. Raise KeyError if the file lacks a key or a tensor."""
     if (architecture := header.metadata["general.architecture"]) not in ARCHITECTURES:
         raise StartupError(
             f"Baton cannot run GGUF files of the architecture {architecture!r}. "
@@ -250,8 +247,8 @@ def translate(header: Header) -> Values:
         "max_position_embeddings": keys["context_length"],
         "rms_norm_eps": keys.get("attention.layer_norm_epsilon") or keys["attention.layer_norm_rms_epsilon"],
         "rope_parameters": _rope(keys, head_size),
-        "attention_bias": keys.has("attn_q.bias"),
-        "mlp_bias": keys.has("ffn_up.bias"),
+        "attention_bias": keys.has_tensor("attn_q.bias"),
+        "mlp_bias": keys.has_tensor("ffn_up.bias"),
         "tie_word_embeddings": "output.weight" not in keys.tensors,
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
     }

@@ -1,7 +1,7 @@
-"""The folder that stands for a GGUF file: config, tokenizer and templates, and where the weights are.
+"""Builds the model folder that stands in for a GGUF file: config, tokenizer, templates and tensor listing.
 
-Reading a header takes seconds, so the folder is kept in the cache, and named by all that decides its content.
-A checksum covers its files, and a folder that fails it is written again.
+Reading a header takes seconds, so the folder is cached under a digest of everything that decides its content.
+A folder that fails its checksum is written again.
 """
 
 import fcntl
@@ -25,7 +25,7 @@ _CHECKSUM = "checksum"
 
 
 def parts(name: str) -> list[str]:
-    """The names of all the parts, from that of any."""
+    """List all the shards of a split GGUF file, given the name of any one."""
     if (match := PART.search(name)) is None:
         return [name]
     count = max(1, int(match[2]))
@@ -33,6 +33,7 @@ def parts(name: str) -> list[str]:
 
 
 def of(file: Path, cache_folder: Path) -> Path:
+    """Return the cached folder for a GGUF file, and write it if necessary."""
     paths = [file.absolute().with_name(name) for name in parts(file.name)]
     if missing := [path.name for path in paths if not path.is_file()]:
         raise StartupError(f"{file} comes in {len(paths)} parts, and {missing[0]} is not beside it.")
@@ -41,13 +42,13 @@ def of(file: Path, cache_folder: Path) -> Path:
         cache_folder.absolute() / "gguf" / digest([code, [identity(path, path.stat()) for path in paths]])
     )
     try:
-        if not _is_whole(folder):  # a cache that has it need not be writable
+        if not _is_intact(folder):  # checked before locking, so that a read-only cache works
             if folder.is_file():
                 folder.unlink(missing_ok=True)
             folder.mkdir(parents=True, exist_ok=True)
             with (folder / "lock").open("a") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                if not _is_whole(folder):
+                if not _is_intact(folder):
                     _write(_translate(paths), folder)
     except OSError as error:
         raise StartupError(
@@ -61,7 +62,7 @@ def _checksum(folder: Path) -> bytes:
     return b"".join(hashlib.sha256((folder / name).read_bytes()).digest() for name in _FILES)
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_intact(folder: Path) -> bool:
     try:
         return (folder / _CHECKSUM).read_bytes() == _checksum(folder)
     except OSError:
@@ -76,21 +77,16 @@ def _write(files: dict[str, Any], folder: Path) -> None:
 
 
 def _translate(paths: list[Path]) -> dict[str, Any]:
-    from baton_engine.checkpoint.gguf import (  # later starts do without the gguf package
-        config,
-        header,
-        tokenizer,
-    )
+    from baton_engine.checkpoint.gguf import config, header, tokenizer  # only a first start imports gguf
 
     logger.info("Reading the header of %s", paths[0])
-    read = header.read(paths)
+    parsed = header.read(paths)
     try:
-        return {"config.json": config.translate(read), **tokenizer.files(read.metadata)} | {
-            LISTING: {"parts": read.parts}
-        }
+        files = {"config.json": config.translate(parsed), **tokenizer.files(parsed.metadata)}
     except KeyError as error:
         raise StartupError(f"{paths[0]} lacks {error.args[0]}, so it is no whole model.") from None
     except (TypeError, ValueError, IndexError, AttributeError, ArithmeticError) as error:
         raise StartupError(
             f"The metadata in {paths[0]} is damaged: {error}. Download the file again."
         ) from None
+    return files | {LISTING: {"parts": parsed.parts}}

@@ -1,4 +1,4 @@
-"""The metadata and the list of tensors of a GGUF file, or of a file in parts."""
+"""Reads the metadata and the tensor listing of a GGUF file, which may be split into shards."""
 
 import math
 import os
@@ -29,7 +29,7 @@ class Header:
 
 
 class _Reader(gguf.GGUFReader):
-    """The package's reader, made to notice the file's end, and to take a vocabulary in seconds."""
+    """The gguf package's reader, changed to detect truncation and to read large arrays quickly."""
 
     def _get(
         self,
@@ -65,11 +65,11 @@ class _Reader(gguf.GGUFReader):
                     f"The tensor {field.name} is of type {kind}, and Baton reads {', '.join(_TYPES)}. "
                     "Choose another file of this model, such as Q4_K_M."
                 )
-        self._check_places(int(start_offs), fields)
+        self._check_offsets(int(start_offs), fields)
         super()._build_tensors(int(start_offs), fields)
 
-    def _check_places(self, data_start: int, fields: list[gguf.ReaderField]) -> None:
-        """The package reads a tensor from wherever the header says, even from another tensor's bytes."""
+    def _check_offsets(self, data_start: int, fields: list[gguf.ReaderField]) -> None:
+        """Refuse misaligned, overlapping or truncated tensors, which the gguf package would accept."""
         previous, previous_end = "", 0
         for field in sorted(fields, key=lambda field: int(field.parts[5][0])):
             shape, (kind,), (offset,) = (part.tolist() for part in field.parts[3:])
@@ -84,7 +84,7 @@ class _Reader(gguf.GGUFReader):
 
 
 def _value(field: gguf.ReaderField) -> Any:
-    """A float32 is read as the shortest decimal that it stands for, which is how the config had it."""
+    """Return a field's value. A float32 becomes its shortest decimal, as the original config had it."""
     value = field.contents()
     return float(str(np.float32(value))) if field.types == [gguf.GGUFValueType.FLOAT32] else value
 
@@ -101,8 +101,8 @@ def _read_part(path: Path) -> tuple[dict[str, Any], FilePart]:
     except (OSError, ValueError, LookupError, RecursionError) as error:
         raise StartupError(f"Cannot read {path}: {error!s:.200}. Download the file again.") from None
     tensors = {
-        each.name: Entry(each.tensor_type.name, each.shape[::-1].tolist(), each.data_offset, each.n_bytes)
-        for each in reader.tensors
+        info.name: Entry(info.tensor_type.name, info.shape[::-1].tolist(), info.data_offset, info.n_bytes)
+        for info in reader.tensors
     }
     return metadata, FilePart(str(path), stamp, tensors)
 
@@ -110,10 +110,10 @@ def _read_part(path: Path) -> tuple[dict[str, Any], FilePart]:
 def read(paths: list[Path]) -> Header:
     metadata, parts = zip(*map(_read_part, paths), strict=True)
     header = Header(metadata[0], list(parts))
-    for number, (path, own) in enumerate(zip(paths, metadata, strict=True)):
-        if (own.get("split.no", 0), own.get("split.count") or 1) != (number, len(paths)):
+    for number, (path, split) in enumerate(zip(paths, metadata, strict=True)):
+        if (split.get("split.no", 0), split.get("split.count") or 1) != (number, len(paths)):
             raise StartupError(
-                f"{path} is part {own.get('split.no', 0) + 1} of {own.get('split.count') or 1}. "
+                f"{path} is part {split.get('split.no', 0) + 1} of {split.get('split.count') or 1}. "
                 "Give the parts the names that they were published under."
             )
     if (count := header.metadata.get("split.tensors.count", len(header.tensors))) != len(header.tensors):

@@ -1,13 +1,16 @@
-"""The configs of hybrid models. A layer's kind is told by its tensors, which every converter agrees on."""
+"""Translates hybrid models' metadata. Layer types come from the tensors, on which all converters agree."""
 
 from baton_engine.checkpoint.gguf.keys import Keys, Values
 
 
-def _layers(keys: Keys, common: Values, otherwise: str = "full_attention", **by_tensor: str) -> Values:
+def _layers(keys: Keys, common: Values, default: str = "full_attention", **tensor_prefixes: str) -> Values:
+    """Give each layer the first type in `tensor_prefixes` for which it has a tensor."""
+
     def kind(layer: int) -> str:
-        prefixes = {own: f"blk.{layer}.{tensor}" for own, tensor in by_tensor.items()}
-        found = (own for own in prefixes if any(name.startswith(prefixes[own]) for name in keys.tensors))
-        return next(found, otherwise)
+        for layer_type, prefix in tensor_prefixes.items():
+            if any(name.startswith(f"blk.{layer}.{prefix}") for name in keys.tensors):
+                return layer_type
+        return default
 
     return {
         "layer_types": [kind(layer) for layer in range(common["num_hidden_layers"])],
@@ -17,13 +20,13 @@ def _layers(keys: Keys, common: Values, otherwise: str = "full_attention", **by_
 
 
 def _largest(value: int | list[int]) -> int:
-    """A list has 0 for the layers that have no such part."""
+    """Reduce a per-layer list, in which layers without the part have 0, to one value."""
     return max(value) if isinstance(value, list) else value
 
 
 def qwen(keys: Keys, common: Values) -> Values:
     heads = keys["ssm.time_step_rank"]
-    own = _layers(keys, common, linear_attention="ssm_") | {
+    dense = _layers(keys, common, linear_attention="ssm_") | {
         "model_type": "qwen3_5_text",
         "linear_conv_kernel_dim": keys["ssm.conv_kernel"],
         "linear_num_key_heads": keys["ssm.group_count"],
@@ -34,8 +37,8 @@ def qwen(keys: Keys, common: Values) -> Values:
         "rope_parameters": {"partial_rotary_factor": 1.0} | common["rope_parameters"],
     }
     if not keys.get("expert_count"):
-        return own
-    return own | keys.experts("num_experts") | {
+        return dense
+    return dense | keys.experts("num_experts") | {
         "model_type": "qwen3_5_moe_text",
         "moe_intermediate_size": keys["expert_feed_forward_length"],
         "shared_expert_intermediate_size": keys["expert_shared_feed_forward_length"],
@@ -52,34 +55,36 @@ def lfm2(keys: Keys, common: Values) -> Values:
 
 
 def granite(keys: Keys, common: Values) -> Values:
-    own, heads = _layers(keys, common, linear_attention="ssm_"), keys["ssm.time_step_rank"]
-    return own | keys.multipliers(common["head_dim"]) | {
+    base, heads = _layers(keys, common, linear_attention="ssm_"), keys["ssm.time_step_rank"]
+    shared_width = keys.get("expert_shared_feed_forward_length") or base["intermediate_size"]
+    return base | keys.granite_multipliers(common["head_dim"]) | {
         "model_type": "granitemoehybrid",
         "position_embedding_type": "rope" if keys.get("rope.scaling.finetuned", True) else "nope",
         "num_local_experts": keys.get("expert_count", 0),
         "num_experts_per_tok": keys.get("expert_used_count", 0),
-        "shared_intermediate_size": keys.get("expert_shared_feed_forward_length") or own["intermediate_size"],
+        "shared_intermediate_size": shared_width,
         "mamba_n_heads": heads,
         "mamba_d_head": keys["ssm.inner_size"] // heads,
         "mamba_expand": keys["ssm.inner_size"] // common["hidden_size"],
         "mamba_n_groups": keys["ssm.group_count"],
         "mamba_d_state": keys["ssm.state_size"],
         "mamba_d_conv": keys["ssm.conv_kernel"],
-        "mamba_conv_bias": keys.has("ssm_conv1d.bias"),
+        "mamba_conv_bias": keys.has_tensor("ssm_conv1d.bias"),
     }  # fmt: skip
 
 
 def nemotron(keys: Keys, common: Values) -> Values:
-    own = _layers(keys, common, "mlp", linear_attention="ssm_", full_attention="attn_q.", moe="ffn_gate_inp.")
-    kinds, heads = own.pop("layer_types"), keys["ssm.time_step_rank"]
+    prefixes = {"linear_attention": "ssm_", "full_attention": "attn_q.", "moe": "ffn_gate_inp."}
+    values = _layers(keys, common, "mlp", **prefixes)
+    kinds, heads = values.pop("layer_types"), keys["ssm.time_step_rank"]
     if "mlp" in kinds:
-        own["intermediate_size"] = keys.tensors[f"blk.{kinds.index('mlp')}.ffn_up.weight"].shape[0]
+        values["intermediate_size"] = keys.tensors[f"blk.{kinds.index('mlp')}.ffn_up.weight"].shape[0]
     if keys.get("expert_count"):
-        own |= keys.biased_experts() | keys.renamed(
+        values |= keys.deepseek_experts() | keys.renamed(
             moe_shared_expert_intermediate_size="expert_shared_feed_forward_length",
             moe_latent_size="moe_latent_size",
         )
-    return own | {
+    return values | {
         "model_type": "nemotron_h",
         "layers_block_type": kinds,
         "layer_norm_epsilon": common["rms_norm_eps"],
@@ -88,5 +93,5 @@ def nemotron(keys: Keys, common: Values) -> Values:
         "n_groups": keys["ssm.group_count"],
         "ssm_state_size": keys["ssm.state_size"],
         "conv_kernel": keys["ssm.conv_kernel"],
-        "use_conv_bias": keys.has("ssm_conv1d.bias"),
+        "use_conv_bias": keys.has_tensor("ssm_conv1d.bias"),
     }

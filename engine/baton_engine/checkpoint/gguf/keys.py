@@ -1,4 +1,4 @@
-"""A GGUF file's keys for its architecture. One that nothing reads is refused."""
+"""Reads the GGUF metadata under the architecture's prefix, and refuses any key that nothing has read."""
 
 import math
 from pathlib import Path
@@ -11,8 +11,8 @@ from baton_kernels.weights import Source
 
 Values = dict[str, Any]
 
-# The tensors say these again, or they concern training or images.
-_IDLE = (
+# These repeat what the tensors' shapes say, or concern only training or images.
+_IGNORED = (
     "vocab_size", "attention.value_length", "attention.value_length_swa", "expert_shared_feed_forward_length",
     "rope.scaling.finetuned", "deepstack_mapping", "rope.dimension_sections", "attention.recurrent_layers",
     "full_attention_interval",
@@ -20,8 +20,6 @@ _IDLE = (
 
 
 class Keys:
-    """The metadata under the architecture's name."""
-
     def __init__(self, header: Header, architecture: str) -> None:
         self.tensors, self._parts, self._prefix = header.tensors, header.parts, f"{architecture}."
         self._values = header.metadata
@@ -37,15 +35,15 @@ class Keys:
         return value
 
     def renamed(self, **keys: str) -> Values:
-        """Those that are there."""
+        """Read the GGUF keys that are present, each under the config name that its keyword gives."""
         return {name: value for name, key in keys.items() if (value := self.get(key)) is not None}
 
     def expect(self, key: str, *supported: Any) -> None:
         if (value := self.get(key, supported[0])) not in supported:
             raise StartupError(f"Baton cannot run a GGUF file whose {self._prefix}{key} is {value!r}.")
 
-    def has(self, tensor: str) -> bool:
-        return any(name.endswith(tensor) for name in self.tensors)
+    def has_tensor(self, suffix: str) -> bool:
+        return any(name.endswith(suffix) for name in self.tensors)
 
     def vector(self, name: str) -> list[float]:
         entry = self.tensors[name]
@@ -58,8 +56,8 @@ class Keys:
     def experts(self, count: str = "num_local_experts", chosen: str = "num_experts_per_tok") -> Values:
         return {count: self["expert_count"], chosen: self["expert_used_count"]}
 
-    def biased_experts(self) -> Values:
-        """DeepSeek's, which others have taken over."""
+    def deepseek_experts(self) -> Values:
+        """Translate the keys of DeepSeek-style MoE, which GLM and Nemotron use too."""
         self.expect("expert_gating_func", 2)  # sigmoid
         return self.experts("n_routed_experts") | {
             "moe_intermediate_size": self["expert_feed_forward_length"],
@@ -71,8 +69,7 @@ class Keys:
             "norm_topk_prob": self.get("expert_weights_norm", False),
         }
 
-    def multipliers(self, head_size: int) -> Values:
-        """Granite's."""
+    def granite_multipliers(self, head_size: int) -> Values:
         return {
             "attention_multiplier": self.get("attention.scale") or 1 / math.sqrt(head_size),
             "embedding_multiplier": self.get("embedding_scale") or 1.0,
@@ -81,7 +78,7 @@ class Keys:
         }
 
     def check_all_read(self) -> None:
-        if unread := sorted(self._unread - {self._prefix + key for key in _IDLE}):
+        if unread := sorted(self._unread - {self._prefix + key for key in _IGNORED}):
             raise StartupError(
                 f"The GGUF file sets {', '.join(unread)}, which Baton does not know. "
                 "Without it the answers could be wrong."

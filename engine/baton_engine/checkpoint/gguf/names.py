@@ -1,8 +1,8 @@
-"""transformers' names for llama.cpp's tensors."""
+"""Maps llama.cpp's tensor names to transformers'."""
 
 from types import MappingProxyType
 
-OF_MODEL = MappingProxyType({
+MODEL_NAMES = MappingProxyType({
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
     "output": "lm_head",
@@ -11,8 +11,8 @@ OF_MODEL = MappingProxyType({
     "per_layer_model_proj": "model.per_layer_model_projection",
     "per_layer_proj_norm": "model.per_layer_projection_norm",
 })  # fmt: skip
-# A key without a suffix stands for both the weight and the bias. {} is an expert's number.
-OF_LAYER = MappingProxyType({
+# A key without a suffix stands for both the weight and the bias. {} is replaced by an expert's index.
+LAYER_NAMES = MappingProxyType({
     "attn_norm": "input_layernorm",
     "attn_q": "self_attn.q_proj",
     "attn_k": "self_attn.k_proj",
@@ -60,7 +60,7 @@ def _experts(prefix: str, *names: str) -> dict[str, str]:
 
 def _recurrent(prefix: str) -> dict[str, str]:
     names = {"a": "A", "d": "D", "dt.bias": "dt_bias", "conv1d": "conv1d", "norm": "norm", "in": "in_proj"}
-    return {f"ssm_{own}": prefix + name for own, name in (names | {"out": "out_proj"}).items()}
+    return {f"ssm_{stem}": prefix + name for stem, name in (names | {"out": "out_proj"}).items()}
 
 
 _QWEN3_5 = MappingProxyType(_recurrent("linear_attn.") | _mlp("mlp.shared_expert.", "_shexp") | {
@@ -73,7 +73,7 @@ _QWEN3_5 = MappingProxyType(_recurrent("linear_attn.") | _mlp("mlp.shared_expert
 _GEMMA = MappingProxyType(
     {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
 )
-OF_FAMILY = MappingProxyType({
+FAMILY_NAMES = MappingProxyType({
     "phi3": {"ffn_up": "mlp.gate_up_proj"},
     "mixtral": _experts("mlp.", "w1", "w3", "w2"),
     "minimax_m2": _experts("mlp.", "w1", "w3", "w2") | {"exp_probs_b.bias": "mlp.e_score_correction_bias"},

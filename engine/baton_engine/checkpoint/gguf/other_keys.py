@@ -1,6 +1,6 @@
-"""A GGUF file's keys outside its architecture's own. One that Baton does not know is refused.
+"""Checks the GGUF metadata outside the architecture's prefix, and refuses any key that Baton does not know.
 
-Forks of llama.cpp keep keys under their own names that change how the tensors must be read.
+Forks of llama.cpp add keys under their own prefixes that change how the tensors must be read.
 """
 
 import re
@@ -22,10 +22,10 @@ _WITHOUT_EFFECT = re.compile(
     r"""general\.(?!sampling\.).+                                 # descriptions of the model
     | (quantize|imatrix|mradermacher)\..+                         # how the file was made
     | [\w-]+\.(author|url|license|source|commit|version|quantized_\w+)  # a publisher's stamp
-    | tokenizer\.(chat_templates|huggingface\.json)               # other keys say these again
+    | tokenizer\.(chat_templates|huggingface\.json)               # duplicates of other keys
     | tokenizer\.ggml\.(token_type_count|add_sep_token)           # for pairs of texts
     | tokenizer\.ggml\.clean_spaces                               # Baton never tidies a model's text
-    | general\.sampling\.(xtc_threshold|mirostat_tau|mirostat_eta)  # of samplers that must be off
+    | general\.sampling\.(xtc_threshold|mirostat_tau|mirostat_eta)  # for samplers that must be off
     """,
     re.VERBOSE,
 )
@@ -39,7 +39,7 @@ _WITHOUT_EFFECT_WHEN_OFF = re.compile(
 
 
 def _is_known(key: str, metadata: Mapping[str, Any]) -> bool:
-    if key == "general.sampling.penalty_last_n":  # Baton's penalty looks at all tokens, which -1 stands for
+    if key == "general.sampling.penalty_last_n":  # -1 means all tokens, which is what Baton penalizes
         return bool(metadata[key] == -1 or metadata.get("general.sampling.penalty_repeat", 1) == 1)
     if key == "tokenizer.ggml.metaspace.prepend_scheme":  # SentencePiece follows add_space_prefix instead
         return bool(metadata[key] == "never" or metadata.get("tokenizer.ggml.model") == "llama")

@@ -1,4 +1,4 @@
-"""A GGUF file's tensors, with the names and the order of rows that transformers gives them."""
+"""Opens a GGUF file's tensors under transformers' names, and with transformers' order of rows."""
 
 import contextlib
 import math
@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from baton_config.model_files import read_object
 from baton_config.settings import StartupError
-from baton_engine.checkpoint.gguf.names import OF_FAMILY, OF_LAYER, OF_MODEL
+from baton_engine.checkpoint.gguf.names import FAMILY_NAMES, LAYER_NAMES, MODEL_NAMES
 from baton_engine.checkpoint.open_file import OpenFile
 from baton_engine.loading.restart import ModelChangedError
 from baton_kernels import ggml
 from baton_kernels.weights import Source, Stored, Weight, constant, join, quantized
 
-LISTING = "gguf.json"  # of the parts and their tensors, in the model's folder
+LISTING = "gguf.json"  # in the model's folder. It lists the shards and their tensors
 
 
 class Entry(NamedTuple):
@@ -32,13 +32,13 @@ class FilePart(NamedTuple):
 
 
 _IN_THE_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
-# Where llama.cpp turns neighbouring dimensions of a head, and not half against half.
-_PAIRED = ("llama", "mixtral", "ministral3", "smollm3", "granite", "granitemoe", "granitemoehybrid")
-_VECTORS = ("ssm_a", "ssm_d", "ssm_norm")  # stored with more axes
+# For these families llama.cpp permutes q and k for interleaved (GPT-J) rope. Baton uses rotate-half (NeoX).
+_INTERLEAVED = ("llama", "mixtral", "ministral3", "smollm3", "granite", "granitemoe", "granitemoehybrid")
+_VECTORS = ("ssm_a", "ssm_d", "ssm_norm")  # vectors that GGUF stores with extra axes
 
 
 def weight(entry: Entry, source: Source, *, vector: bool = False) -> Weight:
-    """Matrices lie one below the other."""
+    """Wrap a tensor as a vector, or as a matrix whose rows are all of its leading axes."""
     shape = math.prod(entry.shape[:-1]), entry.shape[-1]
     vector = vector or len(entry.shape) == 1
     if entry.type not in ggml.TYPES:
@@ -56,13 +56,12 @@ def open_all(folder: Path, cache_folder: Path, files: contextlib.ExitStack) -> d
             raise StartupError(f"Cannot read the weights in {path}: {error.strerror}.") from None
         if file.identity != stamp:
             raise ModelChangedError(f"{path} was changed after the start. Start again to serve it.")
-        own = {name: Entry(*entry) for name, entry in listed.items()}
-        entries |= own
-        sources |= file.sources({name: (each.start, each.start + each.size) for name, each in own.items()})
+        entries |= {name: Entry(*entry) for name, entry in listed.items()}
+        sources |= file.sources({name: (start, start + size) for name, (*_, start, size) in listed.items()})
 
     family = config["model_type"]
-    names = OF_MODEL | OF_LAYER | OF_FAMILY.get(family, {})
-    if any(name.endswith(".ffn_gate_up_exps.weight") for name in entries):  # then both stay stacked
+    names = MODEL_NAMES | LAYER_NAMES | FAMILY_NAMES.get(family, {})
+    if any(name.endswith(".ffn_gate_up_exps.weight") for name in entries):  # fused experts stay stacked
         prefix = names["ffn_down_exps"].partition("{}")[0]
         names["ffn_gate_up_exps.weight"] = f"{prefix}gate_up_proj"
         names["ffn_down_exps.weight"] = f"{prefix}down_proj"
@@ -70,23 +69,23 @@ def open_all(folder: Path, cache_folder: Path, files: contextlib.ExitStack) -> d
 
     def weights() -> Iterator[tuple[str, Weight]]:
         for name, entry in entries.items():
-            layer, stem, suffix = _parsed(name)
+            layer, stem, suffix = _parse_name(name)
             if stem == "ffn_gate_inp_shexp":  # one row, which most files store as a vector
                 entry = entry._replace(shape=[1, entry.shape[-1]])
-            found = weight(entry, sources[name], vector=suffix == ".bias" or stem in _VECTORS)
-            if family in _PAIRED and stem in heads:
-                found = _halves_apart(found, heads[stem])
+            tensor = weight(entry, sources[name], vector=suffix == ".bias" or stem in _VECTORS)
+            if family in _INTERLEAVED and stem in heads:
+                tensor = _deinterleave(tensor, heads[stem])
             if family.startswith(("gemma3", "qwen3_5")) and stem.endswith("norm") and stem != "ssm_norm":
-                found = found + -1.0  # it is stored with the 1 that the model adds
-            for part, rows in _unmerged(stem, found, config):
-                own = names.get(part + suffix) or names.get(part, part) + suffix
-                own = own if layer is None else f"model.layers.{layer}.{own}"
-                if "{}" in own:
+                tensor = tensor + -1.0  # GGUF has already added the 1 that the model adds
+            for part, rows in _split_fused(stem, tensor, config):
+                hf_name = names.get(part + suffix) or names.get(part, part) + suffix
+                hf_name = hf_name if layer is None else f"model.layers.{layer}.{hf_name}"
+                if "{}" in hf_name:  # stacked experts
                     height = len(rows) // entry.shape[0]
-                    for expert in range(entry.shape[0]):
-                        yield own.replace("{}", str(expert)), rows[expert * height : (expert + 1) * height]
+                    for index in range(entry.shape[0]):
+                        yield hf_name.replace("{}", str(index)), rows[index * height : (index + 1) * height]
                 elif name not in _IN_THE_CONFIG:
-                    yield own, rows
+                    yield hf_name, rows
 
     named: dict[str, Weight] = {}
     for name, found in weights():
@@ -96,7 +95,7 @@ def open_all(folder: Path, cache_folder: Path, files: contextlib.ExitStack) -> d
     return named
 
 
-def _unmerged(stem: str, rows: Weight, config: dict[str, Any]) -> list[tuple[str, Weight]]:
+def _split_fused(stem: str, rows: Weight, config: dict[str, Any]) -> list[tuple[str, Weight]]:
     if stem == "ssm_beta_alpha":
         return [("ssm_beta", rows[: len(rows) // 2]), ("ssm_alpha", rows[len(rows) // 2 :])]
     if stem == "attn_qkv_gate":
@@ -105,14 +104,15 @@ def _unmerged(stem: str, rows: Weight, config: dict[str, Any]) -> list[tuple[str
     return [(stem, rows)]
 
 
-def _parsed(name: str) -> tuple[str | None, str, str]:
+def _parse_name(name: str) -> tuple[str | None, str, str]:
+    """Split `blk.3.attn_q.weight` into the layer, the stem and the suffix."""
     parts = re.fullmatch(r"(?:blk\.(\d+)\.)?(.*?)(\.[^.]*)?", name, re.DOTALL)
     assert parts
     return parts[1], parts[2], parts[3] or ""
 
 
-def _halves_apart(rows: Weight, heads: int) -> Weight:
-    """In each head, the even rows and then the odd ones."""
+def _deinterleave(rows: Weight, heads: int) -> Weight:
+    """Reorder each head's rows: the even ones first, and then the odd ones."""
     size = max(1, len(rows) // heads)
     return join(
         *(rows[first + odd : first + size : 2] for first in range(0, len(rows), size) for odd in (0, 1))

@@ -1,4 +1,4 @@
-"""The tokenizer, chat templates and sampling defaults in a GGUF file, as the hub's files have them."""
+"""Translates a GGUF file's tokenizer, chat templates and sampling defaults into Hugging Face's files."""
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -11,34 +11,34 @@ from baton_config.settings import StartupError
 Values = dict[str, Any]
 
 _SPACE = "\u2581"
-_ENDING = r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
+_CLITIC = r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"  # llama.cpp knows only ASCII's cases
-_BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _DEEPSEEK = (
     r"\p{N}{1,3}",
     r"[\u4e00-\u9fa5\u3040-\u30ff]+",
-    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _BLANKS,
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
 )
 
 
 def _gpt4(digits: int, letters: str = r"\p{L}") -> str:
-    return rf"{_ENDING}|{_LEAD}[{letters}]+|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_BLANKS}"
+    return rf"{_CLITIC}|{_LEAD}[{letters}]+|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
 def _cased(digits: int, ending: str) -> str:
     words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
+    return rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
 class _Splitter(NamedTuple):
     patterns: tuple[str, ...]
-    whole_words: bool = False  # a word that is a token is taken without merging
-    bos: bool = False  # unless the file says
+    whole_words: bool = False  # a word that is in the vocabulary skips BPE (`ignore_merges`)
+    bos: bool = False  # the default for add_bos_token
 
 
-# A file only names the way in which text is cut into words.
+# GGUF stores only the pre-tokenizer's name, so its regexes are here.
 _SPLITTERS = MappingProxyType({
     name: splitter
     for names, splitter in (
@@ -51,12 +51,12 @@ _SPLITTERS = MappingProxyType({
         ("qwen35", _Splitter((_gpt4(1, r"\p{L}\p{M}"),))),
         ("deepseek-v3", _Splitter(_DEEPSEEK)),
         ("tekken pixtral", _Splitter((_cased(1, ""),), whole_words=True, bos=True)),
-        ("gpt-4o minimax-m2", _Splitter((_cased(3, f"{_ENDING}?"),))),
+        ("gpt-4o minimax-m2", _Splitter((_cased(3, f"{_CLITIC}?"),))),
     )
     for name in names.split()
 })  # fmt: skip
-# A file has room for three ids that end an answer, and often has one. llama.cpp knows the rest by name.
-_ENDS = frozenset({
+# GGUF has room for three EOS ids, and often stores one. llama.cpp recognizes the others by name.
+_EOS_NAMES = frozenset({
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|im_end|>", "<|end|>", "<|return|>",
     "<|call|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "[e~[",
 })  # fmt: skip
@@ -68,7 +68,7 @@ _SAMPLING = MappingProxyType({
 
 
 def files(metadata: Mapping[str, Any]) -> dict[str, Values]:
-    """Raises KeyError for a key that the file lacks."""
+    """Return each file's content by its name. Raise KeyError if the metadata lacks a key."""
     tokens = metadata["tokenizer.ggml.tokens"]
     kinds = metadata.get("tokenizer.ggml.token_type") or [TokenType.NORMAL] * len(tokens)
     vocabulary = {token: number for number, token in enumerate(tokens)}
@@ -76,36 +76,36 @@ def files(metadata: Mapping[str, Any]) -> dict[str, Values]:
         vocabulary.popitem()
     named = {
         f"{name}_token": tokens[metadata[key]]
-        for name, own in _NAMED.items()
-        if metadata.get(key := f"tokenizer.ggml.{own}_token_id", len(tokens)) < len(vocabulary)
+        for name, stem in _NAMED.items()
+        if metadata.get(key := f"tokenizer.ggml.{stem}_token_id", len(tokens)) < len(vocabulary)
     }
     added = {
         token: kind != TokenType.USER_DEFINED
         for token, kind in zip(tokens, kinds, strict=True)
         if kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
     }
-    stages, bos = _stages(metadata, vocabulary, added)
+    stages, bos = _pipeline(metadata, vocabulary, added)
     flags = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
     tokenizer = stages | {
         "version": "1.0",
         "added_tokens": [
             {"id": vocabulary[token], "content": token, "special": special, **flags}
-            | {"rstrip": _eats_blanks(metadata, token)}
+            | {"rstrip": _strips_right(metadata, token)}
             for token, special in added.items()
         ],
-        "post_processor": _framing(metadata, tokens, bos),
+        "post_processor": _post_processor(metadata, tokens, bos),
     }
     return {
         "tokenizer.json": tokenizer,
         "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast"}
         | named
         | _templates(metadata),
-        "generation_config.json": _generation(metadata, {vocabulary[each] for each in _ends(added)}),
+        "generation_config.json": _generation(metadata, {vocabulary[token] for token in _eos_tokens(added)}),
     }
 
 
-def _stages(metadata: Mapping[str, Any], vocabulary: dict[str, int], added: Values) -> tuple[Values, bool]:
-    """All that turns text into ids and back, and whether a text begins with BOS unless the file says."""
+def _pipeline(metadata: Mapping[str, Any], vocabulary: dict[str, int], added: Values) -> tuple[Values, bool]:
+    """Return tokenizer.json's stages from normalizer to decoder, and the default for add_bos_token."""
     kind, model = metadata["tokenizer.ggml.model"], {"type": "BPE", "vocab": vocabulary}
     if kind == "gpt2":
         if (splitter := _SPLITTERS.get(name := metadata.get("tokenizer.ggml.pre", "default"))) is None:
@@ -120,7 +120,7 @@ def _stages(metadata: Mapping[str, Any], vocabulary: dict[str, int], added: Valu
                 "type": "Sequence",
                 "pretokenizers": [*map(_split, splitter.patterns), as_bytes],
             },
-            "model": model | {"merges": _listed(metadata, vocabulary), "ignore_merges": splitter.whole_words},
+            "model": model | {"merges": _merges(metadata, vocabulary), "ignore_merges": splitter.whole_words},
             "decoder": as_bytes,
         }, splitter.bos
     if kind not in ("llama", "gemma4"):
@@ -132,9 +132,9 @@ def _stages(metadata: Mapping[str, Any], vocabulary: dict[str, int], added: Valu
         normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     if kind == "llama":
-        merges = _by_score(vocabulary, metadata["tokenizer.ggml.scores"], added)
+        merges = _infer_merges(vocabulary, metadata["tokenizer.ggml.scores"], added)
     else:
-        merges = _listed(metadata, vocabulary)
+        merges = _merges(metadata, vocabulary)
     return {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "model": model | {"merges": merges, "byte_fallback": True},
@@ -150,13 +150,15 @@ def _replace(old: str, new: str) -> Values:
     return {"type": "Replace", "pattern": {"String": old}, "content": new}
 
 
-def _listed(metadata: Mapping[str, Any], vocabulary: Mapping[str, int]) -> list[tuple[str, str]]:
+def _merges(metadata: Mapping[str, Any], vocabulary: Mapping[str, int]) -> list[tuple[str, str]]:
     pairs = (merge.split(" ", 1) for merge in metadata["tokenizer.ggml.merges"])
     return [(a, b) for a, b in pairs if a in vocabulary and b in vocabulary and a + b in vocabulary]
 
 
-def _by_score(vocabulary: Mapping[str, int], scores: Sequence[float], added: Values) -> list[tuple[str, str]]:
-    """SentencePiece joins the pair that makes the best token, and of equals the first, which then grows."""
+def _infer_merges(
+    vocabulary: Mapping[str, int], scores: Sequence[float], added: Values
+) -> list[tuple[str, str]]:
+    """Derive BPE merges that act as SentencePiece does: the best-scoring pair first, leftmost on a tie."""
     pairs = [
         (token[:cut], token[cut:])
         for token in vocabulary
@@ -167,14 +169,14 @@ def _by_score(vocabulary: Mapping[str, int], scores: Sequence[float], added: Val
     return sorted(pairs, key=lambda pair: (-scores[vocabulary[pair[0] + pair[1]]], -len(pair[0])))
 
 
-def _eats_blanks(metadata: Mapping[str, Any], token: str) -> bool:
-    """Those after it, as Phi-3's markers do. The file does not say so."""
+def _strips_right(metadata: Mapping[str, Any], token: str) -> bool:
+    """Whether a token swallows the whitespace after it. Phi-3's do, and GGUF does not record that."""
     is_phi3 = (metadata["general.architecture"], metadata["tokenizer.ggml.model"]) == ("phi3", "llama")
     return is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
 
 
-def _framing(metadata: Mapping[str, Any], tokens: Sequence[str], bos: bool) -> Values:
-    # Early files of Gemma 4 deny the BOS that it needs.
+def _post_processor(metadata: Mapping[str, Any], tokens: Sequence[str], bos: bool) -> Values:
+    # Early Gemma 4 files turn off add_bos_token, although the model needs a BOS.
     bos = metadata.get("tokenizer.ggml.add_bos_token", bos) or metadata["tokenizer.ggml.model"] == "gemma4"
     wanted = {"bos": bos, "eos": metadata.get("tokenizer.ggml.add_eos_token")}
     ids = {name: metadata[f"tokenizer.ggml.{name}_token_id"] for name in wanted if wanted[name]}
@@ -199,14 +201,14 @@ def _templates(metadata: Mapping[str, Any]) -> Values:
     return {"chat_template": templates} if templates else {}
 
 
-def _ends(added: Values) -> frozenset[str]:
-    """In Harmony, <|end|> closes a message, and the answer goes on."""
-    return (_ENDS - {"<|end|>"} if "<|return|>" in added else _ENDS).intersection(added)
+def _eos_tokens(added: Values) -> frozenset[str]:
+    """Pick the added tokens that end an answer. In Harmony, <|end|> ends only a message."""
+    return (_EOS_NAMES - {"<|end|>"} if "<|return|>" in added else _EOS_NAMES).intersection(added)
 
 
 def _generation(metadata: Mapping[str, Any], ends: set[int]) -> Values:
     keys = (f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))
-    # A sampler that has no name on the hub keeps its key, so that the gateway can refuse it by that.
+    # A sampler that transformers lacks keeps its GGUF key, so that the gateway can refuse it by name.
     defaults = {
         _SAMPLING.get(key.removeprefix("general.sampling."), key): value
         for key, value in metadata.items()
