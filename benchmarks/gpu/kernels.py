@@ -21,7 +21,7 @@ from baton_kernels.triton.cache import Layer, Pool
 from baton_kernels.triton.device import Device
 from baton_kernels.triton.matrices import Stack
 from baton_kernels.triton.ops import Model, Step
-from baton_kernels.triton.packing import Packing
+from baton_kernels.triton.sizes import WeightPacking
 from baton_kernels.triton.tiles import choose_tile
 from benchmarks.gpu import shapes
 from benchmarks.gpu.setting import Setting, verdict
@@ -65,7 +65,7 @@ def rates(setting: Setting) -> Iterator[str]:
 def _matrix(setting: Setting, outputs: int, inputs: int, name: str) -> list[Stack]:
     """Copies of a random matrix, enough that none is in the L2 cache when its turn comes again."""
     if name in _FORMATS:
-        packing = Packing.of(_FORMATS[name], inputs, setting.half, is_fp8=name == "fp8")
+        packing = WeightPacking.of(_FORMATS[name], inputs, setting.half.itemsize, is_fp8=name == "fp8")
         data = (setting.random(1, outputs, 2 * packing.row_words) / 64).view(
             torch.int32
         )  # as codes, any bits will do

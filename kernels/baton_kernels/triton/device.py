@@ -1,4 +1,4 @@
-"""The card that the kernels run on, or Triton's interpreter in its place."""
+"""The GPU that the kernels run on, or Triton's interpreter in its place."""
 
 import os
 import time
@@ -18,17 +18,17 @@ from torch import Tensor
 
 from baton_kernels.backend import BackendError
 
-# float16 is no choice of the user's: it stands in for bfloat16 under the interpreter.
+# Users cannot choose float16. It stands in for bfloat16 under the interpreter.
 DTYPES = MappingProxyType({"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16})
 
 _POLL_SECONDS = 2e-5
-_CHAINED_ROWS = 64
+_MAX_PDL_ROWS = 64
 
 
 def await_event(event: torch.cuda.Event, timeout: float) -> None:
-    """Polls for so many seconds, and then sleeps until the event.
+    """Poll an event for `timeout` seconds, and then block on it.
 
-    A worker whose thread uses no processor time is taken for hung. So a card that is overdue shows as one.
+    The watchdog treats a thread that uses no CPU time as hung, so blocking is what exposes an overdue GPU.
     """
     deadline = time.monotonic() + timeout
     while not event.query() and time.monotonic() < deadline:  # type: ignore[no-untyped-call]
@@ -38,27 +38,27 @@ def await_event(event: torch.cuda.Event, timeout: float) -> None:
 
 @dataclass(frozen=True)
 class Copies:
-    """Tensors on their way from the card to the host."""
+    """Asynchronous copies of tensors from the GPU to the host."""
 
     tensors: list[Tensor]
     done: torch.cuda.Event | None = None
 
     def wait(self, timeout: float) -> list[NDArray[Any]]:
-        """The card counts as overdue after `timeout` seconds."""
+        """Wait for the copies. The GPU counts as overdue after `timeout` seconds."""
         if self.done:
             await_event(self.done, timeout)
-        return [each.numpy() for each in self.tensors]
+        return [tensor.numpy() for tensor in self.tensors]
 
 
 @dataclass(frozen=True)
 class Device:
     vendor: str  # "cuda", "hip" or "interpreter"
     name: str
-    capability: int = 0  # NVIDIA's, such as 90
+    capability: int = 0  # NVIDIA's compute capability, such as 90
     multiprocessors: int = 2
     shared_bytes: int = 227 << 10  # the most shared memory that a program may have
     compiles_only: bool = False
-    chains: bool = True  # see chain.py
+    allows_pdl: bool = True
 
     @classmethod
     def find(cls) -> "Device":
@@ -80,7 +80,7 @@ class Device:
 
     @property
     def runs_self_test(self) -> bool:
-        """The interpreter has no compiler that could get a kernel wrong."""
+        """The self-test looks for compiler bugs, and the interpreter has no compiler."""
         return self.is_card
 
     @property
@@ -93,28 +93,28 @@ class Device:
 
     @property
     def features(self) -> dict[str, bool]:
-        """The constants that a kernel gets if it has an argument of that name."""
+        """The constants that `launch` passes to any kernel that has an argument of that name."""
         return {
-            "PTX": self.vendor == "cuda" and self.capability >= 80,  # it may use NVIDIA's own instructions
-            "PDL": self.vendor == "cuda" and self.capability >= 90 and self.chains,
+            "PTX": self.vendor == "cuda" and self.capability >= 80,  # inline PTX may be used
+            "PDL": self.vendor == "cuda" and self.capability >= 90 and self.allows_pdl,
         }
 
     @property
     def is_hopper(self) -> bool:
-        """The interpreter takes its tiles too, so that the tests cover them."""
+        """Whether to use Hopper's tiles. The interpreter does too, so that the tests cover them."""
         return self.vendor == "interpreter" or (self.vendor == "cuda" and self.capability == 90)
 
     @property
     def has_descriptors(self) -> bool:
-        """Whether tiles are best loaded by tensor descriptors (TMA)."""
+        """Whether tiles are best loaded through tensor descriptors (TMA)."""
         return self.is_hopper or (self.vendor == "cuda" and self.capability in (100, 103))
 
     def for_step(self, rows: int) -> "Device":
-        """A large step gains nothing from kernels that start early, and their programs spread unevenly."""
-        return replace(self, chains=False) if self.is_card and rows > _CHAINED_ROWS else self
+        """Turn PDL off for a large step. It gains nothing there, and spreads programs unevenly over SMs."""
+        return replace(self, allows_pdl=False) if self.is_card and rows > _MAX_PDL_ROWS else self
 
     def check(self, dtype: str) -> None:
-        """8-bit KV is coded with integer arithmetic, so every card has all its types."""
+        """Refuse a dtype that this device cannot multiply. Every device supports every 8-bit KV type."""
         if dtype == "bfloat16" and self.vendor == "interpreter":
             raise BackendError("Triton's interpreter multiplies bfloat16 wrongly. Use --dtype float32.")
         if dtype == "bfloat16" and self.vendor == "cuda" and self.capability < 80:
@@ -122,14 +122,14 @@ class Device:
 
     def launch(
         self, kernel: Any, grid: tuple[int, ...], *arguments: object, warps: int = 4, stages: int = 1,
-        chained: bool = True, **constants: object,
+        pdl: bool = True, **constants: object,
     ) -> None:  # fmt: skip
-        """Unless `chained` is off, a kernel with a `PDL` argument starts early, as chain.py describes."""
+        """Launch a kernel, with PDL if it has a `PDL` argument and `pdl` is true."""
         features = {name: value for name, value in self.features.items() if name in kernel.arg_names}
-        stages = min(stages, 2) if self.vendor == "hip" else stages  # it has 64 KiB of shared memory
-        # Multiply-adds that the compiler fused could differ between two kernels that must agree.
+        stages = min(stages, 2) if self.vendor == "hip" else stages  # AMD has 64 KiB of shared memory
+        # The compiler could fuse multiply-adds differently in two kernels whose bits must agree.
         options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
-        options |= {"launch_pdl": True} if chained and features.get("PDL") else {}
+        options |= {"launch_pdl": True} if pdl and features.get("PDL") else {}
         self.run(kernel, grid, *arguments, **constants, **features, **options)
 
     def run(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **named: object) -> None:
@@ -138,20 +138,20 @@ class Device:
 
     @contextmanager
     def compiling(self) -> Iterator["Device"]:
-        """A twin of this card whose launches run nothing. Their kernels are compiled side by side."""
+        """Yield a copy of this device whose launches only compile their kernels, in parallel."""
         with ThreadPoolExecutor(os.cpu_count()) as threads, triton.AsyncCompileMode(threads):
             yield replace(self, compiles_only=True)
 
     def staged(self, values: NDArray[Any]) -> Tensor:
-        """On the host, from where a copy waits for nothing."""
+        """Put values in pinned host memory, from which a copy to the GPU is asynchronous."""
         return torch.from_numpy(values).pin_memory() if self.is_card else torch.from_numpy(values)
 
     def send(self, values: NDArray[Any]) -> Tensor:
         return self.staged(values).to(self.place, non_blocking=True)
 
     def fetch(self, tensors: list[Tensor]) -> Copies:
-        """Queue copies to the host behind all that was launched. Later launches may overwrite the tensors."""
-        copies = [each.to("cpu", non_blocking=True, copy=True) for each in tensors]
+        """Queue copies to the host after all earlier launches. Later ones may overwrite the tensors."""
+        copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
         if not self.is_card:
             return Copies(copies)
         done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
@@ -167,7 +167,7 @@ class Device:
         return torch.cuda.graph_pool_handle()
 
     def capture(self, launches: Callable[[], object]) -> Callable[[], object]:
-        """Returns what replays them. All graphs share their memory."""
+        """Capture launches in a CUDA graph, and return its replay. All graphs share one memory pool."""
         graph = torch.cuda.CUDAGraph()
         # Another thread may be copying blocks meanwhile.
         with torch.cuda.graph(graph, pool=self._graph_memory, capture_error_mode="thread_local"):

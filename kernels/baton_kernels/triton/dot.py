@@ -1,4 +1,4 @@
-"""The product of two tiles, under weights and attention alike."""
+"""The tile product that matmul and attention share."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ def _compiled_dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 
 def _interpreted_dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """The interpreter's `tl.dot` is the host's BLAS, whose bits depend on a row's place in its tile."""
+    """Multiply in a fixed order. The interpreter's `tl.dot` uses BLAS, whose bits vary with the row."""
     total = sums.handle.data.copy()
     for column, row in zip(a.handle.data.astype(np.float32).T, b.handle.data.astype(np.float32), strict=True):
         total += column[:, None] * row
@@ -30,9 +30,9 @@ def _first(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def opaque(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """Hide from NVIDIA's compiler how a tile was made, by a reduction of one term, which costs nothing.
+    """Hide a tile's origin from NVIDIA's compiler, with a one-term reduction that costs nothing.
 
-    Otherwise it reorders an unpacked operand's terms for some tiles, or merges a product into a later sum.
+    Otherwise it reorders an unpacked operand's terms for some tiles, or fuses a product into a later sum.
     """
     if PTX:
         x = tl.reduce(tl.reshape(x, (x.shape[0], x.shape[1], 1)), 2, _first)

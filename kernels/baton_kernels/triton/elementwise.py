@@ -1,4 +1,4 @@
-"""Activations, and the sums and scalings that no matmul could absorb."""
+"""Activations, and the additions and scalings that could not be fused into a matmul."""
 
 import torch
 import triton
@@ -6,13 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernels.ops import Activation
-from baton_kernels.triton.chain import await_inputs
 from baton_kernels.triton.device import Device
+from baton_kernels.triton.pdl import await_inputs
 
 _BLOCK = 2048
-LOG2E = 1.4426950408889634  # the card computes powers of two
+LOG2E = 1.4426950408889634  # the GPU's native exponential is exp2
 _LOG2E = tl.constexpr(LOG2E)
-_GELU = tl.constexpr(2 * 0.7978845608028654)  # twice the root of 2 / pi
+_GELU = tl.constexpr(2 * 0.7978845608028654)  # 2 * sqrt(2 / pi)
 
 
 @triton.jit
@@ -22,7 +22,7 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def glu(gate: tl.tensor, up: tl.tensor, A: tl.constexpr) -> tl.tensor:
-    """Limits are applied by comparisons, which keep a NaN."""
+    """Compute `activation(gate) * up`. Clamping uses comparisons, which let a NaN through."""
     if A.kind == "silu":
         gate *= sigmoid(gate)
     elif A.kind == "gelu_tanh":
@@ -40,7 +40,7 @@ def glu(gate: tl.tensor, up: tl.tensor, A: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    """Near zero the quotient would cancel, so there a series takes its place."""
+    """Compute tanh from the sigmoid, or from a series near zero, where the subtraction would cancel."""
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
     return tl.where(square < 0.0625, series, 2 * sigmoid(2 * x) - 1)
@@ -73,7 +73,7 @@ def elementwise(
     device: Device, op: str, x: Tensor, y: Tensor | None = None, *, number: float = 1.0,
     setting: Activation | int | None = None, dtype: torch.dtype = torch.float32,
 ) -> Tensor:  # fmt: skip
-    """`op` is add, mul, glu, softcap or by_position, whose `y` is the positions and `setting` the period."""
+    """Run add, mul, glu, softcap or by_position. The last takes positions in `y`, a period in `setting`."""
     width = y.shape[1] if y is not None and op == "glu" else x.shape[1]
     out = x.new_empty((len(x), width), dtype=dtype)
     device.launch(
@@ -84,6 +84,5 @@ def elementwise(
     return out
 
 
-def packed(device: Device, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """With no gaps between its rows."""
+def contiguous(device: Device, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     return x if x.dtype == dtype and x.stride(0) == x.shape[1] else elementwise(device, "mul", x, dtype=dtype)

@@ -1,17 +1,17 @@
-"""Looks rows up in a matrix, which may be quantized."""
+"""Gathers rows of a matrix, which may be quantized."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernels.triton.chain import await_inputs
 from baton_kernels.triton.device import Device
 from baton_kernels.triton.matrices import Stack
+from baton_kernels.triton.pdl import await_inputs
 from baton_kernels.triton.sizes import CHUNK
 from baton_kernels.triton.unpacking import unpack
 
-_ROWS, _COLUMNS = 32, 256  # in a program
+_ROWS, _COLUMNS = 32, 256  # per program
 _CHUNK = tl.constexpr(CHUNK)
 
 
@@ -39,7 +39,7 @@ def _embed(
 
 
 def embed(device: Device, tokens: Tensor | None, table: Stack, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Without `tokens`, it gives all the rows."""
+    """Gather the rows `tokens` of a matrix. With no tokens, dequantize the whole matrix."""
     count = table.rows if tokens is None else len(tokens)
     out = table.data.new_empty((count, table.inputs), dtype=dtype)
     device.launch(

@@ -1,6 +1,6 @@
-"""A mixture of experts (MoE). No launch's shape depends on the routing, so a CUDA graph can hold them all.
+"""MoE routing. No launch's shape depends on the routing, so a CUDA graph can capture them all.
 
-Ties go to the lowest expert, and a row's outputs are added in ascending order of expert.
+Ties go to the lowest expert id, and a row's expert outputs are added in ascending order of id.
 """
 
 import torch
@@ -9,18 +9,18 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernels.ops import Route
-from baton_kernels.triton.chain import await_inputs
 from baton_kernels.triton.device import Device
 from baton_kernels.triton.elementwise import sigmoid
 from baton_kernels.triton.matmul import Routing
+from baton_kernels.triton.pdl import await_inputs
 
 _BLOCK = 1024
-_ROWS, _COLUMNS = 2, 256  # in a program. A step's rows are a multiple of 16
+_ROWS, _COLUMNS = 2, 256  # per program. A step's rows are a multiple of 16
 
 
 @triton.jit
 def _best(ranks: tl.tensor, among: tl.tensor) -> tl.tensor:
-    """For each row, a mask of the first of its highest."""
+    """Mask each row's highest entry within `among`. A tie goes to the first."""
     place = tl.arange(0, ranks.shape[1])[None, :]
     highest = tl.max(tl.where(among, ranks, float("-inf")), 1)[:, None]
     return place == tl.min(tl.where(among & (ranks == highest), place, ranks.shape[1]), 1)[:, None]
@@ -45,17 +45,17 @@ def _route(
         scores /= tl.sum(scores, 1)[:, None]
     if selection_bias is not None:
         ranks += tl.load(selection_bias + expert, real, 0.0)
-    ranks = tl.where(ranks == ranks, ranks, float("inf"))  # NaN has no order
+    ranks = tl.where(ranks == ranks, ranks, float("inf"))  # so that a NaN still selects an expert
     allowed = real
     if TOP_GROUPS < GROUPS:
-        group, worth = expert // (EXPERTS // GROUPS), tl.full((ROWS, BLOCK), 0, tl.float32)
-        for each in range(GROUPS):
-            first = _best(ranks, group == each)
-            two = first | _best(ranks, (group == each) & ~first)
-            worth = tl.where(group == each, tl.sum(tl.where(two, ranks, 0.0), 1)[:, None], worth)
-        allowed, worth = expert < 0, tl.where(worth == worth, worth, float("inf"))
+        group, merit = expert // (EXPERTS // GROUPS), tl.full((ROWS, BLOCK), 0, tl.float32)
+        for index in range(GROUPS):
+            first = _best(ranks, group == index)
+            two = first | _best(ranks, (group == index) & ~first)
+            merit = tl.where(group == index, tl.sum(tl.where(two, ranks, 0.0), 1)[:, None], merit)
+        allowed, merit = expert < 0, tl.where(merit == merit, merit, float("inf"))
         for _ in range(TOP_GROUPS):
-            allowed |= group == tl.sum(tl.where(_best(worth, real & ~allowed), group, 0), 1)[:, None]
+            allowed |= group == tl.sum(tl.where(_best(merit, real & ~allowed), group, 0), 1)[:, None]
     chosen = expert < 0
     for _ in range(CHOSEN):
         chosen |= _best(ranks, allowed & ~chosen)
@@ -78,7 +78,7 @@ def _gather(
     while start < rows * CHOSEN:
         slot = start + tl.arange(0, BLOCK)
         real = slot < rows * CHOSEN
-        if owners is not None:  # or the rows that pad a step would have experts read for nothing
+        if owners is not None:  # skip padding rows, which would load experts' weights for nothing
             real &= tl.load(owners + slot // CHOSEN, real, -1) >= 0
         choice = tl.load(routes + slot // CHOSEN * CHOSEN + slot, real, -1.0)
         mine = (choice.to(tl.int32) == expert).to(tl.int32)
@@ -99,7 +99,7 @@ def _combine(
     total = tl.full((ROWS, COLUMNS), 0, tl.float32)
     if onto is not None:
         total = tl.load(onto + row * WIDTH + at, at < WIDTH, 0.0)
-    for choice in tl.static_range(CHOSEN):  # unrolled, so that all its loads are under way at once
+    for choice in tl.static_range(CHOSEN):  # unrolled, so that all the loads are in flight at once
         slot, share = row * CHOSEN + choice, tl.load(routes + (2 * row + 1) * CHOSEN + choice)
         total += tl.load(outputs + slot * WIDTH + at, at < WIDTH, 0.0) * share
     tl.store(out + row * WIDTH + at, total, at < WIDTH)
@@ -108,6 +108,7 @@ def _combine(
 def route(
     device: Device, node: Route, logits: Tensor, selection_bias: Tensor | None, scales: Tensor | None
 ) -> Tensor:
+    """Choose each row's top-k experts. A row of the result has their ids and then their weights."""
     (rows, experts), routes = logits.shape, logits.new_empty((len(logits), node.width))
     device.launch(
         _route, (rows // _ROWS,), logits, selection_bias, scales, routes, EXPERTS=experts, CHOSEN=node.top_k,
@@ -125,7 +126,7 @@ def gather(device: Device, routes: Tensor, owners: Tensor | None, experts: int) 
 
 
 def combine(device: Device, outputs: Tensor, routes: Tensor, onto: Tensor | None) -> Tensor:
-    """`outputs` has a row for each slot."""
+    """Add each row's weighted expert outputs to `onto`. `outputs` has one row per slot of the routing."""
     rows, width = len(routes), outputs.shape[1]
     out = routes.new_empty((rows, width))
     device.launch(

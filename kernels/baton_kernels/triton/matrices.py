@@ -1,4 +1,4 @@
-"""Weights as the device holds them. A quantized matrix stays quantized."""
+"""Loads weights onto the GPU. A quantized matrix stays quantized."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -14,42 +14,42 @@ from torch import Tensor
 from baton_kernels.backend import BackendError
 from baton_kernels.groups import Grouping
 from baton_kernels.triton.device import DTYPES, Device
-from baton_kernels.triton.packing import Packing, pack_fp8, pack_groups, pack_int8, store
-from baton_kernels.triton.sizes import BYTE_GROUP, STRIP, keeps_fp8
+from baton_kernels.triton.packing import pack_fp8, pack_groups, pack_int8, store
+from baton_kernels.triton.sizes import BYTE_GROUP, STRIP, WeightPacking, packing_of
 from baton_kernels.weights import BlockScaled, Joined, Sliced, Stored, View, Weight
 
-_SLICE_VALUES = 1 << 22  # copied at a time, so that the host needs little memory whatever the model
+_SLICE_VALUES = 1 << 22  # copied at a time, which bounds the host memory that loading needs
 _THREADS = 16
-_HALVES = MappingProxyType({"BF16": torch.bfloat16, "F16": torch.float16})
+_16_BIT_FLOATS = MappingProxyType({"BF16": torch.bfloat16, "F16": torch.float16})
 
 
 class Stack(NamedTuple):
-    """Matrices of one shape and encoding."""
+    """Matrices of one shape and encoding in one tensor, such as a layer's experts."""
 
-    data: Tensor  # [matrix, row, input], or with a packing the words of whole strips
+    data: Tensor  # [matrix, row, input], or int32 words if there is a `packing`
     rows: int
     inputs: int
-    dtype: torch.dtype  # in which it is multiplied
-    packing: Packing | None = None
-    gated: bool = False  # each matrix has the rows of a gate and of an up matrix, in turn
+    dtype: torch.dtype  # the type in which it is multiplied
+    packing: WeightPacking | None = None
+    gated: bool = False  # each matrix interleaves the rows of a gate and an up projection
 
 
 def _pieces(view: View, rows: range) -> Iterator[tuple[View, range]]:
-    """These rows, as rows of the matrices that were sliced and joined."""
+    """Resolve rows of a sliced or joined view into rows of the underlying matrices."""
     match view:
-        case Sliced(whole, own):
-            yield from _pieces(whole, own[rows.start : rows.stop : rows.step])
+        case Sliced(whole, inner):
+            yield from _pieces(whole, inner[rows.start : rows.stop : rows.step])
         case Joined():
-            for part, own in view.rows_of_parts(rows):
-                yield from _pieces(part, own)
+            for part, inner in view.rows_of_parts(rows):
+                yield from _pieces(part, inner)
         case _:
             yield view, rows
 
 
 def _floats(view: View, rows: range) -> Tensor:
-    """16-bit floats are taken as they are."""
-    if isinstance(view, Stored) and view.dtype in _HALVES:
-        return torch.tensor(view.raw(rows).view(np.int16)).view(_HALVES[view.dtype])
+    """Read rows as floats. 16-bit floats are copied without widening."""
+    if isinstance(view, Stored) and view.dtype in _16_BIT_FLOATS:
+        return torch.tensor(view.raw(rows).view(np.int16)).view(_16_BIT_FLOATS[view.dtype])
     return torch.tensor(view.read(rows))
 
 
@@ -70,7 +70,7 @@ def _read(
 
 
 def _planes(
-    weight: Weight, rows: range, packing: Packing, dtype: torch.dtype, place: torch.device
+    weight: Weight, rows: range, packing: WeightPacking, dtype: torch.dtype, place: torch.device
 ) -> list[Tensor]:
     if isinstance(weight.encoding, Grouping):
         return pack_groups(packing, weight.encoding, weight.groups(rows.start, rows.stop), dtype, place)
@@ -82,37 +82,30 @@ def _planes(
 
 
 def product_type(weight: Weight, dtype: torch.dtype) -> torch.dtype:
-    """The type in which a weight is multiplied. Quantized ones are unpacked to the model's `dtype`."""
+    """Return the type in which a weight is multiplied. For a quantized one that is the model's `dtype`."""
     return DTYPES.get(str(weight.encoding or "float32"), dtype)
 
 
 def load(device: Device, weights: Sequence[Weight], dtype: torch.dtype, *, gated: bool = False) -> Stack:
-    """`dtype` is the model's. If `gated`, each gate in `weights` is followed by its up matrix."""
+    """Copy weights to the GPU as one stack. If `gated`, each gate in `weights` precedes its up matrix."""
     if len({weight.encoding for weight in weights}) > 1:
         raise BackendError("On a GPU a layer's experts must all be quantized alike. Use --backend cpu.")
-    encoding, (height, *rest) = weights[0].encoding or "float32", weights[0].shape
-    dtype, turns, packing = product_type(weights[0], dtype), 1 + gated, None
-    if (is_fp8 := all(map(keeps_fp8, weights))) or encoding not in DTYPES:
-        packing = Packing.of(
-            encoding if isinstance(encoding, Grouping) else None, rest[0], dtype, is_fp8=is_fp8
-        )
-    rows = height * turns
+    (height, *rest), dtype, step = weights[0].shape, product_type(weights[0], dtype), 1 + gated
+    rows, packing = height * step, packing_of(weights, dtype.itemsize)
     shape = (rows + -rows % STRIP, packing.row_words) if packing else (rows, *rest)
     data = torch.empty(
-        (len(weights) // turns, *shape), dtype=torch.int32 if packing else dtype, device=device.place
+        (len(weights) // step, *shape), dtype=torch.int32 if packing else dtype, device=device.place
     )
     at_once = STRIP * max(1, _SLICE_VALUES // STRIP // weights[0].shape[-1])
 
     def copy(index: int, start: int) -> None:
-        weight, own = weights[index], range(height)[start : start + at_once]
-        target, turn = (
-            data[index // turns, start * turns : (start + at_once) * turns],
-            slice(index % turns, None, turns),
-        )
+        weight, part = weights[index], range(height)[start : start + at_once]
+        target = data[index // step, start * step : (start + at_once) * step]
+        interleaved = slice(index % step, None, step)
         if packing:
-            store(_planes(weight, own, packing, dtype, device.place), target, turn)
+            store(_planes(weight, part, packing, dtype, device.place), target, interleaved)
         else:
-            target[turn] = _read(weight, own, device.place).view(target[turn].shape)
+            target[interleaved] = _read(weight, part, device.place).view(target[interleaved].shape)
 
     with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as threads:
         list(threads.map(copy, *zip(*product(range(len(weights)), range(0, height, at_once)), strict=True)))

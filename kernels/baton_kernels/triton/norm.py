@@ -1,4 +1,4 @@
-"""RMSNorm."""
+"""RMSNorm, over each run of `norm.size` values in a row."""
 
 import torch
 import triton
@@ -6,10 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernels.ops import RMSNorm
-from baton_kernels.triton.chain import await_inputs, start_next
 from baton_kernels.triton.device import Device
+from baton_kernels.triton.pdl import await_inputs, launch_dependents
 
-_VALUES = 2048  # in a program, unless one run has more
+_VALUES = 2048  # per program, unless one run is longer
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -18,7 +18,7 @@ def _rms_norm(
     RUNS: tl.constexpr, RUN: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr, AT_ONCE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    start_next(PDL)
+    launch_dependents(PDL)
     run = tl.program_id(0).to(tl.int64) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
     at = tl.arange(0, BLOCK)[None, :]
     present = (run < count) & (at < RUN)

@@ -1,4 +1,4 @@
-"""The nodes of one step, as launches. What only feeds matmuls is kept in their weights' type."""
+"""Lowers the graph's nodes to kernel launches."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ from baton_kernels.triton import attention, cache_write, experts, matrices, recu
 from baton_kernels.triton.batch import Batch
 from baton_kernels.triton.cache import Pool
 from baton_kernels.triton.device import Device
-from baton_kernels.triton.elementwise import LOG2E, elementwise, packed
+from baton_kernels.triton.elementwise import LOG2E, contiguous, elementwise
 from baton_kernels.triton.embedding import embed
 from baton_kernels.triton.matmul import Projections, Routing, matmul
 from baton_kernels.triton.matrices import Stack
@@ -25,8 +25,8 @@ from baton_kernels.triton.tiles import choose_tile
 from baton_kernels.weights import Weight, constant
 
 
-def _kept_types(graph: Graph, dtype: torch.dtype) -> dict[Node, torch.dtype]:
-    """A value that all its readers would round to one type may be kept in that."""
+def _output_types(graph: Graph, dtype: torch.dtype) -> dict[Node, torch.dtype]:
+    """Choose each node's output type: a matmul's input type if only such matmuls read it, or float32."""
     wanted = defaultdict[Node, set[torch.dtype]](set)
     for node in graph.nodes:
         for name, source in node.inputs.items():
@@ -38,7 +38,7 @@ def _kept_types(graph: Graph, dtype: torch.dtype) -> dict[Node, torch.dtype]:
 
 
 class Model:
-    """A fused graph on a device. Each weight is copied there when it is first asked for."""
+    """A fused graph on a device. Each weight is copied to the device when it is first used."""
 
     def __init__(
         self, device: Device, graph: Graph, dtype: torch.dtype, pool: Pool, ranks: Ranks | None
@@ -48,13 +48,13 @@ class Model:
         self.graph = graph
         self.dtype = dtype
         self.pool = pool
-        self.kept_types = _kept_types(graph, dtype)
+        self.output_types = _output_types(graph, dtype)
         self.tiling = attention.tiling(
             device, [node for node in graph.nodes if isinstance(node, ops.Attention)], dtype
         )
         self.rope_tables = {
             table: torch.tensor(
-                [(*each.frequencies, each.factor) for each in table.rotations], device=device.place
+                [(*regime.frequencies, regime.factor) for regime in table.rotations], device=device.place
             )
             for table in graph.rope_tables
         }
@@ -79,29 +79,25 @@ class Model:
         return None if weight is None else self.tensor(weight)
 
     def _stacked(self, *kinds: Sequence[Projection | None]) -> Projections:
-        """One kind of projection of every expert, or the gates and then the up projections."""
-        each = [own for of_expert in zip(*kinds, strict=True) for own in of_expert if own]
-        gated = len(each) > len(kinds[0])
-        stack = self.stack([own.weight for own in each], gated=gated)
-        if all(own.bias is None for own in each):
+        """Stack one projection of every expert, or their gate and up projections interleaved."""
+        parts = [part for of_expert in zip(*kinds, strict=True) for part in of_expert if part]
+        gated = len(parts) > len(kinds[0])
+        stack = self.stack([part.weight for part in parts], gated=gated)
+        if all(part.bias is None for part in parts):
             return Projections(stack)
         biases = [
-            own.bias or constant(np.zeros(len(own.weight), np.float32)).encoded("float32") for own in each
+            part.bias or constant(np.zeros(len(part.weight), np.float32)).encoded("float32") for part in parts
         ]
         return Projections(stack, self.stack(biases, gated=gated).data)
 
     def projections(self, node: ops.Linear | ops.Experts) -> list[Projections]:
-        """Those of its matmuls, in order. Gate and up share one, unless they are quantized differently."""
+        """Return the weights of each of a node's matmuls, in order. Gate and up share one matmul."""
         if node not in self._projections:
             if isinstance(node, ops.Linear):
-                found = [self._stacked([node.projection], [node.up])]
+                self._projections[node] = [self._stacked([node.projection], [node.up])]
             else:
-                gate, up, down = zip(*((own.gate, own.up, own.down) for own in node.experts), strict=True)
-                if up[0] and up[0].weight.encoding != gate[0].weight.encoding:
-                    found = [self._stacked(gate), self._stacked(up), self._stacked(down)]
-                else:
-                    found = [self._stacked(gate, up), self._stacked(down)]
-            self._projections[node] = found
+                gate, up, down = zip(*((one.gate, one.up, one.down) for one in node.experts), strict=True)
+                self._projections[node] = [self._stacked(gate, up), self._stacked(down)]
         return self._projections[node]
 
 
@@ -119,38 +115,34 @@ class Step:
         return x if norm is None else rms_norm(self._device, x, norm, self._model.tensor(norm.weight), dtype)
 
     def _matmul(
-        self, x: Tensor, own: Projections, dtype: torch.dtype, activation: Activation | None = None,
+        self, x: Tensor, weights: Projections, dtype: torch.dtype, activation: Activation | None = None,
         residual: Tensor | None = None, routing: Routing | None = None,
     ) -> Tensor:  # fmt: skip
         rows = 1 if self._batch.size.one_tile else routing.mean_rows if routing else len(x)
-        tile = choose_tile(self._device, own.stack, rows)
+        tile = choose_tile(self._device, weights.stack, rows)
         return matmul(
-            self._device, x, own, tile, dtype, activation=activation, residual=residual, routing=routing,
+            self._device, x, weights, tile, dtype, activation=activation, residual=residual, routing=routing,
             owners=self._batch.owners,
         )  # fmt: skip
 
-    def _gathered(self, own: Tensor, shares: Sequence[int]) -> Tensor:
+    def _all_gather(self, shard: Tensor, shares: Sequence[int]) -> Tensor:
         assert self._model.ranks
-        parts = self._model.ranks.stack(pad(own, (0, max(shares) - own.shape[1])).contiguous())
+        parts = self._model.ranks.stack(pad(shard, (0, max(shares) - shard.shape[1])).contiguous())
         return torch.cat([part[:, :share] for part, share in zip(parts, shares, strict=True)], 1)
 
     def _experts(self, node: ops.Experts, x: Tensor, routes: Tensor, onto: Tensor | None) -> Tensor:
-        device, (*first, down) = self._device, self._model.projections(node)
+        device, (gate_up, down) = self._device, self._model.projections(node)
         owners = None if node in self._model.graph.per_output else self._batch.owners
         routing, dtype = experts.gather(device, routes, owners, len(node.experts)), down.stack.dtype
-        if len(first) == 1:
-            hidden = self._matmul(x, first[0], dtype, node.activation, routing=routing)
-        else:
-            both = (self._matmul(x, own, torch.float32, routing=routing) for own in first)
-            hidden = elementwise(device, "glu", *both, setting=node.activation, dtype=dtype)
+        hidden = self._matmul(x, gate_up, dtype, node.activation, routing=routing)
         if node.hidden_shares:
-            hidden = self._gathered(hidden, node.hidden_shares)
+            hidden = self._all_gather(hidden, node.hidden_shares)
         outputs = self._matmul(hidden, down, torch.float32, routing=routing._replace(slots_per_input=1))
-        return experts.combine(device, outputs, routes, None if onto is None else packed(device, onto))
+        return experts.combine(device, outputs, routes, None if onto is None else contiguous(device, onto))
 
     def compute(self, node: Node, values: Mapping[Node, Tensor]) -> Tensor:
         model, device, batch = self._model, self._device, self._batch
-        kept, place = model.kept_types[node], model.graph.cache_layers
+        dtype, place = model.output_types[node], model.graph.cache_layers
 
         def given(optional: Node | None) -> Tensor | None:
             return None if optional is None else values[optional]
@@ -159,15 +151,15 @@ class Step:
             case ops.Embed(table):
                 return embed(device, batch.tokens, model.stack([table]))
             case ops.Norm(x, norm):
-                return self._normed(values[x], norm, kept)
+                return self._normed(values[x], norm, dtype)
             case ops.Linear(x, _, norm, _, activation, residual):
-                (own,) = model.projections(node)
-                normed = self._normed(values[x], norm, own.stack.dtype)
-                return self._matmul(normed, own, kept, activation, given(residual))
-            case ops.HeadLinear(x, weights):
-                return self._matmul(values[x], Projections(model.stack(weights)), kept)
+                (linear,) = model.projections(node)
+                normed = self._normed(values[x], norm, linear.stack.dtype)
+                return self._matmul(normed, linear, dtype, activation, given(residual))
+            case ops.HeadLinear(x, heads):
+                return self._matmul(values[x], Projections(model.stack(heads)), dtype)
             case ops.Glu(x, y, activation):
-                return elementwise(device, "glu", values[x], values[y], setting=activation, dtype=kept)
+                return elementwise(device, "glu", values[x], values[y], setting=activation, dtype=dtype)
             case ops.Add(x, y):
                 return elementwise(device, "add", values[x], values[y])
             case ops.Mul(x):
@@ -182,22 +174,22 @@ class Step:
                 return values[x][:, start:stop]
             case ops.Concat(x, y, heads):
                 return torch.cat(
-                    [torch.unflatten(values[each], 1, (heads, -1)) for each in (x, y)], 2
+                    [torch.unflatten(values[half], 1, (heads, -1)) for half in (x, y)], 2
                 ).flatten(1)
             case ops.Rope(x, rope, head_size):
                 return cache_write.rope(device, values[x], self._angles[rope], head_size, torch.float32)
             case ops.CacheWrite(k, v, _, norm, rope):
                 layer, keys = model.pool.layer(*place[node]), self._normed(values[k], norm)
                 cache_write.write(device, layer, batch, keys, values[v], self._angles[rope])
-                return batch.broken  # never read: attention finds the layer by its node
+                return batch.broken  # a placeholder, since attention finds the cache by the node
             case ops.Attention(x, kv, scale, window, sinks, norm, rope):
                 layer = model.pool.layer(*place[kv])
                 queries = cache_write.rope(
                     device, self._normed(values[x], norm), self._angles[rope], kv.head_size, model.dtype,
-                    spread=layer.slabs.scaled, scale=scale * LOG2E,
+                    hadamard=layer.slabs.scaled, scale=scale * LOG2E,
                 )  # fmt: skip
                 return attention.attend(
-                    device, layer, batch, model.tiling, queries, window, model.optional(sinks), kept
+                    device, layer, batch, model.tiling, queries, window, model.optional(sinks), dtype
                 )
             case ops.Conv(x, weight, bias, silu):
                 state = model.pool.state_layer(*place[node])
@@ -212,12 +204,12 @@ class Step:
                 )  # fmt: skip
             case ops.Route(x):
                 vectors = map(model.optional, (node.selection_bias, node.scales))
-                return experts.route(device, node, packed(device, values[x]), *vectors)
+                return experts.route(device, node, contiguous(device, values[x]), *vectors)
             case ops.Experts(x, route, _, _, onto):
                 return self._experts(node, values[x], values[route], given(onto))
             case ops.AllGather(x, shares):
-                return self._gathered(values[x], shares)
+                return self._all_gather(values[x], shares)
             case ops.Outputs(x):
-                rows = packed(device, values[x])
+                rows = contiguous(device, values[x])
                 return embed(device, batch.outputs, Stack(rows[None], len(rows), x.width, rows.dtype))
         raise NotImplementedError(type(node))

@@ -1,20 +1,20 @@
-"""The order of a row's tokens, and its best k by radix select.
+"""Orders a row's tokens, and finds its top k by radix select.
 
-A token's rank is one int64 that orders by logit, then by lowest id. A filter keeps the ranks above a floor.
+A token's rank is an int64 that sorts by logit and then by lowest id. A filter keeps the ranks above a floor.
 """
 
 import triton
 import triton.language as tl
 
-PASSES, BINS = 7, 256  # a rank's 52 bits, and four zeros below them, are seven digits
+PASSES, BINS = 7, 256  # a rank's 52 bits, padded with four zeros, are seven 8-bit digits
 LOWEST, HIGHEST = tl.constexpr(-(2**63) + 1), tl.constexpr(2**63 - 1)
-_IDS = tl.constexpr(2**20 - 1)  # a rank's lowest bits are the id's, inverted
+_IDS = tl.constexpr(2**20 - 1)  # a rank's low 20 bits are the token id, inverted
 _PASSES, _BINS, _ZERO = tl.constexpr(PASSES), tl.constexpr(BINS), tl.constexpr(2**51)
 
 
 @triton.jit
 def read(row: tl.tensor, part: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """A slice's tokens, logits and ranks."""
+    """Load one slice of the vocabulary: its token ids, logits and ranks."""
     token = part * V.run + tl.arange(0, V.run)
     logit = tl.load(row + token, token < V.size, float("-inf"))
     bits = tl.where(logit == 0, 0, logit.to(tl.int32, bitcast=True))  # -0 ties with 0
@@ -29,16 +29,16 @@ def token_of(rank: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _select(histograms: tl.tensor, passes: tl.tensor, wanted: tl.tensor) -> tuple[tl.tensor, ...]:
-    """The digits of the k-th rank that so many passes have found, and whether those tell it from the next."""
+    """Return the k-th rank's digits after `passes` passes, and whether they already isolate the top k."""
     digits, digit = tl.full((), 0, tl.int64), tl.arange(0, _BINS)
     for done in range(passes):
         if wanted > 0:
             counts = tl.load(histograms + done * _BINS + digit)
             at_least = tl.cumsum(counts, reverse=True)
-            own = tl.max(tl.where(at_least >= wanted, digit, 0))
-            digits += own.to(tl.int64) << 8 * (_PASSES - 1 - done)
-            exact = tl.sum(tl.where(digit >= own, counts, 0)) == wanted
-            wanted = tl.where(exact, 0, wanted - tl.sum(tl.where(digit > own, counts, 0)))
+            found = tl.max(tl.where(at_least >= wanted, digit, 0))
+            digits += found.to(tl.int64) << 8 * (_PASSES - 1 - done)
+            exact = tl.sum(tl.where(digit >= found, counts, 0)) == wanted
+            wanted = tl.where(exact, 0, wanted - tl.sum(tl.where(digit > found, counts, 0)))
     return digits, wanted == 0
 
 
@@ -46,7 +46,7 @@ def _select(histograms: tl.tensor, passes: tl.tensor, wanted: tl.tensor) -> tupl
 def count_digits(
     row: tl.tensor, part: tl.tensor, histograms: tl.tensor, done: tl.tensor, top_k: tl.tensor, V: tl.constexpr
 ) -> None:
-    """One slice's share of a pass. Counts are integers, so the order in which they arrive is no matter."""
+    """Add one slice to a pass's histogram. Counts are integers, so the atomics' order does not matter."""
     digits, found = _select(histograms, done, top_k)
     if not found:
         shift = 8 * (_PASSES - 1 - done)
@@ -57,5 +57,5 @@ def count_digits(
 
 @triton.jit
 def floor_of_best(histograms: tl.tensor, top_k: tl.tensor) -> tl.tensor:
-    """After all the passes. With no `top_k`, every rank is above it."""
+    """Return the floor that keeps the top k, after all passes. If `top_k` is 0, it keeps every rank."""
     return (_select(histograms, _PASSES, top_k)[0] >> 4) - _ZERO - 1

@@ -1,6 +1,7 @@
-"""Convolutions and scans, whose state passes from token to token in prefill as in decode.
+"""The causal convolution and the scan (Mamba-2 and the gated delta rule), for prefill and decode alike.
 
-A piece of a state is [tap or key dimension][16 channels]. A save is its token count, and then its blocks.
+A state is stored in pieces of [tap or key dimension][16 channels]. A save writes the state to blocks after
+some token of a chunk. Its record is a token count, followed by the ids of the blocks to write.
 """
 
 from dataclasses import dataclass
@@ -14,24 +15,24 @@ from baton_kernels.cache import SLAB
 from baton_kernels.ops import Scan
 from baton_kernels.triton.batch import SEQUENCE_FIELDS, Batch
 from baton_kernels.triton.cache import StateLayer
-from baton_kernels.triton.chain import await_inputs
 from baton_kernels.triton.device import Device
 from baton_kernels.triton.elementwise import sigmoid
+from baton_kernels.triton.pdl import await_inputs
 
 _SLAB, _FIELDS = tl.constexpr(SLAB), tl.constexpr(SEQUENCE_FIELDS)
-_ROWS, _CHANNELS = 16, 128  # in a program that does not go from token to token
+_ROWS, _CHANNELS = 16, 128  # per program, in the kernels that are parallel over tokens
 
 
 @dataclass(frozen=True)
-class Heads:
-    """What a scan's kernels are compiled for."""
+class ScanShape:
+    """A scan's heads and strides, as a compile-time constant."""
 
     count: int
     key_heads: int
     key_size: int
     value_size: int
     tiled: bool
-    x_stride: int  # between the rows of each operand
+    x_stride: int  # this and the rest are the operands' row strides
     q_stride: int
     k_stride: int
     dt_stride: int
@@ -39,11 +40,11 @@ class Heads:
 
 
 @triton.jit
-def _place(
+def _state_ptr(
     data: tl.tensor, blocks: tl.tensor, first_piece: tl.tensor, channel: tl.tensor, present: tl.tensor,
     G: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Of a channel's first value in the state that has these blocks."""
+    """Point to a channel's first value, in the state that these blocks hold."""
     piece = first_piece + channel // _SLAB
     block = tl.load(blocks + piece // G.per_block, present, 0)
     return data + block.to(tl.int64) * BLOCK + piece % G.per_block * G.floats + channel % _SLAB
@@ -59,10 +60,10 @@ def _conv(
     await_inputs(PDL)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     channel, owner = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :], tl.load(owners + row)
-    own, real = sequences + tl.maximum(owner, 0) * _FIELDS, (channel < WIDTH) & (owner >= 0)
-    done = row - tl.load(own)
-    resumes = real & (tl.load(own + 2) > 0) & (done < TAPS - 1)
-    state = _place(data, heap + tl.load(own + 3), first_piece, channel, resumes, G, BLOCK)
+    seq, real = sequences + tl.maximum(owner, 0) * _FIELDS, (channel < WIDTH) & (owner >= 0)
+    done = row - tl.load(seq)
+    resumes = real & (tl.load(seq + 2) > 0) & (done < TAPS - 1)
+    state = _state_ptr(data, heap + tl.load(seq + 3), first_piece, channel, resumes, G, BLOCK)
     sums = tl.full((ROWS, CHANNELS), 0, tl.float32)
     for tap in tl.static_range(TAPS):
         fresh = done + tap >= TAPS - 1
@@ -82,24 +83,24 @@ def _save_inputs(
     G: tl.constexpr, BLOCK: tl.constexpr, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr,
     KEPT: tl.constexpr, TAPS: tl.constexpr, CHANNELS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """After `_conv`, and from one reading of the old state, since a save may overwrite that."""
+    """Save the convolution's state, after `_conv`. The old state is read once, as a save may overwrite it."""
     await_inputs(PDL)
-    own = sequences + tl.program_id(0) * _FIELDS
-    if tl.load(own + 5) > 0:
+    seq = sequences + tl.program_id(0) * _FIELDS
+    if tl.load(seq + 5) > 0:
         tap = tl.arange(0, TAPS)[:, None]
         channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
         held = channel < G.pieces * _SLAB
-        resumes = held & (tl.load(own + 2) > 0)
-        state = _place(data, heap + tl.load(own + 3), first_piece, channel, resumes, G, BLOCK)
+        resumes = held & (tl.load(seq + 2) > 0)
+        state = _state_ptr(data, heap + tl.load(seq + 3), first_piece, channel, resumes, G, BLOCK)
         old = tl.load(state + tap * _SLAB, resumes & (tap < KEPT), 0.0)
         tl.debug_barrier()
-        for index in range(tl.load(own + 5)):
-            save = heap + tl.load(own + 4) + index * (1 + COLUMNS)
+        for index in range(tl.load(seq + 5)):
+            save = heap + tl.load(seq + 4) + index * (1 + COLUMNS)
             at = tl.load(save) + tap
-            row = (tl.load(own) + at - KEPT).to(tl.int64)
+            row = (tl.load(seq) + at - KEPT).to(tl.int64)
             fresh = tl.load(x + row * STRIDE + channel, (channel < WIDTH) & (at >= KEPT) & (tap < KEPT), 0.0)
             kept = tl.gather(old, tl.broadcast_to(tl.minimum(at, TAPS - 1), old.shape), 0)
-            place = _place(data, save + 1, first_piece, channel, held, G, BLOCK) + tap * _SLAB
+            place = _state_ptr(data, save + 1, first_piece, channel, held, G, BLOCK) + tap * _SLAB
             tl.store(place, tl.where(at < KEPT, kept, fresh), held & (tap < KEPT))
 
 
@@ -134,7 +135,7 @@ def conv(
 
 @triton.jit
 def _softplus(x: tl.tensor) -> tl.tensor:
-    """The quotient makes up for what rounding 1 + small has lost."""
+    """Compute softplus with an accurate log1p: the quotient corrects the rounding of `1 + small`."""
     small = tl.exp(-tl.abs(x))
     near_one = 1 + small
     logarithm = tl.where(near_one == 1, small, tl.log(near_one) * (small / (near_one - 1)))
@@ -146,7 +147,7 @@ def _scan_factors(
     q: tl.tensor, k: tl.tensor, dt: tl.tensor, beta: tl.tensor, dt_bias: tl.tensor, rates: tl.tensor,
     factors: tl.tensor, H: tl.constexpr, DIMS: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """What does not depend on the state, for some rows of one head: the decay, the gain, and q @ k."""
+    """Precompute what does not depend on the state, for rows of one head: decay, gain and q @ k."""
     await_inputs(PDL)
     row, head = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     step = _softplus(tl.load(dt + row * H.dt_stride + head) + tl.load(dt_bias + head))
@@ -155,10 +156,10 @@ def _scan_factors(
     at = _key_head(head, H) * H.key_size + dim
     query = tl.load(q + row[:, None] * H.q_stride + at, dim < H.key_size, 0.0)
     key = tl.load(k + row[:, None] * H.k_stride + at, dim < H.key_size, 0.0)
-    own = factors + (row * H.count + head) * 3
-    tl.store(own, tl.exp(tl.load(rates + head) * step))
-    tl.store(own + 1, gain)
-    tl.store(own + 2, tl.sum(query * key, 1))
+    out = factors + (row * H.count + head) * 3
+    tl.store(out, tl.exp(tl.load(rates + head) * step))
+    tl.store(out + 1, gain)
+    tl.store(out + 2, tl.sum(query * key, 1))
 
 
 @triton.jit
@@ -173,28 +174,28 @@ def _scan(
     BLOCK: tl.constexpr, COLUMNS: tl.constexpr, H: tl.constexpr, DELTA: tl.constexpr, DIMS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """16 channels of one head, through one sequence's tokens.
+    """Scan 16 channels of one head through one sequence's tokens.
 
-    A token's time is the latency of its sums. So both read the old state, and they run side by side.
+    A token's time is the latency of its reductions, so both of them read the old state and run in parallel.
     """
     await_inputs(PDL)
-    own, head = sequences + tl.program_id(2) * _FIELDS, tl.program_id(1)
-    if tl.load(own + 1) > 0:
+    seq, head = sequences + tl.program_id(2) * _FIELDS, tl.program_id(1)
+    if tl.load(seq + 1) > 0:
         dim, channel = tl.arange(0, DIMS)[:, None], tl.program_id(0) * _SLAB + tl.arange(0, _SLAB)[None, :]
         key_at = _key_head(head, H) * H.key_size + dim
         is_key, is_value = dim < H.key_size, channel < H.value_size
         pieces, held = first_piece + head * (G.pieces // H.count), channel < G.pieces // H.count * _SLAB
-        resumes = held & (tl.load(own + 2) > 0)
-        place = _place(data, heap + tl.load(own + 3), pieces, channel, resumes, G, BLOCK)
+        resumes = held & (tl.load(seq + 2) > 0)
+        place = _state_ptr(data, heap + tl.load(seq + 3), pieces, channel, resumes, G, BLOCK)
         state = tl.load(place + dim * _SLAB, resumes & is_key, 0.0)
-        tl.debug_barrier()  # a save may overwrite it
-        first, saves = tl.load(own), tl.load(own + 5)
+        tl.debug_barrier()  # a save may overwrite the state that was just read
+        first, saves = tl.load(seq), tl.load(seq + 5)
         for index in range(saves + 1):
-            save = heap + tl.load(own + 4) + index * (1 + COLUMNS)
-            # `start` is read again, since Triton drops a loop's variable that is only an inner loop's bound.
+            save = heap + tl.load(seq + 4) + index * (1 + COLUMNS)
+            # `start` is reloaded: Triton miscompiles a loop-carried variable that only bounds an inner loop.
             start, stop = (
                 tl.load(save - (1 + COLUMNS), index > 0, 0),
-                tl.load(save, index < saves, tl.load(own + 1)),
+                tl.load(save, index < saves, tl.load(seq + 1)),
             )
             for token in tl.range(start, stop, num_stages=4):
                 row = (first + token).to(tl.int64)
@@ -214,7 +215,7 @@ def _scan(
                     result += tl.load(skip + head) * value
                 tl.store(out + at * H.value_size + channel, result, is_value)
             if index < saves:
-                saved = _place(data, save + 1, pieces, channel, held, G, BLOCK)
+                saved = _state_ptr(data, save + 1, pieces, channel, held, G, BLOCK)
                 tl.store(saved + dim * _SLAB, state, held & is_key)
 
 
@@ -222,9 +223,9 @@ def scan(
     device: Device, layer: StateLayer, batch: Batch, node: Scan, x: Tensor, q: Tensor, k: Tensor, dt: Tensor,
     beta: Tensor | None, dt_bias: Tensor, rates: Tensor, skip: Tensor | None,
 ) -> Tensor:  # fmt: skip
-    heads = Heads(
+    heads = ScanShape(
         node.heads, k.shape[1] // node.key_size, node.key_size, node.width // node.heads, node.tiled,
-        *(0 if each is None else each.stride(0) for each in (x, q, k, dt, beta)),
+        *(0 if arg is None else arg.stride(0) for arg in (x, q, k, dt, beta)),
     )  # fmt: skip
     out, factors = x.new_empty(x.shape), x.new_empty((len(x), heads.count, 3))
     dims = triton.next_power_of_2(heads.key_size)

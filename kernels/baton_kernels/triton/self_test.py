@@ -1,7 +1,7 @@
-"""Checks a model's own kernels against the reference before it serves, since a compiler can get one wrong.
+"""Checks a model's kernels against the reference back end at startup, in case the compiler got one wrong.
 
-Two short steps run on the card. The first node of each kind is computed again on the host, from the inputs
-that the card gave it, so no error builds up and few weights are read.
+Two short steps run on the GPU. The first node of each kind is recomputed on the host from the GPU's own
+inputs, so errors do not accumulate and few weights are read.
 """
 
 from collections.abc import Callable, Mapping
@@ -24,12 +24,12 @@ from baton_kernels.weights import Weight
 Compute = Callable[[Node, Mapping[Node, Tensor]], Tensor]
 
 _TOKENS, _FIRST_STEP = 15, 12  # all in one block
-_OUTPUTS = 256  # the last of a matrix, so that the tile at its edge is among them
+_OUTPUTS = 256  # only a matrix's last outputs are checked, which include its edge tile
 _MAX_ERROR = 0.1  # relative. Rounding to bfloat16 gives about 0.005, and a faulty kernel about 1
 
 
 def trial_steps(shape: CacheShape, vocabulary: int) -> list[Chunk]:
-    """A prompt that saves its state twice, and a step that goes on from its KV and state."""
+    """Build a prefill that saves its state twice, and a second step that resumes from its KV and state."""
     ids, tokens = count(1), [at % vocabulary for at in range(_TOKENS)]
     windows = [BlocksAt(0, [*islice(ids, table.columns)]) for table in shape.tables[1:] if not table.is_state]
     halfway, state = ([*islice(ids, shape.state_blocks)] for _ in range(2))
@@ -41,7 +41,7 @@ def trial_steps(shape: CacheShape, vocabulary: int) -> list[Chunk]:
 
 
 class _ExactWeights(reference.Weights):
-    """Each is read when it is first used, and nothing is rounded."""
+    """Weights that are read on first use, and multiplied without rounding."""
 
     def __missing__(self, weight: Weight) -> Tensor:
         self[weight] = torch.tensor(weight.read())
@@ -53,7 +53,7 @@ class _ExactWeights(reference.Weights):
 
 
 def _kind(node: Node) -> tuple[object, ...]:
-    """Nodes of one kind run the same compiled kernels."""
+    """Return a key that is equal for nodes that run the same compiled kernels."""
     return (
         type(node),
         node.width,
@@ -69,25 +69,22 @@ def _needs_other_ranks(node: Node) -> bool:
 
 
 class SelfTest:
-    def __init__(self, graph: Graph, shape: CacheShape) -> None:
-        """`graph` is fused."""
-        firsts = {_kind(node): node for node in reversed(graph.nodes) if not _needs_other_ranks(node)}
+    def __init__(self, fused: Graph, shape: CacheShape) -> None:
+        firsts = {_kind(node): node for node in reversed(fused.nodes) if not _needs_other_ranks(node)}
         self._checked = {*firsts.values()} | {n.kv for n in firsts.values() if isinstance(n, ops.Attention)}
         self._weights = _ExactWeights()
         pool = torch.empty(shape.max_blocks(_TOKENS, _TOKENS), shape.block_bytes, dtype=torch.uint8)
-        self._layers, self._states = layers_in(pool, graph, shape)
+        self._layers, self._states = layers_in(pool, fused, shape)
 
     def checked(self, compute: Compute, chunk: Chunk) -> Compute:
-        """Wrap `compute`, which runs one of the `trial_steps`, so that it raises at a wrong result."""
-        step, rows = (
-            reference.StepEvaluator(self._weights, self._layers, self._states, [chunk]),
-            len(chunk.tokens),
-        )
+        """Wrap `compute`, which runs one of the `trial_steps`, so that it raises on a wrong result."""
+        step = reference.StepEvaluator(self._weights, self._layers, self._states, [chunk])
+        rows = len(chunk.tokens)
 
         def compute_and_check(node: Node, values: Mapping[Node, Tensor]) -> Tensor:
             result = compute(node, values)
             if node in self._checked:
-                # Each row of experts reads other weights.
+                # Check only one row of experts, since each row reads different weights.
                 first = rows - 1 if isinstance(node, ops.Experts) else 0
                 inputs = {source: values[source][first:rows].float().cpu() for source in node.inputs.values()}
                 self._check(step, node, inputs, result[first:rows].float().cpu())
@@ -98,22 +95,22 @@ class SelfTest:
     def _check(
         self, step: reference.StepEvaluator, node: Node, values: dict[Node, Tensor], found: Tensor
     ) -> None:
-        def evaluate(own: Node) -> Tensor:
-            if own not in values:
-                for source in own.inputs.values():
+        def evaluate(target: Node) -> Tensor:
+            if target not in values:
+                for source in target.inputs.values():
                     evaluate(source)
-                values[own] = step.compute(own, values)
-            return values[own]
+                values[target] = step.compute(target, values)
+            return values[target]
 
         part, found = _affordable_part(node, values, found)
         plain = fusion.unfused(part)
-        if isinstance(node, ops.CacheWrite):  # attention's check shows what it wrote
+        if isinstance(node, ops.CacheWrite):  # the check of attention covers what this wrote
             self._layers[plain] = self._layers[node]
             evaluate(plain)
             return
-        # By halves, since a route has its experts' numbers in one and their small weights in the other.
-        for own, expected in zip(found.chunk(2, 1), evaluate(plain).chunk(2, 1), strict=True):
-            error = (own - expected).norm() / expected.norm().clamp(min=1e-30)
+        # Compare by halves, or a route's expert ids would drown out its much smaller weights.
+        for actual, expected in zip(found.chunk(2, 1), evaluate(plain).chunk(2, 1), strict=True):
+            error = (actual - expected).norm() / expected.norm().clamp(min=1e-30)
             if expected.isfinite().all() and not error <= _MAX_ERROR:
                 raise BackendError(
                     f"On this card the kernel for {type(node).__name__} differs from the reference by "
@@ -123,7 +120,7 @@ class SelfTest:
 
 
 def _affordable_part(node: Node, values: Mapping[Node, Tensor], found: Tensor) -> tuple[Node, Tensor]:
-    """A part that reads few weights, and the card's result for it. A residual would hide an error."""
+    """Cut a node and its result down to few weights, and remove any residual, which would hide an error."""
     match node:
         case ops.Embed(table):
             return ops.Embed(table[:_TOKENS]), found

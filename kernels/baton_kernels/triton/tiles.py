@@ -1,6 +1,6 @@
-"""Chooses a matmul's tile from its shape and the card.
+"""Chooses a matmul's tile from its shape and the GPU.
 
-No tile changes a bit. The lists were tuned on an H100, and other cards take what fits their shared memory.
+The tile changes no bit. The lists were tuned on an H100, and other GPUs use what fits their shared memory.
 """
 
 from collections.abc import Iterable, Iterator
@@ -20,22 +20,22 @@ class Tile:
     columns: int  # a gate and its up matrix have half of them each
     depth: int
     warps: int
-    stages: int  # of the pipeline that loads its operands
-    weights_first: bool = False  # then tensor cores take unpacked weights straight from registers
-    persistent: bool = False  # it is loaded by tensor descriptors (TMA), in a persistent kernel
-    prefetched: int = 0  # bytes of each column's weights that are asked for while earlier kernels still run
-    # Programs that start early (chain.py) crowd onto a few multiprocessors, where unpacking needs them all.
-    chained: bool = True
+    stages: int  # Triton's `num_stages`
+    weights_first: bool = False  # as the left operand, dequantized weights can stay in registers
+    persistent: bool = False  # use the persistent kernel, which loads through TMA
+    prefetched: int = 0  # bytes of each column's weights to prefetch while earlier kernels still run
+    # With PDL, programs crowd onto the few SMs that are free, but dequantizing needs all of them.
+    pdl: bool = True
 
 
 _FEW_ROWS = 16
-_MANY_ROWS = 512  # above which a quantized matrix is unpacked whole, and then multiplied like any other
-_NARROW = 48  # columns for each multiprocessor, up to which only the narrowest tiles keep them all busy
+_MANY_ROWS = 512  # above this, a quantized matrix is dequantized whole and then multiplied as floats
+_NARROW = 48  # up to this many columns per SM, only the narrowest tiles keep every SM busy
 
-# With few rows the time is that of reading the weights. Each pair is for a narrow matrix and for a wide one.
+# With few rows a matmul is memory-bound. Each pair has a tile for a narrow matrix and one for a wide matrix.
 _FOR_FEW_ROWS = Tile(16, 16, 512, 2, 4, prefetched=2048), Tile(16, 64, 256, 4, 3, prefetched=512)
 _QUANTIZED_FOR_FEW_ROWS = (
-    Tile(16, 32, 256, 4, 6, chained=False),
+    Tile(16, 32, 256, 4, 6, pdl=False),
     Tile(16, 128, 128, 4, 7, weights_first=True, prefetched=256),
 )
 _PLAIN = (
@@ -47,18 +47,18 @@ _PLAIN = (
     Tile(64, 32, 128, 4, 8),
 )
 _QUANTIZED = (
-    Tile(256, 128, 128, 8, 3, weights_first=True, chained=False),
-    Tile(128, 128, 128, 8, 3, weights_first=True, chained=False),
-    Tile(128, 64, 128, 4, 3, weights_first=True, chained=False),
-    Tile(64, 128, 128, 8, 4, weights_first=True, chained=False),
-    Tile(64, 64, 128, 4, 5, weights_first=True, chained=False),
-    Tile(32, 64, 256, 4, 4, weights_first=True, chained=False),
+    Tile(256, 128, 128, 8, 3, weights_first=True, pdl=False),
+    Tile(128, 128, 128, 8, 3, weights_first=True, pdl=False),
+    Tile(128, 64, 128, 4, 3, weights_first=True, pdl=False),
+    Tile(64, 128, 128, 8, 4, weights_first=True, pdl=False),
+    Tile(64, 64, 128, 4, 5, weights_first=True, pdl=False),
+    Tile(32, 64, 256, 4, 4, weights_first=True, pdl=False),
 )
 _FLOAT32 = Tile(16, 32, 128, 4, 3)  # its depth decides the bits, and larger tiles would spill
 
 
 def _fitting(device: Device, stack: Stack, tiles: Iterable[Tile]) -> Iterator[Tile]:
-    """Each tile with as many of its stages as the card's shared memory holds, unless those are too few."""
+    """Yield each tile with as many stages as fit in shared memory, and skip it if too few do."""
     size = stack.dtype.itemsize
     weight_bytes = 4 * stack.packing.row_words / (stack.packing.chunks * CHUNK) if stack.packing else size
     for tile in tiles:
@@ -69,7 +69,7 @@ def _fitting(device: Device, stack: Stack, tiles: Iterable[Tile]) -> Iterator[Ti
 
 
 def candidates(device: Device, stack: Stack, rows: int) -> list[Tile]:
-    """The tiles that suit this many rows for each matrix."""
+    """List the tiles that suit this many rows per matrix."""
     if stack.dtype == torch.float32:
         return [*_fitting(device, stack, [_FLOAT32])]
     if rows <= _FEW_ROWS:
@@ -80,7 +80,7 @@ def candidates(device: Device, stack: Stack, rows: int) -> list[Tile]:
     persistent = device.has_descriptors and len(stack.data) == 1 and stack.inputs % 8 == 0
     unpacked_bytes = stack.rows * stack.inputs * stack.dtype.itemsize
     if stack.packing and not (persistent and rows > _MANY_ROWS and unpacked_bytes <= LARGEST_UNPACKED):
-        tiles = _fitting(device, stack, _QUANTIZED[0 if device.is_hopper else 1 :])  # or the first spills
+        tiles = _fitting(device, stack, _QUANTIZED[0 if device.is_hopper else 1 :])  # the first may spill
     else:
         tiles = (
             replace(tile, persistent=persistent)
@@ -90,7 +90,7 @@ def candidates(device: Device, stack: Stack, rows: int) -> list[Tile]:
 
 
 def choose_tile(device: Device, stack: Stack, rows: int) -> Tile:
-    """The tile with which the busiest multiprocessor loads the fewest operands."""
+    """Choose the tile with which the busiest SM loads the fewest operands."""
 
     def loads(tile: Tile) -> int:
         programs = len(stack.data) * triton.cdiv(rows, tile.rows) * triton.cdiv(stack.rows, tile.columns)

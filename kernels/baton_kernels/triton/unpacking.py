@@ -1,9 +1,9 @@
-"""Turns the strips of packing.py into tiles of floats, for products and embeddings alike.
+"""Dequantizes the strips of packing.py into tiles of floats, for matmuls and embeddings.
 
-All the work is on pairs: two bfloat16 in one int32. No integer is converted. Instead, the bits 0x4300 + n are
-the bfloat16 128 + n, for n up to 128, so a level is the difference of two such numbers.
+All the work is on pairs: two bfloat16 in one int32. There is no int-to-float conversion. For n up to 128 the
+bits 0x4300 + n are the bfloat16 128 + n, so a level is the difference of two such magic numbers.
 
-With `PTX`, a few steps are NVIDIA's instructions. Each has a plain twin beside it, for other devices.
+With `PTX`, a few steps are inline NVIDIA instructions. Each has a portable equivalent beside it.
 """
 
 import triton
@@ -12,19 +12,19 @@ import triton.language as tl
 from baton_kernels.triton.sizes import CHUNK, STRIP
 
 _CHUNK, _STRIP = tl.constexpr(CHUNK), tl.constexpr(STRIP)
-_BOTH = tl.constexpr(0x00010001)  # times 16 bits, it gives a pair of them
+_BOTH = tl.constexpr(0x00010001)  # multiplying by this repeats a 16-bit value in both halves
 _MAGIC, _SIGNS = tl.constexpr(0x43004300), tl.constexpr(0x80008000 - 2**32)
 _MINUS_ONE = tl.constexpr(0xBF80BF80 - 2**32)
-_FP8_FACTOR = tl.constexpr(0x7B807B80)  # 2 ** 120, between the biases of an fp8's exponent and a bfloat16's
+_FP8_FACTOR = tl.constexpr(0x7B807B80)  # 2 ** 120, the difference of the fp8 and bfloat16 exponent biases
 
-# The first bit of this mask is set in every lane, which the assembler does not know.
+# This multiplies by bit 0 of %lanemask_le, which is always 1, although the assembler does not know it.
 _TIMES_ONE = tl.constexpr("""{
     .reg .b32 one;
     mov.b32 one, %lanemask_le;
     and.b32 one, one, 1;
     mul.lo.s32 $0, one, $1;
 }""")
-# It has `fma` alone, since compute capability 8.0 has no other arithmetic on bfloat16.
+# This uses only `fma`, since compute capability 8.0 has no other arithmetic on bfloat16.
 _SCALE_PAIR = tl.constexpr("""{
     .reg .b32 pair, scale, offset;
     fma.rn.bf16x2 pair, $2, $3, $4;
@@ -37,7 +37,7 @@ _SCALE_PAIR = tl.constexpr("""{
 
 @triton.jit
 def _in_register(VALUE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """A constant that stays in a register. The assembler would copy a plain one there for each use."""
+    """Pin a constant in a register. The assembler would reload a plain one for every use."""
     value = tl.full((), VALUE, tl.int32)
     if PTX:
         value = tl.inline_asm_elementwise(_TIMES_ONE, "=r,r", [value], tl.int32, True, 1)
@@ -46,7 +46,7 @@ def _in_register(VALUE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _pick_bytes(low: tl.tensor, high: tl.tensor, picks: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """Byte n is the one of these eight, all below 128, that nibble n of `picks` names. From 8 on it is 0."""
+    """Permute eight bytes, all below 128. Nibble n of `picks` selects byte n, or 0 if it is above 7."""
     if PTX:
         operands = [low, high, tl.cast(picks, tl.int32)]
         picked = tl.inline_asm_elementwise(
@@ -62,8 +62,8 @@ def _pick_bytes(low: tl.tensor, high: tl.tensor, picks: tl.tensor, PTX: tl.const
 
 
 @triton.jit
-def _merged(onto: tl.tensor, bits: tl.tensor, MASK: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """`onto | bits & MASK`, in one instruction where the compiler would take two."""
+def _or_masked(onto: tl.tensor, bits: tl.tensor, MASK: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """Compute `onto | bits & MASK` in one instruction, where the compiler would use two."""
     if PTX:
         operands = [bits, tl.cast(MASK, tl.int32), tl.cast(onto, tl.int32)]
         merged = tl.inline_asm_elementwise(
@@ -76,7 +76,7 @@ def _merged(onto: tl.tensor, bits: tl.tensor, MASK: tl.constexpr, PTX: tl.conste
 
 @triton.jit
 def _looked_up(codes: tl.tensor, PAIR: tl.constexpr, P: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
-    """One pair of each word's uneven levels, as a pair to subtract and a pair to add."""
+    """Look up one pair of each word's non-uniform levels, as a pair to subtract and a pair to add."""
     table: tl.tuple = ()
     for word in tl.static_range(4):
         table += (_in_register(tl.constexpr(P.levels[word]), PTX),)
@@ -84,7 +84,7 @@ def _looked_up(codes: tl.tensor, PAIR: tl.constexpr, P: tl.constexpr, PTX: tl.co
     negative = _pick_bytes(table[0], table[1], four, PTX)
     positive = _pick_bytes(table[2], table[3], four ^ 0x8888, PTX)
     top, widen = _in_register(0x43, PTX), 0x4140 + PAIR % 2 * 0x0202
-    if P.has_small_levels:  # then a byte holds their difference, and only that is widened
+    if P.has_small_levels:  # the difference then fits in a byte, so only it is widened
         minus = tl.full(codes.shape, _MAGIC + 0x40 * _BOTH, tl.int32)
         plus = _pick_bytes(positive - negative + 0x40404040, top, widen, PTX)
     else:
@@ -96,22 +96,25 @@ def _looked_up(codes: tl.tensor, PAIR: tl.constexpr, P: tl.constexpr, PTX: tl.co
 def _level_pair(
     codes: tl.tensor, high: tl.tensor, PAIR: tl.constexpr, P: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tuple:
-    """One pair of each word's levels, as the three pairs of `term * factor + addend`."""
+    """Decode one pair of each word's levels, as the three pairs in `term * factor + addend`."""
     factor = tl.full(codes.shape, _FP8_FACTOR if P.is_fp8 else _MINUS_ONE, tl.int32)
     if P.levels is not None:
         term, addend = _looked_up(codes, PAIR, P, PTX)
     elif P.is_fp8:
         moved = (codes if PAIR < 2 else high) << 8 - PAIR % 2 * 8
-        term, addend = _merged(moved & _SIGNS, moved >> 4, 0x07F0 * _BOTH, PTX), tl.zeros_like(codes)
-    elif P.bits == 8:  # an int8 is its low 7 bits less its top bit
+        term, addend = _or_masked(moved & _SIGNS, moved >> 4, 0x07F0 * _BOTH, PTX), tl.zeros_like(codes)
+    elif P.bits == 8:  # an int8 equals its low 7 bits minus its top bit
         moved = (codes if PAIR < 2 else high) >> PAIR % 2 * 8
-        term, addend = _merged(_MAGIC, moved, 128 * _BOTH, PTX), _merged(_MAGIC, moved, 127 * _BOTH, PTX)
+        term, addend = (
+            _or_masked(_MAGIC, moved, 128 * _BOTH, PTX),
+            _or_masked(_MAGIC, moved, 127 * _BOTH, PTX),
+        )
     else:
         term = tl.full(codes.shape, _MAGIC + (_BOTH << P.bits - 1), tl.int32)
-        addend = _merged(_MAGIC, codes >> 4 * PAIR, 15 * _BOTH, PTX)
+        addend = _or_masked(_MAGIC, codes >> 4 * PAIR, 15 * _BOTH, PTX)
         if P.bits > 4:
             moved = high << 4 if PAIR == 0 else high >> 4 * PAIR - 4
-            addend = _merged(addend, moved, ((1 << P.bits) - 16) * _BOTH, PTX)
+            addend = _or_masked(addend, moved, ((1 << P.bits) - 16) * _BOTH, PTX)
     return term, factor, addend
 
 
@@ -122,7 +125,7 @@ def _half(pair: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _scaled(level: tl.tuple, scale: tl.tensor, offset: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """A pair's weights, along one more axis. The levels are exact, so each weight is rounded once."""
+    """Scale a pair of levels into weights, on a new axis. Levels are exact, so each weight rounds once."""
     term, factor, addend = level
     if PTX and scale.dtype == tl.bfloat16:
         operands = [term, factor, addend, scale, offset]
@@ -147,13 +150,13 @@ def unpack(
     matrix: tl.tensor, rows: tl.tensor, start: tl.tensor, dtype: tl.constexpr, P: tl.constexpr,
     DEPTH: tl.constexpr, PTX: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[row, input], for `DEPTH` inputs from `start` on. Both are whole chunks. Past the end all is zero.
+    """Dequantize [row, input] for `DEPTH` inputs from `start`, in whole chunks. Inputs past the end are zero.
 
-    `rows` names the rows once for each chunk. Loaded so, each word reaches the lane that multiplies it.
+    `rows` repeats the row ids once per chunk, so that each word is loaded by the lane that multiplies it.
     """
     CHUNKS: tl.constexpr = DEPTH // _CHUNK
     ROWS: tl.constexpr = rows.shape[0] // CHUNKS
-    PLANE: tl.constexpr = P.chunks * _STRIP  # its words, for each word of a row's chunk
+    PLANE: tl.constexpr = P.chunks * _STRIP  # a plane's size in words, per word of one row's chunk
     chunk = start // _CHUNK + tl.arange(0, CHUNKS * ROWS)[:, None] // ROWS
     strip, line = strip_of(matrix, rows[:, None], P), chunk * _STRIP + rows[:, None] % _STRIP
     inside = (chunk < P.chunks) | (P.chunks * _CHUNK % DEPTH == 0)
@@ -161,8 +164,8 @@ def unpack(
     # The codes are loaded last, since the compiler gives everything the layout of the last load.
     factors: tl.tuple = ()
     for plane in tl.static_range(tl.constexpr(P.factor_planes)):
-        own = (strip + PLANE * (4 * P.bits + plane * P.factor_words)).to(tl.pointer_type(dtype))
-        of_words = tl.load(own + line * 4 + tl.arange(0, 4)[None, :], inside, 0.0)
+        base = (strip + PLANE * (4 * P.bits + plane * P.factor_words)).to(tl.pointer_type(dtype))
+        of_words = tl.load(base + line * 4 + tl.arange(0, 4)[None, :], inside, 0.0)
         of_lanes = tl.broadcast_to(of_words[:, None, :], (CHUNKS * ROWS, 4, 4))
         factors += (tl.reshape(of_lanes, (CHUNKS * ROWS, 16)),)
     high = None
@@ -183,7 +186,6 @@ def unpack(
         offset = factors[GROUPS + pair * GROUPS // 4] if P.has_offsets else tl.zeros_like(scale)
         pairs += (_scaled(_level_pair(codes, high, pair, P, PTX), scale, offset, PTX),)
     values = tl.join(tl.join(pairs[0], pairs[1]), tl.join(pairs[2], pairs[3]))
-    values = tl.reshape(
-        values, (CHUNKS, ROWS, 4, 4, 2, 2, 2)
-    )  # the last are lane, word, half and a pair's two bits
+    # The axes are chunk, row, lane, word, half, and the two bits of the pair's index.
+    values = tl.reshape(values, (CHUNKS, ROWS, 4, 4, 2, 2, 2))
     return tl.reshape(tl.permute(values, (1, 0, 3, 6, 5, 2, 4)), (ROWS, DEPTH))

@@ -1,12 +1,12 @@
-"""8-bit codes. They are made with integer arithmetic, since cards differ in how they round to fp8."""
+"""Converts KV to and from int8 and fp8. It uses integer arithmetic, since GPUs round to fp8 differently."""
 
 import triton
 import triton.language as tl
 
 _ROUNDER = tl.constexpr(12582912.0)  # adding it leaves the rounded integer in the low bits
 
-# These turn the high bytes of two int16 into two bfloat16. An int8 is its low 7 bits less its top bit, and
-# with 0x4300 added a number n up to 128 is the bfloat16 128 + n.
+# These turn the high bytes of two int16 into two bfloat16. An int8 equals its low 7 bits minus its top
+# bit, and for n up to 128 the bits 0x4300 + n are the bfloat16 128 + n.
 _FROM_INT8 = tl.constexpr("""{
     .reg .b32 bytes, plus, minus, factor;
     shr.b32 bytes, $1, 8;
@@ -15,7 +15,7 @@ _FROM_INT8 = tl.constexpr("""{
     mov.b32 factor, 0xBF80BF80;
     fma.rn.bf16x2 $0, minus, factor, plus;
 }""")
-# An fp8 code's exponent is moved to a bfloat16's, and a power of two makes up for their different biases.
+# An fp8 code is shifted into a bfloat16's fields, and a power of two corrects the exponent's bias.
 _FROM_FP8 = """{{
     .reg .b32 size, sign, factor, zero;
     shr.b32 size, $1, {shift};
@@ -30,8 +30,8 @@ _FROM_E5M2 = tl.constexpr(_FROM_FP8.format(shift=3, mask="0x0FE00FE0", factor="0
 
 
 @triton.jit
-def encode(x: tl.tensor, KV: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The codes of each row of `x`, rounded to even, and its scale, which is never zero."""
+def quantize(x: tl.tensor, KV: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Return each row's 8-bit codes, rounded to nearest even, and its scale, which is never zero."""
     largest: tl.constexpr = 127.0 if KV == "int8" else 448.0 if KV == "fp8_e4m3" else 57344.0
     scale = tl.maximum(tl.div_rn(tl.max(tl.abs(x), 1), largest), 1e-30)
     x = tl.minimum(tl.maximum(tl.div_rn(x, scale[:, None]), -largest), largest)
@@ -52,9 +52,7 @@ def encode(x: tl.tensor, KV: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def _decode_high_bytes(
-    words: tl.tensor, KV: tl.constexpr, dtype: tl.constexpr, PTX: tl.constexpr
-) -> tl.tensor:
+def _from_high_bytes(words: tl.tensor, KV: tl.constexpr, dtype: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     if PTX and dtype == tl.bfloat16:
         if KV == "int8":
             values = tl.inline_asm_elementwise(_FROM_INT8, "=r,r", [words], tl.bfloat16, True, 2)
@@ -73,21 +71,21 @@ def _decode_high_bytes(
 
 
 @triton.jit
-def decode(words: tl.tensor, KV: tl.constexpr, dtype: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
-    """The first and the second code of each int16, without their scale. Every code is exact in every `dtype`.
+def codes_to_floats(words: tl.tensor, KV: tl.constexpr, dtype: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
+    """Convert the low and the high code of each int16, unscaled. Every code is exact in every `dtype`.
 
-    From single bytes, the compiler would have some tiles take their terms in another order.
+    Codes are loaded in pairs because with single bytes the compiler orders a dot's terms differently by tile.
     """
-    if PTX:  # two words at once. What moves into a low byte is ignored
+    if PTX:  # shifts two words at once. The bits that spill into a low byte are ignored
         moved = tl.inline_asm_elementwise("shl.b32 $0, $1, 8;", "=r,r", [words], tl.int16, True, 2)
     else:
         moved = words << 8
-    return _decode_high_bytes(moved, KV, dtype, PTX), _decode_high_bytes(words, KV, dtype, PTX)
+    return _from_high_bytes(moved, KV, dtype, PTX), _from_high_bytes(words, KV, dtype, PTX)
 
 
 @triton.jit
-def spread(x: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
-    """A Hadamard transform of each row, in runs of 2 ** LEVELS."""
+def hadamard_transform(x: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+    """Mix each run of 2 ** LEVELS values orthonormally, which spreads outliers before quantization."""
     at = tl.arange(0, x.shape[1])[None, :]
     x *= 0.5 ** (LEVELS / 2)
     for level in tl.static_range(LEVELS):
