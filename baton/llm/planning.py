@@ -1,0 +1,202 @@
+"""Turns the arguments of one call into checked, tokenized prompts, before the engine hears of any of them.
+
+The prompts of a call that have equal `SamplingParams` form one request, like a list of prompts sent to the
+server. So they share a seed, and equal prompts among them still get different samples.
+"""
+
+import json
+import operator
+import secrets
+from array import array
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+
+from baton.llm.validation import read_body, sampling_body
+from baton.sampling_params import SamplingParams
+from baton_gateway.api.conversation import Conversation
+from baton_gateway.api.fingerprints import date_of, with_date, without_date
+from baton_gateway.api.openai.chat import ChatBody
+from baton_gateway.api.openai.completions import CompletionBody
+from baton_gateway.api.prompts import empty_prompt
+from baton_gateway.api.sampling import NO_SEED, RequestContext, alternatives, encode_text, plan_generation
+from baton_gateway.fleet.dispatcher import Capacity
+from baton_gateway.model import ServedModel
+from baton_gateway.parsers.grammar import ReplyShape, build_grammar
+from baton_wire.cache_key import CacheKey
+from baton_wire.messages import Sampling
+
+_TENANT = json.dumps([None])  # that of a server without API keys, so that the two can share a KV disk
+
+
+@dataclass(eq=False, slots=True)
+class PlannedRequest:
+    """What the prompts with equal `SamplingParams` have in common."""
+
+    context: RequestContext
+    body: CompletionBody  # always has a seed
+    n: int
+    detokenize: bool
+
+
+@dataclass(slots=True)
+class PlannedPrompt:
+    request: PlannedRequest
+    text: str | None
+    tokens: list[int]
+    ordinal: int  # how many equal prompts come before it in its request
+    max_tokens: int
+    sampling: Sampling
+    sampling_id: str  # the worker takes the prompts that share it for one request, with one compiled grammar
+    cache_key: CacheKey
+    starts_text: bool  # the output is a new message, and does not go on from given text
+    fingerprint: str  # with the date, if the chat template printed it
+
+
+class CallPlanner:
+    def __init__(
+        self,
+        model: ServedModel,
+        capacity: Capacity,
+        engine_fingerprint: str,
+        draw_seed: Callable[[], int],
+        tokenization: Mapping[str, Any],
+    ) -> None:
+        if unknown := tokenization.keys() - {"add_special_tokens", "truncate_prompt_tokens"}:
+            raise ValueError(f"Baton does not support {min(unknown)} in tokenization_kwargs. Leave it out.")
+        self._model = model
+        self._capacity = capacity
+        self._fingerprint = model.system_fingerprint(engine_fingerprint)
+        self._draw_seed = draw_seed
+        self._tokenization = tokenization
+        self._today = model.prompter.template.now()
+        self._requests: dict[bytes, PlannedRequest] = {}  # by their settings
+        self._grammars: dict[PlannedRequest, str | None] = {}
+        self._samplings: dict[Sampling, tuple[Sampling, str]] = {}  # shared, since one may be large
+        self._num_seen: Counter[tuple[PlannedRequest, bytes]] = Counter()
+
+    def request(self, params: SamplingParams) -> PlannedRequest:
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"Expected SamplingParams, but got {type(params).__name__}.")
+        body = sampling_body(params, **self._tokenization)
+        if without_date(body.system_fingerprint) not in (None, self._fingerprint):
+            raise ValueError(
+                f"system_fingerprint is {body.system_fingerprint}, but this LLM gives {self._fingerprint}."
+            )
+        n, detokenize = int(params.n), bool(params.detokenize)
+        if (key := msgspec.json.encode([body, n, detokenize])) not in self._requests:
+            if body.seed in NO_SEED:
+                body.seed = self._draw_seed()
+            context = RequestContext("", _TENANT, self._model, self._capacity, None)
+            self._requests[key] = PlannedRequest(context, body, n, detokenize)
+        return self._requests[key]
+
+    def completion(self, prompt: Any, request: PlannedRequest) -> PlannedPrompt:
+        fields, body = _prompt_fields(prompt), request.body
+        text = fields.get("prompt")
+        if "prompt_token_ids" in fields:
+            tokens = _token_ids(fields["prompt_token_ids"])
+        else:
+            tokens = encode_text(
+                fields["prompt"], body, request.context, "prompt", add_special_tokens=body.add_special_tokens
+            )
+        if request not in self._grammars:
+            answer = body.answer(None)
+            shape = ReplyShape(answer=answer)
+            self._grammars[request] = build_grammar(shape, self._model.tokenizer) if answer else None
+        salt = fields.get("cache_salt", "")
+        return self._plan(request, text, tokens, self._grammars[request], "prompt", salt)
+
+    def chat(self, fields: Mapping[str, Any], request: PlannedRequest) -> PlannedPrompt:
+        """Plan one conversation. `fields` are its messages and the other arguments of `LLM.chat`."""
+        model, chat = self._model, read_body(ChatBody, fields)
+        # Calls are not parsed here, so a format that Baton does not know matters only to a strict tool.
+        can_call = model.settings.enable_auto_tool_choice and model.tool_format
+        conversation = Conversation(
+            messages=chat.messages,
+            tools=chat.tools,
+            variables=chat.chat_template_kwargs,
+            tool_choice="auto" if can_call or any(tool.function.strict for tool in chat.tools) else "none",
+            answer=request.body.answer(None),
+            add_generation_prompt=chat.add_generation_prompt,
+            continue_final_message=chat.continue_final_message,
+        )
+        if conversation.reads_clock(model):
+            conversation = replace(conversation, date=date_of(request.body.system_fingerprint) or self._today)
+        turn = conversation.next_turn(model)
+        add_special_tokens = bool(self._tokenization.get("add_special_tokens"))
+        tokens = encode_text(
+            turn.text, request.body, request.context, "messages", add_special_tokens=add_special_tokens
+        )
+        planned = self._plan(request, turn.text, tokens, turn.grammar, "messages")
+        planned.starts_text = not turn.continues
+        planned.fingerprint = with_date(self._fingerprint, conversation.date)
+        return planned
+
+    def _plan(
+        self,
+        request: PlannedRequest,
+        text: str | None,
+        tokens: list[int],
+        grammar: str | None,
+        param: str,
+        cache_salt: str = "",
+    ) -> PlannedPrompt:
+        body, context = request.body, request.context
+        generation = plan_generation(
+            msgspec.structs.replace(body, cache_salt=cache_salt),
+            context,
+            [tokens],
+            prompt_param=param,
+            # Given as the default, a limit gives way to the end of the context, as it does in vLLM.
+            max_tokens=0 if body.max_tokens == 0 else None,
+            max_tokens_param="max_tokens",
+            default_max_tokens=body.max_tokens,
+            logprobs=None if body.logprobs is None else alternatives(body.logprobs, context, "logprobs"),
+            prompt_logprobs=body.prompt_alternatives(context),
+            grammar=grammar,
+        )
+        (group,) = generation.groups
+        key = request, array("i", group.prompt).tobytes()
+        ordinal = self._num_seen[key]
+        self._num_seen[key] += 1
+        return PlannedPrompt(
+            request,
+            text,
+            group.prompt,
+            ordinal,
+            group.max_tokens,
+            *self._samplings.setdefault(generation.sampling, (generation.sampling, secrets.token_hex(12))),
+            generation.cache_key,
+            starts_text=False,
+            fingerprint=self._fingerprint,
+        )
+
+
+def _prompt_fields(prompt: Any) -> dict[str, Any]:
+    """Return any form of a prompt as a `TextPrompt` or a `TokensPrompt`."""
+    if not isinstance(prompt, Mapping):
+        prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+    fields = {name: value for name, value in prompt.items() if value is not None}
+    if unknown := fields.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+        raise ValueError(f"Baton does not support {min(map(str, unknown))} in a prompt. Leave it out.")
+    if not fields.keys() & {"prompt", "prompt_token_ids"}:
+        raise ValueError("A prompt is a text, or a dict with prompt or prompt_token_ids.")
+    for name in ("prompt", "cache_salt"):
+        if not isinstance(value := fields.get(name, ""), str):
+            raise ValueError(f"{name} must be a str, but it is of type {type(value).__name__}.")
+        value.encode()  # a lone surrogate raises a ValueError here, and something less clear in the tokenizer
+    return fields
+
+
+def _token_ids(given: Any) -> list[int]:
+    try:
+        tokens = list(map(operator.index, given))
+    except TypeError:
+        raise ValueError("A prompt is a text, or prompt_token_ids as a flat list of integers.") from None
+    if not tokens:
+        raise empty_prompt("prompt_token_ids")
+    return tokens

@@ -1,0 +1,1 @@
+"""Only what vLLM's example scripts import from this path."""
