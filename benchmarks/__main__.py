@@ -15,7 +15,7 @@ from benchmarks.client import BenchmarkError
 from benchmarks.limit import ModelCost, usable_cores
 from benchmarks.measures import MEASURES, plan
 from benchmarks.report import report
-from benchmarks.results import Results
+from benchmarks.results import BenchmarkResults
 from benchmarks.rounds import Rounds
 from benchmarks.servers import read_peers
 from benchmarks.workloads import WORKLOADS
@@ -69,7 +69,7 @@ def _run(arguments: argparse.Namespace) -> None:
     folder = models.with_weights(arguments.model, EngineSettings())
     workloads = {name: WORKLOADS[name].shrunk() if arguments.smoke else WORKLOADS[name] for _, name in runs}
     machine = _machine() + (", with shrunken workloads" if arguments.smoke else "")
-    results = Results(
+    results = BenchmarkResults(
         arguments.model,
         machine,
         ModelCost.read(folder),

@@ -16,17 +16,17 @@ _CHANCE_PREFIX = 3  # random prompts may share a token or two
 
 
 class BenchmarkError(Exception):
-    """No honest figure can be given. The message says why."""
+    """The run cannot give a valid figure. The message says why."""
 
 
 @dataclass(frozen=True)
-class Stream:
+class StreamTiming:
     sent: float
     arrivals: list[float]
     tokens: int
 
 
-async def _stream(session: aiohttp.ClientSession, body: dict[str, Any]) -> Stream:
+async def _stream(session: aiohttp.ClientSession, body: dict[str, Any]) -> StreamTiming:
     sent = time.perf_counter()
     async with session.post("/v1/completions", json=body) as response:
         if response.status != 200:
@@ -50,23 +50,23 @@ async def _stream(session: aiohttp.ClientSession, body: dict[str, Any]) -> Strea
         raise BenchmarkError(f"asked for {asked} tokens in and out, but the server counted {counts}")
     if (cached := (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0) > _CHANCE_PREFIX:
         raise BenchmarkError(f"{cached} prompt tokens came from the server's cache")
-    return Stream(sent, arrivals, body["max_tokens"])
+    return StreamTiming(sent, arrivals, body["max_tokens"])
 
 
-async def _drive(url: str, bodies: Sequence[dict[str, Any]], streams: int) -> list[Stream]:
+async def _drive(url: str, bodies: Sequence[dict[str, Any]], streams: int) -> list[StreamTiming]:
     waiting = iter(bodies)
     connector = aiohttp.TCPConnector(limit=0, force_close=True)  # some servers drop idle connections
     async with aiohttp.ClientSession(
         url, connector=connector, timeout=aiohttp.ClientTimeout(sock_read=900)
     ) as session:
 
-        async def user() -> list[Stream]:
+        async def user() -> list[StreamTiming]:
             return [await _stream(session, body) for body in waiting]
 
         return list(itertools.chain(*await asyncio.gather(*(user() for _ in range(streams)))))
 
 
-def drive(url: str, bodies: Sequence[dict[str, Any]], streams: int) -> list[Stream]:
+def drive(url: str, bodies: Sequence[dict[str, Any]], streams: int) -> list[StreamTiming]:
     """Send every request, `streams` at a time."""
     try:
         return uvloop.run(_drive(url, bodies, streams))
@@ -74,7 +74,7 @@ def drive(url: str, bodies: Sequence[dict[str, Any]], streams: int) -> list[Stre
         raise BenchmarkError(f"the connection failed: {error!r}") from None
 
 
-def figures(streams: Sequence[Stream]) -> dict[str, float]:
+def figures(streams: Sequence[StreamTiming]) -> dict[str, float]:
     seconds = max(each.arrivals[-1] for each in streams) - min(each.sent for each in streams)
     result = {
         "tokens_per_second": sum(each.tokens for each in streams) / seconds,

@@ -1,4 +1,4 @@
-"""The machine's measured limit, and the least work that a model needs."""
+"""The roofline: the machine's measured bandwidth and FLOP/s, and the least work that a model needs."""
 
 import json
 import os
@@ -24,7 +24,7 @@ class Limit:
     bytes_per_second: float
     flops_per_second: float
     arithmetic: str
-    typical_bytes_per_second: float = 0  # a median, where the others are bests: neighbours take bandwidth
+    typical_bytes_per_second: float = 0  # a median; the fields above are maxima
 
 
 class Roofline:
@@ -40,16 +40,16 @@ class Roofline:
 
 @dataclass(frozen=True)
 class ModelCost:
-    """Of a dense model in bfloat16."""
+    """The sizes that decide the memory traffic and the FLOPs of a dense model in bfloat16."""
 
     layer_weights: int  # in the matrices of all layers
     head_weights: int
-    embedding_weights: int  # none where the head's are used
+    embedding_weights: int  # 0 if the embedding is tied to the head
     query_width: int  # summed over heads and layers
     key_width: int
     vocabulary: int
-    int4_bytes: int = 0  # that a step reads
-    is_dense: bool = True  # or else the figures above say little
+    int4_bytes: int = 0  # the weight bytes that one step reads in int4
+    is_dense: bool = True  # the roofline does not apply to experts or recurrent layers
 
     @classmethod
     def read(cls, folder: Path) -> "ModelCost":
@@ -76,17 +76,17 @@ class ModelCost:
         return 2 * _BFLOAT16_BYTES * self.key_width * tokens
 
     def prefill_flops(self, tokens: int) -> float:
-        """Attention is causal, and only the last token goes through the head."""
+        """Count a prompt's FLOPs, with causal attention and logits for the last token only."""
         attention = 4 * self.query_width * tokens * (tokens + 1) / 2
         return 2 * self.layer_weights * tokens + attention + 2 * self.head_weights
 
     def step_bytes(self, workload: Workload) -> float:
-        """Read in a decode step of average length."""
+        """Return the bytes that a decode step reads at the workload's mean context length."""
         weights = _BFLOAT16_BYTES * (self.layer_weights + self.head_weights)
         return weights + self.kv_bytes(workload.streams * workload.mean_context)
 
     def best_rate(self, workload: Workload, limit: Limit) -> float:
-        """Output tokens a second, if prefill and then each decode step ran at the limit that binds it."""
+        """Return the output tokens per second if prefill and each decode step ran at the roofline."""
         row = 2 * (self.layer_weights + self.head_weights) + 4 * self.query_width * workload.mean_context
         step = max(
             self.step_bytes(workload) / limit.bytes_per_second,

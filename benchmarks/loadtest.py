@@ -69,7 +69,7 @@ def _guidellm(url: str, route: str, folder: Path, load: Workload, results: Path)
 
 
 def summarize(results: Body, requests: int) -> str:
-    """guidellm exits with 0 however many requests failed, so its results decide."""
+    """Summarize guidellm's results, and raise if a request failed. Its own exit status is always 0."""
     metrics = results["benchmarks"][0]["metrics"]
     totals = metrics["request_totals"]
     if totals["errored"] or totals["successful"] < requests:
@@ -80,7 +80,7 @@ def summarize(results: Body, requests: int) -> str:
 
 
 def _sample(server: Server, folder: Path, load: Workload, count: int) -> list[Body]:
-    """Requests of the load's size, greedy and seeded in turn."""
+    """Build requests of the workload's size, alternately greedy and seeded."""
     bodies = replace(load, requests=count).bodies(server.model, ModelCost.read(folder).vocabulary, "replay")
     whole = {"stream": False, "stream_options": None, "logprobs": 1}
     return [body | whole | {"temperature": number % 2, "seed": number} for number, body in enumerate(bodies)]

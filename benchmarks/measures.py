@@ -7,10 +7,10 @@ from functools import partial
 from itertools import product
 from types import MappingProxyType
 
-from benchmarks.results import Results
+from benchmarks.results import BenchmarkResults
 from benchmarks.servers import Recipe
 
-# Small models loop under `ignore_eos`, which would flatter speculation. So it is off but in its own measure.
+# Small models loop under `ignore_eos`, which would flatter speculation. Only its own measures turn it on.
 _PLAIN = "--no-speculation"
 BATON = Recipe.baton("Baton", _PLAIN)
 _UNSPLIT = Recipe.baton("Baton, no prefill worker", _PLAIN, "--prefill-workers", "0")
@@ -29,9 +29,9 @@ _RANKS = Recipe.baton("Baton, two ranks", _PLAIN, "--prefill-workers", "0", "--t
 _DISK = Recipe.baton("Baton, KV on disk", _PLAIN, "--kv-disk-cache", "{scratch}")
 _GENERATE = Recipe("transformers", (sys.executable, "-m", "benchmarks.generate_server", "{folder}", "{port}"))
 
-COLD_WORKLOAD = "wave"  # runs on a server that was started for it, with no other to share pages with
+COLD_WORKLOAD = "wave"  # runs on a fresh server, with no other server that could share its memory pages
 
-# A workload, and one whose prompts are as long and meet an idle fleet.
+# Pairs of a workload that gives the decode rate, and one with equal prompts that gives the prefill rate.
 _SIZED = (("batch", "single"), ("long", "prefill-3900"))
 _CROSSING = ((BATON, "long-run-up"), (BATON, "long-alone"), (_UNSPLIT, "long-alone"), (BATON, "long"))
 _USUAL = ("single", "batch")
@@ -43,17 +43,19 @@ Lines = Iterator[tuple[str, str]]
 @dataclass(frozen=True)
 class Measure:
     runs: Sequence[tuple[Recipe, str]]
-    lines: Callable[[Results], Lines]
-    peers: str | None = None  # compare with those whose weights are of this kind
-    on_request: bool = False  # it needs a certain model or file
+    lines: Callable[[BenchmarkResults], Lines]
+    peers: str | None = None  # compare with the peers that have this weight format
+    on_request: bool = False  # left out by default, since it needs a particular model or file
 
 
-def _against_peers(workload: str, results: Results, ours: Recipe = BATON, weights: str = "bfloat16") -> Lines:
+def _against_peers(
+    workload: str, results: BenchmarkResults, ours: Recipe = BATON, weights: str = "bfloat16"
+) -> Lines:
     peers = [name for name in results.servers(workload) if results.peers.get(name) == weights]
     for figure, label, best in (
         ("tokens_per_second", "output tokens/s", max),
-        ("first_token_ms", "time to the first token", min),
-        ("longest_gap_ms", "longest gap", min),
+        ("first_token_ms", "TTFT", min),
+        ("longest_gap_ms", "max ITL", min),
     ):
         if peers:
             value, peer = best((results.median(name, workload, figure), name) for name in peers)
@@ -61,12 +63,12 @@ def _against_peers(workload: str, results: Results, ours: Recipe = BATON, weight
             yield f"{ours.name} on `{workload}`, {label}, against the best peer", f"{ratio:.2f}x {peer}"
 
 
-def _int8(results: Results) -> Lines:
+def _int8(results: BenchmarkResults) -> Lines:
     for workload in ("single", "batch"):
         yield from _against_peers(workload, results, _INT8, "int8")
 
 
-def _four_bits(results: Results) -> Lines:
+def _four_bits(results: BenchmarkResults) -> Lines:
     for recipe, workload in product((_INT4, _GGUF), _USUAL):
         if recipe.name in results.servers(workload):
             yield from _against_peers(workload, results, recipe, "4-bit")
@@ -76,7 +78,7 @@ def _four_bits(results: Results) -> Lines:
 
 
 def _gain(ours: Recipe, plain: Recipe, *workloads: str, on_request: bool = False) -> Measure:
-    def lines(results: Results) -> Lines:
+    def lines(results: BenchmarkResults) -> Lines:
         for name in workloads:
             on, off = (results.median(each.name, name, "tokens_per_second") for each in (ours, plain))
             drafted, accepted = (sum(results.values(ours.name, name, each)) for each in DRAFT_COUNTERS)
@@ -88,7 +90,7 @@ def _gain(ours: Recipe, plain: Recipe, *workloads: str, on_request: bool = False
     return Measure(list(product((plain, ours), workloads)), lines, on_request=on_request)
 
 
-def _generate(results: Results) -> Lines:
+def _generate(results: BenchmarkResults) -> Lines:
     ours, theirs = (
         results.median(each.name, "single", "stream_tokens_per_second") for each in (BATON, _GENERATE)
     )
@@ -98,7 +100,7 @@ def _generate(results: Results) -> Lines:
     )
 
 
-def _bandwidth(results: Results, recipe: Recipe, step_bytes: float) -> str:
+def _bandwidth(results: BenchmarkResults, recipe: Recipe, step_bytes: float) -> str:
     rate = step_bytes * results.median(recipe.name, "single", "stream_tokens_per_second")
     return (
         f"{rate / 1e9:.1f} GB/s: {rate / results.limit.bytes_per_second:.0%} of the best bandwidth, "
@@ -106,14 +108,14 @@ def _bandwidth(results: Results, recipe: Recipe, step_bytes: float) -> str:
     )
 
 
-def _decode(results: Results) -> Lines:
+def _decode(results: BenchmarkResults) -> Lines:
     yield (
         "Decode of one stream",
         _bandwidth(results, BATON, results.cost.step_bytes(results.workloads["single"])),
     )
 
 
-def _prefill(results: Results) -> Lines:
+def _prefill(results: BenchmarkResults) -> Lines:
     for name in ("prefill-512", "prefill-3900"):
         tokens = results.workloads[name].prompt
         rate = results.cost.prefill_flops(tokens) / (
@@ -121,61 +123,60 @@ def _prefill(results: Results) -> Lines:
         )
         share = rate / results.limit.flops_per_second
         yield (
-            f"Prefill of {tokens:,} tokens, request to first token",
+            f"Prefill of {tokens:,} tokens, by TTFT",
             f"{share:.0%} of peak ({rate / 1e9:.0f} GFLOP/s)",
         )
 
 
-def _sampling(results: Results) -> Lines:
+def _sampling(results: BenchmarkResults) -> Lines:
     sampled, greedy = (
         results.median(BATON.name, name, "tokens_per_second") for name in ("batch-sampled", "batch")
     )
     yield "Temperature 1 with top-p against greedy, tokens/s", f"{sampled / greedy - 1:+.1%}"
 
 
-def _shipping(results: Results) -> Lines:
+def _shipping(results: BenchmarkResults) -> Lines:
     split, local = (results.median(each.name, "prefill-3900", "first_token_ms") for each in (BATON, _UNSPLIT))
-    yield "Shipping KV against prefilling in decode, time to the first token", f"{split / local - 1:+.1%}"
+    yield "Shipping KV against prefilling in decode, TTFT", f"{split / local - 1:+.1%}"
 
 
-def _eight_bit(results: Results) -> Lines:
+def _eight_bit(results: BenchmarkResults) -> Lines:
     plain = results.median(BATON.name, "long", "tokens_per_second")
     for recipe in _EIGHT_BIT:
         ratio = results.median(recipe.name, "long", "tokens_per_second") / plain
         yield f"{recipe.name} against bfloat16 KV on `long`, tokens/s", f"{ratio:.2f}x"
 
 
-def _crossing(results: Results) -> Lines:
-    """For a model whose rope boundary is at 4,096."""
+def _crossing(results: BenchmarkResults) -> Lines:
+    """Report the pause at the LongRoPE boundary, which must be at 4,096 tokens."""
     for recipe, name in _CROSSING:
         pause = results.median(recipe.name, name, "longest_gap_ms")
         yield f"{recipe.name} on `{name}`, the pause at 4,096 tokens", f"{pause:,.0f} ms"
 
 
-def _crowd(results: Results) -> Lines:
+def _crowd(results: BenchmarkResults) -> Lines:
     for figure, label in (("tokens_per_second", "tokens/s"), ("gateway_us_per_token", "gateway µs a token")):
         many, few = (results.median(BATON.name, name, figure) for name in ("crowd", "batch"))
         yield f"160 streams against 16, {label}", f"{many:,.0f} against {few:,.0f}"
 
 
-def _footprint(results: Results) -> Lines:
+def _footprint(results: BenchmarkResults) -> Lines:
     values = results.values(BATON.name, COLD_WORKLOAD, "start_seconds")
     start = results.median(BATON.name, COLD_WORKLOAD, "start_seconds")
     yield "Start to first answer, files cached", f"{start:.1f} s ({min(values):.1f} to {max(values):.1f})"
     wave = results.workloads[COLD_WORKLOAD]
     total = results.median(BATON.name, COLD_WORKLOAD, "memory_bytes") / 1e6
     weights = results.cost.weight_bytes / 1e6
-    kv = (
-        results.cost.kv_bytes(wave.requests * (wave.prompt + wave.output)) / 1e6
-    )  # prefill's copy is "besides"
+    # Decode's KV only. Prefill's copy counts under "besides".
+    kv = results.cost.kv_bytes(wave.requests * (wave.prompt + wave.output)) / 1e6
     yield (
         f"Memory after {wave.requests} streams, summed PSS",
         f"{total:,.0f} MB: weights {weights:,.0f}, KV {kv:,.0f}, besides {total - weights - kv:,.0f}",
     )
 
 
-def _sizing(results: Results) -> Lines:
-    """The median gap is a step that had the cores to itself, as on a host that only decodes."""
+def _sizing(results: BenchmarkResults) -> Lines:
+    """Size a fleet. The median ITL is a step without concurrent prefill, as on a decode-only host."""
     for name, alone in _SIZED:
         load = results.workloads[name]
         prefill = 1000 * load.prompt / results.median(BATON.name, alone, "first_token_ms")
@@ -215,8 +216,8 @@ MEASURES = MappingProxyType({
 })  # fmt: skip
 
 
-def is_bounded(results: Results, server: str) -> bool:
-    """By the limit, which is that of reading bfloat16 weights once for every token."""
+def is_bounded(results: BenchmarkResults, server: str) -> bool:
+    """Whether the roofline applies: the server reads all its weights, in bfloat16, for every token."""
     lighter = (_INT8, _INT4, _GGUF, _SPECULATING, _DRAFTED, _DRAFTED_INT4)
     plain = results.peers.get(server, BATON.weights) == BATON.weights
     return results.cost.is_dense and plain and server not in (each.name for each in lighter)

@@ -1,4 +1,4 @@
-"""Baton and its peers side by side: a row a workload, and a column a figure."""
+"""Baton and its peers side by side: one row per workload, and one column per figure."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,13 +7,13 @@ from matplotlib.figure import Figure
 
 from benchmarks.measures import BATON
 from benchmarks.report import FIGURES
-from benchmarks.results import Results
+from benchmarks.results import BenchmarkResults
 
 _COLUMNS = (("tokens_per_second", "higher"), ("first_token_ms", "lower"), ("longest_gap_ms", "lower"))
 
 
-def plot(results: Results, workloads: Sequence[str], path: Path) -> None:
-    """Bars are medians, and whiskers span the rounds."""
+def plot(results: BenchmarkResults, workloads: Sequence[str], path: Path) -> None:
+    """Save a bar chart of the medians, with whiskers for the range over the rounds."""
     figure = Figure(figsize=(11, 0.8 + 1.6 * len(workloads)), layout="constrained")
     figure.suptitle(f"{results.model} on {results.machine}", fontsize=11)
     grid = figure.subplots(len(workloads), len(_COLUMNS), squeeze=False, sharey="row")

@@ -1,4 +1,4 @@
-"""How many tokens a gateway relays in a second of its processor time, with a stand-in for the decode worker.
+"""Measure how many tokens a gateway relays per CPU second, against a simulated decode worker.
 
 The gateway is a real process with a real tokenizer. The stand-in sends one token for each request in a step,
 as a worker does. It takes the next step only once every stream has had the last one, so a gateway that falls
@@ -51,22 +51,22 @@ _FINGERPRINT = Fingerprint(
 
 
 @dataclass(frozen=True)
-class Workload:
+class RouteWorkload:
     path: str
     body: dict[str, Any]
     length_field: str = "max_tokens"
 
 
 WORKLOADS = {
-    "completions": Workload("/v1/completions", {"prompt": _PROMPT, **_AS_GUIDELLM}),
-    "chat": Workload("/v1/chat/completions", {"messages": _MESSAGES, **_AS_GUIDELLM}),
-    "responses": Workload("/v1/responses", {"input": _PROMPT, "stream": True}, "max_output_tokens"),
-    "messages": Workload("/v1/messages", {"messages": _MESSAGES, "stream": True}),
-    "chat-unstreamed": Workload("/v1/chat/completions", {"messages": _MESSAGES}),
+    "completions": RouteWorkload("/v1/completions", {"prompt": _PROMPT, **_AS_GUIDELLM}),
+    "chat": RouteWorkload("/v1/chat/completions", {"messages": _MESSAGES, **_AS_GUIDELLM}),
+    "responses": RouteWorkload("/v1/responses", {"input": _PROMPT, "stream": True}, "max_output_tokens"),
+    "messages": RouteWorkload("/v1/messages", {"messages": _MESSAGES, "stream": True}),
+    "chat-unstreamed": RouteWorkload("/v1/chat/completions", {"messages": _MESSAGES}),
 }
 
 
-class StandIn:
+class SimulatedDecodeWorker:
     """A decode worker without a model. Each answer is a stretch of the licence."""
 
     def __init__(self, socket: zmq.asyncio.Socket, tokenizer: Tokenizer) -> None:
@@ -127,14 +127,14 @@ class Clients:
                     self._caught_up.set()
 
     def expect(self, num_requests: int) -> asyncio.Event:
-        """The event is set once each of them has read something more."""
+        """Return an event that is set once every client has read more bytes."""
         self._behind, self._caught_up = set(range(num_requests)), asyncio.Event()
         return self._caught_up
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Seconds of processor time for each token, in all the gateway's threads."""
+    """CPU seconds per token, summed over the gateway's threads."""
 
     user: float
     kernel: float
@@ -148,10 +148,10 @@ class Cost:
 class Gateway:
     server: Server
     process: psutil.Process
-    worker: StandIn
+    worker: SimulatedDecodeWorker
 
-    async def measure(self, workload: Workload, num_requests: int, length: int) -> Cost:
-        """Count from before the first request to after the last reply."""
+    async def measure(self, workload: RouteWorkload, num_requests: int, length: int) -> Cost:
+        """Measure the gateway's CPU time from before the first request to after the last reply."""
         body = workload.body | {"model": self.server.model, workload.length_field: length}
         finished, before = await self._finished_requests(), self.process.cpu_times()
         async with (
@@ -208,7 +208,7 @@ async def _gateway(checkout: Path, folder: Path) -> AsyncIterator[Gateway]:
     ):
         socket.linger = 0
         socket.bind(address)
-        worker = StandIn(socket, Tokenizer(folder))
+        worker = SimulatedDecodeWorker(socket, Tokenizer(folder))
         listening = asyncio.create_task(worker.listen())
         try:
             await asyncio.to_thread(server.wait_ready)

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 from types import MappingProxyType
 
 from benchmarks.measures import COLD_WORKLOAD, MEASURES, is_bounded
-from benchmarks.results import Results
+from benchmarks.results import BenchmarkResults
 
 FIGURES = MappingProxyType({
     "tokens_per_second": "Output tokens/s",
-    "first_token_ms": "First token p50, ms",
-    "gap_ms": "Gap p50, ms",
-    "longest_gap_ms": "Longest gap, ms",
+    "first_token_ms": "TTFT p50, ms",
+    "gap_ms": "ITL p50, ms",
+    "longest_gap_ms": "Max ITL, ms",
 })  # fmt: skip
 
 
@@ -30,28 +30,28 @@ def _spread(values: Sequence[float]) -> str:
     )
 
 
-def _row(results: Results, server: str, workload: str) -> list[str]:
+def _row(results: BenchmarkResults, server: str, workload: str) -> list[str]:
     best = results.cost.best_rate(results.workloads[workload], results.limit)
     share = results.median(server, workload, "tokens_per_second") / best
     cells = [_spread(results.values(server, workload, figure)) for figure in FIGURES]
     return [f"`{workload}`", server, *cells, f"{share:.0%}" if is_bounded(results, server) else ""]
 
 
-def report(results: Results, measures: Sequence[str]) -> str:
+def report(results: BenchmarkResults, measures: Sequence[str]) -> str:
     limit = results.limit
     rounds = 1 + max(run.round for run in results.runs)
     parts = [
         f"{results.model} on {results.machine}. Medians and ranges over {rounds} round{'s' * (rounds > 1)}.\n"
-        f"Measured limit: {limit.bytes_per_second / 1e9:.1f} GB/s "
+        f"Measured roofline: {limit.bytes_per_second / 1e9:.1f} GB/s "
         f"(typically {limit.typical_bytes_per_second / 1e9:.1f}), "
         f"and {limit.flops_per_second / 1e9:.0f} GFLOP/s in {limit.arithmetic}."
     ]
     workloads = [name for name in results.workloads if name != COLD_WORKLOAD]
     if rows := [_row(results, server, name) for name in workloads for server in results.servers(name)]:
-        parts.append(_table(["Workload", "Server", *FIGURES.values(), "Share of the limit"], rows))
+        parts.append(_table(["Workload", "Server", *FIGURES.values(), "Share of the roofline"], rows))
     lines: list[tuple[str, str]] = []
     for name in measures:
-        with contextlib.suppress(statistics.StatisticsError):  # --servers left out one that it needs
+        with contextlib.suppress(statistics.StatisticsError):  # --servers left out a server that it needs
             lines.extend(MEASURES[name].lines(results))
     if lines:
         parts.append(_table(["Measure", "Baton"], lines))

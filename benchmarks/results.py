@@ -19,11 +19,11 @@ class Run:
 
 
 @dataclass
-class Results:
+class BenchmarkResults:
     model: str
     machine: str
     cost: ModelCost
-    peers: dict[str, str]  # the kind of each one's weights
+    peers: dict[str, str]  # each peer's weight format, by name
     workloads: dict[str, Workload]
     commands: dict[str, str] = field(default_factory=dict)
     limits: list[Limit] = field(default_factory=list)
@@ -31,7 +31,7 @@ class Results:
 
     @property
     def limit(self) -> Limit:
-        """The best that the machine showed in any round, so a share of it is never flattered."""
+        """The machine's best figures over all rounds, so that a share of them is never overstated."""
         return Limit(
             max(each.bytes_per_second for each in self.limits),
             max(each.flops_per_second for each in self.limits),
@@ -44,7 +44,7 @@ class Results:
         return [run.figures[figure] for run in runs if figure in run.figures]
 
     def median(self, server: str, workload: str, figure: str) -> float:
-        """Raises `StatisticsError` for what was not run."""
+        """Return a figure's median over the rounds. Raises `StatisticsError` if it was never measured."""
         return statistics.median(self.values(server, workload, figure))
 
     def servers(self, workload: str) -> list[str]:

@@ -16,7 +16,7 @@ from benchmarks import client
 from benchmarks.client import BenchmarkError
 from benchmarks.limit import Roofline
 from benchmarks.measures import COLD_WORKLOAD, DRAFT_COUNTERS
-from benchmarks.results import Results, Run
+from benchmarks.results import BenchmarkResults, Run
 from benchmarks.servers import Recipe, Server
 from benchmarks.workloads import Workload
 
@@ -29,7 +29,7 @@ def _chat_prompt(server: Server, text: str) -> list[int]:
 
 
 class Rounds:
-    def __init__(self, results: Results, folder: Path, out: Path, draft: str) -> None:
+    def __init__(self, results: BenchmarkResults, folder: Path, out: Path, draft: str) -> None:
         self._placeholders = {"draft": draft, "scratch": out / "kv"}
         self._results = results
         self._folder = folder
@@ -70,7 +70,7 @@ class Rounds:
         return Server(recipe, command, self._out)
 
     def _pause(self) -> None:
-        """An idle server may spin, and a restart can take minutes, so it is stopped with a signal."""
+        """Suspend the running server with a signal: an idle one may spin, and a restart takes minutes."""
         if self._awake is not None:
             self._awake.pause()
             self._awake = None

@@ -41,7 +41,7 @@ class Recipe:
         return cls(name, command, is_baton=True)
 
     def fill(self, model: str, folder: Path, workload: Workload, **others: object) -> tuple[str, ...]:
-        """Everything but the port, so that workloads which give the same command can share a server."""
+        """Fill every placeholder but the port, so that workloads with equal commands can share a server."""
         slot = ((workload.prompt + workload.output) // _SLOT_TOKENS + 1) * _SLOT_TOKENS
         values = {
             "{model}": model,
@@ -114,7 +114,7 @@ class Server:
         return states.count("ready") == len(self._with_role("prefill", "decode")) > 0
 
     def _family(self) -> list[psutil.Process]:
-        """Parents first."""
+        """Return the server's process and all its descendants, parents first."""
         if self._process.poll() is not None:
             return []
         root = psutil.Process(self._process.pid)
@@ -128,16 +128,16 @@ class Server:
             return []
 
     def gateway_seconds(self) -> float:
-        """Processor time so far."""
+        """Return the CPU time that the gateway has used so far."""
         return sum(sum(each.cpu_times()[:2]) for each in self._with_role("gateway"))
 
     def counters(self) -> Counter[str]:
-        """Summed over Baton's workers, once their heartbeats have caught up."""
+        """Sum the counters of Baton's workers, once their heartbeats have caught up."""
         time.sleep(0.5)
         return sum((Counter(each["counters"]) for each in self.remote.call("/status")["workers"]), Counter())
 
     def memory(self) -> int:
-        """Summed PSS, which counts a shared page once."""
+        """Return the summed PSS of the server's processes, which counts a shared page once."""
         return sum(each.memory_full_info().pss for each in self._family())
 
     def pause(self) -> None:
@@ -149,7 +149,7 @@ class Server:
         for each in reversed(self._family()):
             with contextlib.suppress(psutil.NoSuchProcess):
                 each.resume()
-        time.sleep(0.5)  # its processes may have given each other up; let a few heartbeats pass
+        time.sleep(0.5)  # its processes may count each other as lost, so let a few heartbeats pass
         self.wait_ready()
 
     def close(self) -> None:

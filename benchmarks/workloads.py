@@ -1,4 +1,4 @@
-"""What is sent: token-id prompts that share no prefix, each generating a fixed number of tokens."""
+"""The workloads: token-id prompts that share no prefix, each generating a fixed number of tokens."""
 
 import random
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _QUESTIONS = (  # prose and code in turn, each with a long answer
 
 
 def _passages(count: int, tokens: int) -> list[str]:
-    """Consecutive ones from the project's licence, of about that many tokens."""
+    """Return consecutive passages of the project's licence, each of about `tokens` tokens."""
     words, length = (Path(__file__).parents[1] / "LICENSE").read_text().split()[40:], tokens * 7 // 10
     return [" ".join(words[number * length :][:length]) for number in range(count)]
 
@@ -31,7 +31,7 @@ class Workload:
     requests: int
     temperature: float = 0
     top_p: float = 1
-    quoting: bool = False  # each request asks for a passage of a real text again
+    quoting: bool = False  # each request asks the model to repeat a passage
     chatting: bool = False  # each asks a short question
 
     @property
@@ -39,13 +39,13 @@ class Workload:
         return self.prompt + self.output / 2
 
     def shrunk(self) -> "Workload":
-        """As many streams and next to no work: a warm-up, or a check of the harness."""
+        """Return this workload with as many streams but almost no tokens, for a warm-up or a smoke test."""
         return replace(self, prompt=min(self.prompt, 96), output=min(self.output, 6), requests=self.streams)
 
     def bodies(
         self, model: str, vocabulary: int, seed: str, chat: Callable[[str], list[int]] | None = None
     ) -> list[dict[str, Any]]:
-        """One seed gives every server the same prompts; another gives prompts that no cache holds."""
+        """Build the requests. Equal seeds give equal prompts, and a new seed misses every cache."""
         run = f"{self.name} {seed}"
         generator = random.Random(run)
         ordinary = range(vocabulary // 50, vocabulary * 9 // 10)  # special tokens sit at either end

@@ -63,7 +63,7 @@ def rates(setting: Setting) -> Iterator[str]:
 
 
 def _matrix(setting: Setting, outputs: int, inputs: int, name: str) -> list[Stack]:
-    """Copies of a random matrix, enough that none is in the L2 cache when its turn comes again."""
+    """Make enough copies of a random matrix that none is still in the L2 cache at its next use."""
     if name in _FORMATS:
         packing = WeightPacking.of(_FORMATS[name], inputs, setting.half.itemsize, is_fp8=name == "fp8")
         data = (setting.random(1, outputs, 2 * packing.row_words) / 64).view(

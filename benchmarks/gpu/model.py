@@ -45,7 +45,7 @@ def _prompts(count: int, length: int) -> list[list[int]]:
 def _answer(
     engine: Engine, prompts: list[list[int]], tokens: int, salt: str
 ) -> tuple[list[SampledToken], float]:
-    """The first prompt's picks, and the median time of a step."""
+    """Generate for all prompts. Return the first one's sampled tokens, and the median step time."""
     rules, moments = SamplingRules(_SAMPLING), [time.perf_counter()]
     picks: dict[Sequence, list[SampledToken]] = {
         engine.add_choice(
@@ -104,7 +104,7 @@ def hybrid(setting: Setting) -> Iterator[str]:
 
 
 def chunks(setting: Setting) -> Iterator[str]:
-    """With two layers, since it loads the model four times."""
+    """Check that chunking and CUDA graphs change no bit. The model has two layers, to load quickly."""
     config, prompts, answers = setting.config(layers=2), _prompts(1, setting.size(3000, 20)), []
     for rows, eager in (
         (2048, False),
@@ -169,7 +169,7 @@ def _pulse_stops() -> bool:
 
 
 def step(setting: Setting) -> Iterator[str]:
-    """Small enough for compute-sanitizer."""
+    """Run a workload that is small enough for compute-sanitizer."""
     sizes = {"kv_cache_memory": 2**24, "max_num_batched_tokens": 16}
     engine = _load(setting, setting.config(layers=1), enforce_eager=True, **sizes)
     yield verdict("A prompt and a step have run", len(_answer(engine, _prompts(2, 20), 2, "")[0]) == 2)

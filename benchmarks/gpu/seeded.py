@@ -29,7 +29,7 @@ _PERIOD = 2_000_006  # bytes, after which a tensor repeats. Half of it is prime,
 
 
 class _Seeded(Placeholders):
-    """Each tensor is a stretch of the same noise, from a place that its name decides. Vectors are near 1."""
+    """Tensors that are slices of one noise buffer, at offsets hashed from their names. Vectors are near 1."""
 
     def __init__(self, hidden_size: int) -> None:
         super().__init__(quantization.Scheme())
@@ -66,12 +66,12 @@ def _traced(folder: Path, settings: EngineSettings) -> tuple[ModelSpec, _Seeded]
 
 
 def spec(folder: Path, settings: EngineSettings) -> ModelSpec:
-    """The model of the config in `folder`, with weights that are made as they are read."""
+    """Return the model of the config in `folder`, with weights that are generated as they are read."""
     return _traced(folder, settings)[0]
 
 
 def write(folder: Path, config: Mapping[str, Any]) -> Path:
-    """Once it is whole, it is not written again."""
+    """Write a seeded checkpoint, unless `folder` already holds a complete one."""
     index = folder / "model.safetensors.index.json"
     if index.exists():
         return folder

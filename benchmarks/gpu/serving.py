@@ -21,7 +21,7 @@ from benchmarks.gpu.setting import Setting, table_row, verdict
 _BATON = sys.executable, "-m", "baton"
 
 
-class _Server(NamedTuple):
+class _RunningServer(NamedTuple):
     remote: Remote
     process: "subprocess.Popen[bytes]"
 
@@ -35,14 +35,14 @@ class _Server(NamedTuple):
 
 
 @contextmanager
-def _served(setting: Setting, workers: int, *flags: str) -> Iterator[_Server]:
+def _served(setting: Setting, workers: int, *flags: str) -> Iterator[_RunningServer]:
     (port,) = free_ports(1)
     usual = f"--port={port}", "--backend=triton", f"--dtype={setting.dtype}", f"--cache-dir={setting.scratch}"
     environment = os.environ | {lifeline.PARENT: str(os.getpid())}
     command = [*_BATON, "serve", str(setting.checkpoint()), *usual, *flags]
     process = subprocess.Popen(command, env=environment, stdout=sys.stderr)
     try:
-        server = _Server(Remote(f"http://127.0.0.1:{port}", timeout=600), process)
+        server = _RunningServer(Remote(f"http://127.0.0.1:{port}", timeout=600), process)
         server.await_workers(workers, lambda worker: worker["state"] == "ready")
         yield server
     finally:
@@ -51,7 +51,7 @@ def _served(setting: Setting, workers: int, *flags: str) -> Iterator[_Server]:
 
 
 def http(setting: Setting) -> Iterator[str]:
-    """One worker on its defaults, and the default sampler. The rate includes prefill."""
+    """Measure one worker's throughput over HTTP, with default settings and prefill included."""
     streams, length, tokens = setting.size(256, 2), setting.size(256, 20), setting.size(128, 2)
     generator, vocabulary = random.Random(0), range(3, setting.config()["vocab_size"])
 
@@ -74,7 +74,7 @@ def http(setting: Setting) -> Iterator[str]:
 
 
 def failover(setting: Setting) -> Iterator[str]:
-    """With a prefill worker, and two decode workers to fail over between."""
+    """Check that failover changes no bit, with one prefill worker and two decode workers."""
     layers = max(1, setting.config()["num_hidden_layers"] // 4)
     flags = (
         "--prefill-workers=1", "--decode-workers=2", "--local-prefill-tokens=24", "--no-speculation",

@@ -29,7 +29,7 @@ class Setting:
         return on_card if self.is_card else interpreted
 
     def config(self, name: str = shapes.LLAMA, layers: int | None = None) -> dict[str, Any]:
-        """A model's, with at most so many layers, and no more than fit."""
+        """Return a model's config with `layers` layers, or else with as many as fit the GPU."""
         config = shapes.CONFIGS[name]
         if not self.is_card:
             return config | {key: size for key, size in shapes.SMALL.items() if key in config}
@@ -40,25 +40,25 @@ class Setting:
         return config | {"num_hidden_layers": int(config["num_hidden_layers"] * fitting)}
 
     def spec(self, config: dict[str, Any], settings: EngineSettings) -> ModelSpec:
-        """With seeded weights that are on no disk."""
+        """Return a model whose seeded weights are generated in memory."""
         return seeded.spec(seeded.write_config(self.scratch / "config", config), settings)
 
     def checkpoint(self) -> Path:
-        """The dense model's, for a server."""
+        """Write the dense model's checkpoint for a server, and return its folder."""
         return seeded.write(self.scratch / "checkpoint", self.config())
 
     def random(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, device=self.device.place).to(self.half)
 
     def compile(self, *works: Callable[[Device], object]) -> None:
-        """Compile their kernels side by side, where timing them would compile one after another."""
+        """Compile the kernels in parallel. Timing them first would compile them one by one."""
         if self.is_card:
             with self.device.compiling() as compiler:
                 for work in works:
                     work(compiler)
 
     def seconds(self, *works: Callable[[Device], object], rounds: int = 7) -> list[float]:
-        """Medians over alternating rounds. On a card they are captured, so that Python's time is left out."""
+        """Return median times over alternating rounds. On a GPU, CUDA graphs leave out Python's time."""
         # A twin has memory of its own for graphs. torch refuses to use again that of graphs which were freed.
         repeats, times, device = self.size(8, 1), [], replace(self.device)
 
@@ -91,5 +91,5 @@ def verdict(claim: str, holds: bool) -> str:
 
 
 def table_row(model: str, workload: str, tokens_per_second: float) -> str:
-    """The page gathers these lines in its table of workloads."""
+    """Format one row for the report's table of workloads."""
     return f"| {model} | {workload} | {tokens_per_second:,.0f} |"

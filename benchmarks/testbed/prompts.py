@@ -1,4 +1,4 @@
-"""Seeded prompts of token ids that every test model has."""
+"""Seeded prompts of token ids that are in every seeded model's vocabulary."""
 
 import random
 

@@ -7,18 +7,18 @@ import pytest
 from safetensors import safe_open
 
 from benchmarks import client
-from benchmarks.client import BenchmarkError, Stream
+from benchmarks.client import BenchmarkError, StreamTiming
 from benchmarks.limit import Limit, ModelCost
 from benchmarks.loadtest import summarize
 from benchmarks.measures import MEASURES
 from benchmarks.report import report
-from benchmarks.results import Results, Run
+from benchmarks.results import BenchmarkResults, Run
 from benchmarks.workloads import WORKLOADS
 from tests.baton.json_server import json_server
 
 
 def test_figures_see_a_single_stall():
-    figures = client.figures([Stream(0, [1, 1.5, 2], 3), Stream(1, [4, 4.5, 10], 3)])
+    figures = client.figures([StreamTiming(0, [1, 1.5, 2], 3), StreamTiming(1, [4, 4.5, 10], 3)])
     assert figures == pytest.approx({
         "tokens_per_second": 0.6,
         "first_token_ms": 2000,
@@ -78,7 +78,7 @@ def test_the_cost_of_a_model_counts_every_matrix_in_its_checkpoint(smollm):
 
 
 def test_each_ratio_is_of_medians_and_against_the_peer_that_is_best_at_that_figure():
-    results = Results(
+    results = BenchmarkResults(
         "m",
         "a machine",
         ModelCost(10**8, 0, 0, 1, 1, 1),
@@ -98,7 +98,7 @@ def test_each_ratio_is_of_medians_and_against_the_peer_that_is_best_at_that_figu
     text = report(results, ["batch"])
     assert "| Baton | 300 (10 to 310) |" in text
     assert "output tokens/s, against the best peer | 1.50x b |" in text
-    assert "first token, against the best peer | 0.50x a |" in text
+    assert "TTFT, against the best peer | 0.50x a |" in text
 
 
 def test_sizing_weighs_a_request_by_its_time_in_each_worker():
@@ -108,7 +108,7 @@ def test_sizing_weighs_a_request_by_its_time_in_each_worker():
         "prefill-3900": {"first_token_ms": 7800},
         "long": {"gap_ms": 20},
     }
-    results = Results("m", "a machine", ModelCost(1, 0, 0, 1, 5000, 1), [], dict(WORKLOADS))
+    results = BenchmarkResults("m", "a machine", ModelCost(1, 0, 0, 1, 5000, 1), [], dict(WORKLOADS))
     results.runs.extend(Run("Baton", name, 0, values) for name, values in figures.items())
     assert [line for _, line in MEASURES["sizing"].lines(results)] == [
         "prefill 1,000 tokens/s, decode 400 tokens/s, 0.8 prefill workers a decode worker, 20 MB/s from each",
