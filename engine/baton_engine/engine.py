@@ -157,19 +157,11 @@ class Engine:
         `output` is what the choice has already generated on another worker.
         """
         tokens = self.token_history(prompt, self.spec.rope.regime(reported.start), output)
-        sampler = Sampler(rules, prompt, choice, tokens.output)
-        return self._add(
-            Sequence(self._batch, tokens, self._new_tables(tokens), self.spec.rope, reported, sampler)
-        )
+        return self._add(tokens, reported, Sampler(rules, prompt, choice, tokens.output))
 
     def add_prefix(self, prompt: Prompt, regime: Regime, is_background: bool = False) -> Sequence:
         """Compute only the prompt's KV. The sequence stays, with its blocks, until it is removed."""
-        tokens = self.token_history(prompt, regime)
-        return self._add(
-            Sequence(
-                self._batch, tokens, self._new_tables(tokens), self.spec.rope, is_background=is_background
-            )
-        )
+        return self._add(self.token_history(prompt, regime), None, None, is_background)
 
     def continue_prefix(
         self, sequence: Sequence, index: int, tokens: list[int], sampler: Sampler, max_new_tokens: int
@@ -223,7 +215,15 @@ class Engine:
     def _new_tables(self, tokens: TokenHistory) -> BlockTables:
         return BlockTables(self._pool, self.spec.cache, self.limits.max_tokens, tokens)
 
-    def _add(self, sequence: Sequence) -> Sequence:
+    def _add(
+        self,
+        tokens: TokenHistory,
+        reported: range | None,
+        sampler: Sampler | None,
+        is_background: bool = False,
+    ) -> Sequence:
+        tables = self._new_tables(tokens)
+        sequence = Sequence(self._batch, tokens, tables, self.spec.rope, reported, sampler, is_background)
         self._scheduler.add(sequence)
         return sequence
 
@@ -343,13 +343,15 @@ class Engine:
         steps = [*(step for step, _ in self._in_flight), *([latest] if latest else [])]
         self._in_flight.clear()
         chunk_ends = {sequence: end for step in steps for sequence, end in step.current_chunk_ends().items()}
-        if culprit := self._scheduler.isolation.blame(chunk_ends):
+        first, *others = {sequence for step in steps for sequence in step.sequences}
+        if not others and first in chunk_ends and self._scheduler.isolation.is_suspect(first):
             # If the plainest step raises too, the device is to blame, and the exception ends the worker.
-            unpublished = culprit.chunk_blocks.full[culprit.num_computed_tokens // culprit.block_size]
+            unpublished = first.chunk_blocks.full[first.num_computed_tokens // first.block_size]
             self.runner.run([dummy_chunk(self.spec.cache, [0], unpublished)], [SamplingRow()])
-            self._fail(Failure.from_exception(culprit, error), output)
+            self._fail(Failure.from_exception(first, error), output)
             return
         logger.warning("A step raised %.200r, and is computed again in parts", error)
+        self._scheduler.isolation.suspect(chunk_ends)
         for sequence in chunk_ends:
             self._scheduler.roll_back(sequence, sequence.num_computed_tokens)
 

@@ -32,9 +32,9 @@ class Sequence:
         tokens: TokenHistory,
         blocks: BlockTables,
         rope: RopeRegimes,
-        reported: range | None = None,
-        sampler: Sampler | None = None,
-        is_background: bool = False,
+        reported: range | None,
+        sampler: Sampler | None,
+        is_background: bool,
     ) -> None:
         """Of the `reported` tokens, those that are given are scored, and the rest are sampled.
 

@@ -59,6 +59,26 @@ def test_a_chunk_that_raises_in_the_runner_fails_alone(folder, expected, monkeyp
     assert "IndexError" in failure.reason
 
 
+def test_a_request_is_not_blamed_for_one_that_was_cancelled_while_their_step_raised(folder, monkeypatch):
+    engine = driving.load(folder)
+    run = engine.runner.run
+    faulty, _, neighbour = sequences = [
+        driving.add(engine, [token], range(1, 4), str(token)) for token in (7, 8, 9)
+    ]
+
+    def raises_for_seven(chunks, rows):
+        if [7] not in [chunk.tokens for chunk in chunks]:
+            return run(chunks, rows)
+        if len(chunks) == 2:
+            engine.remove(faulty)
+        raise IndexError("a bug")
+
+    monkeypatch.setattr(engine.runner, "run", raises_for_seven)
+    results = {sequence: [] for sequence in sequences}
+    driving.finish(engine, results)
+    assert results[faulty] == [] and [results[neighbour]] == driving.generate(engine, [[9]], max_tokens=3)
+
+
 @pytest.mark.parametrize("method", ["copy", "allowed", "consume"])
 def test_a_grammar_that_raises_fails_alone(folder, expected, method):
     engine, grammar = driving.load(folder), mock.Mock(error="", exhausted=False)

@@ -215,6 +215,7 @@ class WindowGroup(_SparseGroup):
     def __init__(self, table: Table, pool: BlockPool, tokens: TokenHistory, max_step_tokens: int) -> None:
         super().__init__(table, pool, tokens)
         self._max_step_tokens = max_step_tokens
+        self._visible = range(0), BlocksAt(0, ())  # the ends of the last chunk's entries, and their blocks
 
     @property
     def capacity(self) -> int:
@@ -233,9 +234,10 @@ class WindowGroup(_SparseGroup):
     def prepare_chunk(self, blocks: ChunkBlocks, span: Span, is_decoding: bool) -> bool:
         first = self._table.needed(span.start).start
         ends = self._block_ends_between(first * self._block_size, span.draft_end + self._block_size - 1)
-        blocks.windows.append(
-            BlocksAt(first, array("i", [*chain.from_iterable(map(self._entries.__getitem__, ends))]))
-        )
+        if ends != self._visible[0]:  # a block's first and last chunks mostly see the same entries
+            ids = [*chain.from_iterable(map(self._entries.__getitem__, ends))]
+            self._visible = ends, BlocksAt(first, array("i", ids))
+        blocks.windows.append(self._visible[1])
         return True
 
     def commit(self, before: int, computed: int, scheduled: int) -> None:
@@ -245,6 +247,10 @@ class WindowGroup(_SparseGroup):
             first_needed = self._ends_needed_at(filled[-1]).start
             while (end := next(iter(self._entries))) < first_needed:  # the entries are in ascending order
                 self._pool.release(self._entries.pop(end))
+
+    def release_all_but(self, position: int) -> None:
+        super().release_all_but(position)
+        self._visible = range(0), BlocksAt(0, ())
 
 
 class StateGroup(_SparseGroup):

@@ -26,15 +26,15 @@ class FaultIsolation:
         """While it is, steps do not overlap and carry no drafts, so that an exception has only one cause."""
         return bool(self._suspects)
 
-    def blame(self, chunk_ends: dict[Sequence, int]) -> Sequence | None:
-        """Take note of a step that raised. Return the culprit if it was a suspect, and ran alone."""
+    def is_suspect(self, sequence: Sequence) -> bool:
+        return sequence in self._suspects
+
+    def suspect(self, chunk_ends: dict[Sequence, int]) -> None:
+        """Divide the sequences of a step that raised into two new halves."""
         sequences = list(chunk_ends)
-        if len(sequences) == 1 and sequences[0] in self._suspects:
-            return sequences[0]
         for half in sequences[::2], sequences[1::2]:
             number = next(self._halves)
             self._suspects |= {sequence: _Suspicion(number, chunk_ends[sequence]) for sequence in half}
-        return None
 
     def select(self, ready: list[Sequence]) -> list[Sequence]:
         """Return the ready sequences that may share a step with the one that has waited longest."""

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+from baton_engine.batch import Status
 from baton_engine.engine import Engine, LoadedModel
 from baton_engine.sequence import Sequence
 from baton_engine.speculation.ngram import NgramProposer
@@ -36,6 +37,11 @@ class _Drafting:
     unchecked_draft: list[int] = field(default_factory=list)
     uses_model: bool = False  # in this step; otherwise it uses n-grams
     has_given_up: bool = False
+
+    @property
+    def has_failed(self) -> bool:
+        """A shadow never finishes, so it leaves the engine only if it fails, as with NaN."""
+        return self.shadow is not None and self.shadow.status == Status.ENDED
 
 
 class DraftLengthPolicy:
@@ -104,6 +110,7 @@ class DraftModelProposer:
     def propose(
         self, lengths: Mapping[Sequence, int], step_seconds: float | None
     ) -> dict[Sequence, list[int]]:
+        self.on_idle()
         drafts = self._ngrams.propose(lengths, step_seconds)
         asking = {
             sequence: own for sequence in lengths if (own := self._sequences.get(sequence)) and own.uses_model
@@ -112,7 +119,6 @@ class DraftModelProposer:
             return drafts
         self._target.runner.on_idle()
         try:
-            self.on_idle()
             for sequence, own in asking.items():
                 self._update_shadow(own, sequence, lengths[sequence])
             self._take_steps(max(map(lengths.__getitem__, asking)), len(asking), step_seconds)
@@ -129,9 +135,8 @@ class DraftModelProposer:
         spec, length = self._engine.spec, len(sequence.tokens)
         new_tokens = sequence.tokens.between(own.num_known_tokens, length)
         max_length = min(sequence.max_length, spec.context_limit)
-        if not 0 < len(new_tokens) <= _MAX_CATCH_UP_RATIO * (max_length - length) or not self._engine.knows(
-            new_tokens
-        ):
+        is_worth_catching_up = 0 < len(new_tokens) <= _MAX_CATCH_UP_RATIO * (max_length - length)
+        if own.has_failed or not (is_worth_catching_up and self._engine.knows(new_tokens)):
             self._give_up(own)
             return
         if own.shadow is None:
@@ -146,10 +151,8 @@ class DraftModelProposer:
 
     def _take_steps(self, max_steps: int, num_sequences: int, step_seconds: float | None) -> None:
         started, computed_before, num_steps = time.perf_counter(), self._engine.counters["computed_tokens"], 0
-        while num_steps < max_steps and not (output := self._engine.step()).idle_seconds:
+        while num_steps < max_steps and not self._engine.step().idle_seconds:
             num_steps += 1
-            if output.failures:
-                raise RuntimeError(output.failures[0].reason)
         num_computed = self._engine.counters["computed_tokens"] - computed_before
         is_catching_up = (
             num_computed > 3 * MAX_DRAFT_TOKENS * num_sequences
@@ -166,7 +169,7 @@ class DraftModelProposer:
         return own.unchecked_draft[:]
 
     def _give_up(self, own: _Drafting) -> None:
-        if own.shadow:
+        if own.shadow and not own.has_failed:
             self._engine.remove(own.shadow)
         own.shadow, own.has_given_up = None, True
 

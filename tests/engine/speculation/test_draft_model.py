@@ -91,6 +91,20 @@ def test_a_draft_model_that_raises_fails_no_request(tmp_path, monkeypatch):
     assert driving.generate(engine, PROMPTS) == driving.generate(driving.load(tmp_path), PROMPTS)
 
 
+def test_a_draft_model_that_gives_nan_fails_no_request(tmp_path, monkeypatch):
+    engine = with_draft(written(tmp_path, "llama 3"), tmp_path)
+    run = engine.draft_engine.runner.run
+
+    def broken_from_80_on(chunks, rows):
+        return run(chunks, rows)._replace(broken=[chunk.position > 80 for chunk in chunks])
+
+    monkeypatch.setattr(engine.draft_engine.runner, "run", broken_from_80_on)
+    expected = driving.generate(driving.load(tmp_path), PROMPTS, max_tokens=60)
+    assert driving.generate(engine, PROMPTS, max_tokens=60) == expected
+    engine.step()
+    assert engine.draft_engine.stats().num_blocks_in_use == 0 < engine.counters["accepted_draft_tokens"]
+
+
 def test_one_tokenizer_is_needed_but_the_tables_may_be_padded(tmp_path):
     folder, padded, other = (
         checkpoints.write_tokenizer(written(tmp_path / name, "llama 3", vocab_size=size))
