@@ -21,8 +21,8 @@ from baton_gateway.api.conversation import Conversation
 from baton_gateway.api.fingerprints import date_of, with_date, without_date
 from baton_gateway.api.openai.chat import ChatBody
 from baton_gateway.api.openai.completions import CompletionBody
-from baton_gateway.api.prompts import empty_prompt
-from baton_gateway.api.sampling import NO_SEED, RequestContext, alternatives, encode_text, plan_generation
+from baton_gateway.api.prompts import OutputLimit, empty_prompt_error
+from baton_gateway.api.sampling import NO_SEED, RequestContext, plan_generation
 from baton_gateway.fleet.dispatcher import Capacity
 from baton_gateway.model import ServedModel
 from baton_gateway.parsers.grammar import ReplyShape, build_grammar
@@ -72,7 +72,7 @@ class CallPlanner:
         self._fingerprint = model.system_fingerprint(engine_fingerprint)
         self._draw_seed = draw_seed
         self._tokenization = tokenization
-        self._today = model.prompter.template.now()
+        self._today = model.template.now()
         self._requests: dict[bytes, PlannedRequest] = {}  # by their settings
         self._grammars: dict[PlannedRequest, str | None] = {}
         self._samplings: dict[Sampling, tuple[Sampling, str]] = {}  # shared, since one may be large
@@ -100,13 +100,11 @@ class CallPlanner:
         if "prompt_token_ids" in fields:
             tokens = _token_ids(fields["prompt_token_ids"])
         else:
-            tokens = encode_text(
-                fields["prompt"], body, request.context, "prompt", add_special_tokens=body.add_special_tokens
-            )
+            tokens = request.context.encode_prompt(fields["prompt"], body, "prompt", body.add_special_tokens)
         if request not in self._grammars:
-            answer = body.answer(None)
-            shape = ReplyShape(answer=answer)
-            self._grammars[request] = build_grammar(shape, self._model.tokenizer) if answer else None
+            constraint = body.constraint(None)
+            shape = ReplyShape(constraint=constraint)
+            self._grammars[request] = build_grammar(shape, self._model.tokenizer) if constraint else None
         salt = fields.get("cache_salt", "")
         return self._plan(request, text, tokens, self._grammars[request], "prompt", salt)
 
@@ -120,19 +118,17 @@ class CallPlanner:
             tools=chat.tools,
             variables=chat.chat_template_kwargs,
             tool_choice="auto" if can_call or any(tool.function.strict for tool in chat.tools) else "none",
-            answer=request.body.answer(None),
+            constraint=request.body.constraint(None),
             add_generation_prompt=chat.add_generation_prompt,
             continue_final_message=chat.continue_final_message,
         )
-        if conversation.reads_clock(model):
+        if conversation.depends_on_date(model):
             conversation = replace(conversation, date=date_of(request.body.system_fingerprint) or self._today)
         turn = conversation.next_turn(model)
         add_special_tokens = bool(self._tokenization.get("add_special_tokens"))
-        tokens = encode_text(
-            turn.text, request.body, request.context, "messages", add_special_tokens=add_special_tokens
-        )
+        tokens = request.context.encode_prompt(turn.text, request.body, "messages", add_special_tokens)
         planned = self._plan(request, turn.text, tokens, turn.grammar, "messages")
-        planned.starts_text = not turn.continues
+        planned.starts_text = not turn.is_continuation
         planned.fingerprint = with_date(self._fingerprint, conversation.date)
         return planned
 
@@ -152,11 +148,9 @@ class CallPlanner:
             [tokens],
             prompt_param=param,
             # Given as the default, a limit gives way to the end of the context, as it does in vLLM.
-            max_tokens=0 if body.max_tokens == 0 else None,
-            max_tokens_param="max_tokens",
-            default_max_tokens=body.max_tokens,
-            logprobs=None if body.logprobs is None else alternatives(body.logprobs, context, "logprobs"),
-            prompt_logprobs=body.prompt_alternatives(context),
+            limit=OutputLimit(0 if body.max_tokens == 0 else None, default=body.max_tokens),
+            logprobs=context.num_top_logprobs(body.logprobs, "logprobs"),
+            prompt_logprobs=body.num_prompt_logprobs(context),
             grammar=grammar,
         )
         (group,) = generation.groups
@@ -198,5 +192,5 @@ def _token_ids(given: Any) -> list[int]:
     except TypeError:
         raise ValueError("A prompt is a text, or prompt_token_ids as a flat list of integers.") from None
     if not tokens:
-        raise empty_prompt("prompt_token_ids")
+        raise empty_prompt_error("prompt_token_ids")
     return tokens

@@ -77,6 +77,6 @@ def sampling_body(params: Any, **more: Any) -> CompletionBody:
     if body.max_tokens == 0 and body.prompt_logprobs is None:
         raise ValueError("max_tokens must be at least 1, unless prompt_logprobs is set.")
     with as_value_error():
-        if body.answer(None) is None and params.structured_outputs is not None:
+        if body.constraint(None) is None and params.structured_outputs is not None:
             raise ValueError("structured_outputs needs one of json, regex, choice, grammar and json_object.")
     return body

@@ -1,1 +1,1 @@
-"""The gateway: OpenAI's API, text, and routing to workers."""
+"""The gateway: it serves the HTTP API, tokenizes and detokenizes, and routes requests to workers."""

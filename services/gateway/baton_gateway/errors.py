@@ -1,4 +1,4 @@
-"""Errors as clients see them."""
+"""The error that a client gets, and helpers to word one."""
 
 from typing import Any, TypeVar
 
@@ -31,5 +31,5 @@ def required(value: T | None, param: str) -> T:
 
 
 def quoted(text: str, limit: int = 80) -> str:
-    """A client's text, safe for a message or a log: on one line, and short."""
+    """Quote a client's text for an error or a log, on one line and cut to `limit` characters."""
     return repr(text[:limit]) + ("..." if len(text) > limit else "")

@@ -1,4 +1,4 @@
-"""A model's `generation_config.json`. Each key is honoured, known not to matter, or refused by name."""
+"""Reads a model's `generation_config.json`. Each key is honoured, known to be harmless, or refused."""
 
 import json
 import re
@@ -19,7 +19,7 @@ TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
-# Ways of decoding that Baton lacks, each with the value that switches it off.
+# Decoding methods that Baton lacks, each with the value that switches it off.
 _UNSUPPORTED: Mapping[str, Any] = MappingProxyType({
     "begin_suppress_tokens": [], "constraints": [], "diversity_penalty": 0, "dola_layers": None,
     "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1, "epsilon_cutoff": 0, "eta_cutoff": 0,
@@ -32,23 +32,23 @@ _UNSUPPORTED: Mapping[str, Any] = MappingProxyType({
 })  # fmt: skip
 _WITHOUT_EFFECT = re.compile(
     "|".join((
-        # The request says how long an answer may be, and how many there are. These would cut it short unseen.
+        # The request sets the length and number of answers. These defaults would truncate one silently.
         "max_length|max_new_tokens|max_time|num_return_sequences",
-        # These tune a way of decoding that is refused above.
+        # These only tune a decoding method that is refused above.
         r"early_stopping|length_penalty|low_memory|general\.sampling\.(mirostat_(tau|eta)|xtc_threshold)",
-        # How transformers computes, drafts and returns the same tokens.
+        # These change how transformers computes or returns tokens, but not the tokens.
         r"use_cache|cache_\w+|max_cache_len|return_\w+|output_\w+|compile_config|disable_compile",
         "continuous_batching_config|prefill_chunk_size|attn_implementation|renormalize_logits",
         r"remove_invalid_values|use_mtp|speculation_type|is_assistant|(num_)?assistant_\w+|target_lookbehind",
         "prompt_lookup_num_tokens|max_matching_ngram_size",
-        # Names of tokens, and notes of the publisher.
+        # These name tokens, or are the publisher's notes.
         r"\w+_token_ids?|_\w+|\w+_version|unsloth_\w+|trust_remote_code|chat_format|max_window_size",
     ))
 )  # fmt: skip
 
 
 class GenerationConfig(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The keys that are honoured. Those that a request can also set are its defaults."""
+    """The keys that Baton honours. The sampling settings are defaults, which a request can override."""
 
     temperature: Temperature = 1.0
     top_p: Probability = 1.0
@@ -76,8 +76,8 @@ class GenerationConfig(msgspec.Struct, frozen=True, omit_defaults=True):
     def masked_tokens(self) -> list[int]:
         return [*self.suppress_tokens, *(token for (token,) in self.bad_words_ids)]
 
-    def changes(self) -> dict[str, Any]:
-        """What differs from a model without the file, apart from the EOS ids."""
+    def non_defaults(self) -> dict[str, Any]:
+        """Return the settings that differ from Baton's defaults, leaving out the EOS ids."""
         return dict(msgspec.to_builtins(msgspec.structs.replace(self, eos_token_id=[])))
 
 

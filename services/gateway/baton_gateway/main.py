@@ -1,4 +1,4 @@
-"""The gateway as a process."""
+"""The entry point of the gateway's process, and its handling of signals."""
 
 import asyncio
 import gc
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 async def _serve_until_signalled(
     server: AbstractAsyncContextManager[AdmissionControl], drain_timeout: float
 ) -> None:
-    """SIGTERM lets running requests finish. SIGINT, even during that, stops at once."""
+    """Serve until SIGTERM, which drains running requests, or SIGINT, which stops even a drain at once."""
     terminated, interrupted = asyncio.Event(), asyncio.Event()
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, terminated.set)
@@ -40,10 +40,10 @@ async def _serve_until_signalled(
             log.warning("Ending the requests that are still running")
 
     async with server as admission:
-        endings = [asyncio.create_task(drain(admission)), asyncio.create_task(interrupted.wait())]
-        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-        for ending in endings:
-            ending.cancel()
+        waiters = [asyncio.create_task(drain(admission)), asyncio.create_task(interrupted.wait())]
+        await asyncio.wait(waiters, return_when=asyncio.FIRST_COMPLETED)
+        for waiter in waiters:
+            waiter.cancel()
 
 
 def run(
@@ -57,7 +57,7 @@ def run(
     # Each text is tokenized alone, so a pool of threads would only take cores from the workers.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     served = load_model(folder, model, settings)
-    gc.freeze()  # or every full collection would walk all that was imported, and pause every stream
-    sys.setswitchinterval(0.001)  # the event loop waits this long for a busy thread, after each system call
+    gc.freeze()  # or every full GC would walk all imported objects, and stall every stream
+    sys.setswitchinterval(0.001)  # how long the event loop may wait for the GIL after a system call
     server = serving(served, prefill, decode, settings, transport)
     uvloop.run(_serve_until_signalled(server, settings.drain_timeout))

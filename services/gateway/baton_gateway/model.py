@@ -5,8 +5,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from baton_gateway.errors import ApiError, quoted
 from baton_gateway.generation_config import GenerationConfig, read_generation_config
-from baton_gateway.parsers.formats import DEFAULT_TOOL_FORMAT, REASONING_FORMATS, TOOL_FORMATS, pick
+from baton_gateway.parsers.formats import DEFAULT_TOOL_FORMAT, REASONING_FORMATS, TOOL_FORMATS, pick_format
 from baton_gateway.parsers.reasoning import ReasoningFormat
 from baton_gateway.parsers.tools import ToolFormat
 from baton_gateway.settings import GatewaySettings
@@ -28,29 +29,35 @@ class ServedModel:
     settings: GatewaySettings
     identity: Identity
     tokenizer: Tokenizer
+    template: ChatTemplate
     prompter: Prompter
-    escaper: Escaper  # for all that a client gives to the chat template
-    reply_escaper: Escaper  # for the model's past replies, which keep their tags of reasoning and calls
+    escaper: Escaper  # for everything that a client passes to the chat template
+    reply_escaper: Escaper  # for past assistant messages, which keep their reasoning and tool-call tags
     defaults: GenerationConfig
     eos_tokens: frozenset[int]
     markers: frozenset[int]  # special tokens that the parsers need to see
-    tool_format: ToolFormat | None  # None if the template teaches one that Baton does not know
+    tool_format: ToolFormat | None  # None if the template uses a format that Baton does not know
     reasoning: ReasoningFormat | None
-    digest: str
+    digest: str  # of everything in the gateway that can change an answer
 
     def system_fingerprint(self, worker_fingerprint: str | None) -> str:
         return "fp_" + digest([self.digest, worker_fingerprint])[:16]
 
+    def check_name(self, name: str | None) -> None:
+        if name and name != self.name:
+            message = f"The model {quoted(name)} is not served here. This server has {self.name!r}."
+            raise ApiError(404, message, param="model", code="model_not_found")
 
-def _structure_tokens(tokenizer: Tokenizer, written: str) -> set[str]:
-    """The added tokens that give a prompt its structure. `written` is the template and the formats' tags.
+
+def _structure_tokens(tokenizer: Tokenizer, markup: str) -> set[str]:
+    """Return the added tokens that structure a prompt. `markup` is the template and the formats' tags.
 
     Publishers do not flag all of them as special. Other added tokens, such as Gemma's `<table>`, are text.
     """
     return {
         tag
         for tag in tokenizer.tags
-        if tokenizer.added[tag] in tokenizer.special or tag in written or _CONTROL_TOKEN.fullmatch(tag)
+        if tokenizer.added[tag] in tokenizer.special or tag in markup or _CONTROL_TOKEN.fullmatch(tag)
     }
 
 
@@ -58,35 +65,31 @@ def load_model(folder: Path, name: str, settings: GatewaySettings) -> ServedMode
     tokenizer = Tokenizer(folder)
     template = ChatTemplate(find_sources(folder, settings.chat_template), tokenizer.named_tokens)
     defaults = read_generation_config(folder)
-    tool_format = pick(TOOL_FORMATS, settings.tool_call_parser, template.source)
+    tool_format = pick_format(TOOL_FORMATS, settings.tool_call_parser, template.source)
     prompter = Prompter(template, (tool_format or DEFAULT_TOOL_FORMAT).write)
     if not prompter.knows_tools:
         tool_format = tool_format or DEFAULT_TOOL_FORMAT
-    reasoning = pick(REASONING_FORMATS, settings.reasoning_parser, template.source)
-    markers = " ".join(one.markers for one in (tool_format, reasoning) if one)
-    structure = (
-        _structure_tokens(tokenizer, template.source + markers) if settings.split_special_tokens else set()
-    )
+    reasoning = pick_format(REASONING_FORMATS, settings.reasoning_parser, template.source)
+    markers = " ".join(each.markers for each in (tool_format, reasoning) if each)
+    tags = _structure_tokens(tokenizer, template.source + markers) if settings.split_special_tokens else set()
     # Where reasoning is a message of its own, as in Harmony, its tags would begin a new turn.
     reply_tags = "" if reasoning and reasoning.after else markers
-    after_calls = tokenizer.added.get(tool_format.end_of_turn or "") if tool_format else None
-    eos = frozenset(
-        token
-        for token in (*defaults.eos_tokens, tokenizer.named_id("eos_token"), after_calls)
-        if token is not None
-    )
-    if changed := defaults.changes():
+    end_of_calls = tokenizer.added.get(tool_format.end_of_turn or "") if tool_format else None
+    eos_candidates = (*defaults.eos_tokens, tokenizer.named_id("eos_token"), end_of_calls)
+    eos = frozenset(token for token in eos_candidates if token is not None)
+    if changed := defaults.non_defaults():
         log.info("Sampling defaults from generation_config.json: %s", changed)
-    names = [one.names[0] if one else "none" for one in (tool_format, reasoning)]
+    names = [each.names[0] if each else "none" for each in (tool_format, reasoning)]
     log.info("Format of tool calls: %s. Of reasoning: %s.", *names)
     return ServedModel(
         name=settings.served_model_name or name,
         settings=settings,
         identity=Identity.read(folder),
         tokenizer=tokenizer,
+        template=template,
         prompter=prompter,
-        escaper=Escaper(structure),
-        reply_escaper=Escaper({tag for tag in structure if tag not in reply_tags}),
+        escaper=Escaper(tags),
+        reply_escaper=Escaper({tag for tag in tags if tag not in reply_tags}),
         defaults=defaults,
         eos_tokens=eos,
         markers=frozenset(tokenizer.specials_in(markers)),

@@ -1,4 +1,4 @@
-"""Warnings about a part of a request that has no effect. A client repeats itself, and the log should not."""
+"""Warns about parts of a request that have no effect, only once, because clients repeat their requests."""
 
 import logging
 from functools import lru_cache

@@ -1,15 +1,16 @@
-"""The gateway's parts put together, from the first connection to the last."""
+"""Wires the gateway's parts together, starts them, and shuts them down."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 
 import zmq
 from aiohttp import web
 
 from baton_config.settings import TransportSettings
-from baton_gateway.api.admission import AdmissionControl, shutting_down
+from baton_gateway.api.admission import AdmissionControl, shutting_down_error
 from baton_gateway.api.app import Api
 from baton_gateway.connections import Connections, bind, raise_open_files_limit
 from baton_gateway.events import Events
@@ -24,7 +25,7 @@ from baton_wire.sockets import Address
 
 log = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 1.0  # for the error that ends an unfinished request to be written
+_SHUTDOWN_SECONDS = 1.0  # time to write the error that ends an unfinished request
 
 
 @asynccontextmanager
@@ -41,11 +42,7 @@ async def serving(
     listeners = bind(settings.host, settings.port)
     context = zmq.Context()
     backlog = min(4 * settings.max_concurrent_choices + 1024, 2**31 - 1)  # a few messages for every choice
-
-    def open_link(
-        address: Address, on_frames: Callable[[list[bytes]], None], on_broken: Callable[[str], None]
-    ) -> WorkerLink:
-        return WorkerLink(context, address, transport, backlog, on_frames, on_broken)
+    open_link = partial(WorkerLink, context, transport, backlog)
 
     def is_required(fingerprint: str) -> bool:
         return model.system_fingerprint(fingerprint) == required
@@ -59,24 +56,24 @@ async def serving(
     admission = AdmissionControl(settings.max_concurrent_choices, settings.max_body_size)
     on_loopback = all(Address(listener.getsockname()[0], 0).is_loopback for listener in listeners)
     application = Api(model, settings, dispatcher, admission, events, metrics).application(on_loopback)
-    application.middlewares.append(connections.middleware())
+    application.middlewares.append(connections.middleware)
     runner = web.AppRunner(
         application,
         access_log=None,
         handler_cancellation=True,  # a client that hangs up cancels its work
-        shutdown_timeout=_LAST_WORDS_SECONDS,
+        shutdown_timeout=_SHUTDOWN_SECONDS,
     )
     await runner.setup()
     try:
         assert runner.server
         log.info("Serving %s on %s:%d", model.name, settings.host, settings.port)
         async with asyncio.TaskGroup() as tasks:
-            contact = tasks.create_task(roster.run(dispatcher))
+            heartbeats = tasks.create_task(roster.run(dispatcher))
             accepting = tasks.create_task(connections.serve(listeners, runner.server))
             yield admission
             admission.draining = True
-            dispatcher.fail_all(shutting_down())
-            contact.cancel()
+            dispatcher.fail_all(shutting_down_error())
+            heartbeats.cancel()
             accepting.cancel()
     finally:
         for listener in listeners:

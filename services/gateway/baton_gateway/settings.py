@@ -15,13 +15,13 @@ def _json_strings(text: str) -> list[str] | None:
         values = json.loads(text)
     except ValueError:
         return None
-    return values if isinstance(values, list) and all(isinstance(one, str) for one in values) else None
+    return values if isinstance(values, list) and all(isinstance(value, str) for value in values) else None
 
 
-def _listed(text: str) -> list[str]:
+def _parse_list(text: str) -> list[str]:
     """Read a JSON list, or values that are separated by commas."""
     values = _json_strings(text)
-    return [one.strip() for one in (text.split(",") if values is None else values) if one.strip()]
+    return [value.strip() for value in (text.split(",") if values is None else values) if value.strip()]
 
 
 def api_keys(text: str) -> tuple[str, ...]:
@@ -35,7 +35,7 @@ def api_keys(text: str) -> tuple[str, ...]:
 
 
 def _origins(text: str) -> tuple[str, ...]:
-    origins = tuple(origin.rstrip("/").lower() for origin in _listed(text))
+    origins = tuple(origin.rstrip("/").lower() for origin in _parse_list(text))
     for origin in origins:
         if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+", origin):
             raise ValueError(f"expected an origin such as http://localhost:3000, or *, got {origin!r}")
@@ -44,7 +44,7 @@ def _origins(text: str) -> tuple[str, ...]:
 
 def _host_names(text: str) -> tuple[str, ...]:
     names = []
-    for given in _listed(text):
+    for given in _parse_list(text):
         if not (match := re.fullmatch(r"([a-z0-9_*.-]+)(:[0-9]+)?", given.lower())):
             raise ValueError(f"expected a host name such as llm.example.com, or *, got {given!r}")
         names.append(match[1].removesuffix("."))

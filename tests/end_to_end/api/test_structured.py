@@ -161,7 +161,7 @@ def test_a_long_chain_of_references_overflows_no_stack(tiny_server):
 
 def test_a_small_grammar_runs_to_its_end_while_decode_compiles_a_large_one(tiny_server, smollm):
     large, small = (
-        build_grammar(ReplyShape(answer=OutputConstraint("schema", schema)), Tokenizer(smollm))
+        build_grammar(ReplyShape(constraint=OutputConstraint("schema", schema)), Tokenizer(smollm))
         for schema in ({"prefixItems": [SLOW_TO_COMPILE] * 2}, {"type": "string", "minLength": 999})
     )
     requests = {

@@ -6,8 +6,8 @@ import random
 import msgspec
 
 from baton_gateway.api.conversation import Conversation
-from baton_gateway.api.formats import Tool
 from baton_gateway.api.messages import Message
+from baton_gateway.api.tools import Tool
 from baton_gateway.parsers.pieces import Arguments, Call, Reasoning
 
 PROPERTIES = {
@@ -41,7 +41,7 @@ def parse(turn, chunks, cut_at=None):
     """
     parser, reasoning, content, calls = turn.new_parser(), "", "", []
     pieces = [piece for chunk in chunks for piece in parser.push(chunk)]
-    for piece in pieces + parser.push(cut_at or "", last=True, cut=cut_at is not None):
+    for piece in pieces + parser.push(cut_at or "", "stop" if cut_at is None else "length"):
         assert piece not in ("", Reasoning(""), Arguments(""))
         match piece:
             case Reasoning(text):
@@ -174,7 +174,7 @@ def check_written_calls_are_read_back(model, seeds, ends_of_turn):
     """What the template prints for a reply is what the model has learnt to write."""
     variables, tools = {"enable_thinking": True}, TOOLS[:1]
     render, turn = (
-        model.prompter.template.render,
+        model.template.render,
         conversation(GO, tools, variables=variables).next_turn(model),
     )
     for seed in seeds:

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from baton_gateway import connections
-from baton_gateway.api import event_stream, exchange
+from baton_gateway.api import event_stream, pipeline
 from baton_wire.messages import Accepted, Cancel, Failed, Generate
 from baton_wire.tokens import Token, Tokens
 from tests.services.gateway.scripted import (
@@ -29,7 +29,7 @@ def hasty(monkeypatch):
     for name in ("UNUSED_SECONDS", "IDLE_SECONDS", "STALLED_SECONDS"):
         monkeypatch.setattr(connections, name, 0.5)
     monkeypatch.setattr(connections, "_SWEEP_SECONDS", 0.05)
-    for module in (exchange, event_stream):
+    for module in (pipeline, event_stream):
         monkeypatch.setattr(module, "KEEP_ALIVE_SECONDS", 0.05)
 
 

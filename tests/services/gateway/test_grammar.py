@@ -76,7 +76,7 @@ def letters(bytes_folder, speaking):
 
 
 def following(schema, strict=False, **fields):
-    return ReplyShape(answer=OutputConstraint("response_format", schema, strict), **fields)
+    return ReplyShape(constraint=OutputConstraint("response_format", schema, strict), **fields)
 
 
 @pytest.mark.parametrize("tags", ["text", "tokens", "special tokens"])
@@ -107,7 +107,7 @@ def test_the_schema_binds_the_answer_and_leaves_the_reasoning_free(
 ):
     reasoning = THINK_TAGS
     if tags == "special tokens":
-        reasoning = ReasoningFormat(names=(), sign="", opening="[THINK]", closing="[/THINK]")
+        reasoning = ReasoningFormat(names=(), signature="", opening="[THINK]", closing="[/THINK]")
         text = text.replace("<think>", "[THINK]").replace("</think>", "[/THINK]")
     shape = following(CLOSED_COUNT, reasoning=reasoning, thinking=thinking)
     assert (words if tags == "text" else letters).accepts(shape, text) == allowed
@@ -182,7 +182,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(speaking, letters, n
 def test_an_answer_may_look_like_a_call(speaking, letters, name, key):
     schema = {"type": "object", "properties": {key: {"type": "string"}}, "required": [key]}
     model = speaking(name)
-    turn = conversation(tools=tools(f=COUNT), answer=OutputConstraint("p", schema)).next_turn(model)
+    turn = conversation(tools=tools(f=COUNT), constraint=OutputConstraint("p", schema)).next_turn(model)
     for text in (f'{{"{key}": "x"}}', f'{{"{key}": "<tool_call>{{", "a": 1}}', f'{{\n "{key}":"fine"}}'):
         assert letters.accepts(turn.grammar, text), text
         assert parse(turn, text) == ("", text, [])
@@ -255,8 +255,8 @@ def test_a_constant_that_looks_like_a_special_token_is_written_in_ordinary_ones(
     ],
 )
 def test_every_kind_of_structured_output_binds_the_answer(words, fields, good, bad):
-    (answer,) = msgspec.convert(fields, StructuredOutputs).answers()
-    shape = ReplyShape(answer=answer, reasoning=THINK_TAGS, thinking="possible")
+    (answer,) = msgspec.convert(fields, StructuredOutputs).constraints()
+    shape = ReplyShape(constraint=answer, reasoning=THINK_TAGS, thinking="possible")
     assert words.accepts(shape, good) and words.accepts(shape, f"<think>{bad}</think>\n{good}")
     assert not words.accepts(shape, bad)
 

@@ -197,7 +197,7 @@ def test_the_answer_and_stop_stay_in_view_and_the_box_grows(browser, model, widt
 def test_a_caption_covers_the_plot_and_neither_a_late_reply_nor_an_outage_is_drawn(browser, model):
     script = """
         const figure = html("figure", {}, html("h2", {}, "test"));
-        const plot = new Plot(figure, rounded, 1, {
+        const plot = new Plot(figure, formatRounded, 1, {
           rate: (interval) => interval.rate("baton_tokens_total"),
           most: (interval) => interval.quantile("baton_gap", 0.99),
         });

@@ -1,1 +1,1 @@
-"""The HTTP routes."""
+"""The HTTP layer: routes, request validation, and the conversion of tokens into responses."""

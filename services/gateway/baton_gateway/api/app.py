@@ -1,38 +1,34 @@
-"""The routes."""
+"""The table of routes, and the handlers of those that generate nothing."""
 
 import time
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from aiohttp import web
 
 from baton_config.version import VERSION
 from baton_gateway.api import openapi
-from baton_gateway.api.admission import AdmissionControl, shutting_down
+from baton_gateway.api.admission import AdmissionControl, shutting_down_error
 from baton_gateway.api.anthropic.request import CountTokensBody, MessagesBody, count_tokens, prepare_message
-from baton_gateway.api.body import B
-from baton_gateway.api.exchange import RequestPipeline, S, json_response
-from baton_gateway.api.middleware.cors import Origins
-from baton_gateway.api.middleware.guards import shape_errors
+from baton_gateway.api.fingerprints import FingerprintPins
+from baton_gateway.api.middleware.cors import CorsPolicy
+from baton_gateway.api.middleware.errors import format_errors
 from baton_gateway.api.middleware.hosts import require_host
 from baton_gateway.api.middleware.tenants import require_key, require_operator
 from baton_gateway.api.openai.chat import ChatBody, prepare_chat
 from baton_gateway.api.openai.completions import CompletionBody, prepare_completion
 from baton_gateway.api.openai.responses import ResponsesBody, prepare_response
 from baton_gateway.api.openapi import HttpRoute
-from baton_gateway.api.reply import Reply
-from baton_gateway.api.sampling import RequestContext
-from baton_gateway.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from baton_gateway.api.pipeline import RequestPipeline, json_response
+from baton_gateway.api.tokenization import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from baton_gateway.errors import ApiError, invalid
 from baton_gateway.events import Events
-from baton_gateway.fleet.dispatcher import Capacity, Dispatcher
+from baton_gateway.fleet.dispatcher import Dispatcher
 from baton_gateway.metrics.exposition import Metrics
 from baton_gateway.model import ServedModel
 from baton_gateway.page.document import Page
 from baton_gateway.settings import GatewaySettings
 
-# What trainers call on a vLLM server to change its weights, or to prepare for that.
+# RL trainers call these on a vLLM server to replace its weights.
 _WEIGHT_ROUTES = (
     "/init_weight_transfer_engine", "/start_weight_update", "/update_weights", "/finish_weight_update",
     "/init_communicator", "/update_named_param", "/close_communicator", "/collective_rpc", "/get_world_size",
@@ -64,28 +60,27 @@ class Api:
         self._dispatcher = dispatcher
         self._admission = admission
         self._events = events
-        self._exchange = RequestPipeline(model, dispatcher, admission)
+        self._roster = dispatcher.roster
+        self._pins = FingerprintPins(model, self._roster)
+        self._pipeline = RequestPipeline(model, dispatcher, admission, self._pins)
         self._page = Page()
         self._started = int(time.time())
+        generating, local = self._pipeline.generation_route, self._pipeline.local_route
         self._routes = [
-            self._generating("/v1/chat/completions", "Continue a chat", ChatBody, prepare_chat, "chatcmpl-"),
-            self._generating(
-                "/v1/completions", "Continue a text", CompletionBody, prepare_completion, "cmpl-"
-            ),
-            self._generating(
+            generating("/v1/chat/completions", "Continue a chat", ChatBody, prepare_chat, "chatcmpl-"),
+            generating("/v1/completions", "Continue a text", CompletionBody, prepare_completion, "cmpl-"),
+            generating(
                 "/v1/responses", "Respond, without stored state", ResponsesBody, prepare_response, "resp_"
             ),
-            self._generating(
+            generating(
                 "/v1/messages", "Continue a chat, in Anthropic's API", MessagesBody, prepare_message, "msg_"
             ),
-            self._computing(
-                "/v1/messages/count_tokens", "The length of its prompt", CountTokensBody, count_tokens
-            ),
-            self._computing("/tokenize", "Text or messages to token ids", TokenizeBody, tokenize),
-            self._computing("/detokenize", "Token ids to text", DetokenizeBody, detokenize),
-            HttpRoute("/reset_prefix_cache", "Empty every worker's prefix cache", self._reset, acts=True),
-            HttpRoute("/v1/models", "The served model and its context limit", self._models),
-            HttpRoute("/v1/models/{model:.+}", "One model", self._one_model),
+            local("/v1/messages/count_tokens", "The length of its prompt", CountTokensBody, count_tokens),
+            local("/tokenize", "Text or messages to token ids", TokenizeBody, tokenize),
+            local("/detokenize", "Token ids to text", DetokenizeBody, detokenize),
+            HttpRoute("/reset_prefix_cache", "Empty every worker's prefix cache", self._reset_cache, "POST"),
+            HttpRoute("/v1/models", "The served model and its context limit", self._list_models),
+            HttpRoute("/v1/models/{model:.+}", "One model", self._retrieve_model),
             HttpRoute("/health", "200 once a request can be served, and 503 otherwise", self._health),
             HttpRoute("/status", "The workers, and counts of transfers and failovers", self._status),
             HttpRoute("/version", "The version of Baton", self._version),
@@ -95,12 +90,12 @@ class Api:
         ]
 
     def application(self, on_loopback: bool) -> web.Application:
-        settings, origins = self._settings, Origins(self._settings.allowed_origins)
-        app = web.Application(middlewares=[shape_errors(self._events)])
-        # A page that rebinds its name has no key, and a server that is open to the network has many names.
+        settings, origins = self._settings, CorsPolicy(self._settings.allowed_origins)
+        app = web.Application(middlewares=[format_errors(self._events)])
+        # A key already stops DNS rebinding, and a server that is open to the network has many names.
         if settings.allowed_hosts or (on_loopback and not settings.api_key):
             app.middlewares.append(require_host([settings.host.lower(), *settings.allowed_hosts]))
-        app.middlewares.append(origins.middleware())  # before the key, which a preflight never carries
+        app.middlewares.append(origins.middleware)  # before the key check: a preflight carries no key
         if settings.api_key:
             require_key(app, settings.api_key, self._page)
         app.add_routes(web.route(route.method, route.path, route.handler) for route in self._routes)
@@ -108,30 +103,10 @@ class Api:
             web.route("*", path + end, _refuse_weight_update) for path in _WEIGHT_ROUTES for end in ("", "/")
         )
         app.on_response_prepare.append(origins.add_headers)
-        app.on_cleanup.append(self._close)
+        app.on_cleanup.append(self._pipeline.close)
         return app
 
-    def _generating(
-        self,
-        path: str,
-        summary: str,
-        kind: type[S],
-        prepare: Callable[[S, RequestContext], Reply],
-        id_prefix: str,
-    ) -> HttpRoute:
-        return HttpRoute(
-            path,
-            summary,
-            partial(self._exchange.generate, kind=kind, prepare=prepare, id_prefix=id_prefix),
-            kind,
-        )
-
-    def _computing(
-        self, path: str, summary: str, kind: type[B], answer: Callable[[B, ServedModel, Capacity | None], Any]
-    ) -> HttpRoute:
-        return HttpRoute(path, summary, partial(self._exchange.compute, kind=kind, answer=answer), kind)
-
-    def _card(self) -> dict[str, Any]:
+    def _model_card(self) -> dict[str, Any]:
         capacity = self._dispatcher.capacity
         return {
             "id": self._model.name,
@@ -141,43 +116,40 @@ class Api:
             "max_model_len": capacity.context_limit if capacity else None,
         }
 
-    async def _models(self, request: web.Request) -> web.Response:
-        return json_response({"object": "list", "data": [self._card()]})
+    async def _list_models(self, request: web.Request) -> web.Response:
+        return json_response({"object": "list", "data": [self._model_card()]})
 
-    async def _one_model(self, request: web.Request) -> web.Response:
-        self._exchange.check_model(request.match_info["model"])
-        return json_response(self._card())
+    async def _retrieve_model(self, request: web.Request) -> web.Response:
+        self._model.check_name(request.match_info["model"])
+        return json_response(self._model_card())
 
     async def _health(self, request: web.Request) -> web.Response:
         if self._admission.draining:
-            raise shutting_down()
-        if not self._dispatcher.roster.ready("decode"):
+            raise shutting_down_error()
+        if not self._roster.ready("decode"):
             raise ApiError(503, "No decode worker is ready.", code="no_decode_worker")
         try:
-            self._exchange.pins.workers_for(None)
+            self._pins.worker_fingerprint(None)
         except ApiError as error:
             raise ApiError(503, error.message, code=error.code) from None
         return json_response({"status": "ok"})
 
-    async def _reset(self, request: web.Request) -> web.Response:
-        """A worker reads this before any later request, since both take one connection."""
+    async def _reset_cache(self, request: web.Request) -> web.Response:
+        """A worker sees the reset before any later request, because both travel on one connection."""
         require_operator(request)
-        for worker in self._dispatcher.roster:
+        for worker in self._roster:
             worker.reset_cache()
         return json_response({"success": True})
 
     async def _status(self, request: web.Request) -> web.Response:
-        fleet = self._dispatcher.roster.status()
+        fleet = self._roster.status()
         state = (
             "draining" if self._admission.draining else "serving" if fleet["fingerprints"] else "unavailable"
         )
-        return json_response({"state": state} | fleet | self._events.counts())
+        return json_response({"state": state} | fleet | self._events.counts)
 
     async def _version(self, request: web.Request) -> web.Response:
         return json_response({"version": VERSION})
 
     async def _openapi(self, request: web.Request) -> web.Response:
         return json_response(openapi.describe(self._routes))
-
-    async def _close(self, app: web.Application) -> None:
-        self._exchange.close()

@@ -1,4 +1,4 @@
-"""From a request's bytes to checked fields."""
+"""Parses a request's JSON body into a typed struct. Every failure is a 400 that names the field."""
 
 import difflib
 import json
@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
-from baton_gateway.api.foreign_fields import INSTEAD
+from baton_gateway.api.foreign_fields import REPLACEMENTS, NeutralValues
 from baton_gateway.errors import ApiError, invalid, quoted
 from baton_gateway.limits import MAX_CONTAINERS, MAX_NESTING
 
@@ -19,11 +19,11 @@ _MAX_WARNINGS = 256
 
 
 class Body(msgspec.Struct, kw_only=True):
-    # Fields of other servers that Baton cannot honour, with the values that ask for nothing.
-    REFUSED: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
-    # Other names for its own fields.
+    # Other servers' fields that Baton cannot honour. Each is refused, unless it has a neutral value.
+    REFUSED: ClassVar[NeutralValues] = {}
+    # Other servers' names for this body's fields.
     ALIASES: ClassVar[Mapping[str, str]] = {}
-    # Fields that have no bearing on the answer.
+    # Fields that cannot affect the answer, and so are ignored without a warning.
     IGNORED: ClassVar[frozenset[str]] = frozenset()
 
     model: str | None = None
@@ -66,7 +66,7 @@ def parse_object(text: str, param: str | None) -> dict[str, Any]:
 
 
 def _decode(data: bytes, charset: str | None) -> str:
-    """Windows tools write a byte-order mark, or UTF-16. A declared charset counts only if UTF-8 fails."""
+    """Accept the BOM or UTF-16 that Windows tools write. A declared charset is used only if UTF-8 fails."""
     latin = ("cp1252",) if (charset or "").lower() in ("iso-8859-1", "latin1", "windows-1252") else ()
     position = 0
     for encoding in (json.detect_encoding(data), *latin):
@@ -79,13 +79,13 @@ def _decode(data: bytes, charset: str | None) -> str:
     )
 
 
-def _field_error(error: msgspec.ValidationError, given_as: dict[str, str]) -> ApiError:
+def _field_error(error: msgspec.ValidationError, given_names: dict[str, str]) -> ApiError:
     problem, _, place = str(error).rpartition(" - at ") if " - at `" in str(error) else (str(error), "", "")
     path = place.rpartition("$")[2].strip(".`").replace("[...]", "")
     if missing := re.fullmatch(r"Object missing required field `(.+)`", problem):
         param = f"{path}.{missing[1]}".lstrip(".")
         return invalid(param, f"{param} is required.", "missing_required_parameter")
-    path = given_as.get(path, path)
+    path = given_names.get(path, path)
     return invalid(path or None, f"Invalid {path or 'request'}: {problem[:300].replace('`', '')}.")
 
 
@@ -93,10 +93,10 @@ def _without_nulls(value: Any) -> Any:
     return {key: item for key, item in value.items() if item is not None} if type(value) is dict else value
 
 
-def _refusal(name: str, kind: type[Body]) -> ApiError:
-    if (other := INSTEAD.get(name, "")).partition(".")[0] in kind.__struct_fields__:
-        way_out = f"Use {other}"
-    elif neutral := kind.REFUSED[name]:
+def _unsupported_error(name: str, body_type: type[Body]) -> ApiError:
+    if (replacement := REPLACEMENTS.get(name, "")).partition(".")[0] in body_type.__struct_fields__:
+        way_out = f"Use {replacement}"
+    elif neutral := body_type.REFUSED[name]:
         way_out = f"Leave it out, or set it to {json.dumps(neutral[0])}"
     else:
         way_out = "Leave it out"
@@ -107,31 +107,33 @@ class BodyReader:
     def __init__(self) -> None:
         self._warned: set[str] = set()
 
-    def read(self, data: bytes, charset: str | None, kind: type[B]) -> B:
-        """A field that is `null` counts as left out."""
+    def read(self, data: bytes, charset: str | None, body_type: type[B]) -> B:
+        """A `null` field is treated as absent. An unknown field is ignored, with one warning in the log."""
         known: dict[str, Any] = {}
-        given_as: dict[str, str] = {}
+        given_names: dict[str, str] = {}
         for name, value in parse_object(_decode(data, charset), None).items():
-            is_own = name in kind.__struct_fields__
-            if value is None or (not is_own and _without_nulls(value) in kind.REFUSED.get(name, ())):
+            is_declared = name in body_type.__struct_fields__
+            is_neutral = not is_declared and _without_nulls(value) in body_type.REFUSED.get(name, ())
+            if value is None or is_neutral:
                 continue
-            if field := name if is_own else kind.ALIASES.get(name):
+            if field := name if is_declared else body_type.ALIASES.get(name):
                 if known.setdefault(field, value) != value:
-                    raise invalid(name, f"{given_as[field]} and {name} mean the same, but differ. Give one.")
-                given_as[field] = name
-            elif name in kind.REFUSED:
-                raise _refusal(name, kind)
-            elif name not in kind.IGNORED:
-                self._warn(name, kind)
+                    message = f"{given_names[field]} and {name} mean the same, but differ. Give one."
+                    raise invalid(name, message)
+                given_names[field] = name
+            elif name in body_type.REFUSED:
+                raise _unsupported_error(name, body_type)
+            elif name not in body_type.IGNORED:
+                self._warn_unknown(name, body_type)
         try:
-            return msgspec.convert(known, kind, strict=False)
+            return msgspec.convert(known, body_type, strict=False)
         except msgspec.ValidationError as error:
-            raise _field_error(error, given_as) from None
+            raise _field_error(error, given_names) from None
 
-    def _warn(self, name: str, kind: type[Body]) -> None:
+    def _warn_unknown(self, name: str, body_type: type[Body]) -> None:
         name = name[:81]
         if name not in self._warned and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(name)
-            nearest = difflib.get_close_matches(name, kind.__struct_fields__, n=1)
+            nearest = difflib.get_close_matches(name, body_type.__struct_fields__, n=1)
             hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
             log.warning("Ignoring the unknown request field %s.%s", quoted(name), hint)

@@ -1,4 +1,4 @@
-"""A generation's tokens as text, each choice ending at the token that completes a stop string."""
+"""Detokenizes a generation's choices as their tokens arrive, and ends each at its first stop string."""
 
 from collections.abc import Callable
 
@@ -9,71 +9,76 @@ from baton_gateway.fleet.generation import Generation, SequenceState, TokenArriv
 from baton_gateway.model import ServedModel
 from baton_gateway.text.detokenizer import IncrementalDetokenizer
 from baton_gateway.text.stops import StopStrings
+from baton_gateway.text.tokenizer import Tokenizer
 from baton_wire.messages import FinishReason
 from baton_wire.tokens import Token
 
 
-class _Unseen:
-    """Special tokens give no text, but a stop string may name one.
+class _StopTable:
+    """A request's stop strings, rewritten so that they can also match special tokens.
 
-    So while stops are matched, each named one stands as a lone surrogate, which decoded text never holds.
+    A hidden special token yields no text, but a stop string may name one. For matching, each such token is
+    replaced by a lone surrogate, which never occurs in decoded text.
     """
 
-    def __init__(self, model: ServedModel, stops: list[str], hidden: frozenset[int]):
-        tokenizer = model.tokenizer
+    def __init__(self, tokenizer: Tokenizer, stops: list[str], hidden: frozenset[int], keep_stop: bool):
+        self.keep_stop = keep_stop  # whether the text includes the stop string or token that ends it
         named = sorted(hidden & {token for stop in stops for token in tokenizer.specials_in(stop)})
-        self.stand_ins = {token: chr(0xD800 + place % 2048) for place, token in enumerate(named)}
-        self.removal = dict.fromkeys(map(ord, self.stand_ins.values()))
-        self.stops = {stop: stop for stop in stops}  # as they are matched, and as they were given
+        self.placeholders = {token: chr(0xD800 + index % 2048) for index, token in enumerate(named)}
+        self.remove_placeholders = dict.fromkeys(map(ord, self.placeholders.values()))
+        self.stops = {stop: stop for stop in stops}  # from the form that is matched to the client's
         for stop in stops if named else ():
             parts = tokenizer.split_at_specials(stop)
-            parts[1::2] = [self.stand_ins.get(tokenizer.added[part], part) for part in parts[1::2]]
+            parts[1::2] = [self.placeholders.get(tokenizer.added[part], part) for part in parts[1::2]]
             self.stops["".join(parts)] = stop
 
 
 class ChoiceOutput:
-    def __init__(
-        self, sequence: SequenceState, text: IncrementalDetokenizer, unseen: _Unseen, keep_stop: bool
-    ):
+    """The detokenizer and the stop-string matcher of one choice."""
+
+    def __init__(self, sequence: SequenceState, detokenizer: IncrementalDetokenizer, table: _StopTable):
         self.index = sequence.index
         self.prompt = sequence.prompt
-        self.scores = sequence.scores  # of the prompt's tokens after the first, if they were asked for
+        self.scores = sequence.scores
         self.num_tokens = 0
-        self._text_length = 0
         self.finished = False
-        self.stop_string: str | None = None  # the stop string that ended it
+        self.stop_string: str | None = None  # the one that ended the choice
+        self._text_length = 0
         self._min_tokens = sequence.sampling.min_tokens
-        self._textless_stops = () if keep_stop else sequence.sampling.stop_tokens
-        self._text = text
-        self._unseen = unseen
-        self._stops = StopStrings(list(unseen.stops), keep_stop=keep_stop) if unseen.stops else None
+        self._hidden_stop_tokens = () if table.keep_stop else sequence.sampling.stop_tokens
+        self._detokenizer = detokenizer
+        self._stop_table = table
+        self._stops = StopStrings(list(table.stops), keep_stop=table.keep_stop) if table.stops else None
 
     def read(self, token: Token, num_generated: int) -> "TokenDelta":
         self.num_tokens += 1
         offset, finish = self._text_length, token.finish
         # A grammar can also stop a choice, and then the last token is part of the text.
-        text = "" if finish == "stop" and token.id in self._textless_stops else self._text.push(token.id)
+        is_hidden = finish == "stop" and token.id in self._hidden_stop_tokens
+        text = "" if is_hidden else self._detokenizer.push(token.id)
         if finish:
-            text += self._text.flush()
+            text += self._detokenizer.flush()
         self._text_length += len(text)
         if self._stops:
-            text += self._unseen.stand_ins.get(token.id, "")
-            text, stop = self._stops.push(text, armed=self.num_tokens >= self._min_tokens)
+            text += self._stop_table.placeholders.get(token.id, "")
+            text, stop = self._stops.push(text, enabled=self.num_tokens >= self._min_tokens)
             if stop is not None:
-                finish, self.stop_string = "stop", self._unseen.stops[stop]
+                finish, self.stop_string = "stop", self._stop_table.stops[stop]
             elif finish:
                 text += self._stops.flush()
-            text = text.translate(self._unseen.removal)
+            text = text.translate(self._stop_table.remove_placeholders)
         return TokenDelta(self, token, text, offset, finish, num_generated)
 
 
 class TokenDelta(msgspec.Struct, gc=False):
+    """One generated token, with the text that it adds to its choice."""
+
     choice: ChoiceOutput
-    token: Token | None  # None only ends a choice that generates nothing
+    token: Token | None  # None if a chunk or a whole choice carries no token
     text: str
-    offset: int  # where the token starts in the choice's text; `text` lags while a stop string may be forming
+    offset: int  # of the token in the choice's text; `text` lags behind while a stop string may be forming
     finish: FinishReason | None
-    num_generated: int  # by all the choices, up to and with this token
+    num_generated: int  # by all the request's choices so far, including this token
 
 
 class PromptDetails(msgspec.Struct, gc=False):
@@ -81,8 +86,6 @@ class PromptDetails(msgspec.Struct, gc=False):
 
 
 class Usage(msgspec.Struct, gc=False):
-    """As OpenAI's completions report it."""
-
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -99,26 +102,27 @@ class Choices:
         starts_text: bool,
         markers: frozenset[int] = frozenset(),
     ):
-        """`markers` are the special tokens that a parser is waiting for."""
+        """Special tokens are left out of the text, except `markers`, which a parser needs to see.
+
+        `starts_text` is false if the output continues given text, and so keeps its leading space.
+        """
         hidden = model.tokenizer.special - markers if body.skip_special_tokens else frozenset()
-        # Like EOS, the model's own stop strings give way to `ignore_eos`. They never cut a grammar's text.
-        own_stops = [] if body.ignore_eos or generation.sampling.grammar else model.defaults.stops
-        unseen = _Unseen(model, [*body.stops, *own_stops], hidden)
+        # Like EOS, the model's own stop strings are off under `ignore_eos`. They never cut a grammar short.
+        model_stops = [] if body.ignore_eos or generation.sampling.grammar else model.defaults.stops
+        stops = [*body.stops, *model_stops]
+        table = _StopTable(model.tokenizer, stops, hidden, body.include_stop_str_in_output)
         self.generation = generation
         self.num_generated = 0
         self.num_unfinished = len(generation.sequences)
-        self._prompt_tokens = sum(map(len, generation.prompts))
         self._choices = [
             ChoiceOutput(
-                sequence,
-                IncrementalDetokenizer(model.tokenizer, hidden, starts_text=starts_text),
-                unseen,
-                body.include_stop_str_in_output,
+                sequence, IncrementalDetokenizer(model.tokenizer, hidden, starts_text=starts_text), table
             )
             for sequence in generation.sequences
         ]
 
     def read(self, tokens: TokenArrivals, stop: Callable[[SequenceState], None]) -> list[TokenDelta]:
+        """Convert newly arrived tokens to deltas, and call `stop` for each choice that finishes."""
         deltas = []
         for sequence, token in tokens:
             choice = self._choices[sequence.index]
@@ -139,13 +143,14 @@ class Choices:
         return deltas
 
     def close(self) -> None:
-        """Free the generation's tokens now. Its parts refer to each other, so they would await a full GC."""
+        """Free the tokens now. The generation has reference cycles, so they would wait for a full GC."""
         self.generation.unread_tokens.clear()
         for sequence in self.generation.sequences:
             for tokens in (sequence.prompt, sequence.scores, sequence.output):
                 tokens.clear()
 
     def usage(self, num_generated: int) -> Usage:
-        """A prompt counts once, however many choices it has."""
+        """Count each prompt once, however many choices it has."""
+        num_prompt_tokens = self.generation.num_prompt_tokens
         details = PromptDetails(sum(self.generation.cached_tokens.values()))
-        return Usage(self._prompt_tokens, num_generated, self._prompt_tokens + num_generated, details)
+        return Usage(num_prompt_tokens, num_generated, num_prompt_tokens + num_generated, details)

@@ -1,45 +1,38 @@
-"""Messages and tools, made into a prompt, a grammar and a parser. Every route that chats comes here."""
+"""Turns messages and tools into a prompt, a grammar and a reply parser, for every chat route."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
-from baton_gateway.api.formats import Effort, NamedTool, Tool, ToolMode
 from baton_gateway.api.messages import Message, for_template
-from baton_gateway.api.prompts import empty_prompt
+from baton_gateway.api.prompts import empty_prompt_error
+from baton_gateway.api.tools import NamedTool, Tool, ToolMode
 from baton_gateway.errors import invalid, quoted
 from baton_gateway.model import ServedModel
 from baton_gateway.notices import warn_once
 from baton_gateway.parsers.formats import DEFAULT_TOOL_FORMAT
 from baton_gateway.parsers.grammar import OutputConstraint, ReplyShape, build_grammar
-from baton_gateway.parsers.reader import ReplyParser, ReplyReader
-from baton_gateway.parsers.tools import Schemas
+from baton_gateway.parsers.reader import ReplyParser
+from baton_gateway.parsers.tools import ToolSchemas
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 @dataclass(frozen=True)
-class Turn:
-    text: str  # of the prompt
+class RenderedTurn:
+    text: str  # the prompt
     grammar: str | None
-    new_parser: Callable[[], ReplyParser]  # one for each choice
-    continues: bool  # the reply goes on from text that the request gave
-
-
-async def _read_reply(shape: ReplyShape, reader: ReplyReader) -> None:
-    if shape.reasoning:
-        await shape.reasoning.read(reader, shape.thinking)
-    if shape.tools:
-        await shape.tool_format.read(reader, shape.tools, only_at_start=shape.answer is not None)
-    elif shape.reasoning and shape.reasoning.read_answer:
-        await shape.reasoning.read_answer(reader)
+    new_parser: Callable[[], ReplyParser]  # each choice needs its own
+    is_continuation: bool  # the reply continues text that the request supplied
 
 
 def _escaped(message: dict[str, Any], model: ServedModel) -> dict[str, Any]:
-    by_model = ("content", "reasoning_content") if message["role"] == "assistant" else ()
+    model_written = ("content", "reasoning_content") if message["role"] == "assistant" else ()
     return {
-        key: (model.reply_escaper if key in by_model else model.escaper).escape(value)
+        key: (model.reply_escaper if key in model_written else model.escaper).escape(value)
         for key, value in message.items()
     }
 
@@ -51,11 +44,11 @@ class Conversation:
     variables: dict[str, Any] = field(default_factory=dict)
     tool_choice: ToolMode | NamedTool = "none"
     parallel_tool_calls: bool = True
-    answer: OutputConstraint | None = None
-    effort: Effort | Literal[True] | None = None  # True asks for reasoning, and leaves open how much
+    constraint: OutputConstraint | None = None
+    effort: Effort | Literal[True] | None = None  # True enables reasoning without choosing an effort
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    date: str | None = None  # for a template that prints one, unless the variables set `now`
+    date: str | None = None  # for a template that prints the date, unless the variables set `now`
     messages_param: str = "messages"
     effort_param: str = "reasoning_effort"
 
@@ -67,51 +60,49 @@ class Conversation:
     def past_call_ids(self) -> list[str | None]:
         return [call.id for message in self.messages for call in message.tool_calls or ()]
 
-    def reads_clock(self, model: ServedModel) -> bool:
-        """Whether the prompt depends on the day on which it is made."""
+    def depends_on_date(self, model: ServedModel) -> bool:
         variables = (model.settings.default_chat_template_kwargs or {}) | self.variables
-        return model.prompter.template.prints_date and "now" not in variables
+        return model.template.prints_date and "now" not in variables
 
     def _needs_grammar(self, model: ServedModel) -> bool:
-        """A model that was never taught tools makes up their names."""
-        untaught = not model.prompter.knows_tools
-        bound = self.tool_choice == "auto" and any(untaught or tool.function.strict for tool in self.tools)
-        return bound or self.answer is not None or self.forces_call
+        # A model that was not trained on tools invents their names, so a grammar restricts those too.
+        is_strict = any(tool.function.strict or not model.prompter.knows_tools for tool in self.tools)
+        return self.constraint is not None or self.forces_call or (self.tool_choice == "auto" and is_strict)
 
     def render(self, model: ServedModel) -> str:
         return self._render(model, self._template_messages(model))
 
-    def next_turn(self, model: ServedModel) -> Turn:
+    def next_turn(self, model: ServedModel) -> RenderedTurn:
         tools, messages = self._callable_tools(model), self._template_messages(model)
         text = self._render(model, messages)
-        begun = messages[-1]["content"] if self.continue_final_message else None
+        prefix = messages[-1]["content"] if self.continue_final_message else None
         shape = ReplyShape(
-            answer=None if self.forces_call else self.answer,
-            free_text=not self.forces_call and self.answer is None,
+            constraint=None if self.forces_call else self.constraint,
+            free_text=not self.forces_call and self.constraint is None,
             tools=tools,
             strict_tools={tool.function.name for tool in self.tools if tool.function.strict},
-            many_calls=self.parallel_tool_calls and not isinstance(self.tool_choice, NamedTool),
+            parallel_calls=self.parallel_tool_calls and not isinstance(self.tool_choice, NamedTool),
             tool_format=model.tool_format or DEFAULT_TOOL_FORMAT,
             reasoning=model.reasoning,
-            thinking=model.reasoning.state_after(text, begun or "") if model.reasoning else "closed",
+            thinking=model.reasoning.state_after(text, prefix or "") if model.reasoning else "closed",
         )
         must_think = shape.thinking == "open" or (model.reasoning and model.reasoning.before_answer)
-        if self.effort == "none" and must_think and not begun:
+        if self.effort == "none" and must_think and not prefix:
             raise invalid(
                 self.effort_param, f"This model cannot switch reasoning off. Leave {self.effort_param} out."
             )
-        return Turn(
+        return RenderedTurn(
             text,
             build_grammar(shape, model.tokenizer) if self._needs_grammar(model) else None,
-            partial(ReplyParser, partial(_read_reply, shape), many_calls=shape.many_calls),
-            continues=bool(begun),
+            partial(ReplyParser, shape.read, parallel_calls=shape.parallel_calls),
+            is_continuation=bool(prefix),
         )
 
     def _template_messages(self, model: ServedModel) -> list[dict[str, Any]]:
         param = self.messages_param
-        messages = [for_template(one, f"{param}[{number}]") for number, one in enumerate(self.messages)]
-        if all(model.tokenizer.is_blank(one["content"]) and "tool_calls" not in one for one in messages):
-            raise empty_prompt(param)
+        messages = [for_template(message, f"{param}[{index}]") for index, message in enumerate(self.messages)]
+        if all(model.tokenizer.is_blank(each["content"]) and "tool_calls" not in each for each in messages):
+            raise empty_prompt_error(param)
         return [_escaped(message, model) for message in messages]
 
     def _render(self, model: ServedModel, messages: list[dict[str, Any]]) -> str:
@@ -136,17 +127,17 @@ class Conversation:
     def _effort_variables(self, model: ServedModel) -> dict[str, Any]:
         if self.effort is None:
             return {}
-        template = model.prompter.template
+        template = model.template
         variables: dict[str, Any] = dict.fromkeys(template.thinking_switches, self.effort != "none")
         if self.effort is True:
-            variables |= {"reasoning_effort": "high"} if template.takes_no_effort else {}
-        elif template.takes_no_effort if self.effort == "none" else template.takes_effort:
+            variables |= {"reasoning_effort": "high"} if template.takes_effort_none else {}
+        elif template.takes_effort_none if self.effort == "none" else template.takes_effort:
             variables["reasoning_effort"] = self.effort
         if not variables:
             warn_once(f"{self.effort_param} has no effect: this model's chat template has no such setting.")
         return variables
 
-    def _callable_tools(self, model: ServedModel) -> Schemas:
+    def _callable_tools(self, model: ServedModel) -> ToolSchemas:
         tools = {tool.function.name: tool.function.parameters or _NO_PARAMETERS for tool in self.tools}
         if len(tools) < len(self.tools):
             raise invalid("tools", "Two of the tools have the same name.")
@@ -158,11 +149,11 @@ class Conversation:
             return {name: tools[name]}
         if self.tool_choice == "required" and not tools:
             raise invalid("tool_choice", "tool_choice requires a call, but there are no tools.")
-        switched_on = model.settings.enable_auto_tool_choice
-        if self.tool_choice == "auto" and tools and not (switched_on and model.tool_format):
+        is_enabled = model.settings.enable_auto_tool_choice
+        if self.tool_choice == "auto" and tools and not (is_enabled and model.tool_format):
             cause, flag = (
                 ("this model's chat template teaches an unknown format of tool calls", "--tool-call-parser")
-                if switched_on
+                if is_enabled
                 else ("it is switched off", "--enable-auto-tool-choice")
             )
             raise invalid(

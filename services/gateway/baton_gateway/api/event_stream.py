@@ -1,4 +1,4 @@
-"""A response of server-sent events, which can be written to from outside its handler's task."""
+"""A server-sent events response that event-loop callbacks can write to, without waking the handler's task."""
 
 import time
 
@@ -14,7 +14,7 @@ _HEADERS = {
 
 
 class EventStream:
-    """aiohttp writes the response's head and its end. Its `write` is a coroutine, so the rest bypasses it."""
+    """Writes events straight to the transport, because aiohttp's `write` is a coroutine."""
 
     def __init__(self, request: web.Request, response: web.StreamResponse, silent_since: float):
         self.response = response
@@ -31,7 +31,7 @@ class EventStream:
 
     @property
     def is_full(self) -> bool:
-        """The client is behind, so the writer should `drain` before it writes much more."""
+        """Whether the client has fallen behind, so that the writer should `drain` before it writes more."""
         return self._protocol.writing_paused
 
     def write(self, events: bytes) -> None:
@@ -46,7 +46,7 @@ class EventStream:
         await self._writer.drain()
 
     def keep_alive(self) -> float:
-        """Write a comment after a long silence. Returns the seconds until the next may be due."""
+        """Write an SSE comment after a long silence. Returns the seconds until the next one may be due."""
         if time.monotonic() >= self._written_at + KEEP_ALIVE_SECONDS:
             self.write(b": keep-alive\n\n")
         return self._written_at + KEEP_ALIVE_SECONDS - time.monotonic()

@@ -1,12 +1,15 @@
-"""A `system_fingerprint` ends with the date that the chat template printed, as in `fp_1a2b-20250726`.
+"""Reads and checks the `system_fingerprint` that a client sends back to get the same answer again.
 
-That date is an input to the answer, so a client that sends the fingerprint back must get it again.
+If the chat template prints the date, the fingerprint ends with it, as in `fp_1a2b-20250726`. The date is part
+of the prompt, so a request that pins the fingerprint is rendered with that date too.
 """
 
 import re
 from datetime import datetime
 
-from baton_gateway.errors import invalid, quoted
+from baton_gateway.errors import ApiError, invalid, quoted
+from baton_gateway.fleet.roster import Roster
+from baton_gateway.model import ServedModel
 
 _DATED = re.compile(r"(.+)-([0-9]{8}(?:T[0-9]{6})?)")
 
@@ -29,3 +32,30 @@ def date_of(fingerprint: str | None) -> str | None:
         message = f"system_fingerprint ends with {quoted(match[2])}, which is not a date."
         raise invalid("system_fingerprint", message) from None
     return match[2]
+
+
+class FingerprintPins:
+    def __init__(self, model: ServedModel, roster: Roster):
+        self._model = model
+        self._roster = roster
+        self._required = without_date(model.settings.require_fingerprint)
+        self._known: dict[str, str] = {}  # the workers' fingerprint behind each one ever served
+
+    def worker_fingerprint(self, requested: str | None) -> str | None:
+        """Return the workers' fingerprint that a request or `--require-fingerprint` pins, if either does."""
+        wanted = without_date(requested) or self._required
+        if wanted is None:
+            return None
+        if self._required not in (None, wanted):
+            raise _unavailable_error(wanted, f"--require-fingerprint is {self._required}")
+        served = {self._model.system_fingerprint(each): each for each in self._roster.fingerprints()}
+        self._known |= served
+        # While no worker is ready, the request waits for one like any other.
+        if fingerprint := (served or self._known).get(wanted):
+            return fingerprint
+        raise _unavailable_error(wanted, f"the ready workers give {', '.join(served) or 'none'}")
+
+
+def _unavailable_error(wanted: str, cause: str) -> ApiError:
+    message = f"The fingerprint {quoted(wanted)} is not served here: {cause}."
+    return ApiError(409, message, param="system_fingerprint", code="fingerprint_unavailable")

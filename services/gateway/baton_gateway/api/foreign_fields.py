@@ -1,21 +1,23 @@
-"""Fields that change an answer on other servers, or on another of Baton's routes.
+"""Request fields that change the answer on other servers, or on another of Baton's routes.
 
 Ignoring one would give a wrong answer with a 200, so each is translated or refused. A route that declares a
-field of the same name takes it as its own.
+field of the same name overrides its entry here.
 """
 
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
-_LENGTHS = (
+NeutralValues = Mapping[str, tuple[Any, ...]]  # by field, the values that leave its feature off
+
+_LENGTH_FIELDS = (
     "max_completion_tokens", "max_new_tokens", "max_output_tokens", "max_tokens", "n_predict", "num_predict",
 )  # fmt: skip
 
 
 def aliases(length_field: str) -> Mapping[str, str]:
-    """Baton's name for each field that differs only in name. `length_field` is the route's `max_tokens`."""
-    return dict.fromkeys(_LENGTHS, length_field) | {
+    """Map other servers' field names to Baton's. `length_field` is the route's name for `max_tokens`."""
+    return dict.fromkeys(_LENGTH_FIELDS, length_field) | {
         "min_new_tokens": "min_tokens",
         "no_stop_trim": "include_stop_str_in_output",
         "random_seed": "seed",
@@ -25,9 +27,8 @@ def aliases(length_field: str) -> Mapping[str, str]:
     }
 
 
-# Each with the values that ask for nothing. A field that only tunes one of these, as `mirostat_tau` does,
-# needs no entry.
-UNSUPPORTED: Mapping[str, tuple[Any, ...]] = MappingProxyType({
+# A field that only tunes one of these, as `mirostat_tau` tunes `mirostat`, needs no entry.
+UNSUPPORTED: NeutralValues = MappingProxyType({
     # vLLM
     "add_special_tokens": (), "allowed_token_ids": (), "bad_words": ([],), "best_of": (1,),
     "chat_template": (), "documents": ([],), "guided_choice": (), "guided_grammar": (), "guided_json": (),
@@ -66,8 +67,8 @@ UNSUPPORTED: Mapping[str, tuple[Any, ...]] = MappingProxyType({
     "tool_choice": ("none", "auto"), "tools": ([],), "top_logprobs": (0,), "parallel_tool_calls": (True,),
 })  # fmt: skip
 
-# What to send in place of a refused field, on the routes that have it.
-INSTEAD: Mapping[str, str] = MappingProxyType({
+# The field that the error suggests in place of a refused one, if the route has it.
+REPLACEMENTS: Mapping[str, str] = MappingProxyType({
     "ebnf": "structured_outputs.grammar",
     "enable_thinking": "chat_template_kwargs.enable_thinking",
     "format": "structured_outputs.json",

@@ -1,11 +1,12 @@
-"""A chat's messages as clients send them, and as templates take them."""
+"""Chat messages as clients send them, and their conversion to the dicts that chat templates take."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from baton_gateway.api.body import parse_object
 from baton_gateway.errors import ApiError, invalid, quoted, required
+from baton_gateway.limits import MAX_MESSAGES
 
 
 class Part(msgspec.Struct):
@@ -26,6 +27,10 @@ class PastCall(msgspec.Struct):
     function: CalledFunction
     id: str | None = None
 
+    def for_template(self) -> dict[str, Any]:
+        function = {"name": self.function.name, "arguments": parse_arguments(self.function.arguments)}
+        return {"id": self.id, "type": "function", "function": function}
+
 
 class Message(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
@@ -42,7 +47,10 @@ class Message(msgspec.Struct):
     prefix: bool | None = None  # Mistral's and DeepSeek's
 
 
-def not_text(param: str, kind: str) -> ApiError:
+Messages = Annotated[list[Message], msgspec.Meta(min_length=1, max_length=MAX_MESSAGES)]
+
+
+def not_text_error(param: str, kind: str) -> ApiError:
     return invalid(param, f"Baton takes text only, and {param} is of type {quoted(kind)}. Leave it out.")
 
 
@@ -50,19 +58,19 @@ def text_of(content: Content, param: str) -> str:
     if not isinstance(content, list):
         return content or ""
     texts = []
-    for number, part in enumerate(content):
+    for index, part in enumerate(content):
         text = part if isinstance(part, str) else part.refusal if part.type == "refusal" else part.text
         if isinstance(part, Part) and (text is None or not part.type.endswith(("text", "refusal"))):
-            raise not_text(f"{param}[{number}]", part.type)
+            raise not_text_error(f"{param}[{index}]", part.type)
         texts.append(text or "")
     return "\n".join(texts)
 
 
-def arguments_of(given: Any) -> dict[str, Any]:
-    """Templates need an object. What a model wrote in place of one is kept, under a key that says so."""
-    if isinstance(given, dict):
-        return given
-    text = given if isinstance(given, str) else msgspec.json.encode(given).decode()
+def parse_arguments(arguments: Any) -> dict[str, Any]:
+    """Return a past call's arguments as the object that templates need, or wrap invalid JSON in one."""
+    if isinstance(arguments, dict):
+        return arguments
+    text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
     try:
         return {} if text.strip() in ("", "null") else parse_object(text, None)
     except ApiError:
@@ -74,36 +82,24 @@ def for_template(message: Message, param: str) -> dict[str, Any]:
     if role in ("system", "user"):
         required(message.content, f"{param}.content")
     if message.audio is not None:
-        raise not_text(f"{param}.audio", "audio")
+        raise not_text_error(f"{param}.audio", "audio")
     if message.images:
-        raise not_text(f"{param}.images", "image")
+        raise not_text_error(f"{param}.images", "image")
     if message.prefix:
-        raise invalid(
-            f"{param}.prefix",
-            f"Baton does not support {param}.prefix. Use continue_final_message.",
-            "unsupported_parameter",
-        )
-    calls = [
-        *(message.tool_calls or ()),
-        *([PastCall(message.function_call)] if message.function_call else ()),
-    ]
+        problem = f"Baton does not support {param}.prefix. Use continue_final_message."
+        raise invalid(f"{param}.prefix", problem, "unsupported_parameter")
+    calls = list(message.tool_calls or ())
+    if message.function_call:
+        calls.append(PastCall(message.function_call))
     if calls and role != "assistant":
         raise invalid(f"{param}.tool_calls", f"{param} has calls, which only an assistant message can have.")
-    # Templates ask whether a key is there, not whether it is empty.
+    # Templates test whether a key is present, so empty ones are left out.
     optional = {
         "name": message.name,
         "reasoning_content": message.reasoning_content or message.reasoning,
-        "tool_calls": [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.function.name, "arguments": arguments_of(call.function.arguments)},
-            }
-            for call in calls
-        ],
+        "tool_calls": [call.for_template() for call in calls],
         "tool_call_id": message.tool_call_id,
     }
     texts = (text_of(message.content, f"{param}.content"), message.refusal)
-    return {"role": role, "content": "\n".join(filter(None, texts))} | {
-        key: value for key, value in optional.items() if value
-    }
+    content = "\n".join(filter(None, texts))
+    return {"role": role, "content": content} | {key: value for key, value in optional.items() if value}

@@ -1,18 +1,18 @@
-"""The fields that all generating routes share, and the `Generation` that they describe."""
+"""The request fields that all generation routes share, and their conversion to a `Generation`."""
 
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta
 
 from baton_gateway import limits
-from baton_gateway.api import foreign_fields
 from baton_gateway.api.body import Body
-from baton_gateway.api.formats import Source, StructuredOutputs, grammar_answer, only_answer
-from baton_gateway.api.prompts import check_ids, encode_prompt, output_limit
+from baton_gateway.api.foreign_fields import UNSUPPORTED, NeutralValues, aliases
+from baton_gateway.api.formats import GrammarSource, ResponseFormat, StructuredOutputs, grammar_constraint
+from baton_gateway.api.prompts import OutputLimit, check_token_ids, encode_prompt
 from baton_gateway.errors import invalid, quoted
 from baton_gateway.fleet.dispatcher import Capacity
 from baton_gateway.fleet.generation import Generation
@@ -25,14 +25,14 @@ from baton_wire.metadata import digest
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 PositiveCount = Annotated[int, Meta(ge=1, le=2**31 - 1)]
-TopLogprobs = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # -1 is the vocabulary
+TopLogprobs = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # -1 means the whole vocabulary
 Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], Meta(max_length=limits.MAX_STOPS)]
 
 NO_SEED = (None, -1)
 
-_MASK = -1e8  # a bias that no logit outweighs, and that the engine still admits
-_TINY = 1e-5  # a temperature or top_p below this is greedy, and would only overflow the sampler
+_MASK_BIAS = -1e8  # no logit outweighs this, and the engine still accepts it
+_GREEDY_BELOW = 1e-5  # a smaller temperature or top_p means greedy, and would overflow the sampler
 
 
 class StreamOptions(msgspec.Struct):
@@ -41,8 +41,8 @@ class StreamOptions(msgspec.Struct):
 
 
 class SamplingBody(Body, kw_only=True):
-    REFUSED: ClassVar[Mapping[str, tuple[Any, ...]]] = foreign_fields.UNSUPPORTED
-    ALIASES: ClassVar[Mapping[str, str]] = foreign_fields.aliases("max_tokens")
+    REFUSED: ClassVar[NeutralValues] = UNSUPPORTED
+    ALIASES: ClassVar[Mapping[str, str]] = aliases("max_tokens")
     IGNORED: ClassVar[frozenset[str]] = frozenset(
         {
             "metadata", "prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
@@ -77,34 +77,29 @@ class SamplingBody(Body, kw_only=True):
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
     truncation_side: Literal["left", "right"] = "left"
     structured_outputs: StructuredOutputs = msgspec.field(default_factory=StructuredOutputs)
-    grammar: Source = ""  # this and the next are llama.cpp's
+    grammar: GrammarSource = ""  # `grammar` and `json_schema` are llama.cpp's fields
     json_schema: dict[str, Any] | None = None
 
     @property
-    def has_max_tokens(self) -> bool:
-        """Whether anything but the context limits the reply's length."""
-        return True
+    def output_limit(self) -> OutputLimit:
+        raise NotImplementedError
 
     @property
     def needs_grammar(self) -> bool:
-        """Whether preparing the request may have to compile one."""
-        return (
-            bool(self.grammar)
-            or self.json_schema is not None
-            or self.structured_outputs != StructuredOutputs()
-        )
+        """Whether preparing the request may compile a grammar, which is too slow for the event loop."""
+        has_structured_outputs = self.structured_outputs != StructuredOutputs()
+        return has_structured_outputs or bool(self.grammar) or self.json_schema is not None
 
-    def answer(self, own: OutputConstraint | None) -> OutputConstraint | None:
-        """The one constraint on the content. `own` is from the route's own field."""
-        schema = (
-            None
-            if self.json_schema is None
-            else OutputConstraint("json_schema", self.json_schema, strict=True)
-        )
-        grammar = grammar_answer("grammar", self.grammar) if self.grammar else None
-        if answer := only_answer([own, *self.structured_outputs.answers(), schema, grammar]):
-            self.refuse_min_tokens(answer.param)
-        return answer
+    def constraint(self, from_route: OutputConstraint | None) -> OutputConstraint | None:
+        """Return the request's only output constraint. `from_route` comes from the route's own field."""
+        grammar = grammar_constraint("grammar", self.grammar) if self.grammar else None
+        schema = None if self.json_schema is None else OutputConstraint("json_schema", self.json_schema, True)
+        given = list(filter(None, (from_route, *self.structured_outputs.constraints(), schema, grammar)))
+        if len(given) > 1:
+            raise invalid(given[1].param, f"Give either {given[0].param} or {given[1].param}.")
+        if given:
+            self.refuse_min_tokens(given[0].param)
+        return given[0] if given else None
 
     def refuse_min_tokens(self, param: str) -> None:
         if self.min_tokens:
@@ -118,16 +113,22 @@ class SamplingBody(Body, kw_only=True):
 
 
 class ChoicesBody(SamplingBody, kw_only=True):
-    """Of chat and completions."""
+    """The fields that the chat and completions routes share."""
 
     prompt_logprobs: TopLogprobs | None = None
+    response_format: ResponseFormat | None = None
 
-    def prompt_alternatives(self, context: "RequestContext") -> int | None:
-        if self.prompt_logprobs is None:
-            return None
-        if self.stream:
+    @property
+    def needs_grammar(self) -> bool:
+        return super().needs_grammar or bool(self.response_format and self.response_format.type != "text")
+
+    def format_constraint(self) -> OutputConstraint | None:
+        return self.constraint(self.response_format.constraint() if self.response_format else None)
+
+    def num_prompt_logprobs(self, context: "RequestContext") -> int | None:
+        if self.prompt_logprobs is not None and self.stream:
             raise invalid("prompt_logprobs", "prompt_logprobs cannot be streamed. Leave out one of the two.")
-        return alternatives(self.prompt_logprobs, context, "prompt_logprobs")
+        return context.num_top_logprobs(self.prompt_logprobs, "prompt_logprobs")
 
 
 class RequestContext(msgspec.Struct, frozen=True):
@@ -137,17 +138,24 @@ class RequestContext(msgspec.Struct, frozen=True):
     tenant: str
     model: ServedModel
     capacity: Capacity
-    pinned_fingerprint: str | None  # the only fingerprint of workers that may serve it
+    pinned_fingerprint: str | None  # if set, only workers with this fingerprint may serve the request
+
+    def encode_prompt(self, text: str, body: SamplingBody, param: str, add_special_tokens: bool) -> list[int]:
+        limit = self.capacity.context_limit if body.truncate_prompt_tokens is None else None
+        return encode_prompt(text, self.model.tokenizer, limit, param, add_special_tokens=add_special_tokens)
+
+    def num_top_logprobs(self, requested: int | None, param: str) -> int | None:
+        """Check a number of alternatives against `--max-logprobs`. In both, -1 means the vocabulary."""
+        vocab_size, allowed = self.capacity.vocab_size, self.model.settings.max_logprobs
+        limit = vocab_size if allowed == -1 else min(allowed, vocab_size)
+        count = vocab_size if requested == -1 else requested
+        if count is not None and count > limit:
+            message = f"{param} is {requested:,}, but at most {limit:,} are allowed. See --max-logprobs."
+            raise invalid(param, message)
+        return count
 
 
-def encode_text(
-    text: str, body: SamplingBody, context: RequestContext, param: str, *, add_special_tokens: bool
-) -> list[int]:
-    limit = context.capacity.context_limit if body.truncate_prompt_tokens is None else None
-    return encode_prompt(text, context.model.tokenizer, limit, param, add_special_tokens=add_special_tokens)
-
-
-def _truncated(prompt: list[int], body: SamplingBody, room: int) -> list[int]:
+def _truncate(prompt: list[int], body: SamplingBody, room: int) -> list[int]:
     if body.truncate_prompt_tokens is None:
         return prompt
     if body.truncate_prompt_tokens == 0:
@@ -158,18 +166,9 @@ def _truncated(prompt: list[int], body: SamplingBody, room: int) -> list[int]:
     return prompt[-length:] if body.truncation_side == "left" else prompt[:length]
 
 
-def alternatives(asked: int, context: RequestContext, param: str) -> int:
-    """How many to report beside each token."""
-    vocab_size, allowed = context.capacity.vocab_size, context.model.settings.max_logprobs
-    most = vocab_size if allowed == -1 else min(allowed, vocab_size)
-    if (count := vocab_size if asked == -1 else asked) > most:
-        raise invalid(param, f"{param} is {asked:,}, but at most {most:,} are allowed. See --max-logprobs.")
-    return count
-
-
 def _seed(seed: int | None) -> int:
     if seed is None or seed in NO_SEED:
-        return secrets.randbits(53)  # which JavaScript reads from the response without rounding
+        return secrets.randbits(53)  # JavaScript can read 53 bits from the response without rounding
     if not -(2**63) <= seed < 2**64:
         raise invalid("seed", "seed must fit in 64 bits.")
     return seed % 2**64
@@ -183,8 +182,8 @@ def _logit_bias(bias: dict[str, float], masked: list[int], vocab_size: int) -> t
                 "logit_bias", f"The keys of logit_bias are token ids, and {quoted(key)} is not one."
             )
         by_id[int(key)] = value
-    check_ids(by_id, vocab_size, "logit_bias")
-    by_id |= {token: _MASK for token in masked if 0 <= token < vocab_size}
+    check_token_ids(by_id, vocab_size, "logit_bias")
+    by_id |= {token: _MASK_BIAS for token in masked if 0 <= token < vocab_size}
     return tuple(sorted(by_id.items()))
 
 
@@ -200,10 +199,11 @@ def _sampling(
         return getattr(context.model.defaults, name) if value is None else value
 
     vocab_size = context.capacity.vocab_size
-    check_ids(body.stop_token_ids, vocab_size, "stop_token_ids")
-    # After a finished grammar nothing but the end of the turn can follow.
-    eos: Iterable[int] = () if body.ignore_eos and not grammar else context.model.eos_tokens
-    greedy = setting("temperature") < _TINY or setting("top_p") < _TINY
+    check_token_ids(body.stop_token_ids, vocab_size, "stop_token_ids")
+    # Only EOS can follow a completed grammar, so `ignore_eos` does not apply to one.
+    eos = () if body.ignore_eos and not grammar else context.model.eos_tokens
+    stop_tokens = {*body.stop_token_ids, *(token for token in eos if 0 <= token < vocab_size)}
+    greedy = setting("temperature") < _GREEDY_BELOW or setting("top_p") < _GREEDY_BELOW
     return Sampling(
         seed=_seed(body.seed),
         temperature=0.0 if greedy else setting("temperature"),
@@ -215,9 +215,7 @@ def _sampling(
         frequency_penalty=setting("frequency_penalty"),
         logit_bias=_logit_bias(body.logit_bias, context.model.defaults.masked_tokens, vocab_size),
         min_tokens=body.min_tokens,
-        stop_tokens=tuple(
-            sorted({*body.stop_token_ids, *(token for token in eos if 0 <= token < vocab_size)})
-        ),
+        stop_tokens=tuple(sorted(stop_tokens)),
         logprobs=logprobs,
         grammar=grammar,
         prompt_logprobs=prompt_logprobs,
@@ -229,26 +227,19 @@ def plan_generation(
     body: SamplingBody,
     context: RequestContext,
     prompts: list[list[int]],
-    *,
     prompt_param: str,
-    max_tokens: int | None,
-    max_tokens_param: str,
-    default_max_tokens: int | None = None,
-    logprobs: int | None,
+    limit: OutputLimit,
     grammar: str | None,
-    prompt_logprobs: int | None = None,
+    logprobs: int | None,
+    prompt_logprobs: int | None,
 ) -> Generation:
+    """Truncate and check the prompts, and fill in the model's sampling defaults."""
     context_limit = context.capacity.context_limit
-    room = context_limit - (default_max_tokens or 1 if max_tokens is None else max_tokens)
-    prompts = [_truncated(prompt, body, room) for prompt in prompts]
-    lengths = [
-        output_limit(
-            len(prompt), max_tokens, default_max_tokens, context_limit, prompt_param, max_tokens_param
-        )
-        for prompt in prompts
-    ]
+    room = context_limit - ((limit.default or 1) if limit.requested is None else limit.requested)
+    prompts = [_truncate(prompt, body, room) for prompt in prompts]
+    lengths = [limit.max_tokens(len(prompt), context_limit, prompt_param) for prompt in prompts]
     for prompt in prompts:
-        check_ids(prompt, context.capacity.vocab_size, prompt_param)
+        check_token_ids(prompt, context.capacity.vocab_size, prompt_param)
     if body.min_tokens > min(lengths):
         raise invalid(
             "min_tokens", f"min_tokens is {body.min_tokens:,}, but at most {min(lengths):,} can be generated."

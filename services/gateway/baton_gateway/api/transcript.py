@@ -1,4 +1,4 @@
-"""The steps of an unstreamed request, packed until its response is written."""
+"""Buffers the deltas of a non-streaming request until its response is written."""
 
 from collections.abc import Iterator
 
@@ -10,14 +10,14 @@ from baton_wire.tokens import Token
 _Row = tuple[int, float | None, tuple[tuple[int, float], ...], str, int, int]
 _ENCODER = msgspec.msgpack.Encoder()
 _DECODER = msgspec.msgpack.Decoder(list[_Row])
-_ARRAY = b"\xdd"  # msgpack's header of an array, which its length follows in four bytes
+_ARRAY_TAG = b"\xdd"  # msgpack's array32 tag, which a four-byte length follows
 
 
 class Transcript:
-    """As objects, steps would take ten times the memory."""
+    """Keeps deltas packed with msgpack, because Python objects would take ten times the memory."""
 
-    def __init__(self, choices: int):
-        self._rows = [bytearray() for _ in range(choices)]  # of each choice's steps before its last
+    def __init__(self, num_choices: int):
+        self._rows = [bytearray() for _ in range(num_choices)]  # for each choice, all its deltas but the last
         self._last: dict[int, TokenDelta] = {}
 
     def extend(self, deltas: list[TokenDelta]) -> None:
@@ -29,13 +29,12 @@ class Transcript:
                 self._rows[delta.choice.index] += _ENCODER.encode(row)
 
     def __iter__(self) -> Iterator[list[TokenDelta]]:
-        """Each choice's steps, once all the choices have finished."""
+        """Yield each choice's deltas. All the choices must have finished."""
         for index, rows in enumerate(self._rows):
             last = self._last[index]
             count = max(last.choice.num_tokens - 1, 0)
+            unpacked = _DECODER.decode(_ARRAY_TAG + count.to_bytes(4) + rows)
             yield [
                 TokenDelta(last.choice, Token("", 0, token, logprob, top), text, offset, None, num_generated)
-                for token, logprob, top, text, offset, num_generated in _DECODER.decode(
-                    _ARRAY + count.to_bytes(4) + rows
-                )
+                for token, logprob, top, text, offset, num_generated in unpacked
             ] + [last]

@@ -1,1 +1,1 @@
-"""The workers as the gateway sees them. Only tokens pass here, never text."""
+"""The gateway's view of the workers: discovery, routing and failover. It handles tokens, never text."""

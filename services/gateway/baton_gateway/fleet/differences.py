@@ -1,4 +1,4 @@
-"""The fields in which workers differ, and what sets each."""
+"""Lists for `/status` the fingerprint fields in which workers differ, and the flag that sets each."""
 
 import dataclasses
 from collections import defaultdict
@@ -9,7 +9,7 @@ from typing import Any
 from baton_gateway.fleet.worker import RemoteWorker
 
 _VERSION = "the version of Baton"
-# A field that is not listed is looked up by its first part.
+# A field that is not listed falls back to its first component.
 _SET_BY = MappingProxyType(
     {
         "model": "MODEL, --revision or --hf-overrides",
@@ -30,27 +30,27 @@ _SET_BY = MappingProxyType(
 )
 
 
-def _leaves(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _flatten(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for name, value in fields.items():
         if isinstance(value, Mapping):
-            yield from _leaves(value, f"{prefix}{name}.")
+            yield from _flatten(value, f"{prefix}{name}.")
         else:
             yield prefix + name, str(value)
 
 
 def differences(workers: Iterable[RemoteWorker]) -> list[dict[str, Any]]:
-    holders: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    workers_by_value: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for worker in workers:
-        if beat := worker.heartbeat:
-            fields = dataclasses.asdict(beat.fingerprint) | {"context_limit": beat.context_limit}
-            for field, value in _leaves(fields):
-                holders[field][value].append(f"{worker.role} {worker.address}")
+        if heartbeat := worker.heartbeat:
+            fields = dataclasses.asdict(heartbeat.fingerprint) | {"context_limit": heartbeat.context_limit}
+            for field, value in _flatten(fields):
+                workers_by_value[field][value].append(f"{worker.role} {worker.address}")
     return [
         {
             "field": field,
             "set_by": _SET_BY.get(field) or _SET_BY.get(field.partition(".")[0], _VERSION),
             "values": values,
         }
-        for field, values in holders.items()
+        for field, values in workers_by_value.items()
         if len(values) > 1
     ]

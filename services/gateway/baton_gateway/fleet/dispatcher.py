@@ -1,15 +1,15 @@
-"""Runs generations on decode workers, and moves them when a worker is lost."""
+"""Runs generations on decode workers: it handles the workers' messages, and fails over when one is lost."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from baton_gateway.errors import ApiError
 from baton_gateway.events import Events
 from baton_gateway.fleet.attempt import RemoteAttempt
-from baton_gateway.fleet.generation import Generation, SequenceState, T, TokenArrivals
+from baton_gateway.fleet.generation import Generation, ReadTokens, SequenceState, T
 from baton_gateway.fleet.placement import Placement
 from baton_gateway.fleet.poison import PoisonRequestDetector
 from baton_gateway.fleet.roster import Roster
@@ -21,14 +21,14 @@ from baton_wire.tokens import Token, Tokens
 log = logging.getLogger(__name__)
 
 MAX_UNREAD_TOKENS = 4096  # beyond this a generation is paused until its client reads again
-MAX_RESENDS = 16  # of one sequence after lost messages, with no token in between
+MAX_RESENDS = 16  # of one sequence after lost messages, without a new token in between
 
-_STATUS = {"invalid_request": 400, "kv_mismatch": 409, "not_finite": 500, "step_failed": 500}
+_HTTP_STATUS = {"invalid_request": 400, "kv_mismatch": 409, "not_finite": 500, "step_failed": 500}
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """What every ready decode worker can take."""
+    """The limits that every ready decode worker meets."""
 
     context_limit: int
     vocab_size: int
@@ -37,14 +37,14 @@ class Capacity:
 class Dispatcher:
     def __init__(self, roster: Roster, events: Events, worker_wait: float):
         self.roster = roster
-        self.capacity: Capacity | None = None  # the last one known
+        self.capacity: Capacity | None = None  # stays at its last value while no decode worker is ready
         self._events = events
         self._worker_wait = worker_wait
         self._capacity_known = asyncio.Event()
         self._generations: set[Generation] = set()
-        self._served: str | None = None
-        self._suspicion = PoisonRequestDetector()
-        self._placement = Placement(roster, events, self._suspicion, worker_wait, self._fail)
+        self._fingerprint: str | None = None  # the one that new requests get
+        self._poison = PoisonRequestDetector()
+        self._placement = Placement(roster, events, self._poison, worker_wait, self._fail)
         self._attempts = self._placement.attempts
 
     async def wait_for_capacity(self) -> Capacity:
@@ -52,28 +52,28 @@ class Dispatcher:
             try:
                 await asyncio.wait_for(self._capacity_known.wait(), self._worker_wait)
             except TimeoutError:
-                raise self._placement.unavailable(None) from None
+                raise self._placement.no_worker_error(None) from None
         assert self.capacity
         return self.capacity
 
     @contextmanager
     def running(self, generation: Generation) -> Iterator[None]:
-        """Whatever still runs when the block is left is cancelled."""
+        """Run a generation for the duration of the block, and cancel whatever is left of it afterwards."""
         self._generations.add(generation)
-        self._events.began()
+        self._events.on_request_start()
         try:
             self._placement.place(generation)
             yield
         finally:
             self._generations.discard(generation)
             self._placement.withdraw(generation)
-            self._suspicion.forget(generation)
-            self._events.ended(generation)
+            self._poison.forget(generation)
+            self._events.on_request_end(generation)
 
     async def read_tokens(
-        self, generation: Generation, read: Callable[[TokenArrivals], T | None], max_wait: float | None = None
+        self, generation: Generation, read: ReadTokens[T], max_wait: float | None = None
     ) -> T | None:
-        """As `Generation.take`. A paused generation resumes once its reader has caught up."""
+        """Call `Generation.read_tokens`, after resuming a paused generation whose client has caught up."""
         if generation.is_paused and not generation.unread_tokens:
             generation.is_paused = False
             self._placement.place(generation)
@@ -82,7 +82,7 @@ class Dispatcher:
     def stop(self, sequence: SequenceState) -> None:
         sequence.is_done = True
         self._placement.end_attempt(sequence, cancel=True)
-        self._note_progress(sequence)
+        self._record_progress(sequence)
 
     def fail_all(self, error: ApiError) -> None:
         for generation in self._generations:
@@ -90,26 +90,24 @@ class Dispatcher:
 
     def on_message(self, worker: RemoteWorker, message: Message) -> None:
         if isinstance(message, Tokens):
-            self._take_tokens(worker, message.tokens)
+            self._on_tokens(worker, message.tokens)
         elif isinstance(message, Accepted | Need | Nearing | Abandon | Judged | Entered | Failed):
             if isinstance(message, Judged):
-                self._events.judged(message)
+                self._events.on_verdict(message)
             if attempt := self._attempts.get(message.attempt):
-                self._steer(attempt, worker, message)
+                self._on_attempt_message(attempt, worker, message)
         else:
             self.on_malformed(worker, f"{type(message).__name__} is not meant for a gateway")
 
     def on_malformed(self, worker: RemoteWorker, problem: str) -> None:
-        self._events.malformed(worker.address, problem)
+        self._events.on_malformed(worker.address, problem)
 
     def on_state(self, worker: RemoteWorker) -> None:
-        if heartbeats := [ready.heartbeat for ready in self.roster.ready("decode") if ready.heartbeat]:
-            capacity = Capacity(
-                min(heartbeat.context_limit for heartbeat in heartbeats),
-                min(heartbeat.vocab_size for heartbeat in heartbeats),
-            )
+        if heartbeats := [decode.heartbeat for decode in self.roster.ready("decode") if decode.heartbeat]:
+            context_limit = min(heartbeat.context_limit for heartbeat in heartbeats)
+            capacity = Capacity(context_limit, min(heartbeat.vocab_size for heartbeat in heartbeats))
             if capacity != self.capacity:
-                log.info("The context limit is %s tokens", f"{capacity.context_limit:,}")
+                log.info("The context limit is %s tokens", f"{context_limit:,}")
             self.capacity = capacity
             self._capacity_known.set()
             self._follow_rollout()
@@ -120,52 +118,55 @@ class Dispatcher:
             self._placement.retry()
 
     def _follow_rollout(self) -> bool:
-        """Returns whether new requests now get another fingerprint."""
+        """Update the fingerprint that new requests get, and return whether it changed."""
         self.roster.choose_fingerprint()
-        known, self._served = self._served, self.roster.served_fingerprint
-        if known and known != self._served:
+        previous, self._fingerprint = self._fingerprint, self.roster.served_fingerprint
+        if previous and previous != self._fingerprint:
             log.warning(
-                "New requests now get the fingerprint %.12s, and no longer %.12s", self._served, known
+                "New requests now get the fingerprint %.12s, and no longer %.12s", self._fingerprint, previous
             )
-        return known != self._served
+        return previous != self._fingerprint
 
     def on_gap(self, worker: RemoteWorker) -> None:
-        """A message to or from the worker is missing. It may have been about any of its work."""
-        if not worker.work:
+        """Redo all of a worker's work after a lost message, since it could have been about any of it."""
+        if not worker.assigned:
             return
         log.warning("A message to or from %s was lost, so its work is sent again", worker.address)
         if worker.role == "prefill":
             for attempt in self._attempts.values():
-                attempt.lose_prefill(worker, "incomplete")
+                attempt.abandon_prefill(worker, "incomplete")
         else:
-            self._resend([one.sequence for one in self._attempts.values() if one.decode is worker])
+            self._resend(self._sequences_on(worker))
 
     def on_restart(self, worker: RemoteWorker) -> None:
-        self._events.restarted(worker.role)
+        self._events.on_restarted(worker.role)
 
     def on_dead_link(self, prefill: RemoteWorker) -> None:
         for attempt in self._attempts.values():
-            if not prefill.reaches(attempt.decode):
-                attempt.lose_prefill(prefill, "stalled")
+            if not prefill.can_reach(attempt.decode):
+                attempt.abandon_prefill(prefill, "stalled")
 
     def on_lost(self, worker: RemoteWorker, drained: bool) -> None:
         if not drained:
-            self._events.lost(worker.role)
+            self._events.on_lost(worker.role)
         if worker.role == "prefill":
             for attempt in self._attempts.values():
-                attempt.lose_prefill(worker, "prefill_died")
+                attempt.abandon_prefill(worker, "prefill_died")
         else:
-            self._fail_over([one.sequence for one in self._attempts.values() if one.decode is worker])
+            self._fail_over(self._sequences_on(worker))
             self.on_state(worker)
 
-    def _take_tokens(self, worker: RemoteWorker, tokens: list[Token]) -> None:
+    def _sequences_on(self, decode: RemoteWorker) -> list[SequenceState]:
+        return [attempt.sequence for attempt in self._attempts.values() if attempt.decode is decode]
+
+    def _on_tokens(self, worker: RemoteWorker, tokens: list[Token]) -> None:
         generating = []
         for token in tokens:
             attempt = self._attempts.get(token.attempt)
             if attempt is None or attempt.decode is not worker:
                 continue
             sequence = attempt.sequence
-            if token.index > sequence.next_index:  # one was lost on the way
+            if token.index > sequence.next_index:  # an earlier token was lost
                 self._resend([sequence])
             elif token.index == sequence.next_index:
                 if token.index >= len(sequence.prompt):
@@ -174,7 +175,7 @@ class Dispatcher:
                 elif token.logprob is not None:
                     sequence.scores.append(token)
                 self._advance(sequence, token)
-        self._events.generated(generating)
+        self._events.on_tokens(generating)
 
     def _advance(self, sequence: SequenceState, token: Token) -> None:
         generation = sequence.generation
@@ -184,52 +185,52 @@ class Dispatcher:
             generation.cached_tokens[sequence] = token.cached_tokens
         if not generation.has_first_token:
             generation.has_first_token = generation.is_accepted = True
-            self._events.first_token(sequence)
+            self._events.on_first_token(sequence)
         generation.deliver(sequence, token)
         if token.finish:
             sequence.is_done = True
             self._placement.end_attempt(sequence, cancel=False)
         if generation.has_lost_worker:
-            self._note_progress(sequence)
+            self._record_progress(sequence)
         if generation.n > 1 and sequence.next_index == len(sequence.prompt):
-            self._placement.place(generation)  # the other choices waited for the scores
+            self._placement.place(generation)  # the other choices were waiting for the prompt's scores
         if not generation.wake_reader and len(generation.unread_tokens) > MAX_UNREAD_TOKENS:
             generation.is_paused = True
             self._placement.withdraw(generation)
 
-    def _note_progress(self, sequence: SequenceState) -> None:
-        if self._suspicion.note_progress(sequence):
+    def _record_progress(self, sequence: SequenceState) -> None:
+        if self._poison.record_progress(sequence):
             self._placement.end_trial(sequence.generation)
 
-    def _steer(self, attempt: RemoteAttempt, worker: RemoteWorker, message: Message) -> None:
+    def _on_attempt_message(self, attempt: RemoteAttempt, worker: RemoteWorker, message: Message) -> None:
         match message:
             case Accepted():
-                attempt.sequence.generation.is_accepted = True
+                attempt.generation.is_accepted = True
             case Need():
                 prefill = attempt.start_transfer(message, self.roster.ready("prefill"))
-                self._events.needed(attempt.sequence, message, prefill.address if prefill else None)
+                self._events.on_kv_needed(attempt.sequence, message, prefill.address if prefill else None)
             case Nearing():
                 attempt.warm(message, self.roster.ready("prefill"))
             case Entered():
-                attempt.enter(message.phase, worker)
-                attempt.sequence.generation.is_accepted |= worker is attempt.decode
+                attempt.enter_phase(message.phase, worker)
+                attempt.generation.is_accepted |= worker is attempt.decode
             case Abandon():
-                attempt.relay(message, worker)
+                attempt.relay_abandon(message, worker)
             case Judged(verdict="accepted"):
                 attempt.end_transfer(message.transfer)
             case Judged():
-                attempt.relay(Abandon(attempt.id, message.transfer, message.reason), worker)
+                attempt.relay_abandon(Abandon(attempt.id, message.transfer, message.reason), worker)
             case Failed():
                 self._placement.end_attempt(attempt.sequence, cancel=False)
-                error = ApiError(_STATUS[message.code], message.message, code=message.code)
-                self._fail(attempt.sequence.generation, error)
+                error = ApiError(_HTTP_STATUS[message.code], message.message, code=message.code)
+                self._fail(attempt.generation, error)
 
     def _fail_over(self, sequences: list[SequenceState]) -> None:
         for sequence in sequences:
             self._placement.end_attempt(sequence, cancel=True)
             sequence.is_interrupted = sequence.generation.has_lost_worker = True
         generations = list(dict.fromkeys(sequence.generation for sequence in sequences))
-        if culprit := self._suspicion.charge(generations):
+        if culprit := self._poison.record_loss(generations):
             self._fail(*culprit)
         self._placement.place(*sorted(generations, key=lambda generation: generation.num_context_tokens))
 

@@ -1,4 +1,4 @@
-"""One request's tokens, on their way from decode workers to the handler that waits for them."""
+"""The gateway's state of one request, and the hand-over of its tokens to the HTTP handler."""
 
 import asyncio
 import time
@@ -17,20 +17,21 @@ from baton_wire.tokens import Token
 
 T = TypeVar("T")
 TokenArrivals = list[tuple["SequenceState", Token]]
+ReadTokens = Callable[[TokenArrivals], T | None]
 
 
 class PromptGroup:
-    """A prompt and its choices, which share a worker."""
+    """One prompt and its `n` choices, which run on the same worker to share its KV."""
 
     def __init__(
-        self, generation: "Generation", number: int, prompt: list[int], max_tokens: int, ordinal: int
+        self, generation: "Generation", index: int, prompt: list[int], max_tokens: int, ordinal: int
     ):
         self.prompt = prompt
         self.ordinal = ordinal  # how many equal prompts come before it in the request
         self.max_tokens = max_tokens
         self.prefix_keys = prefix_keys(prompt, generation.cache_key)
-        self.scores: list[Token] = []  # of the prompt's tokens after the first, if they were asked for
-        first = number * generation.n
+        self.scores: list[Token] = []  # the prompt's logprobs from its second token on, if requested
+        first = index * generation.n
         self.sequences = [SequenceState(generation, self, first + choice) for choice in range(generation.n)]
 
     @property
@@ -38,15 +39,13 @@ class PromptGroup:
         return len(self.prompt) + self.max_tokens
 
     def startable_sequences(self) -> list["SequenceState"]:
-        """The first choice scores the prompt for all, and the others wait for that."""
-        scoring = self.sequences[0].next_index < len(self.prompt)
-        return [
-            one for one in self.sequences[: 1 if scoring else None] if not (one.is_done or one.attempt_id)
-        ]
+        """Return the choices that need an attempt. While the first scores the prompt, the others wait."""
+        sequences = self.sequences[:1] if self.sequences[0].next_index < len(self.prompt) else self.sequences
+        return [sequence for sequence in sequences if not (sequence.is_done or sequence.attempt_id)]
 
 
 class SequenceState:
-    """One choice of one prompt. It holds all that a new attempt needs to carry on."""
+    """One choice of one prompt, with everything that a new attempt needs to resume it."""
 
     def __init__(self, generation: "Generation", group: PromptGroup, index: int):
         self.generation = generation
@@ -56,11 +55,12 @@ class SequenceState:
         self.sampling = generation.sampling
         self.scores = group.scores
         self.output: list[int] = []
+        # The position of the next token from a worker. Scoring a prompt starts at its second token.
         self.next_index = 1 if generation.score_prompts and index % generation.n == 0 else len(self.prompt)
-        self.attempt_id: str | None = None  # the live one
+        self.attempt_id: str | None = None  # of the attempt that is running now
         self.num_attempts = 0
-        self.num_resends = 0  # attempts that lost messages have cost it since its last token
-        self.is_interrupted = False  # lost its worker, and has no other yet
+        self.num_resends = 0  # attempts that it lost to missing messages since its last token
+        self.is_interrupted = False  # its attempt was lost, and the next has not started
         self.is_done = False
         self.stopwatch = Stopwatch(generation.arrival_time)
         self.last_token_at: float | None = None
@@ -77,6 +77,8 @@ class SequenceState:
 
 
 class Generation:
+    """One request as the workers run it: its prompts, a `max_tokens` for each, and their choices."""
+
     def __init__(
         self,
         request_id: str,
@@ -89,9 +91,9 @@ class Generation:
         score_prompts: bool = False,
         pinned_fingerprint: str | None = None,
     ):
-        """`max_tokens` has an entry for each prompt. Only workers of the fingerprint `pinned` may run it."""
         self.request_id = request_id
         self.prompts = prompts
+        self.num_prompt_tokens = sum(map(len, prompts))
         self.sampling = sampling
         self.n = n
         self.cache_key = cache_key
@@ -100,34 +102,33 @@ class Generation:
         self.arrival_time = time.monotonic()
         ordinals: defaultdict[tuple[int, ...], Iterator[int]] = defaultdict(count)
         self.groups = [
-            PromptGroup(self, number, prompt, limit, next(ordinals[tuple(prompt)]))
-            for number, (prompt, limit) in enumerate(zip(prompts, max_tokens, strict=True))
+            PromptGroup(self, index, prompt, limit, next(ordinals[tuple(prompt)]))
+            for index, (prompt, limit) in enumerate(zip(prompts, max_tokens, strict=True))
         ]
         self.sequences = [sequence for group in self.groups for sequence in group.sequences]
-        self.fingerprint = pinned_fingerprint  # digest of the workers that may run it
-        self.is_accepted = False  # by a worker, so no refusal is to come
-        self.has_first_token = False  # a token has arrived, so the fingerprint can no longer change
+        self.fingerprint = pinned_fingerprint  # of the workers that may run it
+        self.is_accepted = False  # by a worker, so it can no longer be refused
+        self.has_first_token = False  # if so, its fingerprint can no longer change
         self.is_paused = False
-        self.has_lost_worker = False  # at some time, so it may have to prove that it was not the cause
+        self.has_lost_worker = False  # at any time, so the poison detector follows its progress
         self.error: ApiError | None = None
-        self.cached_tokens: dict[SequenceState, int] = {}  # of each prompt, as its first choice found them
+        self.cached_tokens: dict[SequenceState, int] = {}  # prefix-cache hits, by each prompt's first choice
         self.unread_tokens: TokenArrivals = []
-        self.wake_reader: Callable[[], object] | None = None  # set only while `take` waits
+        self.wake_reader: Callable[[], object] | None = None  # set only while `read_tokens` waits
 
-        # For its line in the log.
+        # These are for the request's line in the log.
         self.client_id: str | None = None
         self.worker_addresses: dict[str, None] = {}
-        self.ttft_phases: dict[Phase, float] | None = None  # for its first token
+        self.ttft_phases: dict[Phase, float] | None = None  # the time to its first token (TTFT), by phase
 
     @property
     def has_begun(self) -> bool:
-        """Whether a worker runs it or has answered, which ties it to that worker's fingerprint."""
+        """Whether a worker is running it or has sent a token. Either ties it to that worker's fingerprint."""
         return self.has_first_token or any(sequence.attempt_id for sequence in self.sequences)
 
     @property
     def num_context_tokens(self) -> int:
-        """The tokens that its unfinished choices attend to."""
-        return sum(len(one.prompt) + len(one.output) for one in self.sequences if not one.is_done)
+        return sum(len(each.prompt) + len(each.output) for each in self.sequences if not each.is_done)
 
     def deliver(self, sequence: SequenceState, token: Token) -> None:
         if self.wake_reader and not self.unread_tokens:
@@ -139,13 +140,11 @@ class Generation:
         if self.wake_reader:
             self.wake_reader()
 
-    async def read_tokens(
-        self, read: Callable[[TokenArrivals], T | None], max_wait: float | None
-    ) -> T | None:
-        """Give `read` the tokens that have arrived, and return its result. An error comes after the tokens.
+    async def read_tokens(self, read: ReadTokens[T], max_wait: float | None) -> T | None:
+        """Pass the unread tokens to `read`, and return its result. An error is raised only after the tokens.
 
-        If none has arrived, wait for up to `max_wait` seconds. Meanwhile the event loop calls `read` with
-        each step's tokens until it returns something, which costs far less than waking a task for each.
+        If there are none, wait up to `max_wait` seconds. During the wait the event loop calls `read` with
+        each step's tokens until it returns a result. That is far cheaper than waking a task.
         """
         if self.unread_tokens:
             tokens, self.unread_tokens = self.unread_tokens, []
@@ -153,28 +152,28 @@ class Generation:
         if self.error:
             raise self.error
         loop = asyncio.get_running_loop()
-        outcome: asyncio.Future[T | None] = loop.create_future()
+        future: asyncio.Future[T | None] = loop.create_future()
 
-        def hand_over() -> None:
-            if outcome.done():
+        def read_now() -> None:
+            if future.done():
                 return
             tokens, self.unread_tokens = self.unread_tokens, []
             try:
                 if tokens and (result := read(tokens)) is not None:
-                    outcome.set_result(result)
+                    future.set_result(result)
                 elif self.error:
                     raise self.error
             except Exception as error:
-                outcome.set_exception(error)
+                future.set_exception(error)
 
         def time_out() -> None:
-            if not outcome.done():
-                outcome.set_result(None)
+            if not future.done():
+                future.set_result(None)
 
-        self.wake_reader = partial(loop.call_soon, hand_over)
+        self.wake_reader = partial(loop.call_soon, read_now)
         timer = None if max_wait is None else loop.call_later(max_wait, time_out)
         try:
-            return await outcome
+            return await future
         finally:
             self.wake_reader = None
             if timer:

@@ -1,4 +1,4 @@
-"""One connection to a worker, driven by the event loop without a future per message."""
+"""A ZeroMQ connection to one worker, driven by event-loop callbacks to avoid a future for each message."""
 
 import asyncio
 import uuid
@@ -13,7 +13,7 @@ from baton_wire import codec, sockets
 from baton_wire.codec import Message
 from baton_wire.messages import Ping
 
-_MESSAGES_A_TURN = 256  # then the handlers get to run
+_RECEIVE_BATCH = 256  # messages that are read before the HTTP handlers get to run
 
 
 class WorkerLink:
@@ -22,9 +22,9 @@ class WorkerLink:
     def __init__(
         self,
         context: zmq.Context[Any],
-        address: sockets.Address,
         transport: TransportSettings,
         backlog: int,
+        address: sockets.Address,
         on_frames: Callable[[list[bytes]], None],
         on_broken: Callable[[str], None],
     ):
@@ -33,36 +33,36 @@ class WorkerLink:
         self._on_frames = on_frames
         self._on_broken = on_broken
         self._closed = False
-        self._drain_due = False
-        self._jammed = False
+        self._receive_scheduled = False
+        self._queue_full = False
         self._socket = sockets.connect(context, address, transport, backlog)
         self._monitor = self._socket.get_monitor_socket(
             zmq.EVENT_DISCONNECTED, f"inproc://monitor-{uuid.uuid4().hex}"
         )
-        self._loop.add_reader(self._socket.FD, self.drain)
+        self._loop.add_reader(self._socket.FD, self.receive)
         self._loop.add_reader(self._monitor.FD, self._read_monitor)
         self._loop.call_soon(self._read_monitor)
         self.send(Ping())
 
     def send(self, message: Message) -> None:
-        """Never blocks, and never calls back before it returns."""
-        if self._closed or self._jammed:
+        """Queue a message. This never blocks, and reports a full queue only later, from the event loop."""
+        if self._closed or self._queue_full:
             return
         try:
             self._socket.send_multipart(self.numbering.seal(message), zmq.NOBLOCK)
         except zmq.Again:
-            self._jammed = True
-            self._loop.call_soon(self._break, "it does not read its messages")
-        # ZeroMQ's descriptor signals edges only, and a send may have swallowed one.
-        self._drain_soon()
+            self._queue_full = True
+            self._loop.call_soon(self._report_broken, "it does not read its messages")
+        # ZeroMQ's descriptor is edge-triggered, and a send may have consumed the edge of a new message.
+        self._schedule_receive()
 
-    def drain(self) -> None:
-        self._drain_due = False
-        for _ in range(_MESSAGES_A_TURN):
+    def receive(self) -> None:
+        self._receive_scheduled = False
+        for _ in range(_RECEIVE_BATCH):
             if not self._readable(self._socket):
                 return
             self._on_frames(self._socket.recv_multipart(zmq.NOBLOCK))
-        self._drain_soon()
+        self._schedule_receive()
 
     def close(self) -> None:
         if self._closed:
@@ -77,17 +77,17 @@ class WorkerLink:
     def _readable(self, socket: zmq.Socket[bytes]) -> bool:
         return not self._closed and sockets.is_ready(socket, zmq.POLLIN)
 
-    def _drain_soon(self) -> None:
-        if not self._drain_due:
-            self._drain_due = True
-            self._loop.call_soon(self.drain)
+    def _schedule_receive(self) -> None:
+        if not self._receive_scheduled:
+            self._receive_scheduled = True
+            self._loop.call_soon(self.receive)
 
     def _read_monitor(self) -> None:
         while self._readable(self._monitor):
             if parse_monitor_message(self._monitor.recv_multipart())["event"] == zmq.EVENT_DISCONNECTED:
-                self.drain()  # a worker that exits in good order may have sent its last tokens
-                self._break("the connection closed")
+                self.receive()  # a worker that exits cleanly may have just sent its last tokens
+                self._report_broken("the connection closed")
 
-    def _break(self, reason: str) -> None:
+    def _report_broken(self, reason: str) -> None:
         if not self._closed:
             self._on_broken(reason)

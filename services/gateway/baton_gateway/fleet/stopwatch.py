@@ -1,4 +1,4 @@
-"""Splits a wait into phases, on the gateway's clock alone: those of other hosts may be off."""
+"""Splits the time to first token into phases, by the gateway's clock, since other hosts' may be off."""
 
 import time
 from typing import get_args

@@ -1,4 +1,4 @@
-"""One worker's address, and whether anything is alive there."""
+"""The gateway's session with one worker: its connection, heartbeats and state."""
 
 import dataclasses
 import logging
@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import zmq
 
 from baton_gateway.fleet.link import WorkerLink
-from baton_gateway.fleet.routing import PrefixMemory
+from baton_gateway.fleet.routing import PrefixTracker
 from baton_wire import codec
 from baton_wire.codec import Message
 from baton_wire.identity import Identity
@@ -19,12 +19,12 @@ from baton_wire.sockets import Address
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 1.0  # after a worker hung up without a word
+_RETRY_SECONDS = 1.0  # before reconnecting to a worker that hung up without answering
 
 OpenLink = Callable[[Address, Callable[[list[bytes]], None], Callable[[str], None]], WorkerLink]
 
 
-class Listener(Protocol):
+class WorkerListener(Protocol):
     def on_message(self, worker: "RemoteWorker", message: Message) -> None: ...
     def on_malformed(self, worker: "RemoteWorker", problem: str) -> None: ...
     def on_state(self, worker: "RemoteWorker") -> None: ...
@@ -49,8 +49,8 @@ def absent_status(role: Role, address: Address, state: str) -> dict[str, Any]:
     }
 
 
-def incompatibility(heartbeat: Heartbeat, role: Role, own: Identity) -> str | None:
-    """Why a gateway of the model `own` cannot use this worker in this role."""
+def incompatibility(heartbeat: Heartbeat, role: Role, identity: Identity) -> str | None:
+    """Return why a gateway for the model `identity` cannot use this worker in this role, or None."""
     if heartbeat.role != role or heartbeat.protocol != PROTOCOL:
         return (
             f"is a {heartbeat.role} worker of protocol {heartbeat.protocol}, "
@@ -59,74 +59,74 @@ def incompatibility(heartbeat: Heartbeat, role: Role, own: Identity) -> str | No
     if heartbeat.identity is None:
         return None
     # Whether a prefill worker's KV fits is for decode to judge, under --on-mismatch.
-    shape = heartbeat.identity.shape_difference(own) if role == "decode" else None
-    difference = shape or heartbeat.identity.tokenizer_difference(own)
+    shape = heartbeat.identity.shape_difference(identity) if role == "decode" else None
+    difference = shape or heartbeat.identity.tokenizer_difference(identity)
     return difference and f"{difference}. Start both with the same MODEL"
 
 
 class RemoteWorker:
     def __init__(
-        self, role: Role, address: Address, identity: Identity, open_link: OpenLink, listener: Listener
+        self, role: Role, address: Address, identity: Identity, open_link: OpenLink, listener: WorkerListener
     ):
         self.role = role
         self.address = address
-        self.state = "connecting"  # then the heartbeat's, "incompatible" or "lost"
+        self.state = "connecting"  # later the heartbeat's state, "incompatible" or "lost"
         self.reason: str | None = None  # why it is incompatible
-        self.retired = False  # its name no longer resolves to it, so it only finishes what it has
+        self.is_retired = False  # DNS no longer lists it, so it only finishes its current work
         self.heartbeat: Heartbeat | None = None
         self.fingerprint: str | None = None
-        self.work: set[str] = set()  # this gateway's attempts or transfers
-        self.prefixes = PrefixMemory(0)
+        self.assigned: set[str] = set()  # the ids of this gateway's attempts or transfers on it
+        self.prefixes = PrefixTracker(0)
         self.last_chosen = 0.0
-        self._other_work = 0
-        self._resets_due = 0  # what the heartbeat's `resets` reaches if no `Reset` is lost
+        self._other_load = 0  # from other gateways, as of the last heartbeat
+        self._resets_expected = 0  # the value that `Heartbeat.resets` reaches if no `Reset` is lost
         self._resets_done = 0
         self._boot: str | None = None
-        self._since = 0.0  # when this session began
+        self._session_start = 0.0
         self._identity = identity
         self._open_link = open_link
         self._listener = listener
         self._link: WorkerLink | None = None
-        self._heard = 0.0
+        self._last_heard = 0.0
         self._retry_at = 0.0
-        self._complaint = ""
+        self._last_problem = ""
 
     @property
     def is_ready(self) -> bool:
-        return self.state == "ready" and not self.retired
+        return self.state == "ready" and not self.is_retired
 
-    @property
-    def load(self) -> int:
-        """This gateway's share is exact; that of other gateways is as old as the last heartbeat."""
-        return len(self.work) + self._other_work
+    def cost(self, keys: list[int]) -> float:
+        """Rate the worker for a prompt. Having all of it cached is worth up to about twice the load."""
+        load = len(self.assigned) + self._other_load
+        return (load + 2) * (2 - self.prefixes.hit_ratio(keys))
 
-    def reaches(self, decode: "RemoteWorker") -> bool:
-        """Of a prefill worker. Its word on a decode worker that has only just appeared is out of date."""
+    def can_reach(self, decode: "RemoteWorker") -> bool:
+        """Whether this prefill worker reaches `decode`. A report on one that has just started is stale."""
         down = self.heartbeat is not None and str(decode.address) in self.heartbeat.unreachable
-        return not down or time.monotonic() - decode._since < DEAD_LINK_SECONDS
+        return not down or time.monotonic() - decode._session_start < DEAD_LINK_SECONDS
 
     def send(self, message: Message) -> None:
         if self._link:
             self._link.send(message)
 
     def reset_cache(self) -> None:
-        """If the message is lost, or the worker is out of reach, it is sent again."""
-        self._resets_due += 1
+        """Empty the worker's prefix cache. If the message is lost or cannot be sent, it is repeated later."""
+        self._resets_expected += 1
         if self.heartbeat:
             self.send(Reset())
 
     def tick(self, served: Served) -> None:
-        """Call once a heartbeat."""
+        """Connect, ping, or declare the worker lost. Call this once in every heartbeat interval."""
         if self._link is None:
             self._connect()
             return
-        self._link.drain()  # if the gateway itself was held up, the worker is not to blame
-        if time.monotonic() - self._heard <= SILENCE_SECONDS:
+        self._link.receive()  # read first, so that a stall of the gateway does not count as silence
+        if time.monotonic() - self._last_heard <= SILENCE_SECONDS:
             self.send(Ping(served))
         elif self.heartbeat:
-            self._lose(f"silent for {SILENCE_SECONDS:g} s")
+            self._mark_lost(f"silent for {SILENCE_SECONDS:g} s")
         else:
-            self._complain("has not answered yet", logging.INFO)
+            self._log_problem("has not answered yet", logging.INFO)
             self.close()
             self._connect()
 
@@ -150,75 +150,85 @@ class RemoteWorker:
         }
 
     def _connect(self) -> None:
-        self._heard = time.monotonic()
-        if self._heard < self._retry_at:
+        self._last_heard = time.monotonic()
+        if self._last_heard < self._retry_at:
             return
         try:
-            self._link = self._open_link(self.address, self._receive, self._lose)
+            self._link = self._open_link(self.address, self._on_frames, self._mark_lost)
         except zmq.ZMQError as error:
-            self._retry_at = self._heard + _RETRY_SECONDS
-            self._complain(f"cannot be connected to: {error}")
+            self._retry_at = self._last_heard + _RETRY_SECONDS
+            self._log_problem(f"cannot be connected to: {error}")
 
-    def _receive(self, frames: list[bytes]) -> None:
+    def _on_frames(self, frames: list[bytes]) -> None:
         try:
             message = codec.decode(frames)
         except codec.MalformedMessage as error:
             self._listener.on_malformed(self, str(error))
             return
-        self._heard = time.monotonic()
+        self._last_heard = time.monotonic()
         if isinstance(message, Heartbeat) and self.heartbeat and message.session != self.heartbeat.session:
-            self._lose("it began a new session")
+            self._mark_lost("it began a new session")
             return
         if self._link and self._link.numbering.follows_gap(frames):
             self._listener.on_gap(self)
         if isinstance(message, Heartbeat):
-            self._take_heartbeat(message)
+            self._on_heartbeat(message)
         elif self.heartbeat:
             self._listener.on_message(self, message)
 
-    def _take_heartbeat(self, heartbeat: Heartbeat) -> None:
+    def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
         if problem := incompatibility(heartbeat, self.role, self._identity):
             self.state, self.reason = "incompatible", f"It {problem}."
-            self._complain(problem)
+            self._log_problem(problem)
             return
         if self.heartbeat is None:
             self.fingerprint = heartbeat.fingerprint.digest
-            self.prefixes = PrefixMemory(heartbeat.blocks_total * heartbeat.fingerprint.kv_format.block_size)
-            self._complaint, self.reason, self._since = "", None, time.monotonic()
+            self.prefixes = PrefixTracker(heartbeat.blocks_total * heartbeat.fingerprint.kv_format.block_size)
+            self._last_problem, self.reason, self._session_start = "", None, time.monotonic()
             if self._boot not in (None, heartbeat.boot):
                 self._listener.on_restart(self)
             self._boot = heartbeat.boot
-        last, self.heartbeat = self.heartbeat, heartbeat
-        if last is None or heartbeat.gaps != last.gaps:
-            owed = self._resets_due > (heartbeat.resets if last else self._resets_done)
-            self._resets_due = heartbeat.resets
-            if owed:
+        previous, self.heartbeat = self.heartbeat, heartbeat
+        if previous is None or heartbeat.gaps != previous.gaps:
+            reset_was_lost = self._resets_expected > (heartbeat.resets if previous else self._resets_done)
+            self._resets_expected = heartbeat.resets
+            if reset_was_lost:
                 self.reset_cache()
-            if last:
+            if previous:
                 self._listener.on_gap(self)
         self._resets_done = heartbeat.resets
-        if set(heartbeat.unreachable).difference(last.unreachable if last else ()):
+        if set(heartbeat.unreachable).difference(previous.unreachable if previous else ()):
             self._listener.on_dead_link(self)
-        self._other_work = max(0, heartbeat.running + heartbeat.waiting - len(self.work))
+        self._other_load = max(0, heartbeat.running + heartbeat.waiting - len(self.assigned))
         if heartbeat.state != self.state:
             self.state = heartbeat.state
             log.info("The %s worker at %s is %s", self.role, self.address, self.state)
             self._listener.on_state(self)
 
-    def _lose(self, reason: str) -> None:
+    def _mark_lost(self, reason: str) -> None:
         self.close()
         if self.heartbeat is None:
             self._retry_at = time.monotonic() + _RETRY_SECONDS
             if self.state == "connecting":
-                self._complain("hung up without an answer. Do both sides have the same transport secret?")
+                self._log_problem("hung up without an answer. Do both sides have the same transport secret?")
             return
-        drained = self.state == "draining" and not (self.role == "decode" and self.work)
+        drained = self.state == "draining" and not (self.role == "decode" and self.assigned)
         level = logging.INFO if drained else logging.WARNING
         log.log(level, "Lost the %s worker at %s: %s", self.role, self.address, reason)
         self.state, self.heartbeat, self.fingerprint = "lost", None, None
         self._listener.on_lost(self, drained)
 
-    def _complain(self, complaint: str, level: int = logging.WARNING) -> None:
-        if complaint != self._complaint:
-            self._complaint = complaint
-            log.log(level, "The worker at %s %s", self.address, complaint)
+    def _log_problem(self, problem: str, level: int = logging.WARNING) -> None:
+        if problem != self._last_problem:
+            self._last_problem = problem
+            log.log(level, "The worker at %s %s", self.address, problem)
+
+
+def choose_worker(candidates: list[RemoteWorker], keys: list[int]) -> RemoteWorker:
+    """Pick the cheapest worker, round-robin among equals, and record that it gets these prefixes."""
+    if len(candidates) == 1:
+        return candidates[0]
+    best = min(candidates, key=lambda worker: (worker.cost(keys), worker.last_chosen))
+    best.prefixes.remember(keys)
+    best.last_chosen = time.monotonic()
+    return best

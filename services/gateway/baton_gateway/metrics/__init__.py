@@ -1,1 +1,1 @@
-"""`/metrics`. The names are public. No label ever holds anything that a client sent."""
+"""The Prometheus metrics. Their names are public, and no label holds anything that a client sent."""

@@ -1,4 +1,4 @@
-"""All the metrics of one gateway, in Prometheus's text format."""
+"""Serves all of a gateway's metrics at `/metrics`."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""A histogram that takes many equal observations at once, which prometheus_client's own cannot."""
+"""A histogram that records many equal observations in one call, which prometheus_client's cannot."""
 
 import math
 from bisect import bisect_left
@@ -11,9 +11,9 @@ from prometheus_client.utils import floatToGoString
 
 
 class WeightedHistogram(Collector):
-    def __init__(self, name: str, meaning: str, buckets: Sequence[float]) -> None:
+    def __init__(self, name: str, help_text: str, buckets: Sequence[float]) -> None:
         self._name = name
-        self._meaning = meaning
+        self._help_text = help_text
         self._bounds = [*buckets, math.inf]
         self._counts = [0] * len(self._bounds)
         self._sum = 0.0
@@ -24,4 +24,4 @@ class WeightedHistogram(Collector):
 
     def collect(self) -> Iterator[Metric]:
         buckets = list(zip(map(floatToGoString, self._bounds), accumulate(self._counts), strict=True))
-        yield HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)
+        yield HistogramMetricFamily(self._name, self._help_text, buckets, self._sum)

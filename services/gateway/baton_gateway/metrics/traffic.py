@@ -1,4 +1,4 @@
-"""What this gateway has seen of its own requests. Several gateways' figures add up."""
+"""Counters and histograms of this gateway's own requests. Those of several gateways add up."""
 
 from typing import get_args
 
@@ -7,24 +7,23 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from baton_gateway.metrics.histogram import WeightedHistogram
 from baton_wire.messages import Phase, Role
 
-_SECONDS = tuple(
-    float(f"{step}e{power}") for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7)
-)  # 1 ms to 700 s
+# From 1 ms to 700 s.
+_BUCKETS = tuple(float(f"{step}e{power}") for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7))
 
 _MISMATCHES = ("protocol", "model", "rope", "kv_format", "numerics")
 _DAMAGE = ("position", "checksum", "payload", "scales", "incomplete")
 _NO_SENDER = ("stalled", "prefill_died", "refused", "not_finite", "step_failed")
 OUTCOMES = ("finished", "cancelled", "failed")
-REASONS = (*_MISMATCHES, *_DAMAGE, *_NO_SENDER)
+_REASONS = (*_MISMATCHES, *_DAMAGE, *_NO_SENDER)
 
 
 class Traffic:
     def __init__(self, registry: CollectorRegistry) -> None:
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"baton_{name}_total", meaning, labels, registry=registry)
+        def counter(name: str, help_text: str, *labels: str) -> Counter:
+            return Counter(f"baton_{name}_total", help_text, labels, registry=registry)
 
-        def seconds(name: str, meaning: str, *labels: str) -> Histogram:
-            return Histogram(f"baton_{name}_seconds", meaning, labels, registry=registry, buckets=_SECONDS)
+        def seconds(name: str, help_text: str, *labels: str) -> Histogram:
+            return Histogram(f"baton_{name}_seconds", help_text, labels, registry=registry, buckets=_BUCKETS)
 
         self.in_flight = Gauge("baton_requests_in_flight", "Requests running or queued", registry=registry)
         self.requests = counter("requests", "Generation requests that have ended", "outcome")
@@ -41,13 +40,13 @@ class Traffic:
         self.first_token = seconds("time_to_first_token", "From a request's tokenization to its first token")
         self.phase = seconds("first_token_phase", "The time to the first token, by what it went on", "phase")
         self.token_gap = WeightedHistogram(
-            "baton_token_gap_seconds", "Between two generated tokens of one choice", _SECONDS
+            "baton_token_gap_seconds", "Between two generated tokens of one choice", _BUCKETS
         )
         registry.register(self.token_gap)
         self._start_at_zero()
 
     def _start_at_zero(self) -> None:
-        """Prometheus sees no increase in a series that is born at 1, so an alert would miss a first fault."""
+        """Create every series at 0, because Prometheus sees no increase in one that starts at 1."""
         for outcome in OUTCOMES:
             self.requests.labels(outcome)
         for role in get_args(Role):
@@ -56,6 +55,6 @@ class Traffic:
         for phase in get_args(Phase):
             self.phase.labels(phase)
         self.transfers.labels("accepted", "")
-        for verdict, reasons in (("recomputed", REASONS), ("rejected", _MISMATCHES)):
+        for verdict, reasons in (("recomputed", _REASONS), ("rejected", _MISMATCHES)):
             for reason in reasons:
                 self.transfers.labels(verdict, reason)

@@ -1,4 +1,4 @@
-"""The workers' own figures, from their last heartbeats. Every gateway shows the same ones."""
+"""Exports the figures of each worker's last heartbeat. Every gateway shows the same values."""
 
 from collections.abc import Callable, Iterator
 from types import MappingProxyType
@@ -53,29 +53,29 @@ class WorkerCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         ready = GaugeMetricFamily("baton_worker_ready", "1 if the worker takes new work", labels=_LABELS)
         info = GaugeMetricFamily("baton_worker_info", "Always 1", labels=(*_LABELS, "backend", "fingerprint"))
-        meaning = "Ready decode workers that a prefill worker gets no answer from"
-        dead_links = GaugeMetricFamily("baton_worker_dead_links", meaning, labels=_LABELS)
-        meaning = "1 if a ready decode worker has another fingerprint than the one that new requests get"
-        standby = GaugeMetricFamily("baton_worker_standby", meaning, labels=_LABELS)
+        help_text = "Ready decode workers that a prefill worker gets no answer from"
+        dead_links = GaugeMetricFamily("baton_worker_dead_links", help_text, labels=_LABELS)
+        help_text = "1 if a ready decode worker has another fingerprint than the one that new requests get"
+        standby = GaugeMetricFamily("baton_worker_standby", help_text, labels=_LABELS)
         alive = []
         for worker in self._roster:
             labels = [worker.role, str(worker.address)]
             ready.add_metric(labels, worker.is_ready)
-            standby.add_metric(labels, self._roster.stands_by(worker))
+            standby.add_metric(labels, self._roster.is_standby(worker))
             if beat := worker.heartbeat:
                 info.add_metric([*labels, beat.fingerprint.numerics.backend, worker.fingerprint or ""], 1)
-                dead_links.add_metric(labels, len(self._roster.cut_off(worker)))
+                dead_links.add_metric(labels, len(self._roster.unreachable_from(worker)))
                 alive.append((labels, beat))
         yield from (ready, standby, info, dead_links)
-        meaning = "Fingerprints among the ready decode workers; all but one of them stand by"
-        yield GaugeMetricFamily("baton_fingerprints", meaning, len(self._roster.fingerprints()))
-        for name, meaning, read in _GAUGES:
-            gauge = GaugeMetricFamily(f"baton_worker_{name}", meaning, labels=_LABELS)
+        help_text = "Fingerprints among the ready decode workers; all but one of them stand by"
+        yield GaugeMetricFamily("baton_fingerprints", help_text, len(self._roster.fingerprints()))
+        for name, help_text, read in _GAUGES:
+            gauge = GaugeMetricFamily(f"baton_worker_{name}", help_text, labels=_LABELS)
             for labels, beat in alive:
                 gauge.add_metric(labels, read(beat))
             yield gauge
-        for name, meaning in _COUNTERS.items():
-            counter = CounterMetricFamily(f"baton_worker_{name}", meaning, labels=_LABELS)
+        for name, help_text in _COUNTERS.items():
+            counter = CounterMetricFamily(f"baton_worker_{name}", help_text, labels=_LABELS)
             for labels, beat in alive:
                 counter.add_metric(labels, beat.steps if name == "steps" else beat.counters.get(name, 0))
             yield counter

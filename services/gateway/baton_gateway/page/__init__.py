@@ -1,1 +1,1 @@
-"""The page at `/`."""
+"""The dashboard that is served at `/`."""

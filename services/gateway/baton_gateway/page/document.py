@@ -1,7 +1,7 @@
-"""The files of `static/` as one response.
+"""Inlines the files of `static/` into one HTML response.
 
-A browser cannot put a key on a navigation, or on its requests for styles and scripts. So the page, which
-holds no data, comes whole, and is also the body of the 401 that a browser gets. It then asks for the key.
+A browser cannot attach an API key to a navigation, or to its requests for styles and scripts. So the page,
+which holds no data, is self-contained, and is also the body of a browser's 401. It then asks for the key.
 """
 
 import base64
@@ -28,7 +28,7 @@ class Page:
         self._headers = {"Content-Security-Policy": "; ".join(policy), "Cache-Control": "no-cache"}
 
     def _inline(self, tag: str, reference: re.Match[str]) -> str:
-        """Returns the hash by which the browser knows to run this text and no other."""
+        """Inline a referenced file, and return the hash by which the Content-Security-Policy allows it."""
         text = _read(reference[1])
         self._html = self._html.replace(reference[0], f"<{tag}>{text}</{tag}>")
         return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

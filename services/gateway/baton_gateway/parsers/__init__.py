@@ -1,1 +1,1 @@
-"""Between a model's text and a structured reply: reasoning, tool calls and grammars."""
+"""Parsers that split a model's text into reasoning, content and tool calls, and the grammars of those."""

@@ -1,4 +1,4 @@
-"""The formats of tool calls and of reasoning. The first whose sign is in a chat template is that model's."""
+"""The registry of tool-call and reasoning formats. The first whose signature is in a template is chosen."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -54,10 +54,11 @@ F = TypeVar("F", ToolFormat, ReasoningFormat)
 
 
 def names_of(formats: Sequence[F]) -> tuple[str, ...]:
-    return tuple(sorted({name for one in formats for name in one.names}))
+    return tuple(sorted({name for each in formats for name in each.names}))
 
 
-def pick(formats: Sequence[F], name: str | None, template: str) -> F | None:
-    """One name may stand for several versions of a format, and then the template decides."""
-    named = [one for one in formats if name in one.names]
-    return next((one for one in named or formats if one.sign in template), named[0] if named else None)
+def pick_format(formats: Sequence[F], name: str | None, template: str) -> F | None:
+    """Choose a format by flag or by template. If a name covers several versions, the template decides."""
+    named = [each for each in formats if name in each.names]
+    fallback = named[0] if named else None
+    return next((each for each in named or formats if each.signature in template), fallback)

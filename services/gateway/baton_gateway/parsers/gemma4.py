@@ -3,8 +3,8 @@
 from baton_gateway.parsers.json_calls import copy_json
 from baton_gateway.parsers.reader import ReplyReader
 from baton_gateway.parsers.reasoning import ReasoningFormat
-from baton_gateway.parsers.tools import Schemas, ToolFormat
-from baton_gateway.parsers.xml_calls import as_json, respelt
+from baton_gateway.parsers.tools import ToolFormat, ToolSchemas
+from baton_gateway.parsers.xml_calls import as_json, to_json_literal
 
 _QUOTE = '<|"|>'
 
@@ -13,47 +13,46 @@ async def _translate_object(reader: ReplyReader) -> bool:
     open_brackets: list[str] = []
     is_key = False
     while True:
-        await reader.space()
-        mark = await reader.peek()
-        if await reader.take(_QUOTE):
-            reader.arguments('"')
-            if not await reader.until((_QUOTE,), lambda text: reader.arguments(as_json(text)[1:-1])):
+        await reader.skip_space()
+        character = await reader.peek()
+        if await reader.consume(_QUOTE):
+            reader.emit_arguments('"')
+            if not await reader.read_until((_QUOTE,), reader.emit_escaped):
                 return False
-            reader.arguments('"')
-        elif mark in ("", "<"):
+            reader.emit_arguments('"')
+        elif character in ("", "<"):
             return False
-        elif mark == '"':  # a grammar asks for plain JSON
-            await copy_json(reader, reader.arguments)
-        elif mark in "{}[],:":
-            reader.arguments(await reader.character())
-            if mark in "{[":
-                open_brackets.append(mark)
-            elif mark in "}]":
+        elif character == '"':  # under a grammar, the model writes plain JSON
+            await copy_json(reader, reader.emit_arguments)
+        elif character in "{}[],:":
+            reader.emit_arguments(await reader.read_character())
+            if character in "{[":
+                open_brackets.append(character)
+            elif character in "}]":
                 open_brackets.pop()
                 if not open_brackets:
                     return True
-            is_key = mark in "{," and open_brackets[-1] == "{"
+            is_key = character in "{," and open_brackets[-1] == "{"
         elif is_key:
-            reader.arguments(as_json((await reader.run("[^:<]")).rstrip()))
+            reader.emit_arguments(as_json((await reader.read_while("[^:<]")).rstrip()))
         else:
-            word = (await reader.run(r"[^,}\]<]")).rstrip()
-            reader.arguments(respelt(word) or as_json(word))
+            word = (await reader.read_while(r"[^,}\]<]")).rstrip()
+            reader.emit_arguments(to_json_literal(word) or as_json(word))
 
 
-async def _read_calls(reader: ReplyReader, schemas: Schemas) -> bool:
-    await reader.space()
-    if not await reader.take("call:"):
+async def _read_calls(reader: ReplyReader, schemas: ToolSchemas) -> bool:
+    if not await reader.consume("call:"):
         return False
-    name = await reader.run("[^{<\n]")
+    name = await reader.read_while("[^{<\n]")
     if not name or not await reader.sees("{"):
         return False
-    reader.call(name)
+    reader.emit_call(name)
     return await _translate_object(reader)
 
 
 FORMAT = ToolFormat(
     names=("gemma4",),
-    sign="<|tool_call>",
+    signature="<|tool_call>",
     openings=("<|tool_call>",),
     call="call:NAMEARGUMENTS",
     between="<tool_call|><|tool_call>",
@@ -63,5 +62,5 @@ FORMAT = ToolFormat(
     end_of_turn="<|tool_response>",
 )
 REASONING = ReasoningFormat(
-    names=("gemma4",), sign="<channel|>", opening="<|channel>thought", closing="<channel|>"
+    names=("gemma4",), signature="<channel|>", opening="<|channel>thought", closing="<channel|>"
 )

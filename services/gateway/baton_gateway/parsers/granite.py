@@ -6,29 +6,29 @@ from baton_gateway.parsers.tools import ToolFormat
 
 FORMAT = ToolFormat(
     names=("granite",),
-    sign="<|tool_call|>",
-    openings=("<|tool_call|>", "<tool_call>"),  # 3.1 spells it out
+    signature="<|tool_call|>",
+    openings=("<|tool_call|>", "<tool_call>"),  # 3.1 writes the second, as plain text
     first="[",
     between=", ",
     last="]",
-    bare=True,
+    allows_bare=True,
 )
 
 
 async def _read_response(reader: ReplyReader) -> None:
-    if await reader.take("<response>"):
-        await reader.until(("</response>",), reader.content)
+    if await reader.consume("<response>"):
+        await reader.read_until(("</response>",), reader.emit_content)
 
 
 REASONING_3_2 = ReasoningFormat(
     names=("granite",),
-    sign="Here is my thought process:",
+    signature="Here is my thought process:",
     opening="Here is my thought process:",
     closing="Here is my response:",
 )
 REASONING_3_3 = ReasoningFormat(
     names=("granite",),
-    sign="<response></response>",
+    signature="<response></response>",
     opening="<think>",
     closing="</think>",
     read_answer=_read_response,

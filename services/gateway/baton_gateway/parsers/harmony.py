@@ -1,39 +1,39 @@
 """gpt-oss: a reply is a series of messages, each a header, `<|message|>` and a body.
 
-The header's channel tells reasoning (`analysis`) from content, and `to=functions.f` makes the body a call.
+The header's channel marks reasoning (`analysis`) or content, and `to=functions.f` makes the body a call.
 """
 
 import re
 
 from baton_gateway.parsers.reader import ReplyReader
 from baton_gateway.parsers.reasoning import ReasoningFormat
-from baton_gateway.parsers.tools import Schemas, ToolFormat
+from baton_gateway.parsers.tools import ToolFormat, ToolSchemas
 
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
 _HEADER_STARTS = ("<|start|>", "<|channel|>", " to=")
 
 
-async def _read_messages(reader: ReplyReader, schemas: Schemas) -> None:
+async def _read_messages(reader: ReplyReader, schemas: ToolSchemas) -> None:
     while await reader.peek():
         parts: list[str] = []
-        # A message that the prompt began has no header here.
+        # If the prompt began the message, its header is not in the reply.
         if any([await reader.sees(start) for start in _HEADER_STARTS]):
-            await reader.until(("<|message|>",), parts.append)
+            await reader.read_until(("<|message|>",), parts.append)
         header = "".join(parts)
         recipient = re.search(r"to=(?:functions\.)?([^\s<]+)", header)
         if recipient and schemas and await reader.peek():
-            reader.call(recipient[1])
-            sink = reader.arguments
+            reader.emit_call(recipient[1])
+            sink = reader.emit_arguments
         else:
             reader.thinking = "<|channel|>analysis" in header
-            sink = reader.reasoning if reader.thinking else reader.content
-        await reader.until(_ENDS, sink)
+            sink = reader.emit_reasoning if reader.thinking else reader.emit_content
+        await reader.read_until(_ENDS, sink)
         reader.thinking = False
 
 
 FORMAT = ToolFormat(
     names=("openai",),
-    sign="<|channel|>",
+    signature="<|channel|>",
     openings=(),
     call="<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",
     between=None,
@@ -42,7 +42,7 @@ FORMAT = ToolFormat(
 )
 REASONING = ReasoningFormat(
     names=("openai_gptoss",),
-    sign="<|channel|>",
+    signature="<|channel|>",
     opening="<|channel|>analysis<|message|>",
     closing="<|end|>",
     after="<|start|>assistant",

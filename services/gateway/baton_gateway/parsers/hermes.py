@@ -5,7 +5,7 @@ from baton_gateway.parsers.tools import ToolFormat
 
 FORMAT = ToolFormat(
     names=("hermes", "granite4"),
-    sign="<tool_call>",
+    signature="<tool_call>",
     openings=("<tool_call>",),
     first="\n",
     between="\n</tool_call>\n<tool_call>\n",

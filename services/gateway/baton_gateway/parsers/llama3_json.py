@@ -4,9 +4,9 @@ from baton_gateway.parsers.tools import ToolFormat
 
 FORMAT = ToolFormat(
     names=("llama3_json",),
-    sign="ipython",
+    signature="ipython",
     openings=(),
     call='{"name": "NAME", "parameters": ARGUMENTS}',
     between="\n",
-    bare=True,
+    allows_bare=True,
 )

@@ -5,27 +5,26 @@ from dataclasses import replace
 from baton_gateway.parsers.json_calls import copy_json, read_json_calls
 from baton_gateway.parsers.reader import ReplyReader
 from baton_gateway.parsers.reasoning import ReasoningFormat
-from baton_gateway.parsers.tools import Schemas, ToolFormat
+from baton_gateway.parsers.tools import ToolFormat, ToolSchemas
 
 
-async def _read_calls(reader: ReplyReader, schemas: Schemas) -> bool:
-    await reader.space()
+async def _read_calls(reader: ReplyReader, schemas: ToolSchemas) -> bool:
     if await reader.peek() in ("[", "{"):
         return await read_json_calls(reader)
-    name = await reader.run(r"[^\[{\n]")
-    if await reader.take("[CALL_ID]"):
-        await reader.run(r"\w")
-    await reader.take("[ARGS]")
-    await reader.space()
+    name = await reader.read_while(r"[^\[{\n]")
+    if await reader.consume("[CALL_ID]"):
+        await reader.read_while(r"\w")
+    await reader.consume("[ARGS]")
+    await reader.skip_space()
     if not await reader.sees("{"):
         return False
-    reader.call(name)
-    return await copy_json(reader, reader.arguments)
+    reader.emit_call(name)
+    return await copy_json(reader, reader.emit_arguments)
 
 
 LIST_FORMAT = ToolFormat(
     names=("mistral",),
-    sign="[TOOL_CALLS]",
+    signature="[TOOL_CALLS]",
     openings=("[TOOL_CALLS]",),
     first="[",
     between=", ",
@@ -34,6 +33,6 @@ LIST_FORMAT = ToolFormat(
     other_markers="[CALL_ID][ARGS]",
 )
 FORMAT = replace(
-    LIST_FORMAT, sign="[ARGS]", first="", call="NAME[ARGS]ARGUMENTS", between="[TOOL_CALLS]", last=""
+    LIST_FORMAT, signature="[ARGS]", first="", call="NAME[ARGS]ARGUMENTS", between="[TOOL_CALLS]", last=""
 )
-REASONING = ReasoningFormat(names=("mistral",), sign="[THINK]", opening="[THINK]", closing="[/THINK]")
+REASONING = ReasoningFormat(names=("mistral",), signature="[THINK]", opening="[THINK]", closing="[/THINK]")

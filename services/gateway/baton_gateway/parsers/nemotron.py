@@ -7,7 +7,7 @@ from baton_gateway.parsers.tools import ToolFormat
 
 FORMAT = ToolFormat(
     names=("nemotron_json",),
-    sign="<TOOLCALL>",
+    signature="<TOOLCALL>",
     openings=("<TOOLCALL>",),
     first="[",
     between=", ",

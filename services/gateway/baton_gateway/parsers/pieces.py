@@ -1,4 +1,4 @@
-"""The parts of a reply, as a parser gives them out. Plain `str` is content."""
+"""The pieces of a reply that a parser emits. A plain `str` is content."""
 
 from dataclasses import dataclass
 
@@ -10,14 +10,14 @@ class Reasoning:
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """A tool call begins."""
+    """The start of a tool call."""
 
     name: str
 
 
 @dataclass(frozen=True, slots=True)
 class Arguments:
-    """More of the latest call's JSON object. It stays unfinished if the model leaves it so."""
+    """A fragment of the latest call's JSON arguments. They stay incomplete if the model leaves them so."""
 
     text: str
 

@@ -1,4 +1,4 @@
-"""What describes a format of reasoning: a stretch between two markers, at the start of a reply."""
+"""`ReasoningFormat` describes how a model marks its reasoning: between two markers, at a reply's start."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -12,23 +12,23 @@ Thinking = Literal["possible", "open", "closed"]
 @dataclass(frozen=True, kw_only=True)
 class ReasoningFormat:
     names: tuple[str, ...]  # for --reasoning-parser, as vLLM spells them
-    sign: str  # found in the chat templates that teach this format
+    signature: str  # text that identifies this format in a chat template
     opening: str
     closing: str
-    after: str = ""  # always follows `closing`, if anything does
-    before_answer: str = ""  # announces content, with or without reasoning before it
-    read_answer: Callable[[ReplyReader], Awaitable[None]] | None = None  # when no tool can be called
+    after: str = ""  # text that always follows `closing`
+    before_answer: str = ""  # text that precedes the content, with or without reasoning
+    read_answer: Callable[[ReplyReader], Awaitable[None]] | None = None  # used when no tool can be called
     other_markers: str = ""
 
     @property
     def markers(self) -> str:
-        """The special tokens in this text must reach the parser."""
+        """Text that contains every special token that the parser needs to see."""
         return " ".join((self.opening, self.closing, self.after, self.before_answer, self.other_markers))
 
-    def state_after(self, prompt: str, begun: str = "") -> Thinking:
-        """A prompt may end before the reasoning, inside it, or after it. `begun` is a reply's given start."""
-        if begun.strip():
-            return "open" if self.opening in begun and self.closing not in begun else "closed"
+    def state_after(self, prompt: str, prefix: str = "") -> Thinking:
+        """Tell whether a prompt ends before, inside or after the reasoning. `prefix` is a prefilled reply."""
+        if prefix.strip():
+            return "open" if self.opening in prefix and self.closing not in prefix else "closed"
         tail = prompt.rstrip()
         if tail.endswith(self.opening):
             return "open"
@@ -37,18 +37,18 @@ class ReasoningFormat:
     async def read(self, reader: ReplyReader, thinking: Thinking) -> None:
         """Read the reasoning, if there is any, and stop where the answer begins."""
         if thinking == "possible":
-            gap = await reader.space()
-            if not await reader.take(self.opening):
-                reader.put_back(gap)
+            gap = await reader.skip_space()
+            if not await reader.consume(self.opening):
+                reader.unread(gap)
                 return
         if thinking != "closed":
             # A marker that is a phrase is followed by a space, and a tag by line breaks.
             padding = r"\s" if " " in self.closing else "\n"
             reader.thinking = True
-            await reader.run(padding)
-            await reader.prose((self.closing,), reader.reasoning)
+            await reader.read_while(padding)
+            await reader.read_text_until((self.closing,), reader.emit_reasoning)
             reader.thinking = False
-            await reader.run(padding)
+            await reader.read_while(padding)
 
 
 THINK_TAGS = ReasoningFormat(
@@ -62,7 +62,7 @@ THINK_TAGS = ReasoningFormat(
         "minimax_m2",
         "minimax_m2_append_think",
     ),
-    sign="think>",
+    signature="think>",
     opening="<think>",
     closing="</think>",
 )

@@ -1,17 +1,12 @@
-"""JSON schemas as clients write them, made into schemas that llguidance takes."""
+"""Checks the size of clients' JSON schemas, and rewrites them into what llguidance accepts."""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from baton_gateway import limits
 from baton_gateway.errors import invalid
-from baton_gateway.limits import (
-    MAX_OPTIONAL_PROPERTIES,
-    MAX_SCHEMA_BYTES,
-    MAX_SCHEMA_MEMBERS,
-    MAX_SCHEMA_WIDTH,
-)
 
 Schema = dict[str, Any]
 
@@ -60,7 +55,7 @@ def check_size(schemas: list[Schema], param: str) -> None:
         if size > limit:
             raise invalid(param, f"The schemas in {param} have {size:,} {unit}, but the limit is {limit:,}.")
 
-    check(sum(len(json.dumps(schema)) for schema in schemas), "bytes", MAX_SCHEMA_BYTES)
+    check(sum(len(json.dumps(schema)) for schema in schemas), "bytes", limits.MAX_SCHEMA_BYTES)
     members = 0
     pending: list[Any] = list(schemas)
     while pending:
@@ -68,22 +63,22 @@ def check_size(schemas: list[Schema], param: str) -> None:
         if isinstance(value, dict):
             value = [None if key == "enum" and type(child) is list else child for key, child in value.items()]
         if isinstance(value, list):
-            check(len(value), "members in one object or list", MAX_SCHEMA_WIDTH)
+            check(len(value), "members in one object or list", limits.MAX_SCHEMA_WIDTH)
             members += len(value)
             pending += value
     nodes = [node for schema in schemas for node in _nodes(schema)]
-    optional = sum(len(own.keys() - required_of(node)) for node in nodes if (own := properties_of(node)))
-    check(optional, "optional properties", MAX_OPTIONAL_PROPERTIES)
-    check(members, "keys and list items", MAX_SCHEMA_MEMBERS)
+    optional = sum(len(properties_of(node).keys() - required_of(node)) for node in nodes)
+    check(optional, "optional properties", limits.MAX_OPTIONAL_PROPERTIES)
+    check(members, "keys and list items", limits.MAX_SCHEMA_MEMBERS)
 
 
 def enforceable(schema: Schema, *, strict: bool) -> tuple[Schema, list[str]]:
-    """A copy in llguidance's terms, and what had to be left out. Nothing is left out of a strict schema."""
-    schema, left_out = json.loads(json.dumps(schema)), []
+    """Return a copy that llguidance accepts, and a list of what it drops. A strict schema loses nothing."""
+    schema, unenforced = json.loads(json.dumps(schema)), []
     nodes = list(_nodes(schema))
     needed = {id(schema), *(id(properties_of(node).get(key)) for node in nodes for key in required_of(node))}
     for node in nodes:
-        # zod's way to say "nothing". Where a value is needed, that cannot be enforced.
+        # This is zod's `never`. It cannot be enforced where a value is required.
         if node.get("not") in ({}, True) and id(node) not in needed:
             del node["not"]
             node["allOf"] = [False]
@@ -96,28 +91,28 @@ def enforceable(schema: Schema, *, strict: bool) -> tuple[Schema, list[str]]:
             if _FORMATS[name]:
                 node.setdefault("pattern", _FORMATS[name])
         if not strict and isinstance(node.get("pattern"), str) and _NOT_REGULAR.search(node["pattern"]):
-            left_out.append(f"the pattern {node.pop('pattern')}")
+            unenforced.append(f"the pattern {node.pop('pattern')}")
         for bound in () if strict else _BOUNDS:
-            if isinstance(node.get(bound), int | float) and abs(node[bound]) >= 2**63:  # as of zod's float32
-                left_out.append(f"{bound} {node.pop(bound)}")
-    return schema, left_out
+            if isinstance(node.get(bound), int | float) and abs(node[bound]) >= 2**63:  # zod's float32
+                unenforced.append(f"{bound} {node.pop(bound)}")
+    return schema, unenforced
 
 
-def _is_extended(node: Schema) -> bool:
-    """Whether it spreads one object's properties over several schemas."""
+def _is_composed(node: Schema) -> bool:
+    """Whether a schema spreads one object's properties over several subschemas."""
     combined = node.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
     several = isinstance(node.get("allOf"), list) and len(node["allOf"]) > 1
     return several or bool(combined and properties_of(node))
 
 
 def close_objects(schema: Schema) -> None:
-    """Admit only declared properties, where some are declared. Left free, a model invents keys for ever."""
+    """Forbid undeclared properties in objects that declare some. Otherwise a model invents keys for ever."""
     nodes = list(_nodes(schema))
-    if any(map(_is_extended, nodes)):  # closing one part would forbid the properties of the others
-        nodes = [] if _is_extended(schema) else [schema]
+    if any(map(_is_composed, nodes)):  # closing one part would forbid the properties of the others
+        nodes = [] if _is_composed(schema) else [schema]
     for node in nodes:
         declared = properties_of(node).keys()
         if declared and "patternProperties" not in node and declared >= required_of(node):
             node.setdefault("additionalProperties", False)
     if schema.get("properties") == {} and schema.keys() <= {"type", "properties", "title", "description"}:
-        schema["additionalProperties"] = False  # a tool that takes nothing
+        schema["additionalProperties"] = False  # a tool without arguments

@@ -1,6 +1,6 @@
 """SmolLM2: `<tool_call>[{"name": "f", "arguments": {...}}, ...]</tool_call>`.
 
-Its model card teaches this, and its template does not. Every model whose template knows no tools gets it.
+Its model card describes this format, but its template does not. Any template without tools gets it.
 """
 
 from baton_gateway.parsers import qwen3_xml
@@ -8,12 +8,12 @@ from baton_gateway.parsers.tools import ToolFormat
 
 FORMAT = ToolFormat(
     names=("smollm2",),
-    sign="<tool_call>[",
+    signature="<tool_call>[",
     openings=("<tool_call>",),
     first="[",
     between=", ",
     last="]",
     closing="</tool_call>",
-    bare=True,
+    allows_bare=True,
     read_calls=qwen3_xml.FORMAT.read_calls,
 )

@@ -1,21 +1,23 @@
-"""What describes a format of tool calls, and the reading that most formats share.
+"""`ToolFormat` describes how a model writes tool calls, and parses the part that most formats share.
 
-A call is given out once its name is known and its arguments begin. What fails before that point stays text.
+A call is emitted once its name is known and its arguments begin. Anything that fails before then is content.
 """
 
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from baton_gateway.parsers.json_calls import read_json_calls
 from baton_gateway.parsers.reader import ReplyReader
 
-Schemas = Mapping[str, dict[str, Any]]  # of each tool's parameters, by its name
+ToolSchemas = Mapping[str, dict[str, Any]]  # each tool's parameter schema, by the tool's name
+T = TypeVar("T")
+FormatReader = Callable[[ReplyReader, ToolSchemas], Awaitable[T]]
 
 
 @dataclass(frozen=True)
-class Parameter:
+class ParameterTags:
     """How an XML-like format writes one argument: `opening`, key, `middle`, value, `closing`, `gap`."""
 
     opening: str
@@ -27,26 +29,26 @@ class Parameter:
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
     names: tuple[str, ...]  # for --tool-call-parser, as vLLM spells them
-    sign: str  # found in the chat templates that teach this format
+    signature: str  # text that identifies this format in a chat template
     # Calls are written as `openings[0]`, `first`, each `call` with `between` them, `last` and `closing`.
     openings: tuple[str, ...]
     first: str = ""
     call: str = '{"name": "NAME", "arguments": ARGUMENTS}'
-    between: str | None  # None if a reply holds only one
+    between: str | None  # None if a reply can hold only one call
     last: str = ""
     closing: str = ""
-    parameter: Parameter | None = None  # without one, a grammar asks for the arguments as JSON
+    parameter: ParameterTags | None = None  # if None, a grammar requires JSON arguments
     write_arguments: Callable[[dict[str, Any]], str] = lambda value: json.dumps(value, ensure_ascii=False)
-    bare: bool = False  # a reply may also begin with JSON calls that nothing announces
-    # Reads the calls after an opening, and says whether they were well-formed.
-    read_calls: Callable[[ReplyReader, Schemas], Awaitable[bool]] = lambda reader, _: read_json_calls(reader)
-    read_reply: Callable[[ReplyReader, Schemas], Awaitable[None]] | None = None  # replaces all of `read`
-    other_markers: str = ""  # tokens that the reading needs, besides those above
-    end_of_turn: str | None = None  # a token that ends a reply with calls, if the usual one does not
+    allows_bare: bool = False  # a reply may also start with JSON calls that have no opening
+    # Reads the calls after an opening and its whitespace, and returns whether they were well-formed.
+    read_calls: FormatReader[bool] = lambda reader, _: read_json_calls(reader)
+    read_reply: FormatReader[None] | None = None  # replaces all of `read`
+    other_markers: str = ""  # further tokens that the parser needs to see
+    end_of_turn: str | None = None  # a token other than EOS that ends a reply with calls
 
     @property
     def markers(self) -> str:
-        """The special tokens in this text must reach the parser."""
+        """Text that contains every special token that the parser needs to see."""
         tags = vars(self.parameter).values() if self.parameter else ()
         return " ".join((*self.openings, self.call, self.closing, self.other_markers, *tags))
 
@@ -57,7 +59,7 @@ class ToolFormat:
         return before.replace("NAME", name), after
 
     def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
-        """The text that a model would have written for these calls."""
+        """Return the text that the model would have generated for these calls."""
         texts = [
             self._write_arguments(arguments).join(self.around_arguments(name)) for name, arguments in calls
         ]
@@ -74,37 +76,38 @@ class ToolFormat:
             for key, value in arguments.items()
         )
 
-    async def read(self, reader: ReplyReader, schemas: Schemas, *, only_at_start: bool = False) -> None:
-        """Read content with calls in it. `only_at_start` is for content that a schema shapes."""
+    async def read(self, reader: ReplyReader, schemas: ToolSchemas, *, only_at_start: bool = False) -> None:
+        """Parse content and the calls in it. With `only_at_start`, a tag inside the content is just text."""
         if self.read_reply:
             return await self.read_reply(reader, schemas)
-        if self.bare and not (only_at_start and self.openings):
+        if self.allows_bare and not (only_at_start and self.openings):
             await _read_bare_calls(reader, schemas)
         if not self.openings or (only_at_start and not await reader.sees(self.openings[0])):
             return None
         while True:
-            opening, gap = await reader.prose(self.openings, reader.content)
+            opening, gap = await reader.read_text_until(self.openings, reader.emit_content)
             if opening is None:
-                return reader.content(gap)
-            reader.mark(gap + opening)
-            well_formed = await self.read_calls(reader, schemas)
-            if (unread := reader.unmark()) and not well_formed:
-                reader.content(unread)
+                return reader.emit_content(gap)
+            reader.checkpoint(gap + opening)
+            await reader.skip_space()
+            is_valid = await self.read_calls(reader, schemas)
+            if (text := reader.end_checkpoint()) and not is_valid:
+                reader.emit_content(text)
             else:
-                await reader.space()
-                await reader.take(self.closing)  # models sometimes end their turn without it
-                await reader.space()
+                await reader.skip_space()
+                await reader.consume(self.closing)  # models sometimes end their turn without it
+                await reader.skip_space()
 
 
-async def _read_bare_calls(reader: ReplyReader, schemas: Schemas) -> None:
-    """With no tag to go by, an object is a call only if it names a tool that was offered."""
-    reader.mark()
-    await reader.space()
+async def _read_bare_calls(reader: ReplyReader, schemas: ToolSchemas) -> None:
+    """Read JSON calls that have no opening. An object is a call only if it names an offered tool."""
+    reader.checkpoint()
+    await reader.skip_space()
     while await reader.peek() in ("{", "["):
-        await read_json_calls(reader, among=schemas)
-        if unread := reader.unmark():
-            reader.put_back(unread)
+        await read_json_calls(reader, names=schemas)
+        if text := reader.end_checkpoint():
+            reader.unread(text)
             return
-        await reader.run(r"[;\s]")
-        reader.mark()
-    reader.put_back(reader.unmark())
+        await reader.read_while(r"[;\s]")
+        reader.checkpoint()
+    reader.unread(reader.end_checkpoint())

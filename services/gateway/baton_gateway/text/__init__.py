@@ -1,1 +1,1 @@
-"""Between text and tokens: the tokenizer, the chat template and stop strings."""
+"""Conversion between text and tokens: the tokenizer, the chat template and stop strings."""

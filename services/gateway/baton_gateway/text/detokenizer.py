@@ -1,4 +1,4 @@
-"""Tokens to text, one at a time."""
+"""Incremental detokenization of a stream of tokens."""
 
 import codecs
 
@@ -6,7 +6,7 @@ from baton_gateway.text.tokenizer import Tokenizer
 
 
 class IncrementalDetokenizer:
-    """The pieces, joined, are the text of all the tokens. A cut character waits for its other bytes."""
+    """Converts tokens to text one at a time, holding back the bytes of an incomplete UTF-8 character."""
 
     def __init__(self, tokenizer: Tokenizer, hidden: frozenset[int], *, starts_text: bool):
         self._tokenizer = tokenizer

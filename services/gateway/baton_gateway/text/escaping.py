@@ -1,13 +1,13 @@
-"""Keeps a client's text from becoming the tokens that give a prompt its structure."""
+"""Stops a client's text from being tokenized as the special tokens that structure a prompt."""
 
 import re
 from collections.abc import Collection
 from itertools import groupby
 from typing import Any
 
-# Inside a token's text, this mark keeps the tokenizer from matching the token. The tokenizer then removes it,
-# so the text around it is tokenized as if it had never been there. Its characters are of three dead scripts,
-# which no text mixes. They are printable, so they survive a template that prints a value as Python does.
+# Inserted into a token's text, this mark stops the tokenizer from matching the token. The normalizer then
+# removes it, so the text is tokenized as if it had never been there. Its characters come from three dead
+# scripts that no text mixes. They are printable, so they survive a template that prints a value's `repr`.
 BREAK = "\U00013000\U00010000\U00012000"
 
 
@@ -23,7 +23,7 @@ class Escaper:
         self._starts = re.compile("|".join(starts) or "(?!)")
 
     def escape(self, value: Any) -> Any:
-        """The same JSON value, in whose keys and strings the tokenizer will find none of the tokens."""
+        """Copy a JSON value, so that the tokenizer finds none of the tokens in its keys and strings."""
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -31,7 +31,7 @@ class Escaper:
         return self._escape_text(value) if isinstance(value, str) else value
 
     def _escape_text(self, text: str) -> str:
-        # A token that the text only begins could be completed by whatever the template prints next.
+        # If the text ends with the start of a token, whatever the template prints next could complete it.
         trimmed = text.rstrip()
         if any(trimmed[-size:] in self._prefixes for size in range(1, min(self._longest, len(trimmed)) + 1)):
             text = trimmed + BREAK + text[len(trimmed) :]

@@ -1,7 +1,7 @@
-"""Makes a prompt that holds every message, tool and past call, or refuses.
+"""Renders a prompt that contains every message, tool and past call, or refuses the request.
 
-A template is a program, and may skip what it does not expect. So each chat is first rendered with a tracer in
-every part. If one is missing, the chat is reworded, as little as will do.
+A chat template is a program, and may silently skip what it does not expect. So each chat is first rendered
+with a tracer string in every part. If a tracer is missing, the chat is reworded with the fewest repairs.
 """
 
 import logging
@@ -15,7 +15,7 @@ from typing import Any
 
 from baton_gateway.errors import ApiError, invalid, quoted
 from baton_gateway.text import repairs
-from baton_gateway.text.repairs import BY_HARM, REPAIRS, Chat, Repair, WriteCalls
+from baton_gateway.text.repairs import REPAIRS, REPAIRS_BY_HARM, Chat, Repair, WriteCalls
 from baton_gateway.text.template import ChatTemplate
 
 log = logging.getLogger(__name__)
@@ -26,12 +26,12 @@ _TRACER = f"zq{secrets.token_hex(4)}n"
 _TOOL = {"type": "function", "function": {"name": "f", "description": "d", "parameters": {"type": "object"}}}
 _CALL = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
 _QUESTION = {"role": "user", "content": "q"}
-_LOOP: list[dict[str, Any]] = [
+_TOOL_LOOP: list[dict[str, Any]] = [
     _QUESTION,
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": "r", "tool_call_id": "call_1"},
 ]
-_NOTES = {
+_REPAIRED_PARTS = {
     repairs.system_as_user: "system messages",
     repairs.tools_as_text: "tools",
     repairs.calls_as_text: "past calls",
@@ -40,18 +40,18 @@ _NOTES = {
 
 
 def _traced(chat: Chat) -> tuple[Chat, list[str]]:
-    """The chat with numbered tracers, and what each number stands for."""
+    """Append a numbered tracer to each part of a chat. Also returns a description of each part."""
     parts: list[str] = []
 
-    def traced(holder: dict[str, Any], key: str, part: str) -> dict[str, Any]:
-        if not holder.get(key, "").strip():
-            return holder
+    def traced(fields: dict[str, Any], key: str, part: str) -> dict[str, Any]:
+        if not fields.get(key, "").strip():
+            return fields
         parts.append(part)
-        return holder | {key: f"{holder[key]}{_TRACER}{len(parts) - 1}x"}
+        return fields | {key: f"{fields[key]}{_TRACER}{len(parts) - 1}x"}
 
-    def function(holder: dict[str, Any], kind: str) -> dict[str, Any]:
-        part = f"{kind} {quoted(holder['function']['name'])}"
-        return holder | {"function": traced(traced(holder["function"], "name", part), "description", part)}
+    def function(fields: dict[str, Any], kind: str) -> dict[str, Any]:
+        part = f"{kind} {quoted(fields['function']['name'])}"
+        return fields | {"function": traced(traced(fields["function"], "name", part), "description", part)}
 
     messages = []
     for message in chat.messages:
@@ -69,7 +69,7 @@ def _repaired(chat: Chat, chosen: set[Repair]) -> Chat:
     return chat
 
 
-def _fewest_repairs(chat: Chat, render: Render, always: set[Repair], param: str) -> set[Repair]:
+def _fewest_repairs(chat: Chat, render: Render, required: set[Repair], param: str) -> set[Repair]:
     chat, parts = _traced(chat)
 
     def problem(reworded: Chat) -> ApiError | None:
@@ -77,16 +77,17 @@ def _fewest_repairs(chat: Chat, render: Render, always: set[Repair], param: str)
             printed = set(map(int, re.findall(f"{_TRACER}([0-9]+)x", render(reworded))))
         except ApiError as error:
             return error
-        lost = next((part for number, part in enumerate(parts) if number not in printed), None)
+        lost = next((part for index, part in enumerate(parts) if index not in printed), None)
         return invalid(param, f"This model's chat template would leave out {lost}.") if lost else None
 
-    if problem(_repaired(chat, always)) is None:
-        return always
+    if problem(_repaired(chat, required)) is None:
+        return required
     chosen: set[Repair] = set(REPAIRS)
     if error := problem(best := _repaired(chat, chosen)):
         raise error
-    for spared in BY_HARM:
-        fewer = chosen - spared | always
+    # Starting from all the repairs, drop each one that the template can do without.
+    for dropped in REPAIRS_BY_HARM:
+        fewer = chosen - dropped | required
         if (reworded := _repaired(chat, fewer)) == best or problem(reworded) is None:
             chosen, best = fewer, reworded
     return chosen
@@ -94,18 +95,19 @@ def _fewest_repairs(chat: Chat, render: Render, always: set[Repair], param: str)
 
 class Prompter:
     def __init__(self, template: ChatTemplate, write_calls: WriteCalls):
-        self.template = template
+        self._template = template
         self._write_calls = write_calls
-        self._always: set[Repair] = set()
-        for messages, tools in (([{"role": "system", "content": "s"}, _QUESTION], []), (_LOOP, [_TOOL])):
-            with suppress(ApiError):  # such a request will be told the cause
-                chat, render = Chat(messages, tools, write_calls), self._renderer({}, True, "messages")
-                self._always |= _fewest_repairs(chat, render, set(), "messages") & _NOTES.keys()
-        self.knows_tools = repairs.tools_as_text not in self._always
-        if not self.knows_tools:  # it may print any role that it is given, but its model has seen no `tool`
-            self._always |= {repairs.calls_as_text, repairs.results_as_user}
-        if notes := [note for repair, note in _NOTES.items() if repair in self._always]:
-            log.info("The chat template has no place for these, so Baton writes them: %s", ", ".join(notes))
+        self._required: set[Repair] = set()  # the repairs that these two probes show the template to need
+        for messages, tools in (([{"role": "system", "content": "s"}, _QUESTION], []), (_TOOL_LOOP, [_TOOL])):
+            with suppress(ApiError):  # a real request of this kind will get the error
+                chat = Chat(messages, tools, write_calls)
+                needed = _fewest_repairs(chat, partial(self._render, {}), set(), "messages")
+                self._required |= needed & _REPAIRED_PARTS.keys()
+        self.knows_tools = repairs.tools_as_text not in self._required
+        if not self.knows_tools:  # the template may print any role, but its model has never seen `tool`
+            self._required |= {repairs.calls_as_text, repairs.results_as_user}
+        if parts := [part for repair, part in _REPAIRED_PARTS.items() if repair in self._required]:
+            log.info("The chat template has no place for these, so Baton writes them: %s", ", ".join(parts))
 
     def prompt(
         self,
@@ -118,12 +120,9 @@ class Prompter:
         param: str = "messages",
     ) -> str:
         chat = Chat(messages, tools, self._write_calls)
-        render = self._renderer(variables, add_generation_prompt, param)
-        chat = _repaired(chat, _fewest_repairs(chat, render, self._always, param))
+        render = partial(self._render, variables, add_generation_prompt=add_generation_prompt, param=param)
+        chat = _repaired(chat, _fewest_repairs(chat, render, self._required, param))
         return render(chat, continue_final_message=continue_final_message)
 
-    def _renderer(self, variables: dict[str, Any], add_generation_prompt: bool, param: str) -> partial[str]:
-        def render(chat: Chat, **options: bool) -> str:
-            return self.template.render(chat.messages, chat.tools, variables, param=param, **options)
-
-        return partial(render, add_generation_prompt=add_generation_prompt)
+    def _render(self, variables: dict[str, Any], chat: Chat, **options: Any) -> str:
+        return self._template.render(chat.messages, chat.tools, variables, **options)

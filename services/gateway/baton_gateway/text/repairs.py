@@ -1,6 +1,6 @@
-"""Ways to reword a chat for a template that would refuse or skip a part of it.
+"""Repairs that reword a chat for a template that would refuse or skip part of it.
 
-With all of them, only user and assistant messages are left, in turn, which every template prints.
+With all of them applied, only alternating user and assistant messages remain, which every template prints.
 """
 
 import hashlib
@@ -16,11 +16,11 @@ WriteCalls = Callable[[Sequence[tuple[str, dict[str, Any]]]], str]
 
 @dataclass(frozen=True)
 class Chat:
-    """In the form that transformers gives to templates. Every content is a string."""
+    """Messages and tools in the form that transformers passes to templates. Every content is a string."""
 
     messages: list[Message]
     tools: list[dict[str, Any]]
-    write_calls: WriteCalls  # in the model's format
+    write_calls: WriteCalls  # formats tool calls as the model writes them
 
 
 Repair = Callable[[Chat], Chat]
@@ -30,27 +30,23 @@ def _joined(*texts: str) -> str:
     return "\n\n".join(text for text in texts if text)
 
 
-def _without(message: Message, *keys: str) -> Message:
-    return {key: value for key, value in message.items() if key not in keys}
-
-
-def _each(chat: Chat, change: Callable[[Message], Message]) -> Chat:
+def _map_messages(chat: Chat, change: Callable[[Message], Message]) -> Chat:
     return replace(chat, messages=list(map(change, chat.messages)))
 
 
-def complete_tools(chat: Chat) -> Chat:
-    usual = {"description": "", "parameters": {"type": "object", "properties": {}}}
-    tools = [tool | {"function": tool["function"] | usual | tool["function"]} for tool in chat.tools]
+def fill_tool_defaults(chat: Chat) -> Chat:
+    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    tools = [tool | {"function": tool["function"] | defaults | tool["function"]} for tool in chat.tools]
     return replace(chat, tools=tools)
 
 
 def shorten_ids(chat: Chat) -> Chat:
-    """Mistral's templates want nine letters or digits."""
+    """Rewrite tool-call ids as nine letters or digits, which Mistral's templates require."""
 
-    def short(given: str | None) -> str:
-        if given and len(given) == 9 and given.isalnum():
-            return given
-        return hashlib.sha256((given or "").encode()).hexdigest()[:9]
+    def short(call_id: str | None) -> str:
+        if call_id and len(call_id) == 9 and call_id.isalnum():
+            return call_id
+        return hashlib.sha256((call_id or "").encode()).hexdigest()[:9]
 
     def change(message: Message) -> Message:
         if message["role"] == "tool":
@@ -58,22 +54,23 @@ def shorten_ids(chat: Chat) -> Chat:
         calls = [call | {"id": short(call["id"])} for call in message.get("tool_calls", ())]
         return message | {"tool_calls": calls} if calls else message
 
-    return _each(chat, change)
+    return _map_messages(chat, change)
 
 
 def fill_blanks(chat: Chat) -> Chat:
-    """A model may say nothing, and a tool return nothing, but some templates refuse to print that."""
-    return _each(chat, lambda one: one if one["content"] or "tool_calls" in one else one | {"content": " "})
+    """Replace empty content with a space, because some templates refuse an empty reply or tool result."""
+    blank = {"content": " "}
+    return _map_messages(chat, lambda each: each if each["content"] or "tool_calls" in each else each | blank)
 
 
 def tools_as_text(chat: Chat) -> Chat:
     if not chat.tools:
         return chat
     example = chat.write_calls([("tool_name", {"argument_name": "value"})])
-    # SmolLM2-360M calls a tool with these words and not with milder ones, and best if a schema's type leads.
+    # SmolLM2-360M calls tools only with wording this strong, and best if `type` comes first in a schema.
     functions = [tool["function"] for tool in chat.tools]
-    typed = [one | {"parameters": {"type": "object"} | one.get("parameters", {})} for one in functions]
-    listed = json.dumps([{"type": "function", "function": one} for one in typed], ensure_ascii=False)
+    typed = [each | {"parameters": {"type": "object"} | each.get("parameters", {})} for each in functions]
+    listed = json.dumps([{"type": "function", "function": each} for each in typed], ensure_ascii=False)
     text = (
         "You are an expert in function calling. "
         "Make one or more tool calls when they help to answer the question.\n\n"
@@ -92,19 +89,22 @@ def calls_as_text(chat: Chat) -> Chat:
             return message
         functions = [call["function"] for call in message["tool_calls"]]
         text = chat.write_calls([(function["name"], function["arguments"]) for function in functions])
-        return _without(message, "tool_calls") | {"content": _joined(message["content"], text)}
+        others = {key: value for key, value in message.items() if key != "tool_calls"}
+        return others | {"content": _joined(message["content"], text)}
 
-    return _each(chat, change)
+    return _map_messages(chat, change)
 
 
 def results_as_user(chat: Chat) -> Chat:
-    """A small model imitates tags around a result. Unadvised, it makes the same call again."""
+    """Rewrite tool results as user messages.
+
+    They get no tags, which a small model would imitate. Without the closing advice, it repeats its call.
+    """
     messages: list[Message] = []
     for are_results, run in groupby(chat.messages, lambda message: message["role"] == "tool"):
         if are_results:
-            messages.append(
-                {"role": "user", "content": _joined(*(f"Tool result: {one['content']}" for one in run))}
-            )
+            content = _joined(*(f"Tool result: {each['content']}" for each in run))
+            messages.append({"role": "user", "content": content})
         else:
             messages += run
     if chat.messages[-1]["role"] == "tool":
@@ -112,31 +112,30 @@ def results_as_user(chat: Chat) -> Chat:
     return replace(chat, messages=messages)
 
 
-def one_call_a_message(chat: Chat) -> Chat:
-    """Each call is followed by its own result."""
+def split_parallel_calls(chat: Chat) -> Chat:
+    """Give each tool call an assistant message of its own, followed by its result."""
     messages: list[Message] = []
-    later: dict[int, Message] = {}  # calls that wait for their result
-    place_of: dict[str | None, int] = {}
+    pending_calls: dict[int, Message] = {}  # calls that wait for their result
+    index_of_id: dict[str | None, int] = {}
     for message in chat.messages:
         if message["role"] == "tool":
-            place = place_of.get(message.get("tool_call_id"), next(iter(later), -1))
-            messages += [later.pop(place), message] if place in later else [message]
+            index = index_of_id.get(message.get("tool_call_id"), next(iter(pending_calls), -1))
+            messages += [pending_calls.pop(index), message] if index in pending_calls else [message]
             continue
-        messages += later.values()
-        later, place_of = {}, {}
+        messages += pending_calls.values()
+        pending_calls, index_of_id = {}, {}
         if len(calls := message.get("tool_calls", ())) < 2:
             messages.append(message)
             continue
-        for place, call in enumerate(calls):
-            later[place] = (message if place == 0 else {"role": "assistant", "content": ""}) | {
-                "tool_calls": [call]
-            }
-        place_of = {call["id"]: place for place, call in enumerate(calls) if call["id"]}
-    return replace(chat, messages=[*messages, *later.values()])
+        for index, call in enumerate(calls):
+            carrier = message if index == 0 else {"role": "assistant", "content": ""}
+            pending_calls[index] = carrier | {"tool_calls": [call]}
+        index_of_id = {call["id"]: index for index, call in enumerate(calls) if call["id"]}
+    return replace(chat, messages=[*messages, *pending_calls.values()])
 
 
 def text_before_calls(chat: Chat) -> Chat:
-    """What the model said beside its calls becomes a message of its own."""
+    """Move the text that accompanies tool calls into a message of its own."""
     messages: list[Message] = []
     for message in chat.messages:
         if message["content"] and "tool_calls" in message:
@@ -146,32 +145,32 @@ def text_before_calls(chat: Chat) -> Chat:
     return replace(chat, messages=messages)
 
 
-def _opening_system(chat: Chat) -> tuple[list[str], list[Message]]:
-    opening = [one["content"] for one in takewhile(lambda one: one["role"] == "system", chat.messages)]
-    return opening, chat.messages[len(opening) :]
+def _split_leading_system(chat: Chat) -> tuple[list[str], list[Message]]:
+    leading = [each["content"] for each in takewhile(lambda each: each["role"] == "system", chat.messages)]
+    return leading, chat.messages[len(leading) :]
 
 
-def one_system_message(chat: Chat) -> Chat:
-    """Those at the start are joined, and later ones become the user's."""
-    opening, rest = _opening_system(chat)
-    first = [chat.messages[0] | {"content": _joined(*opening)}] if opening else []
-    return replace(
-        chat, messages=first + [one | {"role": "user"} if one["role"] == "system" else one for one in rest]
-    )
+def merge_system_messages(chat: Chat) -> Chat:
+    """Join the leading system messages, and turn later ones into user messages."""
+    leading, others = _split_leading_system(chat)
+    first = [chat.messages[0] | {"content": _joined(*leading)}] if leading else []
+    others = [each | {"role": "user"} if each["role"] == "system" else each for each in others]
+    return replace(chat, messages=first + others)
 
 
 def system_as_user(chat: Chat) -> Chat:
-    """The opening system message goes before the first user message's text."""
-    opening, rest = _opening_system(chat)
-    if not opening:
+    """Prepend the leading system messages to the text of the first user message."""
+    leading, others = _split_leading_system(chat)
+    if not leading:
         return chat
-    if not rest or rest[0]["role"] != "user":
-        rest = [{"role": "user", "content": ""}, *rest]
-    return replace(chat, messages=[rest[0] | {"content": _joined(*opening, rest[0]["content"])}, *rest[1:]])
+    if not others or others[0]["role"] != "user":
+        others = [{"role": "user", "content": ""}, *others]
+    first = others[0] | {"content": _joined(*leading, others[0]["content"])}
+    return replace(chat, messages=[first, *others[1:]])
 
 
-def take_turns(chat: Chat) -> Chat:
-    """The user speaks first, and neighbours of one role are joined."""
+def alternate_roles(chat: Chat) -> Chat:
+    """Make the user speak first, and join adjacent messages of the same role."""
     turns: list[list[Message]] = []
     for message in chat.messages:
         role = message["role"]
@@ -182,36 +181,36 @@ def take_turns(chat: Chat) -> Chat:
             turns[-1].append(message)
         else:
             turns.append([message])
-    joined = [turn[-1] | {"content": _joined(*(one["content"] for one in turn))} for turn in turns]
+    joined = [turn[-1] | {"content": _joined(*(each["content"] for each in turn))} for turn in turns]
     return replace(chat, messages=joined)
 
 
-# In the order in which they apply.
+# The repairs, in the order in which they are applied.
 REPAIRS = (
     tools_as_text,
-    complete_tools,
+    fill_tool_defaults,
     calls_as_text,
     results_as_user,
-    one_call_a_message,
+    split_parallel_calls,
     text_before_calls,
     shorten_ids,
-    one_system_message,
+    merge_system_messages,
     system_as_user,
-    take_turns,
+    alternate_roles,
     fill_blanks,
 )
-# In the order in which they are done without: those that stray furthest from the model's habits go first.
-BY_HARM: tuple[set[Repair], ...] = (
+# The order in which repairs are tried for removal: those furthest from the model's training come first.
+REPAIRS_BY_HARM: tuple[set[Repair], ...] = (
     {calls_as_text, results_as_user},
     {results_as_user},
     {tools_as_text},
     {calls_as_text},
     {system_as_user},
     {text_before_calls},
-    {one_call_a_message},
-    {take_turns},
-    {one_system_message},
+    {split_parallel_calls},
+    {alternate_roles},
+    {merge_system_messages},
     {shorten_ids},
     {fill_blanks},
-    {complete_tools},
+    {fill_tool_defaults},
 )

@@ -1,4 +1,4 @@
-"""The chat template, rendered by transformers in its sandbox."""
+"""Finds the chat template, and renders it in transformers' Jinja sandbox."""
 
 import os
 import re
@@ -13,16 +13,16 @@ from baton_config.model_files import read_object, read_text
 from baton_config.settings import StartupError
 from baton_gateway.errors import ApiError, invalid, quoted
 
-# transformers passes templates no functions, so its clock is shadowed by a macro, which is given the text of
-# each strftime directive that the template holds.
-_STOPPED_CLOCK = (
+# transformers cannot pass functions to a template, so this macro shadows its `strftime_now` to fix the date.
+# `strftime_texts` gives it the text of each strftime directive that the template contains.
+_FIXED_CLOCK_MACRO = (
     "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
     "{% for directive, text in strftime_texts.items() %}"
     "{% set date.text = date.text.replace(directive, text) %}"
     "{% endfor %}{{ date.text }}{% endmacro %}\n"
 )
 _DIRECTIVE = re.compile(r"(?<!\{)%[-_^0]?[A-Za-z]")
-_TIME_OF_DAY = "HIMSRTXcklprs"
+_TIME_OF_DAY = "HIMSRTXcklprs"  # the letters of the directives that print a time
 # Arguments of the renderer itself, which a client's variables must not replace.
 _RESERVED = frozenset(
     {
@@ -33,7 +33,7 @@ _RESERVED = frozenset(
 
 
 def find_sources(folder: Path, flag: str | None) -> dict[str, str]:
-    """Templates by name: `default`, and for some models `tool_use`."""
+    """Return the model's chat templates by name: `default`, and for some models `tool_use`."""
     if flag is not None:
         if os.path.isfile(flag):  # noqa: PTH113 (Path.is_file raises on a template that is too long for a name)
             return {"default": read_text(Path(flag))}
@@ -75,28 +75,27 @@ class ChatTemplate:
                 raise StartupError(
                     f"The chat template is broken at line {error.lineno}: {error.message}"
                 ) from None
-        # The second is Granite's.
+        # The variables that switch reasoning on and off. `thinking` is Granite's.
         self.thinking_switches = [
-            name for name in ("enable_thinking", "thinking") if self._heeds(name, True, False)
+            name for name in ("enable_thinking", "thinking") if self._depends_on(name, True, False)
         ]
-        self.takes_effort = self._heeds("reasoning_effort", "high", "low")
-        self.takes_no_effort = self.takes_effort and any(word in self.source for word in ('"none"', "'none'"))
+        self.takes_effort = self._depends_on("reasoning_effort", "high", "low")
+        self.takes_effort_none = self.takes_effort and ('"none"' in self.source or "'none'" in self.source)
 
     def now(self) -> str:
-        """Today's date in ISO 8601's basic form, with the time only if the template prints that."""
+        """Return today's date in ISO 8601's basic form, with the time only if the template prints it."""
         prints_time = any(directive[-1] in _TIME_OF_DAY for directive in self._directives)
         return datetime.now().strftime("%Y%m%dT%H%M%S" if prints_time else "%Y%m%d")
 
-    def _heeds(self, variable: str, one: object, other: object) -> bool:
-        def outcome(value: object) -> str:
+    def _depends_on(self, variable: str, first: object, second: object) -> bool:
+        def rendering(value: object) -> str:
+            variables = {variable: value, "now": "2025-07-26"}
             try:
-                return self.render(
-                    [{"role": "user", "content": "q"}], None, {variable: value, "now": "2025-07-26"}
-                )
+                return self.render([{"role": "user", "content": "q"}], None, variables)
             except ApiError as error:
                 return error.message
 
-        return outcome(one) != outcome(other)
+        return rendering(first) != rendering(second)
 
     def render(
         self,
@@ -112,12 +111,12 @@ class ChatTemplate:
             raise invalid("chat_template_kwargs", f"chat_template_kwargs cannot set {min(reserved)}.")
         source = (tools and self._sources.get("tool_use")) or self._sources.get("default")
         if not source:
-            raise invalid(
-                param,
-                "This model has no chat template. Use /v1/completions, or serve it with --chat-template.",
+            message = (
+                "This model has no chat template. Use /v1/completions, or serve it with --chat-template."
             )
+            raise invalid(param, message)
         if self.prints_date and "now" in variables:
-            source = _STOPPED_CLOCK + source
+            source = _FIXED_CLOCK_MACRO + source
             variables = variables | {"strftime_texts": _strftime_texts(self._directives, variables["now"])}
         variables = self._named_tokens | variables
         try:
@@ -131,4 +130,4 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program, and can fail in any way on what it is given
             raise invalid(param, f"The chat template refused these messages: {str(error)[:500]}") from None
-        return rendered[0][0]  # of the texts and their masks, the first text
+        return rendered[0][0]  # transformers returns a batch of texts, and their masks

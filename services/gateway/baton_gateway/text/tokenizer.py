@@ -1,4 +1,4 @@
-"""The model's `tokenizer.json`, without transformers' tokenizer classes, which would load torch."""
+"""Loads the model's `tokenizer.json` directly, because transformers' tokenizer classes would import torch."""
 
 import hashlib
 import json
@@ -13,12 +13,12 @@ from baton_config.settings import StartupError
 from baton_config.vocabulary import Vocabulary, piece_bytes
 from baton_gateway.text.escaping import BREAK
 
-_BREAKS = (BREAK, json.dumps(BREAK)[1:-1])  # the second, where a template prints JSON as ASCII
+_BREAKS = (BREAK, json.dumps(BREAK)[1:-1])  # the second is for templates that print JSON as ASCII
 _TAG = re.compile(r"[<\[].+[>\]]")
 
 
 def _remove_breaks(backend: tokenizers.Tokenizer) -> None:
-    """The normalizer runs once added tokens have been matched."""
+    """Strip the escape marks in the normalizer, which runs after added tokens have been matched."""
     stages = [normalizers.Replace(spelling, "") for spelling in _BREAKS]
     backend.normalizer = normalizers.Sequence([*stages, *filter(None, [backend.normalizer])])
 
@@ -46,8 +46,8 @@ class Tokenizer:
         self._backend = self._escaped_backend = _load(source, path)
         tags = [token for token in vocabulary.added if token.special or _TAG.fullmatch(token.content)]
         self.tags = [token.content for token in tags]  # the added tokens that can be escaped
-        # A tag that is matched after the normalizer would be whole again by then. Matching it earlier can
-        # change the tokens beside it, so that is done only for text in which something was escaped.
+        # A tag that is matched after normalization would have lost its escape mark by then. Matching it
+        # earlier can change its neighbours' tokens, so that is done only for text with an escape mark.
         if any(token.normalized for token in tags):
             for token in tags:
                 token.normalized = False
@@ -63,12 +63,12 @@ class Tokenizer:
         self.digest = hashlib.sha256(source.encode()).hexdigest()
         self.named_tokens = vocabulary.named_tokens
         added = self._backend.get_added_tokens_decoder()
-        self.added: dict[str, int] = {token.content: number for number, token in added.items()}
-        self.special = frozenset(number for number, token in added.items() if token.special)
+        self.added: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
+        self.special = frozenset(token_id for token_id, token in added.items() if token.special)
         self.size: int = self._backend.get_vocab_size()
         self.longest_token: int = max(map(len, self._backend.get_vocab()))
-        self._bytes = {number: content.encode() for content, number in self.added.items()}
-        specials = sorted((added[number].content for number in self.special), key=len, reverse=True)
+        self._bytes = {token_id: content.encode() for content, token_id in self.added.items()}
+        specials = sorted((added[token_id].content for token_id in self.special), key=len, reverse=True)
         self._special_text = re.compile(f"({'|'.join(map(re.escape, specials)) or '(?!)'})")
         self._blank = re.compile(f"{self._special_text.pattern}*+")
         self._bos = self.named_id("bos_token")
@@ -78,18 +78,18 @@ class Tokenizer:
         return self._backend.token_to_id(content) if content else None
 
     def is_blank(self, text: str) -> bool:
-        """Whether it is empty, or only special tokens."""
+        """Whether the text is empty or consists only of special tokens."""
         return self._blank.fullmatch(text) is not None
 
     def split_at_specials(self, text: str) -> list[str]:
-        """Plain text and special tokens in turn, beginning with plain text."""
+        """Split text into plain parts, at even indexes, and special tokens, at odd ones."""
         return self._special_text.split(text)
 
     def specials_in(self, text: str) -> set[int]:
         return {self.added[token] for token in self.split_at_specials(text)[1::2]}
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """BOS is never doubled. Only the library's batch calls release the GIL, hence a batch of one."""
+        """Tokenize text, and drop a doubled BOS. It is a batch of one: only batch calls release the GIL."""
         backend = self._escaped_backend if any(mark in text for mark in _BREAKS) else self._backend
         ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         start = 0
@@ -109,7 +109,7 @@ class Tokenizer:
         return data
 
     def token_text(self, token: int) -> str:
-        """How log-probabilities name a token. Part of a character is spelled out, as OpenAI does it."""
+        """Return a token's name in logprobs. Bytes that are not valid UTF-8 are spelled as OpenAI does."""
         data = self.token_bytes(token)
         try:
             return data.decode()

@@ -1,13 +1,12 @@
-"""The content blocks of `/v1/messages`, the events that build them up, and its errors."""
+"""Builds the content blocks of a `/v1/messages` reply, the events that stream them, and its errors."""
 
 from typing import Any
 
 from baton_gateway.api.choices import TokenDelta
-from baton_gateway.api.messages import arguments_of
-from baton_gateway.api.reply import EventsReply, PlannedTurn
-from baton_gateway.api.sampling import SamplingBody
+from baton_gateway.api.messages import parse_arguments
+from baton_gateway.api.reply import EventsReply
+from baton_gateway.api.turn import PlannedTurn
 from baton_gateway.errors import ApiError
-from baton_gateway.model import ServedModel
 from baton_gateway.parsers.pieces import Arguments, Call, Piece, Reasoning
 
 _ERROR_TYPES = {
@@ -17,7 +16,7 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
-_SIGNATURE = "unsigned"  # clients send reasoning back only if it has one
+_SIGNATURE = "unsigned"  # clients send a thinking block back only if it has a signature
 
 
 def anthropic_error(error: ApiError) -> dict[str, Any]:
@@ -26,41 +25,31 @@ def anthropic_error(error: ApiError) -> dict[str, Any]:
 
 
 class MessagesReply(EventsReply):
-    def __init__(
-        self,
-        body: SamplingBody,
-        model: ServedModel,
-        turn: PlannedTurn,
-        max_tokens: int,
-        shows_thinking: bool,
-    ):
-        super().__init__(body, model, turn)
+    def __init__(self, turn: PlannedTurn, max_tokens: int, shows_thinking: bool):
+        super().__init__(turn)
         self._max_tokens = max_tokens
         self._shows_thinking = shows_thinking
         self._blocks: list[dict[str, Any]] = []
-        self._open: dict[str, Any] | None = None
-        self._texts: list[str] = []  # of the open block
-        self._ending: dict[str, str | None] = {"stop_reason": None, "stop_sequence": None}
+        self._current: dict[str, Any] | None = None
+        self._texts: list[str] = []  # of the current block
+        self._stop: dict[str, str | None] = {"stop_reason": None, "stop_sequence": None}
 
     def last_events(self, error: ApiError | None) -> bytes:
         if error:
             self._send(anthropic_error(error))
         else:
-            self._send({"type": "message_delta", "delta": self._ending, "usage": self._usage()})
+            self._send({"type": "message_delta", "delta": self._stop, "usage": self._usage()})
             self._send({"type": "message_stop"})
         return self.events([])
 
-    def _take(self, delta: TokenDelta) -> None:
+    def _add_delta(self, delta: TokenDelta) -> None:
         if delta.num_generated == 1:
             self._send({"type": "message_start", "message": self._response() | {"usage": self._usage(0)}})
-        for piece in self._parser.push(delta.text, last=bool(delta.finish), cut=delta.finish == "length"):
-            self._add(piece)
+        for piece in self._parser.push(delta.text, delta.finish):
+            self._add_piece(piece)
         if delta.finish:
-            self._close()
-            self._ending = {
-                "stop_reason": self._stop_reason(delta),
-                "stop_sequence": delta.choice.stop_string,
-            }
+            self._close_block()
+            self._stop.update(stop_reason=self._stop_reason(delta), stop_sequence=delta.choice.stop_string)
 
     def _stop_reason(self, last: TokenDelta) -> str:
         if last.finish == "length":
@@ -69,55 +58,54 @@ class MessagesReply(EventsReply):
             return "stop_sequence"
         return "tool_use" if any(block["type"] == "tool_use" for block in self._blocks) else "end_turn"
 
-    def _add(self, piece: Piece) -> None:
+    def _add_piece(self, piece: Piece) -> None:
         match piece:
             case Call(name):
-                self._close()
-                call_id = self._call_ids.of(0, len(self._blocks), "toolu_")
-                self._begin({"type": "tool_use", "id": call_id, "name": name, "input": {}})
+                self._close_block()  # first, because the id counts the finished blocks
+                call_id = self._call_id(0, len(self._blocks), "toolu_")
+                self._open_block({"type": "tool_use", "id": call_id, "name": name, "input": {}})
             case Arguments(text):
-                self._extend("input_json_delta", "partial_json", text)
+                self._extend_block("input_json_delta", "partial_json", text)
             case Reasoning(text):
-                if self._open is None or self._open["type"] != "thinking":
-                    self._begin({"type": "thinking", "thinking": "", "signature": ""})
+                if self._current is None or self._current["type"] != "thinking":
+                    self._open_block({"type": "thinking", "thinking": "", "signature": ""})
                 if self._shows_thinking:
-                    self._extend("thinking_delta", "thinking", text)
+                    self._extend_block("thinking_delta", "thinking", text)
             case str():
-                if self._open is None or self._open["type"] != "text":
-                    self._begin({"type": "text", "text": ""})
-                self._extend("text_delta", "text", piece)
+                if self._current is None or self._current["type"] != "text":
+                    self._open_block({"type": "text", "text": ""})
+                self._extend_block("text_delta", "text", piece)
 
-    def _begin(self, block: dict[str, Any]) -> None:
-        self._close()
-        self._open, self._texts = block, []
+    def _open_block(self, block: dict[str, Any]) -> None:
+        self._close_block()
+        self._current, self._texts = block, []
         self._send({"type": "content_block_start", "index": len(self._blocks), "content_block": block})
 
-    def _extend(self, kind: str, key: str, text: str) -> None:
+    def _extend_block(self, kind: str, key: str, text: str) -> None:
         self._texts.append(text)
-        self._send(
-            {"type": "content_block_delta", "index": len(self._blocks), "delta": {"type": kind, key: text}}
-        )
+        delta = {"type": kind, key: text}
+        self._send({"type": "content_block_delta", "index": len(self._blocks), "delta": delta})
 
-    def _close(self) -> None:
-        block, text, self._open = self._open, "".join(self._texts), None
+    def _close_block(self) -> None:
+        block, text, self._current = self._current, "".join(self._texts), None
         if block is None:
             return
         if block["type"] == "tool_use":
-            block["input"] = arguments_of(text)
+            block["input"] = parse_arguments(text)
         else:
             block[block["type"]] = text
         if block["type"] == "thinking":
             block["signature"] = _SIGNATURE
-            self._extend("signature_delta", "signature", _SIGNATURE)
+            self._extend_block("signature_delta", "signature", _SIGNATURE)
         self._send({"type": "content_block_stop", "index": len(self._blocks)})
         self._blocks.append(block)
 
     def _response(self) -> dict[str, Any]:
-        own = {"type": "message", "role": "assistant", "content": self._blocks, "usage": self._usage()}
-        return self._identity() | own | self._ending
+        fields = {"type": "message", "role": "assistant", "content": self._blocks, "usage": self._usage()}
+        return self._identity() | fields | self._stop
 
     def _usage(self, num_generated: int | None = None) -> dict[str, int]:
-        """Here the input does not count what was cached."""
+        """Report usage as Anthropic does: `input_tokens` excludes the cached ones."""
         usage = self.choices.usage(self.choices.num_generated if num_generated is None else num_generated)
         cached = usage.prompt_tokens_details.cached_tokens
         return {

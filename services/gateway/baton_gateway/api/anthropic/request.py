@@ -1,4 +1,4 @@
-"""Anthropic's `/v1/messages` and `/v1/messages/count_tokens`."""
+"""The requests of Anthropic's `/v1/messages` and `/v1/messages/count_tokens` routes."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
@@ -7,21 +7,13 @@ import msgspec
 from msgspec import Meta
 
 from baton_gateway.api.anthropic.reply import MessagesReply
-from baton_gateway.api.conversation import Conversation
-from baton_gateway.api.formats import (
-    Effort,
-    Function,
-    FunctionName,
-    Name,
-    NamedTool,
-    Tool,
-    ToolMode,
-    only_hosted_tools,
-)
-from baton_gateway.api.messages import CalledFunction, Content, Message, PastCall, not_text, text_of
-from baton_gateway.api.openai.chat import plan_turn
-from baton_gateway.api.prompts import encode_prompt
+from baton_gateway.api.conversation import Conversation, Effort
+from baton_gateway.api.foreign_fields import NeutralValues
+from baton_gateway.api.messages import CalledFunction, Content, Message, PastCall, not_text_error, text_of
+from baton_gateway.api.prompts import OutputLimit, encode_prompt
 from baton_gateway.api.sampling import PositiveCount, RequestContext, SamplingBody, Stops
+from baton_gateway.api.tools import Function, Name, Tool, ToolMode, named_tool, only_hosted_tools_error
+from baton_gateway.api.turn import plan_turn
 from baton_gateway.errors import invalid, quoted, required
 from baton_gateway.fleet.dispatcher import Capacity
 from baton_gateway.limits import MAX_MESSAGES, MAX_TOOLS
@@ -79,7 +71,7 @@ class OutputConfig(msgspec.Struct):
 
 
 class CountTokensBody(SamplingBody, kw_only=True):
-    REFUSED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+    REFUSED: ClassVar[NeutralValues] = {
         **SamplingBody.REFUSED,
         "container": (),
         "mcp_servers": ([],),
@@ -94,7 +86,7 @@ class CountTokensBody(SamplingBody, kw_only=True):
     tool_choice: ToolChoice = msgspec.field(default_factory=ToolChoice)
     thinking: Thinking | None = None
     output_config: OutputConfig = msgspec.field(default_factory=OutputConfig)
-    output_format: OutputFormat | None = None  # its place before `output_config`
+    output_format: OutputFormat | None = None  # the older spelling of `output_config.format`
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
@@ -105,6 +97,11 @@ class MessagesBody(CountTokensBody, kw_only=True):
     return_token_ids: Literal[False] = False
 
     @property
+    def output_limit(self) -> OutputLimit:
+        """Anthropic's clients ask for more than may fit, so `max_tokens` is lowered rather than refused."""
+        return OutputLimit(default=self.max_tokens)
+
+    @property
     def needs_grammar(self) -> bool:
         return super().needs_grammar or bool(self.output_config.format or self.output_format or self.tools)
 
@@ -113,67 +110,64 @@ class MessagesBody(CountTokensBody, kw_only=True):
         return [*super().stops, *filter(None, self.stop_sequences)]
 
 
-def _messages(given: InputMessage, param: str) -> list[Message]:
-    """Results are blocks of a user's message here, and messages of their own in a template."""
-    if isinstance(given.content, str):
-        return [Message(given.role, given.content)]
+def _messages(source: InputMessage, param: str) -> list[Message]:
+    """Convert one message. Its `tool_result` blocks become the `tool` messages that templates expect."""
+    if isinstance(source.content, str):
+        return [Message(source.role, source.content)]
     texts, thoughts, calls, results = [], [], [], []
-    for number, block in enumerate(given.content):
-        where = f"{param}.content[{number}]"
+    for index, block in enumerate(source.content):
+        where = f"{param}.content[{index}]"
         if block.type == "text":
             texts.append(required(block.text, f"{where}.text"))
-        elif block.type == "tool_result" and given.role == "user":
+        elif block.type == "tool_result" and source.role == "user":
             text = ("Error: " if block.is_error else "") + text_of(block.content, f"{where}.content")
             results.append(Message("tool", text, tool_call_id=block.tool_use_id))
-        elif block.type == "tool_use" and given.role == "assistant":
-            calls.append(
-                PastCall(CalledFunction(required(block.name, f"{where}.name"), block.input), block.id)
-            )
-        elif block.type == "thinking" and given.role == "assistant":
+        elif block.type == "tool_use" and source.role == "assistant":
+            function = CalledFunction(required(block.name, f"{where}.name"), block.input)
+            calls.append(PastCall(function, block.id))
+        elif block.type == "thinking" and source.role == "assistant":
             thoughts.append(block.thinking or "")
         elif block.type in ("tool_result", "tool_use", "thinking"):
             raise invalid(
-                where, f"{where} is a {block.type} block, which a {given.role} message cannot have."
+                where, f"{where} is a {block.type} block, which a {source.role} message cannot have."
             )
         else:
-            raise not_text(where, block.type)
-    own = Message(given.role, "\n".join(texts), reasoning="\n".join(thoughts), tool_calls=calls)
-    return [*results, own] if texts or not results else results
+            raise not_text_error(where, block.type)
+    message = Message(source.role, "\n".join(texts), reasoning="\n".join(thoughts), tool_calls=calls)
+    return [*results, message] if texts or not results else results
 
 
 def _tools(body: CountTokensBody) -> list[Tool]:
     tools = []
-    for number, tool in enumerate(body.tools):
+    for index, tool in enumerate(body.tools):
         if tool.type in (None, "custom"):
-            name = required(tool.name, f"tools[{number}].name")
+            name = required(tool.name, f"tools[{index}].name")
             tools.append(Tool("function", Function(name, tool.description, tool.input_schema, tool.strict)))
         else:
             warn_once(f"Skipping a tool of type {quoted(tool.type or '')}: only Anthropic's models know it.")
     if body.tools and not tools and body.tool_choice.type != "none":
-        raise only_hosted_tools(body.tools[0].type or "")
+        raise only_hosted_tools_error(body.tools[0].type or "")
     return tools
 
 
 def _conversation(body: CountTokensBody) -> Conversation:
     system = text_of(body.system, "system")
     messages = [Message("system", system)] if system else []
-    for number, given in enumerate(body.messages):
-        messages += _messages(given, f"messages[{number}]")
+    for index, source in enumerate(body.messages):
+        messages += _messages(source, f"messages[{index}]")
     choice = body.tool_choice
     effort: Effort | Literal[True] | None = body.output_config.effort
     if body.thinking:
         effort = "none" if body.thinking.type == "disabled" else effort or True
-    form = body.output_config.format or body.output_format
+    spec = body.output_config.format or body.output_format
+    constraint = OutputConstraint("output_config.format", spec.schema, strict=True) if spec else None
     return Conversation(
         messages=messages,
         tools=_tools(body),
         variables=body.chat_template_kwargs,
-        tool_choice=_TOOL_MODES.get(choice.type)
-        or NamedTool("function", FunctionName(required(choice.name, "tool_choice.name"))),
+        tool_choice=_TOOL_MODES.get(choice.type) or named_tool(required(choice.name, "tool_choice.name")),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
-        answer=body.answer(
-            OutputConstraint("output_config.format", form.schema, strict=True) if form else None
-        ),
+        constraint=body.constraint(constraint),
         effort=effort,
         continue_final_message=messages[-1].role == "assistant" and not messages[-1].tool_calls,
         effort_param="thinking",
@@ -181,14 +175,12 @@ def _conversation(body: CountTokensBody) -> Conversation:
 
 
 def prepare_message(body: MessagesBody, context: RequestContext) -> MessagesReply:
-    # As a default, the limit gives way to the end of the context. Clients ask for more than may fit.
-    turn = plan_turn(body, context, _conversation(body), default_max_tokens=body.max_tokens)
+    turn = plan_turn(body, context, _conversation(body))
     shows_thinking = body.thinking is None or body.thinking.display != "omitted"
-    return MessagesReply(body, context.model, turn, body.max_tokens, shows_thinking)
+    return MessagesReply(turn, body.max_tokens, shows_thinking)
 
 
 def count_tokens(body: CountTokensBody, model: ServedModel, capacity: Capacity | None) -> dict[str, Any]:
     text = _conversation(body).render(model)
-    return {
-        "input_tokens": len(encode_prompt(text, model.tokenizer, None, "messages", add_special_tokens=False))
-    }
+    token_ids = encode_prompt(text, model.tokenizer, None, "messages", add_special_tokens=False)
+    return {"input_tokens": len(token_ids)}

@@ -1,1 +1,1 @@
-"""What every HTTP request passes first: the checks of origin, host and key, and one shape for errors."""
+"""Middleware that every request passes: the checks of origin, host and API key, and the format of errors."""

@@ -1,7 +1,7 @@
-"""The check of `Host`, against DNS rebinding.
+"""Checks the `Host` header, to stop DNS rebinding.
 
-A site can point its own name at 127.0.0.1, and the browser then takes Baton for part of that site. Only the
-`Host` header gives this away.
+A site can point its own name at 127.0.0.1, and the browser then treats Baton as part of that site. Only the
+`Host` header reveals this.
 """
 
 import ipaddress
@@ -24,7 +24,7 @@ def _is_allowed(host: str, patterns: Collection[str]) -> bool:
         ipaddress.ip_address(name.removeprefix("[").removesuffix("]"))
     except ValueError:
         return any(fnmatchcase(name, pattern) for pattern in patterns)
-    return True  # an address involves no DNS
+    return True  # an IP address cannot be rebound
 
 
 def require_host(names: Collection[str]) -> Middleware:

@@ -1,41 +1,25 @@
-"""`/v1/chat/completions`."""
+"""The `/v1/chat/completions` route."""
 
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
 import msgspec
-from msgspec import Meta
 
-from baton_gateway.api.call_ids import CallIds
-from baton_gateway.api.choices import Choices, TokenDelta
-from baton_gateway.api.conversation import Conversation
-from baton_gateway.api.fingerprints import date_of
-from baton_gateway.api.formats import Effort, NamedTool, ResponseFormat, Tool, ToolMode
-from baton_gateway.api.messages import Message
-from baton_gateway.api.reply import ChoicesReply, PlannedTurn
-from baton_gateway.api.sampling import (
-    ChoicesBody,
-    PositiveCount,
-    RequestContext,
-    SamplingBody,
-    TopLogprobs,
-    alternatives,
-    encode_text,
-    plan_generation,
-)
+from baton_gateway.api.choices import TokenDelta
+from baton_gateway.api.conversation import Conversation, Effort
+from baton_gateway.api.foreign_fields import NeutralValues
+from baton_gateway.api.messages import Messages
+from baton_gateway.api.prompts import OutputLimit
+from baton_gateway.api.reply import ChoicesReply
+from baton_gateway.api.sampling import ChoicesBody, PositiveCount, RequestContext, TopLogprobs
+from baton_gateway.api.tools import NamedTool, ToolMode, Tools
+from baton_gateway.api.turn import PlannedTurn, plan_turn
 from baton_gateway.errors import invalid
-from baton_gateway.limits import MAX_MESSAGES, MAX_TOOLS
-from baton_gateway.model import ServedModel
 from baton_gateway.parsers.pieces import Arguments, Call, Reasoning
-
-Messages = Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
-Tools = Annotated[list[Tool], Meta(max_length=MAX_TOOLS)]
 
 
 class ChatBody(ChoicesBody, kw_only=True):
-    REFUSED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        **SamplingBody.REFUSED,
+    REFUSED: ClassVar[NeutralValues] = {
+        **ChoicesBody.REFUSED,
         "add_special_tokens": (False,),
         "audio": (),
         "function_call": ("none",),
@@ -51,7 +35,6 @@ class ChatBody(ChoicesBody, kw_only=True):
     max_tokens: PositiveCount | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    response_format: ResponseFormat | None = None
     tools: Tools = msgspec.field(default_factory=list)
     tool_choice: ToolMode | NamedTool = "auto"
     parallel_tool_calls: bool = True
@@ -61,51 +44,13 @@ class ChatBody(ChoicesBody, kw_only=True):
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
     @property
-    def has_max_tokens(self) -> bool:
-        return bool(self.max_completion_tokens or self.max_tokens)
+    def output_limit(self) -> OutputLimit:
+        param = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+        return OutputLimit(self.max_completion_tokens or self.max_tokens, param)
 
     @property
     def needs_grammar(self) -> bool:
-        constrained = self.response_format is not None and self.response_format.type != "text"
-        return super().needs_grammar or constrained or bool(self.tools)
-
-
-def plan_turn(
-    body: SamplingBody,
-    context: RequestContext,
-    conversation: Conversation,
-    *,
-    max_tokens: int | None = None,
-    max_tokens_param: str = "max_tokens",
-    default_max_tokens: int | None = None,
-    logprobs: int | None = None,
-    prompt_logprobs: int | None = None,
-) -> PlannedTurn:
-    model, param = context.model, conversation.messages_param
-    if conversation.forces_call:
-        body.refuse_min_tokens("tool_choice")
-    if conversation.reads_clock(model):
-        date = date_of(body.system_fingerprint) or model.prompter.template.now()
-        conversation = replace(conversation, date=date)
-    turn = conversation.next_turn(model)
-    generation = plan_generation(
-        body,
-        context,
-        [encode_text(turn.text, body, context, param, add_special_tokens=False)],
-        prompt_param=param,
-        max_tokens=max_tokens,
-        max_tokens_param=max_tokens_param,
-        default_max_tokens=default_max_tokens,
-        logprobs=None if logprobs is None else alternatives(logprobs, context, "top_logprobs"),
-        prompt_logprobs=prompt_logprobs,
-        grammar=turn.grammar,
-    )
-    return PlannedTurn(
-        Choices(generation, model, body, starts_text=not turn.continues, markers=model.markers),
-        turn.new_parser,
-        CallIds(turn.text, conversation.past_call_ids, generation.sampling),
-        conversation.date,
-    )
+        return super().needs_grammar or bool(self.tools)
 
 
 def prepare_chat(body: ChatBody, context: RequestContext) -> "ChatReply":
@@ -117,105 +62,78 @@ def prepare_chat(body: ChatBody, context: RequestContext) -> "ChatReply":
         variables=body.chat_template_kwargs,
         tool_choice=body.tool_choice,
         parallel_tool_calls=body.parallel_tool_calls,
-        answer=body.answer(body.response_format.answer() if body.response_format else None),
+        constraint=body.format_constraint(),
         effort=body.reasoning_effort,
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
     )
-    turn = plan_turn(
-        body,
-        context,
-        conversation,
-        max_tokens=body.max_completion_tokens or body.max_tokens,
-        max_tokens_param="max_completion_tokens" if body.max_completion_tokens else "max_tokens",
-        logprobs=body.top_logprobs if body.logprobs else None,
-        prompt_logprobs=body.prompt_alternatives(context),
-    )
-    return ChatReply(body, context.model, turn)
+    logprobs = body.top_logprobs if body.logprobs else None
+    return ChatReply(plan_turn(body, context, conversation, logprobs, body.num_prompt_logprobs(context)))
 
 
 class ChatReply(ChoicesReply):
-    KIND = "chat.completion"
-    CHUNK_KIND = "chat.completion.chunk"
+    OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
     LOGPROB_BYTES = 550
 
-    def __init__(self, body: ChatBody, model: ServedModel, turn: PlannedTurn):
-        super().__init__(body, model, turn.choices, turn.date)
-        self._call_ids = turn.call_ids
-        self._logprobs = body.logprobs
-        self._parsers = [turn.new_parser() for _ in range(body.n)]
-        self._calls = [0] * body.n
+    def __init__(self, turn: PlannedTurn):
+        super().__init__(turn.body, turn.model, turn.choices, turn.date)
+        self._call_id = turn.call_id
+        self._has_logprobs = self.generation.sampling.logprobs is not None
+        self._parsers = [turn.new_parser() for _ in range(self.generation.n)]
+        self._num_calls = [0] * self.generation.n
 
-    def _about_prompt(self) -> dict[str, Any]:
-        generation = self.choices.generation
-        about: dict[str, Any] = {"prompt_token_ids": generation.prompts[0]} if self._token_ids else {}
-        if generation.score_prompts:
-            scores, count = generation.sequences[0].scores, generation.sampling.prompt_logprobs
-            about["prompt_logprobs"] = self._describe.of_prompt(scores, count)
-        return about
-
-    def weight(self, deltas: list[TokenDelta]) -> int:
-        weight = super().weight(deltas)
-        if not self._begun:
-            generation = self.choices.generation
-            weight += len(generation.sequences[0].scores) * (1 + generation.sampling.prompt_logprobs)
-        return weight
+    def _prompt_fields(self) -> dict[str, Any]:
+        group, num_top = self.generation.groups[0], self.generation.sampling.prompt_logprobs
+        fields: dict[str, Any] = {"prompt_token_ids": group.prompt} if self._returns_token_ids else {}
+        if self.generation.score_prompts:
+            fields["prompt_logprobs"] = self._formatter.prompt_logprobs(group.scores, num_top)
+        return fields
 
     def _whole_choice(self, deltas: list[TokenDelta]) -> dict[str, Any]:
-        said = self._parse(deltas[-1], "".join([delta.text for delta in deltas]))
-        for call in said.get("tool_calls", ()):
+        fields = self._parse(deltas[-1], "".join([delta.text for delta in deltas]))
+        for call in fields.get("tool_calls", ()):
             del call["index"]
-        message = {
-            "role": "assistant",
-            "content": None if "tool_calls" in said else "",
-            "refusal": None,
-        } | said
-        return self._choice(deltas, "message", message)
+        defaults = {"role": "assistant", "content": None if "tool_calls" in fields else "", "refusal": None}
+        return self._choice(deltas, "message", defaults | fields)
 
     def _first_chunks(self, delta: TokenDelta) -> bytes:
-        # The role comes alone: the openai package's helper counts the rest of a choice's first chunk twice.
-        about = {} if self._begun else self._about_prompt()
-        role = {
-            "index": delta.choice.index,
-            "delta": {"role": "assistant", "content": ""},
-            "logprobs": None,
-            "finish_reason": None,
-        }
-        members = b"," + msgspec.json.encode(about)[1:-1] if about else b""
-        opening = self._chunk(role, None, delta.num_generated - 1, members)
-        return opening + self._chunk(self._chunk_choice(delta), delta.token, delta.num_generated)
+        """Send the role alone, because the openai package counts anything else in a first chunk twice."""
+        fields = {} if self._started_choices else self._prompt_fields()
+        role = {"role": "assistant", "content": ""}
+        choice = {"index": delta.choice.index, "delta": role, "logprobs": None, "finish_reason": None}
+        extra = b"," + msgspec.json.encode(fields)[1:-1] if fields else b""
+        no_token = TokenDelta(delta.choice, None, "", 0, None, delta.num_generated - 1)
+        return self._chunk(choice, no_token, extra) + self._chunk(self._chunk_choice(delta), delta)
 
     def _chunk_choice(self, delta: TokenDelta) -> dict[str, Any]:
         return self._choice([delta], "delta", self._parse(delta, delta.text))
 
     def _parse(self, last: TokenDelta, text: str) -> dict[str, Any]:
         index = last.choice.index
-        said: dict[str, Any] = {}
-        for piece in self._parsers[index].push(text, last=bool(last.finish), cut=last.finish == "length"):
+        fields: dict[str, Any] = {}
+        for piece in self._parsers[index].push(text, last.finish):
             match piece:
                 case str():
-                    said["content"] = said.get("content", "") + piece
-                case Reasoning(more):  # clients are split between the two names
-                    said["reasoning"] = said["reasoning_content"] = said.get("reasoning", "") + more
+                    fields["content"] = fields.get("content", "") + piece
+                case Reasoning(part):  # some clients read one name, and some the other
+                    fields["reasoning"] = fields["reasoning_content"] = fields.get("reasoning", "") + part
                 case Call(name):
-                    number = self._calls[index]
-                    call = {"index": number, "id": self._call_ids.of(index, number), "type": "function"}
-                    said.setdefault("tool_calls", []).append(
-                        call | {"function": {"name": name, "arguments": ""}}
-                    )
-                    self._calls[index] += 1
-                case Arguments(more):
-                    earlier = {"index": self._calls[index] - 1, "function": {"arguments": ""}}
-                    said.setdefault("tool_calls", [earlier])[-1]["function"]["arguments"] += more
-        return said
+                    call_index = self._num_calls[index]
+                    call = {"index": call_index, "id": self._call_id(index, call_index), "type": "function"}
+                    function = {"name": name, "arguments": ""}
+                    fields.setdefault("tool_calls", []).append(call | {"function": function})
+                    self._num_calls[index] += 1
+                case Arguments(part):
+                    earlier = {"index": self._num_calls[index] - 1, "function": {"arguments": ""}}
+                    fields.setdefault("tool_calls", [earlier])[-1]["function"]["arguments"] += part
+        return fields
 
-    def _choice(self, deltas: list[TokenDelta], key: str, said: dict[str, Any]) -> dict[str, Any]:
+    def _choice(self, deltas: list[TokenDelta], key: str, fields: dict[str, Any]) -> dict[str, Any]:
         last = deltas[-1]
         logprobs = None
-        if self._logprobs:
-            logprobs = {
-                "content": [self._describe.entry(delta.token) for delta in deltas if delta.token],
-                "refusal": None,
-            }
-        finish = "tool_calls" if last.finish == "stop" and self._calls[last.choice.index] else last.finish
-        return {"index": last.choice.index, key: said, "logprobs": logprobs, "finish_reason": finish}
+        if self._has_logprobs:
+            entries = [self._formatter.chat_entry(delta.token) for delta in deltas if delta.token]
+            logprobs = {"content": entries, "refusal": None}
+        finish = "tool_calls" if last.finish == "stop" and self._num_calls[last.choice.index] else last.finish
+        return {"index": last.choice.index, key: fields, "logprobs": logprobs, "finish_reason": finish}

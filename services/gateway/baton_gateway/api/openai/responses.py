@@ -1,4 +1,4 @@
-"""`/v1/responses`, without stored state: a request brings its whole conversation."""
+"""The `/v1/responses` route. It stores no state, so each request carries its whole conversation."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
@@ -6,23 +6,16 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 from msgspec import Meta
 
-from baton_gateway.api import foreign_fields
-from baton_gateway.api.conversation import Conversation
-from baton_gateway.api.formats import (
-    Effort,
-    FormatKind,
-    FunctionName,
-    Name,
-    NamedTool,
-    ToolMode,
-    json_answer,
-    only_hosted_tools,
-)
+from baton_gateway.api.conversation import Conversation, Effort
+from baton_gateway.api.foreign_fields import NeutralValues, aliases
+from baton_gateway.api.formats import FormatKind, json_constraint
 from baton_gateway.api.messages import CalledFunction, Content, Message, PastCall, text_of
-from baton_gateway.api.openai.chat import plan_turn
 from baton_gateway.api.openai.responses_reply import ResponsesReply
-from baton_gateway.api.openai.responses_tools import CUSTOM_KEY, Callee, ResponsesTool, as_functions
+from baton_gateway.api.openai.responses_tools import CUSTOM_KEY, ClientTool, ResponsesTool, as_functions
+from baton_gateway.api.prompts import OutputLimit
 from baton_gateway.api.sampling import PositiveCount, RequestContext, SamplingBody, TopLogprobs
+from baton_gateway.api.tools import Name, ToolMode, named_tool, only_hosted_tools_error
+from baton_gateway.api.turn import plan_turn
 from baton_gateway.errors import invalid, required
 from baton_gateway.limits import MAX_MESSAGES, MAX_TOOLS
 
@@ -52,7 +45,7 @@ class FunctionChoice(msgspec.Struct):
 
 class ReasoningOptions(msgspec.Struct):
     effort: Effort | None = None
-    summary: Literal["auto", "concise", "detailed"] | None = None  # the whole reasoning is given in any case
+    summary: Literal["auto", "concise", "detailed"] | None = None  # ignored: the full reasoning is returned
 
 
 class TextFormat(msgspec.Struct, omit_defaults=True):
@@ -68,7 +61,7 @@ class TextOptions(msgspec.Struct):
 
 
 class ResponsesBody(SamplingBody, kw_only=True):
-    REFUSED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+    REFUSED: ClassVar[NeutralValues] = {
         **SamplingBody.REFUSED,
         "access_programs": (),
         "background": (False,),
@@ -82,7 +75,7 @@ class ResponsesBody(SamplingBody, kw_only=True):
         "storage_routing": (),
         "truncation": ("disabled",),
     }
-    ALIASES: ClassVar[Mapping[str, str]] = foreign_fields.aliases("max_output_tokens")
+    ALIASES: ClassVar[Mapping[str, str]] = aliases("max_output_tokens")
 
     input: str | Annotated[list[Item], Meta(min_length=1, max_length=MAX_MESSAGES)]
     instructions: str | None = None
@@ -99,8 +92,8 @@ class ResponsesBody(SamplingBody, kw_only=True):
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
     @property
-    def has_max_tokens(self) -> bool:
-        return self.max_output_tokens is not None
+    def output_limit(self) -> OutputLimit:
+        return OutputLimit(self.max_output_tokens, "max_output_tokens")
 
     @property
     def needs_grammar(self) -> bool:
@@ -114,25 +107,24 @@ def _messages(body: ResponsesBody) -> list[Message]:
         return [*messages, Message("user", body.input)]
 
     def assistant(*, without_text: bool) -> Message:
-        """One turn's reasoning, text and calls are separate items here, but one message in a template."""
+        """Return the message to add to: a template takes a turn's reasoning, text and calls as one."""
         if not messages or messages[-1].role != "assistant" or (without_text and messages[-1].content):
             messages.append(Message("assistant"))
         return messages[-1]
 
-    for number, item in enumerate(body.input):
-        param = f"input[{number}]"
+    for index, item in enumerate(body.input):
+        param = f"input[{index}]"
         if item.type == "reasoning":
             assistant(without_text=True).reasoning = text_of(item.content or item.summary, f"{param}.content")
         elif item.type in ("function_call", "custom_tool_call"):
-            name = Callee(required(item.name, f"{param}.name"), item.namespace).shown_name
+            name = ClientTool(required(item.name, f"{param}.name"), item.namespace).function_name
             arguments = item.arguments if item.type == "function_call" else {CUSTOM_KEY: item.input or ""}
             turn = assistant(without_text=False)
             turn.tool_calls = turn.tool_calls or []
             turn.tool_calls.append(PastCall(CalledFunction(name, arguments), item.call_id))
         elif item.type in ("function_call_output", "custom_tool_call_output"):
-            messages.append(
-                Message("tool", text_of(item.output, f"{param}.output"), tool_call_id=item.call_id)
-            )
+            output = text_of(item.output, f"{param}.output")
+            messages.append(Message("tool", output, tool_call_id=item.call_id))
         else:
             text = text_of(required(item.content, f"{param}.content"), f"{param}.content")
             if (role := required(item.role, f"{param}.role")) == "assistant":
@@ -151,44 +143,32 @@ def prepare_response(body: ResponsesBody, context: RequestContext) -> ResponsesR
     choice, functions = body.tool_choice, as_functions(body.tools)
     offered = [tool for tool in body.tools if not tool.is_hosted]
     if body.tools and not offered and choice != "none":
-        raise only_hosted_tools(body.tools[0].type)
+        raise only_hosted_tools_error(body.tools[0].type)
     conversation = Conversation(
         messages=_messages(body),
         tools=[tool for _, tool in functions],
         variables=body.chat_template_kwargs,
-        tool_choice=NamedTool("function", FunctionName(choice.name))
-        if isinstance(choice, FunctionChoice)
-        else choice,
+        tool_choice=named_tool(choice.name) if isinstance(choice, FunctionChoice) else choice,
         parallel_tool_calls=body.parallel_tool_calls,
-        answer=body.answer(
-            json_answer("text.format", text_format.type, text_format.schema, text_format.strict, "schema")
+        constraint=body.constraint(
+            json_constraint("text.format", text_format.type, text_format.schema, text_format.strict, "schema")
         ),
         effort=body.reasoning.effort,
         messages_param="input",
         effort_param="reasoning.effort",
     )
     wants_logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
-    turn = plan_turn(
-        body,
-        context,
-        conversation,
-        max_tokens=body.max_output_tokens,
-        max_tokens_param="max_output_tokens",
-        logprobs=body.top_logprobs if wants_logprobs else None,
-    )
-    sampling = turn.choices.generation.sampling
+    turn = plan_turn(body, context, conversation, body.top_logprobs if wants_logprobs else None)
     echoed = {
         "instructions": body.instructions,
         "max_output_tokens": body.max_output_tokens,
         "metadata": body.metadata,
         "parallel_tool_calls": body.parallel_tool_calls,
         "reasoning": body.reasoning,
-        "temperature": sampling.temperature,
         "text": {"format": text_format},
         "tool_choice": body.tool_choice,
         "tools": [tool.echoed() for tool in offered],
         "top_logprobs": body.top_logprobs,
-        "top_p": sampling.top_p,
     }
-    callees = {callee.shown_name: callee for callee, _ in functions}
-    return ResponsesReply(body, context.model, turn, callees, echoed)
+    client_tools = {tool.function_name: tool for tool, _ in functions}
+    return ResponsesReply(turn, client_tools, echoed)

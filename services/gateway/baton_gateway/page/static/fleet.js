@@ -1,4 +1,4 @@
-// The workers, what is wrong with them, and the totals.
+// Renders the table of workers, their problems, and the totals.
 "use strict";
 
 const STATE_TONES = { ready: "good", standby: "warn", draining: "warn", connecting: "warn" };
@@ -15,16 +15,16 @@ function workerRow(worker) {
     html("td", {}, html("span", { class: `badge ${STATE_TONES[state] ?? "bad"}` }, state)),
     cell(() => [`${worker.backend} (${worker.device})${worker.ranks > 1 ? `, ${worker.ranks} ranks` : ""}`]),
     cell(() => [html("code", { title: worker.fingerprint }, worker.fingerprint.slice(0, 12))]),
-    cell(() => [count(worker.running)], { class: "number" }),
-    cell(() => [count(worker.waiting)], { class: "number" }),
+    cell(() => [formatCount(worker.running)], { class: "number" }),
+    cell(() => [formatCount(worker.waiting)], { class: "number" }),
     cell(() => [
       html("meter", { max: worker.blocks_total, value: worker.blocks_in_use }),
-      `${count(worker.blocks_in_use)} of ${count(worker.blocks_total)}`,
+      `${formatCount(worker.blocks_in_use)} of ${formatCount(worker.blocks_total)}`,
     ]),
   );
 }
 
-// The text and the tone of the badge at the top.
+// Returns the text and the colour class of the health badge.
 function health({ state, workers }) {
   if (state === "draining") return ["draining", "warn"];
   if (state !== "serving") return ["no decode worker", "bad"];
@@ -62,9 +62,9 @@ function difference({ field, set_by, values }) {
 function byReason(counts) {
   const reasons = Object.entries(counts)
     .filter(([, number]) => number)
-    .map(([reason, number]) => `${reason} ${count(number)}`);
+    .map(([reason, number]) => `${reason} ${formatCount(number)}`);
   const total = Object.values(counts).reduce((sum, number) => sum + number, 0);
-  return total ? `${count(total)} (${reasons.join(", ")})` : "0";
+  return total ? `${formatCount(total)} (${reasons.join(", ")})` : "0";
 }
 
 function speculation(workers) {
@@ -79,22 +79,22 @@ function showFleet(status, scrape) {
   const prompts = scrape.value("baton_prompt_tokens_total");
   const cached = scrape.value("baton_cached_prompt_tokens_total");
   const totals = {
-    "Requests in flight": count(scrape.value("baton_requests_in_flight")),
-    "Finished": count(status.requests.finished),
-    "Failed": count(status.requests.failed),
-    "Resumed": count(status.resumed),
+    "Requests in flight": formatCount(scrape.value("baton_requests_in_flight")),
+    "Finished": formatCount(status.requests.finished),
+    "Failed": formatCount(status.requests.failed),
+    "Resumed": formatCount(status.resumed),
     "Workers lost": byReason(status.lost_workers),
     "Restarts": byReason(status.restarts),
     "Prompt tokens cached": prompts ? `${Math.round((100 * cached) / prompts)}%` : "–",
     "Drafts accepted": speculation(status.workers),
-    "Transfers accepted": count(status.transfers.accepted),
+    "Transfers accepted": formatCount(status.transfers.accepted),
     "Recomputed": byReason(status.transfers.recomputed),
     "Rejected": byReason(status.transfers.rejected),
   };
-  show(byId("workers"), status.workers.map(workerRow));
-  show(byId("problems"), [...problems(status)]);
-  show(byId("differences"), status.differences.map(difference));
-  show(
+  updateChildren(byId("workers"), status.workers.map(workerRow));
+  updateChildren(byId("problems"), [...problems(status)]);
+  updateChildren(byId("differences"), status.differences.map(difference));
+  updateChildren(
     byId("totals"),
     Object.entries(totals).map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value))),
   );

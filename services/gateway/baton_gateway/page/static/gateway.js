@@ -1,7 +1,7 @@
 // Requests to the gateway. Paths are relative, so the page also works under a proxy's prefix.
 "use strict";
 
-class Refusal extends Error {
+class HttpError extends Error {
   constructor(status, message) {
     super(message);
     this.status = status;
@@ -13,17 +13,17 @@ const apiKey = {
   set: (key) => sessionStorage.setItem("baton-key", key),
 };
 
-async function call(path, options = { signal: AbortSignal.timeout(10_000) }) {
-  // By the second header the gateway knows its own page, where a proxy has changed `Host`.
+async function callGateway(path, options = { signal: AbortSignal.timeout(10_000) }) {
+  // X-Baton-Page lets the gateway recognize its own page even if a proxy has changed `Host`.
   const headers = { "Content-Type": "application/json", "X-Baton-Page": "1" };
-  // A header is bytes, and the gateway reads them as UTF-8.
+  // A header value is a byte string, and the gateway decodes it as UTF-8.
   if (apiKey.get()) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(apiKey.get()))}`;
   const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(() => {
     throw new Error("The gateway does not answer. Check that it is running.");
   });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  throw new Refusal(response.status, body?.error?.message ?? `The server answered ${response.status}.`);
+  throw new HttpError(response.status, body?.error?.message ?? `The server answered ${response.status}.`);
 }
 
 async function* serverSentEvents(response) {

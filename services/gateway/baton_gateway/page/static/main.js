@@ -1,4 +1,4 @@
-// Polls the gateway, and asks for the key when it wants one.
+// Polls the gateway to refresh the page, and asks for the API key after a 401.
 "use strict";
 
 const POLL_MILLISECONDS = 1000;
@@ -6,14 +6,14 @@ const POLL_MILLISECONDS = 1000;
 const phase = (name) => (interval) => interval.mean("baton_first_token_phase_seconds", `{phase="${name}"}`);
 const gap = (share) => (interval) => interval.quantile("baton_token_gap_seconds", share);
 const plots = [
-  new Plot(byId("throughput"), rounded, 10, { mean: (interval) => interval.rate("baton_generated_tokens_total") }),
-  new Plot(byId("first-token"), duration, 0.01, {
+  new Plot(byId("throughput"), formatRounded, 10, { mean: (interval) => interval.rate("baton_generated_tokens_total") }),
+  new Plot(byId("first-token"), formatDuration, 0.01, {
     total: (interval) => interval.mean("baton_time_to_first_token_seconds"),
     prefill: phase("prefill"),
     queue: phase("queue"),
     transfer: phase("transfer"),
   }),
-  new Plot(byId("token-gap"), duration, 0.01, { "median": gap(0.5), "99th percentile": gap(0.99) }),
+  new Plot(byId("token-gap"), formatDuration, 0.01, { "median": gap(0.5), "99th percentile": gap(0.99) }),
 ];
 
 function showHealth(text, tone) {
@@ -22,12 +22,12 @@ function showHealth(text, tone) {
 
 async function refresh(previous) {
   const [status, models, scrape] = await Promise.all([
-    call("status").then((response) => response.json()),
-    call("v1/models").then((response) => response.json()),
-    call("metrics").then(async (response) => new Scrape(await response.text())),
+    callGateway("status").then((response) => response.json()),
+    callGateway("v1/models").then((response) => response.json()),
+    callGateway("metrics").then(async (response) => new Scrape(await response.text())),
   ]);
   const [{ id, max_model_len }] = models.data;
-  byId("model").textContent = max_model_len ? `${id} · ${count(max_model_len)} tokens of context` : id;
+  byId("model").textContent = max_model_len ? `${id} · ${formatCount(max_model_len)} tokens of context` : id;
   showHealth(...health(status));
   showFleet(status, scrape);
   const sameRun = previous && scrape.value("baton_uptime_seconds") > previous.value("baton_uptime_seconds");

@@ -1,4 +1,4 @@
-// Reads /metrics, and what happened between readings. A figure is NaN where nothing did.
+// Parses /metrics, and computes rates and means between scrapes. A figure is NaN if nothing was observed.
 "use strict";
 
 class Scrape {
@@ -12,7 +12,7 @@ class Scrape {
   }
 }
 
-// One or more pairs of readings of one run of the gateway. Time is the gateway's, as a reply may come late.
+// Pairs of scrapes from one run of the gateway. It uses the gateway's clock, because a response may be late.
 class Interval {
   constructor(pairs) {
     this.pairs = pairs;
@@ -33,8 +33,8 @@ class Interval {
   }
 
   // Interpolates within a bucket, as Prometheus does.
-  quantile(histogram, share) {
-    const rank = share * this.increase(`${histogram}_count`);
+  quantile(histogram, fraction) {
+    const rank = fraction * this.increase(`${histogram}_count`);
     let [lower, below] = [0, 0];
     for (const series of rank ? this.pairs[0][1].samples.keys() : []) {
       if (!series.startsWith(`${histogram}_bucket`)) continue;

@@ -1,4 +1,4 @@
-// A line plot of the last two minutes. Its caption has the figures of that whole time.
+// A line plot of the last two minutes. Its legend shows each figure over that whole window.
 "use strict";
 
 const WINDOW_SECONDS = 120;
@@ -11,9 +11,9 @@ function roundUp(value) {
 }
 
 class Plot {
-  // `series` maps each line's name to the function that reads it from an Interval. `least` is the lowest top.
-  constructor(figure, format, least, series) {
-    Object.assign(this, { format, least, series, points: [] });
+  // `series` maps each line's name to a function of an Interval. The y axis reaches at least `minTop`.
+  constructor(figure, format, minTop, series) {
+    Object.assign(this, { format, minTop, series, points: [] });
     const label = figure.querySelector("h2").textContent;
     this.picture = svg("svg", { viewBox: `0 0 ${FRAME.width} ${FRAME.height}`, role: "img", "aria-label": label });
     this.legend = html("figcaption", {});
@@ -21,7 +21,7 @@ class Plot {
     this.draw(0);
   }
 
-  // Without a pair of readings the line breaks.
+  // Adds a point from a pair of scrapes. Null leaves a gap in the line.
   add(pair) {
     const [now, interval] = [performance.now() / 1000, new Interval(pair ? [pair] : [])];
     const values = Object.values(this.series).map((read) => read(interval));
@@ -31,7 +31,7 @@ class Plot {
   }
 
   draw(now) {
-    const top = roundUp(Math.max(this.least, ...this.points.flatMap((point) => point.values).filter(Number.isFinite)));
+    const top = roundUp(Math.max(this.minTop, ...this.points.flatMap((point) => point.values).filter(Number.isFinite)));
     const x = (seconds) => FRAME.right - ((now - seconds) / WINDOW_SECONDS) * (FRAME.right - FRAME.left);
     const y = (value) => FRAME.bottom - (value / top) * (FRAME.bottom - FRAME.top);
     const axes = [0, top / 2, top].flatMap((value) => [
@@ -61,6 +61,6 @@ class Plot {
       captions.push(html("span", { class: tone }, `${name} ${Number.isFinite(figure) ? this.format(figure) : "–"}`));
     });
     this.picture.replaceChildren(...axes, ...lines);
-    show(this.legend, [...captions, html("span", { class: "quiet" }, "over the plot")]);
+    updateChildren(this.legend, [...captions, html("span", { class: "quiet" }, "over the plot")]);
   }
 }

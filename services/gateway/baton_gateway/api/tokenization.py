@@ -1,29 +1,26 @@
-"""`/tokenize` and `/detokenize`."""
+"""The `/tokenize` and `/detokenize` routes."""
 
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import msgspec
 
 from baton_gateway.api.body import Body
-from baton_gateway.api.conversation import Conversation
-from baton_gateway.api.formats import Effort
-from baton_gateway.api.openai.chat import Messages, Tools
-from baton_gateway.api.prompts import check_ids, check_text_length
+from baton_gateway.api.conversation import Conversation, Effort
+from baton_gateway.api.foreign_fields import NeutralValues
+from baton_gateway.api.messages import Messages
+from baton_gateway.api.prompts import check_text_length, check_token_ids
+from baton_gateway.api.tools import Tools
 from baton_gateway.errors import invalid
 from baton_gateway.fleet.dispatcher import Capacity
 from baton_gateway.model import ServedModel
 
 
 class TokenizeBody(Body, kw_only=True):
-    REFUSED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        "chat_template": (),
-        "return_token_strs": (False,),
-    }
+    REFUSED: ClassVar[NeutralValues] = {"chat_template": (), "return_token_strs": (False,)}
 
     prompt: str | None = None
     messages: Messages | None = None
-    add_special_tokens: bool | None = None  # by default for a prompt, and not for messages
+    add_special_tokens: bool | None = None  # defaults to true for a prompt, and to false for messages
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     reasoning_effort: Effort | None = None
@@ -52,13 +49,10 @@ def tokenize(body: TokenizeBody, model: ServedModel, capacity: Capacity | None) 
     check_text_length(text, "prompt" if body.messages is None else "messages")
     special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
     tokens = model.tokenizer.encode(text, add_special_tokens=special)
-    return {
-        "count": len(tokens),
-        "max_model_len": capacity.context_limit if capacity else None,
-        "tokens": tokens,
-    }
+    max_model_len = capacity.context_limit if capacity else None
+    return {"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens}
 
 
 def detokenize(body: DetokenizeBody, model: ServedModel, capacity: Capacity | None) -> dict[str, Any]:
-    check_ids(body.tokens, max(model.tokenizer.size, capacity.vocab_size if capacity else 0), "tokens")
+    check_token_ids(body.tokens, max(model.tokenizer.size, capacity.vocab_size if capacity else 0), "tokens")
     return {"prompt": model.tokenizer.decode(body.tokens)}

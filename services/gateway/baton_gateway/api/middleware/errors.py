@@ -1,4 +1,4 @@
-"""Middleware that gives every error one shape."""
+"""Middleware that turns every exception into a JSON error, in OpenAI's or Anthropic's format."""
 
 import logging
 
@@ -6,7 +6,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from baton_gateway.api.anthropic.reply import anthropic_error
-from baton_gateway.api.exchange import json_response
+from baton_gateway.api.pipeline import json_response
 from baton_gateway.errors import ApiError, quoted
 from baton_gateway.events import Events
 
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
-def shape_errors(events: Events) -> Middleware:
+def format_errors(events: Events) -> Middleware:
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         headers = {}
@@ -37,7 +37,8 @@ def shape_errors(events: Events) -> Middleware:
             log.exception("Failed to serve %s", quoted(request.path))
             error = ApiError(500, "The gateway failed. Its log has the cause.", code="internal_error")
         resource = request.match_info.route.resource
-        events.refused(error, resource.canonical if resource else None, request.headers.get("X-Request-Id"))
+        route = resource.canonical if resource else None
+        events.on_refused(error, route, request.headers.get("X-Request-Id"))
         body = anthropic_error(error) if request.path.startswith("/v1/messages") else error.body()
         response = json_response(body, error.status, headers | _HEADERS.get(error.status, {}))
         # aiohttp drops a connection whose body was faulty, so the client must not reuse it.
