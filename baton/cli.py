@@ -1,4 +1,4 @@
-"""The command line: which commands there are, and what each takes."""
+"""The `baton` command: its subcommands, their arguments, and the entry point."""
 
 import argparse
 import difflib
@@ -7,19 +7,20 @@ import os
 import shlex
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 from baton.batch.command import run_batch
-from baton.cache import cache
+from baton.cache import run_cache
 from baton.flags import LastValueWins, add_flags, argument_type, flags_of, read, split_multiple_values
 from baton.logs import LogSettings, start_logging
-from baton.ping import ping
+from baton.ping import run_ping
 from baton.remote import RemoteError, RemoteSettings, server_url
 from baton.serve import lifeline, services
 from baton.serve.command import DEFAULT_MODEL, SERVE_GROUPS, ServeSettings, serve
-from baton.status import status
-from baton.verify.command import verify
+from baton.status import run_status
+from baton.verify.command import run_verify
 from baton.vllm import command_line
 from baton_config.settings import StartupError, TransportSettings, whole_number
 from baton_config.version import VERSION
@@ -31,13 +32,15 @@ from baton_wire.sockets import Address
 
 log = logging.getLogger(__name__)
 
+_BATCH_FLAGS = ("-i", "--input-file", "-o", "--output-file", "--keep-fingerprint")
+_DEFAULT_URL = "http://127.0.0.1:8000"
 _MODEL_HELP = "a hub id, a folder, FILE.gguf, or owner/name:Q4_K_M"
-_VARIABLES = "Each flag under a heading is also a variable: --log-level is BATON_LOG_LEVEL."
+_EPILOG = "Each flag under a heading is also a variable: --log-level is BATON_LOG_LEVEL."
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """Leave out the usage, which would bury the message."""
+        """Exit with the message alone. argparse would bury it under the usage."""
         self.exit(2, f"{self.prog}: {message}\nSee `{self.prog} --help`.\n")
 
 
@@ -50,14 +53,14 @@ def build_parser() -> argparse.ArgumentParser:
     def command(name: str, run: Callable[[argparse.Namespace], None], usage: str, summary: str) -> _Parser:
         child = commands.add_parser(
             name, help=summary, description=summary, usage=f"baton {name} {usage} [flags]",
-            prog=f"baton {name}", epilog=_VARIABLES, allow_abbrev=False,
+            prog=f"baton {name}", epilog=_EPILOG, allow_abbrev=False,
         )  # fmt: skip
         child.register("action", None, LastValueWins)
         child.set_defaults(run=run)
         return child
 
-    whole = command("serve", serve, "[MODEL]", "run a gateway and its workers on this host")
-    whole.add_argument("model", metavar="MODEL", nargs="?", help=f"{_MODEL_HELP} (default: {DEFAULT_MODEL})")
+    server = command("serve", serve, "[MODEL]", "run a gateway and its workers on this host")
+    server.add_argument("model", metavar="MODEL", nargs="?", help=f"{_MODEL_HELP} (default: {DEFAULT_MODEL})")
     batch = command(
         "run-batch", run_batch, "MODEL -i IN -o OUT", "answer a file of requests, and resume if run again"
     )
@@ -70,11 +73,11 @@ def build_parser() -> argparse.ArgumentParser:
         "--keep-fingerprint", metavar="FINGERPRINT", action="append", default=[],
         help="resume although OUT has rows with this other fingerprint; may be repeated",
     )  # fmt: skip
-    for server in (whole, batch):
-        add_flags(server, "workers", ServeSettings)
-        add_flags(server, "gateway", GatewaySettings)
-        add_flags(server, "engine", EngineSettings)
-        add_flags(server, "decode", DecodeSettings)
+    for each in (server, batch):
+        add_flags(each, "workers", ServeSettings)
+        add_flags(each, "gateway", GatewaySettings)
+        add_flags(each, "engine", EngineSettings)
+        add_flags(each, "decode", DecodeSettings)
 
     gateway = command(
         "gateway", services.gateway, "MODEL --prefill ADDRESS... --decode ADDRESS...", "run the HTTP API"
@@ -97,64 +100,50 @@ def build_parser() -> argparse.ArgumentParser:
         add_flags(worker, "engine", EngineSettings)
     add_flags(decode, "decode", DecodeSettings)
 
-    for service in (whole, batch, gateway, prefill, decode):
+    for service in (server, batch, gateway, prefill, decode):
         add_flags(service, "transport and logs", TransportSettings, LogSettings)
 
     url = argument_type(server_url)
-    show = command("status", status, "[URL]", "show a gateway's workers, and where they differ")
-    show.add_argument(
-        "url",
-        metavar="URL",
-        type=url,
-        nargs="?",
-        default="http://127.0.0.1:8000",
-        help="(default: %(default)s)",
+    status = command("status", run_status, "[URL]", "show a gateway's workers, and where they differ")
+    status.add_argument(
+        "url", metavar="URL", type=url, nargs="?", default=_DEFAULT_URL, help="(default: %(default)s)"
     )
-    check = command("verify", verify, "URL", "check any OpenAI-compatible server for five known faults")
-    check.add_argument("url", metavar="URL", type=url, help="such as http://127.0.0.1:8000")
-    check.add_argument("--model", help="which of the server's models (default: its first)")
-    check.add_argument(
+    verify = command("verify", run_verify, "URL", "check any OpenAI-compatible server for five known faults")
+    verify.add_argument("url", metavar="URL", type=url, help=f"such as {_DEFAULT_URL}")
+    verify.add_argument("--model", help="which of the server's models (default: its first)")
+    verify.add_argument(
         "--boundary", metavar="TOKENS", type=argument_type(whole_number(2, 2**20)), default=4096,
         help="length to cross: the model's original_max_position_embeddings (default: %(default)s)",
     )  # fmt: skip
-    saved = check.add_mutually_exclusive_group()
-    saved.add_argument(
-        "--save", metavar="FILE", type=Path, help="instead, write some of its answers to a file"
-    )
-    saved.add_argument(
-        "--against", metavar="FILE", type=Path, help="instead, check that it gives those answers"
-    )
-    for client in (show, check):
+    add_mode = partial(verify.add_mutually_exclusive_group().add_argument, metavar="FILE", type=Path)
+    add_mode("--save", help="instead, write some of its answers to a file")
+    add_mode("--against", help="instead, check that it gives those answers")
+    for client in (status, verify):
         add_flags(client, "access and logs", RemoteSettings, LogSettings)
 
-    probe = command("ping", ping, "ADDRESS", "exit with 0 if a worker has loaded its model and answers")
-    probe.add_argument("address", metavar="ADDRESS", type=address, help="such as tcp://127.0.0.1:5602")
-    add_flags(probe, "transport and logs", TransportSettings, LogSettings)
+    ping = command("ping", run_ping, "ADDRESS", "exit with 0 if a worker has loaded its model and answers")
+    ping.add_argument("address", metavar="ADDRESS", type=address, help="such as tcp://127.0.0.1:5602")
+    add_flags(ping, "transport and logs", TransportSettings, LogSettings)
 
-    store = command("cache", cache, "[prune]", "list packed weights and kernels, or remove the unused ones")
-    store.add_argument("action", nargs="?", choices=["prune"], help="remove what no running worker uses")
-    store.add_argument("--cache-dir", metavar="DIR", help="(default: BATON_CACHE_DIR, or ~/.cache/baton)")
-    add_flags(store, "logs", LogSettings)
+    cache = command(
+        "cache", run_cache, "[prune]", "list packed weights and kernels, or remove the unused ones"
+    )
+    cache.add_argument("action", nargs="?", choices=["prune"], help="remove what no running worker uses")
+    cache.add_argument("--cache-dir", metavar="DIR", help="(default: BATON_CACHE_DIR, or ~/.cache/baton)")
+    add_flags(cache, "logs", LogSettings)
     return parser
 
 
 def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
-    """Return the arguments, and notices about those that have no effect."""
+    """Parse a command line, which may be vLLM's. Also return notices about flags that have no effect."""
+    command, *rest = words or ["--help"]
     notices: list[str] = []
-    if words and words[0] in ("serve", "run-batch", "gateway"):
-        words = [
-            words[0],
-            *split_multiple_values(command_line.without_launcher(words[1:]), flags_of(*SERVE_GROUPS)),
-        ]
-    if words and words[0] in ("serve", "run-batch"):
-        own = ("-i", "--input-file", "-o", "--output-file", "--keep-fingerprint")
-        files = own if words[0] == "run-batch" else ()
-        translated, notices = command_line.translate(
-            words[1:], flags_of(*SERVE_GROUPS), ("-h", "--help", *files)
-        )
-        words = [words[0], *translated]
-    parser = build_parser()
-    arguments, extra = parser.parse_known_args(words or ["--help"])
+    if command in ("serve", "run-batch", "gateway"):
+        rest = split_multiple_values(command_line.without_launcher(rest), flags_of(*SERVE_GROUPS))
+    if command in ("serve", "run-batch"):
+        other_flags = ("-h", "--help", *(_BATCH_FLAGS if command == "run-batch" else ()))
+        rest, notices = command_line.translate(rest, flags_of(*SERVE_GROUPS), other_flags)
+    arguments, extra = build_parser().parse_known_args([command, *rest])
     if extra:
         hint = "" if extra[0].startswith("-") else " A flag takes one value here, and a command one MODEL."
         raise StartupError(f"Remove {shlex.join(extra)}.{hint} See `baton {arguments.command} --help`.")
@@ -170,7 +159,7 @@ def _warn_of_misspelt_variables() -> None:
 
 def main(words: Sequence[str] | None = None) -> None:
     lifeline.die_with_parent()
-    # numpy's BLAS would start a spinning thread a core, and nothing here uses it.
+    # numpy's BLAS would start a spinning thread on each core, and Baton does not use it.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     try:
         arguments, notices = parse(sys.argv[1:] if words is None else words)

@@ -1,4 +1,4 @@
-"""Flags, `BATON_*` variables and help, all built from the declarations of settings."""
+"""Builds flags, `BATON_*` variables and help from the settings dataclasses, and reads them back."""
 
 import argparse
 import dataclasses
@@ -15,9 +15,7 @@ from baton_config.settings import Declaration, StartupError, byte_size
 
 T = TypeVar("T")
 
-_SWITCH_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
-    ("0", "false", "no", "off"), False
-)
+_TRUE_WORDS, _FALSE_WORDS = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
 @dataclass(frozen=True)
@@ -59,21 +57,21 @@ class Flag:
         return f"{self.declaration.help} (default: {shown})"
 
     def parse(self, text: str, source: str) -> Any:
-        """Read a value; `source` is the flag or variable that it came from."""
-        choices = tuple(_SWITCH_WORDS) if self.is_switch else self.declaration.choices
+        """Read one value. `source` names the flag or variable that it came from, for errors."""
+        choices = _TRUE_WORDS + _FALSE_WORDS if self.is_switch else self.declaration.choices
         if self.is_switch:
             text = text.lower()
         if choices and text not in choices:
             raise StartupError(f"{source}: expected one of {', '.join(choices)}, got {text!r}.")
         if self.declaration.secret and not text:
-            # Usually an unset shell variable. Taking it would leave the server open, without a word.
+            # Usually an unset shell variable. Accepting it would silently leave the server open.
             raise StartupError(f"{source} is empty. Give it a value, or leave it out.")
         try:
-            return _SWITCH_WORDS[text] if self.is_switch else self.declaration.parse(text)
+            return text in _TRUE_WORDS if self.is_switch else self.declaration.parse(text)
         except ValueError as error:
             raise StartupError(f"{source}: {error}.") from None
 
-    def parse_given(self, given: Any) -> Any:
+    def parse_stored(self, given: Any) -> Any:
         """Read what argparse has stored for the flag."""
         if self.takes_several:
             return tuple(value for text in given for value in self.parse(text, self.name))
@@ -81,7 +79,7 @@ class Flag:
 
 
 class LastValueWins(argparse.Action):
-    """Stores a flag's value. A flag that is given again with another value leaves a notice."""
+    """Stores a flag's value, and adds to `notices` if the flag was already given with another one."""
 
     def __call__(
         self,
@@ -90,23 +88,14 @@ class LastValueWins(argparse.Action):
         value: Any,
         name: str | None = None,
     ) -> None:
+        if self.nargs == 0:  # a switch, whose second spelling is --no-...
+            value = name == self.option_strings[0]
         given = vars(namespace).setdefault("given", {})
         if self.option_strings and given.setdefault(self.dest, value) != value:
             flag = "--" + self.dest.replace("_", "-")
             notice = f"{flag} was given more than once, with different values. Only the last one counts."
             vars(namespace).setdefault("notices", []).append(notice)
         setattr(namespace, self.dest, value)
-
-
-class _Switch(LastValueWins):
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        value: Any,
-        name: str | None = None,
-    ) -> None:
-        super().__call__(parser, namespace, name == self.option_strings[0])
 
 
 def split_multiple_values(words: Sequence[str], flags: Iterable[Flag]) -> list[str]:
@@ -143,42 +132,37 @@ def flags_of(*groups: type[Any]) -> Iterator[Flag]:
 
 
 def add_flags(parser: argparse.ArgumentParser, title: str, *groups: type[Any]) -> None:
-    """Values stay text until `read`, so that `baton serve` can hand them on as they were written."""
+    """Add a section of flags. Values stay text until `read`, so that `forward_flags` can pass them on."""
     section = parser.add_argument_group(title)
     for flag in flags_of(*groups):
-        text = flag.help.replace("%", "%%")
+        text, noun = flag.help.replace("%", "%%"), flag.field.rpartition("_")[2].upper()
         if flag.is_switch:
-            section.add_argument(*flag.spellings, action=_Switch, nargs=0, help=text)
+            section.add_argument(*flag.spellings, action=LastValueWins, nargs=0, help=text)
         elif flag.takes_several:
-            metavar = flag.field.rpartition("_")[2].upper().removesuffix("S") + "..."
-            section.add_argument(flag.name, action="append", metavar=metavar, help=text)
+            section.add_argument(flag.name, action="append", metavar=noun.rstrip("S") + "...", help=text)
         else:
-            choices = "|".join(flag.declaration.choices)
-            section.add_argument(
-                flag.name, metavar=choices or flag.field.rpartition("_")[2].upper(), help=text
-            )
+            section.add_argument(flag.name, metavar="|".join(flag.declaration.choices) or noun, help=text)
 
 
 def read(group: type[T], arguments: argparse.Namespace) -> T:
-    """A flag wins over its variable, and that over the default. An empty variable counts as unset."""
+    """Build a settings dataclass from flags, then variables, then defaults. An empty variable is unset."""
     values = {}
     for flag in flags_of(group):
         if (given := getattr(arguments, flag.field)) is not None:
-            values[flag.field] = flag.parse_given(given)
+            values[flag.field] = flag.parse_stored(given)
         elif text := os.environ.get(flag.variable):
             values[flag.field] = flag.parse(text, flag.variable)
     return group(**values)
 
 
 def forward_flags(arguments: argparse.Namespace, *groups: type[Any]) -> tuple[list[str], dict[str, str]]:
-    """The flags that were given, for a child: its command line, and variables for what `ps` must not show."""
+    """Return the given flags as a child's arguments, and the secret ones as variables, which `ps` omits."""
     words, secrets = [], {}
     for flag in flags_of(*groups):
-        given = getattr(arguments, flag.field)
-        if given is None:
+        if (given := getattr(arguments, flag.field)) is None:
             continue
         if flag.takes_several:
-            given = json.dumps(flag.parse_given(given))
+            given = json.dumps(flag.parse_stored(given))
         if flag.declaration.secret:
             secrets[flag.variable] = given
         elif flag.is_switch:

@@ -14,12 +14,11 @@ class LogSettings:
 
 
 def start_logging(process: str, settings: LogSettings) -> None:
-    level = logging.getLevelNamesMapping()[settings.log_level.upper()]
     handler = logging.StreamHandler()
-    # Libraries narrate every HTTP request at these levels, so only their warnings get through.
+    # Libraries log every HTTP request, so only their warnings and errors get through.
     handler.addFilter(lambda record: record.name.startswith("baton") or record.levelno >= logging.WARNING)
     logging.basicConfig(
-        level=level,
+        level=settings.log_level.upper(),
         format=f"%(asctime)s %(levelname)-7s {process:<7} %(message)s",
         datefmt="%H:%M:%S",
         handlers=[handler],

@@ -1,4 +1,4 @@
-"""JSON calls to a running server."""
+"""A small blocking HTTP client, for the commands that talk to a running server."""
 
 import http.client
 import json
@@ -23,16 +23,16 @@ class RemoteSettings:
 class RemoteError(Exception):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
-        self.status = status  # None where no HTTP error came back
+        self.status = status  # the HTTP status, or None if the failure was no HTTP error
 
     @property
     def is_refusal(self) -> bool:
-        """The server understood the request and will not do it, which is no fault of the server's."""
+        """Whether the server rejected the request as invalid or unsupported, as opposed to failing."""
         return self.status in (400, 404, 405, 413, 422, 501)
 
 
 def server_url(text: str) -> str:
-    """Read a server's root. The scheme may be left out, and a client's `/v1` left on."""
+    """Parse a server's base URL. The scheme is optional, and a trailing `/v1` is dropped."""
     url = text if "://" in text else f"http://{text}"
     try:
         parts = urlsplit(url)
@@ -50,7 +50,7 @@ class Remote:
     timeout: float = 10
 
     def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        """GET, or POST when there is a body."""
+        """Send a GET, or a POST if there is a body, and return the JSON response."""
         request = urllib.request.Request(self.url + path, None if body is None else json.dumps(body).encode())
         request.add_header("Content-Type", "application/json")
         if self.api_key:

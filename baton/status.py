@@ -11,22 +11,12 @@ from baton.table import table
 
 Json = Mapping[str, Any]
 
-_COLUMNS = (
-    "role",
-    "address",
-    "state",
-    "pid",
-    "backend",
-    "ranks",
-    "fingerprint",
-    "running",
-    "waiting",
-    "blocks_in_use",
-)
+_IDENTITY_COLUMNS = ("role", "address", "state", "pid", "backend", "ranks", "fingerprint")
+_LOAD_COLUMNS = ("running", "waiting", "blocks_in_use")
 
 
-def status(arguments: argparse.Namespace) -> None:
-    """Exit with 1 unless a request could be served."""
+def run_status(arguments: argparse.Namespace) -> None:
+    """Print the gateway's `/status`, and exit with 1 unless it can serve a request."""
     fleet = Remote(arguments.url, read(RemoteSettings, arguments).api_key).call("/status")
     try:
         print(describe(fleet))
@@ -43,35 +33,33 @@ def status(arguments: argparse.Namespace) -> None:
 
 def describe(fleet: Json) -> str:
     workers, transfers = fleet["workers"], fleet["transfers"]
-    shown = [
-        {
-            **worker,
-            "state": "standby" if worker.get("standby") else worker["state"],
-            "fingerprint": (worker["fingerprint"] or "-")[:12],
-        }
-        for worker in workers
-    ]
-    header = [name.replace("_", " ").upper() for name in _COLUMNS]
+    header = [name.replace("_", " ").upper() for name in _IDENTITY_COLUMNS + _LOAD_COLUMNS]
     return "\n".join([
-        table([header, *([worker.get(name) for name in _COLUMNS] for worker in shown)]),
+        table([header, *map(_row, workers)]),
         "",
-        *_served(fleet),
+        *_fingerprint_lines(fleet),
         f"Transfers: {transfers['accepted']} accepted, {_by_reason(transfers, 'recomputed')}, "
         f"{_by_reason(transfers, 'rejected')}. Requests resumed: {fleet['resumed']}.",
-        *_counts(fleet),
-        *_problems(workers),
-        *_differences(fleet.get("differences", ())),
+        *_request_lines(fleet),
+        *_problem_lines(workers),
+        *_difference_lines(fleet.get("differences", ())),
     ])  # fmt: skip
 
 
-def _served(fleet: Json) -> Iterator[str]:
+def _row(worker: Json) -> list[object]:
+    state = "standby" if worker.get("standby") else worker["state"]
+    shown = {**worker, "state": state, "fingerprint": (worker["fingerprint"] or "-")[:12]}
+    return [shown.get(name) for name in _IDENTITY_COLUMNS + _LOAD_COLUMNS]
+
+
+def _fingerprint_lines(fleet: Json) -> Iterator[str]:
     if served := fleet.get("served_fingerprint"):
         yield f"New requests get the fingerprint {served[:12]}."
     if standby := [worker["address"] for worker in fleet["workers"] if worker.get("standby")]:
         yield f"Standing by with another fingerprint: {', '.join(standby)}."
 
 
-def _counts(fleet: Json) -> Iterator[str]:
+def _request_lines(fleet: Json) -> Iterator[str]:
     if requests := fleet.get("requests"):
         ended = ", ".join(f"{count} {outcome}" for outcome, count in requests.items())
         lost, restarts = (sum(fleet[name].values()) for name in ("lost_workers", "restarts"))
@@ -83,7 +71,7 @@ def _by_reason(transfers: Json, verdict: str) -> str:
     return f"{sum(transfers[verdict].values())} {verdict}" + (f" ({reasons})" if reasons else "")
 
 
-def _problems(workers: Sequence[Json]) -> Iterator[str]:
+def _problem_lines(workers: Sequence[Json]) -> Iterator[str]:
     for worker in workers:
         name = f"The {worker['role']} worker at {worker['address']}"
         if reason := worker.get("reason"):
@@ -92,7 +80,7 @@ def _problems(workers: Sequence[Json]) -> Iterator[str]:
             yield f"\n{name} gets no answer from {decode}, and is not asked to prefill for it."
 
 
-def _differences(differences: Sequence[Json]) -> Iterator[str]:
+def _difference_lines(differences: Sequence[Json]) -> Iterator[str]:
     if differences:
         causes = dict.fromkeys(difference["set_by"] for difference in differences)
         yield f"\nTo align the workers, check {'; '.join(causes)}."

@@ -1,1 +1,1 @@
-"""`baton run-batch`: OpenAI's batch file in, and its file of results out."""
+"""`baton run-batch`: answers a file of requests in OpenAI's batch format, and can resume."""

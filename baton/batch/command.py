@@ -1,19 +1,19 @@
-"""Runs a batch on a server of its own."""
+"""Runs a batch: starts a private `baton serve`, and sends it the requests over HTTP."""
 
 import argparse
 import asyncio
-import dataclasses
 import logging
 import os
 import secrets
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from baton.batch.lines import Line, Request, model_as_spelt, read_lines
+from baton.batch.lines import BatchLine, BatchRequest, model_as_spelt, read_lines
 from baton.batch.results import Results
 from baton.flags import forward_flags, read
 from baton.logs import LogSettings
@@ -26,20 +26,14 @@ from baton_engine.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
-_IN_FLIGHT = 128
+_MAX_IN_FLIGHT = 128
 _PROGRESS_SECONDS = 2.0
 _PROBE_SECONDS = 600  # one token of a large model on a CPU
-_SERVER_FAULTS = ("no_decode_worker", "shutting_down")  # no fault of the line's, so they are not its result
-
-
-@dataclasses.dataclass(frozen=True)
-class _Server:
-    url: str
-    key: str
+_SERVER_FAULTS = ("no_decode_worker", "shutting_down")  # these end the run, and get no row
 
 
 def _private_key(settings: EngineSettings) -> str:
-    """Each key is a tenant. So runs that share KV on disk share a key, which only their user can read."""
+    """Choose the API key. A key is a tenant, so runs that share KV on disk keep theirs in a file."""
     if settings.kv_disk_cache is None:
         return secrets.token_hex(16)
     path = settings.cache_folder / "batch-key"
@@ -54,14 +48,14 @@ def _private_key(settings: EngineSettings) -> str:
 
 
 @contextmanager
-def _serving(model: str, arguments: argparse.Namespace) -> Iterator[_Server]:
-    (port,) = free_ports(1)
-    server = _Server(f"http://127.0.0.1:{port}", _private_key(read(EngineSettings, arguments)))
+def _serving(model: str, arguments: argparse.Namespace) -> Iterator[Remote]:
+    (port,), key = free_ports(1), _private_key(read(EngineSettings, arguments))
+    server = Remote(f"http://127.0.0.1:{port}", key, timeout=2)
     flags, variables = forward_flags(arguments, *SERVE_GROUPS)
     quiet = ["--log-level=warning"] if read(LogSettings, arguments).log_level == "info" else []
     words = ["serve", model, *flags, "--host=127.0.0.1", f"--port={port}", *quiet]
     log.info("Starting %s", model)
-    child = Child("server", words, variables | {"BATON_API_KEY": server.key}, silent=True)
+    child = Child("server", words, variables | {"BATON_API_KEY": key}, no_stdout=True)
     try:
         while not _is_ready(server):
             if not child.is_running:
@@ -72,27 +66,24 @@ def _serving(model: str, arguments: argparse.Namespace) -> Iterator[_Server]:
         child.kill()
 
 
-def _is_ready(server: _Server) -> bool:
+def _is_ready(server: Remote) -> bool:
     try:
-        return bool(Remote(server.url, server.key, timeout=2).call("/status")["fingerprints"])
+        return bool(server.call("/status")["fingerprints"])
     except RemoteError:
         return False
 
 
-async def _run(
-    server: _Server, requests: Iterator[tuple[Line, Request]], results: Results, total: int
-) -> None:
-    import aiohttp  # only this command needs it, and workers start through the same one
+async def _send_requests(server: Remote, lines: Iterator[BatchLine], results: Results, total: int) -> None:
+    import aiohttp  # here, because workers start through the same command line and do not need it
 
-    started, earlier = time.monotonic(), len(results)
-    shown = started
+    started = last_logged = time.monotonic()
+    num_earlier = len(results)
 
-    async def ask(session: aiohttp.ClientSession, line: Line, request: Request) -> dict[str, Any]:
+    async def ask(session: aiohttp.ClientSession, line: BatchLine, request: BatchRequest) -> dict[str, Any]:
         while True:
             async with session.post(request.url, data=bytes(request.body)) as response:
-                row = line.answered(
-                    response.status, response.headers.get("X-Request-Id"), await response.read()
-                )
+                body = await response.read()
+            row = line.response_row(response.status, response.headers.get("X-Request-Id"), body)
             if row["error"] and row["error"]["code"] in _SERVER_FAULTS:
                 raise aiohttp.ClientError(row["error"]["message"])
             if response.status != 429:
@@ -100,22 +91,21 @@ async def _run(
             await asyncio.sleep(1)
 
     async def work(session: aiohttp.ClientSession) -> None:
-        nonlocal shown
-        for line, request in requests:
-            results.add(await ask(session, line, request))
-            if (now := time.monotonic()) > shown + _PROGRESS_SECONDS and len(results) < total:
-                shown, left = now, (total - len(results)) * (now - started) / (len(results) - earlier)
-                log.info(
-                    "%d of %d done, %d failed; about %.0f s left", len(results), total, results.failed, left
-                )
+        nonlocal last_logged
+        for line in lines:
+            if isinstance(line.request, BatchRequest):
+                results.add(await ask(session, line, line.request))
+            if (now := time.monotonic()) > last_logged + _PROGRESS_SECONDS and (done := len(results)) < total:
+                last_logged, left = now, (total - done) * (now - started) / max(1, done - num_earlier)
+                log.info("%d of %d done, %d failed; about %.0f s left", done, total, results.num_failed, left)
 
     async with aiohttp.ClientSession(
         server.url,
-        headers={"Authorization": f"Bearer {server.key}"},
+        headers={"Authorization": f"Bearer {server.api_key}"},
         timeout=aiohttp.ClientTimeout(),
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
     ) as session:
-        workers = [asyncio.create_task(work(session)) for _ in range(_IN_FLIGHT)]
+        workers = [asyncio.create_task(work(session)) for _ in range(_MAX_IN_FLIGHT)]
         try:
             await asyncio.gather(*workers)
         except aiohttp.ClientError as error:
@@ -127,13 +117,13 @@ async def _run(
                 worker.cancel()
 
 
-def _check_fingerprint(server: _Server, results: Results, target: Path, kept: list[str]) -> None:
-    """Refuse to add this server's rows to those of another model, other numeric settings or other kernels."""
+def _check_fingerprint(server: Remote, results: Results, target: Path, kept: list[str]) -> None:
+    """Refuse to resume a file whose rows have another fingerprint than this server, unless it is `kept`."""
     if not results.earlier_fingerprints:
         return
-    remote = Remote(server.url, server.key, timeout=_PROBE_SECONDS)
+    remote = replace(server, timeout=_PROBE_SECONDS)
     own = remote.call("/v1/completions", {"prompt": [0], "max_tokens": 1})["system_fingerprint"]
-    if others := sorted(results.earlier_fingerprints.keys() - {own, *kept}):
+    if others := sorted(results.earlier_fingerprints - {own, *kept}):
         raise StartupError(
             f"Cannot resume {target}: it has rows with the fingerprint {', '.join(others)}, and this run's "
             f"is {own}. The model, a setting that changes answers or Baton's version differs. To run every "
@@ -142,10 +132,13 @@ def _check_fingerprint(server: _Server, results: Results, target: Path, kept: li
         )
 
 
-def _answer_lines(arguments: argparse.Namespace, lines: list[Line], results: Results, target: Path) -> None:
+def _answer_lines(
+    arguments: argparse.Namespace, lines: list[BatchLine], results: Results, target: Path
+) -> None:
     with ExitStack() as stack:
         server = None
-        if any(isinstance(line.request, Request) for line in lines):  # even if all are done, to judge them
+        # The server starts even if every line is done, so that the fingerprints are checked.
+        if any(isinstance(line.request, BatchRequest) for line in lines):
             server = stack.enter_context(_serving(model_as_spelt(arguments.model, lines), arguments))
             _check_fingerprint(server, results, target, arguments.keep_fingerprint)
         results.resume()
@@ -154,15 +147,14 @@ def _answer_lines(arguments: argparse.Namespace, lines: list[Line], results: Res
         left = [line for line in lines if line.id not in results]
         for line in left:
             if isinstance(line.request, str):
-                results.add(line.refused(line.request))
+                results.add(line.invalid_row(line.request))
         if server:
-            requests = ((line, line.request) for line in left if isinstance(line.request, Request))
-            asyncio.run(_run(server, requests, results, len(lines)))
+            asyncio.run(_send_requests(server, iter(left), results, len(lines)))
 
 
 def run_batch(arguments: argparse.Namespace) -> None:
     for group in SERVE_GROUPS:
-        read(group, arguments)  # a bad value should not wait for the server
+        read(group, arguments)  # so that a bad value fails before the server starts
     source, target = arguments.input_file, arguments.output_file.resolve()
     lines = read_lines(source)
     if target.exists() and (not target.is_file() or target.samefile(source)):
@@ -178,7 +170,7 @@ def run_batch(arguments: argparse.Namespace) -> None:
         raise StartupError(
             f"Cannot write {target}: {error.strerror}. Once that is mended, the same command resumes."
         ) from None
-    summary = f"{len(lines)} of {len(lines)} done, {results.failed} failed. The results are in {target}"
-    if results.failed:
+    summary = f"{len(lines)} of {len(lines)} done, {results.num_failed} failed. The results are in {target}"
+    if results.num_failed:
         raise StartupError(f"{summary}. A failed row's `error` says why, and the next run tries it again.")
     log.info("%s", summary)

@@ -1,4 +1,4 @@
-"""The lines of a batch file, and the rows that answer them."""
+"""Reads the lines of a batch file, and builds the row of results for each."""
 
 import contextlib
 import hashlib
@@ -15,94 +15,94 @@ import msgspec
 from baton_config.settings import StartupError
 
 
-class Request(msgspec.Struct):
+class BatchRequest(msgspec.Struct):
     custom_id: str
     url: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
     body: msgspec.Raw
     method: Literal["POST"] = "POST"
 
 
-class _Named(msgspec.Struct):
+class _CustomId(msgspec.Struct):
     custom_id: Any = None
 
 
-class _Body(msgspec.Struct):
+class _RequestBody(msgspec.Struct):
     model: Any = None
     stream: bool | None = None
 
 
 @dataclass(frozen=True)
-class Line:
+class BatchLine:
     number: int
     text: str
     occurrence: int  # among equal lines, counted from 1
     custom_id: Any
-    request: Request | str  # or what is wrong with it
+    request: BatchRequest | str  # or what is wrong with it
 
     @cached_property
     def id(self) -> str:
-        """Its row's id. It follows from the text, so the row is found again wherever the line has moved."""
-        return self.id_with("")
+        """The id of this line's row. It hashes the text, so a resumed run finds it if the line has moved."""
+        return self.id_with_model("")
 
-    def id_with(self, model_name: str) -> str:
+    def id_with_model(self, model_name: str) -> str:
         key = hashlib.sha256(ascii((model_name, self.text, isinstance(self.request, str))).encode()).digest()
         return f"batch_req_{hashlib.sha256(b'%b%d' % (key, self.occurrence)).hexdigest()[:24]}"
 
-    def refused(self, problem: str) -> dict[str, Any]:
+    def invalid_row(self, problem: str) -> dict[str, Any]:
         error = {"code": "invalid_line", "message": f"Line {self.number}: {problem}"}
         return {"id": self.id, "custom_id": self.custom_id, "response": None, "error": error}
 
-    def answered(self, status: int, request_id: str | None, body: bytes) -> dict[str, Any]:
+    def response_row(self, status: int, request_id: str | None, body: bytes) -> dict[str, Any]:
         response = {"status_code": status, "request_id": request_id, "body": msgspec.Raw(body)}
-        error = (
-            None if status == 200 else {key: json.loads(body)["error"][key] for key in ("code", "message")}
-        )
+        error = None
+        if status != 200:
+            error = {key: json.loads(body)["error"][key] for key in ("code", "message")}
         return {"id": self.id, "custom_id": self.custom_id, "response": response, "error": error}
 
 
-def _read_line(text: str) -> tuple[Any, Request | str]:
+def _read_line(text: str) -> tuple[Any, BatchRequest | str]:
     custom_id = None
     try:
         data = text.encode()
-        custom_id = msgspec.json.decode(data, type=_Named).custom_id
-        request = msgspec.json.decode(data, type=Request)
+        custom_id = msgspec.json.decode(data, type=_CustomId).custom_id
+        request = msgspec.json.decode(data, type=BatchRequest)
     except UnicodeEncodeError:
         return None, "it is not UTF-8 text. Save the file as UTF-8."
     except (msgspec.DecodeError, RecursionError) as error:
         return custom_id, f"{error}."
     try:
-        streams = msgspec.json.decode(request.body, type=_Body).stream
+        streams = msgspec.json.decode(request.body, type=_RequestBody).stream
     except msgspec.DecodeError as error:
         return custom_id, f"its body is wrong: {error}."
     return custom_id, "a batch cannot stream. Leave out `stream`." if streams else request
 
 
-def read_lines(path: Path) -> list[Line]:
+def read_lines(path: Path) -> list[BatchLine]:
     try:
         data = path.read_bytes()
         text = data.decode(json.detect_encoding(data), "surrogateescape")  # a bad byte spoils only its line
     except (OSError, UnicodeError) as error:
         raise StartupError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
-    lines: list[Line] = []
-    taken: dict[str, int] = {}
+    lines: list[BatchLine] = []
+    line_of: dict[str, int] = {}
     repeats: Counter[tuple[str, bool]] = Counter()
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
-        if not (line := line.lstrip("\ufeff").strip()):  # files that were joined have a mark each
+        if not (line := line.lstrip("\ufeff").strip()):  # concatenated files each have a BOM
             continue
         custom_id, request = _read_line(line)
-        if isinstance(request, Request) and (first := taken.setdefault(custom_id, number)) != number:
+        if isinstance(request, BatchRequest) and (first := line_of.setdefault(custom_id, number)) != number:
             request = f"line {first} has the same custom_id."
         repeats[key := (line, isinstance(request, str))] += 1
-        lines.append(Line(number, line, repeats[key], custom_id, request))
+        lines.append(BatchLine(number, line, repeats[key], custom_id, request))
     if not lines:
         raise StartupError(f"{path} has no requests. It should have one JSON object on each line.")
     return lines
 
 
-def model_as_spelt(model: str, lines: list[Line]) -> str:
-    """MODEL as the requests spell it, if they name the same path in another way. A server has one name."""
-    bodies = (line.request.body for line in lines if isinstance(line.request, Request))
-    names = (msgspec.json.decode(body, type=_Body).model for body in bodies)
+def model_as_spelt(model: str, lines: list[BatchLine]) -> str:
+    """Return MODEL as the requests spell its path, since the server answers to only one name."""
+    bodies = (line.request.body for line in lines if isinstance(line.request, BatchRequest))
+    names = (msgspec.json.decode(body, type=_RequestBody).model for body in bodies)
     for name in dict.fromkeys(name for name in names if name and isinstance(name, str)):
         with contextlib.suppress(OSError, ValueError):
             if Path(name).samefile(model):

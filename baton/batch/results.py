@@ -1,10 +1,9 @@
-"""The output file, which is also the record of what has been done."""
+"""A batch's output file, which is also the record from which an interrupted run resumes."""
 
 import codecs
 import fcntl
 import os
 import stat
-from collections import Counter
 from collections.abc import Sequence
 from io import FileIO
 from pathlib import Path
@@ -12,19 +11,19 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from baton.batch.lines import Line
+from baton.batch.lines import BatchLine
 from baton_config.settings import StartupError
 
 _ROW_START = b'{"id":"batch_req_'
 
 
-class _Body(msgspec.Struct):
+class _ResponseBody(msgspec.Struct):
     model: str = ""
     system_fingerprint: str = "none"
 
 
 class _Response(msgspec.Struct):
-    body: _Body
+    body: _ResponseBody
 
 
 class _Row(msgspec.Struct):
@@ -34,27 +33,27 @@ class _Row(msgspec.Struct):
 
 
 class _Span(NamedTuple):
-    """Where some bytes are in the file. A row's span leaves out its line ending."""
+    """A range of bytes in the file. A row's span leaves out its line ending."""
 
     start: int
     size: int
 
 
 class Results:
-    """Rows are appended as they come, and put in the input's order at the end.
+    """Appends rows as their requests finish, and puts them in the input's order at the end.
 
     An earlier run's answers count as done, and its failed rows do not. Only `resume` begins to change the
     file, so a run that is refused leaves it as it was.
     """
 
-    def __init__(self, file: FileIO, path: Path, lines: Sequence[Line], model: str):
+    def __init__(self, file: FileIO, path: Path, lines: Sequence[BatchLine], model: str):
         self._file = file
         self._path = path
         self._lines = lines
         self._rows: dict[str, _Span] = {}
         self._stale: list[_Span] = []  # whole lines that hold a failed or a repeated row
-        self.earlier_fingerprints: Counter[str] = Counter()
-        self.failed = 0
+        self.earlier_fingerprints: set[str] = set()
+        self.num_failed = 0
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -79,29 +78,29 @@ class Results:
                 except ValueError:
                     is_unfinished = b"\n" not in whole and b"\r" not in whole
                     if is_unfinished and _ROW_START.startswith(text[: len(_ROW_START)]):
-                        break  # the write that was interrupted
-                    raise self._foreign(f"line {number} is no result of a batch") from None
+                        break  # the earlier run was killed while it wrote this row
+                    raise self._cannot_resume(f"line {number} is no result of a batch") from None
                 if row.error:
                     self._stale.append(_Span(start, len(whole)))
                     continue
-                body = row.response.body if row.response else _Body()
+                body = row.response.body if row.response else _ResponseBody()
                 if row.id not in line_ids:  # an older file has the model's name in its ids
                     names = {model, body.model}
-                    line_ids |= {line.id_with(name): line.id for name in names for line in self._lines}
+                    line_ids |= {line.id_with_model(name): line.id for name in names for line in self._lines}
                 if (line_id := line_ids.get(row.id)) is None:
-                    raise self._foreign(f"line {number} answers a request that the input does not have")
-                undated = body.system_fingerprint.partition("-")[0]  # a template may add the date
-                self.earlier_fingerprints[undated] += 1
+                    raise self._cannot_resume(f"line {number} answers a request that the input does not have")
+                undated = body.system_fingerprint.partition("-")[0]  # a chat template may add a date
+                self.earlier_fingerprints.add(undated)
                 if line_id in self:
                     self._stale.append(_Span(start, len(whole)))
                 else:
                     self._rows[line_id] = _Span(start + whole.index(text), len(text))
 
-    def _foreign(self, cause: str) -> StartupError:
+    def _cannot_resume(self, cause: str) -> StartupError:
         return StartupError(f"Cannot resume {self._path}: {cause}. Delete it, or name another output file.")
 
     def resume(self) -> None:
-        """Take out all but the earlier answers, in place, because the disk may have no room for a copy."""
+        """Erase all but the earlier run's answers, in place, since the disk may have no room for a copy."""
         end = sum(max(self._rows.values(), default=()))
         for line in self._stale:
             if line.start < end:
@@ -123,7 +122,7 @@ class Results:
             self._file.truncate(start)
             raise
         self._rows[row["id"]] = _Span(start, len(text))
-        self.failed += row["error"] is not None
+        self.num_failed += row["error"] is not None
 
     def put_in_order(self) -> None:
         """Replace the file with an ordered copy, so that no interruption can lose a row."""

@@ -1,4 +1,4 @@
-"""Downloads from the Hugging Face hub, into its usual cache."""
+"""Downloads from the Hugging Face hub, into its previous cache."""
 
 import contextlib
 import fcntl
@@ -27,7 +27,7 @@ class Repository:
     revision: str | None
 
     def cached(self, patterns: Sequence[str]) -> Path | None:
-        """The snapshot on disk, unless it is known to lack one of these. The network is not asked."""
+        """Find the cached snapshot, offline. Return None if it is known to lack a file that matches."""
         with contextlib.suppress(OSError, ValueError):
             return Path(
                 snapshot_download(
@@ -36,28 +36,28 @@ class Repository:
             )
         return None
 
-    def has_asked_for(self, snapshot: Path, names: Sequence[str]) -> bool:
-        """Whether a file that is missing from the snapshot is missing from the hub too."""
+    def has_looked_up(self, snapshot: Path, names: Sequence[str]) -> bool:
+        """Whether the hub was asked for these files, so that one which the snapshot lacks does not exist."""
         listed = (snapshot.parents[1] / "trees" / f"{snapshot.name}.json").is_file()
         known = all(try_to_load_from_cache(self.name, name, revision=self.revision) for name in names)
         return listed or known or constants.HF_HUB_OFFLINE
 
     def files(self) -> list[str]:
-        with self._explained():
+        with self._as_startup_errors():
             return HfApi().list_repo_files(self.name, revision=self.revision)
 
     def download(self, patterns: Sequence[str]) -> Path:
-        with self._explained():
-            self._remove_abandoned()
-            usual = signal.signal(signal.SIGTERM, self._abandon)
+        with self._as_startup_errors():
+            self._remove_stale_partials()
+            previous = signal.signal(signal.SIGTERM, self._exit_on_signal)
             try:
                 revision = self._commit_of(patterns[0])
                 return Path(snapshot_download(self.name, revision=revision, allow_patterns=list(patterns)))
             finally:
-                signal.signal(signal.SIGTERM, usual)
+                signal.signal(signal.SIGTERM, previous)
 
     def _commit_of(self, name: str) -> str | None:
-        """Fetches the file, if it is there. A mirror may give a branch a commit that it cannot list."""
+        """Resolve the revision by fetching one file. A mirror may map a branch to a commit it cannot list."""
         if not REGEX_COMMIT_HASH.fullmatch(self.revision or ""):
             with contextlib.suppress(errors.EntryNotFoundError):
                 path = Path(hf_hub_download(self.name, name, revision=self.revision))
@@ -68,11 +68,11 @@ class Repository:
         return Path(constants.HF_HUB_CACHE, *above, repo_folder_name(repo_id=self.name, repo_type="model"))
 
     def _partial_files(self) -> list[Path]:
-        """The hub's client never takes one up again, and removes it only if its own process lives to."""
+        """List unfinished downloads. The hub's client never resumes one, and leaves it behind if killed."""
         return list(self._in_cache().glob("blobs/*.incomplete"))
 
-    def _abandon(self, number: int, _: object) -> None:
-        """An exception would wait for the downloading threads, so this removes their files and exits."""
+    def _exit_on_signal(self, number: int, _: object) -> None:
+        """Remove this process's partial files and exit. An exception would wait for the download threads."""
         for path in self._partial_files():
             for descriptor in Path("/dev/fd").iterdir():
                 with contextlib.suppress(OSError):
@@ -80,8 +80,8 @@ class Repository:
                         path.unlink()
         os._exit(128 + number)
 
-    def _remove_abandoned(self) -> None:
-        """Those of a process that was killed. A live download holds its blob's lock."""
+    def _remove_stale_partials(self) -> None:
+        """Remove the partial files of killed processes. A live download holds its blob's lock."""
         for path in self._partial_files():
             lock = self._in_cache(".locks") / f"{path.name.partition('.')[0]}.lock"
             with contextlib.suppress(OSError), contextlib.ExitStack() as held:
@@ -90,7 +90,7 @@ class Repository:
                 path.unlink()
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_startup_errors(self) -> Iterator[None]:
         try:
             yield
         except errors.GatedRepoError:

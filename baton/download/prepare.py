@@ -1,6 +1,6 @@
-"""`python -m baton.download.prepare MODEL`: downloads and checks a model, and exits. It is private.
+"""`python -m baton.download.prepare MODEL`: a private command that downloads and checks a model.
 
-Compose runs it before the services, so that a wrong MODEL stops `up` once and does not restart for ever.
+Compose runs it before the services, so that a wrong MODEL stops `up`, and causes no restart loop.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""The processes that `baton serve` starts."""
+"""The child processes of `baton serve`, of `baton run-batch`, and of a worker with several ranks."""
 
 import os
 import signal
@@ -11,28 +11,29 @@ from baton.serve import lifeline
 
 
 class Child:
-    """One `baton` service, which can be started again after it has ended."""
+    """A `baton` subprocess that dies with this one, and that can be started again after it has exited."""
 
     def __init__(
-        self, name: str, words: Sequence[str], variables: Mapping[str, str], *, silent: bool = False
+        self, name: str, words: Sequence[str], variables: Mapping[str, str], *, no_stdout: bool = False
     ) -> None:
         self.name = name
-        self._output = subprocess.DEVNULL if silent else None
+        self._stdout = subprocess.DEVNULL if no_stdout else None
         self._words = words
         self._variables = variables
-        self._fault = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (lives as long as the supervisor)
+        self._fault_file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (it outlives restarts)
         self.start({})
 
     def start(self, variables: Mapping[str, str]) -> None:
-        self._fault.seek(0)
-        self._fault.truncate()
-        ties = {lifeline.PARENT: str(os.getpid()), lifeline.FAULT_DESCRIPTOR: str(self._fault.fileno())}
+        self._fault_file.seek(0)
+        self._fault_file.truncate()
+        descriptor = self._fault_file.fileno()
+        link = {lifeline.PARENT: str(os.getpid()), lifeline.FAULT_DESCRIPTOR: str(descriptor)}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "baton", *self._words],  # -P: never import from the current folder
             stdin=subprocess.DEVNULL,
-            stdout=self._output,
-            env={**os.environ, **self._variables, **variables, **ties},
-            pass_fds=[self._fault.fileno()],
+            stdout=self._stdout,
+            env={**os.environ, **self._variables, **variables, **link},
+            pass_fds=[descriptor],
             start_new_session=True,  # Ctrl-C reaches the supervisor alone, which stops the others in order
         )
 
@@ -45,9 +46,9 @@ class Child:
         return self._process.poll() == lifeline.MODEL_CHANGED
 
     @property
-    def has_reported(self) -> bool:
-        """A fault that it would meet again."""
-        return os.fstat(self._fault.fileno()).st_size > 0
+    def has_reported_fault(self) -> bool:
+        """Whether it has reported a start-up error, which a restart would only repeat."""
+        return os.fstat(self._fault_file.fileno()).st_size > 0
 
     def terminate(self) -> None:
         self._process.terminate()
@@ -57,8 +58,8 @@ class Child:
         self._process.wait()
 
     def cause_of_death(self) -> str:
-        self._fault.seek(0)
-        if message := self._fault.read():
+        self._fault_file.seek(0)
+        if message := self._fault_file.read():
             return message.decode(errors="replace")
         code = self._process.returncode
         if code == -signal.SIGKILL:

@@ -13,7 +13,7 @@ from baton.remote import Remote, RemoteError
 from baton.serve import gpus, ranks, services
 from baton.serve.children import Child
 from baton.serve.ports import free_ports
-from baton.serve.supervisor import Supervisor, Worker, keep_running
+from baton.serve.supervisor import SupervisedWorker, Supervisor, keep_ranks_running
 from baton_config.settings import StartupError, TransportSettings, setting, whole_number
 from baton_decode.settings import DecodeSettings
 from baton_engine.loading import devices
@@ -41,57 +41,45 @@ class ServeSettings:
         return ["prefill"] * prefills + ["decode"] * self.decode_workers
 
 
-SERVE_GROUPS = (
-    ServeSettings,
-    GatewaySettings,
-    EngineSettings,
-    DecodeSettings,
-    TransportSettings,
-    LogSettings,
-)
+_SHARED_GROUPS = (TransportSettings, LogSettings)  # which every child gets
+SERVE_GROUPS = (ServeSettings, GatewaySettings, EngineSettings, DecodeSettings, *_SHARED_GROUPS)
 
 
 def serve(arguments: argparse.Namespace) -> None:
     counts, settings = read(ServeSettings, arguments), read(GatewaySettings, arguments)
     engine, transport = read(EngineSettings, arguments), read(TransportSettings, arguments)
-    speculation = read(DecodeSettings, arguments).speculation  # a bad value should not wait for a download
+    speculation = read(DecodeSettings, arguments).speculation  # now, so that a bad value fails at once
     ranks.check(engine, transport)
     if not engine.node_rank:
         _check_port(settings)
     model = DEFAULT_MODEL if arguments.model is None else arguments.model
     name = settings.served_model_name or model
     folder, backend, cards = _prepare(model, engine, counts, None if engine.node_rank else speculation)
-    arguments.backend = backend  # handed on, so that no worker chooses for itself, even when it is restarted
+    arguments.backend = backend  # forwarded, so that no worker chooses for itself, even after a restart
     roles = counts.roles(cards, engine.local_ranks)
 
-    def start(role: str, words: list[str], seat: gpus.Seat, *groups: type) -> Child:
-        flags, secrets = forward_flags(arguments, *groups, TransportSettings, LogSettings)
-        # A seat's share of a GPU and its port replace the values that were given for the whole server.
-        own = {flag.partition("=")[0] for flag in seat.flags}
-        flags = [flag for flag in flags if flag.partition("=")[0] not in own]
+    def start(role: str, words: list[str], own: gpus.GpuAssignment, *groups: type) -> Child:
+        flags, secrets = forward_flags(arguments, *groups, *_SHARED_GROUPS)
+        # A worker's own share of a GPU and its own port replace the values given for the whole server.
+        replaced = {flag.partition("=")[0] for flag in own.flags}
+        flags = [flag for flag in flags if flag.partition("=")[0] not in replaced]
         name = role if role == "gateway" else f"{role} worker"
-        return Child(name, [role, *words, *flags, *seat.flags], secrets | seat.variables)
+        return Child(name, [role, str(folder), *words, *flags, *own.flags], secrets | own.variables)
 
     ports = [port for port in free_ports(len(roles) + 1) if port != settings.port]
-    places = [(role, Address("127.0.0.1", port)) for role, port in zip(roles, ports, strict=False)]
-    wiring = [f"--{role}={address}" for role, address in places]
-    seats = gpus.seats(len(roles), cards, engine.gpu_memory_utilization, engine.local_ranks)
-    children = []
-    for number, ((role, address), seat) in enumerate(zip(places, seats, strict=True)):
+    assignments = gpus.assign_gpus(len(roles), cards, engine.gpu_memory_utilization, engine.local_ranks)
+    children, gateway_words = {}, [f"--served-model-name={name}"]
+    for number, (role, assignment) in enumerate(zip(roles, assignments, strict=True)):
+        address = Address("127.0.0.1", ports[number])
         groups = (EngineSettings, DecodeSettings) if role == "decode" else (EngineSettings,)
         if engine.nnodes > 1:
-            seat.flags.append(f"--master-port={engine.master_port + number}")
-        children.append(start(role, [str(folder), f"--listen={address}"], seat, *groups))
+            assignment.flags.append(f"--master-port={engine.master_port + number}")
+        children[address] = start(role, [f"--listen={address}"], assignment, *groups)
+        gateway_words.append(f"--{role}={address}")
     if engine.node_rank:
-        keep_running(children)
-        return
-    gateway = start(
-        "gateway", [str(folder), f"--served-model-name={name}", *wiring], gpus.Seat([], {}), GatewaySettings
-    )
-    workers = [
-        Worker(child, address, transport) for child, (_, address) in zip(children, places, strict=True)
-    ]
-
+        keep_ranks_running(list(children.values()))
+    gateway = start("gateway", gateway_words, gpus.GpuAssignment([], {}), GatewaySettings)
+    workers = [SupervisedWorker(child, address, transport) for address, child in children.items()]
     remote = Remote(_url(settings), next(iter(settings.api_key), None), timeout=2)
     Supervisor(gateway, workers, settings.drain_timeout).run(
         lambda: _has_all_workers(remote, len(workers)),
@@ -102,13 +90,13 @@ def serve(arguments: argparse.Namespace) -> None:
 def _prepare(
     model: str, engine: EngineSettings, counts: ServeSettings, speculation: Speculation | None
 ) -> tuple[Path, str, int]:
-    """Fetch the model. Returns its folder, the back end of all the workers, and how many GPUs they have."""
+    """Download the model. Return its folder, the back end for all the workers, and how many GPUs to use."""
     from baton_engine.loading.preflight import check
 
     visible = devices.find_cards(engine, in_child=True)
     workers = len(counts.roles(len(visible), engine.local_ranks))
     cards = visible[: min(workers, max(1, len(visible) // engine.local_ranks)) * engine.local_ranks]
-    share = gpus.least_share(workers, len(cards), engine.gpu_memory_utilization, engine.local_ranks)
+    share = gpus.min_memory_share(workers, len(cards), engine.gpu_memory_utilization, engine.local_ranks)
     engine = replace(engine, gpu_memory_utilization=share)
     folder, draft = services.download(model, engine, cards, speculation)
     if not cards:
@@ -118,7 +106,7 @@ def _prepare(
 
 
 def _check_port(settings: GatewaySettings) -> None:
-    """Find out before the download, and before another server there could be taken for this one."""
+    """Fail on a port in use before the download, and before its server could be mistaken for this one."""
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
         socket.create_server((settings.host, settings.port), family=family).close()

@@ -1,4 +1,4 @@
-"""Starts a machine's ranks. The process that the user ran is the first, and the rest are its children."""
+"""Starts a node's tensor-parallel ranks. The worker's process is the first, and the rest its children."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_LOCAL_RANK, _PORT = "_BATON_LOCAL_RANK", "_BATON_MASTER_PORT"  # private
+_LOCAL_RANK, _PORT = "_BATON_LOCAL_RANK", "_BATON_MASTER_PORT"  # private variables
 
 
 def check(settings: EngineSettings, transport: TransportSettings) -> None:
@@ -39,25 +39,23 @@ def check(settings: EngineSettings, transport: TransportSettings) -> None:
 
 
 def own_rank(settings: EngineSettings) -> int:
-    return settings.node_rank * settings.tensor_parallel_size // settings.nnodes + int(
-        os.environ.get(_LOCAL_RANK, 0)
-    )
+    return settings.node_rank * settings.local_ranks + int(os.environ.get(_LOCAL_RANK, 0))
 
 
 def join(
     settings: EngineSettings, command: Sequence[str] = (), cleanup: ExitStack | None = None
 ) -> tuple[EngineSettings, "RankGroup | None"]:
-    """This rank's settings, and its group. The back end has been chosen, and holds for every rank.
+    """Start or join the worker's ranks on `settings.backend`. Return this rank's settings and its group.
 
-    The other ranks run the `baton` command that this process runs, and end with it. A process that is no
-    worker gives them their `command`, and ends them with `cleanup`.
+    The other ranks run this process's `baton` command, and exit with it. A process that is not a worker,
+    such as `baton.LLM`, gives them their `command`, and stops them by unwinding `cleanup`.
     """
     if settings.tensor_parallel_size == 1:
         if settings.backend != "triton":
-            _warn_of_far_memory()
+            _warn_of_numa()
         return settings, None
 
-    from baton_engine.ranks import group  # and with it torch
+    from baton_engine.ranks import group  # here, because it imports torch
     from baton_kernels.cpu import cores
 
     rank, count = own_rank(settings), settings.local_ranks
@@ -75,7 +73,7 @@ def join(
     if cleanup:
         for child in children:
             cleanup.callback(child.kill)
-    if hasattr(os, "sched_setaffinity"):  # after the children have begun, or they would inherit it
+    if hasattr(os, "sched_setaffinity"):  # after the children have started, or they would inherit it
         os.sched_setaffinity(0, own_cores)
 
     def check_children() -> None:
@@ -89,7 +87,7 @@ def join(
     return replace(settings, threads=threads), ranks
 
 
-def _warn_of_far_memory() -> None:
+def _warn_of_numa() -> None:
     from baton_kernels.cpu import cores
 
     if (spanned := sum(bool(node & cores.allowed_cores()) for node in numa_nodes())) > 1:
@@ -108,14 +106,14 @@ def numa_nodes(root: Path = Path("/sys/devices/system/node")) -> list[set[int]]:
 
 
 def share_of_cores(allowed: set[int], nodes: Sequence[set[int]], rank: int, ranks: int) -> set[int]:
-    """Whole NUMA nodes, or an equal part of one. A rank's weights are then in the memory beside its cores."""
+    """Give a rank whole NUMA nodes, or an equal part of one, so that its weights are in local memory."""
     usable = [sorted(node & allowed) for node in nodes if node & allowed] or [sorted(allowed)]
     if len(usable) >= ranks:
         own = usable[rank * len(usable) // ranks : (rank + 1) * len(usable) // ranks]
         return {core for node in own for core in node}
     node = rank * len(usable) // ranks
     sharers = [other for other in range(ranks) if other * len(usable) // ranks == node]
-    at, own_cores = sharers.index(rank), usable[node]
-    if len(own_cores) < len(sharers):
-        return set(own_cores)
-    return set(own_cores[at * len(own_cores) // len(sharers) : (at + 1) * len(own_cores) // len(sharers)])
+    index, cores = sharers.index(rank), usable[node]
+    if len(cores) < len(sharers):
+        return set(cores)
+    return set(cores[index * len(cores) // len(sharers) : (index + 1) * len(cores) // len(sharers)])

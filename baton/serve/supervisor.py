@@ -1,12 +1,12 @@
-"""Keep a gateway and its workers running, and stop them in order."""
+"""Keeps a gateway and its workers running, and stops them in order."""
 
 import logging
 import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
-from types import FrameType
-from typing import Any
+from functools import partial
+from typing import NoReturn
 
 import zmq
 
@@ -20,85 +20,84 @@ log = logging.getLogger(__name__)
 
 # Time is counted in the supervisor's own ticks, so a suspended machine makes no worker look frozen.
 _TICK_SECONDS = 0.25
-_STARTING_TICK_SECONDS = 0.05
-_FROZEN_TICKS = round(2.5 * SILENCE_SECONDS / _TICK_SECONDS)  # gateways have moved its requests long before
-_LONGEST_BACKOFF_TICKS = round(30 / _TICK_SECONDS)
+_POLL_SECONDS = 0.05  # while starting and stopping
+_FROZEN_TICKS = round(2.5 * SILENCE_SECONDS / _TICK_SECONDS)  # long after gateways have failed over
+_MAX_BACKOFF_TICKS = round(30 / _TICK_SECONDS)
 _WORKER_EXIT_SECONDS = 3.0
 
 
-class Worker:
-    """A child whose heartbeats the supervisor listens to, as a gateway would."""
+class SupervisedWorker:
+    """A worker process that the supervisor pings, as a gateway would, and restarts if it dies or freezes."""
 
     def __init__(self, child: Child, address: sockets.Address, transport: TransportSettings) -> None:
         self.child = child
-        self.heartbeat: Heartbeat | None = None  # the last one of the process that now runs
-        self._connect: Callable[[], zmq.Socket[Any]] = lambda: sockets.connect(
-            zmq.Context.instance(), address, transport, backlog=1
-        )
+        self.heartbeat: Heartbeat | None = None  # the latest from the current process
+        self._connect = partial(sockets.connect, zmq.Context.instance(), address, transport, backlog=1)
         self._socket = self._connect()
-        self._began_with: dict[str, str] = {}
+        self._restart_variables: dict[str, str] = {}  # hold a restarted worker to the first fingerprint
         self._silent_ticks = 0
         self._failed_starts = 0
-        self._restart_in: int | None = None
+        self._ticks_to_restart: int | None = None
 
-    def listen(self) -> None:
+    def ping(self) -> None:
         self._silent_ticks += 1
         while self._socket.poll(0):
             if isinstance(message := codec.decode(self._socket.recv_multipart()), Heartbeat):
                 self.heartbeat, self._silent_ticks, self._failed_starts = message, 0, 0
-                self._began_with = self._began_with or {restart.FINGERPRINT: message.fingerprint.digest}
+                self._restart_variables.setdefault(restart.FINGERPRINT, message.fingerprint.digest)
         if self._socket.poll(0, zmq.POLLOUT):
             self._socket.send_multipart(codec.encode(Ping()), zmq.NOBLOCK)
 
     def keep_alive(self) -> None:
-        """Call once a tick."""
+        """Ping the worker, kill it if it is frozen, and restart it with backoff. Call this once a tick."""
         if self.child.is_running:
-            self.listen()
+            self.ping()
             if self.heartbeat is None or self._silent_ticks < _FROZEN_TICKS:
                 return
             self.child.kill()
             self._plan_restart(f"The {self.child.name} is frozen.")
-        elif self._restart_in is None:
+        elif self._ticks_to_restart is None:
             self._plan_restart(self.child.cause_of_death())
-        elif self._restart_in:
-            self._restart_in -= 1
+        elif self._ticks_to_restart:
+            self._ticks_to_restart -= 1
         else:
-            self._restart_in = None
-            self._socket.close()  # with whatever the dead process left in it
+            self._ticks_to_restart = None
+            self._socket.close()  # drops the dead process's queued heartbeats
             self._socket = self._connect()
-            self.child.start(self._began_with)
+            self.child.start(self._restart_variables)
 
     def _plan_restart(self, cause: str) -> None:
         self._failed_starts += self.heartbeat is None
         self.heartbeat = None
-        self._restart_in = min(4**self._failed_starts - 1, _LONGEST_BACKOFF_TICKS)
-        log.warning("%s Restarting it in %.0f s.", cause, self._restart_in * _TICK_SECONDS)
+        self._ticks_to_restart = min(4**self._failed_starts - 1, _MAX_BACKOFF_TICKS)
+        log.warning("%s Restarting it in %.0f s.", cause, self._ticks_to_restart * _TICK_SECONDS)
 
 
-def keep_running(ranks: Sequence[Child]) -> None:
-    """On a machine that only has ranks. They end with their worker, and must be there when it restarts."""
+def keep_ranks_running(ranks: Sequence[Child]) -> NoReturn:
+    """Supervise a node with no gateway. Its ranks exit with their worker, and must be up for its restart."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     while True:
         time.sleep(1)
         for child in (child for child in ranks if not child.is_running):
-            if child.has_reported:
+            if child.has_reported_fault:
                 raise StartupError(child.cause_of_death())
             log.warning("%s Restarting it.", child.cause_of_death())
             child.start({})
 
 
 class Supervisor:
-    def __init__(self, gateway: Child, workers: Sequence[Worker], drain_seconds: float) -> None:
+    def __init__(self, gateway: Child, workers: Sequence[SupervisedWorker], drain_seconds: float) -> None:
         self._gateway = gateway
         self._workers = workers
         self._drain_seconds = drain_seconds
+        self._children = [gateway, *(worker.child for worker in workers)]
         self._signals: list[int] = []
 
     def run(self, is_serving: Callable[[], bool], announce: Callable[[Heartbeat], None]) -> None:
-        """Return once a signal has stopped every process."""
+        """Supervise until a signal comes, then stop every process. Call `announce` when all are up."""
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                signal.signal(number, self._on_signal)
+                signal.signal(number, lambda received, _: self._signals.append(received))
         try:
             if (heartbeat := self._wait_until_ready(is_serving)) is not None:
                 announce(heartbeat)
@@ -108,25 +107,18 @@ class Supervisor:
             for child in self._children:
                 child.kill()
 
-    @property
-    def _children(self) -> list[Child]:
-        return [self._gateway, *(worker.child for worker in self._workers)]
-
-    def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        self._signals.append(number)
-
     def _wait_until_ready(self, is_serving: Callable[[], bool]) -> Heartbeat | None:
-        """What fails now would fail again, so nothing is restarted yet."""
+        """Wait until all are up, or for a signal. Nothing is restarted yet, since it would fail again."""
         while not self._signals:
             for worker in self._workers:
-                worker.listen()
+                worker.ping()
             ready = all(worker.heartbeat for worker in self._workers) and is_serving()
             for child in self._children:
                 if not child.is_running:
                     raise StartupError(child.cause_of_death())
             if ready:
                 return self._workers[-1].heartbeat
-            time.sleep(_STARTING_TICK_SECONDS)
+            time.sleep(_POLL_SECONDS)
         return None
 
     def _watch(self) -> None:
@@ -141,7 +133,7 @@ class Supervisor:
             time.sleep(_TICK_SECONDS)
 
     def _drain(self) -> None:
-        """Ctrl-C asks for the terminal back, so only SIGTERM waits for running requests."""
+        """Let running requests finish after SIGTERM. After Ctrl-C, the user wants the terminal back."""
         if self._signals[0] != signal.SIGTERM:
             log.info("Stopping.")
             return
@@ -149,7 +141,7 @@ class Supervisor:
         self._finish_requests()
 
     def _finish_requests(self) -> None:
-        """The gateway goes first: its requests need the workers until they end."""
+        """Stop the gateway and then the workers, which its requests need until they end."""
         self._stop([self._gateway], self._drain_seconds + _WORKER_EXIT_SECONDS)
         self._stop([worker.child for worker in self._workers], _WORKER_EXIT_SECONDS)
 
@@ -160,4 +152,4 @@ class Supervisor:
         while any(child.is_running for child in children):
             if len(self._signals) > 1 or time.monotonic() > deadline:
                 return
-            time.sleep(_STARTING_TICK_SECONDS)
+            time.sleep(_POLL_SECONDS)

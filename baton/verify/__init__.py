@@ -1,1 +1,1 @@
-"""`baton verify`: look for five known ways of giving wrong text, in any OpenAI-compatible server."""
+"""`baton verify`: checks any OpenAI-compatible server for five known causes of silently wrong text."""

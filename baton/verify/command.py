@@ -1,4 +1,4 @@
-"""Run every check, and print the table."""
+"""Runs the checks, or saves or compares answers, and prints a table of outcomes."""
 
 import argparse
 import logging
@@ -15,18 +15,18 @@ from baton.verify.target import Target, Unsupported
 
 log = logging.getLogger(__name__)
 
-_ANSWER_SECONDS = 900  # thousands of tokens of a large model on a CPU
+_TIMEOUT_SECONDS = 900  # thousands of tokens of a large model on a CPU
 
 
 def run_checks(target: Target, boundary: int) -> Iterator[tuple[str, Outcome]]:
-    named: dict[str, Callable[[], Outcome]] = {
+    by_name: dict[str, Callable[[], Outcome]] = {
         "rope-crossing": lambda: checks.rope_crossing(target, boundary),
         "fp8-long-context": lambda: checks.fp8_long_context(target, boundary),
         "warm-cache-loop": lambda: checks.warm_cache_loop(target),
         "batch-drift": lambda: checks.batch_drift(target),
         "lost-prompt": lambda: checks.lost_prompt(target),
     }
-    for name, check in named.items():
+    for name, check in by_name.items():
         log.info("Checking %s", name)
         try:
             yield name, check()
@@ -36,12 +36,11 @@ def run_checks(target: Target, boundary: int) -> Iterator[tuple[str, Outcome]]:
             yield name, Outcome("skipped" if error.is_refusal else "ERROR", str(error))
 
 
-def verify(arguments: argparse.Namespace) -> None:
-    target = Target(
-        Remote(arguments.url, read(RemoteSettings, arguments).api_key, _ANSWER_SECONDS), arguments.model
-    )
+def run_verify(arguments: argparse.Namespace) -> None:
+    remote = Remote(arguments.url, read(RemoteSettings, arguments).api_key, _TIMEOUT_SECONDS)
+    target = Target(remote, arguments.model)
     if arguments.save is not None:
-        print(saved.save(target, arguments.save))
+        saved.save(target, arguments.save)
     elif arguments.against is not None:
         _report(target, dict(saved.compare(target, arguments.against)))
     else:

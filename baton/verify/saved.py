@@ -1,6 +1,6 @@
-"""One server's answers in a file, and another server checked against them.
+"""`--save` and `--against`: writes one server's answers to a file, and checks another server against them.
 
-The file holds its requests too, so it is checked as it was written, by any later release.
+The file holds its requests too, so any later release checks it with the same ones.
 """
 
 import json
@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from baton.verify.answer import Token, logprob_difference, text_difference
-from baton.verify.checks import NOTES, Outcome
+import msgspec
+
+from baton.verify.checks import FILLER, Outcome
+from baton.verify.completion import ReportedToken, logprob_difference, text_difference
 from baton.verify.target import Target
 from baton_config.model_files import read_object
 from baton_config.settings import StartupError
@@ -22,12 +24,12 @@ _PROMPTS = {
     "prose": "The old ferry left the harbor at seven, and",
     "code": "def merge_sorted(left, right):\n",
     "unicode": "Привет! 你好，世界。 Ça coûte 3,50 € —",  # noqa: RUF001
-    "long": f"{''.join(NOTES * 5)}\nThe next morning,",
+    "long": f"{''.join(FILLER * 5)}\nThe next morning,",
 }
 
 
 @dataclass(frozen=True)
-class Request:
+class SavedRequest:
     prompt: str
     max_tokens: int = 48
     temperature: float = 0.0
@@ -36,51 +38,48 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Exchange:
-    request: Request
+class SavedAnswer:
+    request: SavedRequest
     fingerprint: str | None
-    tokens: list[Token]
+    tokens: list[ReportedToken]
 
 
 @dataclass(frozen=True)
-class Answers:
+class AnswerFile:
     version: int
     model: str
-    answers: dict[str, Exchange]
+    answers: dict[str, SavedAnswer]
 
 
-def _ask(target: Target, name: str, request: Request) -> Exchange:
+def _ask(target: Target, name: str, request: SavedRequest) -> SavedAnswer:
     log.info("Asking for %s", name)
     answer = target.complete(**asdict(request))
-    return Exchange(request, answer.fingerprint, list(answer.tokens))
+    return SavedAnswer(request, answer.fingerprint, list(answer.tokens))
 
 
-def save(target: Target, path: Path) -> str:
-    """Returns a line for the user."""
+def save(target: Target, path: Path) -> None:
     if not path.parent.is_dir() or path.is_dir():
         raise StartupError(f"Cannot write {path}: give a file in a folder that exists.")
     requests = {}
     for name, prompt in _PROMPTS.items():
-        requests[f"{name}-greedy"] = greedy = Request(prompt)
+        requests[f"{name}-greedy"] = greedy = SavedRequest(prompt)
         requests[f"{name}-sampled"] = replace(greedy, temperature=0.8, top_p=0.95)
     answers = {name: _ask(target, name, request) for name, request in requests.items()}
     try:
-        path.write_text(json.dumps(asdict(Answers(_VERSION, target.model, answers)), indent=1) + "\n")
+        path.write_text(json.dumps(asdict(AnswerFile(_VERSION, target.model, answers)), indent=1) + "\n")
     except OSError as error:
         raise StartupError(f"Cannot write {path}: {error.strerror}.") from None
-    return f"Saved {len(answers)} answers of {target.model} to {path}."
+    print(f"Saved {len(answers)} answers of {target.model} to {path}.")
 
 
-def _read(path: Path) -> Answers:
-    import msgspec  # here, because every command imports this file
-
+def _read(path: Path) -> AnswerFile:
     if not path.exists():
         raise StartupError(f"There is no file {path}. `baton verify URL --save FILE` writes one.")
     values = read_object(path)
     if isinstance(version := values.get("version"), int) and version > _VERSION:
         raise StartupError(f"{path} has version {version}, from a later Baton. This one reads {_VERSION}.")
     try:
-        saved = msgspec.convert(values, Answers)
+        saved = msgspec.convert(values, AnswerFile)
     except msgspec.ValidationError as error:
         raise StartupError(f"{path} is not a file that `baton verify --save` wrote: {error}.") from None
     if not saved.answers:
@@ -90,23 +89,20 @@ def _read(path: Path) -> Answers:
 
 def compare(target: Target, path: Path) -> Iterator[tuple[str, Outcome]]:
     for name, saved in _read(path).answers.items():
-        got = _ask(target, name, saved.request)
-        yield name, _outcome(saved, got)
+        yield name, _outcome(saved, _ask(target, name, saved.request))
 
 
-def _outcome(saved: Exchange, got: Exchange) -> Outcome:
+def _outcome(saved: SavedAnswer, got: SavedAnswer) -> Outcome:
     if got.tokens == saved.tokens:
         return Outcome("passed", f"{len(got.tokens)} tokens are as saved")
     cause = "under one fingerprint"
     if got.fingerprint != saved.fingerprint:
         cause = f"and the fingerprint is {got.fingerprint}, not {saved.fingerprint}"
-    parting = text_difference(saved.tokens, got.tokens)
+    divergence = text_difference(saved.tokens, got.tokens)
     if difference := logprob_difference(saved.tokens, got.tokens):
-        also = f", and the text from token #{parting.index}" if parting else ""
+        also = f", and the text from token #{divergence.index}" if divergence else ""
         return Outcome("FAILED", f"log-probabilities differ{also}, {cause}", difference)
-    if parting:
-        return Outcome("FAILED", f"the text differs, {cause}", parting)
-    at = next(
-        at for at, (ours, theirs) in enumerate(zip(saved.tokens, got.tokens, strict=True)) if ours != theirs
-    )
-    return Outcome("FAILED", f"the alternatives to token #{at} differ, {cause}")
+    if divergence:
+        return Outcome("FAILED", f"the text differs, {cause}", divergence)
+    index = next(index for index, token in enumerate(saved.tokens) if token != got.tokens[index])
+    return Outcome("FAILED", f"the alternatives to token #{index} differ, {cause}")

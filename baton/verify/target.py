@@ -1,11 +1,11 @@
-"""The server under test, and what it turns out to support."""
+"""The server under test, and which optional request fields it accepts."""
 
 import secrets
 from functools import cached_property
 from typing import Any
 
 from baton.remote import Remote, RemoteError
-from baton.verify.answer import Answer
+from baton.verify.completion import Completion
 
 
 class Unsupported(Exception):
@@ -23,45 +23,47 @@ class Target:
         if self.model not in cards:
             raise RemoteError(f"{remote.url} does not serve {model}. It has {', '.join(cards)}.")
         self._card = cards[self.model]
-        self.context: int | None = self._card.get("max_model_len") or (self._card.get("meta") or {}).get(
-            "n_ctx"
-        )
+        details = self._card.get("meta") or {}  # llama.cpp's
+        self.context: int | None = self._card.get("max_model_len") or details.get("n_ctx")
 
     @cached_property
-    def _extras(self) -> frozenset[str]:
-        """The optional fields that the server takes. A strict one refuses those that it does not know."""
+    def _accepted_fields(self) -> frozenset[str]:
+        """Probe each optional field, since a strict server refuses a request with one it does not know."""
         self._post("Hello", 1, {})
-        taken = set()
-        for name, value in self._extra_fields("probe").items():
+        accepted = set()
+        for name, value in self._optional_fields("probe").items():
             try:
                 self._post("Hello", 1, {name: value})
-                taken.add(name)
+                accepted.add(name)
             except RemoteError as error:
                 if not error.is_refusal:
                     raise
-        return frozenset(taken)
+        return frozenset(accepted)
 
-    def _extra_fields(self, salt: str | None) -> dict[str, Any]:
+    def _optional_fields(self, salt: str | None) -> dict[str, Any]:
         fields = {"logprobs": 5, "cache_salt": salt or secrets.token_hex(8)}
         if self._card.get("owned_by") == "llamacpp":  # which ignores the salt
             fields["cache_prompt"] = salt is not None
         return fields
 
-    def complete(self, prompt: str, max_tokens: int, *, salt: str | None = None, **sampling: float) -> Answer:
-        """Greedy by default. Without a salt, the server is asked to use nothing that it has cached."""
-        fields = {name: value for name, value in self._extra_fields(salt).items() if name in self._extras}
+    def complete(
+        self, prompt: str, max_tokens: int, *, salt: str | None = None, **sampling: float
+    ) -> Completion:
+        """Request a completion, greedy by default. Without a `salt`, it should miss the prefix cache."""
+        optional = self._optional_fields(salt)
+        fields = {name: value for name, value in optional.items() if name in self._accepted_fields}
         return self._post(prompt, max_tokens, fields | sampling)
 
-    def _post(self, prompt: str, max_tokens: int, fields: dict[str, Any]) -> Answer:
+    def _post(self, prompt: str, max_tokens: int, fields: dict[str, Any]) -> Completion:
         body = {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, **fields}
         response = self.remote.call("/v1/completions", body)
         try:
-            return Answer.parse(response)
+            return Completion.parse(response)
         except (LookupError, TypeError, AttributeError):
             raise RemoteError(f"/v1/completions gave no completion: {str(response)[:200]}") from None
 
     def chat_tokens(self) -> list[int]:
-        """A templated greeting; nothing where the server has no such route, or the model no template."""
+        """Tokenize a one-message chat. The list is empty without a `/tokenize` route or a chat template."""
         try:
             body = {"model": self.model, "messages": [{"role": "user", "content": "Hello"}]}
             return list(self.remote.call("/tokenize", body)["tokens"])

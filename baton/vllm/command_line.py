@@ -1,4 +1,4 @@
-"""Make a pasted vLLM command line work, or say what to change."""
+"""Translates a `vllm serve` command line into Baton's flags, or says what to change."""
 
 import difflib
 import json
@@ -9,27 +9,27 @@ from types import MappingProxyType
 from typing import Any
 
 from baton.flags import Flag
-from baton.vllm.tables import IDLE_OPTIONS, IDLE_SWITCHES, IDLE_VALUES, QUANTIZATION, REFUSED, RENAMED
+from baton.vllm import tables
 from baton_config.model_files import read_text
 from baton_config.settings import StartupError, json_object
 
 _FLAG = re.compile(r"--?[A-Za-z]")
-_VLLMS_TEMPLATE = re.compile(r"(.*/)?examples/tool_chat_template_[\w.]+\.jinja")
+_EXAMPLE_TEMPLATE = re.compile(r"(.*/)?examples/tool_chat_template_[\w.]+\.jinja")
 _CONFIG_KEYS = ("--rope-scaling", "--rope-theta")  # older spellings of keys in --hf-overrides
 _TOKEN_COUNTS = ("--max-model-len", "--max-num-batched-tokens")
 _SUFFIXES = MappingProxyType({"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20})
 _LAUNCHER = re.compile(r"vllm serve|python[\d.]* -m vllm\.entrypoints\.openai\.api_server")
 
 
-def _spelt_out(count: str) -> str:
-    """vLLM reads 32k as 32,000 and 32K as 32,768."""
+def _expand_suffix(count: str) -> str:
+    """Write a token count in full. As in vLLM, 32k is 32,000 and 32K is 32,768."""
     match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,3})?)([kKmM])", count)
     return str(round(float(match[1]) * _SUFFIXES[match[2]])) if match else count
 
 
 def _words_of_config(path: str) -> list[str]:
-    """vLLM's --config is a YAML mapping of flags."""
-    import yaml  # few commands need it, and every worker starts through this file
+    """Turn vLLM's `--config` file, a YAML mapping of flags to values, into command-line words."""
+    import yaml  # here, because every worker imports this module, and few commands need it
 
     try:
         settings = yaml.safe_load(read_text(Path(path)))
@@ -47,12 +47,12 @@ def _words_of_config(path: str) -> list[str]:
 
 
 class _Translation:
-    def __init__(self, flags: Iterable[Flag], others: Collection[str]):
+    def __init__(self, flags: Iterable[Flag], other_flags: Collection[str]):
         self._flags = {name: flag for flag in flags for name in flag.spellings}
-        self._others = others
+        self._other_flags = other_flags
         self._overrides: dict[str, Any] = {}
         self._speculation: dict[str, str] = {}
-        self._configured: list[str] = []  # from --config, which the command line wins over
+        self._configured: list[str] = []  # from --config; these come first, so the command line wins
         self._kept: list[str] = []
         self.notices: list[str] = []
         self.problems: list[str] = []
@@ -70,45 +70,38 @@ class _Translation:
                 continue
             name, equals, value = word.partition("=")
             flag, dot, key = name.partition(".")  # --a.b=1 is --a '{"b": 1}'
-            flag = RENAMED.get(flag.replace("_", "-"), flag.replace("_", "-"))
+            flag = tables.RENAMED.get(flag.replace("_", "-"), flag.replace("_", "-"))
             try:
-                if flag in self._others or (flag in self._flags and self._flags[flag].is_switch):
+                if flag in self._other_flags or (flag in self._flags and self._flags[flag].is_switch):
                     self._kept.append(flag + equals + value)
-                elif reason := IDLE_SWITCHES.get(flag.replace("--no-", "--")):
+                elif reason := tables.IDLE_SWITCHES.get(flag.replace("--no-", "--")):
                     self.notices.append(f"{flag} has no effect: {reason}.")
                 else:
                     if not equals and words and not words[0].startswith("--"):
                         equals, value = "=", words.pop(0)
-                    self._option(flag, key if dot else None, value if equals else None)
+                    self._read_option(flag, key if dot else None, value if equals else None)
             except StartupError as error:
                 self.problems.append(str(error))
 
-    def _option(self, flag: str, key: str | None, value: str | None) -> None:
-        if not any(
-            flag in known
-            for known in (self._flags, IDLE_OPTIONS, REFUSED, (*_CONFIG_KEYS, "--model", "--config"))
-        ):
-            near = difflib.get_close_matches(flag, self._flags, 1, 0.8)
-            advice = (
-                f"Did you mean {near[0]}?" if near else "Remove it; `baton serve --help` lists the flags."
-            )
-            raise StartupError(f"Baton has no {flag}. {advice}")
+    def _read_option(self, flag: str, key: str | None, value: str | None) -> None:
+        known = (*self._flags, *tables.IDLE_OPTIONS, *tables.REFUSED, *_CONFIG_KEYS, "--model", "--config")
+        if flag not in known:
+            if near := difflib.get_close_matches(flag, self._flags, 1, 0.8):
+                raise StartupError(f"Baton has no {flag}. Did you mean {near[0]}?")
+            raise StartupError(f"Baton has no {flag}. Remove it; `baton serve --help` lists the flags.")
         if value is None:
             raise StartupError(f"{flag} needs a value.")
-        if flag in IDLE_OPTIONS:
-            self.notices.append(f"{flag} has no effect: {IDLE_OPTIONS[flag]}.")
-        elif reason := _why_idle(flag, value):
+        if flag in tables.IDLE_OPTIONS:
+            self.notices.append(f"{flag} has no effect: {tables.IDLE_OPTIONS[flag]}.")
+        elif reason := _reason_to_ignore(flag, value):
             self.notices.append(f"{flag} {value} has no effect: {reason}.")
-        elif flag in REFUSED:
-            harmless, advice = REFUSED[flag]
+        elif flag in tables.REFUSED:
+            harmless, advice = tables.REFUSED[flag]
             if value not in harmless:
-                raise StartupError(
-                    f"{flag} {value} is not supported. {advice}."
-                    if harmless
-                    else f"Baton has no {flag}. {advice}."
-                )
+                problem = f"{flag} {value} is not supported" if harmless else f"Baton has no {flag}"
+                raise StartupError(f"{problem}. {advice}.")
         elif flag == "--hf-overrides" or flag in _CONFIG_KEYS:
-            self._override(flag, key if flag == "--hf-overrides" else flag[2:].replace("-", "_"), value)
+            self._add_override(flag, key if flag == "--hf-overrides" else flag[2:].replace("-", "_"), value)
         elif flag == "--speculative-config" and key:
             self._merge(flag, self._speculation, {key: value})
             self._checked(flag, json.dumps(self._speculation))
@@ -121,7 +114,7 @@ class _Translation:
         else:
             self._kept.append(value if flag == "--model" else f"{flag}={self._checked(flag, value)}")
 
-    def _override(self, flag: str, key: str | None, value: str) -> None:
+    def _add_override(self, flag: str, key: str | None, value: str) -> None:
         try:
             if key and "." in key:
                 raise ValueError("a nested key needs the whole JSON object")
@@ -138,18 +131,18 @@ class _Translation:
 
     def _checked(self, flag: str, value: str) -> str:
         if flag in _TOKEN_COUNTS:
-            value = _spelt_out(value)
+            value = _expand_suffix(value)
         if flag == "--quantization":
             value = "int8" if value == "int8_per_channel_weight_only" else value
             if value not in self._flags[flag].declaration.choices:
-                raise StartupError(f"{flag} {value} is not supported. {QUANTIZATION}.")
+                raise StartupError(f"{flag} {value} is not supported. {tables.QUANTIZATION}.")
         self._flags[flag].parse(value, flag)
         return value
 
 
-def _why_idle(flag: str, value: str) -> str | None:
-    values, reason = IDLE_VALUES.get(flag, ((), ""))
-    if flag == "--chat-template" and _VLLMS_TEMPLATE.fullmatch(value) and not Path(value).exists():
+def _reason_to_ignore(flag: str, value: str) -> str | None:
+    values, reason = tables.IDLE_VALUES.get(flag, ((), ""))
+    if flag == "--chat-template" and _EXAMPLE_TEMPLATE.fullmatch(value) and not Path(value).exists():
         return "that file is in vLLM's source, and Baton fits tools to the model's own template"
     if flag == "--speculative-config" and re.search(r'"method": *"ngram"', value):
         return "n-gram speculation is on already"
@@ -163,10 +156,10 @@ def without_launcher(words: Sequence[str]) -> Sequence[str]:
 
 
 def translate(
-    words: Sequence[str], flags: Iterable[Flag], others: Collection[str]
+    words: Sequence[str], flags: Iterable[Flag], other_flags: Collection[str]
 ) -> tuple[list[str], list[str]]:
-    """Return the words in Baton's terms, and notices for the user. `others` are flags that are no setting."""
-    translation = _Translation(flags, others)
+    """Return the words in Baton's terms, and notices for the user. `other_flags` pass through unchanged."""
+    translation = _Translation(flags, other_flags)
     translation.read(list(words))
     if problems := list(dict.fromkeys(translation.problems)):
         heading = [f"{len(problems)} flags cannot be honoured:"] if len(problems) > 1 else []

@@ -9,7 +9,7 @@ _TEXT_ONLY = "Baton takes text only"
 _EXPERTS = "every rank has a part of each expert"
 _ONE_LAYOUT = "Baton reads the model's config.json, tokenizer.json and weights in its own way"
 
-# Flags that change no answer here, and why. A value that follows one is dropped with it.
+# Flags that Baton ignores with a notice, and the reason that it gives. Options take a value, switches none.
 IDLE_SWITCHES = MappingProxyType({
     "--trust-remote-code": "Baton never runs a model's own code",
     "--enable-chunked-prefill": "prompts always go in chunks of --max-num-batched-tokens",
@@ -63,7 +63,7 @@ IDLE_OPTIONS = MappingProxyType({
     "--uvicorn-log-level": _LOGGING,
     "--max-log-len": _LOGGING,
 })  # fmt: skip
-# Likewise, with these values only.
+# Flags that are ignored only with these values.
 IDLE_VALUES = MappingProxyType({
     "--max-model-len": (("auto", "-1"), "the longest context that fits is the default"),
     "--tokenizer-mode": (("mistral", "hf", "slow"), _ONE_LAYOUT),
@@ -80,7 +80,7 @@ IDLE_VALUES = MappingProxyType({
 _AS_FOLDER = "Download what you want into a folder, and give that as MODEL"
 QUANTIZATION = "Baton has int8 and int4. A checkpoint that comes quantized loads without the flag"
 
-# Flags that work only with the value that changes nothing, if there is one, and what to do otherwise.
+# Flags that are refused, except with these harmless values, and the advice that goes with the error.
 REFUSED: MappingProxyType[str, tuple[tuple[str, ...], str]] = MappingProxyType({
     "--pipeline-parallel-size": (("1",), "Remove the flag; --tensor-parallel-size divides a model"),
     "--tokenizer": ((), _AS_FOLDER),

@@ -149,7 +149,7 @@ def resumed(path, lines):
 
 
 def answered(line):
-    return line.answered(200, None, b'{"system_fingerprint":"fp_1"}')
+    return line.response_row(200, None, b'{"system_fingerprint":"fp_1"}')
 
 
 @contextlib.contextmanager
@@ -165,7 +165,7 @@ def files_no_larger_than(size):
 def test_a_disk_that_fills_loses_no_row_doubles_none_and_keeps_no_hidden_copy(lines, tmp_path):
     target, (a, b, c) = tmp_path / "out", lines
     with resumed(target, lines) as results:
-        results.add(a.refused("it failed."))
+        results.add(a.invalid_row("it failed."))
         results.add(answered(c))
         with pytest.raises(OSError, match="too large"), files_no_larger_than(target.stat().st_size + 9):
             results.add(answered(b))

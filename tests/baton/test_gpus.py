@@ -7,7 +7,7 @@ import pytest
 
 from baton import cli
 from baton.serve.command import serve
-from baton.serve.gpus import Seat, default_prefill_workers, least_share, seats
+from baton.serve.gpus import GpuAssignment, assign_gpus, default_prefill_workers, min_memory_share
 from baton.serve.ports import free_ports
 from baton_config.settings import StartupError
 from baton_engine.loading import devices
@@ -20,14 +20,22 @@ def test_workers_are_dealt_the_visible_cards_and_divide_those_that_they_share(mo
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, 5")
     shared, whole = ["--gpu-memory-utilization=0.4"], ["--gpu-memory-utilization=0.8"]
     first, second = ({"CUDA_VISIBLE_DEVICES": name} for name in "35")
-    assert seats(3, 2, 0.8) == [Seat(shared, first), Seat(whole, second), Seat(shared, first)]
-    assert seats(2, 0, 0.8) == [Seat([], {})] * 2
+    assert assign_gpus(3, 2, 0.8) == [
+        GpuAssignment(shared, first),
+        GpuAssignment(whole, second),
+        GpuAssignment(shared, first),
+    ]
+    assert assign_gpus(2, 0, 0.8) == [GpuAssignment([], {})] * 2
 
 
 def test_a_worker_gets_a_card_for_each_rank(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,2,3,4,5")
-    assert [seat.variables["CUDA_VISIBLE_DEVICES"] for seat in seats(3, 5, 0.8, 2)] == ["1,2", "3,4", "1,2"]
-    assert least_share(3, 5, 0.8, 2) == 0.4
+    assert [each.variables["CUDA_VISIBLE_DEVICES"] for each in assign_gpus(3, 5, 0.8, 2)] == [
+        "1,2",
+        "3,4",
+        "1,2",
+    ]
+    assert min_memory_share(3, 5, 0.8, 2) == 0.4
 
 
 def test_by_default_no_card_holds_the_model_twice():
@@ -49,7 +57,7 @@ def test_by_default_no_card_holds_the_model_twice():
 )
 def test_serve_checks_a_workers_share_of_the_card_before_a_download(smollm, monkeypatch, flags, message):
     stand_in_gpu.install(monkeypatch, gpu())
-    monkeypatch.setattr("baton.download.models._missing", lambda folder: ["model.safetensors"])
+    monkeypatch.setattr("baton.download.models._missing_weights", lambda folder: ["model.safetensors"])
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     flags = [flag.format(model=model) for flag in flags]
     with pytest.raises(StartupError, match=message):
@@ -57,7 +65,7 @@ def test_serve_checks_a_workers_share_of_the_card_before_a_download(smollm, monk
 
 
 @pytest.mark.parametrize(
-    ("cards", "backend", "seated"),
+    ("cards", "backend", "assigned"),
     [
         ([gpu()], "triton", {"decode": "0"}),
         ([gpu(), gpu(), gpu(major=7)], "triton", {"prefill": "0", "decode": "1"}),
@@ -65,7 +73,9 @@ def test_serve_checks_a_workers_share_of_the_card_before_a_download(smollm, monk
         ([gpu(memory=GIB)], "cpu", {"prefill": None, "decode": None}),
     ],
 )
-def test_serve_chooses_for_all_workers_and_opens_no_context(tiny_llama, monkeypatch, cards, backend, seated):
+def test_serve_chooses_for_all_workers_and_opens_no_context(
+    tiny_llama, monkeypatch, cards, backend, assigned
+):
     stand_in_gpu.install(monkeypatch, *cards, free=AssertionError("This would create a context"))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     started = {}
@@ -79,7 +89,7 @@ def test_serve_chooses_for_all_workers_and_opens_no_context(tiny_llama, monkeypa
     monkeypatch.setattr("baton.serve.command.Child", record)
     with pytest.raises(KeyboardInterrupt):
         serve(cli.parse(["serve", str(tiny_llama), "--backend=auto", f"--port={free_ports(1)[0]}"])[0])
-    assert started == seated
+    assert started == assigned
 
 
 _TORCH_IN_THE_PROBE = """

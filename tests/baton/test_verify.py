@@ -4,8 +4,8 @@ import re
 import pytest
 
 from baton.cli import main
-from baton.verify.answer import Difference, Token
 from baton.verify.checks import is_near_tie
+from baton.verify.completion import Difference, ReportedToken
 from benchmarks.testbed.fleet import Fleet
 from tests.baton.json_server import json_server
 from tests.baton.parrot import BOUNDARY, Parrot
@@ -92,9 +92,9 @@ def test_a_crash_is_never_taken_for_a_skip(capsys):
 
 
 def test_a_choice_that_rounding_could_tip_is_no_evidence():
-    ours = Token("a", -0.7, {"a": -0.7, "b": -0.8})
-    assert is_near_tie(Difference(0, ours, Token("b", -0.7, {"a": -0.75, "b": -0.7})))
-    assert not is_near_tie(Difference(0, ours, Token("b", -0.1, {"a": -4.0, "b": -0.1})))
+    ours = ReportedToken("a", -0.7, {"a": -0.7, "b": -0.8})
+    assert is_near_tie(Difference(0, ours, ReportedToken("b", -0.7, {"a": -0.75, "b": -0.7})))
+    assert not is_near_tie(Difference(0, ours, ReportedToken("b", -0.1, {"a": -4.0, "b": -0.1})))
 
 
 def run(capsys, *words):
