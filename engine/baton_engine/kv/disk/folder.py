@@ -1,4 +1,4 @@
-"""The cache's files. Every method here but `reset` can block, so none is for the step's thread.
+"""The cache's files. Every method but `reset` and `can_hold` can block, so only I/O threads may call them.
 
 A file holds one entry of a block table: `MAGIC`, the metadata's size (four bytes, little-endian), the
 metadata of a KV transfer in msgpack, and the blocks. It appears by an atomic rename, so workers share a
@@ -57,7 +57,7 @@ class Folder:
         self.path.chmod(0o700)  # a prompt can be recovered from its KV
 
     def reset(self) -> None:
-        """Hide every entry from this worker at once. `clear` then does so for the others, and for good."""
+        """Hide every entry from this worker at once. `clear` then hides them from the others too."""
         self._own_reset_ns = time.time_ns()
 
     def last_reset_ns(self) -> int:
@@ -74,7 +74,7 @@ class Folder:
         return False
 
     def touch(self, name: str, used_ns: int, last_reset_ns: int) -> bool:
-        """Mark an entry as used. Returns False if there is no such entry."""
+        """Mark an entry as used. Return False if there is no such entry."""
         with contextlib.suppress(OSError):
             if self.has(name, last_reset_ns):
                 os.utime(self.path / name, ns=(used_ns, used_ns))
@@ -82,9 +82,9 @@ class Folder:
         return False
 
     def read(self, name: str) -> tuple[BlockMetadata, memoryview]:
-        """Return an entry's metadata and payload, not yet judged. Raises OSError or ValueError."""
+        """Return an entry's metadata and payload, which are not yet checked. Raises OSError or ValueError."""
         descriptor = os.open(self.path / name, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO would block otherwise
-        try:  # with bare calls, since each call has to win the GIL back from the step's thread
+        try:  # no file object, since after each system call this thread has to win back the GIL
             status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode) or status.st_uid != os.getuid():
                 raise ValueError("it is not a regular file of this user")
@@ -108,7 +108,7 @@ class Folder:
         return num_bytes <= _FILL_TARGET * self._capacity
 
     def write(self, name: str, metadata: BlockMetadata, payload: memoryview, used_ns: int) -> None:
-        """Save an entry with its checksum. That detects what a power cut leaves, so nothing is synced."""
+        """Save an entry. There is no fsync, since its checksum detects what a power cut leaves."""
         header = msgpack.packb(msgspec.to_builtins(metadata) | {"checksum": checksum(payload)})
         header = MAGIC + len(header).to_bytes(4, "little") + header
         try:
@@ -130,7 +130,7 @@ class Folder:
             raise
 
     def make_room(self, num_bytes: int) -> Iterator[None]:
-        """Evict the least recently used entries before a write, if a scan is due. Yields after each file."""
+        """Evict the least recently used entries before a write, if a scan is due. Yield after each file."""
         self._bytes_since_scan += num_bytes
         if self._bytes_since_scan * _SCANS_PER_FILL <= self._capacity:
             return
@@ -147,7 +147,7 @@ class Folder:
             yield
 
     def clear(self) -> Generator[None]:
-        """Record the last `reset` in the folder, and delete the entries it hid. Yields after each file."""
+        """Record the last `reset` in the folder, and delete the entries it hid. Yield after each file."""
         reset_ns = self.last_reset_ns()
         with contextlib.suppress(OSError):  # a full disk has no room for the marker, but can still delete
             os.close(os.open(self._reset_marker, os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600))

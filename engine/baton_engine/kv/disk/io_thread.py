@@ -6,7 +6,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ _BRIEF_WAIT_SECONDS = 0.002
 class Job(Generic[T]):
     """A generator that yields after each disk operation, so that it can be timed and cancelled there."""
 
-    def __init__(self, operations: Generator[T], allowed_seconds: float) -> None:
+    def __init__(self, operations: Generator[T | None], allowed_seconds: float) -> None:
         self.operations = operations
         self.allowed_seconds = allowed_seconds  # for each operation
         self.results: list[T] = []  # what it has yielded so far, apart from None
@@ -32,6 +32,10 @@ class Job(Generic[T]):
         return self.finished.is_set()
 
 
+def one_operation(call: Callable[..., T], *arguments: object) -> Generator[T]:
+    yield call(*arguments)
+
+
 def wait_briefly(jobs: Iterable[Job[Any]]) -> None:
     """Wait up to 2 ms in all, which is enough for a healthy disk to answer before the next step."""
     deadline = time.monotonic() + _BRIEF_WAIT_SECONDS
@@ -42,7 +46,7 @@ def wait_briefly(jobs: Iterable[Job[Any]]) -> None:
 class IOThread:
     """A queue of jobs, and the daemon thread that runs them. No method waits for the disk."""
 
-    def __init__(self, name: str, job_finished: threading.Event, *, round_robin: bool) -> None:
+    def __init__(self, name: str, job_finished: threading.Event, *, round_robin: bool = False) -> None:
         """With `round_robin`, jobs take turns after each operation. Otherwise they run in order."""
         self._name = name
         self._job_finished = job_finished
@@ -58,7 +62,7 @@ class IOThread:
         self._thread = threading.Thread(target=self._run, name=self._name, daemon=True)
         self._thread.start()
 
-    def submit(self, operations: Generator[T], allowed_seconds: float = 0.0) -> Job[T]:
+    def submit(self, operations: Generator[T | None], allowed_seconds: float = 0.0) -> Job[T]:
         job = Job(operations, allowed_seconds)
         with self._changed:
             self._queue.append(job)
@@ -69,7 +73,7 @@ class IOThread:
         """Start no further operation of the job. One that is under way cannot be stopped."""
         with self._changed:
             job.finished.set()
-            # One that has started may have a directory open, which the thread has to close.
+            # A job that has started may have a directory open, so it stays queued for the thread to close.
             if not job.started and job in self._queue:
                 self._queue.remove(job)
 
@@ -102,11 +106,11 @@ class IOThread:
                 self._start_thread()
 
     def _run(self) -> None:
-        while self._run_operation():
+        while self._run_operation():  # a call, so that no local keeps a payload while the thread waits
             pass
 
     def _run_operation(self) -> bool:
-        """Returns False if this thread has been replaced meanwhile."""
+        """Run the next job's next operation. Return False if this thread was replaced meanwhile."""
         with self._changed:
             self._changed.wait_for(lambda: self._queue)
             job = self._queue.popleft()

@@ -14,12 +14,11 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
-from itertools import islice
 from typing import NamedTuple
 
 from baton_engine.batch import Status
 from baton_engine.kv.disk.folder import Folder, entry_name
-from baton_engine.kv.disk.io_thread import IOThread, Job, wait_briefly
+from baton_engine.kv.disk.io_thread import IOThread, Job, one_operation, wait_briefly
 from baton_engine.kv.transfer import KVCache, KVReceiver, StagedPayload
 from baton_engine.sequence import Sequence
 from baton_wire.metadata import BlockMetadata
@@ -35,7 +34,7 @@ _MIN_OPERATION_SECONDS = 0.001  # a disk this quick counts as healthy, however s
 _PROBE_INTERVAL_SECONDS = 0.1
 
 
-class _Entry(NamedTuple):
+class _LoadedEntry(NamedTuple):
     name: str
     content: tuple[BlockMetadata, StagedPayload] | str  # or why it could not be read
 
@@ -55,11 +54,11 @@ class DiskReader:
         self._counters = counters
         self._discard = discard
         self._thread = IOThread("disk reader", job_finished, round_robin=True)
-        self._lookups: dict[Sequence, Job[int | None]] = {}
-        self._receivers: dict[Sequence, KVReceiver] = {}  # of the hits, in the order of their turns
-        self._batches: dict[Sequence, Job[_Entry]] = {}
+        self._lookups: dict[Sequence, Job[int]] = {}
+        self._receivers: dict[Sequence, KVReceiver] = {}  # for the hits, in the order of their next reads
+        self._batches: dict[Sequence, Job[_LoadedEntry]] = {}
         self._names_being_read: set[str] = set()  # by the I/O thread, or by one that is stuck
-        self._probe_name = entry_name(bytes(32), 0)  # the latest that was read, once there is one
+        self._probe_name = entry_name(bytes(32), 0)  # replaced by each full-attention entry that is read
         self._probe: Job[float] | None = None
         self._next_probe_time = 0.0
         self._is_slow = False
@@ -68,7 +67,7 @@ class DiskReader:
     def has_work(self) -> bool:
         return bool(self._lookups or self._receivers)
 
-    def forget(self, sequence: Sequence) -> None:
+    def cancel(self, sequence: Sequence) -> None:
         self._receivers.pop(sequence, None)
         if job := self._lookups.pop(sequence, None) or self._batches.pop(sequence, None):
             self._thread.cancel(job)
@@ -78,7 +77,7 @@ class DiskReader:
 
         `block_seconds` is how long this worker takes to compute a block.
         """
-        allowed_seconds = max(_MIN_OPERATION_SECONDS, block_seconds / 2)  # a lookup and a read for each
+        allowed_seconds = max(_MIN_OPERATION_SECONDS, block_seconds / 2)  # a block takes a lookup and a read
         self._check_speed(allowed_seconds)
         ready = [sequence for sequence in admitted if not self._start_lookup(sequence, allowed_seconds)]
         wait_briefly(self._lookups[sequence] for sequence in admitted if sequence in self._lookups)
@@ -87,7 +86,7 @@ class DiskReader:
             self._counters["disk_skipped_reads"] += len(self._lookups) + len(self._receivers)
             loaded += [*self._lookups, *self._receivers]
         for sequence in loaded:
-            self.forget(sequence)
+            self.cancel(sequence)
             if sequence.status == Status.RECEIVING:
                 sequence.end_receiving()
         self._start_batches(allowed_seconds)
@@ -101,7 +100,7 @@ class DiskReader:
                 logger.warning("The KV disk is slower than computing, so requests skip it until it recovers")
         elif self._probe is None:
             if time.monotonic() >= self._next_probe_time:
-                self._probe = self._thread.submit(self._time_one_block(self._probe_name))
+                self._probe = self._thread.submit(one_operation(self._time_one_block, self._probe_name))
         elif self._probe.done:
             if any(seconds <= 2 * allowed_seconds for seconds in self._probe.results):
                 logger.info("The KV disk has recovered")
@@ -110,10 +109,8 @@ class DiskReader:
             self._probe, self._next_probe_time = None, time.monotonic() + _PROBE_INTERVAL_SECONDS
 
     def _start_lookup(self, sequence: Sequence, allowed_seconds: float) -> bool:
-        first, end = (
-            tokens // sequence.block_size
-            for tokens in (sequence.num_computed_tokens, sequence.num_cacheable_tokens)
-        )
+        first = sequence.num_computed_tokens // sequence.block_size
+        end = sequence.num_cacheable_tokens // sequence.block_size
         if first >= end:
             return False
         if self._is_slow:
@@ -132,7 +129,7 @@ class DiskReader:
                     sequence.begin_receiving(sequence.num_computed_tokens)
                 continue
             del self._lookups[sequence]
-            end = sequence.block_size * next(filter(None, lookup.results), 0)
+            end = sequence.block_size * max(lookup.results, default=0)
             if end > sequence.num_computed_tokens and sequence.begin_receiving(end):
                 self._receivers[sequence] = KVReceiver(TRANSFER_ID, sequence, end, self._cache, "recompute")
             else:
@@ -140,11 +137,10 @@ class DiskReader:
         return misses
 
     def _start_batches(self, allowed_seconds: float) -> None:
-        waiting = (
-            receiver for sequence, receiver in self._receivers.items() if sequence not in self._batches
-        )
-        for receiver in list(islice(waiting, _MAX_BATCHES - len(self._batches))):
-            sequence, (table, indices) = receiver.sequence, receiver.parts[0]
+        waiting = [sequence for sequence in self._receivers if sequence not in self._batches]
+        for sequence in waiting[: _MAX_BATCHES - len(self._batches)]:
+            receiver = self._receivers[sequence]
+            table, indices = receiver.parts[0]
             indices = indices[: 1 + _BATCH_BYTES // self._cache.entry_bytes(table)]
             names = [entry_name(sequence.tokens.block_hash(index), table) for index in indices]
             # An entry of many blocks, such as a recurrent state, may take longer, but not more than it saves.
@@ -159,7 +155,7 @@ class DiskReader:
             if not (batch.done or self._is_slow):
                 continue
             receiver, computed_before = self._receivers[sequence], sequence.num_computed_tokens
-            self.forget(sequence)
+            self.cancel(sequence)
             is_sound = all(self._accept(receiver, entry) for entry in batch.results)
             if is_sound and batch.error is None and receiver.parts:
                 self._receivers[sequence] = receiver
@@ -168,7 +164,7 @@ class DiskReader:
             self._counters["disk_tokens"] += sequence.num_computed_tokens - computed_before
         return loaded
 
-    def _accept(self, receiver: KVReceiver, entry: _Entry) -> bool:
+    def _accept(self, receiver: KVReceiver, entry: _LoadedEntry) -> bool:
         verdict = entry.content if isinstance(entry.content, str) else receiver.take(*entry.content)
         if isinstance(verdict, Accept):
             return True
@@ -181,7 +177,7 @@ class DiskReader:
     # The rest runs on the I/O thread, and touches neither a sequence nor the pool.
 
     def _look_up(self, first: int, hashes: list[bytes]) -> Generator[int | None]:
-        """Yield, last of all, how many blocks a sequence has after loading. `hashes` begin at `first`."""
+        """Find how many blocks a sequence can have after loading. `hashes` begin at block `first`."""
         last_reset_ns, end = self._folder.last_reset_ns(), first
         yield None
         for block_hash in hashes:
@@ -206,18 +202,18 @@ class DiskReader:
             needed = table.needed(end * table.block_size)
             yield from ((number, index) for index in reversed(needed) if index >= first)
 
-    def _read(self, names: list[str]) -> Generator[_Entry]:
+    def _read(self, names: list[str]) -> Generator[_LoadedEntry]:
         for name in names:
             try:
                 metadata, payload = self._read_unless_stuck(name)
-                yield _Entry(name, (metadata, self._cache.stage(metadata.position.group, payload)))
+                yield _LoadedEntry(name, (metadata, self._cache.stage(metadata.position.group, payload)))
             except (FileNotFoundError, TimeoutError):  # evicted since the lookup, or stuck: only a miss
                 raise
             except (OSError, ValueError) as error:
-                yield _Entry(name, str(error))
+                yield _LoadedEntry(name, str(error))
 
     def _read_unless_stuck(self, name: str) -> tuple[BlockMetadata, memoryview]:
-        """Read an entry, but let one that never answers cost one thread, and not one for each request."""
+        """Read an entry, unless a read of it is stuck. A hung file then costs one thread in all."""
         if name in self._names_being_read:
             raise TimeoutError("an earlier read of it has not returned")
         self._names_being_read.add(name)
@@ -228,10 +224,9 @@ class DiskReader:
         finally:
             self._names_being_read.discard(name)
 
-    def _time_one_block(self, name: str) -> Generator[float]:
-        """Yield the seconds that it takes to look up and read one entry."""
+    def _time_one_block(self, name: str) -> float:
         started = time.monotonic()
         with contextlib.suppress(OSError, ValueError):
             if self._folder.has(name, 0):
                 self._read_unless_stuck(name)
-        yield time.monotonic() - started
+        return time.monotonic() - started

@@ -15,7 +15,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from baton_engine.kv.disk.folder import Folder, entry_name
-from baton_engine.kv.disk.io_thread import IOThread, Job, wait_briefly
+from baton_engine.kv.disk.io_thread import IOThread, Job, one_operation, wait_briefly
 from baton_engine.kv.disk.reading import TRANSFER_ID
 from baton_engine.kv.transfer import KVCache, TransferPart
 from baton_engine.sequence import Sequence
@@ -27,10 +27,11 @@ _MAX_BYTES_PER_STEP, _MAX_ENTRIES_PER_STEP = 8 << 20, 256  # copied between two 
 MAX_QUEUED_BYTES, _MAX_QUEUED_WRITES = 64 << 20, 1024  # copied, and not yet written
 _MAX_QUEUED_BLOCKS = 1 << 16  # of the sequences that wait to be copied, whose tokens and hashes are kept
 _ALLOWED_SECONDS = 1.0  # for an operation; a healthy disk can keep a write waiting that long
+_STALLED_SECONDS = 2.5  # of one operation, after which an idle or exiting worker stops waiting for it
 _MAX_LOOKUPS = 16  # sequences that are looked up at once
 
 
-class _Entry(NamedTuple):
+class _EntryKey(NamedTuple):
     table: int
     block_index: int
     block_hash: bytes
@@ -41,48 +42,41 @@ class _Save:
     sequence: Sequence
     num_blocks: int
     ended_ns: int
-    lookup: Job[_Entry | None] | None = None  # its results are the entries that the disk lacks
-    num_copied: int = 0  # of those results
-    copied_by_others: set[str] = field(default_factory=set)  # names of entries that the lookup may miss
+    lookup: Job[_EntryKey] | None = None  # its results are the entries that are still to be copied
+    copied_by_others: set[str] = field(default_factory=set)  # entries that were queued after the lookup began
 
-    def used_ns(self, entry: _Entry) -> int:
+    def used_ns(self, entry: _EntryKey) -> int:
         """Date an entry a little earlier the later it comes, so that a prefix outlives its continuations."""
         return self.ended_ns - 1000 * entry.block_index
-
-
-class _Write(NamedTuple):
-    job: Job[int | None]  # its result is the bytes that were written
-    num_bytes: int
 
 
 class DiskWriter:
     def __init__(
         self, folder: Folder, cache: KVCache, counters: Counter[str], job_finished: threading.Event
     ) -> None:
-        self.queued_bytes = 0
         self._folder = folder
         self._cache = cache
         self._counters = counters
-        self._thread = IOThread("disk writer", job_finished, round_robin=False)
+        self._thread = IOThread("disk writer", job_finished)
         self._saves: deque[_Save] = deque()
         self._queued_blocks = 0
-        self._writes: dict[str, _Write] = {}  # by entry name, oldest first
-        self._deletions: dict[str | None, Job[None]] = {}  # of one entry, or of all under None
+        self._writes: dict[str, tuple[Job[int], int]] = {}  # the job and its size, by entry name
+        self._queued_bytes = 0
+        self._deletions: dict[str | None, Job[None]] = {}  # by entry name; None deletes every entry
 
     @property
     def has_work(self) -> bool:
         return bool(self._saves or self._writes or self._deletions)
 
     @property
-    def stalled_seconds(self) -> float:
-        """How long the disk has kept the current operation waiting."""
-        return self._thread.busy_seconds
+    def is_progressing(self) -> bool:
+        return self.has_work and self._thread.busy_seconds < _STALLED_SECONDS
 
     @property
     def can_copy(self) -> bool:
         """Whether the next `advance` can go on without waiting for the disk."""
         lookup = self._saves[0].lookup if self._saves else None
-        has_room = self.queued_bytes < MAX_QUEUED_BYTES and len(self._writes) < _MAX_QUEUED_WRITES
+        has_room = self._queued_bytes < MAX_QUEUED_BYTES and len(self._writes) < _MAX_QUEUED_WRITES
         return bool(self._saves) and (lookup is None or (lookup.done and has_room))
 
     def save(self, sequence: Sequence) -> None:
@@ -102,15 +96,16 @@ class DiskWriter:
     def discard(self, name: str) -> None:
         """Delete an unsound entry, ahead of the save that will replace it."""
         if name not in self._deletions and len(self._deletions) < _MAX_QUEUED_WRITES:
-            self._deletions[name] = self._thread.submit(self._remove(name), _ALLOWED_SECONDS)
+            removal = one_operation(self._folder.remove, name)
+            self._deletions[name] = self._thread.submit(removal, _ALLOWED_SECONDS)
 
     def reset(self) -> None:
         """Drop all that is queued, and empty the folder."""
         self._folder.reset()
         while self._saves:
             self._drop_oldest_save()
-        for write in self._writes.values():
-            self._thread.cancel(write.job)
+        for write, _ in self._writes.values():
+            self._thread.cancel(write)
         for deletion in self._deletions.values():
             self._thread.cancel(deletion)
         self._clear_folder()
@@ -123,26 +118,24 @@ class DiskWriter:
         self._thread.replace_if_stuck()
         self._collect_finished_jobs()
         self._start_lookups()
-        byte_limit = self.queued_bytes + _MAX_BYTES_PER_STEP
+        byte_limit = self._queued_bytes + _MAX_BYTES_PER_STEP
         for _ in range(_MAX_ENTRIES_PER_STEP):
-            if not self.can_copy or self.queued_bytes >= byte_limit:
+            lookup = self._saves[0].lookup if self.can_copy else None
+            if lookup is None or self._queued_bytes >= byte_limit:
                 break
-            if (lookup := (save := self._saves[0]).lookup) is None:
-                break
-            if save.num_copied == len(lookup.results):
+            if lookup.results:
+                self._copy(self._saves[0], lookup.results.pop(0))
+            else:
                 self._drop_oldest_save()
-            elif entry := lookup.results[save.num_copied]:
-                self._copy(save, entry)
-                save.num_copied += 1
 
     def _collect_finished_jobs(self) -> None:
-        for name in [name for name, write in self._writes.items() if write.job.done]:
+        for name in [name for name, (job, _) in self._writes.items() if job.done]:
             job, num_bytes = self._writes.pop(name)
-            self.queued_bytes -= num_bytes
-            self._counters["disk_written_bytes"] += sum(filter(None, job.results))
+            self._queued_bytes -= num_bytes
+            self._counters["disk_written_bytes"] += sum(job.results)
             if job.error:
                 self._counters["disk_failed_writes"] += 1
-                if self._counters["disk_failed_writes"].bit_count() == 1:  # ever more rarely
+                if self._counters["disk_failed_writes"].bit_count() == 1:  # the 1st, 2nd, 4th, 8th...
                     logger.warning("Cannot save KV to disk, so it will be computed again: %s", job.error)
         for deleted in [deleted for deleted, job in self._deletions.items() if job.done]:
             if isinstance(error := self._deletions.pop(deleted).error, TimeoutError) and deleted is None:
@@ -160,20 +153,18 @@ class DiskWriter:
         if is_idle:  # so that a healthy disk gets the blocks before the next prompt evicts them
             wait_briefly(started)
 
-    def _entries(self, save: _Save) -> Iterator[_Entry]:
+    def _entries(self, save: _Save) -> Iterator[_EntryKey]:
         """List what is worth saving. Of a sliding window, that is what a later prompt may resume from."""
         sequence = save.sequence
         resume_points = {save.num_blocks * sequence.block_size, *sequence.blocks.checkpoint_positions}
         for number, table in enumerate(self._cache.shape.tables):
-            is_window = number and not table.is_state
-            needed = (
-                {index for point in resume_points for index in table.needed(point)} if is_window else None
-            )
-            for index in range(save.num_blocks):
-                if needed is None or index in needed:
-                    yield _Entry(number, index, sequence.tokens.block_hash(index))
+            indices = set(range(save.num_blocks))
+            if number and not table.is_state:
+                indices &= {index for point in resume_points for index in table.needed(point)}
+            for index in sorted(indices):
+                yield _EntryKey(number, index, sequence.tokens.block_hash(index))
 
-    def _copy(self, save: _Save, entry: _Entry) -> None:
+    def _copy(self, save: _Save, entry: _EntryKey) -> None:
         cache, (number, index, block_hash) = self._cache, entry
         name = entry_name(block_hash, number)
         is_queued = name in self._writes or name in save.copied_by_others
@@ -181,18 +172,17 @@ class DiskWriter:
             return
         if (payload := cache.read_cached(save.sequence.tokens, number, index)) is None:
             return
-        metadata = cache.describe(
-            TRANSFER_ID, save.sequence.tokens, TransferPart(number, range(index, index + 1)), ""
-        )
+        part = TransferPart(number, range(index, index + 1))
+        metadata = cache.describe(TRANSFER_ID, save.sequence.tokens, part, "")
         job = self._thread.submit(self._write(name, metadata, payload, save.used_ns(entry)), _ALLOWED_SECONDS)
-        self._writes[name] = _Write(job, len(payload))
-        self.queued_bytes += len(payload)
+        self._writes[name] = job, len(payload)
+        self._queued_bytes += len(payload)
         for later in islice(self._saves, 1, _MAX_LOOKUPS):  # such as the other choices of its prompt
             later.copied_by_others.add(name)
 
     # The rest runs on the I/O thread, and touches neither a sequence nor the pool.
 
-    def _find_missing(self, save: _Save, entries: list[_Entry]) -> Generator[_Entry | None]:
+    def _find_missing(self, save: _Save, entries: list[_EntryKey]) -> Generator[_EntryKey | None]:
         """Mark the entries that the disk has as used, and yield the others."""
         last_reset_ns = self._folder.last_reset_ns()
         for entry in entries:
@@ -205,7 +195,3 @@ class DiskWriter:
         yield from self._folder.make_room(len(payload))
         self._folder.write(name, metadata, payload, used_ns)
         yield len(payload)
-
-    def _remove(self, name: str) -> Generator[None]:
-        self._folder.remove(name)
-        yield
