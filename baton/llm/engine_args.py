@@ -11,7 +11,7 @@ from baton.flags import add_flags, flags_of
 from baton.llm.validation import with_keywords
 from baton.serve.command import SERVE_GROUPS
 from baton.vllm.command_line import translate
-from baton.vllm.tables import IDLE_SWITCHES
+from baton.vllm.tables import IGNORED_SWITCHES
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def parse_keywords(model: str, keywords: Mapping[str, Any]) -> argparse.Namespac
         flag = "--" + name.replace("_", "-")
         if value is None or (name in neutral and str(value) == str(neutral[name])):
             continue
-        if flag in IDLE_SWITCHES:
+        if flag in IGNORED_SWITCHES:
             words += [flag] if value else []
         elif flag in switches:
             if value not in (True, False):

@@ -11,7 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
@@ -73,9 +73,6 @@ class EngineThread:
     def send(self, gateway: bytes, message: Message) -> None:
         self._outbox.append((gateway, message))
 
-    def computing(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
     # The thread itself
 
     def _run(self, folder: Path, load: Load) -> None:
@@ -99,7 +96,7 @@ class EngineThread:
         while not self._is_closing:
             self._read_inbox(worker, idle_seconds)
             self._feed(worker, 2 * engine.limits.max_sequences)  # so that a step never waits for a prompt
-            idle_seconds = worker.work()
+            idle_seconds = worker.step()
             if self._deliver(worker):
                 idle_seconds = 0.0
         engine.close()
@@ -119,7 +116,7 @@ class EngineThread:
         for name, call in list(self._calls.items()):
             call.start_prompts(max_choices, _sender(worker, name))
             if call.is_over:
-                worker.forget(name)
+                worker.drop_requests_of(name)
                 del self._calls[name]
 
     def _deliver(self, worker: DecodeWorker) -> bool:

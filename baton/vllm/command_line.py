@@ -74,7 +74,7 @@ class _Translation:
             try:
                 if flag in self._other_flags or (flag in self._flags and self._flags[flag].is_switch):
                     self._kept.append(flag + equals + value)
-                elif reason := tables.IDLE_SWITCHES.get(flag.replace("--no-", "--")):
+                elif reason := tables.IGNORED_SWITCHES.get(flag.replace("--no-", "--")):
                     self.notices.append(f"{flag} has no effect: {reason}.")
                 else:
                     if not equals and words and not words[0].startswith("--"):
@@ -84,15 +84,15 @@ class _Translation:
                 self.problems.append(str(error))
 
     def _read_option(self, flag: str, key: str | None, value: str | None) -> None:
-        known = (*self._flags, *tables.IDLE_OPTIONS, *tables.REFUSED, *_CONFIG_KEYS, "--model", "--config")
-        if flag not in known:
+        known = (self._flags, tables.IGNORED_OPTIONS, tables.REFUSED, _CONFIG_KEYS, ("--model", "--config"))
+        if not any(flag in names for names in known):
             if near := difflib.get_close_matches(flag, self._flags, 1, 0.8):
                 raise StartupError(f"Baton has no {flag}. Did you mean {near[0]}?")
             raise StartupError(f"Baton has no {flag}. Remove it; `baton serve --help` lists the flags.")
         if value is None:
             raise StartupError(f"{flag} needs a value.")
-        if flag in tables.IDLE_OPTIONS:
-            self.notices.append(f"{flag} has no effect: {tables.IDLE_OPTIONS[flag]}.")
+        if flag in tables.IGNORED_OPTIONS:
+            self.notices.append(f"{flag} has no effect: {tables.IGNORED_OPTIONS[flag]}.")
         elif reason := _reason_to_ignore(flag, value):
             self.notices.append(f"{flag} {value} has no effect: {reason}.")
         elif flag in tables.REFUSED:
@@ -141,7 +141,7 @@ class _Translation:
 
 
 def _reason_to_ignore(flag: str, value: str) -> str | None:
-    values, reason = tables.IDLE_VALUES.get(flag, ((), ""))
+    values, reason = tables.IGNORED_VALUES.get(flag, ((), ""))
     if flag == "--chat-template" and _EXAMPLE_TEMPLATE.fullmatch(value) and not Path(value).exists():
         return "that file is in vLLM's source, and Baton fits tools to the model's own template"
     if flag == "--speculative-config" and re.search(r'"method": *"ngram"', value):

@@ -10,7 +10,7 @@ _EXPERTS = "every rank has a part of each expert"
 _ONE_LAYOUT = "Baton reads the model's config.json, tokenizer.json and weights in its own way"
 
 # Flags that Baton ignores with a notice, and the reason that it gives. Options take a value, switches none.
-IDLE_SWITCHES = MappingProxyType({
+IGNORED_SWITCHES = MappingProxyType({
     "--trust-remote-code": "Baton never runs a model's own code",
     "--enable-chunked-prefill": "prompts always go in chunks of --max-num-batched-tokens",
     "--enable-prompt-tokens-details": "usage always counts cached tokens",
@@ -32,7 +32,7 @@ IDLE_SWITCHES = MappingProxyType({
     "--disable-log-stats": _LOGGING,
     "--disable-uvicorn-access-log": _LOGGING,
 })  # fmt: skip
-IDLE_OPTIONS = MappingProxyType({
+IGNORED_OPTIONS = MappingProxyType({
     "--max-seq-len-to-capture": f"{_NO_GRAPHS}; --max-model-len alone sets the context limit",
     "--compilation-config": _NO_GRAPHS,
     "--cuda-graph-sizes": _NO_GRAPHS,
@@ -64,7 +64,7 @@ IDLE_OPTIONS = MappingProxyType({
     "--max-log-len": _LOGGING,
 })  # fmt: skip
 # Flags that are ignored only with these values.
-IDLE_VALUES = MappingProxyType({
+IGNORED_VALUES = MappingProxyType({
     "--max-model-len": (("auto", "-1"), "the longest context that fits is the default"),
     "--tokenizer-mode": (("mistral", "hf", "slow"), _ONE_LAYOUT),
     "--load-format": (("mistral", "hf", "fastsafetensors", "runai_streamer"), _ONE_LAYOUT),

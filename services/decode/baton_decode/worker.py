@@ -76,11 +76,11 @@ class DecodeWorker(BaseWorker):
                 for running in self._attempts.values():
                     running.score_cursor = None  # or it would fill the new cache
 
-    def forget(self, gateway: bytes) -> None:
+    def drop_requests_of(self, gateway: bytes) -> None:
         for name in [name for name, request in self._request_of.items() if request.gateway == gateway]:
             self._cancel(name)
 
-    def work(self) -> float:
+    def step(self) -> float:
         self._transfers.catch_up()
         self._start_compiled_requests()
         has_more_scores = self._send_cached_scores()

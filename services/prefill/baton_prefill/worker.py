@@ -70,7 +70,7 @@ class PrefillWorker(BaseWorker):
             case Reset():
                 self.engine.reset_prefix_cache()
 
-    def forget(self, gateway: bytes) -> None:
+    def drop_requests_of(self, gateway: bytes) -> None:
         self._drop_senders(lambda sender: sender.gateway == gateway)
         for attempt in [attempt for attempt, warming in self._warmings.items() if warming.gateway == gateway]:
             self._stop_warming(attempt)
@@ -94,7 +94,7 @@ class PrefillWorker(BaseWorker):
             elif was_down and not link.is_down:
                 logger.info("The decode worker at %s answers again", address)
 
-    def work(self) -> float:
+    def step(self) -> float:
         output = self.engine.step(self)
         for failure in output.failures:
             self._discard(failure)

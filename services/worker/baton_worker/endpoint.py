@@ -92,7 +92,7 @@ class Endpoint:
                 if session.has_sent_work:
                     logger.info("Lost a gateway; dropping its requests")
                 del self._sessions[gateway]
-                worker.forget(gateway)
+                worker.drop_requests_of(gateway)
         return True
 
     def close(self) -> None:
@@ -124,7 +124,7 @@ class Endpoint:
             # The lost message may have been a `Cancel`. The gateway sees the count in the next heartbeat,
             # and sends again what it still wants.
             session.num_gaps += 1
-            worker.forget(gateway)
+            worker.drop_requests_of(gateway)
         if isinstance(message, messages.Ping):
             self._served = max(self._served, message.served)
         else:

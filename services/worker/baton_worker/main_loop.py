@@ -36,7 +36,7 @@ def run_worker(worker: BaseWorker, endpoint: Endpoint) -> None:
         num_drained_heartbeats += endpoint.serve(worker)
         if not endpoint.is_draining or worker.has_requests():
             num_drained_heartbeats = 0
-        endpoint.wait(worker.work())
+        endpoint.wait(worker.step())
     endpoint.close()  # the lock stays held, so the other thread never touches the closed socket
     logger.info("Drained")
     worker.close()

@@ -39,7 +39,7 @@ class BaseWorker(StepHooks, ABC):
     def receive(self, peer: bytes, message: Message, payload: memoryview) -> None: ...
 
     @abstractmethod
-    def forget(self, gateway: bytes) -> None: ...
+    def drop_requests_of(self, gateway: bytes) -> None: ...
 
     @abstractmethod
     def has_requests(self) -> bool: ...
@@ -49,7 +49,7 @@ class BaseWorker(StepHooks, ABC):
         """Check on the peers of KV transfers. It is called before each round of heartbeats."""
 
     @abstractmethod
-    def work(self) -> float:
+    def step(self) -> float:
         """Step the engine and send the results. Return how many seconds the next call can wait."""
 
     def unreachable_workers(self) -> tuple[str, ...]:
