@@ -12,6 +12,7 @@ from aiohttp import web
 from baton_config.settings import TransportSettings
 from baton_gateway.api.admission import AdmissionControl, shutting_down_error
 from baton_gateway.api.app import Api
+from baton_gateway.api.fingerprints import without_date
 from baton_gateway.connections import Connections, bind, raise_open_files_limit
 from baton_gateway.events import Events
 from baton_gateway.fleet.dispatcher import Dispatcher
@@ -47,7 +48,7 @@ async def serving(
     def is_required(fingerprint: str) -> bool:
         return model.system_fingerprint(fingerprint) == required
 
-    required = model.settings.require_fingerprint
+    required = without_date(model.settings.require_fingerprint)
     rollout = Rollout(settings.worker_wait / 2, is_required if required else None)
     roster = Roster({"prefill": prefill, "decode": decode}, model.identity, open_link, rollout, resolver)
     metrics = Metrics(roster)

@@ -142,9 +142,10 @@ def test_an_answer_that_has_begun_keeps_its_fingerprint_after_the_move(model, pl
         assert places.workers[1].expect(Generate).tokens[-1] == OLD
 
 
-def test_a_required_fingerprint_is_the_served_one_whatever_the_majority(model, places):
+@pytest.mark.parametrize("date", ["", "-20250726"])
+def test_a_required_fingerprint_is_the_served_one_whatever_the_majority(model, places, date):
     old, _, _ = places.start(0, OLD), places.start(1, NEW), places.start(2, NEW)
-    settings = GatewaySettings(require_fingerprint=model.system_fingerprint(old.fingerprint.digest))
+    settings = GatewaySettings(require_fingerprint=model.system_fingerprint(old.fingerprint.digest) + date)
     with places.gateway(dataclasses.replace(model, settings=settings)) as gateway:
         wait_until(lambda: gateway.states().count("ready") == 3)
         assert answers(gateway) == {OLD}
