@@ -16,7 +16,7 @@ def gpu(memory=16 * GIB, major=9):
 
 
 def install(monkeypatch, *cards, free=None, fault=None):
-    """`fault` is why CUDA cannot start. `free` is a number of bytes, or what asking for it raises."""
+    """Fake these GPUs. `fault` is why CUDA cannot start. `free` is bytes, or the error that asking raises."""
     pytest.importorskip("triton")
 
     def start():
@@ -38,7 +38,7 @@ def install(monkeypatch, *cards, free=None, fault=None):
 
 
 def record_builds(monkeypatch):
-    """Returns a list that gets the back end and the blueprint of each model, in place of building it."""
+    """Replace building a runner with appending its back end and blueprint to the returned list."""
     built = []
 
     def build(backend, blueprint):

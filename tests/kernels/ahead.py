@@ -31,7 +31,7 @@ HIDDEN = 512  # enough tiles of a sum to fill every stage of its pipeline
 
 
 class Compiler(Device):
-    """Computes nothing. It also stands in for Triton's driver."""
+    """A device that compiles kernels and runs none. It also stands in for Triton's driver."""
 
     place, is_card = torch.device("cpu"), False
 
@@ -67,7 +67,7 @@ def attention(head_size, value_size, gqa, sinks=False):
 
 
 def others():
-    """Every op but attention."""
+    """Build a model with every op but attention."""
     x = ops.Conv(
         ops.Embed(zeros(HIDDEN, HIDDEN)) * 2.0, zeros(HIDDEN, 4).encoded("float32"), zeros(HIDDEN), True
     )
@@ -81,7 +81,7 @@ def others():
 
 
 def runners(everything):
-    """A model, and the settings of its blueprint."""
+    """Yield each model to compile, with the settings of its blueprint."""
     yield others(), {"dtype": "bfloat16"}
     yield attention(128, 128, 4), {"dtype": "bfloat16"}
     yield ops.Embed(toys.grouped(HIDDEN, HIDDEN, int4.FOUR_BITS)), {}
@@ -97,7 +97,7 @@ def runners(everything):
 
 
 def products(device, everything):
-    """Each tile as a gate and with a residual, each format with few rows, and sums of only one tile."""
+    """Compile each matmul tile gated and with a residual, each format with few rows, and one-tile sums."""
 
     def stack(weight, rows=512):
         own = matrices.load(device, [weight], torch.bfloat16)

@@ -1,4 +1,4 @@
-"""What can be read off a compiled Triton kernel without running it."""
+"""Finds faults in a compiled Triton kernel without running it, from its IR and its SASS."""
 
 import re
 import subprocess
@@ -10,9 +10,9 @@ MOST_INSTRUCTIONS = 5  # for each weight of 4 bits
 
 
 def bounds_only(ttir):
-    """The variables that a loop carries only to be the bounds of inner loops.
+    """List the variables that a loop carries only to be the bounds of inner loops.
 
-    Triton 3.6 and 3.7 take such a variable for dead, and keep its first value.
+    Triton 3.6 and 3.7 treat such a variable as dead, and keep its first value.
     """
     lines = [line.split(" loc(")[0] for line in ttir.splitlines()]
     found = []
@@ -30,7 +30,7 @@ def bounds_only(ttir):
 
 
 def inner_loops(kernel):
-    """The instructions of each loop that multiplies, without those of such loops inside it."""
+    """Return the SASS of each innermost loop that multiplies."""
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
         file.flush()
@@ -85,7 +85,7 @@ def _loop_faults(kernel, named, device):
 
 
 def faults(kernel, named, device):
-    """`named` are the keyword arguments of its launch."""
+    """Yield each fault of a compiled kernel. `named` has the keyword arguments of its launch."""
     ttir = kernel.asm["ttir"]
     if kernel.metadata.shared > device.shared_bytes:
         yield f"takes {kernel.metadata.shared:,} of {device.shared_bytes:,} bytes of shared memory"

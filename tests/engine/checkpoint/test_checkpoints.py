@@ -27,7 +27,7 @@ PROMPT = random_prompt(80)
 
 
 def edit(folder, tensors=None, **fields):
-    """A tensor that is None is removed."""
+    """Passing None for a tensor removes it."""
     config = folder / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | fields))
     weights = load_file(folder / "model.safetensors") | (tensors or {})
@@ -186,7 +186,7 @@ def when_packing(caplog):
     assert not actions
 
 
-def test_a_file_that_takes_the_name_during_packing_does_not_get_in(tmp_path, when_packing):
+def test_a_file_that_replaces_the_weights_during_packing_is_not_loaded(tmp_path, when_packing):
     first, second = (checkpoints.write(tmp_path / str(seed), "llama", seed=seed) for seed in (1, 2))
     expected = driving.load(first, cache_dir=tmp_path / "one")
     when_packing(lambda: (second / "model.safetensors").rename(first / "model.safetensors"))
@@ -205,7 +205,7 @@ def test_a_file_that_is_overwritten_during_packing_stops_the_start(tmp_path, whe
     assert [path.suffix for path in (tmp_path / "cache" / "weights").iterdir()] == [".lock"]
 
 
-def test_damaged_notes_in_the_cache_folder_are_made_again(tmp_path):
+def test_damaged_memos_in_the_cache_folder_are_recomputed(tmp_path):
     folder, cache = checkpoints.write(tmp_path / "model", "llama"), tmp_path / "cache"
     expected = driving.load(folder, cache_dir=cache).fingerprint
     notes = [*(cache / "digests").iterdir(), *(cache / "configs").iterdir()]

@@ -147,7 +147,7 @@ def test_the_estimate_honours_what_the_config_leaves_unquantized(config, unquant
 
 @pytest.fixture
 def load_on_card(monkeypatch, cache_folder):
-    """Loads a model, and returns the blueprints: a draft model's, and then its own."""
+    """Load a model and return its blueprint, after the draft model's if there is one."""
 
     def load(folder, draft=None, free=None, **settings):
         with monkeypatch.context() as patch:
@@ -161,7 +161,7 @@ def load_on_card(monkeypatch, cache_folder):
 
 
 def weights_and_pool(blueprint):
-    """The weights count with the room that a large step takes to unpack one of them."""
+    """The weights' size includes the scratch memory in which a large step dequantizes a matrix."""
     weights = sum(
         size(blueprint.graph, blueprint.dtype) for size in (sizes.weight_bytes, sizes.scratch_bytes)
     )

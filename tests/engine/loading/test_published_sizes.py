@@ -85,7 +85,7 @@ MODELS = {
     "meta-llama/Llama-3.1-8B": Published(LLAMA_8B, 16.06),
     "meta-llama/Llama-3.1-70B": Published(LLAMA_70B, 141.11),
     "Qwen/Qwen3-30B-A3B": Published(QWEN3_30B, 61.06),
-    # Its vision tower and its head for further tokens are not loaded.
+    # Its vision tower and its multi-token prediction head are not loaded.
     "Qwen/Qwen3.5-27B": Published(QWEN3_5_27B, 55.56, -0.921 - 0.849),
     # A scale of 16 bits for 32 weights, in place of one for a block of 128 by 128.
     "Qwen/Qwen3-32B-FP8": Published(QWEN3_32B | FP8, 34.32, gigabytes(31.206e9, 16 / 32)),

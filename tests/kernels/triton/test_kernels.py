@@ -32,7 +32,7 @@ def latent():
 
 
 def squaring_experts():
-    """With no up matrix, and chosen from the best groups."""
+    """Experts with no up matrix, which are chosen from the best groups."""
     x = ops.Embed(toys.inputs(ROWS, 12))
     route = ops.Route(x, 3, "sigmoid", True, toys.random(12, scale=0.1), groups=4, top_groups=2)
     each = [ops.Expert(models.projection(21, 12, n), None, models.projection(12, 21, n)) for n in range(12)]
@@ -70,7 +70,7 @@ def test_matmuls_match_the_reference_with_the_same_bits_among_any_rows(name, mat
 
 
 def unpacked(weight, dtype):
-    """What the kernels take a quantized matrix for."""
+    """Return a quantized matrix as the kernels dequantize it."""
     stack = matrices.load(Device.find(), [weight], DTYPES[dtype])
     return embed(Device.find(), None, stack).cpu().numpy()
 

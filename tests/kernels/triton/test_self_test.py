@@ -16,13 +16,13 @@ FOUND = Device.find()
 
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
-    """It has attention, a convolution, a scan and experts."""
+    """A model with attention, a convolution, a scan and experts."""
     family, fields = CASES["qwen3.5 with experts"]
     return checkpoints.write(tmp_path_factory.mktemp(family), family, **fields)
 
 
 def load(monkeypatch, folder, name=FOUND.name, spoil=lambda kernel, named: None, **settings):
-    """On a card of this name. `spoil` gets the arguments of each kernel after it has run."""
+    """Pretend to run on a card of this name. `spoil` gets each kernel's arguments after it has run."""
 
     class Card(Device):
         runs_self_test = True
