@@ -16,11 +16,11 @@ from baton_kernels.groups import E2M1, Grouping
 from baton_kernels.step import BlocksAt, Chunk, SamplingRow, StepInputs
 from baton_kernels.triton import attention as kernel
 from baton_kernels.triton import matmul, sampler
-from baton_kernels.triton.batch import Batch, Layout, Size, Tiling, padded
-from baton_kernels.triton.cache import Layer, Pool
+from baton_kernels.triton.batch import DeviceBatch, Layout, Size, Tiling, padded
+from baton_kernels.triton.cache import DevicePool, KVLayer
 from baton_kernels.triton.device import Device
 from baton_kernels.triton.matrices import Stack
-from baton_kernels.triton.ops import Model, Step
+from baton_kernels.triton.ops import DeviceModel, StepLauncher
 from baton_kernels.triton.sizes import WeightPacking
 from baton_kernels.triton.tiles import choose_tile
 from benchmarks.gpu import shapes
@@ -44,7 +44,7 @@ def _microseconds(seconds: Iterable[float]) -> str:
     return ", ".join(f"{1e6 * each:,.0f}" for each in seconds)
 
 
-def _batch(setting: Setting, tiling: Tiling, chunks: list[Chunk]) -> Batch:
+def _batch(setting: Setting, tiling: Tiling, chunks: list[Chunk]) -> DeviceBatch:
     layout = Layout(tiling, [])
     size = Size(padded(sum(len(chunk.tokens) for chunk in chunks)), padded(len(chunks)))
     return layout.view(size, setting.device.send(layout.words(size, StepInputs.from_chunks(chunks))))
@@ -128,7 +128,7 @@ def attention(setting: Setting) -> Iterator[str]:
     blocks, width = list(range(longest // _BLOCK)), config["num_attention_heads"] * config["head_dim"]
     queries, share = setting.random(prompt, width) / 16, len(blocks) // streams
 
-    def work(layer: Layer, chunks: list[Chunk], tiling: Tiling = usual) -> Work:
+    def work(layer: KVLayer, chunks: list[Chunk], tiling: Tiling = usual) -> Work:
         batch = _batch(setting, tiling, chunks)
         own = queries[: batch.size.rows]
         return lambda device: kernel.attend(device, layer, batch, tiling, own, None, None, setting.half)
@@ -139,7 +139,7 @@ def attention(setting: Setting) -> Iterator[str]:
     keys = share * _BLOCK
     yield f"In µs: 1 and {streams} streams of {keys} keys, one of {longest:,}, and a prompt of {prompt:,}"
     for kv in (str(setting.half).removeprefix("torch."), "fp8_e4m3", "int8"):
-        layer = Pool(setting.device, graph.cache_shape(kv, _BLOCK), len(blocks)).layer(0, 0)
+        layer = DevicePool(setting.device, graph.cache_shape(kv, _BLOCK), len(blocks)).layer(0, 0)
         # These bytes are finite codes, and four of them are a scale near 0.01.
         layer.data.random_(56, 61) if layer.slabs.scaled else layer.data.normal_()
         yield f"{kv} KV: {_microseconds(setting.seconds(*(work(layer, chunks) for chunks in steps)))}"
@@ -165,13 +165,15 @@ def _seconds_of(setting: Setting, name: str, kind: type[ops.Node], tokens: list[
     graph, device = fusion.fuse(spec.encoded_graph), setting.device
     blocks = range(-(-len(tokens) // _BLOCK))
     state = range(blocks.stop, blocks.stop + spec.cache.state_blocks)
-    model = Model(device, graph, getattr(torch, spec.dtype), Pool(device, spec.cache, state.stop), None)
+    model = DeviceModel(
+        device, graph, getattr(torch, spec.dtype), DevicePool(device, spec.cache, state.stop), None
+    )
     saves = [BlocksAt(len(tokens), state)] if state else []
     batch = _batch(setting, model.tiling, [Chunk(tokens, 0, blocks, saves=saves)])
     values: dict[ops.Node, Tensor] = {}
 
     def compute(nodes: list[ops.Node], device: Device) -> None:
-        step = Step(device, model, batch)
+        step = StepLauncher(device, model, batch)
         for node in nodes:
             values[node] = step.compute(node, values)
 
@@ -210,7 +212,7 @@ def sampling(setting: Setting) -> Iterator[str]:
                 sampler.draw(setting.device, logits[:rows], draws, np.arange(rows))
             ).wait(10)
             times.append(1000 * (time.perf_counter() - began))
-            firsts.append(sampler.picks(draws, *results)[0])
+            firsts.append(sampler.read_results(draws, *results)[0])
         alone, together = np.reshape(times, (-1, 2)).min(0)
         yield verdict(
             f"{name}: {alone:.2f} ms alone, {together:.2f} ms for {len(logits)}. Same bits",

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from baton_kernels.cache import SLAB
 from baton_kernels.ops import Attention
-from baton_kernels.triton.batch import SEGMENT, Batch, Tiling
-from baton_kernels.triton.cache import Layer, Slabs, block_of, slab_offset
+from baton_kernels.triton.batch import SEGMENT, DeviceBatch, Tiling
+from baton_kernels.triton.cache import KVLayer, Slabs, block_of, slab_offset
 from baton_kernels.triton.device import Device
 from baton_kernels.triton.dot import dot
 from baton_kernels.triton.elementwise import LOG2E
@@ -296,7 +296,7 @@ def tiling(device: Device, nodes: Sequence[Attention], dtype: torch.dtype) -> Ti
 
 
 def attend(
-    device: Device, layer: Layer, batch: Batch, tiling: Tiling, queries: Tensor, window: int | None,
+    device: Device, layer: KVLayer, batch: DeviceBatch, tiling: Tiling, queries: Tensor, window: int | None,
     sinks: Tensor | None, dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
     slabs, rows = layer.slabs, len(queries)

@@ -1,7 +1,7 @@
-"""A step as integer arrays, which reach the device in one copy.
+"""Packs a step's metadata into one int32 buffer, which reaches the GPU in one copy.
 
-The arrays that launches are given have lengths that follow from a `Size` alone. All else (block tables, saves
-and attention's work lists) lies in a heap behind them, where kernels find it by offsets.
+The arrays that kernels take as arguments have lengths that depend only on the `Size`, as CUDA graphs need.
+The rest (block tables, saves, attention's work items) is in a heap after them, and is found by offsets.
 """
 
 from collections.abc import Sequence
@@ -17,45 +17,45 @@ from baton_kernels.step import StepInputs
 
 Words = NDArray[np.int32]
 
-SEGMENT = 256  # keys
-SEQUENCE_FIELDS = 6  # first row, tokens, position, where its state's blocks are, where its saves are, saves
+SEGMENT = 256  # the keys in one split of split-KV attention
+SEQUENCE_FIELDS = 6  # first row, tokens, position, state's offset, saves' offset, number of saves
 
-_ENOUGH_ITEMS = 64  # to keep a card busy
+_ENOUGH_ITEMS = 64  # attention work items that keep a GPU busy
 _ALIGNMENT = 4  # in int32. Triton compiles another kernel for a pointer that is not a multiple of 16 bytes
 
 
 class Size(NamedTuple):
-    """All that a step's launches depend on. Steps of one size can replay one graph."""
+    """Everything that a step's launches depend on. Steps of one size replay the same CUDA graph."""
 
     rows: int
-    sequences: int  # and outputs
-    one_tile: bool = False  # each kernel keeps its smallest tile
+    sequences: int  # also the number of rows of logits
+    one_tile: bool = False  # force every kernel to use its smallest tile
 
 
-class Batch(NamedTuple):
+class DeviceBatch(NamedTuple):
     size: Size
     tokens: Tensor
     positions: Tensor
     rotations: Tensor
-    owners: Tensor  # each row's sequence, or -1 for a row that only pads the step
-    broken: Tensor  # set by the step, for each row
+    owners: Tensor  # each row's sequence, or -1 for a padding row
+    broken: Tensor  # the step sets this for each row whose KV is not finite
     outputs: Tensor  # the rows that get logits
     sequences: Tensor
     narrow: Tensor  # offset and count of items: row, tokens, position, sequence, first key, end key, slot
     wide: Tensor  # the same, for wide tiles
     merges: Tensor  # offset and count of split rows: row, first slot, slots between its partials, partials
-    tables: tuple[Tensor, ...]  # for each table and sequence, where its entry 0 would be
+    tables: tuple[Tensor, ...]  # for each block table and sequence, the heap offset of entry 0
     heap: Tensor
 
 
 def padded(rows: int) -> int:
-    """Few sizes occur, and rows that share a tile of a matmul are nearly free."""
+    """Round a row count up to one of a few sizes. Padding within a matmul's tile is nearly free."""
     step = 16 if rows <= 16 else 64 if rows <= 256 else max(128, 1 << (rows - 1).bit_length() - 3)
     return -(-rows // step) * step
 
 
 def _runs(counts: Words) -> tuple[Words, Words]:
-    """For runs of these lengths laid end to end, each place's run and its index there."""
+    """Lay runs of these lengths end to end, and return each element's run and its index in the run."""
     run = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
     return run, np.arange(len(run), dtype=np.int32) - (counts.cumsum(dtype=np.int32) - counts)[run]
 
@@ -78,29 +78,29 @@ class _Heap:
 
 @dataclass(frozen=True)
 class Tiling:
-    """How attention's work is cut up."""
+    """How attention is divided into work items."""
 
-    narrow: int  # tokens in a tile
-    wide: int  # or 0, if there are no wide tiles
-    slots: int  # for the partial results of one token over one segment
+    narrow: int  # tokens per tile
+    wide: int  # tokens per wide tile, or 0 if there are none
+    slots: int  # the split-KV buffer's capacity. A slot holds one token's partial for one segment
 
     def has_wide(self, size: Size) -> bool:
         return self.wide > 0 and size.rows >= 64 and not size.one_tile
 
     def work(self, size: Size, firsts: Words, counts: Words, positions: Words) -> tuple[Words, Words, Words]:
-        """The narrow items, the wide ones and the merges. Only a tile that would lag the rest is split."""
+        """Return the narrow items, the wide items and the merges. Only straggling tiles are split."""
         is_wide = (counts > self.narrow) & self.has_wide(size)
-        most = np.where(is_wide, self.wide, self.narrow).astype(np.int32)
-        sequence, index = _runs(-(-counts // most))
-        done = index * most[sequence]
-        tokens = np.minimum(most[sequence], counts[sequence] - done)
+        tile_size = np.where(is_wide, self.wide, self.narrow).astype(np.int32)
+        sequence, index = _runs(-(-counts // tile_size))
+        done = index * tile_size[sequence]
+        tokens = np.minimum(tile_size[sequence], counts[sequence] - done)
         position = positions[sequence] + done
         tiles = np.stack([firsts[sequence] + done, tokens, position, sequence], 1)
         tiles = tiles[np.argsort(-position, kind="stable")]  # so that the longest start first
         row, tokens, position, _ = tiles.T
 
         segments = -(-(position + tokens) // SEGMENT)
-        fair = np.maximum(tokens // 4, max(1, segments.sum() // _ENOUGH_ITEMS))  # each token costs partials
+        fair = np.maximum(tokens // 4, max(1, segments.sum() // _ENOUGH_ITEMS))  # splitting costs per token
         split = (segments > fair) & (tokens * segments <= self.slots)
         ends = (split * tokens * segments).cumsum()
         split &= ends <= self.slots
@@ -117,7 +117,7 @@ class Tiling:
 
 
 class Layout:
-    """Lays a model's steps out, and finds their arrays again on the device."""
+    """Packs a step into int32 words on the host, and views those words as a `DeviceBatch` on the GPU."""
 
     def __init__(self, tiling: Tiling, window_columns: Sequence[int]) -> None:
         self.tiling = tiling
@@ -128,9 +128,9 @@ class Layout:
         lengths += [size.sequences] * (1 + len(self._window_columns))
         return [0, *accumulate(-(-length // _ALIGNMENT) * _ALIGNMENT for length in lengths)]
 
-    def view(self, size: Size, words: Tensor) -> Batch:
+    def view(self, size: Size, words: Tensor) -> DeviceBatch:
         parts = words.tensor_split(self._starts(size)[1:])
-        return Batch(size, *parts[:10], tuple(parts[10:-1]), parts[-1])  # type: ignore[call-arg, arg-type]
+        return DeviceBatch(size, *parts[:10], tuple(parts[10:-1]), parts[-1])  # type: ignore[call-arg, arg-type]
 
     def broken(self, size: Size) -> slice:
         return slice(*self._starts(size)[4:6])
@@ -140,7 +140,7 @@ class Layout:
         fixed = np.zeros(starts[-1], np.int32)
         arrays = [fixed[start:end] for start, end in pairwise(starts)]
         tokens, positions, rotations, owners, _, outputs, sequences, *rest = arrays
-        lists, full, windows = rest[:3], rest[3], rest[4:]
+        work_lists, full, windows = rest[:3], rest[3], rest[4:]
         counts, position, rotation, output = np.array(inputs[1:5], np.int32)
         ends, (owner, index) = counts.cumsum(dtype=np.int32), _runs(counts)
         rows, count = len(owner), len(counts)
@@ -150,21 +150,20 @@ class Layout:
         owner, index = _runs(output)
         outputs[: len(owner)] = (ends - output)[owner] + index
 
-        full[:count] = heap.add([own.full for own in inputs.blocks])
+        full[:count] = heap.add([chunk.full for chunk in inputs.blocks])
         for number, (table, columns) in enumerate(zip(windows, self._window_columns, strict=True)):
-            firsts, ids = zip(*[own.windows[number] for own in inputs.blocks], strict=True)
+            firsts, ids = zip(*[chunk.windows[number] for chunk in inputs.blocks], strict=True)
             table[:count] = heap.add(ids) - np.array(firsts) * columns
         fields = sequences[: count * SEQUENCE_FIELDS].reshape(count, -1).T
         fields[:3] = ends - counts, counts, position
-        fields[3] = heap.add([own.state for own in inputs.blocks])
-        if saves := [save for own in inputs.blocks for save in own.saves]:
+        fields[3] = heap.add([chunk.state for chunk in inputs.blocks])
+        if saves := [save for chunk in inputs.blocks for save in chunk.saves]:
             offsets, ids = zip(*saves, strict=True)
             blocks = np.frombuffer(b"".join(ids), np.int32).reshape(len(saves), -1)
             records = np.column_stack([np.array(offsets, np.int32), blocks])
-            fields[5] = [len(own.saves) for own in inputs.blocks]
+            fields[5] = [len(chunk.saves) for chunk in inputs.blocks]
             fields[4] = heap.add_records(records)[0] + (fields[5].cumsum() - fields[5]) * records.shape[1]
-        for where, records in zip(
-            lists, self.tiling.work(size, ends - counts, counts, position), strict=True
-        ):
+        work = self.tiling.work(size, ends - counts, counts, position)
+        for where, records in zip(work_lists, work, strict=True):
             where[:2] = heap.add_records(records)
         return np.frombuffer(bytearray().join([fixed.data, *heap.parts]), np.int32)

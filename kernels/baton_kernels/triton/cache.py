@@ -53,7 +53,7 @@ def slab_offset(block: tl.tensor, position: tl.tensor, head: tl.tensor, S: tl.co
     return block.to(tl.int64) * S.block + slab * S.slab
 
 
-class Layer(NamedTuple):
+class KVLayer(NamedTuple):
     slabs: Slabs
     data: Tensor  # the pool, from this layer's offset in block 0
     table: int
@@ -82,7 +82,7 @@ class _StepWrites:
         return written
 
 
-class Pool:
+class DevicePool:
     """The KV blocks. Copies to and from the host use pinned memory and a side stream, to overlap steps."""
 
     def __init__(self, device: Device, shape: CacheShape, blocks: int) -> None:
@@ -92,7 +92,7 @@ class Pool:
         self._bytes = torch.empty(blocks, shape.block_bytes, dtype=torch.uint8, device=device.place)
         self._stream = torch.cuda.Stream() if device.is_card else None  # type: ignore[no-untyped-call]
 
-    def layer(self, group: int, index: int) -> Layer:
+    def layer(self, group: int, index: int) -> KVLayer:
         spec = self.shape.layers[group, index]
         element = ELEMENT_BYTES[spec.dtype]
         slabs = Slabs(
@@ -102,7 +102,7 @@ class Pool:
             spec.block_size, self.shape.tables[spec.table].columns,
         )  # fmt: skip
         data = self._bytes.view(-1)[spec.offset :].view(DTYPES.get(spec.dtype, torch.int8))
-        return Layer(slabs, data, spec.table, spec.column)
+        return KVLayer(slabs, data, spec.table, spec.column)
 
     def state_layer(self, group: int, index: int) -> StateLayer:
         spec, shape = self.shape.groups[group], self.shape

@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernels.cache import SLAB
-from baton_kernels.triton.batch import Batch
-from baton_kernels.triton.cache import Layer, block_of, slab_offset
+from baton_kernels.triton.batch import DeviceBatch
+from baton_kernels.triton.cache import KVLayer, block_of, slab_offset
 from baton_kernels.triton.device import Device
 from baton_kernels.triton.kv_quant import hadamard_transform, quantize
 from baton_kernels.triton.pdl import await_inputs, launch_dependents
@@ -33,7 +33,7 @@ def _angles(
     tl.store(out + (2 * row + 1) * PAIRS + pair, tl.sin(angle).to(tl.float32) * factor, pair < PAIRS)
 
 
-def angles(device: Device, batch: Batch, table: Tensor) -> Tensor:
+def angles(device: Device, batch: DeviceBatch, table: Tensor) -> Tensor:
     """Return [row, cos or sin, pair]. Each row of `table` has a regime's frequencies and then its factor."""
     rows, pairs = batch.size.rows, table.shape[1] - 1
     out = table.new_empty((rows, 2, pairs))
@@ -137,7 +137,9 @@ def _write(
     )
 
 
-def write(device: Device, layer: Layer, batch: Batch, k: Tensor, v: Tensor, angles: Tensor | None) -> None:
+def write(
+    device: Device, layer: KVLayer, batch: DeviceBatch, k: Tensor, v: Tensor, angles: Tensor | None
+) -> None:
     slabs = layer.slabs
     constants = _rope_constants(angles, slabs.key_size, slabs.scaled)
     device.launch(

@@ -13,8 +13,8 @@ from baton_kernels.backend import Ranks
 from baton_kernels.graph import Graph
 from baton_kernels.ops import Activation, Node, Projection, RMSNorm, RopeTable
 from baton_kernels.triton import attention, cache_write, experts, matrices, recurrent
-from baton_kernels.triton.batch import Batch
-from baton_kernels.triton.cache import Pool
+from baton_kernels.triton.batch import DeviceBatch
+from baton_kernels.triton.cache import DevicePool
 from baton_kernels.triton.device import Device
 from baton_kernels.triton.elementwise import LOG2E, contiguous, elementwise
 from baton_kernels.triton.embedding import embed
@@ -37,11 +37,11 @@ def _output_types(graph: Graph, dtype: torch.dtype) -> dict[Node, torch.dtype]:
     return {node: wanted[node].pop() if len(wanted[node]) == 1 else torch.float32 for node in graph.nodes}
 
 
-class Model:
+class DeviceModel:
     """A fused graph on a device. Each weight is copied to the device when it is first used."""
 
     def __init__(
-        self, device: Device, graph: Graph, dtype: torch.dtype, pool: Pool, ranks: Ranks | None
+        self, device: Device, graph: Graph, dtype: torch.dtype, pool: DevicePool, ranks: Ranks | None
     ) -> None:
         self.ranks = ranks
         self.device = device
@@ -101,8 +101,8 @@ class Model:
         return self._projections[node]
 
 
-class Step:
-    def __init__(self, device: Device, model: Model, batch: Batch) -> None:
+class StepLauncher:
+    def __init__(self, device: Device, model: DeviceModel, batch: DeviceBatch) -> None:
         self._model = model
         self._device = device.for_step(batch.size.rows)
         self._batch = batch

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from baton_kernels.cache import SLAB
 from baton_kernels.ops import Scan
-from baton_kernels.triton.batch import SEQUENCE_FIELDS, Batch
+from baton_kernels.triton.batch import SEQUENCE_FIELDS, DeviceBatch
 from baton_kernels.triton.cache import StateLayer
 from baton_kernels.triton.device import Device
 from baton_kernels.triton.elementwise import sigmoid
@@ -107,7 +107,7 @@ def _save_inputs(
 def conv(
     device: Device,
     layer: StateLayer,
-    batch: Batch,
+    batch: DeviceBatch,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -220,8 +220,8 @@ def _scan(
 
 
 def scan(
-    device: Device, layer: StateLayer, batch: Batch, node: Scan, x: Tensor, q: Tensor, k: Tensor, dt: Tensor,
-    beta: Tensor | None, dt_bias: Tensor, rates: Tensor, skip: Tensor | None,
+    device: Device, layer: StateLayer, batch: DeviceBatch, node: Scan, x: Tensor, q: Tensor, k: Tensor,
+    dt: Tensor, beta: Tensor | None, dt_bias: Tensor, rates: Tensor, skip: Tensor | None,
 ) -> Tensor:  # fmt: skip
     heads = ScanShape(
         node.heads, k.shape[1] // node.key_size, node.key_size, node.width // node.heads, node.tiled,

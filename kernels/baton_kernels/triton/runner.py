@@ -1,4 +1,4 @@
-"""Runs a model's steps on a GPU. Each size of step is captured in a CUDA graph at the start, and replayed."""
+"""Runs a model's steps on a GPU. A CUDA graph for each step size is captured at startup, and replayed."""
 
 import hashlib
 import logging
@@ -16,20 +16,20 @@ from baton_kernels.cache import Bytes
 from baton_kernels.ops import Attention, Node
 from baton_kernels.step import BlocksAt, Chunk, SampledToken, SamplingRow, StepInputs, StepResult
 from baton_kernels.triton import sampler
-from baton_kernels.triton.batch import Layout, Size, Words, padded
-from baton_kernels.triton.cache import LAYOUT, Pool
+from baton_kernels.triton.batch import Layout, Size, padded
+from baton_kernels.triton.cache import LAYOUT, DevicePool
 from baton_kernels.triton.device import DTYPES, Device
 from baton_kernels.triton.launch import TritonLaunch, carry_tokens
-from baton_kernels.triton.ops import Model, Step
+from baton_kernels.triton.ops import DeviceModel, StepLauncher
 from baton_kernels.triton.self_test import SelfTest, trial_steps
 from baton_kernels.weights import Floats
 
 logger = logging.getLogger(__name__)
 
-_GRAPH_WORDS = 1 << 22  # that graphs read. A step with longer block tables is launched without one
-_TRIAL_TOKENS = 64  # a whole tile of keys
-_LEAST_TIMEOUT = 10.0  # seconds
-_SLOWEST_CARD = 1e11  # products in a second
+_GRAPH_WORDS = 1 << 22  # the CUDA graphs' input buffer. A step with longer block tables runs eagerly
+_DUMMY_TOKENS = 64  # a whole tile of keys
+_MIN_TIMEOUT = 10.0  # seconds
+_SLOWEST_CARD = 1e11  # multiplications per second
 
 
 class TritonRunner:
@@ -38,24 +38,24 @@ class TritonRunner:
     balanced_rows = 64  # one tile of a matmul
 
     def __init__(self, blueprint: Blueprint, device: Device | None = None) -> None:
-        graph = fusion.fuse(pruning.select_outputs_early(blueprint.graph))
+        graph, dtype = fusion.fuse(pruning.select_outputs_early(blueprint.graph)), DTYPES[blueprint.dtype]
         self._device = device or Device.find()
         self._device.check(blueprint.dtype)
         self.device = self._device.name
         self.one_tile = False
         self._blueprint = blueprint
         self._graphs: dict[Size, Callable[[], object]] = {}
-        self._logits: Tensor  # of the last step
+        self._logits: Tensor  # the last step's
         self._windows = [table.columns for table in blueprint.cache.tables[1:] if not table.is_state]
-        self._products_of_row = 2 * graph.weight_bytes()  # at most
+        self._products_of_row = 2 * graph.weight_bytes()  # an upper bound
         self._products_of_key = sum(n.x.width + n.width for n in graph.nodes if isinstance(n, Attention))
         try:
-            self._pool = Pool(self._device, blueprint.cache, blueprint.blocks)
-            self._model = Model(self._device, graph, DTYPES[blueprint.dtype], self._pool, blueprint.ranks)
+            self._pool = DevicePool(self._device, blueprint.cache, blueprint.blocks)
+            self._model = DeviceModel(self._device, graph, dtype, self._pool, blueprint.ranks)
             self._layout = Layout(self._model.tiling, self._windows)
             if self._device.is_card:
                 self._compile()
-            # Cards of one architecture exchange KV if they compute the same. The compiler decides bits too.
+            # GPUs may exchange KV only if their bits agree, which depends on the architecture and compiler.
             self.arithmetic = f"{self._device.architecture}, Triton {triton.__version__}{self._self_test()}"
             self._warm_up()
         except torch.OutOfMemoryError:
@@ -64,48 +64,49 @@ class TritonRunner:
             ) from None
 
     def _size(self, rows: int, sequences: int = 1) -> Size:
-        """`sequences` counts the outputs, if those are more."""
-        most = padded(max(self._blueprint.max_outputs, sequences))
-        return Size(padded(rows), min(padded(rows), most), self.one_tile)
+        """Pad a step to its size. `sequences` is the larger of its sequences and its rows of logits."""
+        max_sequences = padded(max(self._blueprint.max_outputs, sequences))
+        return Size(padded(rows), min(padded(rows), max_sequences), self.one_tile)
 
-    def _trial(self, tokens: int) -> Chunk:
-        """All tables share the first blocks, so its results mean nothing. But they can be repeated."""
+    def _dummy(self, tokens: int) -> Chunk:
+        """Make a chunk for warming up. Its tables alias each other, so results are junk, but repeatable."""
         shape, vocabulary = self._blueprint.cache, self._model.graph.logits.width
         tokens = min(tokens, self._blueprint.blocks * shape.block_size)
         blocks = range(-(-tokens // shape.block_size))
         windows = [BlocksAt(0, np.repeat(blocks, columns).tolist()) for columns in self._windows]
         return Chunk([at % vocabulary for at in range(tokens)], 0, blocks, 0, min(tokens, 16), windows)
 
-    def _words(self, size: Size, chunk: Chunk) -> Words:
-        return self._layout.words(size, StepInputs.from_chunks([chunk]))
+    def _chunk_step(self, device: Device, size: Size, chunk: Chunk) -> StepLauncher:
+        words = device.send(self._layout.words(size, StepInputs.from_chunks([chunk])))
+        return StepLauncher(device, self._model, self._layout.view(size, words))
 
     def _padded_rows(self) -> list[int]:
-        """All that a step can have, from the most."""
+        """List every padded row count that a step can have, largest first."""
         return sorted({padded(rows) for rows in range(1, self._blueprint.max_rows + 1)}, reverse=True)
 
     def _compile(self) -> None:
-        """Go through a step of each size without running it, to load the weights and compile the kernels."""
+        """Walk through a step of each size without running it, to load weights and compile kernels."""
         with self._device.compiling() as compiler:
             for size in map(self._size, self._padded_rows()):
-                batch = self._layout.view(size, compiler.send(self._words(size, self._trial(1))))
-                logits = self._model.graph.evaluate(Step(compiler, self._model, batch).compute)
+                step = self._chunk_step(compiler, size, self._dummy(1))
+                logits = self._model.graph.evaluate(step.compute)
             sampler.draw(compiler, logits, [sampler.EVERY_KERNEL], np.zeros(1, np.int64))
 
     def _self_test(self) -> str:
-        """Check the model's kernels against the reference. Returns a suffix with their results' digest."""
+        """Check the kernels against the reference. Return a digest of their results for the fingerprint."""
         if not self._device.runs_self_test:
             return ""
         graph, shape, content = self._model.graph, self._blueprint.cache, hashlib.sha256()
         test, size = SelfTest(graph, shape), self._size(1)
         for chunk in trial_steps(shape, graph.logits.width):
-            step = self._step(size, self._device.send(self._words(size, chunk)))
+            step = self._chunk_step(self._device, size, chunk)
             logits = graph.evaluate(test.checked(step.compute, chunk))[: chunk.outputs].cpu().numpy()
             content.update(logits.tobytes() + repr(self.sample(logits[:1], [sampler.EVERY_KERNEL])).encode())
         return f", self-test {content.hexdigest()[:16]}"
 
     def _warm_up(self) -> None:
-        """Do all that a request would otherwise have to wait for, and check that all tiles agree."""
-        first = self.launch(inputs := StepInputs.from_chunks([self._trial(1)]))
+        """Run each kind of launch once, check that all tile sizes agree, and capture the CUDA graphs."""
+        first = self.launch(inputs := StepInputs.from_chunks([self._dummy(1)]))
         first.sample([sampler.EVERY_KERNEL], np.zeros(1, np.int64))
         self.launch(inputs._replace(tokens=np.array([~0])), first)
         if self._device.vendor == "interpreter" and not self._device.captures:
@@ -115,15 +116,15 @@ class TritonRunner:
             logger.warning("On this card a tile's size changes the bits, so all steps use the smallest.")
             self.one_tile = True
         if self._device.captures and not self._blueprint.eager:
-            self._capture([self._size(each) for each in rows])
+            self._capture([self._size(count) for count in rows])
 
     def _tiles_agree(self, sizes: list[int]) -> bool:
-        """Whether steps of these rows give the bits that they would with one tile."""
+        """Whether steps with these row counts give the same bits as they do with the smallest tiles."""
 
         def bits(rows: int, one_tile: bool) -> Tensor:
-            """A checksum of every node's value. In the logits alone, rounding would hide most differences."""
-            size, chunk = self._size(rows)._replace(one_tile=one_tile), self._trial(min(rows, _TRIAL_TOKENS))
-            step, sums = self._step(size, self._device.send(self._words(size, chunk))), []
+            """Checksum every node's value. In the logits alone, rounding would hide most differences."""
+            size, chunk = self._size(rows)._replace(one_tile=one_tile), self._dummy(min(rows, _DUMMY_TOKENS))
+            step, sums = self._chunk_step(self._device, size, chunk), []
 
             def compute(node: Node, values: Mapping[Node, Tensor]) -> Tensor:
                 value = step.compute(node, values)
@@ -135,12 +136,12 @@ class TritonRunner:
             return torch.stack(sums)
 
         graph = self._model.graph
-        expected = {rows: bits(rows, True) for rows in {min(rows, _TRIAL_TOKENS) for rows in sizes}}
+        expected = {rows: bits(rows, True) for rows in {min(rows, _DUMMY_TOKENS) for rows in sizes}}
         found = {rows: bits(rows, self.one_tile) for rows in sizes}
-        return all(torch.equal(found[rows], expected[min(rows, _TRIAL_TOKENS)]) for rows in sizes)
+        return all(torch.equal(found[rows], expected[min(rows, _DUMMY_TOKENS)]) for rows in sizes)
 
     def _capture(self, sizes: list[Size]) -> None:
-        """The largest comes first, so that the others fit in its memory."""
+        """Capture a CUDA graph for each size. The largest comes first, so the others reuse its memory."""
         self._graph_words = torch.zeros(_GRAPH_WORDS, dtype=torch.int32, device=self._device.place)
         self._graph_logits = self._logits.new_empty((sizes[0].sequences, self._logits.shape[1]))
         try:
@@ -151,17 +152,14 @@ class TritonRunner:
     def _graph_step(self, size: Size) -> None:
         self._graph_logits[: size.sequences] = self._forward(size, self._graph_words)
 
-    def _step(self, size: Size, words: Tensor) -> Step:
-        return Step(self._device, self._model, self._layout.view(size, words))
-
     def _forward(self, size: Size, words: Tensor, cache_only: bool = False) -> Tensor:
-        return self._model.graph.evaluate(self._step(size, words).compute, cache_only=cache_only)
+        step = StepLauncher(self._device, self._model, self._layout.view(size, words))
+        return self._model.graph.evaluate(step.compute, cache_only=cache_only)
 
     def _timeout(self, rows: int, longest: int) -> float:
-        """Seconds after which a step is overdue on any card."""
-        return (
-            _LEAST_TIMEOUT + rows * (self._products_of_row + longest * self._products_of_key) / _SLOWEST_CARD
-        )
+        """Return the seconds after which a step is overdue even on the slowest GPU."""
+        products = rows * (self._products_of_row + longest * self._products_of_key)
+        return _MIN_TIMEOUT + products / _SLOWEST_CARD
 
     def run(self, chunks: Sequence[Chunk], draws: Sequence[SamplingRow]) -> StepResult:
         return run_at_once(self, chunks, draws)
@@ -190,18 +188,18 @@ class TritonRunner:
         )
 
     def _carry_tokens(self, tokens: Tensor, earlier: TritonLaunch | None) -> None:
-        """Fill in the tokens that the step before samples. Only rank 0 samples, and the others copy it."""
+        """Fill in the tokens that the previous step samples. Only rank 0 samples, and the others copy."""
         if earlier and earlier.sampled:
             carry_tokens(self._device, tokens, earlier.sampled[0])
         if self._blueprint.ranks:
             tokens.copy_(self._blueprint.ranks.stack(tokens)[0])
 
     def sample(self, logits: Floats, draws: Sequence[SamplingRow]) -> list[SampledToken | None]:
-        """The sampler alone, on logits from anywhere."""
+        """Run only the sampler, on logits from the host."""
         rows = self._device.send(logits)
         sampled = sampler.draw(self._device, rows, draws, np.zeros(len(draws), np.int64))
-        results = self._device.fetch(sampled).wait(_LEAST_TIMEOUT)
-        return sampler.picks(draws, *results)
+        results = self._device.fetch(sampled).wait(_MIN_TIMEOUT)
+        return sampler.read_results(draws, *results)
 
     def logits(self, rows: int) -> Floats:
         return self._logits[:rows].cpu().numpy().copy()
@@ -216,7 +214,7 @@ class TritonRunner:
         return False
 
     def on_idle(self) -> None:
-        """The driver shares a card among processes."""
+        """Do nothing, since the driver already shares a GPU among processes."""
 
     def is_contended(self) -> bool:
         return False
