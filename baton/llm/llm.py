@@ -4,15 +4,16 @@ import numbers
 import os
 import random
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache, partial, wraps
 from itertools import count
 from pathlib import Path
 from queue import Empty
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec
 
 from tqdm.auto import tqdm
 
@@ -48,6 +49,24 @@ _MODEL_DEFAULTS = (
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 ProgressBar = bool | Callable[..., Any]  # or what makes one, given tqdm's arguments
+
+
+_P = ParamSpec("_P")
+
+
+def _clearing_traceback(method: Callable[_P, list[RequestOutput]]) -> Callable[_P, list[RequestOutput]]:
+    """Keep the `LLM` out of tracebacks. A notebook keeps the last one, so `del llm` would free nothing."""
+
+    @wraps(method)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> list[RequestOutput]:
+        try:
+            return method(*args, **kwargs)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)
+            del args
+            raise
+
+    return call
 
 
 class LLM:
@@ -99,6 +118,7 @@ class LLM:
     def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
         return cls(**vars(engine_args))
 
+    @_clearing_traceback
     def generate(
         self,
         prompts: PromptType | Sequence[PromptType],
@@ -129,6 +149,7 @@ class LLM:
                 planned.append(planner.completion(listed[index], request))
         return self._run(planned, use_tqdm, priority)
 
+    @_clearing_traceback
     def chat(
         self,
         messages: Messages | Sequence[Messages],
@@ -201,11 +222,12 @@ class LLM:
                 return [planner.request(shared)] * num_prompts
         if len(params) != num_prompts:
             raise ValueError(f"sampling_params has {len(params):,} entries for {num_prompts:,} prompts.")
-        requests = []
+        requests = {}  # by identity, since a list often repeats a few objects
         for index, own in enumerate(params):
-            with as_value_error(f"sampling_params[{index}]"):
-                requests.append(planner.request(own))
-        return requests
+            if id(own) not in requests:
+                with as_value_error(f"sampling_params[{index}]"):
+                    requests[id(own)] = planner.request(own)
+        return [requests[id(own)] for own in params]
 
     def _run(
         self, prompts: list[PlannedPrompt], use_tqdm: ProgressBar, priority: Sequence[int] | None = None

@@ -71,11 +71,11 @@ class CallPlanner:
         self._capacity = capacity
         self._fingerprint = model.system_fingerprint(engine_fingerprint)
         self._draw_seed = draw_seed
-        self._tokenization = tokenization
+        self._tokenization = {name: value for name, value in tokenization.items() if value is not None}
         self._today = model.template.now()
         self._requests: dict[bytes, PlannedRequest] = {}  # by their settings
-        self._grammars: dict[PlannedRequest, str | None] = {}
-        self._samplings: dict[Sampling, tuple[Sampling, str]] = {}  # shared, since one may be large
+        self._grammars: dict[bytes, str | None] = {}  # by their `structured_outputs`
+        self._samplings: dict[tuple[PlannedRequest, str | None], tuple[Sampling, str]] = {}  # with its id
         self._num_seen: Counter[tuple[PlannedRequest, bytes]] = Counter()
 
     def request(self, params: SamplingParams) -> PlannedRequest:
@@ -101,12 +101,11 @@ class CallPlanner:
             tokens = _token_ids(fields["prompt_token_ids"])
         else:
             tokens = request.context.encode_prompt(fields["prompt"], body, "prompt", body.add_special_tokens)
-        if request not in self._grammars:
-            constraint = body.constraint(None)
-            shape = ReplyShape(constraint=constraint)
-            self._grammars[request] = build_grammar(shape, self._model.tokenizer) if constraint else None
+        if (key := msgspec.json.encode(body.structured_outputs)) not in self._grammars:
+            shape = ReplyShape(constraint=body.constraint(None))
+            self._grammars[key] = build_grammar(shape, self._model.tokenizer) if shape.constraint else None
         salt = fields.get("cache_salt", "")
-        return self._plan(request, text, tokens, self._grammars[request], "prompt", salt)
+        return self._plan(request, text, tokens, self._grammars[key], "prompt", salt)
 
     def chat(self, fields: Mapping[str, Any], request: PlannedRequest) -> PlannedPrompt:
         """Plan one conversation. `fields` are its messages and the other arguments of `LLM.chat`."""
@@ -142,8 +141,12 @@ class CallPlanner:
         cache_salt: str = "",
     ) -> PlannedPrompt:
         body, context = request.body, request.context
+        # Only the first prompt's `Sampling` is kept, so a large `logit_bias` is read just once.
+        shared = self._samplings.get((request, grammar))
         generation = plan_generation(
-            msgspec.structs.replace(body, cache_salt=cache_salt),
+            msgspec.structs.replace(
+                body, cache_salt=cache_salt, logit_bias={} if shared else body.logit_bias
+            ),
             context,
             [tokens],
             prompt_param=param,
@@ -153,6 +156,8 @@ class CallPlanner:
             prompt_logprobs=body.num_prompt_logprobs(context),
             grammar=grammar,
         )
+        if not shared:
+            shared = self._samplings[request, grammar] = generation.sampling, secrets.token_hex(12)
         (group,) = generation.groups
         key = request, array("i", group.prompt).tobytes()
         ordinal = self._num_seen[key]
@@ -163,7 +168,7 @@ class CallPlanner:
             group.prompt,
             ordinal,
             group.max_tokens,
-            *self._samplings.setdefault(generation.sampling, (generation.sampling, secrets.token_hex(12))),
+            *shared,
             generation.cache_key,
             starts_text=False,
             fingerprint=self._fingerprint,
@@ -173,7 +178,7 @@ class CallPlanner:
 def _prompt_fields(prompt: Any) -> dict[str, Any]:
     """Return any form of a prompt as a `TextPrompt` or a `TokensPrompt`."""
     if not isinstance(prompt, Mapping):
-        prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        prompt = {"prompt" if isinstance(prompt, str | bytes) else "prompt_token_ids": prompt}
     fields = {name: value for name, value in prompt.items() if value is not None}
     if unknown := fields.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
         raise ValueError(f"Baton does not support {min(map(str, unknown))} in a prompt. Leave it out.")

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from baton import LLM, SamplingParams
@@ -180,9 +181,13 @@ def test_calls_from_several_threads_get_what_they_would_alone(llm):
         assert list(threads.map(ask, range(16))) == list(map(ask, range(16)))
 
 
-@pytest.mark.parametrize("setting", ["speculative_config", "tensor_parallel_size"])
-def test_a_draft_model_and_ranks_change_no_answer(llm, tiny_llama, setting):
-    value = {"speculative_config": {"model": tiny_llama}, "tensor_parallel_size": 2}[setting]
-    params = SamplingParams(seed=1, logprobs=2, stop="ing", max_tokens=30)
-    other = LLM(tiny_llama, **{setting: value})
+def test_a_draft_model_and_ranks_change_no_answer_and_end_with_the_llm(llm, tiny_llama):
+    params, before = (
+        SamplingParams(seed=1, logprobs=2, stop="ing", max_tokens=30),
+        psutil.Process().children(),
+    )
+    other = LLM(tiny_llama, speculative_config={"model": tiny_llama}, tensor_parallel_size=2)
     assert other.generate(LONG, params)[0].outputs == llm.generate(LONG, params)[0].outputs
+    (rank,) = set(psutil.Process().children()) - set(before)
+    del other
+    assert not rank.is_running()

@@ -99,6 +99,7 @@ def test_bad_calls_are_refused_by_name_before_any_work(llm, monkeypatch):
         r"prompts\[1\]: .*token id 999999": lambda: llm.generate([[1], [999_999]]),
         r"prompts\[1\]: .*integers": lambda: llm.generate(["a", [1.5]]),
         r"prompts\[0\]: .*surrogate": lambda: llm.generate("\ud800"),
+        r"prompts\[0\]: .*type bytes": lambda: llm.generate([b"a"]),
         "prompts must be a list": lambda: llm.generate(None),
         "multi_modal_data": lambda: llm.generate({"prompt": "a", "multi_modal_data": {"image": 1}}),
         "sampling_params has 1 entries for 2": lambda: llm.generate(["a", "b"], [GREEDY]),

@@ -77,9 +77,11 @@ def test_it_runs_inside_an_event_loop_with_no_socket_and_is_freed_when_dropped(t
         llm = LLM(tiny_llama)
         assert llm.generate("Hello")[0].outputs[0].finished()
         assert len(psutil.Process().net_connections("all")) <= len(sockets)
+        with pytest.raises(ValueError) as kept:  # as a notebook keeps its last traceback
+            llm.generate("")
         assert engines[-1]() is not None
         del llm
-        assert engines[-1]() is None
+        assert engines[-1]() is None and kept.tb
 
     for _ in range(2):
         asyncio.run(cell())
