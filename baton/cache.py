@@ -71,16 +71,14 @@ def _prune(folder: Path) -> str:
 
 def _prune_kernels(folder: Path) -> int:
     """Remove the compiled kernels, unless a GPU worker is running. Return the bytes freed."""
-    if not (kernels := _kernel_sizes(folder)):
-        return 0
-    with (folder / kernel_cache.FOLDER / kernel_cache.LOCK).open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return 0
-        for path in kernels:
-            shutil.rmtree(path)
-    return sum(kernels.values())
+    kernels, lock = _kernel_sizes(folder), folder / kernel_cache.FOLDER / kernel_cache.LOCK
+    if kernels:
+        with lock.open("a") as file, contextlib.suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for path in kernels:
+                shutil.rmtree(path)
+            return sum(kernels.values())
+    return 0
 
 
 def _kernel_sizes(folder: Path) -> dict[Path, int]:

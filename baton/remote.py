@@ -49,6 +49,13 @@ class Remote:
     api_key: str | None = field(default=None, repr=False)
     timeout: float = 10
 
+    def status(self) -> dict[str, Any]:
+        """Fetch `/status`, or return an empty one while the server does not answer."""
+        try:
+            return dict(self.call("/status"))
+        except RemoteError:
+            return {}
+
     def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
         """Send a GET, or a POST if there is a body, and return the JSON response."""
         request = urllib.request.Request(self.url + path, None if body is None else json.dumps(body).encode())

@@ -7,7 +7,7 @@ import os
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from io import FileIO
 from pathlib import Path
@@ -17,7 +17,7 @@ from baton.batch.lines import BatchLine, BatchRequest, model_as_spelt, read_line
 from baton.batch.results import Results
 from baton.flags import forward_flags, read
 from baton.logs import LogSettings
-from baton.remote import Remote, RemoteError
+from baton.remote import Remote
 from baton.serve.children import Child
 from baton.serve.command import SERVE_GROUPS
 from baton.serve.ports import free_ports
@@ -57,20 +57,13 @@ def _serving(model: str, arguments: argparse.Namespace) -> Iterator[Remote]:
     log.info("Starting %s", model)
     child = Child("server", words, variables | {"BATON_API_KEY": key}, no_stdout=True)
     try:
-        while not _is_ready(server):
+        while not server.status().get("fingerprints"):
             if not child.is_running:
                 raise StartupError(child.cause_of_death())
             time.sleep(0.1)
         yield server
     finally:
         child.kill()
-
-
-def _is_ready(server: Remote) -> bool:
-    try:
-        return bool(server.call("/status")["fingerprints"])
-    except RemoteError:
-        return False
 
 
 async def _send_requests(server: Remote, lines: Iterator[BatchLine], results: Results, total: int) -> None:
@@ -135,11 +128,11 @@ def _check_fingerprint(server: Remote, results: Results, target: Path, kept: lis
 def _answer_lines(
     arguments: argparse.Namespace, lines: list[BatchLine], results: Results, target: Path
 ) -> None:
-    with ExitStack() as stack:
-        server = None
-        # The server starts even if every line is done, so that the fingerprints are checked.
-        if any(isinstance(line.request, BatchRequest) for line in lines):
-            server = stack.enter_context(_serving(model_as_spelt(arguments.model, lines), arguments))
+    # The server starts even if every request is done, so that the rows' fingerprints are checked.
+    has_requests = any(isinstance(line.request, BatchRequest) for line in lines)
+    model = model_as_spelt(arguments.model, lines)
+    with _serving(model, arguments) if has_requests else nullcontext() as server:
+        if server:
             _check_fingerprint(server, results, target, arguments.keep_fingerprint)
         results.resume()
         if len(results):

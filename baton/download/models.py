@@ -122,8 +122,7 @@ def _gguf_file(repository: "Repository", tag: str) -> Path:
 
 def _ending_in(names: Iterable[str], tag: str) -> list[str]:
     """List the GGUF models whose names end in `tag`, by first part, without vision towers (`mmproj`)."""
-    ending = re.compile(
-        rf"(^|[-./]){re.escape(tag.lower().removesuffix('.gguf'))}\.gguf$" if tag else r"\.gguf$"
-    )
+    stem = re.escape(tag.lower().removesuffix(".gguf"))
+    ending = re.compile(rf"(^|[-./]){stem}\.gguf$" if tag else r"\.gguf$")
     by_model = {gguf_folder.PART.sub("", name): gguf_folder.parts(name)[0] for name in sorted(names)}
     return [first for name, first in by_model.items() if ending.search(name.lower()) and "mmproj" not in name]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from baton.flags import forward_flags, read
 from baton.logs import LogSettings
-from baton.remote import Remote, RemoteError
+from baton.remote import Remote
 from baton.serve import gpus, ranks, services
 from baton.serve.children import Child
 from baton.serve.ports import free_ports
@@ -82,7 +82,7 @@ def serve(arguments: argparse.Namespace) -> None:
     workers = [SupervisedWorker(child, address, transport) for address, child in children.items()]
     remote = Remote(_url(settings), next(iter(settings.api_key), None), timeout=2)
     Supervisor(gateway, workers, settings.drain_timeout).run(
-        lambda: _has_all_workers(remote, len(workers)),
+        lambda: sum(each["state"] == "ready" for each in remote.status().get("workers", ())) == len(workers),
         lambda heartbeat: print(_welcome(name, settings, heartbeat), flush=True),
     )
 
@@ -120,13 +120,6 @@ def _check_port(settings: GatewaySettings) -> None:
 def _url(settings: GatewaySettings) -> str:
     host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     return f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
-
-
-def _has_all_workers(remote: Remote, count: int) -> bool:
-    try:
-        return [worker["state"] for worker in remote.call("/status")["workers"]].count("ready") == count
-    except RemoteError:
-        return False
 
 
 def _welcome(name: str, settings: GatewaySettings, heartbeat: Heartbeat) -> str:

@@ -19,8 +19,7 @@ from baton_engine.kv.transfer import KVReceiver, StagedPayload
 from baton_wire.messages import SILENCE_SECONDS, Abandon, Accepted, Blocks, Judged, Need, Offer, Pending
 from baton_wire.metadata import Mismatch
 from baton_wire.verdict import Accept, MismatchPolicy, Recompute, Reject
-from baton_worker.host import host_id
-from baton_worker.worker import WorkerHost
+from baton_worker.worker import WorkerHost, host_id
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from baton_prefill.link import MESSAGE_BYTES, MESSAGE_TOKENS, DecodeLink
 from baton_wire.cache_key import CacheKey
 from baton_wire.messages import Blocks, Offer, Phase, Prefill
 from baton_wire.metadata import PROTOCOL, BlockMetadata, Position
-from baton_worker.host import host_id
+from baton_worker.worker import host_id
 
 _BLOCKED_LINK_SECONDS = 0.5  # after which the transfer's blocks are left to others
 _MAX_COMPUTED_PER_SENT_TOKEN = 4

@@ -182,9 +182,9 @@ class PrefillWorker(BaseWorker):
             if sender.sequence is failure.sequence:
                 self._give_up(sender.order, sender.gateway, failure.code, failure.reason)
                 del self._senders[transfer]
-        self._warmings = {
-            name: each for name, each in self._warmings.items() if each.sequence is not failure.sequence
-        }
+        for attempt, warming in list(self._warmings.items()):
+            if warming.sequence is failure.sequence:
+                del self._warmings[attempt]
 
     def _drop_senders(self, is_dropped: Callable[[KVSender], bool]) -> None:
         for sender in list(filter(is_dropped, self._senders.values())):

@@ -1,14 +1,25 @@
 """What prefill and decode workers have in common, and what they need from the code that runs them."""
 
 import contextlib
+import platform
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
 from typing import Protocol
 
 from baton_engine.engine import Engine, StepHooks
 from baton_wire.codec import Message
 from baton_wire.messages import Role
+from baton_wire.metadata import digest
+
+
+@cache
+def host_id() -> str:
+    """Identify this machine by its boot id, which its containers share. Their host names differ."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return digest(boot.read_text() if boot.exists() else platform.node())
 
 
 class WorkerHost(Protocol):

@@ -93,6 +93,7 @@ class DiskReader:
         return ready + loaded
 
     def _check_speed(self, allowed_seconds: float) -> None:
+        """Mark the disk as slow once it lags. While it is slow, probe it until it is quick again."""
         self._thread.replace_if_stuck()
         if not self._is_slow:
             self._is_slow = self._thread.lag_seconds > _MAX_LAG_SECONDS
