@@ -13,6 +13,7 @@ from typing import Any
 
 from baton_config.settings import StartupError
 from baton_engine.checkpoint.disk_memo import memoize_on_disk
+from baton_kernels.code_digest import code_digest
 
 _ALIASED = ("num_hidden_layers", "layer_types")  # in some families these are properties, and not in the JSON
 
@@ -24,7 +25,7 @@ def complete(raw: dict[str, Any], cache_folder: Path) -> dict[str, Any]:
             raise StartupError(f"The model's config is not valid: {answer}")
         return dict(answer)
 
-    key = [raw, importlib.metadata.version("transformers"), Path(__file__).read_text()]
+    key = [raw, importlib.metadata.version("transformers"), code_digest([Path(__file__)])]
     return memoize_on_disk(cache_folder / "configs", key, ask)
 
 

@@ -23,6 +23,7 @@ import xxhash
 from baton_kernels import ggml, groups, int4, packed, weights
 from baton_kernels.backend import REVISION, BackendError
 from baton_kernels.cache import Bytes
+from baton_kernels.code_digest import code_digest
 from baton_kernels.cpu import cores, grouped_panels
 from baton_kernels.cpu import packing as packer
 from baton_kernels.cpu.memory import map_file
@@ -36,10 +37,10 @@ _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def packer_version() -> str:
-    """Of the code between a checkpoint's bytes and the file's, so that no change to it can be forgotten."""
+    """Identify the code between a checkpoint's bytes and the packed file's, so no change to it is missed."""
     modules = (weights, groups, ggml, packed, int4, packer, grouped_panels, sys.modules[__name__])
-    sources = "".join(map(inspect.getsource, modules))
-    return hashlib.sha256(f"{REVISION} {sources}".encode()).hexdigest()  # the search for scales is a kernel
+    code = code_digest(Path(inspect.getfile(module)) for module in modules)
+    return f"{REVISION} {code}"  # REVISION covers the search for int4's scales, which is in C++
 
 
 def map_packed(packings: Sequence[Packing], folder: Path) -> dict[Packing, Bytes]:

@@ -15,6 +15,7 @@ from typing import Any
 from baton_config.settings import StartupError
 from baton_engine.checkpoint.gguf.tensors import LISTING
 from baton_engine.checkpoint.open_file import identity
+from baton_kernels.code_digest import code_digest
 from baton_wire.metadata import digest
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ def of(file: Path, cache_folder: Path) -> Path:
     paths = [file.absolute().with_name(name) for name in parts(file.name)]
     if missing := [path.name for path in paths if not path.is_file()]:
         raise StartupError(f"{file} comes in {len(paths)} parts, and {missing[0]} is not beside it.")
-    code = [path.read_text() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    code = code_digest(sorted(Path(__file__).parent.glob("*.py")))
     folder = (
         cache_folder.absolute() / "gguf" / digest([code, [identity(path, path.stat()) for path in paths]])
     )
