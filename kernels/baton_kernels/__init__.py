@@ -1,1 +1,1 @@
-"""One op interface, and the back ends that implement it."""
+"""The graph of ops that models are written in, and the back ends that run it."""

@@ -1,4 +1,4 @@
-"""What a back end is asked to build, and what it gives back."""
+"""The interface between the engine and a back end: a `Blueprint` goes in, and a `Runner` comes out."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,34 +24,36 @@ class BackendError(Exception):
 
 
 class Ranks(Protocol):
-    """The processes that run the shards of one graph. All of them make each call."""
+    """The collectives of tensor parallelism. Every rank must make each call."""
 
     def all_gather(self, own: Floats, shares: Sequence[int], out: Floats) -> None:
-        """As the op does."""
+        """Concatenate the first `shares[rank]` columns of each rank's `own` into `out`."""
 
     def stack(self, own: "Tensor") -> "Tensor":
-        """[rank, ...], of tensors of one shape. On a GPU it is queued like a kernel."""
+        """Stack every rank's tensor along a new first axis. On a GPU this is queued like a kernel."""
 
 
 @dataclass(frozen=True)
 class Blueprint:
+    """Everything that a back end needs to build a runner."""
+
     graph: Graph  # not yet fused, and every weight has its encoding
-    dtype: Dtype  # in which queries meet keys
+    dtype: Dtype  # of attention's arithmetic
     cache: CacheShape
-    blocks: int
-    max_rows: int  # in a step
-    max_outputs: int
-    folder: Path  # shared by the workers of a host
+    blocks: int  # in the KV pool
+    max_rows: int  # tokens in a step
+    max_outputs: int  # rows of logits in a step
+    folder: Path  # the cache folder, which the workers of a host share
     threads: int | None = None
-    isa: str | None = None  # the best instruction set there is, unless named
-    ranks: Ranks | None = None  # if the graph is a shard
-    eager: bool = False  # a GPU captures no CUDA graphs
+    isa: str | None = None  # None picks the fastest instruction set
+    ranks: Ranks | None = None  # set if the graph is one rank's shard
+    eager: bool = False  # if true, a GPU captures no CUDA graphs
 
 
 class Launch(Protocol):
     """A step that has been handed to a runner."""
 
-    def sample(self, draws: Sequence[SamplingRow], indices: Ints) -> None:
+    def sample(self, sampling: Sequence[SamplingRow], indices: Ints) -> None:
         """Say how each output row is sampled, and at which index of its sequence, which keys its noise."""
 
     def result(self) -> StepResult:
@@ -63,15 +65,15 @@ class Runner(Protocol):
 
     device: str  # instruction set or GPU
     arithmetic: str  # equal for the devices that give equal bits
-    layout: str
+    layout: str  # names the byte order inside a KV block
     balanced_rows: int  # the batch size at which a step turns compute-bound
     is_asynchronous: bool  # whether the device computes while the host does something else
 
     def launch(self, inputs: StepInputs, earlier: Any = None) -> Launch:
         """Queue a step. On an asynchronous device, the `earlier` launch may still be running."""
 
-    def run(self, chunks: Sequence[Chunk], draws: Sequence[SamplingRow]) -> StepResult:
-        """Compute a step at once, with a draw for each output row, or none if only `logits` are wanted."""
+    def run(self, chunks: Sequence[Chunk], sampling: Sequence[SamplingRow]) -> StepResult:
+        """Run a step and wait for it. `sampling` has a row for each output, or none for `logits` alone."""
 
     def logits(self, rows: int) -> Floats:
         """Return the logits of the last step's first output rows."""
@@ -80,22 +82,22 @@ class Runner(Protocol):
         """Copy whole entries of a table out of the pool, as [blocks, block bytes]."""
 
     def stage_blocks(self, data: Bytes, table: int = 0) -> Callable[[Sequence[int]], None]:
-        """Do the slow part of a write, on any thread. Return what puts the data in given blocks."""
+        """Do the slow part of a KV write, on any thread. Return a function that finishes it, given blocks."""
 
     def prepare_blocks(self, unused: int) -> bool:
-        """Do a little to make the blocks from `unused` on quick to use. Return whether there is more."""
+        """Pre-fault a few of the never-used blocks, which start at `unused`. Return whether more remain."""
 
     def on_idle(self) -> None:
         """Leave the device to other workers until the next step."""
 
     def is_contended(self) -> bool:
-        """Whether another worker is busy on the same device."""
+        """Return whether another worker is busy on the same device."""
 
 
-def run_at_once(runner: Runner, chunks: Sequence[Chunk], draws: Sequence[SamplingRow]) -> StepResult:
-    """Implement `run` with `launch`. At index 0, a draw's noise follows from its own key."""
+def run_at_once(runner: Runner, chunks: Sequence[Chunk], sampling: Sequence[SamplingRow]) -> StepResult:
+    """Implement `run` with `launch`. At index 0, a row's noise follows from its own key."""
     launch = runner.launch(StepInputs.from_chunks(chunks))
-    launch.sample(draws, np.zeros(len(draws), np.int64))
+    launch.sample(sampling, np.zeros(len(sampling), np.int64))
     return launch.result()
 
 
@@ -105,13 +107,32 @@ class BlockingLaunch:
     def __init__(self, runner: Runner, inputs: StepInputs) -> None:
         self._runner = runner
         self._inputs = inputs
-        self._draws: list[SamplingRow] = []
+        self._sampling: list[SamplingRow] = []
 
-    def sample(self, draws: Sequence[SamplingRow], indices: Ints) -> None:
-        self._draws = list(draws)
-        if any(draw.temperature for draw in draws):
-            keys = noise_keys(draws, indices).tolist()
-            self._draws = [draw._replace(key=key) for draw, key in zip(draws, keys, strict=True)]
+    def sample(self, sampling: Sequence[SamplingRow], indices: Ints) -> None:
+        self._sampling = list(sampling)
+        if any(row.temperature for row in sampling):
+            keys = noise_keys(sampling, indices).tolist()
+            self._sampling = [row._replace(key=key) for row, key in zip(sampling, keys, strict=True)]
 
     def result(self) -> StepResult:
-        return self._runner.run(self._inputs.chunks(), self._draws)
+        return self._runner.run(self._inputs.chunks(), self._sampling)
+
+
+class HostRunner(Runner):
+    """The base of runners that compute on the calling thread, over a pool in host memory."""
+
+    is_asynchronous = False
+    _pool: Bytes  # [blocks, block bytes]
+
+    def launch(self, inputs: StepInputs, earlier: None = None) -> BlockingLaunch:
+        return BlockingLaunch(self, inputs)
+
+    def read_blocks(self, blocks: Sequence[int], table: int = 0) -> Bytes:
+        return self._pool[list(blocks)]
+
+    def stage_blocks(self, data: Bytes, table: int = 0) -> Callable[[Sequence[int]], None]:
+        def write(blocks: Sequence[int]) -> None:
+            self._pool[list(blocks)] = data
+
+        return write

@@ -1,4 +1,4 @@
-"""Starts the back end that was asked for."""
+"""Builds the runner of the back end that `--backend` names."""
 
 import importlib.util
 

@@ -29,7 +29,7 @@ ELEMENT_BYTES = MappingProxyType(
 
 @dataclass(frozen=True)
 class FullAttentionSpec:
-    """A cache group: layers of one shape, which keep the keys and values of every token."""
+    """A cache group of attention layers that keep the keys and values of every token."""
 
     layers: int
     heads: int
@@ -39,7 +39,7 @@ class FullAttentionSpec:
 
 @dataclass(frozen=True)
 class SlidingWindowSpec(FullAttentionSpec):
-    """Layers that keep only what a query can still see."""
+    """A cache group of attention layers that keep only the last `window` tokens."""
 
     window: int
     per_block: int = 1  # layers in a block
@@ -47,11 +47,11 @@ class SlidingWindowSpec(FullAttentionSpec):
 
 @dataclass(frozen=True)
 class RecurrentStateSpec:
-    """Layers that carry float32 values from token to token, in pieces of 16 channels."""
+    """A cache group of recurrent layers. Their float32 state is cut into pieces of 16 channels."""
 
     layers: int
-    pieces: int  # of a layer
-    floats: int  # of a piece
+    pieces: int  # in a layer
+    floats: int  # in a piece
     per_block: int = 1  # pieces in a block
 
     @property
@@ -63,36 +63,38 @@ GroupSpec = FullAttentionSpec | RecurrentStateSpec
 
 
 class Table(NamedTuple):
+    """The shape of one of a sequence's block tables."""
+
     name: str
-    lookback: int | None  # how many of the tokens before it a position needs, if not all
+    lookback: int | None  # how many earlier tokens a position needs; None means all
     columns: int  # blocks in an entry
     block_size: int
 
     @property
     def is_state(self) -> bool:
-        """Then an entry is the state after its last token, and few entries are ever made."""
+        """Whether an entry is a checkpoint of the state after its last token. Only a few entries exist."""
         return self.name == "state"
 
     def needed(self, position: int) -> range:
-        """The entries from which a sequence can go on at this position."""
+        """Return the entries that a sequence must hold to resume at `position`."""
         first = 0 if self.lookback is None else max(0, position - self.lookback) // self.block_size
         return range(first, -(-position // self.block_size))
 
     def max_blocks(self, entries: int, step_rows: int) -> int:
-        """That a sequence of so many entries holds at one time."""
+        """Return the most blocks of this table that a sequence of `entries` entries holds at once."""
         if self.lookback is None:
             return entries
         if self.is_state:  # one to work in, and one to start from or to save to
             return 2 * self.columns
-        size = (
-            self.block_size
-        )  # a step may begin at the end of a block, whose first token has the whole reach
-        return self.columns * min(entries, -(-self.lookback // size) + -(-(size - 1 + step_rows) // size))
+        # At worst a step starts on a block's last token, and that block's first token needs a full window.
+        behind = -(-self.lookback // self.block_size)
+        written = -(-(self.block_size - 1 + step_rows) // self.block_size)
+        return self.columns * min(entries, behind + written)
 
 
 @dataclass(frozen=True)
 class LayerShape:
-    """One layer's part of a block."""
+    """Where one attention layer's keys and values lie in a block."""
 
     dtype: str
     block_size: int
@@ -107,22 +109,19 @@ class LayerShape:
     def scaled(self) -> bool:
         return ELEMENT_BYTES[self.dtype] == 1
 
-    def _part_bytes(self, size: int) -> int:
-        return SLAB * -(-size // SLAB) * SLAB * ELEMENT_BYTES[self.dtype]
-
     @property
     def padded_head(self) -> int:
         return -(-self.head_size // SLAB) * SLAB
 
     @property
     def key_bytes(self) -> int:
-        """Of one slab."""
-        return self._part_bytes(self.head_size)
+        return SLAB * self.padded_head * ELEMENT_BYTES[self.dtype]
 
     @property
     def data_bytes(self) -> int:
-        """Of one slab's keys and values."""
-        return self.key_bytes + self._part_bytes(self.value_size)
+        """The size of a slab's keys and values, without their scales."""
+        padded_value = -(-self.value_size // SLAB) * SLAB
+        return self.key_bytes + SLAB * padded_value * ELEMENT_BYTES[self.dtype]
 
     @property
     def slab_bytes(self) -> int:
@@ -146,18 +145,17 @@ class CacheShape:
     @classmethod
     def of(cls, dtype: str, block_size: int, groups: Iterable[GroupSpec]) -> "CacheShape":
         """Size a block by the full-attention layers, and pack the other groups into blocks of that size."""
-        loose = cls(dtype, block_size, tuple(groups))
+        unpacked = cls(dtype, block_size, tuple(groups))
 
-        def filled(index: int, group: GroupSpec) -> GroupSpec:
+        def packed(index: int, group: GroupSpec) -> GroupSpec:
             if isinstance(group, RecurrentStateSpec):
-                return replace(group, per_block=loose.block_bytes // (4 * group.floats))
+                return replace(group, per_block=unpacked.block_bytes // (4 * group.floats))
             if isinstance(group, SlidingWindowSpec):
-                return replace(
-                    group, per_block=min(group.layers, loose.block_bytes // loose.layers[index, 0].end)
-                )
+                fitting = unpacked.block_bytes // unpacked.layers[index, 0].end
+                return replace(group, per_block=min(group.layers, fitting))
             return group
 
-        return replace(loose, groups=tuple(filled(*each) for each in enumerate(loose.groups)))
+        return replace(unpacked, groups=tuple(packed(*each) for each in enumerate(unpacked.groups)))
 
     @property
     def scaled(self) -> bool:
@@ -170,11 +168,9 @@ class CacheShape:
             if isinstance(group, SlidingWindowSpec):
                 columns = -(-group.layers // group.per_block)
                 found.append(Table(f"window {index}", max(1, group.window - 1), columns, self.block_size))
-        return (
-            (*found, Table("state", 1, self.state_blocks, self.block_size))
-            if self.state_blocks
-            else (*found,)
-        )
+        if self.state_blocks:
+            found.append(Table("state", 1, self.state_blocks, self.block_size))
+        return tuple(found)
 
     @cached_property
     def state_blocks(self) -> int:
@@ -189,7 +185,7 @@ class CacheShape:
 
     @cached_property
     def layers(self) -> dict[tuple[int, int], LayerShape]:
-        """Those with keys and values: by group, and layer in the group."""
+        """The attention layers, keyed by their group and their index in it."""
         layers, offset, table = {}, 0, 0
         for index, group in enumerate(self.groups):
             if isinstance(group, RecurrentStateSpec):
@@ -198,37 +194,29 @@ class CacheShape:
             table += isinstance(group, SlidingWindowSpec)
             for layer in range(group.layers):
                 if isinstance(group, SlidingWindowSpec):
-                    column, place = divmod(layer, group.per_block)
-                    layers[index, layer] = replace(
-                        first, offset=place * first.end, table=table, column=column
-                    )
+                    column, at = divmod(layer, group.per_block)
+                    layers[index, layer] = replace(first, offset=at * first.end, table=table, column=column)
                 else:
                     layers[index, layer], offset = replace(first, offset=offset), offset + first.end
         return layers
 
     @cached_property
     def block_bytes(self) -> int:
-        states = (
-            4 * group.floats * group.per_block
-            for group in self.groups
-            if isinstance(group, RecurrentStateSpec)
-        )
-        return max([0, *states, *(layer.end for layer in self.layers.values())])
+        states = [group for group in self.groups if isinstance(group, RecurrentStateSpec)]
+        ends = [layer.end for layer in self.layers.values()]
+        return max([0, *ends, *(4 * group.floats * group.per_block for group in states)])
 
     def max_blocks(self, tokens: int, step_rows: int) -> int:
-        """That a sequence of this length holds at one time."""
+        """Return the most blocks that a sequence of `tokens` tokens holds at once, across all its tables."""
         return sum(table.max_blocks(-(-tokens // self.block_size), step_rows) for table in self.tables)
 
     def scales(self, entries: Bytes, table: int = 0) -> NDArray[np.float32]:
-        """Every scale in whole entries of a table. There are none unless the type has 8 bits."""
-        blocks, found = (
-            entries.reshape(-1, self.tables[table].columns, self.block_bytes),
-            [np.empty(0, np.uint8)],
-        )
+        """Extract every quantization scale from whole entries of a table. Only 8-bit KV has any."""
+        blocks = entries.reshape(-1, self.tables[table].columns, self.block_bytes)
+        found = [np.empty(0, np.uint8)]
         for layer in self.layers.values() if self.scaled else ():
             if layer.table == table:
-                slabs = blocks[:, layer.column, layer.offset : layer.end].reshape(
-                    len(blocks), -1, layer.slab_bytes
-                )
+                part = blocks[:, layer.column, layer.offset : layer.end]
+                slabs = part.reshape(len(blocks), -1, layer.slab_bytes)
                 found.append(slabs[..., layer.data_bytes :].ravel())
         return np.concatenate(found).view(np.float32)

@@ -34,14 +34,14 @@ def _numbers(folder: Path, *names: str) -> list[int]:
 
 
 def memory_limit(mount: Path = MOUNT, membership: Path = MEMBERSHIP) -> int | None:
-    """The tightest limit on this process's memory, in bytes."""
+    """Return the tightest limit on this process's memory, in bytes."""
     folders = _folders("memory", mount, membership)
     limits = (_numbers(each, "memory.max") or _numbers(each, "memory.limit_in_bytes") for each in folders)
     return min((limit[0] for limit in limits if limit), default=None)
 
 
 def cpu_quota(mount: Path = MOUNT, membership: Path = MEMBERSHIP) -> float | None:
-    """The tightest quota on this process's CPU time, in cores."""
+    """Return the tightest quota on this process's CPU time, in cores."""
     quotas = (
         _numbers(each, "cpu.max") or _numbers(each, "cpu.cfs_quota_us", "cpu.cfs_period_us")
         for each in _folders("cpu", mount, membership)

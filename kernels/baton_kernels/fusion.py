@@ -1,4 +1,4 @@
-"""Folds small ops into the kernels beside them, which saves passes over memory and changes no bit."""
+"""Fuses norms, RoPE, activations and residuals into adjacent ops. That saves memory traffic, bit for bit."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ def fuse(graph: Graph) -> Graph:
 
 
 def unfused(node: Node) -> Node:
-    """The plain nodes whose work a fused one does, over the same inputs."""
+    """Expand a fused node into the plain nodes that it replaces, over the same inputs."""
 
     def prepared(x: Node, norm: RMSNorm | None, rope: RopeTable | None = None, head_size: int = 0) -> Node:
         x = Norm(x, norm) if norm else x
@@ -47,22 +47,22 @@ def _pair_gate_and_up(graph: Graph) -> Graph:
 
 
 def _absorb_neighbours(graph: Graph) -> Graph:
-    private: set[Node] = set()  # nodes that have one reader, which may therefore absorb them
+    single_use: set[Node] = set()  # nodes that have one reader, which may therefore absorb them
 
     def peel(x: Node, head_size: int) -> tuple[Node, RMSNorm | None, RopeTable | None]:
-        """Takes rope(norm(x)) apart, as far as it is there."""
+        """Split rope(norm(x)) into its parts. The rope and the norm may each be absent."""
         norm = rope = None
-        if isinstance(x, Rope) and x in private and x.head_size == head_size:
+        if isinstance(x, Rope) and x in single_use and x.head_size == head_size:
             rope, x = x.table, x.x
-        if isinstance(x, Norm) and x in private:
+        if isinstance(x, Norm) and x in single_use:
             norm, x = x.norm, x.x
         return x, norm, rope
 
     def absorb(node: Node) -> Node:
         match node:
-            case Linear(Norm(x, norm)) if node.x in private and norm.size == x.width:
+            case Linear(Norm(x, norm)) if node.x in single_use and norm.size == x.width:
                 return replace(node, x=x, norm=norm)
-            case Add(residual, Linear(residual=None) as linear) if linear in private:
+            case Add(residual, Linear(residual=None) as linear) if linear in single_use:
                 return replace(linear, residual=residual)
             case CacheWrite():
                 k, key_norm, rope = peel(node.k, node.head_size)
@@ -75,7 +75,7 @@ def _absorb_neighbours(graph: Graph) -> Graph:
     def rewrite(old: Node, node: Node) -> Node:
         node = absorb(node)
         if graph.readers[old] == 1:
-            private.add(node)
+            single_use.add(node)
         return node
 
     return graph.rewritten(rewrite)

@@ -1,4 +1,4 @@
-"""The quantized types of GGUF files. A row is a run of records, each with its scales and codes."""
+"""The quantized types of GGUF files. A row is a run of records (ggml's blocks) of scales and codes."""
 
 from dataclasses import dataclass, replace
 from types import MappingProxyType
@@ -15,7 +15,7 @@ _HALF = "<f2"
 
 
 def _type(grouping: Grouping, weights: int, **fields: str | int) -> tuple[Grouping, int, np.dtype[Any]]:
-    """`weights` are those of a record. A field is a NumPy type, or a number of bytes."""
+    """Describe a type whose records hold `weights` weights. A field is a NumPy type or a number of bytes."""
     record = [(name, kind if isinstance(kind, str) else f"{kind}u1") for name, kind in fields.items()]
     return replace(grouping, blocks="float16"), weights, np.dtype(record)
 
@@ -74,7 +74,7 @@ class Ggml(Grouped):
 
         match self.type:
             case "Q4_K" | "Q5_K":
-                scales, offsets = _six_bits(records["scales"])
+                scales, offsets = _unpack_k_scales(records["scales"])
                 return Groups(codes, scales, floats("d"), offsets, -floats("m"))
             case "Q6_K":
                 return Groups(codes, floats("scales"), floats("d"))
@@ -89,8 +89,8 @@ class Ggml(Grouped):
         return Groups(codes, floats("d"), for_every_block(1, codes))
 
 
-def _six_bits(packed: NDArray[np.uint8]) -> tuple[Floats, Floats]:
-    """A record's 8 scales and 8 offsets. The last four of each keep their top bits above the first four."""
+def _unpack_k_scales(packed: NDArray[np.uint8]) -> tuple[Floats, Floats]:
+    """Unpack a K-quant's 8 scales and 8 offsets. The last four keep their top bits in the first's bytes."""
 
     def eight(first: NDArray[np.uint8], low: NDArray[Any]) -> Floats:
         numbers = np.concatenate([first & 63, first >> 6 << 4 | low], axis=-1)

@@ -1,57 +1,39 @@
-"""A model as a graph of ops, and all that can be derived from it."""
+"""A model as a graph of ops, and what is derived from it: its digest, cache shape and memory needs."""
 
-import dataclasses
 import hashlib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from baton_kernels.cache import (
-    SLAB,
-    CacheShape,
-    FullAttentionSpec,
-    GroupSpec,
-    RecurrentStateSpec,
-    SlidingWindowSpec,
-)
-from baton_kernels.ops import (
-    Attention,
-    CacheWrite,
-    Conv,
-    Embed,
-    Experts,
-    Node,
-    Outputs,
-    RopeTable,
-    Scan,
-    Slice,
-)
+from baton_kernels import cache, ops
+from baton_kernels.cache import SLAB, CacheShape, GroupSpec
+from baton_kernels.ops import Node, RopeTable
 from baton_kernels.weights import Encoding, Source, Weight, bits
 
 T = TypeVar("T")
 
 
 def _parts(value: Any) -> dict[str, Any]:
-    """What a dataclass was made from."""
+    """Return a dataclass's constructor arguments by name."""
     return {name: getattr(value, name) for name in value.__match_args__}
 
 
 def _storage(node: Node) -> Node:
-    """A slice has no memory of its own."""
-    return _storage(node.x) if isinstance(node, Slice) else node
+    """Return the node that owns this one's memory. A slice is only a view."""
+    return _storage(node.x) if isinstance(node, ops.Slice) else node
 
 
 def find_fields(kind: type[T], value: object) -> Iterator[T]:
-    """Every `kind` among a node's own fields, however deep."""
+    """Yield every instance of `kind` in a node's fields, at any depth, without entering its input nodes."""
     if isinstance(value, kind):
         yield value
     elif isinstance(value, tuple):
         for item in value:
             yield from find_fields(kind, item)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, Weight | RopeTable):
+    elif is_dataclass(value) and not isinstance(value, Weight | RopeTable):
         for part in _parts(value).values():
             yield from () if isinstance(part, Node) else find_fields(kind, part)
 
@@ -61,7 +43,7 @@ def _encoded(value: Any, encoding: Encoding) -> Any:
         return value if value.encoding else value.encoded(encoding if len(value.shape) == 2 else "float32")
     if isinstance(value, tuple):
         return tuple(_encoded(item, encoding) for item in value)
-    if isinstance(value, Node | RopeTable) or not dataclasses.is_dataclass(value):
+    if isinstance(value, Node | RopeTable) or not is_dataclass(value):
         return value
     return _with_encoded_parts(value, encoding)
 
@@ -71,14 +53,17 @@ def _with_encoded_parts(value: Any, encoding: Encoding) -> Any:
 
 
 def describe(value: object, names: Mapping[Any, int] | None = None) -> object:
-    """As plain data, with every field, and each stored tensor's content. Nodes and tables go by `names`."""
+    """Convert a value to plain data for hashing. A tensor becomes its digest, and a node `names[node]`.
+
+    Class names and the order of fields are part of the result, so changing them moves every fingerprint.
+    """
     if names and isinstance(value, Node | RopeTable):
         return names[value]
     if isinstance(value, Source):
         return value.digest()
     if isinstance(value, tuple):
         return [describe(item, names) for item in value]
-    if dataclasses.is_dataclass(value):
+    if is_dataclass(value):
         return type(value).__name__, describe(tuple(_parts(value).values()), names)
     return value
 
@@ -95,7 +80,7 @@ class Graph:
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
-        """Each after its inputs, and as late as that allows. A model is too deep for recursion."""
+        """All nodes in topological order, each as late as possible. A model is too deep for recursion."""
         ordered: dict[Node, None] = {}
         path = list(self.outputs.values())[::-1]
         while path:
@@ -115,19 +100,19 @@ class Graph:
         """The nodes that have a row for each output of a step, and not for each token."""
         found: set[Node] = set()
         for node in self.nodes:
-            if isinstance(node, Outputs) or not found.isdisjoint(node.inputs.values()):
+            if isinstance(node, ops.Outputs) or not found.isdisjoint(node.inputs.values()):
                 found.add(node)
         return frozenset(found)
 
     @cached_property
     def for_cache(self) -> tuple[Node, ...]:
-        """The leading nodes that a step without outputs needs."""
+        """The nodes up to the last cache write, which are all that a step without outputs must run."""
         ends = (at + 1 for at, node in enumerate(self.nodes) if node in self.cache_layers)
         return self.nodes[: max(ends, default=1)]
 
     @cached_property
     def last_reads(self) -> Mapping[Node, list[Node]]:
-        """For each node, the values that can be freed once it has run. Outputs are never freed."""
+        """For each node, the values that can be freed once it has run. ops.Outputs are never freed."""
         last = {
             needed: node
             for node in self.nodes
@@ -147,29 +132,26 @@ class Graph:
 
     @cached_property
     def _cache_groups(self) -> Mapping[GroupSpec, list[Node]]:
-        """Layers of one shape make a group. Where every layer slides, all are kept whole."""
+        """The cache's layers, grouped by shape. If none has full attention, all are stored as if they did."""
         windows: dict[Node, float] = {}
         for node in self.nodes:
-            if isinstance(node, Attention):
+            if isinstance(node, ops.Attention):
                 windows[node.kv] = max(windows.get(node.kv, 0), node.window or math.inf)
-        slides, groups = math.inf in windows.values(), defaultdict[GroupSpec, list[Node]](list)
+        has_full, groups = math.inf in windows.values(), defaultdict[GroupSpec, list[Node]](list)
         for node in self.nodes:
             match node:
-                case CacheWrite():
+                case ops.CacheWrite():
                     shape = 0, node.all_heads or node.heads, node.head_size, node.value_size
-                    window = windows.get(node, math.inf) if slides else math.inf
-                    groups[
-                        FullAttentionSpec(*shape)
-                        if window == math.inf
-                        else SlidingWindowSpec(*shape, int(window))
-                    ].append(node)
-                case Conv():
-                    groups[
-                        RecurrentStateSpec(0, -(-node.width // SLAB), SLAB * (node.weight.shape[1] - 1))
-                    ].append(node)
-                case Scan():
+                    if has_full and (window := windows.get(node, math.inf)) < math.inf:
+                        groups[cache.SlidingWindowSpec(*shape, int(window))].append(node)
+                    else:
+                        groups[cache.FullAttentionSpec(*shape)].append(node)
+                case ops.Conv():
+                    pieces, history = -(-node.width // SLAB), node.weight.shape[1] - 1
+                    groups[cache.RecurrentStateSpec(0, pieces, SLAB * history)].append(node)
+                case ops.Scan():
                     pieces = node.heads * -(-node.width // node.heads // SLAB)
-                    groups[RecurrentStateSpec(0, pieces, SLAB * node.key_size)].append(node)
+                    groups[cache.RecurrentStateSpec(0, pieces, SLAB * node.key_size)].append(node)
         return groups
 
     @cached_property
@@ -182,19 +164,16 @@ class Graph:
         }
 
     def cache_shape(self, dtype: str, block_size: int) -> CacheShape:
-        groups = (
-            dataclasses.replace(group, layers=len(nodes)) for group, nodes in self._cache_groups.items()
-        )
+        groups = (replace(group, layers=len(nodes)) for group, nodes in self._cache_groups.items())
         return CacheShape.of(dtype, block_size, groups)
 
     def digest(self) -> str:
-        """Of every op and weight. Rope's frequencies are left out, so that a mismatch can name them."""
+        """Hash every op and weight. RoPE's frequencies are hashed elsewhere, so a mismatch can name them."""
         names = {each: at for at, each in enumerate((*self.nodes, *self.rope_tables))}
         content = hashlib.sha256()
         for node in self.nodes:
-            content.update(
-                repr((type(node).__name__, describe(tuple(_parts(node).values()), names))).encode()
-            )
+            described = type(node).__name__, describe(tuple(_parts(node).values()), names)
+            content.update(repr(described).encode())
         return content.hexdigest()[:32]
 
     def weight_bytes(self) -> int:
@@ -202,18 +181,17 @@ class Graph:
         return round(sum(math.prod(each.shape) * bits(each.encoding or "float32") for each in weights) / 8)
 
     def activation_bytes(self, rows: int, outputs: int) -> int:
-        """The most that a step's values take at one time."""
+        """Return the peak memory of the activations in a step of `rows` tokens and `outputs` outputs."""
 
         def floats(node: Node) -> int:
-            return (
-                0 if isinstance(node, Slice) else node.width * (outputs if node in self.per_output else rows)
-            )
+            count = outputs if node in self.per_output else rows
+            return 0 if isinstance(node, ops.Slice) else count * node.width
 
         live = peak = 0
         for node in self.nodes:
             live += floats(node)
             inner = 0
-            if isinstance(node, Experts):
+            if isinstance(node, ops.Experts):
                 inner = rows * node.route.top_k * (len(node.experts[0].gate.weight) + node.width)
             peak = max(peak, live + inner)
             live -= sum(map(floats, self.last_reads[node]))
@@ -234,7 +212,7 @@ class Graph:
         return values[nodes[-1] if cache_only else self.outputs[output]]
 
     def rewritten(self, rewrite: Callable[[Node, Node], Node]) -> "Graph":
-        """`rewrite` gets each node, and its copy that reads the rewritten inputs."""
+        """Replace each node with `rewrite(node, copy)`, where the copy reads the rewritten inputs."""
         new: dict[Node, Node] = {}
         for node in self.nodes:
             rewired: dict[str, Any] = {name: new[source] for name, source in node.inputs.items()}
@@ -242,7 +220,7 @@ class Graph:
         return Graph({name: new[node] for name, node in self.outputs.items()})
 
     def encoded(self, matrices: Encoding, tables: Encoding) -> "Graph":
-        """Gives an encoding to every weight that the model left open. Vectors stay float32."""
+        """Give an encoding to every weight that the model left open. Vectors stay float32."""
         return self.rewritten(
-            lambda _, node: _with_encoded_parts(node, tables if isinstance(node, Embed) else matrices)
+            lambda _, node: _with_encoded_parts(node, tables if isinstance(node, ops.Embed) else matrices)
         )

@@ -1,4 +1,4 @@
-"""The one form in which every quantized format is held, so that none is rounded again.
+"""The common form of group-quantized weights. Every supported format converts to it without rounding.
 
 A row's inputs fall into groups of 16 or 32, and into blocks of 256. A weight's value is
 
@@ -24,7 +24,7 @@ _BITS = MappingProxyType(
 
 @dataclass(frozen=True)
 class Grouping:
-    levels: tuple[int, ...]  # in -128..127: any 16, or else 32, 64 or 256 ascending consecutive ones
+    levels: tuple[int, ...]  # int8 values: any 16, or an ascending range of 32, 64 or 256
     size: int  # inputs in a group
     scales: Literal["int8", "float16", "bfloat16", "float32"]
     offsets: Literal["none", "int8", "float16", "zero_point"] = "none"
@@ -48,12 +48,12 @@ class Grouping:
 
     @property
     def bits(self) -> float:
-        """For each weight, with its share of the scales and offsets."""
+        """Bits per weight, including the scales and offsets."""
         return self.code_bits + self.group_bits / self.size + self.block_bits / BLOCK
 
 
 class Groups(NamedTuple):
-    """Some rows of a matrix. Scales and offsets are exact in the types that its `Grouping` names."""
+    """Some rows of a quantized matrix. Scales and offsets are exact in the types that `Grouping` names."""
 
     codes: NDArray[np.uint8]  # [rows, inputs]
     scales: NDArray[np.float32]  # [rows, inputs / size]
@@ -62,15 +62,15 @@ class Groups(NamedTuple):
     block_offsets: NDArray[np.float32] | None = None  # like block_scales; None beside zero points
 
     def values(self, grouping: Grouping) -> NDArray[np.float32]:
-        def of_groups(own: NDArray[np.float32], of_blocks: NDArray[np.float32]) -> NDArray[np.float32]:
-            return (of_blocks.repeat(BLOCK // grouping.size, axis=1)[:, : own.shape[1]] * own)[..., None]
+        def per_group(own: NDArray[np.float32], block_factors: NDArray[np.float32]) -> NDArray[np.float32]:
+            return (block_factors.repeat(BLOCK // grouping.size, axis=1)[:, : own.shape[1]] * own)[..., None]
 
         levels = np.array(grouping.levels, np.float32)[self.codes].reshape(*self.scales.shape, grouping.size)
         if self.offsets is not None and self.block_offsets is None:
             levels -= self.offsets[..., None]
-        levels *= of_groups(self.scales, self.block_scales)
+        levels *= per_group(self.scales, self.block_scales)
         if self.offsets is not None and self.block_offsets is not None:
-            levels += of_groups(self.offsets, self.block_offsets)
+            levels += per_group(self.offsets, self.block_offsets)
         return levels.reshape(self.codes.shape)
 
 
@@ -79,13 +79,13 @@ def for_every_block(value: float, codes: NDArray[np.uint8]) -> NDArray[np.float3
 
 
 def powers_of_two(exponents: NDArray[np.uint8]) -> NDArray[np.float32]:
-    """E8M0, the scales of MXFP4."""
+    """Decode E8M0, the type of MXFP4's scales."""
     powers: NDArray[np.float32] = np.ldexp(np.float32(1), exponents.astype(np.int32) - 127)
     return powers
 
 
 def unpacked(data: NDArray[np.uint8], bits: int, run: int = 1) -> NDArray[np.uint8]:
-    """Each row's fields. Every `run` bytes give their lowest fields, then their next, and so on."""
+    """Unpack `bits`-wide fields. Each `run` bytes yield all their lowest fields, then the next, and so on."""
     runs = data.reshape(len(data), -1, run)
     fields = np.stack([runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], axis=2)
     return fields.reshape(len(data), -1)

@@ -1,4 +1,4 @@
-"""`--quantization int4`: groups of 32 with searched scales, from the weights alone."""
+"""`--quantization int4`: 4 to 6 bits in groups of 32, with searched scales and no calibration data."""
 
 from dataclasses import dataclass, replace
 
@@ -10,7 +10,7 @@ from baton_kernels.groups import BLOCK, Grouping, Groups
 from baton_kernels.ops import Node, Projection
 from baton_kernels.weights import Grouped, View, Weight, quantized
 
-# Levels within 16 of zero let AVX2 sum a whole group in 16 bits. Those of four bits are closer near zero.
+# Levels within 16 of zero let AVX2 sum a whole group in 16 bits. The 4-bit levels are denser near zero.
 FOUR_BITS = Grouping(
     (-16, -13, -10, -8, -6, -4, -2, -1, 0, 1, 3, 5, 7, 9, 11, 14), 32, "int8", blocks="bfloat16"
 )
@@ -20,9 +20,11 @@ SIX_BITS = replace(FOUR_BITS, levels=tuple(range(-32, 32)))
 
 @dataclass(frozen=True)
 class Searched(Grouped):
+    """A matrix that is quantized as it is read, by kernels/csrc/search.h."""
+
     matrix: View
     into: Grouping
-    norm: View | None  # the weights of the norm before it: the larger, the more an input's error counts
+    norm: View | None  # the preceding norm's weights: an input's error counts more where they are large
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -46,9 +48,9 @@ class Searched(Grouped):
 
 
 def quantize(graph: Graph) -> Graph:
-    """Every matrix whose encoding is open, and whose inputs are whole groups. A tied embedding stays tied."""
-    graph = _values_apart(graph)
-    sensitive = _sensitive(graph)
+    """Quantize each matrix that has no encoding yet and divides into groups. Tied embeddings stay tied."""
+    graph = _split_off_values(graph)
+    wider = _wider_groupings(graph)
     found: dict[Weight, Weight] = {}
 
     def matrix(weight: Weight, grouping: Grouping, x: Node | None = None) -> Weight:
@@ -69,19 +71,19 @@ def quantize(graph: Graph) -> Graph:
             case ops.Embed(table):
                 return replace(node, table=matrix(table, FOUR_BITS))
             case ops.Linear(x, own):
-                return replace(node, projection=projection(own, sensitive.get(old, FOUR_BITS), x))
+                return replace(node, projection=projection(own, wider.get(old, FOUR_BITS), x))
             case ops.Experts(x, _, experts):
                 return replace(node, experts=tuple(expert(each, x) for each in experts))
         return node
 
-    for head in graph.per_output:  # before an embedding that shares its weight
+    for head in graph.per_output:  # first, so that a tied embedding takes the LM head's precision
         if isinstance(head, ops.Linear):
             rewrite(head, head)
     return graph.rewritten(rewrite)
 
 
-def _values_apart(graph: Graph) -> Graph:
-    """Where attention's values end a joint product, they get one of their own."""
+def _split_off_values(graph: Graph) -> Graph:
+    """Split V off each fused QKV projection, so that it can have more bits than Q and K."""
     values: dict[Node, ops.Slice] = {
         v.x: v
         for v in (node.v for node in graph.nodes if isinstance(node, ops.CacheWrite))
@@ -100,8 +102,8 @@ def _values_apart(graph: Graph) -> Graph:
     return graph.rewritten(rewrite)
 
 
-def _sensitive(graph: Graph) -> dict[Node, Grouping]:
-    """The products whose errors cost most. Early MLPs write the first token's huge activations."""
+def _wider_groupings(graph: Graph) -> dict[Node, Grouping]:
+    """Give more bits to the matmuls whose errors cost most. Early MLPs produce the massive activations."""
 
     def after(op: type[Node]) -> list[Node]:
         return [node for node in graph.nodes if isinstance(node, ops.Linear) and isinstance(node.x, op)]

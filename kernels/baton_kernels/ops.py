@@ -3,19 +3,19 @@
 A value is one float32 row for each token of the step. What differs between steps (tokens, positions, blocks,
 rope regimes) never passes through a node, so a back end prepares the graph once and replays it.
 
-Fields below a line `# Fused:` are set by fusion.py alone. A node then does the work of the nodes that it
-has absorbed, with the same bits.
+Only fusion.py sets the fields below a `# Fused:` line. A node then also does the work of the nodes that it
+absorbed, with the same bits. Class names and the order of fields enter the fingerprint (see `Graph.digest`).
 """
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, dataclass_transform
 
 from baton_kernels.weights import Weight
 
 
 @dataclass(frozen=True)
 class Rotation:
-    """One rope regime. The first `2 * len(frequencies)` dimensions of a head turn, half against half."""
+    """One RoPE regime. It rotates the first `2 * len(frequencies)` dimensions of a head, NeoX style."""
 
     frequencies: tuple[float, ...]  # each exact in float32
     factor: float = 1.0
@@ -38,7 +38,7 @@ class RMSNorm:
 
     @property
     def size(self) -> int:
-        """Each run of so many values is normalized by itself: a whole row, or a head. The weights repeat."""
+        """How many values are normalized together: a row, a head or a group. The weights repeat."""
         return len(self.weight) // self.groups
 
 
@@ -69,17 +69,23 @@ class Projection:
 @dataclass(frozen=True)
 class Expert:
     gate: Projection
-    up: Projection | None  # without one, the gate is its own: with relu, that is its square
+    up: Projection | None  # None reuses the gate's output, which with relu gives squared ReLU
     down: Projection
 
 
+@dataclass_transform(eq_default=False, frozen_default=True)
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
+    """An op. Every subclass is a frozen dataclass that compares by identity."""
+
     width: int = field(init=False)
     inputs: dict[str, "Node"] = field(init=False)
 
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False, repr=False)(cls)
+
     def __post_init__(self) -> None:
-        """Both are known at once, so that asking never recurses through the whole model."""
+        # Computed eagerly, because a lazy width would recurse through the whole model.
         inputs = {name: part for name, part in vars(self).items() if isinstance(part, Node)}
         vars(self).update(width=self._width(), inputs=inputs)
 
@@ -95,9 +101,8 @@ class Node:
     __rmul__ = __mul__
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Unary(Node):
-    """As wide as its input, unless it says otherwise."""
+    """An op whose main input is `x`. By default it has the same width."""
 
     x: Node
 
@@ -105,7 +110,6 @@ class Unary(Node):
         return self.x.width
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Embed(Node):
     table: Weight
 
@@ -113,12 +117,10 @@ class Embed(Node):
         return self.table.shape[1]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Norm(Unary):
     norm: RMSNorm
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Linear(Unary):
     """x @ weight.T + bias"""
 
@@ -133,9 +135,8 @@ class Linear(Unary):
         return len(self.projection.weight)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class HeadLinear(Unary):
-    """Each head times a matrix of its own."""
+    """Multiplies each head by a matrix of its own, as absorbed MLA needs."""
 
     weights: tuple[Weight, ...]
 
@@ -143,9 +144,8 @@ class HeadLinear(Unary):
         return len(self.weights) * len(self.weights[0])
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Glu(Unary):
-    """`x` is the gate, which may be one value for the whole row."""
+    """A gated linear unit. `x` is the gate, and is broadcast if its width is 1."""
 
     up: Node
     activation: Activation
@@ -154,17 +154,14 @@ class Glu(Unary):
         return self.up.width
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Add(Unary):
     y: Node
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Mul(Unary):
-    factor: float | Weight  # of one value
+    factor: float | Weight  # a weight must be a scalar
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class MulByPosition(Unary):
     """x * (1 + beta * log(1 + position // period))"""
 
@@ -172,14 +169,12 @@ class MulByPosition(Unary):
     period: int
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Softcap(Unary):
     """cap * tanh(x / cap)"""
 
     cap: float
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Slice(Unary):
     start: int
     stop: int
@@ -188,9 +183,8 @@ class Slice(Unary):
         return self.stop - self.start
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Concat(Unary):
-    """Each head of `x`, followed by that of `y`."""
+    """Concatenates `x` and `y` head by head."""
 
     y: Node
     heads: int
@@ -199,15 +193,13 @@ class Concat(Unary):
         return self.x.width + self.y.width
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Rope(Unary):
     table: RopeTable
     head_size: int
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class CacheWrite(Node):
-    """Adds the step's keys and values to a layer of the cache. It stands for that layer, and has no rows."""
+    """Writes the step's keys and values to a layer of the KV cache. It has no value, but names that layer."""
 
     k: Node
     v: Node
@@ -215,7 +207,7 @@ class CacheWrite(Node):
     # Fused: the keys are rope(norm(k))
     norm: RMSNorm | None = None
     rope: RopeTable | None = None
-    all_heads: int | None = None  # set by sharding.py: those of all the ranks
+    all_heads: int | None = None  # set by sharding.py: the KV heads of the unsharded layer
 
     @property
     def heads(self) -> int:
@@ -229,41 +221,36 @@ class CacheWrite(Node):
         return 0
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Attention(Unary):
-    """Causal, of the queries `x` over what the cache holds. Consecutive query heads share a KV head (GQA)."""
+    """Causal attention of the queries `x` over the KV cache. Consecutive query heads share a KV head."""
 
     kv: CacheWrite
     scale: float
     window: int | None = None  # keys that a query sees, its own included
-    sinks: Weight | None = (
-        None  # for each query head, a score that takes its share of the softmax and no value
-    )
+    sinks: Weight | None = None  # for each query head, a logit that joins the softmax but has no value
     # Fused: the queries are rope(norm(x))
     norm: RMSNorm | None = None
     rope: RopeTable | None = None
 
     @property
     def gqa(self) -> int:
-        """Query heads for each KV head."""
+        """The number of query heads for each KV head."""
         return self.x.width // self.kv.k.width
 
     def _width(self) -> int:
         return self.gqa * self.kv.v.width
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Conv(Unary):
-    """A causal convolution of each channel by itself. Its state is the last inputs."""
+    """A causal depthwise convolution. Its state is the last `taps - 1` inputs."""
 
     weight: Weight  # [channels, taps], the oldest first
     bias: Weight | None = None
     silu: bool = False
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Scan(Unary):
-    """Each head has a state S of [key size, value size], to which every token writes its value `x`.
+    """A linear recurrence. Each head has a state S of [key size, value size], and `x` holds the values.
 
         step = softplus(dt + dt_bias)
         S = S * exp(rate * step)
@@ -271,7 +258,7 @@ class Scan(Unary):
         S = S + outer(k, sigmoid(beta) * (x - k @ S))    with `beta`: the gated delta rule
         out = q @ S + skip * x
 
-    Consecutive heads share a head of `q` and `k`, or with `tiled` the heads go round them.
+    Consecutive heads share a head of `q` and `k`, or with `tiled` they take them round-robin.
     """
 
     q: Node
@@ -289,13 +276,12 @@ class Scan(Unary):
         return self.dt.width
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Route(Unary):
-    """Chooses each row's experts from the router's logits `x`. Ties go to the lowest.
+    """Chooses each row's top-k experts from the router's logits `x`. Ties go to the lowest id.
 
-    A row is the chosen experts in ascending order, and then their weights: the scores, made to sum to 1 if
-    `normalize`, times `scales`. The selection bias counts for the choice alone. Of equal `groups` of
-    experts, only the `top_groups` with the largest sums of their best two are chosen from.
+    A row holds the chosen ids in ascending order and then their weights: the scores, scaled to sum to 1 if
+    `normalize`, times `scales`. The selection bias affects only the choice. With `groups`, only the
+    `top_groups` groups whose best two experts have the largest sum are eligible.
     """
 
     top_k: int
@@ -310,23 +296,21 @@ class Route(Unary):
         return 2 * self.top_k
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Experts(Unary):
-    """A mixture of experts (MoE). Their weighted outputs are added to `onto` in ascending order."""
+    """A mixture of experts (MoE). Their weighted outputs are added to `onto` in order of expert id."""
 
     route: Route
     experts: tuple[Expert, ...]
     activation: Activation
     onto: Node | None = None
-    hidden_shares: tuple[int, ...] = ()  # set by sharding.py: the hidden values are gathered, as by AllGather
+    hidden_shares: tuple[int, ...] = ()  # set by sharding.py: `AllGather.shares` for the hidden values
 
     def _width(self) -> int:
         return len(self.experts[0].down.weight)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class AllGather(Unary):
-    """The first `shares[rank]` values of each rank's `x`, in the order of the ranks."""
+    """Concatenates the first `shares[rank]` columns of each rank's `x`, in rank order."""
 
     shares: tuple[int, ...]
 
@@ -334,6 +318,5 @@ class AllGather(Unary):
         return sum(self.shares)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Outputs(Unary):
-    """The rows that get logits. Every later node has only those."""
+    """Selects the rows that need logits. Every later node has only those rows."""

@@ -1,7 +1,7 @@
-"""Divides a graph among ranks. Each computes some of a matrix's outputs, and the results are gathered.
+"""Tensor parallelism. Every matmul is column-parallel: a rank computes some outputs, and they are gathered.
 
-No sum crosses ranks, so every size gives the same bits. Attention is divided by KV head, and ranks that
-outnumber those divide a head's queries. Every rank has the embedding, small matrices and recurrences.
+No sum crosses ranks, so any number of ranks gives the same bits. Attention is split by KV head, or by query
+head if ranks outnumber KV heads. The embedding, small matrices and recurrent layers are replicated.
 """
 
 from dataclasses import replace
@@ -32,8 +32,8 @@ def _scaled(cuts: Cuts, times: int, over: int = 1) -> Cuts:
     return tuple(range(own.start * times // over, own.stop * times // over) for own in cuts)
 
 
-def _filled(cuts: Cuts, unit: int) -> Cuts:
-    """A rank without columns computes a unit all the same, so that all have one order of ops."""
+def _nonempty(cuts: Cuts, unit: int) -> Cuts:
+    """Give a redundant unit of columns to each rank that has none, so that all ranks run the same ops."""
     return tuple(own or range(max(0, own.start - unit), max(own.start, unit)) for own in cuts)
 
 
@@ -52,7 +52,7 @@ def _query_heads(node: ops.Attention, ranks: int) -> Cuts:
 
 
 def cache_shape(whole: CacheShape, rank: int, ranks: int) -> CacheShape:
-    """With the whole's tables, so that the ranks share their blocks' numbers."""
+    """Return one rank's cache shape. It keeps the whole model's tables, so all ranks share block ids."""
     groups = (
         replace(group, heads=len(kv_heads(group.heads, ranks)[rank]))
         if isinstance(group, FullAttentionSpec)
@@ -64,14 +64,14 @@ def cache_shape(whole: CacheShape, rank: int, ranks: int) -> CacheShape:
 
 def shard(graph: Graph, rank: int, ranks: int) -> Graph:
     sharder = _Sharder(rank, ranks)
-    for node in graph.nodes:  # in order, so that no request recurses beyond a layer
+    for node in graph.nodes:  # in order, so that no call recurses beyond a layer
         if isinstance(node, ops.Linear | ops.Experts):
             sharder.whole(node.x)
     return Graph({name: sharder.whole(node) for name, node in graph.outputs.items()})
 
 
 class _Sharder:
-    """Whatever it decides, it decides from all the ranks' cuts, so that their gathers match."""
+    """Builds one rank's graph. Every decision looks at all ranks' cuts, so that their all-gathers match."""
 
     def __init__(self, rank: int, ranks: int) -> None:
         self._rank, self._ranks = rank, ranks
@@ -80,12 +80,12 @@ class _Sharder:
         self._writes: dict[ops.CacheWrite, ops.CacheWrite] = {}
 
     def whole(self, node: Node) -> Node:
+        """Return a node that gives this rank every column of `node`."""
         if node not in self._wholes:
             if (division := self._division(node)) is not None:
                 cuts, unit = division
-                self._wholes[node] = ops.AllGather(
-                    self._part(node, _filled(cuts, unit)), tuple(map(len, cuts))
-                )
+                part = self._part(node, _nonempty(cuts, unit))
+                self._wholes[node] = ops.AllGather(part, tuple(map(len, cuts)))
             elif isinstance(node, ops.Slice) and isinstance(node.x, ops.Linear):
                 self._wholes[node] = self._part(node, (range(node.width),) * self._ranks)
             else:
@@ -94,7 +94,7 @@ class _Sharder:
         return self._wholes[node]
 
     def _division(self, node: Node) -> tuple[Cuts, int] | None:
-        """How it is computed in parts, and the least part. None if every rank computes all of it."""
+        """Return a node's cuts and the smallest part that a rank can compute, or None to replicate it."""
         match node:
             case ops.Attention(kv=kv):
                 return _scaled(_query_heads(node, self._ranks), kv.value_size), kv.value_size
@@ -111,18 +111,18 @@ class _Sharder:
     def _part(self, node: Node, cuts: Cuts) -> Node:
         if (node, cuts) not in self._parts:
             own = cuts[self._rank]
-            found = None if node in self._wholes else self._computed(node, cuts)
+            found = None if node in self._wholes else self._compute_part(node, cuts)
             self._parts[node, cuts] = found or ops.Slice(self.whole(node), own.start, own.stop)
         return self._parts[node, cuts]
 
-    def _computed(self, node: Node, cuts: Cuts) -> Node | None:
-        """None if those columns depend on others."""
+    def _compute_part(self, node: Node, cuts: Cuts) -> Node | None:
+        """Return a node that computes only this rank's columns, or None if they depend on other columns."""
         own = slice(cuts[self._rank].start, cuts[self._rank].stop)
 
-        def in_whole(runs: int) -> bool:
-            return not any(end % runs for each in cuts for end in (each.start, each.stop))
+        def aligned_to(size: int) -> bool:
+            return not any(end % size for each in cuts for end in (each.start, each.stop))
 
-        def of_heads(x: Node) -> Node:
+        def part_of(x: Node) -> Node:
             return self._part(x, _scaled(cuts, x.width, node.width))
 
         match node:
@@ -131,27 +131,26 @@ class _Sharder:
             case ops.Slice(x, start) if isinstance(x, ops.Linear):
                 return self._part(x, tuple(range(start + each.start, start + each.stop) for each in cuts))
             case ops.Glu(gate, up):
-                return replace(
-                    node, x=of_heads(gate) if gate.width > 1 else self.whole(gate), up=of_heads(up)
-                )
+                own_gate = part_of(gate) if gate.width > 1 else self.whole(gate)
+                return replace(node, x=own_gate, up=part_of(up))
             case ops.Mul(x) | ops.MulByPosition(x):
-                return replace(node, x=of_heads(x))
-            case ops.Norm(x, norm) if norm.groups == 1 and in_whole(norm.size):
-                return replace(node, x=of_heads(x))
-            case ops.Rope(x, _, head_size) if in_whole(head_size):
-                return replace(node, x=of_heads(x))
-            case ops.Concat(x, y, heads) if in_whole(node.width // heads):
-                return ops.Concat(of_heads(x), of_heads(y), len(cuts[self._rank]) * heads // node.width)
-            case ops.HeadLinear(x, weights) if in_whole(size := len(weights[0])):
-                return ops.HeadLinear(of_heads(x), weights[own.start // size : own.stop // size])
-            case ops.Attention(x, kv) if (found := self._division(node)) and cuts == _filled(*found):
+                return replace(node, x=part_of(x))
+            case ops.Norm(x, norm) if norm.groups == 1 and aligned_to(norm.size):
+                return replace(node, x=part_of(x))
+            case ops.Rope(x, _, head_size) if aligned_to(head_size):
+                return replace(node, x=part_of(x))
+            case ops.Concat(x, y, heads) if aligned_to(node.width // heads):
+                return ops.Concat(part_of(x), part_of(y), len(cuts[self._rank]) * heads // node.width)
+            case ops.HeadLinear(x, weights) if aligned_to(size := len(weights[0])):
+                return ops.HeadLinear(part_of(x), weights[own.start // size : own.stop // size])
+            case ops.Attention(x, kv) if (found := self._division(node)) and cuts == _nonempty(*found):
                 sinks = node.sinks and node.sinks[own.start // kv.value_size : own.stop // kv.value_size]
-                return replace(node, x=of_heads(x), kv=self._write(kv), sinks=sinks)
+                return replace(node, x=part_of(x), kv=self._cache_write(kv), sinks=sinks)
             case ops.Experts():
                 return self._experts(node, cuts)
         return None
 
-    def _write(self, node: ops.CacheWrite) -> ops.CacheWrite:
+    def _cache_write(self, node: ops.CacheWrite) -> ops.CacheWrite:
         if node not in self._writes:
             heads = kv_heads(node.heads, self._ranks)
             k, v = (self._part(x, _scaled(heads, x.width // node.heads)) for x in (node.k, node.v))
@@ -163,7 +162,7 @@ class _Sharder:
         shares = _even(width, self._ranks, _UNIT)
         hidden, own = (
             slice(each.start, each.stop)
-            for each in (_filled(shares, min(_UNIT, width))[self._rank], cuts[self._rank])
+            for each in (_nonempty(shares, min(_UNIT, width))[self._rank], cuts[self._rank])
         )
         experts = (ops.Expert(e.gate[hidden], e.up and e.up[hidden], e.down[own]) for e in node.experts)
         route, onto = self.whole(node.route), node.onto and self._part(node.onto, cuts)

@@ -16,7 +16,7 @@ _SPLITMIX_INCREMENT = np.uint64(0x9E3779B97F4A7C15)
 
 
 class BlocksAt(NamedTuple):
-    at: int
+    at: int  # in `Chunk.windows`, the first entry's index; in `Chunk.saves`, a number of the chunk's tokens
     ids: Sequence[int]
 
 
@@ -24,13 +24,13 @@ class Chunk(NamedTuple):
     """Consecutive tokens of one sequence, and its blocks in each of the cache's tables."""
 
     tokens: Sequence[int]
-    position: int  # of the first
-    blocks: Sequence[int]  # from the sequence's start
-    rotation: int = 0  # the regime, as an index into each rope table
+    position: int  # of the first token
+    blocks: Sequence[int]  # the full-attention block table, from the sequence's start
+    rotation: int = 0  # the RoPE regime, as an index into each `RopeTable`
     outputs: int = 0  # how many of the last tokens get logits
-    windows: Sequence[BlocksAt] = ()  # each table's entries, from entry `at` on
-    state: Sequence[int] = ()  # holds the recurrent state before the first token, unless the position is 0
-    saves: Sequence[BlocksAt] = ()  # each gets the state after `at` of the tokens
+    windows: Sequence[BlocksAt] = ()  # each sliding-window table, from entry `at` on
+    state: Sequence[int] = ()  # the blocks that hold the initial recurrent state; unread at position 0
+    saves: Sequence[BlocksAt] = ()  # blocks that receive the recurrent state after `at` tokens
 
 
 @dataclass(slots=True)
@@ -58,78 +58,60 @@ class StepInputs(NamedTuple):
         def packed(lists: Sequence[BlocksAt]) -> list[BlocksAt]:
             return [BlocksAt(at, array("i", ids)) for at, ids in lists]
 
-        numbers = np.array(
-            [(len(each.tokens), each.position, each.rotation, each.outputs) for each in chunks]
-        )
-        lengths, positions, rotations, outputs = numbers.T
-        blocks = [
-            ChunkBlocks(
-                array("i", each.blocks),
-                packed(each.windows),
-                array("i", each.state),
-                sorted(packed(each.saves)),
-            )
-            for each in chunks
-        ]
+        def blocks_of(chunk: Chunk) -> ChunkBlocks:
+            full, state = array("i", chunk.blocks), array("i", chunk.state)
+            return ChunkBlocks(full, packed(chunk.windows), state, sorted(packed(chunk.saves)))
+
+        rows = [(len(each.tokens), each.position, each.rotation, each.outputs) for each in chunks]
+        lengths, positions, rotations, outputs = np.array(rows).T
         tokens = np.array([token for each in chunks for token in each.tokens])
-        return cls(tokens, lengths, positions, rotations, outputs, blocks)
+        return cls(tokens, lengths, positions, rotations, outputs, list(map(blocks_of, chunks)))
 
     def chunks(self) -> list[Chunk]:
         chunks, tokens, end = [], self.tokens.tolist(), 0
-        for length, position, rotation, outputs, own in zip(
-            *(each.tolist() for each in self[1:5]), self.blocks, strict=True
-        ):
+        columns = (each.tolist() for each in (self.lengths, self.positions, self.rotations, self.outputs))
+        for length, position, rotation, outputs, own in zip(*columns, self.blocks, strict=True):
             start, end = end, end + length
-            chunks.append(
-                Chunk(
-                    tokens[start:end],
-                    position,
-                    own.full,
-                    rotation,
-                    outputs,
-                    own.windows,
-                    own.state or (),
-                    own.saves,
-                )
-            )
+            hybrid = own.windows, own.state or (), own.saves
+            chunks.append(Chunk(tokens[start:end], position, own.full, rotation, outputs, *hybrid))
         return chunks
 
 
 def dummy_chunk(shape: CacheShape, tokens: Sequence[int], block: int) -> Chunk:
-    """For trying a runner. Every table has only that block, so the results mean nothing."""
+    """Make a chunk for a dummy run. All its tables share `block`, so its results mean nothing."""
     windows = [BlocksAt(0, [block] * table.columns) for table in shape.tables[1:] if not table.is_state]
     return Chunk(tokens, 0, [block], 0, 1, windows)
 
 
 class SamplingRow(NamedTuple):
-    """How one row of logits becomes a token: the adjustments in this order, then the filters in theirs."""
+    """The sampling parameters for one row of logits. Penalties, mask and filters apply in field order."""
 
-    forced: int | None = None  # score this token instead
+    forced: int | None = None  # report this token's log-probability instead of sampling
     logprobs: int | None = None  # alternatives to report; None leaves out the token's own too
-    repeated: Sequence[int] = ()
+    repeated: Sequence[int] = ()  # the tokens that the repetition penalty applies to
     repetition_penalty: float = 1.0
     biased: Sequence[int] = ()
     biases: Sequence[float] = ()
-    allowed: bytes = b""  # a bit a token, lowest first; empty allows all
+    allowed: bytes = b""  # a little-endian bitmask over the vocabulary; empty allows every token
     temperature: float = 0.0
     min_p: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
     key: int = 0  # 64 bits that alone decide the random noise
-    processed: bool = False  # report the distribution that is drawn from, and not the model's own
-    normalized: bool = True  # or else logits are reported in place of log-probabilities
+    processed: bool = False  # report log-probabilities after penalties, temperature and filters
+    normalized: bool = True  # if false, report logits in place of log-probabilities
 
 
-def noise_keys(draws: Sequence[SamplingRow], indices: Ints) -> NDArray[np.uint64]:
-    """Return each row's key at its index: that state of a SplitMix64 generator seeded by the draw's key."""
-    return np.array([draw.key for draw in draws], np.uint64) + indices.astype(np.uint64) * _SPLITMIX_INCREMENT
+def noise_keys(rows: Sequence[SamplingRow], indices: Ints) -> NDArray[np.uint64]:
+    """Return each row's key at its index: that state of a SplitMix64 generator seeded by the row's key."""
+    return np.array([row.key for row in rows], np.uint64) + indices.astype(np.uint64) * _SPLITMIX_INCREMENT
 
 
 class SampledToken(NamedTuple):
     token: int
     logprob: float
     top: tuple[tuple[int, float], ...]
-    rank: int = 0  # from 1, where log-probabilities are reported
+    rank: int = 0  # counts from 1; 0 if no log-probabilities were asked for
 
 
 class StepResult(NamedTuple):

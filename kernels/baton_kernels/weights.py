@@ -1,6 +1,7 @@
-"""A weight is a description: stored tensors, the views that are taken of them, and an encoding.
+"""Lazy weights. A `Weight` is a view of stored tensors, and the encoding that a back end should give it.
 
-Nothing is read until a back end asks, and then a few rows at a time. A matrix is [outputs, inputs].
+Nothing is read until a back end asks, and then a few rows at a time. A matrix is [outputs, inputs]. Class
+names and the order of fields enter the fingerprint (see `Graph.digest`).
 """
 
 import decimal
@@ -21,7 +22,7 @@ Floats = NDArray[np.float32]
 Dtype = Literal["float32", "bfloat16", "float16", "int8"]
 Encoding = Dtype | Grouping
 
-INT8_GROUP = 64  # inputs of an int8 matrix that are spread together, and share a scale for each output
+INT8_GROUP = 64  # inputs of an int8 matrix that share a Hadamard transform and a scale
 _BITS = MappingProxyType({"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8 + 32 / INT8_GROUP})
 _STORED_AS = MappingProxyType(
     {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F8_E4M3": "u1", "U8": "u1", "I8": "i1", "I32": "<i4"}
@@ -29,7 +30,7 @@ _STORED_AS = MappingProxyType(
 
 
 def bits(encoding: Encoding) -> float:
-    """For each weight."""
+    """Return the bits per weight, including scales."""
     return encoding.bits if isinstance(encoding, Grouping) else _BITS[encoding]
 
 
@@ -41,8 +42,8 @@ def _as_slice(indices: range) -> slice:
 class Source:
     """Where a tensor's bytes come from."""
 
-    fetch: Callable[[int, int], bytes]  # offset and size
-    digest: Callable[[], str]  # of all of them
+    fetch: Callable[[int, int], bytes]  # takes an offset and a size
+    digest: Callable[[], str]  # hashes the whole tensor
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Stored:
         return np.frombuffer(data, stored).reshape(-1, *self.shape[1:])[:: rows.step, *map(_as_slice, rest)]
 
     def read(self, rows: range, *rest: range) -> Floats:
-        """Like every view's: the float32 values at these indices of the leading axes."""
+        """Return the float32 values at these indices of the leading axes. Every view has this method."""
         raw = self.raw(rows, *rest)
         if self.dtype == "BF16":
             return (raw.astype(np.uint32) << 16).view(np.float32)
@@ -91,7 +92,7 @@ class BlockScaled:
 
 
 class Grouped(ABC):
-    """A matrix that comes quantized in groups. Each format is a frozen dataclass."""
+    """A group-quantized matrix. Each format is a frozen dataclass."""
 
     @property
     @abstractmethod
@@ -148,7 +149,7 @@ class Shifted:
 
 @dataclass(frozen=True)
 class NegatedExp:
-    """Of a vector. No libm decides the bits of `decimal`."""
+    """-exp(x) of a vector, computed with `decimal` because libm's bits differ between hosts."""
 
     view: "View"
 
@@ -164,7 +165,7 @@ class NegatedExp:
 
 @dataclass(frozen=True)
 class Joined:
-    """One below the other, so that one matmul serves several projections."""
+    """Matrices concatenated by rows, so that one matmul serves several projections."""
 
     parts: tuple["View", ...]
 
@@ -203,7 +204,7 @@ def _groups(view: View, rows: range) -> Groups:
 @dataclass(frozen=True)
 class Weight:
     view: View
-    encoding: Encoding | None = None  # of a matrix; None leaves it to the worker's settings
+    encoding: Encoding | None = None  # None leaves the choice to the worker's settings
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -232,7 +233,7 @@ class Weight:
         return self.view.read(range(len(self))[start:stop])
 
     def groups(self, start: int = 0, stop: int | None = None) -> Groups:
-        """Of a weight that came quantized."""
+        """Return the codes and scales of some rows. The weight must be group-quantized."""
         return _groups(self.view, range(len(self))[start:stop])
 
 
@@ -246,7 +247,7 @@ def join(*parts: Weight) -> Weight:
 
 
 def constant(values: Floats) -> Weight:
-    """A weight that no checkpoint holds."""
+    """Make a weight from values in memory."""
     data = values.astype("<f4").tobytes()
     source = Source(lambda at, size: data[at : at + size], lambda: hashlib.sha256(data).hexdigest())
     return Weight(Stored("F32", values.shape, source))

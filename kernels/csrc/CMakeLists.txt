@@ -5,7 +5,7 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-# A fused multiply-add is written out where it is wanted. One that the compiler chose could differ
+# The kernels write every fused multiply-add explicitly. One that the compiler chose could differ
 # between two instances of a template, and so between batch sizes and between processors.
 add_compile_options(-ffp-contract=off -fno-math-errno -fno-strict-aliasing)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")  # the kernels unroll by hand, so -O3 only slows the build

@@ -1,9 +1,9 @@
-// Causal attention over the paged cache: one kernel for prefill and decode.
+// Causal attention over the paged KV cache (layout in ops.h, `Cache`). Prefill and decode share this kernel.
 //
-// Keys are cut into segments of 256 at absolute positions. For one query, each segment gives a partial result
-// of its own (peak score, sum of weights, weighted values), and the partials are folded in ascending order.
-// Within a segment the sums run as in tile.h, and a masked key has a weight of exactly 0. So a query has the
-// same bits alone or among thousands, and whether its segments ran on one thread or on many.
+// Reduction order: keys are cut into segments of 256 at absolute positions. Each segment gives a query an independent
+// partial result (maximum score, sum of weights, weighted values), and online softmax folds the partials in ascending
+// order. Within a segment, dot products run as in tile.h, weights are added with `Sum`, and a masked key has a weight
+// of exactly 0. So a query's bits depend neither on the batch nor on whether its segments were split among threads.
 #pragma once
 
 #include "tile.h"
@@ -14,7 +14,7 @@ constexpr int kSegmentSlabs = 16, kSegment = kSegmentSlabs * kPanel;
 constexpr int kQueryStride = 576 + 32;  // the largest head, and enough more that rows fall in different cache sets
 constexpr float kNoPeak = -1e30f;  // finite, so that an empty partial folds without NaN
 
-// A partial is `width` weighted values, followed by this.
+// A partial result is `width` weighted values followed by this: the maximum score, and the sum of the weights.
 struct Softmax {
   float peak, total;
 };
@@ -32,15 +32,15 @@ BATON_INLINE void fold_partial(float* into, const float* partial, int width) {
   store(into + width, Softmax{peak, added.total * take[0] + old.total * keep[0]});
 }
 
-// One segment of one head. Pointers past the last slab repeat it, so that any tile may read them.
+// The slabs of one segment of one KV head. Pointers past the last slab repeat it, so that tiles need no bounds check.
 struct Segment {
   static constexpr int kPointers = kSegmentSlabs + 3;
   const char *keys[kPointers], *values[kPointers];
   const float* scales[kPointers];
 };
 
-// The partials of R queries over one segment. Query `row` sees its keys [from[row], to[row]).
-// While it reads keys it prefetches `soon`, and while it reads values, `later`.
+// Computes the partials of R queries over one segment. Query `row` attends to the segment's keys [from[row], to[row]).
+// The Q.K pass prefetches the slabs in `soon`, and the P.V pass those in `later`.
 template <class Format, bool Scaled, int R>
 [[gnu::noinline]] void attend_segment(const typename Format::Act* queries, const Segment& segment, const int* from,
                                       const int* to, const char* const* soon, const char* const* later,
@@ -102,7 +102,7 @@ template <class Format, bool Scaled, int R>
       const char *values[Panels], *ahead[Panels];
       BATON_UNROLL for (int at = 0; at < Panels; at++) {
         values[at] = segment.values[slab] + (panel + at) * kSteps * kStep;
-        // A few slabs side by side, each in ascending order, is what memory serves fastest.
+        // Memory is fastest when a few slabs are fetched side by side, each in ascending order.
         ahead[at] = later[slab / Panels * Panels + at] + (panel + slab % Panels) * kSteps * kStep;
       }
       tile.template add<kStride>(format, weights + slab * kPanel, values, kSteps, ahead, kStep);
@@ -116,13 +116,13 @@ class AttentionKernel {
   using Act = typename Format::Act;
   static constexpr bool kScaled = Format::kBytes == 1;
   static constexpr int kTaskRows = 96;  // queries that share one pass over the keys
-  static constexpr int kDecodeOnce = 2 * kTileRows;  // beyond this many, 8-bit slabs are decoded beforehand
+  static constexpr int kDequantizeOnce = 2 * kTileRows;  // more queries than this share one dequantized copy of 8-bit KV
 
-  // The queries of some tokens that share a KV head, against segments [first, last).
+  // A span's queries that share one KV head, attending to segments [first, last).
   struct Task {
     Span span;
     int head, first, last;
-    float* partials;  // where to leave them when another task folds; otherwise none
+    float* partials;  // where a split task leaves its partials; null if the task folds them itself
   };
 
   const Attention& op;
@@ -130,18 +130,18 @@ class AttentionKernel {
   const int key_width = round_up(cache.head_size, kPanel), width = round_up(cache.value_size, kPanel);
   const int partial_floats = width + kPanel;
   const int gqa = op.queries.width / (cache.heads * cache.head_size);  // query heads for a KV head
-  const int task_tokens = std::max(1, kTaskRows / gqa), most_rows = task_tokens * gqa;
+  const int task_tokens = std::max(1, kTaskRows / gqa), max_rows = task_tokens * gqa;
   std::vector<Task> tasks;
 
   int first_key(int position) const { return op.window ? std::max(0, position - op.window + 1) : 0; }
   int query_head(const Task& task, int row) const { return task.head * gqa + row % gqa; }
 
-  // A sink is a first key that has a score and no value.
-  Softmax before_keys(const Task& task, int row) const {
+  // An attention sink acts as a first key that has a score and no value.
+  Softmax initial_softmax(const Task& task, int row) const {
     return op.sinks.data ? Softmax{op.sinks.data[query_head(task, row)] * kLog2E, 1} : Softmax{kNoPeak, 0};
   }
 
-  void locate(const Task& task, int index, Segment& segment) const {
+  void locate_slabs(const Task& task, int index, Segment& segment) const {
     int last = (task.span.position + task.span.count - 1) / kPanel;
     last = std::min(last, (index + 1) * kSegmentSlabs - 1);
     for (int at = 0; at < Segment::kPointers; at++) {
@@ -153,7 +153,7 @@ class AttentionKernel {
     }
   }
 
-  Segment decoded(Segment segment, char* to) const {
+  Segment dequantize(Segment segment, char* to) const {
     const Format format;
     constexpr int kVecBytes = kStepBytes<Format> / kVecsPerPanel;
     for (int slab = 0; slab < kSegmentSlabs; slab++) {
@@ -184,7 +184,7 @@ class AttentionKernel {
       }
       float* results = task.partials ? task.partials + row * partial_floats : partials;
       // The first two tiles prefetch this segment's values and the whole next segment. Later tiles aim their
-      // prefetches at the queries, which are in the cache already.
+      // prefetches at the queries, which are already in the CPU's cache.
       const char* const* soon = tile == 0 ? segment.values : tile == 1 ? next.values : idle;
       with_rows(count, [&]<int R>() {
         attend_segment<Stored, kScaled, R>(queries + row * kQueryStride, segment, from, to,
@@ -196,7 +196,7 @@ class AttentionKernel {
     }
   }
 
-  void emit(const Task& task, int row, const float* folded) const {
+  void write_output(const Task& task, int row, const float* folded) const {
     float* out = op.out[task.span.row + row / gqa] + query_head(task, row) * cache.value_size;
     float scale = 1 / load<Softmax>(folded + width).total;
     for (int at = 0; at < cache.value_size; at += kLanes) {
@@ -206,7 +206,7 @@ class AttentionKernel {
 
   void run_task(const Task& task, const Task& following, char* scratch) const {
     int rows = task.span.count * gqa;
-    float *folded = reinterpret_cast<float*>(scratch), *partials = folded + most_rows * partial_floats;
+    float *folded = reinterpret_cast<float*>(scratch), *partials = folded + max_rows * partial_floats;
     Act* queries = reinterpret_cast<Act*>(partials + kTileRows * partial_floats);
     float scale = kLog2E / op.divisor;
     for (int row = 0; row < rows; row++) {
@@ -214,56 +214,56 @@ class AttentionKernel {
       for (int at = 0; at < key_width; at += kLanes) {
         Format::narrow(queries + row * kQueryStride + at, load_first(query + at, cache.head_size - at) * scale);
       }
-      clear_partial(folded + row * partial_floats, width, before_keys(task, row));
+      clear_partial(folded + row * partial_floats, width, initial_softmax(task, row));
     }
     Segment segments[2];
-    locate(task, task.first, segments[task.first % 2]);
+    locate_slabs(task, task.first, segments[task.first % 2]);
     for (int index = task.first; index < task.last; index++) {
       Segment &segment = segments[index % 2], &next = segments[(index + 1) % 2];
-      index + 1 < task.last ? locate(task, index + 1, next) : locate(following, following.first, next);
+      index + 1 < task.last ? locate_slabs(task, index + 1, next) : locate_slabs(following, following.first, next);
       if constexpr (kScaled) {
-        if (rows > kDecodeOnce) {
-          Segment wide = decoded(segment, reinterpret_cast<char*>(queries + most_rows * kQueryStride));
+        if (rows > kDequantizeOnce) {
+          Segment wide = dequantize(segment, reinterpret_cast<char*>(queries + max_rows * kQueryStride));
           attend_rows<typename Format::Decoded>(task, index, queries, wide, next, folded, partials);
           continue;
         }
       }
       attend_rows<Format>(task, index, queries, segment, next, folded, partials);
     }
-    for (int row = 0; !task.partials && row < rows; row++) emit(task, row, folded + row * partial_floats);
+    for (int row = 0; !task.partials && row < rows; row++) write_output(task, row, folded + row * partial_floats);
   }
 
   void run_tasks(ThreadPool& pool, const std::vector<Task>& list) const {
-    size_t bytes = (most_rows + kTileRows) * partial_floats * sizeof(float) +
-                   (most_rows * kQueryStride + (kScaled ? kSegment * (key_width + width) : 0)) * sizeof(Act);
+    size_t bytes = (max_rows + kTileRows) * partial_floats * sizeof(float) +
+                   (max_rows * kQueryStride + (kScaled ? kSegment * (key_width + width) : 0)) * sizeof(Act);
     pool.run(int(list.size()), bytes, [&](int task, Scratch& scratch) {
       run_task(list[task], list[std::min(task + 1, int(list.size()) - 1)], scratch.data);
     });
   }
 
-  // Makes each segment a task of its own, and folds afterwards.
-  void run_split(ThreadPool& pool) const {
+  // Split-KV (flash decoding), for too few tasks to fill the threads: runs each segment as a task, then folds.
+  void run_split(ThreadPool& pool) {
     size_t floats = 0;
     for (const Task& task : tasks) floats += size_t(task.last - task.first) * task.span.count * gqa * partial_floats;
     float* partials = reinterpret_cast<float*>(pool.shared_scratch(floats * sizeof(float)));
-    std::vector<Task> pieces, wholes;
-    for (const Task& task : tasks) {
-      wholes.push_back({task.span, task.head, task.first, task.last, partials});
+    std::vector<Task> pieces;
+    for (Task& task : tasks) {
+      task.partials = partials;
       for (int index = task.first; index < task.last; index++) {
         pieces.push_back({task.span, task.head, index, index + 1, partials});
         partials += task.span.count * gqa * partial_floats;
       }
     }
     run_tasks(pool, pieces);
-    pool.run(int(wholes.size()), partial_floats * sizeof(float), [&](int whole, Scratch& scratch) {
-      const Task& task = wholes[whole];
+    pool.run(int(tasks.size()), partial_floats * sizeof(float), [&](int index, Scratch& scratch) {
+      const Task& task = tasks[index];
       float* folded = reinterpret_cast<float*>(scratch.data);
       for (int row = 0, rows = task.span.count * gqa; row < rows; row++) {
-        clear_partial(folded, width, before_keys(task, row));
+        clear_partial(folded, width, initial_softmax(task, row));
         for (int piece = 0; piece < task.last - task.first; piece++) {
           fold_partial(folded, task.partials + size_t(piece * rows + row) * partial_floats, width);
         }
-        emit(task, row, folded);
+        write_output(task, row, folded);
       }
     });
   }

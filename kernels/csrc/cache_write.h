@@ -1,7 +1,8 @@
-// Writes keys and values to the cache (layout in ops.h).
+// Writes keys and values to the paged KV cache (layout in ops.h, `Cache`). An 8-bit cache has a scale for each token
+// and head, taken from that vector alone. A task writes one slab, so no two threads share one.
 //
 // A slab is cleared when its first token is written. Attention relies on that: it reads whole slabs, and what
-// an earlier owner left there could otherwise reach a sum as 0 * NaN. A task is one slab, so nothing races.
+// an earlier owner left there could otherwise reach a sum as 0 * NaN.
 #pragma once
 
 #include "formats.h"
@@ -12,10 +13,8 @@ namespace baton::BATON_ISA {
 // Rounds to the nearest code, ties to even. `value` is already within the type's range.
 template <Type T>
 BATON_INLINE Bits byte_codes(Vec value) {
-  constexpr float kRounder = 12582912.f;  // adding it leaves the rounded integer in the low bits
   if (T == Type::int8) return Bits(value + kRounder);
-  constexpr int kMantissa = T == Type::fp8_e4m3 ? 3 : 2, kBias = T == Type::fp8_e4m3 ? 7 : 15;
-  constexpr int kDropped = 23 - kMantissa;
+  constexpr int kMantissa = kMantissaBits<T>, kBias = kExponentBias<T>, kDropped = 23 - kMantissa;
   Vec size = abs(value);
   Bits rounded = (Bits(size) + ((1 << (kDropped - 1)) - 1) + (Bits(size) >> kDropped & 1)) >> kDropped;
   Bits normal = rounded - ((127 - kBias) << kMantissa);
@@ -23,13 +22,13 @@ BATON_INLINE Bits byte_codes(Vec value) {
   return ((size < 1.f / (1 << (kBias - 1)) ? subnormal : normal) & 0x7f) | (Bits(value) >> 24 & 0x80);
 }
 
-// Replaces one head of one token by its codes, one in the low bits of each float. Returns its scale.
+// Quantizes one head of one token in place, leaving a code in the low bits of each float. Returns the scale.
 template <Type T>
 float quantize(float* x, int width) {
   constexpr float kLargest = T == Type::int8 ? 127 : T == Type::fp8_e4m3 ? 448 : 57344;
   Vec peak{};
   for (int at = 0; at < width; at += kLanes) peak = max(peak, abs(load(x + at)));
-  float scale = std::max(lane_max(peak) / kLargest, 1e-30f);  // never zero, so that a zero shows damage
+  float scale = std::max(lane_max(peak) / kLargest, 1e-30f);  // never zero, so a zero scale reveals corrupt KV
   for (int at = 0; at < width; at += kLanes) {
     store(x + at, byte_codes<T>(min(max(load(x + at) / scale, splat(-kLargest)), splat(kLargest))));
   }
@@ -46,7 +45,7 @@ inline float encode(Type type, float* x, int width) {
   return 1;
 }
 
-// Whether every value is finite, and stays so as bfloat16.
+// Returns whether every value is finite and small enough to stay finite as bfloat16.
 inline bool storable(const float* x, int width) {
   Vec probe{};
   for (int at = 0; at < width; at += kLanes) probe += load_first(x + at, width - at) * 2.f * 0.f;
@@ -74,10 +73,7 @@ void write_token(const Cache& cache, char* slab, int slot, const float* key, con
 }
 
 inline void write_cache(ThreadPool& pool, const CacheWrite& op, std::span<const Span> spans, char* row_broken) {
-  struct Run {
-    Span span;
-  };
-  std::vector<Run> runs;
+  std::vector<IsaLocal<Span>> runs;
   for (const Span& span : spans) {
     for (int done = 0, count; done < span.count; done += count) {
       count = std::min(span.count - done, kPanel - (span.position + done) % kPanel);
@@ -86,11 +82,11 @@ inline void write_cache(ThreadPool& pool, const CacheWrite& op, std::span<const 
   }
   const Cache& cache = op.cache;
   const int key_width = cache.heads * cache.head_size;
-  const int most_codes = round_up(std::max(cache.head_size, cache.value_size), kPanel);
+  const int max_codes = round_up(std::max(cache.head_size, cache.value_size), kPanel);
 
-  pool.run(int(runs.size()), (key_width + most_codes) * sizeof(float), [&](int task, Scratch& scratch) {
-    const Span& part = runs[task].span;
-    float *codes = reinterpret_cast<float*>(scratch.data), *keys = codes + most_codes;
+  pool.run(int(runs.size()), (key_width + max_codes) * sizeof(float), [&](int task, Scratch& scratch) {
+    const Span& part = runs[task].value;
+    float *codes = reinterpret_cast<float*>(scratch.data), *keys = codes + max_codes;
     for (int row = part.row, position = part.position; row < part.row + part.count; row++, position++) {
       const float* values = op.values[row];
       prepare_heads(op.keys, row, keys);

@@ -5,14 +5,14 @@
 namespace baton {
 namespace {
 
-constexpr int64_t kLifetime = 500'000;
+constexpr int64_t kLifetime = 500'000;  // microseconds
 
 int64_t now() {
   using namespace std::chrono;
   return duration_cast<microseconds>(steady_clock::now().time_since_epoch()).count();
 }
 
-// A time beyond any lifetime was written under another clock: before a reboot, or on another host.
+// An expiry too far in the future was written under another clock: before a reboot, or on another host.
 bool live(int64_t until, int64_t time) { return until > time && until < time + 2 * kLifetime; }
 
 }  // namespace
@@ -23,14 +23,14 @@ CoreClaims::CoreClaims(std::span<Claim> table, int slot, std::span<const int> ow
 
 void CoreClaims::renew() {
   int64_t time = now();
-  if (live(mine.until, time) && mine.until > time + kLifetime * 9 / 10) return;  // spare the others' caches
+  if (live(mine.until, time) && mine.until > time + kLifetime * 9 / 10) return;  // spare the readers' CPU caches
   for (int word = 0; word < kWords; word++) mine.cores[word] = cores[word];
   mine.until = time + kLifetime;
 }
 
 void CoreClaims::release() { mine.until = 0; }
 
-int CoreClaims::rivals() const {
+int CoreClaims::count_contenders() const {
   int64_t time = now();
   int count = 0;
   for (const Claim& claim : table) {

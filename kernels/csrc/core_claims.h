@@ -1,7 +1,7 @@
-// How the workers on one host share its cores: a table in a file that all of them map.
+// Lets the workers on one host share its cores, through a table in a file that all of them map.
 //
-// A busy worker renews its claim at every op, and counts the live claims of others on the same cores. Claims
-// expire, so that a frozen or dead worker keeps nothing.
+// A busy worker renews its claim before every op, and counts other workers' live claims on the same cores. Claims
+// expire, so that a frozen or dead worker holds no cores.
 #pragma once
 
 #include <atomic>
@@ -23,7 +23,7 @@ class CoreClaims {
 
   void renew();
   void release();
-  int rivals() const;
+  int count_contenders() const;
 
  private:
   std::span<Claim> table;

@@ -1,7 +1,7 @@
-// The sums of a matmul whose weights are floats or int8, for linear.h.
+// The GEMM of linear.h for float32, bfloat16 and int8 weights (layout in ops.h, `Matrix`).
 //
-// Long sums are cut into chunks, between which the accumulators rest in memory as float32, so the order stays
-// that of tile.h.
+// Reduction order: that of tile.h, or of quantized.h for int8. The inputs are cut into chunks that fit the CPU's cache,
+// but the accumulators are carried from chunk to chunk as float32, so chunking changes no bit.
 #pragma once
 
 #include "quantized.h"
@@ -20,7 +20,7 @@ class DenseMatmul {
 
   // Without a bfloat16 instruction, each weight is first converted to float32 by the units that also multiply.
   // A taller tile shares that conversion among more rows.
-  // Without a dot product, an int8 tile needs a register for the product on its way.
+  // Without a dot-product instruction, an int8 tile needs a spare register for the intermediate product.
   static constexpr int kRows = Format::kPasses != 2 ? kTileRows
                                : kQuantized         ? kTileRows - (kRegisters == 16)
                                                     : kTileRows * (kLanes == kPanel ? 2 : 1);
@@ -71,15 +71,15 @@ class DenseMatmul {
  public:
   DenseMatmul(const Matrix& matrix, int block_rows) : matrix(matrix), block_rows(block_rows) {}
 
-  // [chunk][row][kStride], and then a scale for each row.
+  // Packed activations are laid out as [chunk][row][kStride], followed by a scale for each row.
   size_t left_bytes() const { return chunks_bytes + block_rows * sizeof(float); }
 
   template <class Values>
-  BATON_INLINE void prepare(char* left, int row, Values values, float* whole) const {
+  BATON_INLINE void prepare(char* left, int row, Values values, float* row_buffer) const {
     float scale = 1;
     if constexpr (kQuantized) {
-      for (int at = 0; at < padded_inputs; at += kLanes) store(whole + at, values(at));
-      scale = spread_row(whole, padded_inputs);
+      for (int at = 0; at < padded_inputs; at += kLanes) store(row_buffer + at, values(at));
+      scale = hadamard_row(row_buffer, padded_inputs);
       store(left + chunks_bytes + row * sizeof(float), scale);
     }
     for (int chunk = 0; chunk < chunks; chunk++) {
@@ -88,7 +88,7 @@ class DenseMatmul {
       if constexpr (kQuantized) {
         const float inverse = 1 / scale;
         for (int at = 0; at < terms; at += kGroupTerms) {
-          int sum = quantize_group<Format>(whole + begin + at, inverse, to + at);
+          int sum = quantize_group<Format>(row_buffer + begin + at, inverse, to + at);
           store(to + kChunk + at / kGroupTerms * sizeof(int32_t), int32_t(-Format::kBias * sum));
         }
       } else {
@@ -101,7 +101,7 @@ class DenseMatmul {
     return kQuantized ? sum * load<float>(left + chunks_bytes + row * sizeof(float)) : sum;
   }
 
-  void multiply(const char* prepared, int count, int first_panel, int panels, int then, float* sums) const {
+  void multiply(const char* prepared, int count, int first_panel, int panels, int next_panel, float* sums) const {
     const Act* left = reinterpret_cast<const Act*>(prepared);
     int tiles = ceil_div(count, kRows);
     for (int chunk = 0; chunk < chunks; chunk++) {
@@ -109,7 +109,7 @@ class DenseMatmul {
       int steps = ceil_div(terms, Format::kDepth);
       size_t chunk_bytes = matrix.bytes_of(chunk_terms);
       const char* right = matrix.data + first_panel * panel_bytes + chunk * chunk_bytes;
-      const char* next = chunk + 1 < chunks ? right + chunk_bytes : matrix.data + then * panel_bytes;
+      const char* next = chunk + 1 < chunks ? right + chunk_bytes : matrix.data + next_panel * panel_bytes;
       if (tiles == 1) next = right + kNearBytes;
       size_t next_bytes = ceil_div(kStepBytes<Format> + (kQuantized ? 4 : 0), tiles);  // each tile fetches its share
       for (int tile = 0; tile < tiles; tile++) {

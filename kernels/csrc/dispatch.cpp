@@ -16,7 +16,7 @@ std::vector<const Kernels*> available_kernels() {
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     found.push_back(&avx512::kernels);
     if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) {
-      // Intel's `vdpbf16ps` takes twice as long as the two multiply-adds that it stands for.
+      // Intel's `vdpbf16ps` takes twice as long as the two multiply-adds that it replaces.
       found.insert(__builtin_cpu_is("intel") ? found.end() : found.begin(), &avx512_bf16::kernels);
     }
   }

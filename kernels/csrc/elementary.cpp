@@ -5,7 +5,7 @@
 
 namespace baton {
 
-Turn turn(double angle) {
+CosSin cos_sin(double angle) {
   // Pi / 2 in three parts. The first two are short, so their products with `quarters` are exact.
   constexpr double kHigh = 0x1.921fb58p+0, kMiddle = -0x1.dde9740p-27, kLow = 0x1.1a62633145c07p-54;
   constexpr double kRounder = 0x1.8p52;  // adding it leaves the rounded integer in the low bits

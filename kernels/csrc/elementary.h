@@ -1,13 +1,13 @@
-// Functions whose bits no libm decides. They use only float64's +, -, * and /, and are within 1e-15.
+// cos, sin and log without libm, whose bits differ between hosts. They use only +, -, * and /, and are within 1e-15.
 #pragma once
 
 namespace baton {
 
-struct Turn {
+struct CosSin {
   double cos, sin;
 };
 
-Turn turn(double angle);  // of an angle from 0 up, accurate below 2^26
-double logarithm(double x);  // the natural one, of a positive normal number
+CosSin cos_sin(double angle);  // accurate for angles in [0, 2^26)
+double logarithm(double x);  // the natural logarithm of a positive normal number
 
 }  // namespace baton

@@ -1,4 +1,4 @@
-// Ops on one value at a time. linear.h calls the same `glu`, so fusing it changes no bit.
+// Elementwise ops, which have no reduction. linear.h calls the same `glu`, so fusing the activation changes no bit.
 #pragma once
 
 #include "elementary.h"

@@ -1,4 +1,4 @@
-// Reads a token's row from the packed matrix, so that tied embeddings are held once.
+// Embedding lookup. It reads a token's row from the GEMM layout (ops.h, `Matrix`), so tied embeddings are stored once.
 #pragma once
 
 #include "unpack.h"

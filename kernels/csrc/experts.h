@@ -1,6 +1,6 @@
-// A mixture of experts (MoE): choosing each row's experts, and running each expert on the rows that chose it.
+// Mixture of experts (MoE): top-k routing, and one linear op for each expert over the rows that chose it.
 //
-// Ties go to the lowest expert. Scores are summed, and outputs added, in ascending order of expert.
+// Reduction order: scores are summed, and outputs added, in ascending order of expert. Ties go to the lowest expert.
 #pragma once
 
 #include "linear.h"
@@ -12,18 +12,19 @@ struct Candidate {
   int expert;
 };
 
-inline bool goes_first(const Candidate& a, const Candidate& b) {
+inline bool ranks_before(const Candidate& a, const Candidate& b) {
   return a.rank != b.rank ? a.rank > b.rank : a.expert < b.expert;
 }
 
-inline void rule_out_groups(const Route& op, Candidate* candidates, Candidate* groups) {
+// Grouped top-k, as in DeepSeek-V3: masks all but the `top_groups` groups whose best two experts rank highest.
+inline void mask_groups(const Route& op, Candidate* candidates, Candidate* groups) {
   const int size = op.logits.width / op.groups;
   for (int group = 0; group < op.groups; group++) {
     Candidate* own = candidates + group * size;
-    std::partial_sort(own, own + 2, own + size, goes_first);
+    std::partial_sort(own, own + 2, own + size, ranks_before);
     groups[group] = {0, own[0].rank + own[1].rank, group};
   }
-  std::sort(groups, groups + op.groups, goes_first);
+  std::sort(groups, groups + op.groups, ranks_before);
   for (int at = op.top_groups * size; at < op.groups * size; at++) {
     candidates[groups[at / size].expert * size + at % size].rank = -INFINITY;
   }
@@ -45,8 +46,8 @@ inline void route_row(const Route& op, int row, Candidate* candidates) {
       total += score;
     }
   }
-  if (op.top_groups < op.groups) rule_out_groups(op, candidates, candidates + count);
-  std::partial_sort(candidates, candidates + top_k, candidates + count, goes_first);
+  if (op.top_groups < op.groups) mask_groups(op, candidates, candidates + count);
+  std::partial_sort(candidates, candidates + top_k, candidates + count, ranks_before);
   std::sort(candidates, candidates + top_k, [](const Candidate& a, const Candidate& b) { return a.expert < b.expert; });
   if (op.normalize) {
     total = 0;
@@ -68,15 +69,9 @@ inline void route(ThreadPool& pool, const Route& op, int rows) {
 }
 
 inline void experts(ThreadPool& pool, const Experts& op, int rows) {
-  struct Row {
-    int index;
-  };
-  struct Weight {
-    float value;
-  };
   struct Assigned {
-    std::vector<Row> rows, choices;
-    std::vector<Weight> weights;
+    std::vector<IsaLocal<int>> rows, hidden_rows;
+    std::vector<IsaLocal<float>> weights;
   };
   const int count = int(op.linears.size()), top_k = op.route.width / 2;
   const Rows& out = op.linears[0].out;
@@ -87,17 +82,17 @@ inline void experts(ThreadPool& pool, const Experts& op, int rows) {
     for (int at = 0; at < top_k; at++) {
       Assigned& expert = assigned[int(op.route[row][at])];
       expert.rows.push_back({row});
-      expert.choices.push_back({row * top_k + at});
+      expert.hidden_rows.push_back({row * top_k + at});
       expert.weights.push_back({op.route[row][top_k + at]});
     }
   }
   for (int expert = 0; expert < count; expert++) {
-    const auto& [mine, choices, weights] = assigned[expert];
-    if (mine.empty()) continue;
+    const auto& [token_rows, hidden_rows, weights] = assigned[expert];
+    if (token_rows.empty()) continue;
     Linear own = op.linears[expert];
-    own.in_rows = &mine[0].index, own.out_rows = &choices[0].index;
+    own.in_rows = &token_rows[0].value, own.out_rows = &hidden_rows[0].value;
     if (op.down) std::swap(own.in_rows, own.out_rows), own.row_scales = &weights[0].value;
-    linear(pool, own, int(mine.size()));
+    linear(pool, own, int(token_rows.size()));
   }
 }
 

@@ -1,8 +1,8 @@
-// How a panel of each stored type is multiplied. A format says:
-//   Act, narrow     the type of the left operand, and how floats become it; kRounded if that is as bfloat16
-//   kDepth, kBytes  terms in a step, and bytes in a stored element
-//   kPasses         multiply-adds that a step takes: one for each term, or one for the pair
-//   left, right     the operands of a pass: one row's terms in every lane, and kLanes outputs of the panel
+// The operand formats of the micro-kernel in tile.h, one for each stored type. A format defines:
+//   Act, narrow     the type of the left operand, and its conversion from float32; kRounded if that rounds to bfloat16
+//   kDepth, kBytes  the terms in a step, and the bytes in a stored element
+//   kPasses         the multiply-adds that a step takes: one for each term, or one for a pair
+//   left, right     the operands of a pass: one row's terms broadcast to every lane, and kLanes outputs of the panel
 #pragma once
 
 #include "ops.h"
@@ -31,18 +31,23 @@ struct Float32 : Floats {
   BATON_INLINE Vec right(const char* from, int) const { return load(from); }
 };
 
-// Of a pair of terms, the second is added first, because `vdpbf16ps` does so.
+// Adds the second term of each pair first, as AVX-512's `vdpbf16ps` does, so that every processor matches its bits.
 template <class Left>
 struct InPairs : Left {
   static constexpr int kDepth = 2, kPasses = 2;
   static BATON_INLINE Vec left(const float* terms, int pass) { return splat(terms[1 - pass]); }
 };
 
-// The value of an 8-bit code. Each is exact in bfloat16. The codes of NaN and infinity are never written.
+template <Type T>
+constexpr int kMantissaBits = T == Type::fp8_e4m3 ? 3 : 2;
+template <Type T>
+constexpr int kExponentBias = T == Type::fp8_e4m3 ? 7 : 15;
+
+// Decodes an 8-bit code, whose value is exact in bfloat16. The cache never holds the codes of NaN and infinity.
 template <Type T>
 constexpr float byte_value(int code) {
   if (T == Type::int8) return float(int8_t(code));
-  constexpr int kMantissa = T == Type::fp8_e4m3 ? 3 : 2, kBias = T == Type::fp8_e4m3 ? 7 : 15;
+  constexpr int kMantissa = kMantissaBits<T>, kBias = kExponentBias<T>;
   int exponent = (code & 0x7f) >> kMantissa, fraction = code & ((1 << kMantissa) - 1);
   float value = float(exponent ? fraction + (1 << kMantissa) : fraction);
   for (int power = 1; power < exponent; power++) value *= 2;
@@ -53,7 +58,7 @@ constexpr float byte_value(int code) {
 template <Type T>
 struct ByteTables {
   float value[256];
-  alignas(64) uint8_t low[128], high[128];  // the bytes of the magnitude as bfloat16
+  alignas(64) uint8_t low[128], high[128];  // the two bytes of each magnitude as bfloat16
   constexpr ByteTables() : value(), low(), high() {
     for (int code = 0; code < 256; code++) value[code] = byte_value<T>(code);
     for (int code = 0; code < 128; code++) {
@@ -103,7 +108,7 @@ struct Bytes : InPairs<Left> {
 
 #if defined(BATON_AVX512_BF16)
 
-struct PairArithmetic {
+struct Bfloat16Dot {
   using Act = uint16_t;
   static constexpr bool kRounded = true;
   static constexpr int kDepth = 2, kPasses = 1;
@@ -117,23 +122,23 @@ struct PairArithmetic {
   }
 };
 
-struct Bfloat16 : PairArithmetic {
+struct Bfloat16 : Bfloat16Dot {
   static constexpr int kBytes = 2;
   BATON_INLINE Vec right(const char* from, int) const { return load(from); }
 };
 
-// Doubles each code, then looks up the low byte of its bfloat16 in one copy and the high byte in the other.
+// Duplicates each code, then looks up the low byte of its bfloat16 in one copy and the high byte in the other.
 template <Type T>
-struct BytesAsBfloat16 : PairArithmetic {
+struct BytesAsBfloat16 : Bfloat16Dot {
   using Decoded = Bfloat16;
   static constexpr int kBytes = 1;
   static constexpr __mmask64 kLow = 0x5555555555555555;
   const __m512i low0 = load<__m512i>(kByteTables<T>.low), low1 = load<__m512i>(kByteTables<T>.low + 64);
   const __m512i high0 = load<__m512i>(kByteTables<T>.high), high1 = load<__m512i>(kByteTables<T>.high + 64);
-  const __m512i doubling = __m512i(Bits(lane_indices()) * 0x02020202 + 0x01010000);
+  const __m512i duplicate = __m512i(Bits(lane_indices()) * 0x02020202 + 0x01010000);
 
   BATON_INLINE Vec right(const char* from, int) const {
-    __m512i codes = _mm512_maskz_permutexvar_epi8(~0ull, doubling, _mm512_castsi256_si512(load<__m256i>(from)));
+    __m512i codes = _mm512_maskz_permutexvar_epi8(~0ull, duplicate, _mm512_castsi256_si512(load<__m256i>(from)));
     __m512i bytes = T == Type::int8 ? _mm512_maskz_abs_epi8(~0ull, codes) : codes;
     bytes = _mm512_mask2_permutex2var_epi8(low0, bytes, kLow, low1);
     bytes = _mm512_mask2_permutex2var_epi8(high0, bytes, ~kLow, high1);
@@ -155,7 +160,7 @@ using BytesAsBfloat16 = Bytes<T, RoundedFloats>;
 
 #endif
 
-// Calls `use` with the cache's format.
+// Calls `use` with the format that reads this cache.
 template <class Use>
 void with_format(const Cache& cache, Use use) {
   auto bytes = [&]<Type T>() {
@@ -167,7 +172,7 @@ void with_format(const Cache& cache, Use use) {
     case Type::int8: return bytes.template operator()<Type::int8>();
     case Type::fp8_e4m3: return bytes.template operator()<Type::fp8_e4m3>();
     case Type::fp8_e5m2: return bytes.template operator()<Type::fp8_e5m2>();
-    case Type::grouped: return;  // only weights are
+    case Type::grouped: return;  // only weights are group-quantized
   }
 }
 

@@ -1,9 +1,9 @@
-// The sums of a matmul whose weights are quantized in groups, for linear.h.
+// The GEMM of linear.h for group-quantized weights (layout in ops.h, `Grouping`).
 //
-// Each strip of 32 activations is rounded to int8, with a scale of its own. The sum of level times code over a run of
-// terms is then an exact integer, however it is computed. Runs are added in ascending order, as
-//   sum = fma(integer * strip's scale, group's scale, sum)
-//   sum = fma(run's codes, summed * strip's scale, group's offset, sum)    if there are offsets
+// Each strip of 32 activations is quantized to int8 with a scale of its own, so the dot product over a run of 16 or 32
+// terms is an exact integer, however it is computed. Reduction order: runs are added in ascending order, as
+//   sum = fma(integer dot product * strip's scale, group's scale, sum)
+//   sum = fma(sum of the run's activation codes * strip's scale, group's offset, sum)    if there are offsets
 #pragma once
 
 #include "quantized.h"
@@ -12,10 +12,10 @@
 
 namespace baton::BATON_ISA {
 
-// Ways to sum four terms in each lane. With kUnsigned, the weights are their levels less the lowest, and the sum
-// starts from what that leaves out.
 using Shorts = int16_t __attribute__((vector_size(sizeof(Vec))));
 
+// The `Dot` policies below accumulate four int8 products in each lane. With kUnsigned, weights are biased so that the
+// lowest level is zero, and the accumulator starts from the correction for that bias.
 struct InLanes {
   static constexpr bool kInHalves = false;
   static BATON_INLINE Ints total(Ints sum) { return sum; }
@@ -31,15 +31,9 @@ BATON_INLINE Shorts sum_pairs(Ints unsigned_bytes, Ints bytes) {
 #endif
 }
 
-BATON_INLINE Ints sum_halves(Shorts halves) {
-#if defined(BATON_AVX512)
-  return Ints(_mm512_madd_epi16(__m512i(halves), __m512i(Shorts{} + 1)));
-#else
-  return Ints(_mm256_madd_epi16(__m256i(halves), __m256i(Shorts{} + 1)));
-#endif
-}
+BATON_INLINE Ints sum_halves(Shorts halves) { return multiply_halves(Ints(halves), Ints(Shorts{} + 1)); }
 
-// For levels so small that each half of a run's sum fits 16 bits. On the way there it may wrap around.
+// Accumulates in int16, for levels so small that each half of a run's sum fits. Intermediate sums may wrap around.
 struct SmallLevels {
   static constexpr bool kUnsigned = true, kInHalves = true;
   static BATON_INLINE Ints add(Ints sum, Ints weights, Ints terms) {
@@ -51,7 +45,7 @@ struct SmallLevels {
   static BATON_INLINE Ints total(Ints sum) { return sum_halves(Shorts(sum)); }
 };
 
-// Moves each weight's sign to its term, so that no pair saturates.
+// Moves each weight's sign to its activation, so that `vpmaddubsw` cannot saturate.
 struct AnyLevels : InLanes {
   static constexpr bool kUnsigned = false;
   static BATON_INLINE Ints add(Ints sum, Ints weights, Ints terms) {
@@ -97,6 +91,7 @@ using DotProduct = AnyLevels;
 #endif
 #endif
 
+// 32 quantized activations of one row.
 struct Strip {
   int8_t codes[Grouping::kStrip];
   float scale;
@@ -111,7 +106,7 @@ class GroupedMatmul {
   static constexpr int kStrips = Grouping::kBlock / Grouping::kStrip;
   static constexpr int kPanels = kVecsPerPanel == 1 ? 2 : 1, kVecs = kPanels * kVecsPerPanel;  // of a tile
   static constexpr int kRows = std::min(6, (kRegisters - 4) / kVecs - 1);
-  static constexpr int kFewRows = std::min(4, kRows);  // so few that memory holds them back, and unpacking does not pay
+  static constexpr int kFewRows = std::min(4, kRows);  // memory-bound: unpacking codes ahead does not pay
   static constexpr int kFarBytes = 8192;
 
   // One block of a tile's panels. So that memory is read at an even rate, each step prefetches a little of the next.
@@ -125,7 +120,7 @@ class GroupedMatmul {
   };
   using Tiles = void (*)(const Strip*, int rows, Block&, float* sums);
 
-  // With a `Width` it decodes the packed codes as it goes, and otherwise it reads the unpacked ones.
+  // The micro-kernel. With a code `Width` it decodes packed codes on the fly; with 0 it reads unpacked ones.
   template <class Dot, bool Offsets, int Run, int R, int Width = 0>
   [[gnu::noinline]] static void tile(const Strip* left, Block& block, float* sums) {
     const auto& right = block.right;
@@ -180,8 +175,8 @@ class GroupedMatmul {
     for (int panel = 0; panel < kPanels; panel++) {
       block.right[panel].unpack_codes(block.bits, block.packed + panel * block.panel_bytes, block.strips, block.levels);
     }
-    for (int row = 0, left_over = ceil_div(rows, kRows); row < rows; left_over--) {
-      int count = ceil_div(rows - row, left_over);
+    for (int row = 0, tiles_left = ceil_div(rows, kRows); row < rows; tiles_left--) {
+      int count = ceil_div(rows - row, tiles_left);
       with_rows<kRows>(count, [&]<int R>() {
         tile<Dot, Offsets, Run, R>(left + row * kStrips, block, sums + row * kTaskColumns);
       });
@@ -195,7 +190,7 @@ class GroupedMatmul {
   const bool offsets = grouping.offsets != Number::none;
   const int all_strips = ceil_div(matrix.inputs, Grouping::kStrip), blocks = ceil_div(all_strips, kStrips);
   const int largest = std::max(grouping.highest, -grouping.lowest);
-  // Part of the arithmetic. A shorter run lets levels of five bits be summed in 16.
+  // The run length affects the bits, so it is the same on every processor. 16 lets levels up to 32 be summed in int16.
   const int run = grouping.size == 16 || (largest > 16 && largest <= 32) ? 16 : 32;
   Tiles multiply_block;
   int bias;
@@ -210,21 +205,20 @@ class GroupedMatmul {
 
  public:
   GroupedMatmul(const Matrix& matrix, int block_rows) : matrix(matrix), block_rows(block_rows) {
-    bool unsigned_will_do = !offsets || grouping.lowest == 0;  // a strip has no room for both sum and start
-    if (unsigned_will_do && matrix.dot_product) {
+    bool can_bias = !offsets || grouping.lowest == 0;  // a strip has no room for both sum and start
+    if (can_bias && matrix.dot_product) {
       choose<DotProduct>();
     } else {
-      unsigned_will_do && largest * run <= 512 ? choose<SmallLevels>() : choose<AnyLevels>();
+      can_bias && largest * run <= 512 ? choose<SmallLevels>() : choose<AnyLevels>();
     }
   }
 
-  // [block][row][strip]
+  // Packed activations are laid out as [block][row][strip].
   size_t left_bytes() const { return size_t(blocks) * block_rows * kStrips * sizeof(Strip); }
 
   template <class Values>
   BATON_INLINE void prepare(char* left, int row, Values values, float*) const {
     constexpr int kParts = Grouping::kStrip / kLanes;
-    constexpr float kRounder = 12582912.f;  // adding it leaves the rounded integer in the low bits
     for (int index = 0; index < all_strips; index++) {
       Strip& strip = reinterpret_cast<Strip*>(left)[(index / kStrips * block_rows + row) * kStrips + index % kStrips];
       Vec x[kParts], peak{}, probe{}, codes[2] = {};
@@ -241,7 +235,7 @@ class GroupedMatmul {
       }
       if (run == 32) codes[0] += codes[1];
       for (int half = 0; half < Grouping::kStrip / run; half++) {
-        // Of the first two terms of each step, and of the last two.
+        // `low` sums the first two terms of every step and `high` the last two, to match the int16 halves.
         Vec sums = reduce_to<4>(codes[half]);
         int low = int(sums[0] + sums[1]), high = int(sums[2] + sums[3]);
         if (offsets) {
@@ -255,7 +249,7 @@ class GroupedMatmul {
 
   BATON_INLINE Vec scaled(Vec sum, const char*, int) const { return sum; }
 
-  void multiply(const char* left, int count, int first_panel, int panels, int then, float* sums) const {
+  void multiply(const char* left, int count, int first_panel, int panels, int next_panel, float* sums) const {
     const size_t panel_bytes = matrix.panel_bytes(), block_bytes = grouping.block_bytes(kStrips);
     std::memset(sums, 0, size_t(count) * kTaskColumns * sizeof(float));
     Block work(grouping, bias);
@@ -268,14 +262,14 @@ class GroupedMatmul {
       multiply_block(reinterpret_cast<const Strip*>(left) + block * block_rows * kStrips, count, work, sums + panel * kPanel);
     };
     const char* first = matrix.data + first_panel * panel_bytes;
-    if (kPanels == 1 && count <= kFewRows) {  // in the order of memory
+    if (kPanels == 1 && count <= kFewRows) {  // memory-bound, so read the weights sequentially
       for (int panel = 0; panel < panels; panel++) {
         for (int block = 0; block < blocks; block++) visit(panel, block, first + panel * panel_bytes + block * block_bytes + kFarBytes);
       }
       return;
     }
-    for (int block = 0; block < blocks; block++) {  // so that a block's activations stay near
-      const char* next = block + 1 < blocks ? first + (block + 1) * block_bytes : matrix.data + then * panel_bytes;
+    for (int block = 0; block < blocks; block++) {  // blocks outermost, to keep their activations in L1
+      const char* next = block + 1 < blocks ? first + (block + 1) * block_bytes : matrix.data + next_panel * panel_bytes;
       for (int panel = 0; panel < panels; panel += kPanels) visit(panel, block, next + panel * panel_bytes);
     }
   }

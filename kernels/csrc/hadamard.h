@@ -1,3 +1,4 @@
+// The fast Walsh-Hadamard transform. Reduction order: scale first, then butterflies at distances 1, 2, 4 and so on.
 #pragma once
 
 #include "simd.h"
@@ -5,21 +6,21 @@
 namespace baton::BATON_ISA {
 
 template <int Distance = 1>
-BATON_INLINE Vec mix_lanes(Vec value, int run) {
+BATON_INLINE Vec butterflies(Vec value, int run) {
   if constexpr (Distance < kLanes) {
     if (Distance >= run) return value;
     Vec own = (lane_indices() & Distance) != 0 ? -value : value;
-    return mix_lanes<2 * Distance>(swap_lanes<Distance>(value) + own, run);
+    return butterflies<2 * Distance>(swap_lanes<Distance>(value) + own, run);
   }
   return value;
 }
 
-// A Hadamard transform of each `run` values, a power of two. Applied to both sides of a product it changes
-// nothing, and it spreads the few large values that would otherwise decide an 8-bit scale.
-BATON_INLINE void spread(float* x, int width, int run) {
+// Transforms each `run` values in place, `run` being a power of two. Applied to both operands it preserves their dot
+// product, and it smooths the outliers that would otherwise decide an 8-bit scale.
+BATON_INLINE void hadamard(float* x, int width, int run) {
   float scale = 1 / std::sqrt(float(run));
   _Pragma("GCC unroll 4") for (int at = 0; at < width; at += kLanes) {
-    store_first(x + at, mix_lanes(load_first(x + at, width - at) * scale, run), width - at);
+    store_first(x + at, butterflies(load_first(x + at, width - at) * scale, run), width - at);
   }
   for (int distance = kLanes; distance < run; distance *= 2) {
     for (int at = 0; at < width; at += kLanes) {

@@ -1,6 +1,6 @@
-// Every kernel, for the instruction set that BATON_ISA names.
+// Instantiates every kernel for the instruction set that BATON_ISA names. It is compiled once for each.
 //
-// The linker keeps one copy of a template that several objects share, and might keep this one for a
+// The linker keeps one copy of a template that several objects share, and might keep an AVX-512 copy for a
 // processor that cannot run it. So kernels instantiate containers only over types of their own namespace.
 #include "attention.h"
 #include "cache_write.h"

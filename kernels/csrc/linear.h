@@ -1,9 +1,10 @@
-// out = residual + scale * activation(rms_norm(in) @ matrix + bias)
+// The fused linear op: out = residual + row_scale * activation(rms_norm(in) @ matrix + bias).
 //
-// A task is a block of rows times four panels. Its sums come from a class of dense.h or grouped.h, which has:
-//   left_bytes, prepare  the room for a block of rows, and how one row, given vector by vector, is laid out there
-//   multiply             sums[row][kTaskColumns] for some panels; `then` is the one that the thread may take next
-//   scaled               what is left to do to a sum
+// A task is a block of rows times four panels, so threads divide the outputs and never a sum. The reduction order is
+// that of the `Matmul` class, from dense.h or grouped.h, which provides:
+//   left_bytes, prepare  the size of a block of packed activations, and the packing of one row into it
+//   multiply             fills sums[row][kTaskColumns] for some panels, and prefetches `next_panel`
+//   scaled               applies the row's activation scale to a sum, if `multiply` has not
 #pragma once
 
 #include "dense.h"
@@ -14,18 +15,18 @@ namespace baton::BATON_ISA {
 
 template <class Matmul>
 class LinearKernel {
-  static constexpr int kMostRows = 192, kFewestRows = 48;  // in a block, when there are several
+  static constexpr int kMaxRows = 192, kMinRows = 48;  // in a block, when there are several
 
-  // Many rows are divided among the threads, and few rows leave the panels to be divided.
-  static int rows_of_block(int rows, int threads) {
-    return ceil_div(rows, std::max(ceil_div(rows, kMostRows), std::min(threads, rows / kFewestRows)));
+  // With many rows the threads divide the rows. With few, they divide the panels.
+  static int rows_per_block(int rows, int threads) {
+    return ceil_div(rows, std::max(ceil_div(rows, kMaxRows), std::min(threads, rows / kMinRows)));
   }
 
   const Linear& op;
-  const int rows, threads, block_rows = rows_of_block(rows, threads), blocks = ceil_div(rows, block_rows);
+  const int rows, threads, block_rows = rows_per_block(rows, threads), blocks = ceil_div(rows, block_rows);
   const Matmul matmul{op.matrix, block_rows};
 
-  void prepare(char* left, int row, float* whole) const {
+  void prepare(char* left, int row, float* row_buffer) const {
     const int width = op.matrix.inputs;
     const float *x = op.in[op.in_rows ? op.in_rows[row] : row], *weight = op.norm.weight.data;
     float scale = weight ? inverse_rms(x, width, op.norm.eps) : 1;
@@ -33,17 +34,17 @@ class LinearKernel {
       Vec value = load_first(x + at, width - at);
       return weight ? value * scale * load_first(weight + at, width - at) : value;
     };
-    matmul.prepare(left, row % block_rows, normalized, whole);
+    matmul.prepare(left, row % block_rows, normalized, row_buffer);
   }
 
-  void finish(const float* sums, const char* left, int first, int count, int first_panel, int panels) const {
-    int fold = op.matrix.gated ? 2 : 1;
-    int begin = first_panel / fold * kPanel, columns = panels / fold * kPanel;
+  void epilogue(const float* sums, const char* left, int first, int count, int first_panel, int panels) const {
+    int interleave = op.matrix.gated ? 2 : 1;
+    int begin = first_panel / interleave * kPanel, columns = panels / interleave * kPanel;
     for (int row = first; row < first + count; row++, sums += kTaskColumns) {
       int target = op.out_rows ? op.out_rows[row] : row;
       float* out = op.out[target] + begin;
       for (int at = 0; at < columns; at += kLanes) {
-        const float* sum = sums + at / kPanel * kPanel * fold + at % kPanel;
+        const float* sum = sums + at / kPanel * kPanel * interleave + at % kPanel;
         auto biased = [&](const float* from, Vector bias) __attribute__((always_inline)) {
           Vec value = matmul.scaled(load(from), left, row - first);
           return bias.data ? value + load_first(bias.data + begin + at, bias.size - begin - at) : value;
@@ -63,7 +64,7 @@ class LinearKernel {
 
   void run(ThreadPool& pool) const {
     const int parts = ceil_div(threads, blocks), pairs = op.matrix.panels() / 2;
-    const int tasks_of_part = ceil_div(2 * ceil_div(pairs, parts), kTaskPanels);
+    const int tasks_per_part = ceil_div(2 * ceil_div(pairs, parts), kTaskPanels);
     const size_t sums_bytes = size_t(block_rows) * kTaskColumns * sizeof(float);
     const size_t row_bytes = round_up(op.matrix.inputs, kGroupTerms) * sizeof(float);
     const size_t left_bytes = (matmul.left_bytes() + 63) / 64 * 64;
@@ -76,20 +77,20 @@ class LinearKernel {
       });
     }
     size_t scratch_bytes = sums_bytes + (shared ? 0 : row_bytes + left_bytes);
-    pool.run(blocks * parts * tasks_of_part, scratch_bytes, [&](int task, Scratch& scratch) {
-      int block = task / tasks_of_part / parts, part = task / tasks_of_part % parts;
-      int begin = pairs * part / parts * 2 + task % tasks_of_part * kTaskPanels, end = pairs * (part + 1) / parts * 2;
+    pool.run(blocks * parts * tasks_per_part, scratch_bytes, [&](int task, Scratch& scratch) {
+      int block = task / tasks_per_part / parts, part = task / tasks_per_part % parts;
+      int begin = pairs * part / parts * 2 + task % tasks_per_part * kTaskPanels, end = pairs * (part + 1) / parts * 2;
       if (begin >= end) return;
       int first = block * block_rows, count = std::min(block_rows, rows - first);
       int panels = std::min(kTaskPanels, end - begin);
       float* sums = reinterpret_cast<float*>(scratch.data);
       char* left = shared ? shared + block * left_bytes : scratch.data + sums_bytes + row_bytes;
       if (!shared && std::exchange(scratch.holds, block) != block) {
-        float* whole = reinterpret_cast<float*>(scratch.data + sums_bytes);
-        for (int row = first; row < first + count; row++) prepare(left, row, whole);
+        float* row_buffer = reinterpret_cast<float*>(scratch.data + sums_bytes);
+        for (int row = first; row < first + count; row++) prepare(left, row, row_buffer);
       }
       matmul.multiply(left, count, begin, panels, begin + kTaskPanels < end ? begin + kTaskPanels : begin, sums);
-      finish(sums, left, first, count, begin, panels);
+      epilogue(sums, left, first, count, begin, panels);
     });
   }
 };

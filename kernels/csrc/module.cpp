@@ -1,4 +1,4 @@
-// The Python face of Program. It keeps pointers into the arrays that it is given, and Python keeps those alive.
+// The Python bindings. The structs keep raw pointers into the arrays that they are given, so Python must keep those.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/function.h>
@@ -24,7 +24,7 @@ T field(nb::handle object, const char* name) {
   return nb::cast<T>(object.attr(name));
 }
 
-// An `array.array` is copied at once, and a list item by item.
+// Reads a sequence attribute. An `array.array` is copied in bulk, and a list item by item.
 template <class T>
 std::vector<T> items(nb::handle object, const char* name) {
   nb::object given = object.attr(name);
@@ -33,9 +33,9 @@ std::vector<T> items(nb::handle object, const char* name) {
   return {array.data(), array.data() + array.size()};
 }
 
-// These read the types of baton_kernels.step.
-std::vector<Blocks> read_blocks(nb::handle chunk, const char* name) {
-  std::vector<Blocks> read;
+// The `read_` functions convert the types of baton_kernels/step.py.
+std::vector<BlocksAt> read_blocks(nb::handle chunk, const char* name) {
+  std::vector<BlocksAt> read;
   for (nb::handle blocks : chunk.attr(name)) read.push_back({field<int>(blocks, "at"), items<int>(blocks, "ids")});
   return read;
 }
@@ -50,32 +50,32 @@ std::vector<Chunk> read_chunks(nb::iterable chunks) {
   return read;
 }
 
-std::vector<Draw> read_draws(nb::iterable draws) {
-  std::vector<Draw> read;
-  for (nb::handle draw : draws) {
-    auto allowed = field<nb::bytes>(draw, "allowed");
-    auto optional = [&](const char* name) { return field<std::optional<int>>(draw, name).value_or(-1); };
-    auto number = [&](const char* name) { return float(field<double>(draw, name)); };
-    read.push_back({optional("forced"), optional("logprobs"), items<int>(draw, "repeated"),
-                    number("repetition_penalty"), items<int>(draw, "biased"), items<float>(draw, "biases"),
+std::vector<SamplingRow> read_sampling_rows(nb::iterable sampling) {
+  std::vector<SamplingRow> read;
+  for (nb::handle row : sampling) {
+    auto allowed = field<nb::bytes>(row, "allowed");
+    auto optional = [&](const char* name) { return field<std::optional<int>>(row, name).value_or(-1); };
+    auto number = [&](const char* name) { return float(field<double>(row, name)); };
+    read.push_back({optional("forced"), optional("logprobs"), items<int>(row, "repeated"),
+                    number("repetition_penalty"), items<int>(row, "biased"), items<float>(row, "biases"),
                     std::string(allowed.c_str(), allowed.size()), number("temperature"), number("min_p"),
-                    field<int>(draw, "top_k"), number("top_p"), field<uint64_t>(draw, "key"),
-                    field<bool>(draw, "processed"), field<bool>(draw, "normalized")});
+                    field<int>(row, "top_k"), number("top_p"), field<uint64_t>(row, "key"),
+                    field<bool>(row, "processed"), field<bool>(row, "normalized")});
   }
   return read;
 }
 
-nb::list write_picks(const std::vector<Pick>& picks) {
+nb::list to_python(const std::vector<SampledToken>& sampled) {
   nb::list written;
-  for (const Pick& pick : picks) {
+  for (const SampledToken& each : sampled) {
     nb::list top;
-    for (auto [token, logprob] : pick.top) top.append(nb::make_tuple(token, logprob));
-    written.append(nb::make_tuple(pick.token, pick.logprob, nb::tuple(top), pick.rank));
+    for (auto [token, logprob] : each.top) top.append(nb::make_tuple(token, logprob));
+    written.append(nb::make_tuple(each.token, each.logprob, nb::tuple(top), each.rank));
   }
   return written;
 }
 
-// A struct that Python builds from these of its fields, in order.
+// Binds an aggregate, with a constructor that takes its leading `Fields` in order.
 template <class T, class... Fields>
 nb::class_<T> bind(nb::module_& module, const char* name) {
   return nb::class_<T>(module, name).def("__init__", [](T* self, Fields... fields) { new (self) T{fields...}; });
@@ -169,9 +169,9 @@ NB_MODULE(_native, module) {
       });
 
   nb::class_<State>(module, "State")
-      .def("__init__", [](State* self, nb::ndarray<uint8_t, nb::ndim<2>> pool, int floats, int together, int first) {
-        new (self) State{reinterpret_cast<char*>(pool.data()), size_t(pool.stride(0)), floats, together, first};
-        if (pool.shape(1) < floats * sizeof(float) * together) throw std::invalid_argument("wrong block size");
+      .def("__init__", [](State* self, nb::ndarray<uint8_t, nb::ndim<2>> pool, int floats, int per_block, int first) {
+        new (self) State{reinterpret_cast<char*>(pool.data()), size_t(pool.stride(0)), floats, per_block, first};
+        if (pool.shape(1) < floats * sizeof(float) * per_block) throw std::invalid_argument("wrong block size");
       });
 
   bind<Norm, Vector, float, int>(module, "Norm");
@@ -207,19 +207,18 @@ NB_MODULE(_native, module) {
       .def_rw("all_gather", &Program::all_gather)
       .def("release_cores", &Program::release_cores)
       .def("cores_contended", &Program::cores_contended)
-      .def("profile", &Program::profile)
       .def("run",
-           [](Program& self, nb::iterable given_chunks, nb::iterable given_draws) {
+           [](Program& self, nb::iterable given_chunks, nb::iterable given_sampling) {
              auto chunks = read_chunks(given_chunks);
-             auto draws = read_draws(given_draws);
+             auto sampling = read_sampling_rows(given_sampling);
              StepResult result;
              {
                nb::gil_scoped_release released;
-               result = self.run(chunks, draws);
+               result = self.run(chunks, sampling);
              }
-             return nb::make_tuple(write_picks(result.picks), result.broken);
+             return nb::make_tuple(to_python(result.sampled), result.broken);
            })
-      .def("sample", [](Program& self, Rows logits, nb::iterable draws) {
-        return write_picks(self.sample(logits, read_draws(draws)));
+      .def("sample", [](Program& self, Rows logits, nb::iterable sampling) {
+        return to_python(self.sample(logits, read_sampling_rows(sampling)));
       });
 }

@@ -1,4 +1,5 @@
-// RMSNorm and rope, alone or on the way into attention and the cache. A task is a few rows.
+// RMSNorm and RoPE, on their own or fused ahead of attention and the cache write. RoPE pairs the two halves of a
+// head's rotary dimensions (NeoX style). Reduction order: a norm's squares are added with `Sum`.
 #pragma once
 
 #include "hadamard.h"
@@ -34,7 +35,7 @@ inline void prepare_heads(const Heads& heads, int row, float* out) {
   std::memcpy(out, heads.in[row], width * sizeof(float));
   if (heads.norm.weight.data) rms_norm(out, width, heads.norm);
   if (heads.angles.data) rope(out, width, heads.head_size, heads.angles[row], heads.angles.width / 2);
-  if (heads.spread) spread(out, width, heads.head_size & -heads.head_size);
+  if (heads.hadamard) hadamard(out, width, heads.head_size & -heads.head_size);
 }
 
 inline void norm_rope(ThreadPool& pool, const NormRope& op, int rows) {

@@ -1,5 +1,5 @@
-// The arguments of every op, and the table through which one instruction set offers them.
-// baton_kernels/ops.py says what each computes. An argument without data is left out.
+// The argument struct of every op, the memory layouts of weights and KV, and each instruction set's kernel table.
+// baton_kernels/ops.py defines what each op computes. An optional argument is absent when its `data` is null.
 #pragma once
 
 #include <cstddef>
@@ -14,14 +14,14 @@ namespace baton {
 
 enum class Type { float32, bfloat16, int8, fp8_e4m3, fp8_e5m2, grouped };
 
-// Weights, keys and values all lie in panels of 16 outputs: [step][output][depth]. A step covers `depth`
-// consecutive terms of the sum, which is 1 for float32, 4 for int8 weights and otherwise 2.
+// Weights, keys and values are all packed in GEMM panels of 16 outputs, laid out as [step][output][depth]. A step is
+// `depth` consecutive terms of the dot product: 1 for float32, 4 for int8 weights and otherwise 2.
 constexpr int kPanel = 16;
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
-// float32 activations. `stride` is a multiple of two panels; what lies beyond `width` is unspecified.
+// A matrix of float32 activations. `stride` is a multiple of two panels, and values beyond `width` are unspecified.
 struct Rows {
   float* data = nullptr;
   int width = 0;
@@ -29,45 +29,46 @@ struct Rows {
   float* operator[](int row) const { return data + size_t(row) * stride; }
 };
 
-// A panel of int8 weights is cut into groups of terms. Each has its codes plus 128, 4 to a step, and then a
+// A panel of int8 weights is a run of groups of 64 terms. A group holds its codes, each biased by 128, and then a
 // float32 scale for each output.
 constexpr int kGroupTerms = 64, kGroupBytes = (kGroupTerms + sizeof(float)) * kPanel;
 
+// The storage type of a group-quantized matrix's scales or offsets.
 enum class Number { none, int8, uint8, float16, bfloat16, float32 };
 
 constexpr int size_of(Number number) {
   return number == Number::none ? 0 : number <= Number::uint8 ? 1 : number == Number::float32 ? 4 : 2;
 }
 
-// Weights that are quantized in groups, as baton_kernels/groups.py defines them. A panel is a run of blocks of 256
-// terms, of which the last may be shorter. A block is its strips of 32 terms, and then rows of 16 numbers, one for
-// each output: the groups' scales, their offsets, the block's scale and its offset.
+// The layout of group-quantized weights, whose values baton_kernels/groups.py defines. A panel is a run of blocks of
+// 256 terms, of which the last may be shorter. A block holds its codes in strips of 32 terms, followed by rows of 16
+// numbers, one for each output: the group scales, the group offsets, the block scale and the block offset.
 //
-// A strip is rows of [output][4 bytes]. With 8 bits, each row is one step of 4 terms. Otherwise row `j` has the
-// low four bits of steps 2j and 2j + 1, and the rows after those four have each step's other bits, lowest first.
+// A strip is a run of rows of [output][4 bytes]. With 8-bit codes, each row is one step of 4 terms. Otherwise row
+// `j` < 4 holds the low nibbles of steps 2j and 2j + 1, and later rows hold each step's high bits, lowest step first.
 struct Grouping {
   static constexpr int kStrip = 32, kBlock = 256;
   int bits = 0, size = kStrip;
   int lowest = 0, highest = 0;  // of the levels
-  uint64_t first_levels = 0, last_levels = 0;  // a table of 16 bytes, unless the levels are consecutive
+  uint64_t first_levels = 0, last_levels = 0;  // a lookup table of 16 bytes; zero if the levels are consecutive
   Number scales{}, offsets{}, blocks{};  // offsets of uint8 are zero points
 
   bool has_block_offsets() const { return offsets != Number::none && offsets != Number::uint8; }
   int strip_bytes() const { return kStrip * kPanel * bits / 8; }
   int block_bytes(int strips) const {
-    int of_groups = strips * kStrip / size * (size_of(scales) + size_of(offsets));
-    return strips * strip_bytes() + (of_groups + (1 + has_block_offsets()) * size_of(blocks)) * kPanel;
+    int group_bytes = strips * kStrip / size * (size_of(scales) + size_of(offsets));
+    return strips * strip_bytes() + (group_bytes + (1 + has_block_offsets()) * size_of(blocks)) * kPanel;
   }
 };
 
-// An even number of zero-padded panels. A gated matrix alternates panels of gate and of up.
+// Packed weights: an even number of zero-padded panels. A gated matrix interleaves gate panels and up panels.
 struct Matrix {
   const char* data = nullptr;
   Type type = Type::float32;
   int outputs = 0;
   int inputs = 0;
   bool gated = false;
-  bool dot_product = false;  // multiply int8 with that instruction, which gives the same bits sooner
+  bool dot_product = false;  // use the int8 dot-product instruction (VNNI, SDOT): faster, with the same bits
   Grouping grouping;
   int panels() const { return gated ? 2 * ceil_div(outputs, kPanel) : 2 * ceil_div(outputs, 2 * kPanel); }
   size_t panel_bytes() const { return bytes_of(inputs); }
@@ -86,7 +87,7 @@ struct Vector {
   int size = 0;
 };
 
-// RMSNorm, over each run of `size` values. The weights repeat.
+// RMSNorm over each run of `size` values. The weights repeat along the row.
 struct Norm {
   Vector weight;
   float eps = 0;
@@ -98,8 +99,8 @@ struct Activation {
   float alpha = 1, limit = 0;
 };
 
-// These two are as in baton_kernels/step.py.
-struct Blocks {
+// BlocksAt and Chunk mirror the types in baton_kernels/step.py.
+struct BlocksAt {
   int at;
   std::vector<int> ids;
 };
@@ -110,12 +111,12 @@ struct Chunk {
   std::vector<int> blocks;
   int rotation;
   int outputs;
-  std::vector<Blocks> windows;
+  std::vector<BlocksAt> windows;
   std::vector<int> state;
-  std::vector<Blocks> saves;
+  std::vector<BlocksAt> saves;
 };
 
-// Consecutive rows of a step that are consecutive tokens of one chunk.
+// A range of a step's rows that holds consecutive tokens of one chunk.
 struct Span {
   int row;
   int count;
@@ -123,18 +124,18 @@ struct Span {
   const Chunk* chunk;
 };
 
-// One layer of the cache, whose part of a block is [head][slab]. A slab holds 16 tokens: one panel of keys, a
+// One layer of the paged KV cache. Its part of a block is [head][slab]. A slab holds 16 tokens: one panel of keys, a
 // panel of values for every 16 dimensions, and for 8-bit types 16 key scales and 16 value scales.
 struct Cache {
-  char* data = nullptr;  // in the first block
+  char* data = nullptr;  // this layer's part of block 0
   size_t block_stride = 0;
   Type type = Type::float32;
   Type compute = Type::float32;
   int block_size = 0;
   int heads = 0;
   int head_size = 0, value_size = 0;
-  int table = 0;  // 0 is a chunk's `blocks`, and the others are its `windows`
-  int columns = 1, column = 0;  // the blocks in an entry of that table, and the one that has this layer
+  int table = 0;  // the block table: 0 is a chunk's `blocks`, and `n` is its `windows[n - 1]`
+  int columns = 1, column = 0;  // the number of blocks in a table entry, and which of them holds this layer
 
   bool scaled() const { return type != Type::float32 && type != Type::bfloat16; }
   int part_bytes(int size) const {
@@ -143,24 +144,25 @@ struct Cache {
   int key_bytes() const { return part_bytes(head_size); }
   int data_bytes() const { return key_bytes() + part_bytes(value_size); }
   int slab_bytes() const { return data_bytes() + (scaled() ? 2 * kPanel * int(sizeof(float)) : 0); }
-  // For a slab that has slid out, and that no query sees, it gives another.
+  // A slab that has left the sliding window has no block. Its keys are all masked, so a live slab stands in for it.
   char* slab(const Chunk& chunk, int head, int index) const {
     const int slabs = block_size / kPanel, entry = index / slabs;
-    const Blocks* window = table ? &chunk.windows[table - 1] : nullptr;
+    const BlocksAt* window = table ? &chunk.windows[table - 1] : nullptr;
     int block = window ? window->ids[(entry > window->at ? entry - window->at : 0) * columns + column] : chunk.blocks[entry];
     return data + block * block_stride + size_t(head * slabs + index % slabs) * slab_bytes();
   }
 };
 
-// One layer's recurrent state: pieces of `floats`, which lie one after another in the blocks of a state.
+// One layer's recurrent state: equal pieces, stored consecutively across the blocks of the state table's entry.
 struct State {
-  char* data = nullptr;  // of the first block
+  char* data = nullptr;  // block 0
   size_t block_stride = 0;
-  int floats = 0, together = 0;  // pieces in a block
-  int first = 0;
+  int floats = 0, per_block = 0;  // floats in a piece, and pieces in a block
+  int first = 0;  // the index of this layer's first piece
 
   char* piece(const int* blocks, int index) const {
-    return data + blocks[(first + index) / together] * block_stride + (first + index) % together * floats * sizeof(float);
+    const int at = first + index;
+    return data + blocks[at / per_block] * block_stride + at % per_block * floats * sizeof(float);
   }
 };
 
@@ -174,7 +176,7 @@ struct Rotation {
   float factor;
 };
 
-// A row of `out` is the cosines of the token's angles, then the sines.
+// Computes RoPE's factors once for all layers. A row of `out` holds a token's cosines, then its sines.
 struct Angles {
   std::vector<Rotation> rotations;  // one for each regime
   Rows out;
@@ -185,29 +187,29 @@ struct Linear {
   Norm norm;
   Matrix matrix;
   Vector bias, up_bias;
-  Activation activation;  // of a gated matrix; with relu, any other is its own gate
+  Activation activation;  // combines gate and up; on an ungated matrix, relu means squared ReLU
   Rows residual, out;
-  const int* in_rows = nullptr;  // gather
-  const int* out_rows = nullptr;  // scatter, for `residual` too
+  const int* in_rows = nullptr;  // if set, row `r` reads `in[in_rows[r]]`
+  const int* out_rows = nullptr;  // likewise for `out` and `residual`
   const float* row_scales = nullptr;
 };
 
 struct Elementwise {
   enum class Kind { add, mul, mul_by_position, glu, softcap } kind;
-  Rows x, y;  // an `x` of one value stands for a row of it
+  Rows x, y;  // an `x` of width 1 is broadcast
   float constant;  // the factor, beta or cap
   int period;
   Activation activation;
   Rows out;
 };
 
-// A norm, then rope on each head, then a Hadamard transform of each head. Any of them may be left out.
+// Prepares queries or keys: RMSNorm, then RoPE, then a Hadamard transform of each head. Each stage is optional.
 struct Heads {
   Rows in;
   Norm norm;
   Rows angles;
   int head_size;
-  bool spread;
+  bool hadamard;
 };
 
 struct NormRope {
@@ -224,7 +226,7 @@ struct CacheWrite {
 struct Attention {
   Rows queries;
   Cache cache;
-  float divisor;  // of the scores
+  float divisor;  // scores are divided by this
   int window;  // 0 for none
   Vector sinks;
   Rows out;
@@ -252,7 +254,7 @@ struct Scan {
   Rows out;
 };
 
-// A row of `out` is the chosen experts, as floats, and then their weights.
+// MoE routing. A row of `out` holds the ids of the top-k experts, as floats, and then their weights.
 struct Route {
   Rows logits;
   bool sigmoid;  // or else softmax
@@ -262,26 +264,26 @@ struct Route {
   Rows out;
 };
 
-// One of the two matmuls of every expert. Between them there is a row for each row's each choice.
+// The gate/up or the down projection of all experts. The hidden values between the two have `top_k` rows a token.
 struct Experts {
   Rows route;
   std::vector<Linear> linears;
-  bool down;  // then each adds to its `out`, which starts as `onto`
+  bool down;  // if so, every expert accumulates into `out`, which starts as `onto` or zero
   Rows onto;
 };
 
-// Has the program's owner exchange a value with the other ranks.
+// Calls `Program::all_gather`, so that Python exchanges a value with the other tensor-parallel ranks.
 struct AllGather {
   int index;
 };
 
-// Gathers the rows that get logits. Later ops have only those.
+// Gathers the rows that need logits. Later ops see only those rows.
 struct Outputs {
   Rows in, out;
 };
 
-// As in baton_kernels/step.py, with -1 for None.
-struct Draw {
+// Mirrors the type in baton_kernels/step.py, with -1 for None.
+struct SamplingRow {
   int forced, logprobs;
   std::vector<int> repeated;
   float repetition_penalty;
@@ -300,17 +302,17 @@ struct Alternative {
   float logprob;
 };
 
-struct Pick {
-  int token = -1;  // stays so when a logit is not finite
+struct SampledToken {
+  int token = -1;  // stays -1 if any logit is not finite
   float logprob = 0;
   int rank = 0;
-  std::vector<Alternative> top;  // the caller gives it its size
+  std::vector<Alternative> top;  // sized by the caller
 };
 
-// Finds the `Groups` of baton_kernels/groups.py for a matrix, with int8 scales and bfloat16 block scales.
+// Quantizes a matrix into the `Groups` of baton_kernels/groups.py, with int8 scales and bfloat16 block scales.
 struct Search {
-  const float *values, *importance;  // [row][input], and how much the error at each input counts
-  int rows, inputs;  // the inputs are whole groups of 32
+  const float *values, *importance;  // [row][input], and the weight of each input's squared error
+  int rows, inputs;  // `inputs` is a multiple of 32
   const int* levels;  // ascending, within 32 of zero
   int count;
   uint8_t* codes;
@@ -330,11 +332,11 @@ struct Kernels {
   void (*scan)(ThreadPool&, const Scan&, std::span<const Span>);
   void (*route)(ThreadPool&, const Route&, int rows);
   void (*experts)(ThreadPool&, const Experts&, int rows);
-  void (*sample)(ThreadPool&, Rows logits, std::span<const Draw>, Pick*);
+  void (*sample)(ThreadPool&, Rows logits, std::span<const SamplingRow>, SampledToken*);
   void (*search)(const Search&);
 };
 
-// Those that this processor can run, fastest first.
+// Returns the kernel tables that this processor can run, fastest first.
 std::vector<const Kernels*> available_kernels();
 const Kernels& kernels_named(const std::string& name);
 

@@ -1,7 +1,6 @@
 #include "program.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cstring>
 #include <stdexcept>
 
@@ -18,18 +17,11 @@ bool all_below(const std::vector<int>& values, int limit) {
   return std::all_of(values.begin(), values.end(), [&](int value) { return value >= 0 && value < limit; });
 }
 
-template <class Work>
-double timed(Work work) {
-  auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
-
 // The angle is a float32 product, as in transformers. Its cosine and sine are rounded from float64.
 void write_angles(const Rotation& rotation, int position, float* out) {
   const auto& [frequencies, factor] = rotation;
   for (size_t pair = 0; pair < frequencies.size(); pair++) {
-    auto [cos, sin] = turn(float(position) * frequencies[pair]);
+    auto [cos, sin] = cos_sin(float(position) * frequencies[pair]);
     out[pair] = float(cos) * factor;
     out[frequencies.size() + pair] = float(sin) * factor;
   }
@@ -69,11 +61,11 @@ void Program::release_cores() {
   pool.set_width(1);
 }
 
-bool Program::cores_contended() const { return claims && claims->rivals() > 0; }
+bool Program::cores_contended() const { return claims && claims->count_contenders() > 0; }
 
 void Program::take_cores() {
-  int rivals = claims ? (claims->renew(), claims->rivals()) : 0;
-  pool.set_width(rivals ? cores / (rivals + 1) : pool.threads());
+  int contenders = claims ? (claims->renew(), claims->count_contenders()) : 0;
+  pool.set_width(contenders ? cores / (contenders + 1) : pool.threads());
 }
 
 void Program::run_op(const Op& any, Step& step) {
@@ -121,7 +113,7 @@ void Program::check_blocks(const Chunk& chunk) const {
   }
 }
 
-Program::Step Program::lay_out(const std::vector<Chunk>& chunks) const {
+Program::Step Program::prepare_step(const std::vector<Chunk>& chunks) const {
   Step step;
   for (const Chunk& chunk : chunks) {
     int count = int(chunk.tokens.size());
@@ -144,15 +136,15 @@ Program::Step Program::lay_out(const std::vector<Chunk>& chunks) const {
   return step;
 }
 
-StepResult Program::run(const std::vector<Chunk>& chunks, const std::vector<Draw>& draws) {
-  Step step = lay_out(chunks);
-  require(draws.empty() || draws.size() == step.outputs.size(), "every output needs a draw");
+StepResult Program::run(const std::vector<Chunk>& chunks, const std::vector<SamplingRow>& sampling) {
+  Step step = prepare_step(chunks);
+  require(sampling.empty() || sampling.size() == step.outputs.size(), "every output needs a sampling row");
   FlushDenormals mode;
   for (size_t at = 0; step.rows && at < (step.outputs.empty() ? ops_for_cache : ops.size()); at++) {
     take_cores();
-    seconds[at] += timed([&] { run_op(ops[at], step); });
+    run_op(ops[at], step);
   }
-  StepResult result{sample(logits, draws), {}};
+  StepResult result{sample(logits, sampling), {}};
   for (const Span& span : step.spans) {
     auto first = step.broken.begin() + span.row;
     result.broken.push_back(std::find(first, first + span.count, 1) != first + span.count);
@@ -160,18 +152,20 @@ StepResult Program::run(const std::vector<Chunk>& chunks, const std::vector<Draw
   return result;
 }
 
-std::vector<Pick> Program::sample(Rows rows, const std::vector<Draw>& draws) {
-  for (const Draw& draw : draws) {
-    require(draw.forced < rows.width && all_below(draw.repeated, rows.width) && all_below(draw.biased, rows.width),
+std::vector<SampledToken> Program::sample(Rows rows, const std::vector<SamplingRow>& sampling) {
+  for (const SamplingRow& params : sampling) {
+    require(params.forced < rows.width && all_below(params.repeated, rows.width) && all_below(params.biased, rows.width),
             "a token is outside the vocabulary");
-    require(draw.biased.size() == draw.biases.size(), "every biased token needs a bias");
-    require(draw.allowed.empty() || draw.allowed.size() * 8 >= size_t(rows.width), "the mask is too short");
+    require(params.biased.size() == params.biases.size(), "every biased token needs a bias");
+    require(params.allowed.empty() || params.allowed.size() * 8 >= size_t(rows.width), "the mask is too short");
   }
   FlushDenormals mode;
-  std::vector<Pick> picks(draws.size());
-  for (size_t row = 0; row < draws.size(); row++) picks[row].top.resize(std::clamp(draws[row].logprobs, 0, rows.width));
-  seconds.back() += timed([&] { kernels.sample(pool, rows, draws, picks.data()); });
-  return picks;
+  std::vector<SampledToken> sampled(sampling.size());
+  for (size_t row = 0; row < sampling.size(); row++) {
+    sampled[row].top.resize(std::clamp(sampling[row].logprobs, 0, rows.width));
+  }
+  kernels.sample(pool, rows, sampling, sampled.data());
+  return sampled;
 }
 
 }  // namespace baton

@@ -1,4 +1,4 @@
-// A model's ops, each with its memory, which a step runs in order.
+// A lowered model: a list of ops with their buffers already assigned, which every step replays in order.
 #pragma once
 
 #include <functional>
@@ -13,7 +13,7 @@ namespace baton {
 using Op = std::variant<Embed, Angles, Linear, Elementwise, NormRope, CacheWrite, Attention, Concat, Conv, Scan, Route,
                         Experts, AllGather, Outputs>;
 
-// What a step is checked against before any op runs.
+// The limits that a step is validated against before any op runs, since the kernels check no bounds.
 struct Bounds {
   int rows, outputs, vocabulary, rotations, blocks, block_size;
   std::vector<int> window_columns;
@@ -21,7 +21,7 @@ struct Bounds {
 };
 
 struct StepResult {
-  std::vector<Pick> picks;
+  std::vector<SampledToken> sampled;
   std::vector<bool> broken;  // for each chunk, whether a key or value was not finite
 };
 
@@ -30,30 +30,27 @@ class Program {
   // A step without outputs runs only the first `ops_for_cache` ops.
   Program(const Kernels& kernels, std::vector<Op> ops, int ops_for_cache, Rows logits, Bounds bounds, int threads);
 
-  // Leaves `cores` divided equally among the busy workers.
+  // From now on, divides `cores` equally among the workers that hold a claim on them.
   void share_cores(CoreClaims claims, int cores);
   void release_cores();
   bool cores_contended() const;
 
   std::function<void(int index, int rows)> all_gather;
 
-  // Without `draws` the logits are computed and left in their buffer.
-  StepResult run(const std::vector<Chunk>& chunks, const std::vector<Draw>& draws);
-  std::vector<Pick> sample(Rows logits, const std::vector<Draw>& draws);
-
-  // Seconds spent so far in each op, and last in sampling.
-  const std::vector<double>& profile() const { return seconds; }
+  // Runs one step. If `sampling` is empty, it leaves the logits in their buffer and samples nothing.
+  StepResult run(const std::vector<Chunk>& chunks, const std::vector<SamplingRow>& sampling);
+  std::vector<SampledToken> sample(Rows logits, const std::vector<SamplingRow>& sampling);
 
  private:
   struct Step {
     std::vector<Span> spans;
     std::vector<int> tokens, positions, rotations, outputs;
     std::vector<char> broken;
-    int rows = 0;  // that the next op works on
+    int rows = 0;  // one for each token, and after `Outputs` one for each output
   };
 
   void check_blocks(const Chunk& chunk) const;
-  Step lay_out(const std::vector<Chunk>& chunks) const;
+  Step prepare_step(const std::vector<Chunk>& chunks) const;
   void run_op(const Op& op, Step& step);
   void take_cores();
 
@@ -65,7 +62,6 @@ class Program {
   ThreadPool pool;
   std::optional<CoreClaims> claims;
   int cores = 0;
-  std::vector<double> seconds = std::vector<double>(ops.size() + 1);
 };
 
 }  // namespace baton

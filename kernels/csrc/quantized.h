@@ -1,7 +1,7 @@
-// Products with int8 weights (layout in ops.h), as formats for tile.h.
+// W8A8: the formats for tile.h that multiply int8 weights (layout in ops.h) by dynamically quantized activations.
 //
-// A row of activations is spread as the weights were, and gets one scale of its own. A group's sum is an exact
-// integer, so it is the same with and without a dot-product instruction. Groups are scaled and added in order.
+// A row of activations gets the same Hadamard transform as the weights, and one scale of its own. Reduction order: a
+// group's sum is an exact integer, with or without a dot-product instruction. Groups are scaled and added in order.
 #pragma once
 
 #if defined(BATON_NEON) && defined(__linux__)
@@ -15,11 +15,12 @@
 
 namespace baton::BATON_ISA {
 
-// A sum is a vector of int32, kept in the bits of a `Vec`.
+// The accumulators are int32, stored in the bits of a `Vec` so that tile.h needs no second type.
 struct Int8Weights {
   using Act = int8_t;
   static constexpr int kDepth = 4, kBytes = 1;
-  static constexpr int kBias = 128;  // by which `right` exceeds the codes
+  static constexpr int kBias = 128;  // `right` returns each code plus this
+  static BATON_INLINE Vec left(const Act* terms, int) { return Vec(Ints{} + load<int32_t>(terms)); }
   static BATON_INLINE void narrow(Act* to, Ints codes) {
 #if defined(BATON_AVX2)  // where GCC would convert lane by lane
     __m256i bytes = _mm256_shuffle_epi8(__m256i(codes), _mm256_set1_epi32(0x0c080400));
@@ -33,7 +34,16 @@ struct Int8Weights {
 
 #if defined(BATON_AVX512) || defined(BATON_AVX2)
 
-// The even terms of each step as int16, and then the odd ones. `vpmaddubsw` would saturate.
+// `vpmaddwd`: multiplies int16 values, and adds the two products in each lane.
+BATON_INLINE Ints multiply_halves(Ints a, Ints b) {
+#if defined(BATON_AVX512)
+  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#else
+  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#endif
+}
+
+// Multiplies a step's even terms as int16, and then its odd ones, because `vpmaddubsw` on bytes would saturate.
 struct Int8Plain : Int8Weights {
   using Act = int16_t;
   using Halves = uint16_t __attribute__((vector_size(sizeof(Vec))));
@@ -51,20 +61,15 @@ struct Int8Plain : Int8Weights {
     return Vec(pass == 0 ? load<Halves>(from) & 0xff : load<Halves>(from) >> 8);
   }
   static BATON_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
-#if defined(BATON_AVX512)
-    sum = Vec(Ints(sum) + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))));
-#else
-    sum = Vec(Ints(sum) + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))));
-#endif
+    sum = Vec(Ints(sum) + multiply_halves(Ints(a), Ints(b)));
     asm("" : "+v"(sum));  // or GCC regroups the integer sums, and runs out of registers
     return sum;
   }
 };
 
-// In assembly, because the rest of this object must run where the instruction is missing.
+// VNNI is written in assembly, because a compiler flag would make the whole object require it.
 struct Int8Dot : Int8Weights {
   static constexpr int kPasses = 1;
-  static BATON_INLINE Vec left(const Act* terms, int) { return Vec(Ints{} + load<int32_t>(terms)); }
   BATON_INLINE Vec right(const char* from, int) const { return load(from); }
   static BATON_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
 #if defined(BATON_AVX512)
@@ -104,7 +109,6 @@ asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,
 
 struct Int8Dot : Int8Weights {
   static constexpr int kPasses = 1, kBias = 0;
-  static BATON_INLINE Vec left(const Act* terms, int) { return Vec(Ints{} + load<int32_t>(terms)); }
   BATON_INLINE Vec right(const char* from, int) const { return Vec(load<Bits>(from) ^ 0x80808080); }
   static BATON_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
 #if defined(__ARM_FEATURE_DOTPROD)
@@ -134,11 +138,11 @@ inline bool has_dot_product() { return false; }
 #endif
 #endif
 
-// Spreads a row of whole groups in place, and returns its scale, which is NaN unless every value is finite.
-inline float spread_row(float* x, int width) {
-  Ints peak{};  // sizes compare as their bits do, with NaN above all
+// Hadamard-transforms each group of a row in place. Returns the row's scale, or NaN if any value is not finite.
+inline float hadamard_row(float* x, int width) {
+  Ints peak{};  // magnitudes compare as their bits do, and NaN is above them all
   for (float* group = x; group < x + width; group += kGroupTerms) {
-    spread(group, kGroupTerms, kGroupTerms);
+    hadamard(group, kGroupTerms, kGroupTerms);
     BATON_UNROLL for (int at = 0; at < kGroupTerms; at += kLanes) {
       Ints size = Ints(abs(load(group + at)));
       peak = size > peak ? size : peak;
@@ -150,7 +154,6 @@ inline float spread_row(float* x, int width) {
 // Writes one group's codes, rounded to even, and returns their sum.
 template <class Format>
 BATON_INLINE int quantize_group(const float* x, float inverse_scale, typename Format::Act* codes) {
-  constexpr float kRounder = 12582912.f;  // adding it leaves the rounded integer in the low bits
   Vec total{};
   BATON_UNROLL for (int at = 0; at < kGroupTerms; at += kLanes) {
     Vec shifted = max(load(x + at) * inverse_scale, splat(-127)) + kRounder;  // NaN becomes a number

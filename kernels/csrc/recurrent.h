@@ -1,8 +1,8 @@
-// The ops that carry a state from token to token: a causal convolution, and a scan.
+// The recurrent ops: a causal depthwise convolution, and the scan of Mamba-2 and the gated delta rule.
 //
-// Both go token by token, in prefill too: a chunked form would round differently. A task loads its pieces of the
-// state, runs its span's tokens, and stores the pieces after the tokens that the chunk names. So it works in place,
-// and a drafted token leaves no trace.
+// Reduction order: token by token, in prefill too, because the chunked parallel form would round differently. A task
+// copies its pieces of the state to scratch, runs its span's tokens, and stores the state only where the chunk's
+// `saves` ask. So a save may overwrite the state that it began from, and a rejected draft token leaves no trace.
 #pragma once
 
 #include "elementary.h"
@@ -16,11 +16,11 @@ inline void load_piece(const State& state, const Span& span, int piece, float* t
   span.position ? std::memcpy(to, state.piece(span.chunk->state.data(), piece), bytes) : std::memset(to, 0, bytes);
 }
 
-inline void store_piece(const State& state, const Blocks& save, int piece, const float* from) {
+inline void store_piece(const State& state, const BlocksAt& save, int piece, const float* from) {
   std::memcpy(state.piece(save.ids.data(), piece), from, state.floats * sizeof(float));
 }
 
-// A piece is the last inputs of 16 channels: [token][channel]. A sum starts from the bias and the oldest input.
+// A piece holds the last inputs of 16 channels as [token][channel]. A sum takes the bias, then the taps, oldest first.
 inline void conv(ThreadPool& pool, const Conv& op, std::span<const Span> spans) {
   constexpr int kTaskPieces = 16;
   const int channels = op.in.width, pieces = ceil_div(channels, kPanel), parts = ceil_div(pieces, kTaskPieces);
@@ -46,7 +46,7 @@ inline void conv(ThreadPool& pool, const Conv& op, std::span<const Span> spans) 
           store_first(op.out[span.row + token] + first, op.silu ? sum * sigmoid(sum) : sum, left);
         }
       }
-      for (const Blocks& save : span.chunk->saves) store_piece(op.state, save, piece, inputs + save.at * kPanel);
+      for (const BlocksAt& save : span.chunk->saves) store_piece(op.state, save, piece, inputs + save.at * kPanel);
     }
   });
 }
@@ -63,7 +63,7 @@ class ScanKernel {
   const int heads = op.steps.width, value_size = op.values.width / heads, pieces = ceil_div(value_size, kPanel);
   const int key_size = op.state.floats / kPanel, key_heads = op.keys.width / key_size;
 
-  // The sum of `term(key dimension, place in the piece)` times the factors. Term `n` goes to chain `n % 4`, and the
+  // Sums `factors[n] * term(n, vector of the piece)` over the key dimensions. Term `n` goes to chain `n % 4`, and the
   // chains are added in pairs.
   template <class Term>
   BATON_INLINE void weighted_sum(const float* factors, Vec* sums, Term term) const {
@@ -96,15 +96,15 @@ class ScanKernel {
     const int key_head = op.tiled ? head % key_heads : head / (heads / key_heads);
     const int first = head * value_size + piece * kPanel, left = value_size - piece * kPanel;
     const float *key = op.keys[row] + key_head * key_size, *query = op.queries[row] + key_head * key_size;
-    auto held = [=](int at, int vec) __attribute__((always_inline)) { return load(state + at * kPanel + vec * kLanes); };
+    auto previous = [=](int at, int vec) __attribute__((always_inline)) { return load(state + at * kPanel + vec * kLanes); };
     Vec values[kVecs], written[kVecs], sums[kVecs] = {};
-    if (op.betas.data) weighted_sum(key, sums, held);
+    if (op.betas.data) weighted_sum(key, sums, previous);
     BATON_UNROLL for (int vec = 0; vec < kVecs; vec++) {
       values[vec] = load_first(op.values[row] + first + vec * kLanes, left - vec * kLanes);
       written[vec] = (values[vec] - sums[vec] * own.decay) * own.strength;
     }
     weighted_sum(query, sums, [&](int at, int vec) __attribute__((always_inline)) {
-      Vec next = fma(splat(key[at]), written[vec], held(at, vec) * own.decay);
+      Vec next = fma(splat(key[at]), written[vec], previous(at, vec) * own.decay);
       store(state + at * kPanel + vec * kLanes, next);
       return next;
     });
@@ -131,7 +131,7 @@ class ScanKernel {
         load_piece(op.state, span, head * pieces + piece, state);
         for (int token = 0; token < span.count; token++) {
           advance(state, span.row + token, head, piece, all_gates[token]);
-          for (const Blocks& save : span.chunk->saves) {
+          for (const BlocksAt& save : span.chunk->saves) {
             if (save.at == token + 1) store_piece(op.state, save, head * pieces + piece, state);
           }
         }

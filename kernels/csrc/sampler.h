@@ -1,7 +1,7 @@
-// Turns a row of logits into a token and its log-probabilities. A task is one row.
+// Gumbel-max sampling and log-probabilities, as reference/sampler.py defines them. A task is one row of logits.
 //
-// reference/sampler.py defines the draw. Each run of 256 tokens has a `Sum`, and the runs are added in order as
-// float64. Tokens rank by logit, and ties go to the lowest id.
+// Reduction order: each run of 256 tokens has a `Sum`, and the runs are added in order as float64. Tokens rank by
+// logit, and ties go to the lowest id. A token's weight is its unnormalized probability.
 #pragma once
 
 #include "elementary.h"
@@ -36,7 +36,7 @@ class RowSampler {
 
   // Sets every weight to `weight_at(first token of the vector)`, and returns their sum.
   template <class WeightAt>
-  double weigh(WeightAt weight_at) {
+  double set_weights(WeightAt weight_at) {
     double total = 0;
     for (int run = 0; run < padded; run += kRun) {
       Sum sum;
@@ -52,16 +52,17 @@ class RowSampler {
     return total;
   }
 
-  double keep_those_before(Ranked limit) {
-    return weigh([&](int at) {
+  // Zeroes the weights of `limit` and of all tokens that rank after it. Returns the remaining weight.
+  double truncate_at(Ranked limit) {
+    return set_weights([&](int at) {
       Vec logit = load(logits + at), weight = load(weights + at);
       Vec tied = lane_indices() < limit.token - at ? weight : Vec{};
       return logit > limit.logit ? weight : logit == limit.logit ? tied : Vec{};
     });
   }
 
-  // The best `count` tokens, as a heap with the worst of them in front.
-  std::vector<Ranked> best(int count) const {
+  // Returns the best `count` tokens, as a heap with the worst of them in front.
+  std::vector<Ranked> top_tokens(int count) const {
     std::vector<Ranked> heap;
     for (int token = 0; token < count; token++) heap.push_back({logits[token], token});
     std::make_heap(heap.begin(), heap.end());
@@ -79,101 +80,101 @@ class RowSampler {
     return heap;
   }
 
-  void adjust(const Draw& draw) {
-    for (int token : draw.repeated) {
+  void apply_penalties_and_mask(const SamplingRow& params) {
+    for (int token : params.repeated) {
       float logit = logits[token];
-      logit = logit > 0 ? logit / draw.repetition_penalty : logit * draw.repetition_penalty;
+      logit = logit > 0 ? logit / params.repetition_penalty : logit * params.repetition_penalty;
       logits[token] = std::clamp(logit, -1e29f, 1e29f);
     }
-    for (size_t at = 0; at < draw.biased.size(); at++) logits[draw.biased[at]] += draw.biases[at];
-    for (int token = 0; !draw.allowed.empty() && token < vocabulary; token++) {
-      if (!(draw.allowed[token / 8] >> token % 8 & 1)) logits[token] = -INFINITY;
+    for (size_t at = 0; at < params.biased.size(); at++) logits[params.biased[at]] += params.biases[at];
+    for (int token = 0; !params.allowed.empty() && token < vocabulary; token++) {
+      if (!(params.allowed[token / 8] >> token % 8 & 1)) logits[token] = -INFINITY;
     }
   }
 
-  // The token whose weight is largest in proportion to its wait, which is -log(1 - noise).
-  int race(uint64_t key) const {
-    key = (key ^ key >> 30) * 0xbf58476d1ce4e5b9;
+  // Returns the argmax of weight / E, where E = -log(1 - u) is exponential noise and u a hash of the key and the token.
+  int gumbel_argmax(uint64_t key) const {
+    key = (key ^ key >> 30) * 0xbf58476d1ce4e5b9;  // SplitMix64's finalizer, so that near keys give unrelated noise
     key = (key ^ key >> 27) * 0x94d049bb133111eb;
     key ^= key >> 31;
     int winner = 0;
-    double speed = 0;
-    float bar = 0;  // a wait is never less than its noise, so few tokens need their logarithm
+    double best_score = 0;
+    float threshold = 0;  // E >= u, so a token with weight / u below the best score needs no logarithm
     for (int at = 0; at < padded; at += kLanes) {
       Bits noise = Bits(lane_indices() + at) + uint32_t(key);
       noise = (noise ^ noise >> 16) * 0x7feb352d ^ uint32_t(key >> 32);
       noise = (noise ^ noise >> 15) * 0x846ca68b;
       noise = (noise ^ noise >> 16) * 0x9e3779b1;
       noise ^= noise >> 15;
-      Ints contends = load(weights + at) > __builtin_convertvector(Ints(noise >> 1), Vec) * bar;
+      Ints contends = load(weights + at) > __builtin_convertvector(Ints(noise >> 1), Vec) * threshold;
       for (int lane = 0; any(contends) && lane < kLanes; lane++) {
         double own = contends[lane] ? weights[at + lane] / -logarithm(1 - (noise[lane] + 0.5) * 0x1p-32) : 0;
-        if (own > speed) winner = at + lane, speed = own, bar = float(speed * 0.99 * 0x1p-31);
+        if (own > best_score) winner = at + lane, best_score = own, threshold = float(best_score * 0.99 * 0x1p-31);
       }
     }
     return winner;
   }
 
-  // Weighs the tokens that min_p and top_k keep.
-  double filter(const Draw& draw) {
-    float top = peak(), scale = std::min(kLog2E / draw.temperature, 1e30f);
-    double total = weigh([&](int at) {
+  // Sets the weights after temperature, min_p and top_k, and returns their sum.
+  double filter(const SamplingRow& params) {
+    float top = peak(), scale = std::min(kLog2E / params.temperature, 1e30f);
+    double total = set_weights([&](int at) {
       Vec weight = exp2((load(logits + at) - top) * scale);
-      return weight >= draw.min_p ? weight : Vec{};
+      return weight >= params.min_p ? weight : Vec{};
     });
-    return draw.top_k > 0 && draw.top_k < vocabulary ? keep_those_before(best(draw.top_k + 1)[0]) : total;
+    return params.top_k > 0 && params.top_k < vocabulary ? truncate_at(top_tokens(params.top_k + 1)[0]) : total;
   }
 
-  int draw_token(const Draw& draw) {
-    if (draw.temperature == 0) return best(1)[0].token;
-    double total = filter(draw);
-    // Top-p needs no sort. A token is in the nucleus when those before it weigh less than top_p. When the winner
-    // is not, the nucleus lies among them, and they race again.
-    for (double nucleus = total * draw.top_p;;) {
-      int token = race(draw.key);
-      if (draw.top_p >= 1) return token;
-      total = keep_those_before({logits[token], token});
+  int sample_token(const SamplingRow& params) {
+    if (params.temperature == 0) return top_tokens(1)[0].token;
+    double total = filter(params);
+    // Top-p by rejection, with no sort. A token is in the nucleus if those that rank before it weigh less than top_p.
+    // If the winner is not, the whole nucleus ranks before it, so sample again among those tokens with the same noise.
+    for (double nucleus = total * params.top_p;;) {
+      int token = gumbel_argmax(params.key);
+      if (params.top_p >= 1) return token;
+      total = truncate_at({logits[token], token});
       if (total < nucleus || total == 0) return token;
     }
   }
 
-  // Divides the logits by the temperature, and sets those that `draw_token` could never give to -infinity.
-  void process(const Draw& draw) {
-    double nucleus = filter(draw) * draw.top_p;
-    if (draw.top_p < 1) {
-      std::vector<Ranked> ranked = best(vocabulary);
+  // Divides the logits by the temperature, and sets those that `sample_token` could never give to -infinity.
+  void process_logits(const SamplingRow& params) {
+    double nucleus = filter(params) * params.top_p;
+    if (params.top_p < 1) {
+      std::vector<Ranked> ranked = top_tokens(vocabulary);
       std::sort_heap(ranked.begin(), ranked.end());
       auto outside = std::partition_point(ranked.begin() + 1, ranked.end(), [&](Ranked token) {
-        return filter(draw), keep_those_before(token) < nucleus;
+        return filter(params), truncate_at(token) < nucleus;
       });
-      filter(draw);
-      if (outside != ranked.end()) keep_those_before(*outside);
+      filter(params);
+      if (outside != ranked.end()) truncate_at(*outside);
     }
-    bool filtered = draw.min_p > 0 || draw.top_k > 0 || draw.top_p < 1;
+    bool filtered = params.min_p > 0 || params.top_k > 0 || params.top_p < 1;
     for (int token = 0; token < vocabulary; token++) {
-      bool out = logits[token] == -INFINITY || (filtered && weights[token] == 0);
-      logits[token] = out ? -INFINITY : std::clamp(logits[token] / draw.temperature, -1e30f, 1e30f);
+      bool removed = logits[token] == -INFINITY || (filtered && weights[token] == 0);
+      logits[token] = removed ? -INFINITY : std::clamp(logits[token] / params.temperature, -1e30f, 1e30f);
     }
   }
 
-  void report(const Draw& draw, Pick& pick) {
-    float top = 0, log_total = 0, own = logits[pick.token];
-    if (draw.normalized) {
+  void write_logprobs(const SamplingRow& params, SampledToken& result) {
+    float top = 0, log_total = 0, own = logits[result.token];
+    if (params.normalized) {
       top = peak();
-      log_total = float(logarithm(weigh([&](int at) { return exp2((load(logits + at) - top) * kLog2E); })));
+      log_total = float(logarithm(set_weights([&](int at) { return exp2((load(logits + at) - top) * kLog2E); })));
     }
-    pick.logprob = own - top - log_total;
+    result.logprob = own - top - log_total;
     Ints before{};
     for (int at = 0; at < padded; at += kLanes) {
       Vec logit = load(logits + at);
-      before -= (logit > own) | ((logit == own) & (lane_indices() < pick.token - at));
+      before -= (logit > own) | ((logit == own) & (lane_indices() < result.token - at));
     }
-    pick.rank = 1;
-    for (int lane = 0; lane < kLanes; lane++) pick.rank += before[lane];
-    if (pick.top.empty()) return;
-    std::vector<Ranked> ranked = best(int(pick.top.size()));
+    result.rank = 1;
+    for (int lane = 0; lane < kLanes; lane++) result.rank += before[lane];
+    if (result.top.empty()) return;
+    std::vector<Ranked> ranked = top_tokens(int(result.top.size()));
     std::sort_heap(ranked.begin(), ranked.end());
-    for (size_t at = 0; at < ranked.size(); at++) pick.top[at] = {ranked[at].token, ranked[at].logit - top - log_total};
+    for (size_t at = 0; at < ranked.size(); at++) result.top[at] = {ranked[at].token, ranked[at].logit - top - log_total};
   }
 
  public:
@@ -181,7 +182,7 @@ class RowSampler {
 
   RowSampler(int vocabulary, char* scratch) : vocabulary(vocabulary), logits(reinterpret_cast<float*>(scratch)) {}
 
-  void pick(const float* given, const Draw& draw, Pick& pick) {
+  void run(const float* given, const SamplingRow& params, SampledToken& result) {
     Bits probe{};
     for (int at = 0; at < vocabulary; at += kLanes) {
       Vec logit = load_first(given + at, vocabulary - at);
@@ -193,18 +194,18 @@ class RowSampler {
     }
     for (int token = vocabulary; token < padded; token++) logits[token] = -INFINITY;
 
-    adjust(draw);
-    pick.token = draw.forced >= 0 ? draw.forced : draw_token(draw);
-    if (draw.logprobs < 0) return;
-    if (!draw.processed) std::memcpy(logits, given, vocabulary * sizeof(float));
-    if (draw.processed && draw.temperature > 0) process(draw);
-    report(draw, pick);
+    apply_penalties_and_mask(params);
+    result.token = params.forced >= 0 ? params.forced : sample_token(params);
+    if (params.logprobs < 0) return;
+    if (!params.processed) std::memcpy(logits, given, vocabulary * sizeof(float));
+    if (params.processed && params.temperature > 0) process_logits(params);
+    write_logprobs(params, result);
   }
 };
 
-inline void sample(ThreadPool& pool, Rows logits, std::span<const Draw> draws, Pick* picks) {
-  pool.run(int(draws.size()), RowSampler::scratch_bytes(logits.width), [&](int row, Scratch& scratch) {
-    RowSampler(logits.width, scratch.data).pick(logits[row], draws[row], picks[row]);
+inline void sample(ThreadPool& pool, Rows logits, std::span<const SamplingRow> rows, SampledToken* results) {
+  pool.run(int(rows.size()), RowSampler::scratch_bytes(logits.width), [&](int row, Scratch& scratch) {
+    RowSampler(logits.width, scratch.data).run(logits[row], rows[row], results[row]);
   });
 }
 

@@ -1,5 +1,5 @@
-// Quantizes a matrix into groups of 32, searching for each group's scale. Every lane has a row of its own and its
-// sums run in the order of the inputs, so all processors find the same codes.
+// The quantizer behind `--quantization int4`: searches for the scale of each group of 32 weights.
+// Reduction order: each lane holds one row and sums in input order, so all processors find the same codes.
 #pragma once
 
 #include "ops.h"
@@ -12,7 +12,7 @@ class ScaleSearch {
   static constexpr int kReach = 64;  // half-steps on either side of zero, which covers levels up to 32
 
   const Search& job;
-  float level_at[2 * kReach];  // the nearest, for each half-step
+  float level_at[2 * kReach];  // the nearest level to each half-step
   uint8_t code_at[2 * kReach];
   Vec values[Grouping::kBlock];
 
@@ -21,24 +21,25 @@ class ScaleSearch {
     return __builtin_convertvector(place == place ? place : Vec{}, Ints);
   }
 
-  // The scale with the least weighted squared error, among those that put the largest value near an end.
+  // Tries scales that map the largest magnitude near the lowest or the highest level, refits each by least squares,
+  // and returns the one with the least weighted squared error.
   Vec best_scale(const Vec* x, const float* importance) const {
     Vec extreme{}, best{}, gain{};
     for (int at = 0; at < kSize; at++) extreme = abs(x[at]) > abs(extreme) || x[at] != x[at] ? x[at] : extreme;
     const float lowest = job.levels[0], highest = job.levels[job.count - 1];
     for (float end : {lowest, highest}) {
       for (float stretch : {0.88f, 0.94f, 1.f, 1.06f, 1.12f}) {
-        Vec twice_inverse = 2 * end * stretch / extreme, along{}, squares{};
+        Vec twice_inverse = 2 * end * stretch / extreme, correlation{}, squares{};
         for (int at = 0; at < kSize; at++) {
           Ints place = half_step(x[at], twice_inverse);
           Vec level = [&]<size_t... Lane>(std::index_sequence<Lane...>) {
             return Vec{level_at[place[Lane]]...};
           }(std::make_index_sequence<kLanes>());
-          along += level * importance[at] * x[at], squares += level * importance[at] * level;
+          correlation += level * importance[at] * x[at], squares += level * importance[at] * level;
         }
-        Vec scale = along / squares;
-        Ints better = scale * along > gain;
-        best = better ? scale : best, gain = better ? scale * along : gain;
+        Vec scale = correlation / squares;
+        Ints better = scale * correlation > gain;
+        best = better ? scale : best, gain = better ? scale * correlation : gain;
       }
     }
     return best + (extreme - extreme);  // NaN, unless every value is finite
@@ -50,19 +51,20 @@ class ScaleSearch {
       scales[group] = best_scale(values + group * kSize, job.importance + first + group * kSize);
       peak = abs(scales[group]) > peak || scales[group] != scales[group] ? abs(scales[group]) : peak;
     }
-    const Vec of_block = round_to_bfloat16(peak / 126);
+    const Vec block_scale = round_to_bfloat16(peak / 126);
     for (int group = 0; group < groups; group++) {
-      constexpr float kRounder = 12582912.f;
-      Vec own = of_block > 0 ? scales[group] / of_block + kRounder - kRounder : Vec{};
-      Vec twice_inverse = 2 / (own * of_block);
+      Vec group_scale = block_scale > 0 ? scales[group] / block_scale + kRounder - kRounder : Vec{};
+      Vec twice_inverse = 2 / (group_scale * block_scale);
       for (int at = group * kSize; at < (group + 1) * kSize; at++) {
         Ints place = half_step(values[at], twice_inverse);
         for (int row = 0; row < rows; row++) job.codes[size_t(first_row + row) * job.inputs + first + at] = code_at[place[row]];
       }
-      for (int row = 0; row < rows; row++) job.scales[(size_t(first_row + row) * job.inputs + first) / kSize + group] = own[row];
+      for (int row = 0; row < rows; row++) {
+        job.scales[(size_t(first_row + row) * job.inputs + first) / kSize + group] = group_scale[row];
+      }
     }
     const int blocks = ceil_div(job.inputs, Grouping::kBlock);
-    for (int row = 0; row < rows; row++) job.block_scales[size_t(first_row + row) * blocks + first / Grouping::kBlock] = of_block[row];
+    for (int row = 0; row < rows; row++) job.block_scales[size_t(first_row + row) * blocks + first / Grouping::kBlock] = block_scale[row];
   }
 
  public:

@@ -1,8 +1,8 @@
-// The thin layer that kernels are written over: a register of floats, and what differs by instruction set.
-// A tail is padded and runs the same vector code as the rest.
+// The SIMD layer under every kernel: a vector of floats, and the operations that differ by instruction set.
+// There are no scalar tail loops: a tail is padded and runs the same vector code as the rest.
 //
-// Every function here gives the same bits on every instruction set, and so does a kernel that keeps to them and
-// sums across lanes with `Sum` alone.
+// Every function here gives the same bits on every instruction set. So does a kernel that uses only these, provided
+// that it sums across lanes with `Sum`, whose order does not depend on the vector width.
 #pragma once
 
 #include <algorithm>
@@ -41,6 +41,13 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr float kLog2E = 1.44269504088896340736f;
+constexpr float kRounder = 0x1.8p23f;  // adding it rounds to an integer, ties to even, and leaves that in the low bits
+
+// Wraps a shared type, so that a container of it is instantiated in this namespace (see isa.cpp).
+template <class T>
+struct IsaLocal {
+  T value;
+};
 
 template <class T = Vec>
 BATON_INLINE T load(const void* from) {
@@ -54,7 +61,7 @@ BATON_INLINE void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
-// The first `count` floats, and zero in the other lanes.
+// Loads up to `count` floats, and zeroes the other lanes.
 BATON_INLINE Vec load_first(const float* from, int count) {
   if (count >= kLanes) return load(from);
   Vec value{};
@@ -83,7 +90,7 @@ BATON_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #elif defined(BATON_NEON)
   return vfmaq_f32(c, a, b);
 #elif defined(__x86_64__)
-  // In float64 the product is exact. The sum is rounded to odd, so that rounding it again is rounding it once.
+  // SSE2 has no FMA. In float64 the product is exact, and rounding the sum to odd avoids a double-rounding error.
   using Two = double __attribute__((vector_size(16)));
   using TwoBits = int64_t __attribute__((vector_size(16)));
   auto lower = [](Vec a, Vec b, Vec c) __attribute__((always_inline)) {
@@ -101,7 +108,7 @@ BATON_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// Both give `b` where either is NaN.
+// `max` and `min` both return `b` in lanes where either operand is NaN.
 BATON_INLINE Vec max(Vec a, Vec b) {
 #if defined(BATON_AVX512)
   return _mm512_maskz_max_ps(0xffff, a, b);
@@ -136,11 +143,11 @@ BATON_INLINE float reduce(Vec value, Combine combine) {
     return reduce<Half / 2>(combine(value, swap_lanes<Half>(value)), combine);
   }
 }
-// The order follows the register's width, so this is for sums that are exact.
+// The order depends on the vector width, so use this only for exact sums. Others need `Sum`.
 BATON_INLINE float lane_sum(Vec value) {
   return reduce(value, [](Vec a, Vec b) { return a + b; });
 }
-// Likewise. Lane `n` gets the sum of those whose index is `n` modulo `Lanes`.
+// Lane `n` gets the sum of the lanes whose index is `n` modulo `Lanes`. This too is only for exact sums.
 template <int Lanes, int Half = kLanes / 2>
 BATON_INLINE Vec reduce_to(Vec value) {
   if constexpr (Half >= Lanes) return reduce_to<Lanes, Half / 2>(value + swap_lanes<Half>(value));
@@ -160,7 +167,7 @@ BATON_INLINE bool any(Ints mask) {
 #endif
 }
 
-// A sum in 16 lanes, whatever the register's width. Term `n` goes to lane `n % 16`, in ascending order, and at the
+// A sum in 16 lanes, whatever the vector's width. Term `n` goes to lane `n % 16`, in ascending order, and at the
 // end the upper half of the lanes is added to the lower until one is left.
 struct Sum {
   static constexpr int kTerms = 16, kParts = kTerms / kLanes;
@@ -174,7 +181,7 @@ struct Sum {
   }
 };
 
-// Of kLanes float16 values.
+// Loads kLanes float16 values as float32.
 BATON_INLINE Vec from_float16(const void* from) {
 #if defined(BATON_AVX512)
   return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from));
@@ -191,10 +198,10 @@ BATON_INLINE Vec from_float16(const void* from) {
 #endif
 }
 
-// Anything smaller counts as zero in bfloat16. Then the product of two is exact, and never denormal.
+// Smaller magnitudes are flushed to zero in bfloat16, so that the product of two values is exact and never denormal.
 constexpr float kSmallestBfloat16 = 0x1p-63f;
 
-// To the nearest, ties to even.
+// Rounds to nearest, ties to even.
 BATON_INLINE Vec round_to_bfloat16(Vec value) {
   Bits rounded = (Bits(value) + 0x7fff + (Bits(value) >> 16 & 1)) & 0xffff0000;
   return abs(value) >= kSmallestBfloat16 ? Vec(rounded) : value - value;  // +0, and NaN stays NaN
@@ -204,10 +211,9 @@ BATON_INLINE Vec round_to_bfloat16(Vec value) {
 // `Rough`, for results that are rounded to bfloat16 anyway, 6e-5.
 template <bool Rough = false>
 BATON_INLINE Vec exp2(Vec x) {
-  constexpr float kRounder = 12582912.f + 127;  // adding it leaves round(x) + 127 in the low bits
   x = max(splat(-127), x);
-  Vec shifted = x + kRounder;
-  Vec f = x - (shifted - kRounder);
+  Vec shifted = x + (kRounder + 127);  // its low bits are the biased exponent of 2^round(x)
+  Vec f = x - (shifted - (kRounder + 127));
   Vec series = splat(9.61812911e-3f);  // ln(2)^n / n!
   if constexpr (!Rough) series = fma(fma(splat(1.54035304e-4f), f, splat(1.33335581e-3f)), f, series);
   series = fma(series, f, splat(5.55041087e-2f));

@@ -13,12 +13,12 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Longer than the pause between two ops. The gateway and its clients need these cores too.
+// An idle thread spins long enough to bridge two ops, and no longer: the gateway and its clients need the cores too.
 constexpr auto kSpin = std::chrono::microseconds(300);
 constexpr int kNeighbours = 3;
 constexpr std::align_val_t kLine{64};
 
-// One turn of a spin. Now and then it offers the core, which the awaited thread may be queued on.
+// One iteration of a spin wait. It yields now and then, because the awaited thread may be queued on this core.
 void relax(unsigned turn) {
   if (turn % 128 == 0) return std::this_thread::yield();
 #if defined(__x86_64__)
@@ -28,7 +28,7 @@ void relax(unsigned turn) {
 #endif
 }
 
-// Takes a task from the front or the back of a share; -1 when it is empty.
+// Takes a task from the front or the back of a share. Returns -1 if the share is empty.
 int take(std::atomic<uint64_t>& share, bool front) {
   uint64_t seen = share.load(std::memory_order_relaxed);
   while (uint32_t(seen) < seen >> 32) {
@@ -63,13 +63,13 @@ FlushDenormals::FlushDenormals() : saved(0) {}
 FlushDenormals::~FlushDenormals() = default;
 #endif
 
-ThreadPool::ThreadPool(int threads) : lanes(std::max(1, threads)) {
-  for (int self = 1; self < threads; self++) helpers.emplace_back([this, self] { help(self); });
+ThreadPool::ThreadPool(int threads) : slots(std::max(1, threads)) {
+  for (int self = 1; self < threads; self++) helpers.emplace_back([this, self] { helper_loop(self); });
 }
 
 ThreadPool::~ThreadPool() {
   stopping = true;
-  for (Lane& lane : lanes) wake(lane);
+  for (ThreadSlot& slot : slots) wake(slot);
   for (std::thread& helper : helpers) helper.join();
 }
 
@@ -83,40 +83,40 @@ char* ThreadPool::shared_scratch(size_t bytes) {
   return shared.data;
 }
 
-void ThreadPool::wake(Lane& lane) {
-  if (!lane.asleep.exchange(false)) return;
-  { std::lock_guard lock(lane.mutex); }  // so that the helper is either before its check or in its wait
-  lane.wake.notify_one();
+void ThreadPool::wake(ThreadSlot& slot) {
+  if (!slot.asleep.exchange(false)) return;
+  { std::lock_guard lock(slot.mutex); }  // so that the helper is either before its check or in its wait
+  slot.wake.notify_one();
 }
 
 void ThreadPool::dispatch(int tasks, size_t scratch_bytes, void* erased, Call function) {
-  for (Lane& lane : lanes) lane.scratch.reserve(scratch_bytes);
+  for (ThreadSlot& slot : slots) slot.scratch.reserve(scratch_bytes);
   int used = std::min(width(), tasks);
   if (used <= 1) {
-    lanes[0].scratch.holds = -1;
-    for (int task = 0; task < tasks; task++) function(erased, task, lanes[0].scratch);
+    slots[0].scratch.holds = -1;
+    for (int task = 0; task < tasks; task++) function(erased, task, slots[0].scratch);
     return;
   }
   body = erased, call = function, op++;
   unfinished.store(tasks, std::memory_order_relaxed);
-  for (int lane = 0; lane < used; lane++) {
-    uint64_t begin = uint64_t(tasks) * lane / used, end = uint64_t(tasks) * (lane + 1) / used;
-    lanes[lane].share.store(begin | end << 32, std::memory_order_release);
+  for (int slot = 0; slot < used; slot++) {
+    uint64_t begin = uint64_t(tasks) * slot / used, end = uint64_t(tasks) * (slot + 1) / used;
+    slots[slot].share.store(begin | end << 32, std::memory_order_release);
   }
   published = op;
-  for (int lane = 1; lane < used; lane++) {
-    if (lanes[lane].asleep) wake(lanes[lane]);
+  for (int slot = 1; slot < used; slot++) {
+    if (slots[slot].asleep) wake(slots[slot]);
   }
   work(0);
   for (unsigned turn = 1; unfinished.load(std::memory_order_acquire); turn++) relax(turn);
 }
 
 void ThreadPool::work(int self) {
-  Lane& mine = lanes[self];
+  ThreadSlot& mine = slots[self];
   int done = 0;
-  // If each looked at every share, an op would cost the square of the threads. The first does, so none is left.
+  // Helpers steal only from neighbours, or an op would cost O(threads^2). Thread 0 scans all, so no task is left.
   for (int offset = 0, reach = self ? std::min(threads(), kNeighbours + 1) : threads(); offset < reach; offset++) {
-    for (int task; (task = take(lanes[(self + offset) % threads()].share, offset == 0)) >= 0; done++) {
+    for (int task; (task = take(slots[(self + offset) % threads()].share, offset == 0)) >= 0; done++) {
       if (std::exchange(mine.last_op, op) != op) mine.scratch.holds = -1;
       call(body, task, mine.scratch);
     }
@@ -124,9 +124,9 @@ void ThreadPool::work(int self) {
   if (done) unfinished.fetch_sub(done, std::memory_order_release);
 }
 
-void ThreadPool::help(int self) {
+void ThreadPool::helper_loop(int self) {
   FlushDenormals mode;
-  Lane& lane = lanes[self];
+  ThreadSlot& slot = slots[self];
   uint64_t seen = 0;
   auto has_work = [&] { return published != seen && self < width(); };
   while (!stopping) {
@@ -140,10 +140,10 @@ void ThreadPool::help(int self) {
       work(self);
       continue;
     }
-    std::unique_lock lock(lane.mutex);
-    lane.asleep = true;
-    if (!has_work() && !stopping) lane.wake.wait(lock, [&] { return !lane.asleep; });
-    lane.asleep = false;
+    std::unique_lock lock(slot.mutex);
+    slot.asleep = true;
+    if (!has_work() && !stopping) slot.wake.wait(lock, [&] { return !slot.asleep; });
+    slot.asleep = false;
   }
 }
 

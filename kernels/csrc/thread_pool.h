@@ -1,7 +1,7 @@
-// Runs the tasks of one op on several threads.
+// A work-stealing thread pool that runs the tasks of one op at a time.
 //
-// Each thread starts on a contiguous share of the tasks, and then takes from the end of its neighbours' shares. An
-// op is over when its tasks are, so a thread that the system has paused between tasks delays nobody.
+// Each thread starts on a contiguous share of the tasks, and then steals from the end of its neighbours' shares. An
+// op ends when its tasks do, with no barrier, so a thread that is descheduled between tasks delays nobody.
 #pragma once
 
 #include <atomic>
@@ -20,7 +20,7 @@ namespace baton {
 struct Scratch {
   char* data = nullptr;
   size_t bytes = 0;
-  int holds = -1;  // for an op to note what `data` holds; -1 when the op starts
+  int holds = -1;  // lets an op's tasks reuse what `data` holds; reset to -1 for each op
 
   Scratch() = default;
   Scratch(const Scratch&) = delete;
@@ -42,11 +42,11 @@ class ThreadPool {
   explicit ThreadPool(int threads);
   ~ThreadPool();
 
-  int threads() const { return int(lanes.size()); }
+  int threads() const { return int(slots.size()); }
   int width() const { return active.load(std::memory_order_relaxed); }
-  // Threads beyond `width` go to sleep at once.
+  // Sets how many threads take part in an op. The others go to sleep at once.
   void set_width(int width);
-  // Memory that outlives one `run`, until the next call.
+  // Returns memory that all threads share across `run`s. It is valid until the next call of this function.
   char* shared_scratch(size_t bytes);
 
   template <class Body>
@@ -55,7 +55,7 @@ class ThreadPool {
              [](void* erased, int task, Scratch& scratch) { (*static_cast<Body*>(erased))(task, scratch); });
   }
 
-  // For light work on each row: a few rows are not worth waking a thread.
+  // Runs light work on each row, several rows to a task, because a few rows are not worth waking a thread.
   template <class Body>
   void run_rows(int rows, size_t scratch_bytes, Body body) {
     constexpr int kRows = 8;
@@ -67,7 +67,7 @@ class ThreadPool {
  private:
   using Call = void (*)(void*, int, Scratch&);
 
-  struct alignas(128) Lane {
+  struct alignas(128) ThreadSlot {
     std::atomic<uint64_t> share{0};  // next task in the low half, end in the high half
     std::atomic<bool> asleep{false};
     std::mutex mutex;
@@ -78,10 +78,10 @@ class ThreadPool {
 
   void dispatch(int tasks, size_t scratch_bytes, void* body, Call call);
   void work(int self);
-  void help(int self);
-  void wake(Lane& lane);
+  void helper_loop(int self);
+  void wake(ThreadSlot& slot);
 
-  std::vector<Lane> lanes;
+  std::vector<ThreadSlot> slots;  // the first belongs to the calling thread
   std::vector<std::thread> helpers;
   Scratch shared;
   // `body` and `call` are read only by a thread that holds a task, and so cannot change under it.

@@ -1,7 +1,7 @@
-// The register tile under every product: weights, query-key and probability-value.
+// The GEMM micro-kernel for dense weights and for attention's Q.K and P.V: R rows by P panels, held in registers.
 //
-// Each output has one accumulator, which takes the terms of its sum in ascending order. Rows and panels only
-// add outputs, so the shape of the tile never changes a bit.
+// Reduction order: each output has one accumulator, which takes the steps of its dot product in ascending order
+// (formats.h orders the terms in a step). More rows or panels only add outputs, so a tile's shape never changes a bit.
 #pragma once
 
 #include "formats.h"
@@ -9,10 +9,10 @@
 namespace baton::BATON_ISA {
 
 constexpr int kVecsPerPanel = kPanel / kLanes;
-constexpr int kTaskPanels = 4, kTaskColumns = kTaskPanels * kPanel;  // of a matmul
+constexpr int kTaskPanels = 4, kTaskColumns = kTaskPanels * kPanel;  // the width of a matmul's task
 constexpr int kTileRows = std::min(6, (kRegisters - 2) / kVecsPerPanel - 1);
 
-// The most panels whose accumulators and operands fit in registers beside this many rows.
+// Returns the most panels whose accumulators and operands fit in registers beside this many rows.
 constexpr int tile_panels(int rows) {
   int panels = 4;
   while ((rows + 1) * panels * kVecsPerPanel + 2 > kRegisters) panels /= 2;
@@ -38,8 +38,8 @@ struct Tile {
     each([](Vec& sum, int, int) { sum = Vec{}; });
   }
 
-  // Adds `steps` steps. Meanwhile it prefetches from each of `ahead`, `ahead_bytes` further on at every step,
-  // so that memory is read at an even rate while the arithmetic runs.
+  // Accumulates `steps` steps. Each also prefetches from every pointer in `ahead`, advancing by `ahead_bytes`, so
+  // that memory is read at an even rate while the arithmetic runs.
   template <int Stride>
   BATON_INLINE void add(const Format& format, const typename Format::Act* left, const char* const* panels,
                         int steps, const char* const* ahead, size_t ahead_bytes) {
@@ -65,7 +65,7 @@ struct Tile {
   }
 };
 
-// Calls `use.operator()<rows>()`, for 1 to R rows.
+// Turns `rows`, from 1 to R, into a template argument: calls `use.operator()<rows>()`.
 template <int R = kTileRows, class Use>
 BATON_INLINE void with_rows(int rows, Use use) {
   if constexpr (R > 1) {

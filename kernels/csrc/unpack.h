@@ -1,4 +1,4 @@
-// Turns one block of one panel of grouped weights (layout in ops.h) into bytes and floats. Nothing is lost.
+// Losslessly unpacks one block of one panel of group-quantized weights (layout in ops.h) into int8 and float32.
 #pragma once
 
 #include "ops.h"
@@ -8,7 +8,7 @@ namespace baton::BATON_ISA {
 
 using Octets = uint8_t __attribute__((vector_size(sizeof(Vec))));
 
-// Each index is below 16, and `table` has its 16 bytes again and again.
+// Looks up each byte of `indices`, which are below 16. `table` repeats its 16 bytes across the vector.
 BATON_INLINE Octets from_table(Octets table, Octets indices) {
 #if defined(BATON_AVX512)
   return Octets(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
@@ -22,9 +22,9 @@ BATON_INLINE Octets from_table(Octets table, Octets indices) {
 #endif
 }
 
-// kLanes numbers of `Bytes` each, as 32-bit integers.
+// Loads kLanes integers of type `Small` as int32.
 template <class Small>
-BATON_INLINE Ints widened(const char* from) {
+BATON_INLINE Ints load_ints(const char* from) {
 #if defined(BATON_AVX2)  // where GCC would convert lane by lane
   if (sizeof(Small) == 2) return Ints(_mm256_cvtepu16_epi32(load<__m128i>(from)));
   __m128i bytes = _mm_cvtsi64_si128(load<int64_t>(from));
@@ -41,7 +41,7 @@ BATON_INLINE Ints widened(const char* from) {
 #endif
 }
 
-// Calls `use(index of the vector, its floats)` for `rows` rows of 16 numbers.
+// Converts `rows` rows of 16 numbers to float32, and calls `use(row, first lane, values)` for each vector.
 template <class Use>
 BATON_INLINE void each_number(Number type, const char* from, int rows, Use use) {
   auto each = [&](auto convert) __attribute__((always_inline)) {
@@ -53,15 +53,15 @@ BATON_INLINE void each_number(Number type, const char* from, int rows, Use use) 
   };
   switch (type) {
     case Number::none: return;
-    case Number::int8: return each([](const char* at) { return __builtin_convertvector(widened<int8_t>(at), Vec); });
-    case Number::uint8: return each([](const char* at) { return __builtin_convertvector(widened<uint8_t>(at), Vec); });
+    case Number::int8: return each([](const char* at) { return __builtin_convertvector(load_ints<int8_t>(at), Vec); });
+    case Number::uint8: return each([](const char* at) { return __builtin_convertvector(load_ints<uint8_t>(at), Vec); });
     case Number::float16: return each([](const char* at) { return from_float16(at); });
-    case Number::bfloat16: return each([](const char* at) { return Vec(Bits(widened<uint16_t>(at)) << 16); });
+    case Number::bfloat16: return each([](const char* at) { return Vec(Bits(load_ints<uint16_t>(at)) << 16); });
     case Number::float32: return each([](const char* at) { return load(at); });
   }
 }
 
-// Gives each code's level, plus a bias.
+// Decodes packed codes to their levels, plus a bias.
 class Levels {
   Octets table, shift;
 
@@ -74,7 +74,7 @@ class Levels {
     table += grouping.first_levels ? Octets{} + uint8_t(bias) : shift;
   }
 
-  // Of one step of a strip, for the kLanes outputs from `lane` on.
+  // Returns the four levels of one step of a strip, for each of the kLanes outputs from `lane` on.
   template <int Width>
   BATON_INLINE Ints at(const char* strip, int step, int lane) const {
     auto row = [=](int index) __attribute__((always_inline)) { return load<Bits>(strip + 4 * (index * kPanel + lane)); };
@@ -89,7 +89,7 @@ class Levels {
   }
 };
 
-// Calls `use.operator()<bits>()`.
+// Turns `bits` into a template argument: calls `use.operator()<bits>()`.
 template <class Use>
 BATON_INLINE void with_width(int bits, Use use) {
   if (bits == 4) use.template operator()<4>();
@@ -98,11 +98,11 @@ BATON_INLINE void with_width(int bits, Use use) {
   if (bits == 8) use.template operator()<8>();
 }
 
-// A weight is scale * level + offset.
+// One unpacked block, in which a weight is scale * level + offset.
 struct alignas(64) Unpacked {
-  static constexpr int kSteps = Grouping::kBlock / 4, kStepBytes = 4 * kPanel, kMostGroups = Grouping::kBlock / 16;
+  static constexpr int kSteps = Grouping::kBlock / 4, kStepBytes = 4 * kPanel, kMaxGroups = Grouping::kBlock / 16;
   int8_t codes[kSteps][kPanel][4];  // each level plus a bias
-  float scales[kMostGroups][kPanel], offsets[kMostGroups][kPanel];
+  float scales[kMaxGroups][kPanel], offsets[kMaxGroups][kPanel];
 
   [[gnu::noinline]] void unpack_codes(int bits, const char* from, int strips, Levels levels) {
     with_width(bits, [&]<int Width>() __attribute__((always_inline)) {
@@ -119,16 +119,16 @@ struct alignas(64) Unpacked {
   [[gnu::noinline]] void unpack_numbers(const Grouping& grouping, const char* from, int strips) {
     const int groups = grouping.size == Grouping::kStrip ? strips : 2 * strips;
     from += strips * grouping.strip_bytes();
-    const char* own_offsets = from + groups * kPanel * size_of(grouping.scales);
-    Vec of_block[2][kPanel / kLanes] = {};
-    each_number(grouping.blocks, own_offsets + groups * kPanel * size_of(grouping.offsets),
-                1 + grouping.has_block_offsets(), [&](int row, int lane, Vec value) { of_block[row][lane / kLanes] = value; });
+    const char* group_offsets = from + groups * kPanel * size_of(grouping.scales);
+    Vec per_block[2][kPanel / kLanes] = {};
+    each_number(grouping.blocks, group_offsets + groups * kPanel * size_of(grouping.offsets),
+                1 + grouping.has_block_offsets(), [&](int row, int lane, Vec value) { per_block[row][lane / kLanes] = value; });
     each_number(grouping.scales, from, groups, [&](int group, int lane, Vec scale) {
-      store(&scales[group][lane], of_block[0][lane / kLanes] * scale);
+      store(&scales[group][lane], per_block[0][lane / kLanes] * scale);
     });
     const bool zero_points = !grouping.has_block_offsets();
-    each_number(grouping.offsets, own_offsets, groups, [&](int group, int lane, Vec offset) {
-      store(&offsets[group][lane], (zero_points ? -load(&scales[group][lane]) : of_block[1][lane / kLanes]) * offset);
+    each_number(grouping.offsets, group_offsets, groups, [&](int group, int lane, Vec offset) {
+      store(&offsets[group][lane], (zero_points ? -load(&scales[group][lane]) : per_block[1][lane / kLanes]) * offset);
     });
   }
 };

@@ -71,10 +71,10 @@ int main(int, char** arguments) {
   Program program{kernels, read<std::vector<Op>>(), read<int>(), read<Rows>(), read<Bounds>(), read<int>()};
   for (;;) {
     auto chunks = read<std::vector<Chunk>>();
-    StepResult result = program.run(chunks, read<std::vector<Draw>>());
-    for (const Pick& pick : result.picks) {
-      std::cout << pick.token << ' ' << pick.logprob << ' ' << pick.rank;
-      for (auto [token, logprob] : pick.top) std::cout << ' ' << token << ' ' << logprob;
+    StepResult result = program.run(chunks, read<std::vector<SamplingRow>>());
+    for (const SampledToken& sampled : result.sampled) {
+      std::cout << sampled.token << ' ' << sampled.logprob << ' ' << sampled.rank;
+      for (auto [token, logprob] : sampled.top) std::cout << ' ' << token << ' ' << logprob;
       std::cout << '\n';
     }
     for (bool broken : result.broken) std::cout << broken << ' ';

@@ -33,7 +33,7 @@ def test_draws_follow_the_reference_distribution(isa, draw):
 @pytest.mark.parametrize("draw", SETTINGS.values(), ids=SETTINGS)
 def test_each_key_draws_the_references_token(isa, draw):
     draws = [draw._replace(key=key * 0x0123456789ABCDEF % 2**64) for key in range(200)]
-    expected = [reference.pick(torch.tensor(LOGITS), each).token for each in draws]
+    expected = [reference.sample(torch.tensor(LOGITS), each).token for each in draws]
     assert [pick.token for pick in sample(isa, LOGITS, draws)] == expected
 
 
@@ -43,7 +43,7 @@ def test_logprobs_come_before_every_adjustment_and_ties_go_to_the_lowest_id(isa)
         SamplingRow(forced=1002, logprobs=20)
     ]
     for pick in sample(isa, LOGITS, draws):
-        expected = reference.pick(torch.tensor(LOGITS), SamplingRow(forced=pick.token, logprobs=20))
+        expected = reference.sample(torch.tensor(LOGITS), SamplingRow(forced=pick.token, logprobs=20))
         assert pick.logprob == pytest.approx(expected.logprob, abs=1e-5)
         assert [token for token, _ in pick.top] == [token for token, _ in expected.top]
         assert dict(pick.top) == pytest.approx(dict(expected.top), abs=1e-5)

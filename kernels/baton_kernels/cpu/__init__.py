@@ -1,1 +1,1 @@
-"""The native back end. Its arithmetic is in kernels/csrc."""
+"""The CPU back end. Its kernels are the C++ in kernels/csrc, which `_native` binds."""

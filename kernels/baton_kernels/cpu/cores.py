@@ -1,4 +1,4 @@
-"""The cores that this process may use, and its slot in the host's table of claims on them."""
+"""The cores that this process may use, and its slot in the table through which workers share them."""
 
 import contextlib
 import fcntl
@@ -23,7 +23,7 @@ def allowed_cores() -> set[int]:
 
 
 def quota(mount: Path = cgroups.MOUNT, membership: Path = cgroups.MEMBERSHIP) -> int | None:
-    """The tightest CPU quota on this process, in whole cores."""
+    """Return the tightest CPU quota on this process, rounded up to whole cores."""
     cores = cgroups.cpu_quota(mount, membership)
     return None if cores is None else math.ceil(cores)
 
@@ -41,7 +41,7 @@ class ClaimSlot:
 
 
 def take_slot(folder: Path) -> ClaimSlot | None:
-    """None when there is no slot to be had. That costs speed on shared cores, and nothing else."""
+    """Lock a free slot in the table of core claims. Returns None on failure, which only costs speed."""
     size = _SLOTS * _native.CLAIM_BYTES
     with contextlib.suppress(OSError):
         (folder / "cores").mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Weights that are quantized in groups, in the layout that `Grouping` has in kernels/csrc/ops.h."""
+"""Packs group-quantized weights into the layout that `Grouping` describes in kernels/csrc/ops.h."""
 
 from typing import TypeVar
 
@@ -25,20 +25,16 @@ def native(grouping: Grouping) -> _native.Grouping:
 
 def panel_bytes(grouping: Grouping, inputs: int) -> int:
     terms, blocks = -(-inputs // STRIP) * STRIP, -(-inputs // BLOCK)
-    bits = (
-        terms * grouping.code_bits
-        + terms // grouping.size * grouping.group_bits
-        + blocks * grouping.block_bits
-    )
-    return PANEL * bits // 8
+    scale_bits = terms // grouping.size * grouping.group_bits + blocks * grouping.block_bits
+    return PANEL * (terms * grouping.code_bits + scale_bits) // 8
 
 
 def panels(groups: Groups, grouping: Grouping, rows: int) -> Bytes:
-    """[panel, byte]. Up to `rows`, and to a whole strip, there are zeros."""
+    """Pack `groups` as [panel, byte], zero-padded to `rows` outputs and to whole strips of inputs."""
     terms = -(-groups.codes.shape[1] // STRIP) * STRIP
     count, blocks = terms // grouping.size, groups.block_scales.shape[1]
-    # Each part is [panel, piece, byte], and a block has so many of its pieces.
-    parts = [(_strips(_padded(groups.codes, rows, terms), grouping.code_bits), BLOCK // STRIP)]
+    # A part is an array of [panel, piece, byte], with the number of its pieces that go into each block.
+    parts = [(_pack_codes(_padded(groups.codes, rows, terms), grouping.code_bits), BLOCK // STRIP)]
     for numbers, kind, width, share in (
         (groups.scales, grouping.scales, count, BLOCK // grouping.size),
         (groups.offsets, grouping.offsets, count, BLOCK // grouping.size),
@@ -46,7 +42,7 @@ def panels(groups: Groups, grouping: Grouping, rows: int) -> Bytes:
         (groups.block_offsets, grouping.blocks, blocks, 1),
     ):
         if numbers is not None:
-            parts.append((_numbers(_padded(numbers, rows, width), kind), share))
+            parts.append((_pack_numbers(_padded(numbers, rows, width), kind), share))
     pieces = [
         part[:, block * share : (block + 1) * share] for block in range(blocks) for part, share in parts
     ]
@@ -59,21 +55,20 @@ def _padded(values: NDArray[_T], rows: int, width: int) -> NDArray[_T]:
     return np.pad(values, ((0, rows - len(values)), (0, width - values.shape[1])))
 
 
-def _strips(codes: Bytes, bits: int) -> Bytes:
+def _pack_codes(codes: Bytes, bits: int) -> Bytes:
     steps = codes.view(np.uint32).reshape(len(codes) // PANEL, PANEL, -1, 8).transpose(3, 0, 2, 1)
     words = list(steps)  # each is [panel, strip, output], with four codes in a word
     if bits < 8:
-        more, nibbles = bits - 4, np.uint32(0x0F0F0F0F)
+        high_bits, nibbles = bits - 4, np.uint32(0x0F0F0F0F)
         words = [steps[at] & nibbles | (steps[at + 1] & nibbles) << 4 for at in range(0, 8, 2)]
-        for own in np.split(steps, more) if more else ():
-            words.append(
-                np.bitwise_or.reduce([(step >> 4 & nibbles) << at * more for at, step in enumerate(own)])
-            )
+        for row in np.split(steps, high_bits) if high_bits else ():
+            shifted = [(step >> 4 & nibbles) << at * high_bits for at, step in enumerate(row)]
+            words.append(np.bitwise_or.reduce(shifted))
     stacked: Bytes = np.ascontiguousarray(np.stack(words, axis=2)).view(np.uint8)
     return stacked.reshape(*stacked.shape[:2], -1)
 
 
-def _numbers(values: Floats, kind: str) -> Bytes:
+def _pack_numbers(values: Floats, kind: str) -> Bytes:
     if kind == "bfloat16":
         stored = (values.view(np.uint32) >> 16).astype(np.uint16)
     else:

@@ -1,4 +1,4 @@
-"""Turns a graph into the native ops of kernels/csrc/ops.h, and gives each value its memory."""
+"""Lowers a graph to the native ops of kernels/csrc/ops.h, and assigns each value a buffer."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ from baton_kernels import ops
 from baton_kernels.backend import Blueprint
 from baton_kernels.cache import Bytes, RecurrentStateSpec
 from baton_kernels.cpu import _native, cores, grouped_panels, memory
-from baton_kernels.cpu._native import ElementwiseKind, Rows, Vector
+from baton_kernels.cpu._native import Rows, Vector
 from baton_kernels.cpu.grouped_panels import PANEL
 from baton_kernels.cpu.packing import Packing
 from baton_kernels.graph import Graph
@@ -20,6 +20,7 @@ from baton_kernels.ops import Activation, Node, Projection, RMSNorm, RopeTable
 from baton_kernels.weights import Floats, Weight
 
 Packer = Callable[[Sequence[Packing]], Mapping[Packing, Bytes]]
+Kind = _native.ElementwiseKind
 
 _SILU = Activation()
 
@@ -46,6 +47,12 @@ def _activation(activation: Activation) -> _native.Activation:
     return _native.Activation(_native.ActivationKind[activation.kind], activation.alpha, activation.limit)
 
 
+def _elementwise(
+    kind: Kind, x: Rows, y: Rows, out: Rows, constant: float = 0, period: int = 1, gating: Activation = _SILU
+) -> _native.Elementwise:
+    return _native.Elementwise(kind, x, y, constant, period, _activation(gating), out)
+
+
 def _bounds(graph: Graph, blueprint: Blueprint) -> _native.Bounds:
     vocabulary = min(len(node.table) for node in graph.nodes if isinstance(node, ops.Embed))
     regimes = min((len(table.rotations) for table in graph.rope_tables), default=1)
@@ -58,16 +65,16 @@ def _bounds(graph: Graph, blueprint: Blueprint) -> _native.Bounds:
 
 
 class Gather(NamedTuple):
-    """What a native `AllGather` stands for."""
+    """The arguments of `Ranks.all_gather` that a native `AllGather` op refers to by index."""
 
     own: Floats
     shares: tuple[int, ...]
     out: Floats
-    rows: int = 1  # for each of the step's
+    rows: int = 1  # for each token of the step
 
 
 class _Buffers:
-    """A buffer is used again once its value has been read for the last time, so that few stay in cache."""
+    """Reuses each activation buffer after its value's last read, so that the working set stays small."""
 
     def __init__(self) -> None:
         self._spare: defaultdict[tuple[int, ...], list[Floats]] = defaultdict(list)
@@ -75,7 +82,7 @@ class _Buffers:
     def take(self, rows: int, width: int) -> Floats:
         if spare := self._spare[rows, width]:
             return spare.pop()
-        stride = (-(-width // (2 * PANEL)) | 1) * 2 * PANEL  # odd, to spread rows over cache sets
+        stride = (-(-width // (2 * PANEL)) | 1) * 2 * PANEL  # odd, to scatter rows over cache sets
         # Kernels read whole panels, so a slice of the last row may reach into one more.
         floats = memory.zeros((rows + 1) * stride * 4).view(np.float32)
         return floats.reshape(-1, stride)[:rows, :width]
@@ -85,7 +92,7 @@ class _Buffers:
 
 
 class Lowering:
-    """Its program points into arrays that this holds, so it must outlive the program."""
+    """Builds a native `Program`. That points into arrays which this object owns, so keep both alive."""
 
     def __init__(self, graph: Graph, blueprint: Blueprint, pool: Bytes, isa: str, pack: Packer) -> None:
         self._graph = graph
@@ -96,29 +103,29 @@ class Lowering:
         self._buffers = _Buffers()
         self._values: dict[Node | RopeTable, Floats] = {}
         self._vectors: list[Floats] = []
-        self.ops: list[object] = []
         self.gathers: list[Gather] = []
+        native_ops: list[object] = []
         ops_for_cache = 0
 
         for table in graph.rope_tables:
             self._values[table] = self._buffers.take(blueprint.max_rows, 2 * table.pairs)
             rotations = [_native.Rotation(each.frequencies, each.factor) for each in table.rotations]
-            self.ops.append(_native.Angles(rotations, self._rows(table)))
+            native_ops.append(_native.Angles(rotations, self._rows(table)))
         for count, node in enumerate(graph.nodes, 1):
             if isinstance(node, ops.Slice):
                 self._values[node] = self._values[node.x][:, node.start : node.stop]
             elif not isinstance(node, ops.CacheWrite):
                 rows = blueprint.max_outputs if node in graph.per_output else blueprint.max_rows
                 self._values[node] = self._buffers.take(rows, node.width)
-            self.ops += self._lower(node)
+            native_ops += self._lower(node)
             for read in graph.last_reads[node]:
                 if not isinstance(read, ops.Slice | ops.CacheWrite):
                     self._buffers.give_back(self._values[read])
             if count == len(graph.for_cache):
-                ops_for_cache = len(self.ops)
+                ops_for_cache = len(native_ops)
         self.logits = self._values[graph.logits]
         bounds, threads = _bounds(graph, blueprint), blueprint.threads or cores.default_threads()
-        self.program = _native.Program(isa, self.ops, ops_for_cache, Rows(self.logits), bounds, threads)
+        self.program = _native.Program(isa, native_ops, ops_for_cache, Rows(self.logits), bounds, threads)
 
     def _lower(self, node: Node) -> Iterator[object]:
         out = self._rows(node)
@@ -126,16 +133,16 @@ class Lowering:
             case ops.Embed(table):
                 yield _native.Embed(self._matrix(Packing((table,))), out)
             case ops.Linear(x, projection, norm, up, activation, residual):
-                yield self._linear(self._rows(x), norm, projection, up, activation, self._rows(residual), out)
+                yield self._linear(self._rows(x), projection, out, up, activation, norm, residual)
             case ops.Norm(x, norm):
-                yield _native.NormRope(self._heads(x, norm, None, x.width, spread=False), out)
+                yield _native.NormRope(self._heads(x, norm, None, x.width, hadamard=False), out)
             case ops.Rope(x, rope, head_size):
-                yield _native.NormRope(self._heads(x, None, rope, head_size, spread=False), out)
+                yield _native.NormRope(self._heads(x, None, rope, head_size, hadamard=False), out)
             case ops.CacheWrite(k, v, head_size, norm, rope):
-                keys = self._heads(k, norm, rope, head_size, spread=self._blueprint.cache.scaled)
+                keys = self._heads(k, norm, rope, head_size, hadamard=self._blueprint.cache.scaled)
                 yield _native.CacheWrite(keys, self._rows(v), self._cache(node))
             case ops.Attention(x, kv, scale, window, sinks, norm, rope):
-                heads = self._heads(x, norm, rope, kv.head_size, spread=self._blueprint.cache.scaled)
+                heads = self._heads(x, norm, rope, kv.head_size, hadamard=self._blueprint.cache.scaled)
                 with self._scratch(x.width) as queries:
                     yield _native.NormRope(heads, Rows(queries))
                     yield _native.Attention(
@@ -144,7 +151,7 @@ class Lowering:
             case ops.HeadLinear(x, weights):
                 heads_in, heads_out = (np.split(self._values[each], len(weights), 1) for each in (x, node))
                 for weight, head, own in zip(weights, heads_in, heads_out, strict=True):
-                    yield self._linear(Rows(head), None, Projection(weight), None, None, Rows(), Rows(own))
+                    yield self._linear(Rows(head), Projection(weight), Rows(own))
             case ops.Concat(x, y, count):
                 yield _native.Concat(self._rows(x), self._rows(y), count, out)
             case ops.Conv(x, weight, bias, silu):
@@ -152,8 +159,8 @@ class Lowering:
                 yield _native.Conv(self._rows(x), *vectors, silu, self._state(node), out)
             case ops.Scan(x, q, k, _, dt, dt_bias, rates, beta, skip, tiled):
                 operands = self._rows(x), self._rows(q), self._rows(k), self._rows(dt), self._rows(beta)
-                of_heads = self._vector(rates), self._vector(dt_bias), self._vector(skip)
-                yield _native.Scan(*operands, *of_heads, tiled, self._state(node), out)
+                per_head = self._vector(rates), self._vector(dt_bias), self._vector(skip)
+                yield _native.Scan(*operands, *per_head, tiled, self._state(node), out)
             case ops.Route(x, _, scoring, normalize, selection_bias, scales, groups, top_groups):
                 vectors = self._vector(selection_bias), self._vector(scales)
                 sigmoid = scoring == "sigmoid"
@@ -165,32 +172,30 @@ class Lowering:
             case ops.Outputs(x):
                 yield _native.Outputs(self._rows(x), out)
             case ops.Add(x, y):
-                yield self._elementwise(ElementwiseKind.add, node, y=y)
-            case ops.Glu(x, y, activation):
-                yield self._elementwise(ElementwiseKind.glu, node, y=y, activation=activation)
+                yield _elementwise(Kind.add, self._rows(x), self._rows(y), out)
+            case ops.Glu(x, y, gating):
+                yield _elementwise(Kind.glu, self._rows(x), self._rows(y), out, gating=gating)
             case ops.Mul(x, factor):
                 constant = factor.read().item() if isinstance(factor, Weight) else factor
-                yield self._elementwise(ElementwiseKind.mul, node, constant)
+                yield _elementwise(Kind.mul, self._rows(x), Rows(), out, constant)
             case ops.MulByPosition(x, beta, period):
-                yield self._elementwise(ElementwiseKind.mul_by_position, node, beta, period=period)
+                yield _elementwise(Kind.mul_by_position, self._rows(x), Rows(), out, beta, period)
             case ops.Softcap(x, cap):
-                yield self._elementwise(ElementwiseKind.softcap, node, cap)
+                yield _elementwise(Kind.softcap, self._rows(x), Rows(), out, cap)
             case _:
                 assert isinstance(node, ops.Slice)
 
     def _experts(self, node: ops.Experts) -> Iterator[object]:
         x, route, out, top_k = self._rows(node.x), self._rows(node.route), self._rows(node), node.route.top_k
         first = node.experts[0]
-        with self._scratch(len(first.gate.weight), top_k) as own, ExitStack() as held:
-            up = [
-                self._linear(x, None, e.gate, e.up, node.activation, Rows(), Rows(own)) for e in node.experts
-            ]
+        with self._scratch(len(first.gate.weight), top_k) as own, ExitStack() as stack:
+            up = [self._linear(x, e.gate, Rows(own), e.up, node.activation) for e in node.experts]
             yield _native.Experts(route, up, False, Rows())
             hidden = own
             if node.hidden_shares:
-                hidden = held.enter_context(self._scratch(first.down.weight.shape[1], top_k))
+                hidden = stack.enter_context(self._scratch(first.down.weight.shape[1], top_k))
                 yield self._gather(Gather(own, node.hidden_shares, hidden, top_k))
-            down = [self._linear(Rows(hidden), None, e.down, None, None, out, out) for e in node.experts]
+            down = [self._linear(Rows(hidden), e.down, out, residual=node) for e in node.experts]
             yield _native.Experts(route, down, True, self._rows(node.onto))
 
     def _gather(self, gather: Gather) -> _native.AllGather:
@@ -200,36 +205,21 @@ class Lowering:
     def _linear(
         self,
         x: Rows,
-        norm: RMSNorm | None,
         projection: Projection,
-        up: Projection | None,
-        activation: Activation | None,
-        residual: Rows,
         out: Rows,
+        up: Projection | None = None,
+        activation: Activation | None = None,
+        norm: RMSNorm | None = None,
+        residual: Node | None = None,
     ) -> _native.Linear:
         matrix, gating = self._matrix(_packing(projection, up)), _activation(activation or _SILU)
         biases = self._vector(projection.bias), self._vector(up.bias if up else None)
-        return _native.Linear(x, self._norm(norm), matrix, *biases, gating, residual, out)
-
-    def _elementwise(
-        self,
-        kind: ElementwiseKind,
-        node: ops.Unary,
-        constant: float = 0.0,
-        *,
-        y: Node | None = None,
-        period: int = 1,
-        activation: Activation = _SILU,
-    ) -> _native.Elementwise:
-        operands = self._rows(node.x), self._rows(y)
-        return _native.Elementwise(
-            kind, *operands, constant, period, _activation(activation), self._rows(node)
-        )
+        return _native.Linear(x, self._norm(norm), matrix, *biases, gating, self._rows(residual), out)
 
     def _heads(
-        self, x: Node, norm: RMSNorm | None, rope: RopeTable | None, head_size: int, *, spread: bool
+        self, x: Node, norm: RMSNorm | None, rope: RopeTable | None, head_size: int, *, hadamard: bool
     ) -> _native.Heads:
-        return _native.Heads(self._rows(x), self._norm(norm), self._rows(rope), head_size, spread)
+        return _native.Heads(self._rows(x), self._norm(norm), self._rows(rope), head_size, hadamard)
 
     def _cache(self, write: ops.CacheWrite) -> _native.Cache:
         layer = self._blueprint.cache.layers[self._graph.cache_layers[write]]
@@ -247,7 +237,7 @@ class Lowering:
 
     @contextmanager
     def _scratch(self, width: int, rows: int = 1) -> Iterator[Floats]:
-        """With `rows` for each of the step's."""
+        """Lend a temporary buffer with `rows` rows for each token of the step."""
         buffer = self._buffers.take(rows * self._blueprint.max_rows, width)
         yield buffer
         self._buffers.give_back(buffer)

@@ -23,12 +23,12 @@ def map_file(path: Path) -> Bytes:
 
 
 def zeros(size: int) -> Bytes:
-    """Page-aligned, and taken from the system only when touched."""
+    """Allocate page-aligned zeros, which take physical memory only when they are first written."""
     return _as_array(mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))[:size]
 
 
 def touch(rows: Bytes) -> None:
-    """Take their memory from the system now. They must hold nothing."""
+    """Pre-fault the pages of `rows` by writing zeros to them, so the rows must not be in use."""
     rows[:, ::_PAGE] = 0
 
 

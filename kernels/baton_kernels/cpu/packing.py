@@ -1,4 +1,4 @@
-"""Matrices in the panel layout of kernels/csrc/ops.h."""
+"""Packs matrices into the GEMM panel layout of kernels/csrc/ops.h."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ _SLICE_VALUES = 1 << 19  # packed at a time, so that memory stays small whatever
 
 @dataclass(frozen=True)
 class Packing:
-    """One matrix, or a gate and an up matrix whose panels alternate."""
+    """A matrix to be packed, or a gate and an up matrix whose panels are interleaved."""
 
     weights: tuple[Weight, ...]
 
@@ -61,7 +61,7 @@ class Packing:
         return round(PANEL * self._padded_inputs * bits(self.encoding) / 8)
 
     def pieces(self) -> Iterator[Callable[[], Bytes]]:
-        """Each packs a few panels, and can run beside the others."""
+        """Yield independent jobs, each of which packs the next few panels."""
         height = max(1, _SLICE_VALUES // self.inputs // (2 * PANEL)) * 2 * PANEL
         for start in range(0, self._padded_outputs, height):
             yield partial(self._piece, start, min(start + height, self._padded_outputs))
@@ -70,7 +70,7 @@ class Packing:
         return np.stack([self._panels(weight, start, stop) for weight in self.weights], axis=1).ravel()
 
     def _panels(self, weight: Weight, start: int, stop: int) -> Bytes:
-        """[panel, byte]"""
+        """Pack the outputs from `start` to `stop` as [panel, byte]."""
         if isinstance(self.encoding, Grouping):
             return grouped_panels.panels(weight.groups(start, stop), self.encoding, stop - start)
         values = np.zeros((stop - start, self._padded_inputs), np.float32)
@@ -84,7 +84,7 @@ class Packing:
 
 
 def _int8(values: Floats) -> NDArray[np.uint32]:
-    """Each group's codes and then its scale. No BLAS is used, since its bits depend on the host."""
+    """Quantize each group to its codes followed by its scale, without BLAS, whose bits depend on the host."""
     groups = np.ascontiguousarray(values.reshape(-1, INT8_GROUP).T) * np.float32(1 / math.sqrt(INT8_GROUP))
     with np.errstate(invalid="ignore", over="ignore"):  # a weight that is not finite shows in its scale
         for level in range(INT8_GROUP.bit_length() - 1):  # the Hadamard transform

@@ -1,4 +1,4 @@
-"""A known-answer test. The arithmetic rests on what manuals say of instructions, so each worker checks it."""
+"""A known-answer test at startup, since equal bits rely on each processor behaving as its manual says."""
 
 import hashlib
 import json
@@ -29,7 +29,7 @@ _TOKENS, _WIDTH, _HEAD = 37, 70, 24
 
 
 def choose(isas: Sequence[str], dtype: Dtype, kv_dtype: str) -> tuple[str, str]:
-    """The first instruction set that gives the known answer, and the name of the arithmetic that it has."""
+    """Return the first instruction set that passes, and the name of its arithmetic for the fingerprint."""
     known = json.loads(KNOWN_ANSWERS.read_bytes())[f"{dtype} {kv_dtype}"]
     for isa, fallback in zip(isas, [*isas[1:], None], strict=True):
         if (found := answer(isa, dtype, kv_dtype)) == known:
@@ -49,12 +49,11 @@ def answer(isa: str, dtype: Dtype, kv_dtype: str) -> str:
     lowered = Lowering(graph, blueprint, memory.block_pool(state.stop, shape.block_bytes), isa, _pack)
     content = hashlib.sha256()
     for start, stop in ((0, _TOKENS - 1), (_TOKENS - 1, _TOKENS)):
-        draws = [
-            SamplingRow(logprobs=2, temperature=0.9, top_p=0.9, key=token) for token in range(start, stop)
-        ]
-        chunk = Chunk(range(start, stop), start, [0], 0, len(draws), (), state, [BlocksAt(len(draws), state)])
-        picks, _ = lowered.program.run([chunk], draws)
-        content.update(repr(picks).encode() + lowered.logits[: len(draws)].tobytes())
+        tokens = range(start, stop)
+        sampling = [SamplingRow(logprobs=2, temperature=0.9, top_p=0.9, key=token) for token in tokens]
+        chunk = Chunk(tokens, start, [0], 0, len(tokens), (), state, [BlocksAt(len(tokens), state)])
+        sampled, _ = lowered.program.run([chunk], sampling)
+        content.update(repr(sampled).encode() + lowered.logits[: len(tokens)].tobytes())
     return content.hexdigest()[:16]
 
 
@@ -63,13 +62,13 @@ def _pack(packings: Sequence[Packing]) -> dict[Packing, Bytes]:
 
 
 def _noise(name: str, *shape: int, size: float = 0.25) -> Weight:
-    """Some of its values are denormal."""
+    """Make a pseudo-random weight that is equal on every host. Some of its values are denormal."""
     words = np.frombuffer(hashlib.shake_128(name.encode()).digest(2 * math.prod(shape)), "<i2").reshape(shape)
     return constant(np.where(words % 32, words * np.float32(size / 32_771), np.float32(1e-40)))
 
 
 def _model() -> ops.Node:
-    """It passes through every kernel."""
+    """Build a tiny model that exercises every kernel."""
 
     def projection(name: str, outputs: int, inputs: int) -> ops.Projection:
         return ops.Projection(_noise(name, outputs, inputs), _noise(name, outputs))
@@ -84,9 +83,9 @@ def _model() -> ops.Node:
     x = x + ops.Linear(attended, ops.Projection(_noise("out", _WIDTH, 2 * _HEAD).encoded("int8")))
     searched = int4.Searched(_noise("int4", _WIDTH, 64).view, int4.FOUR_BITS, None)
     x = x + ops.Linear(ops.Slice(x, 0, 64), ops.Projection(quantized(searched)))
-    mixed, of_heads = ops.Conv(x, _noise("conv", _WIDTH, 3).encoded("float32"), silu=True), _noise("heads", 2)
+    mixed, per_head = ops.Conv(x, _noise("conv", _WIDTH, 3).encoded("float32"), silu=True), _noise("heads", 2)
     q, k, dt = (ops.Slice(mixed, start, stop) for start, stop in ((0, 9), (9, 18), (18, 20)))
-    x = x + ops.Scan(mixed, q, k, 9, dt, of_heads, of_heads + -0.25, dt, of_heads)
+    x = x + ops.Scan(mixed, q, k, 9, dt, per_head, per_head + -0.25, dt, per_head)
     expert = ops.Expert(*(projection(name, _WIDTH, _WIDTH) for name in ("gate", "up", "down")))
     route = ops.Route(ops.Linear(x, projection("router", 3, _WIDTH)), 2, "softmax")
     x = ops.Experts(x, route, (expert,) * 3, ops.Activation(), x)

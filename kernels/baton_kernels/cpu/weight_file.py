@@ -33,7 +33,7 @@ from baton_kernels.graph import describe
 logger = logging.getLogger(__name__)
 
 _CHECKSUM_BYTES = 16
-_FULL = (errno.ENOSPC, errno.EDQUOT)
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def packer_version() -> str:
@@ -44,15 +44,18 @@ def packer_version() -> str:
 
 
 def map_packed(packings: Sequence[Packing], folder: Path) -> dict[Packing, Bytes]:
-    """Named by all that decides its bytes, the file is never stale, and may be deleted at any time."""
+    """Map the packed matrices, packing them first if no valid file holds them.
+
+    The file's name hashes all that decides its bytes, so it is never stale and may be deleted at any time.
+    """
     name = hashlib.sha256(repr((packer_version(), describe(tuple(packings)))).encode()).hexdigest()[:32]
     path = folder / "weights" / name
     ends = list(accumulate(packing.size for packing in packings))
     try:
-        if (mapped := _map_if_sound(path, ends[-1])) is None:  # a folder that has it need not be writable
+        if (mapped := _map_if_valid(path, ends[-1])) is None:  # a folder that has it need not be writable
             mapped = _pack_once(packings, path, ends[-1])
     except OSError as error:
-        advice = "Make room there, or choose" if error.errno in _FULL else "Choose"
+        advice = "Make room there, or choose" if error.errno in _DISK_FULL else "Choose"
         raise BackendError(
             f"Cannot keep {ends[-1] / 1e6:,.0f} MB of packed weights in {path.parent}: {error.strerror}. "
             f"{advice} another folder with --cache-dir."
@@ -63,20 +66,20 @@ def map_packed(packings: Sequence[Packing], folder: Path) -> dict[Packing, Bytes
 
 
 def _pack_once(packings: Sequence[Packing], path: Path, size: int) -> Bytes:
-    """Of the workers that start together, one packs and the others wait."""
+    """Write the file under a lock, so that one worker packs it while the others wait."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.with_suffix(".lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if (mapped := _map_if_sound(path, size)) is None:
+        if (mapped := _map_if_valid(path, size)) is None:
             _write(packings, path, size)
-            mapped = _map_if_sound(path, size)
+            mapped = _map_if_valid(path, size)
     if mapped is None:
         raise OSError(errno.EIO, "what was written there reads back changed")
     return mapped
 
 
-def _map_if_sound(path: Path, size: int) -> Bytes | None:
-    """The check also reads it in, which the first request would otherwise wait for."""
+def _map_if_valid(path: Path, size: int) -> Bytes | None:
+    """Map the file if its size and checksum are right. Checking also pages it in for the first request."""
     try:
         if path.stat().st_size != size + _CHECKSUM_BYTES:
             return None
@@ -87,14 +90,14 @@ def _map_if_sound(path: Path, size: int) -> Bytes | None:
 
 
 def _packed_pieces(packings: Sequence[Packing]) -> Iterator[Bytes]:
-    """In order, from every core, which never run far ahead of the disk."""
-    threads, begun = cores.default_threads(), deque[Future[Bytes]]()
+    """Pack on all cores and yield the pieces in order. Few are in flight, which bounds the memory."""
+    threads, pending = cores.default_threads(), deque[Future[Bytes]]()
     with ThreadPoolExecutor(threads) as pool:
         for piece in (piece for packing in packings for piece in packing.pieces()):
-            begun.append(pool.submit(piece))
-            if len(begun) > 2 * threads:
-                yield begun.popleft().result()
-        yield from (piece.result() for piece in begun)
+            pending.append(pool.submit(piece))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        yield from (piece.result() for piece in pending)
 
 
 def _write(packings: Sequence[Packing], path: Path, size: int) -> None:

@@ -23,17 +23,17 @@ DTYPES = MappingProxyType(
 
 
 def quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Codes and one scale for each vector along the last axis, from that vector alone."""
+    """Quantize each vector along the last axis with its own absmax scale. Return the codes and scales."""
     largest = torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max
     scale = (x.abs().amax(-1) / largest).clamp(min=1e-30)
     scaled = (x / scale[..., None]).clamp(-largest, largest)
     return (scaled if dtype.is_floating_point else scaled.round()).to(dtype), scale
 
 
-def spread(x: Tensor) -> Tensor:
-    """A Hadamard transform along the last axis, in runs of the largest power of two that divides it.
+def hadamard(x: Tensor) -> Tensor:
+    """Hadamard-transform the last axis, in runs of the largest power of two that divides it.
 
-    Queries and keys get it when the cache is 8-bit. It changes no score, and evens out a key's dimensions.
+    Queries and keys get it when the cache is 8-bit. It changes no score, and smooths a key's outliers.
     """
     run = x.shape[-1] & -x.shape[-1]
     x = x * (1 / torch.tensor(float(run)).sqrt())
@@ -44,7 +44,7 @@ def spread(x: Tensor) -> Tensor:
 
 
 class KVLayerView:
-    """One layer's part of the pool."""
+    """One attention layer's part of the pool."""
 
     def __init__(self, shape: LayerShape, columns: int, pool: Tensor) -> None:
         self.shape = shape
@@ -62,7 +62,7 @@ class KVLayerView:
         return blocks, slice(None), within // SLAB, within % SLAB
 
     def write(self, chunk: Chunk, positions: Tensor, k: Tensor, v: Tensor) -> None:
-        """Both are [token, head, size]."""
+        """Store keys and values, each of shape [token, head, size], at `positions`."""
         index, dtype = self._index(chunk, positions), DTYPES[self.shape.dtype]
         for part, x in enumerate((k, v)):
             x = torch.nn.functional.pad(x, (0, -x.shape[-1] % SLAB))
@@ -79,7 +79,7 @@ class KVLayerView:
 
 
 class StateLayerView:
-    """One layer's pieces of a state. Its values lie in them in their own order."""
+    """One recurrent layer's part of the pool. The state is flattened across the layer's pieces."""
 
     def __init__(self, shape: CacheShape, index: int, layer: int, pool: Tensor) -> None:
         group = shape.groups[index]
@@ -97,7 +97,7 @@ class StateLayerView:
         return pieces.flatten()[: state.numel()].view(shape)
 
     def save(self, chunk: Chunk, done: int, state: Tensor) -> None:
-        """If the chunk wants the state after so many tokens."""
+        """Store `state` wherever the chunk asks for the state after `done` tokens."""
         for ids in (ids for at, ids in chunk.saves if at == done):
             pieces = torch.zeros(len(self._places), self._pieces.shape[2])
             pieces.view(-1)[: state.numel()] = state.flatten()
@@ -107,7 +107,7 @@ class StateLayerView:
 def layers_in(
     pool: Tensor, graph: Graph, shape: CacheShape
 ) -> tuple[dict[Node, KVLayerView], dict[Node, StateLayerView]]:
-    """For each node that writes to the cache, its part of the pool: of keys and values, or of a state."""
+    """Map the attention layers' cache writes, and the recurrent ops, to their parts of the pool."""
     layers, states = {}, {}
     for node, place in graph.cache_layers.items():
         if layer := shape.layers.get(place):

@@ -1,4 +1,4 @@
-"""What each op means, in torch. Both sides of a matmul, and the cache, are rounded to their types."""
+"""The definition of each op, in torch. Matmul operands and KV are rounded as the real kernels round them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
@@ -11,7 +11,7 @@ from baton_kernels import ops
 from baton_kernels.graph import Graph, find_fields
 from baton_kernels.groups import Grouping
 from baton_kernels.ops import Activation, Node, Projection
-from baton_kernels.reference.cache import DTYPES, KVLayerView, StateLayerView, quantize, spread
+from baton_kernels.reference.cache import DTYPES, KVLayerView, StateLayerView, hadamard, quantize
 from baton_kernels.step import Chunk
 from baton_kernels.weights import INT8_GROUP, Weight
 
@@ -20,19 +20,19 @@ _GATES: Mapping[str, Callable[[Tensor], Tensor]] = MappingProxyType(
 )
 
 
-def _spread_groups(x: Tensor) -> Tensor:
-    return spread(torch.unflatten(pad(x, (0, -x.shape[1] % INT8_GROUP)), 1, (-1, INT8_GROUP)))
+def _hadamard_groups(x: Tensor) -> Tensor:
+    return hadamard(torch.unflatten(pad(x, (0, -x.shape[1] % INT8_GROUP)), 1, (-1, INT8_GROUP)))
 
 
 def _as_int8_activations(x: Tensor) -> Tensor:
-    """With one scale for each row."""
-    x = _spread_groups(x).flatten(1)
+    """Simulate W8A8's activations: a Hadamard transform, then int8 with one scale for each row."""
+    x = _hadamard_groups(x).flatten(1)
     scale = (x.abs().amax(1, keepdim=True) / 127).clamp(min=1e-30)
     return (x * scale.reciprocal()).round() * scale
 
 
 def _as_int8_strips(x: Tensor) -> Tensor:
-    """With one scale for each 32 values."""
+    """Simulate the activations of group-quantized weights: int8 with one scale for each 32 values."""
     strips = torch.unflatten(pad(x, (0, -x.shape[1] % 32)), 1, (-1, 32))
     scales = (strips.abs().amax(2, keepdim=True) / 127).clamp(min=1e-30)
     return ((strips * scales.reciprocal()).round() * scales).flatten(1)[:, : x.shape[1]]
@@ -44,7 +44,7 @@ def _rounded(weight: Weight) -> Tensor:
         return values
     if weight.encoding != "int8":
         return values.to(DTYPES[weight.encoding or "float32"]).float()
-    codes, scales = quantize(_spread_groups(values), torch.int8)
+    codes, scales = quantize(_hadamard_groups(values), torch.int8)
     return (codes * scales[..., None]).flatten(1)
 
 
@@ -73,6 +73,8 @@ def _glu(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
 
 
 class StepEvaluator:
+    """Computes the nodes of one step, as the callback of `Graph.evaluate`."""
+
     def __init__(
         self,
         weights: Weights,
@@ -88,7 +90,7 @@ class StepEvaluator:
         self.broken = [False] * len(chunks)
 
     def _by_chunk(self, x: Tensor) -> list[tuple[Chunk, Tensor, Tensor]]:
-        """Each chunk, with its positions and its rows."""
+        """Split a step's rows by chunk, into tuples of the chunk, its positions and its rows."""
         parts = torch.split(x, [len(chunk.tokens) for chunk in self._chunks])
         return list(zip(self._chunks, self._positions, parts, strict=True))
 
@@ -101,27 +103,21 @@ class StepEvaluator:
                 runs = torch.unflatten(values[x], 1, (-1, norm.size))
                 squares = runs.square().sum(-1, keepdim=True) / norm.size + norm.eps
                 rms = squares.double().sqrt().float()  # torch's float32 root may be off by a bit
-                return (runs * rms.reciprocal()).flatten(1) * weights[norm.weight].repeat(
-                    x.width // len(norm.weight)
-                )
+                weight = weights[norm.weight].repeat(x.width // len(norm.weight))
+                return (runs * rms.reciprocal()).flatten(1) * weight
             case ops.Linear(x, projection):
                 return weights.project(values[x], projection)
             case ops.HeadLinear(x, matrices):
                 heads = zip(values[x].chunk(len(matrices), 1), matrices, strict=True)
                 return torch.cat([weights.project(head, Projection(own)) for head, own in heads], 1)
             case ops.Concat(x, y, count):
-                return torch.cat(
-                    [torch.unflatten(values[each], 1, (count, -1)) for each in (x, y)], 2
-                ).flatten(1)
+                parts = [torch.unflatten(values[each], 1, (count, -1)) for each in (x, y)]
+                return torch.cat(parts, 2).flatten(1)
             case ops.Conv(x):
-                return torch.cat(
-                    [self._conv(node, chunk, rows) for chunk, _, rows in self._by_chunk(values[x])]
-                )
+                return torch.cat([self._conv(node, c, rows) for c, _, rows in self._by_chunk(values[x])])
             case ops.Scan():
                 operands = torch.cat([values[each] for each in node.inputs.values()], 1)
-                return torch.cat(
-                    [self._scan(node, chunk, rows) for chunk, _, rows in self._by_chunk(operands)]
-                )
+                return torch.cat([self._scan(node, c, rows) for c, _, rows in self._by_chunk(operands)])
             case ops.Glu(x, up, activation):
                 return _glu(values[x], values[up], activation)
             case ops.Add(x, y):
@@ -152,7 +148,7 @@ class StepEvaluator:
     def _write(self, node: ops.CacheWrite, k: Tensor, v: Tensor) -> None:
         layer = self._layers[node]
         k, v = (torch.unflatten(x, 1, (node.heads, -1)) for x in (k, v))
-        written = torch.cat([spread(k) if layer.shape.scaled else k, v], dim=2)
+        written = torch.cat([hadamard(k) if layer.shape.scaled else k, v], dim=2)
         for index, (chunk, positions, kv) in enumerate(self._by_chunk(written)):
             self.broken[index] |= not kv.isfinite().all()
             layer.write(chunk, positions, *kv.tensor_split([node.head_size], 2))
@@ -189,7 +185,7 @@ class StepEvaluator:
         layer, keys = self._layers[node.kv], torch.arange(first, chunk.position + len(q))
         k, v = layer.read(chunk, keys)
         q = torch.unflatten(q, 1, (node.kv.heads, node.gqa, -1))
-        scores = torch.einsum("qhgd,khd->hgqk", spread(q) if layer.shape.scaled else q, k) * node.scale
+        scores = torch.einsum("qhgd,khd->hgqk", hadamard(q) if layer.shape.scaled else q, k) * node.scale
         age = positions[:, None] - keys
         scores.masked_fill_((age < 0) | (age >= (node.window or len(keys))), -torch.inf)
         if node.sinks is not None:
@@ -204,9 +200,8 @@ class StepEvaluator:
         if node.top_groups < node.groups:
             grouped = torch.unflatten(ranks, 1, (node.groups, -1))
             order = grouped.topk(2).values.sum(2).sort(descending=True, stable=True).indices
-            ranks = grouped.masked_fill((order.argsort() >= node.top_groups)[..., None], -torch.inf).flatten(
-                1
-            )
+            excluded = order.argsort() >= node.top_groups
+            ranks = grouped.masked_fill(excluded[..., None], -torch.inf).flatten(1)
         chosen = ranks.sort(descending=True, stable=True).indices[:, : node.top_k].sort().values
         shares = scores.gather(1, chosen)
         shares = shares / shares.sum(1, keepdim=True) if node.normalize else shares
@@ -218,15 +213,13 @@ class StepEvaluator:
         chosen, shares = route.chunk(2, dim=1)
         for index in sorted(set(chosen.int().flatten().tolist())):
             expert, (rows, slots) = node.experts[index], torch.where(chosen == index)
-            hidden = _glu(
-                project(x[rows], expert.gate), project(x[rows], expert.up or expert.gate), node.activation
-            )
-            out[rows] += project(hidden, expert.down) * shares[rows, slots, None]
+            gate, up = project(x[rows], expert.gate), project(x[rows], expert.up or expert.gate)
+            out[rows] += project(_glu(gate, up, node.activation), expert.down) * shares[rows, slots, None]
         return out
 
 
 def _rope(node: ops.Rope, chunk: Chunk, positions: Tensor, x: Tensor) -> Tensor:
-    """The angle is a float32 product, as in transformers. Its cosine and sine are rounded from float64."""
+    """Apply RoPE. The angle is a float32 product, as in transformers, but cos and sin use float64."""
     rotation, pairs = node.table.rotations[chunk.rotation], node.table.pairs
     angles = (positions[:, None, None].float() * torch.tensor(rotation.frequencies)).double()
     cos, sin = angles.cos().float() * rotation.factor, angles.sin().float() * rotation.factor

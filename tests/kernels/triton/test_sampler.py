@@ -28,7 +28,7 @@ def sample():
 @pytest.mark.parametrize("draw", SETTINGS.values(), ids=SETTINGS)
 def test_each_key_draws_the_references_token(sample, draw):
     draws = [draw._replace(key=key * 0x0123456789ABCDEF % 2**64) for key in range(DRAWS)]
-    expected = [reference.pick(torch.tensor(LOGITS), each).token for each in draws]
+    expected = [reference.sample(torch.tensor(LOGITS), each).token for each in draws]
     assert [pick.token for pick in sample(LOGITS, draws)] == expected
 
 
@@ -37,7 +37,7 @@ def test_logprobs_come_before_every_adjustment_and_ties_go_to_the_lowest_id(samp
         SamplingRow(forced=1002, logprobs=12)
     ]
     for pick in sample(LOGITS, draws):
-        expected = reference.pick(torch.tensor(LOGITS), SamplingRow(forced=pick.token, logprobs=12))
+        expected = reference.sample(torch.tensor(LOGITS), SamplingRow(forced=pick.token, logprobs=12))
         assert pick.logprob == pytest.approx(expected.logprob, abs=1e-5)
         assert [token for token, _ in pick.top] == [token for token, _ in expected.top]
         assert dict(pick.top) == pytest.approx(dict(expected.top), abs=1e-5)
