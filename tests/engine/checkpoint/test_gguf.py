@@ -1,12 +1,14 @@
 """A GGUF file is the model that it was made from, or is refused by name."""
 
 import random
+import re
 import shutil
 import sys
 
 import gguf
 import numpy as np
 import pytest
+import torch
 
 from baton_config.settings import StartupError
 from baton_engine.loading.restart import ModelChangedError
@@ -15,7 +17,7 @@ from baton_gateway.settings import GatewaySettings
 from baton_gateway.text.template import find_sources
 from benchmarks.testbed.prompts import random_prompt
 from tests import gguf_files
-from tests.engine import driving
+from tests.engine import driving, peer_rounding
 from tests.gguf_files import load, save
 
 PROMPT = random_prompt(50)
@@ -45,9 +47,12 @@ def test_it_gives_the_bits_of_the_checkpoint_that_it_was_made_from(source, conte
     assert answer(load(save(file, *contents, lambda name: kind))) == answer(driving.load(source, dtype=dtype))
 
 
-def test_each_matrix_may_have_its_own_type(contents, file):
+def test_each_matrix_may_have_its_own_type(source, contents, file):
     def kind(name):
-        return "Q8_0" if "attn_v" in name or "embd" in name else "Q5_1" if "ffn_up" in name else "Q4_0"
+        """By a tensor's name in the GGUF file or in transformers."""
+        if re.search("attn_v|v_proj|embd|embed_tokens", name):
+            return "Q8_0"
+        return "Q5_1" if re.search("ffn_up|up_proj", name) else "Q4_0"
 
     def rounded(name, values):
         stored = gguf.GGMLQuantizationType[kind(name)]
@@ -62,7 +67,18 @@ def test_each_matrix_may_have_its_own_type(contents, file):
         driving.all_logprobs(load(each, dtype="float32"), PROMPT)
         for each in (save(file, *contents, kind), plain)
     )
-    assert (ours - expected).abs().mean() < 0.05  # what rounding the activations to 8 bits may cost
+    errors = (ours - expected).abs().mean(-1)
+    assert errors.mean() < 0.05
+
+    # The weights are equal, so all of the error comes from rounding the activations to 8 bits.
+    peer = driving.Oracle(source)
+    for name, weight in peer.model.named_parameters():
+        weight.data = torch.tensor(rounded(name, weight.detach().numpy()))
+    exact = peer.all_logprobs(PROMPT)
+    assert (exact - expected).abs().max() < 0.001
+    with peer_rounding.q8_0_activations():
+        theirs = (peer.all_logprobs(PROMPT) - exact).abs().mean(-1)
+    peer_rounding.assert_no_worse(errors, theirs, mean=1.2, worst=1.5)
 
 
 def test_quantized_weights_are_not_rounded_again(contents, file):

@@ -17,7 +17,7 @@ from baton_engine.checkpoint.weights import Checkpoint
 from baton_engine.loading.model_spec import ModelSpec
 from baton_engine.settings import EngineSettings
 from benchmarks.testbed import checkpoints
-from tests.engine import driving, quantized
+from tests.engine import driving, peer_rounding, quantized
 from tests.engine.checkpoint.test_checkpoints import PROMPT, edit
 from tests.engine.families import EXPERTS
 from tests.engine.quantized import FORMATS, GPTQ, INT4, INT8
@@ -55,11 +55,22 @@ def test_a_format_decodes_exactly_and_runs(plain, tmp_path, cache_folder, kind):
             assert np.array_equal(weight[3::5].read(1), expected[8::5])
             assert (weight.encoding is None) == ("fp8" in kind)
 
-    ours, expected = (
-        driving.all_logprobs(driving.load(each), PROMPT)
-        for each in (folder, edit(shutil.copytree(plain, tmp_path / "decoded"), values))
-    )
-    assert (ours - expected).abs().mean() < 0.1  # what rounding the activations to 8 bits may cost
+    decoded = edit(shutil.copytree(plain, tmp_path / "decoded"), values)
+    ours, expected = (driving.all_logprobs(driving.load(each), PROMPT) for each in (folder, decoded))
+    errors = (ours - expected).abs().mean(-1)
+    assert errors.mean() < 0.1
+    if "fp8" in kind:  # decoded when it is loaded, so nothing else is rounded
+        assert not errors.any()
+        return
+
+    # The weights are exact, so all of the error comes from rounding the activations to 8 bits.
+    peer = driving.Oracle(decoded)
+    peer.model.set_experts_implementation("eager")
+    exact = peer.all_logprobs(PROMPT)
+    routers = [layer.mlp.gate.weight for layer in peer.model.model.layers]
+    with peer_rounding.q8_0_activations(exempt=[peer.model.lm_head.weight, *routers]):
+        theirs = (peer.all_logprobs(PROMPT) - exact).abs().mean(-1)
+    peer_rounding.assert_no_worse(errors, theirs, mean=1.2, worst=1.5)
 
 
 def test_memory_is_estimated_from_the_quantized_size(plain, cache_folder):

@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 import torch
 
-from tests.engine import driving
+from tests.engine import driving, peer_rounding
 from tests.paths import ROOT
 
 GPL = Path("/usr/share/common-licenses/GPL-3")
@@ -77,8 +77,37 @@ def test_int8_weights_lose_little_more_than_q8_0(smollm, tokens, distance):
     assert ours <= 1.2 * distance(simulated.all_logprobs(tokens))[0]
 
 
-def test_int4_keeps_the_logprobs_of_greedy_tokens_near_float32(smollm, tokens):
-    (picks,) = driving.generate(driving.load(smollm, quantization="int4"), [tokens[:128]], max_tokens=128)
-    error = driving.Oracle(smollm).mean_error(tokens[:128], picks)
-    print(f"error {error:.4f}")
-    assert error < 0.35
+@pytest.fixture(scope="module")
+def q4_0(smollm):
+    """The log-probabilities of llama.cpp's Q4_0, which keeps this model's tied embedding in Q8_0."""
+    oracle = driving.Oracle(smollm)
+    for name, weight in oracle.model.named_parameters():
+        if weight.ndim == 2:
+            weight.data = peer_rounding.rounded(weight, "Q8_0" if "embed" in name else "Q4_0")
+    return peer_rounding.q8_0_activations()(oracle.all_logprobs)
+
+
+@pytest.fixture(scope="module")
+def int4(smollm):
+    return driving.load(smollm, quantization="int4")
+
+
+@pytest.mark.skipif(not GPL.exists(), reason=f"the figures are for {GPL}")
+def test_int4_is_nearer_to_float32_than_q4_0(tokens, truth, int4, q4_0):
+    ours, theirs = (
+        (truth.exp() * (truth - logprobs)).sum(-1)
+        for logprobs in (driving.all_logprobs(int4, tokens), q4_0(tokens))
+    )
+    peer_rounding.assert_no_worse(ours, theirs, mean=0.6, worst=1)
+
+
+def test_int4_keeps_the_logprobs_of_greedy_tokens_nearer_to_float32_than_q4_0(smollm, tokens, int4, q4_0):
+    (sampled,) = driving.generate(int4, [tokens[:128]], max_tokens=128)
+    answer = [each.token for each in sampled]
+    exact, theirs = (
+        logprobs(tokens[:128] + answer[:-1], last=128)[range(128), answer]
+        for logprobs in (driving.Oracle(smollm).all_logprobs, q4_0)
+    )
+    errors = (torch.tensor([each.logprob for each in sampled]) - exact).abs()
+    assert errors.mean() < 0.35
+    peer_rounding.assert_no_worse(errors, (theirs - exact).abs(), mean=1, worst=1)
