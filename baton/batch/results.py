@@ -32,7 +32,7 @@ class _Row(msgspec.Struct):
     response: _Response | None = None
 
 
-class _Span(NamedTuple):
+class _ByteRange(NamedTuple):
     """A range of bytes in the file. A row's span leaves out its line ending."""
 
     start: int
@@ -50,8 +50,8 @@ class Results:
         self._file = file
         self._path = path
         self._lines = lines
-        self._rows: dict[str, _Span] = {}
-        self._stale: list[_Span] = []  # whole lines that hold a failed or a repeated row
+        self._rows: dict[str, _ByteRange] = {}
+        self._stale: list[_ByteRange] = []  # whole lines that hold a failed or a repeated row
         self.earlier_fingerprints: set[str] = set()
         self.num_failed = 0
         try:
@@ -81,7 +81,7 @@ class Results:
                         break  # the earlier run was killed while it wrote this row
                     raise self._cannot_resume(f"line {number} is no result of a batch") from None
                 if row.error:
-                    self._stale.append(_Span(start, len(whole)))
+                    self._stale.append(_ByteRange(start, len(whole)))
                     continue
                 body = row.response.body if row.response else _ResponseBody()
                 if row.id not in line_ids:  # an older file has the model's name in its ids
@@ -92,9 +92,9 @@ class Results:
                 undated = body.system_fingerprint.partition("-")[0]  # a chat template may add a date
                 self.earlier_fingerprints.add(undated)
                 if line_id in self:
-                    self._stale.append(_Span(start, len(whole)))
+                    self._stale.append(_ByteRange(start, len(whole)))
                 else:
-                    self._rows[line_id] = _Span(start + whole.index(text), len(text))
+                    self._rows[line_id] = _ByteRange(start + whole.index(text), len(text))
 
     def _cannot_resume(self, cause: str) -> StartupError:
         return StartupError(f"Cannot resume {self._path}: {cause}. Delete it, or name another output file.")
@@ -121,7 +121,7 @@ class Results:
         except OSError:
             self._file.truncate(start)
             raise
-        self._rows[row["id"]] = _Span(start, len(text))
+        self._rows[row["id"]] = _ByteRange(start, len(text))
         self.num_failed += row["error"] is not None
 
     def put_in_order(self) -> None:

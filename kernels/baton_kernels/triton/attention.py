@@ -256,7 +256,7 @@ def _merge(
         await_inputs(PDL)
 
 
-class _Tile(NamedTuple):
+class _AttentionTile(NamedTuple):
     queries: int
     warps: int
     stages: int
@@ -270,20 +270,22 @@ def _dims(size: int) -> int:
     return max(32, int(triton.next_power_of_2(size)))
 
 
-def _tile(device: Device, slabs: Slabs, dtype: torch.dtype, queries: int, is_few: bool) -> _Tile:
+def _tile(device: Device, slabs: Slabs, dtype: torch.dtype, queries: int, is_few: bool) -> _AttentionTile:
     """Choose the tile for items of up to this many queries. Large tiles spill registers except on Hopper."""
     head, values = _dims(slabs.key_row), _dims(slabs.value_row)
     if dtype == torch.float32:
-        return _Tile(_NARROW, 4, 1, min(values, 128), key_dims=32, keys=32)
+        return _AttentionTile(_NARROW, 4, 1, min(values, 128), key_dims=32, keys=32)
     max_dims = 256 if device.is_hopper else 128
     key_dims = head if head <= max_dims else 64
     keys = 64 if device.is_hopper or (key_dims == head and not slabs.scaled) else 32
     stages = 3 if head < max_dims and not slabs.scaled else 2
     if queries > _NARROW:
         height = 2 * _WIDE if device.is_hopper and queries > _WIDE else _WIDE
-        return _Tile(height, height // 16, stages, min(values, 128), key_dims, keys)
+        return _AttentionTile(height, height // 16, stages, min(values, 128), key_dims, keys)
     values = min(values, max_dims if key_dims >= values else 128)
-    return _Tile(_NARROW, 4 if is_few or values > 128 else 2, stages if is_few else 2, values, key_dims, keys)
+    return _AttentionTile(
+        _NARROW, 4 if is_few or values > 128 else 2, stages if is_few else 2, values, key_dims, keys
+    )
 
 
 def tiling(device: Device, nodes: Sequence[Attention], dtype: torch.dtype) -> Tiling:

@@ -87,6 +87,16 @@ def test_threads_and_queued_bytes_are_bounded_on_a_disk_that_never_answers(folde
     release.set()
 
 
+def test_idle_threads_end_and_start_again_for_the_next_prompt(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(io_thread, "_IDLE_SECONDS", 0.01)
+    threads, engine = set(threading.enumerate()), driving.load(folder, kv_disk_cache=tmp_path)
+    for prompt in PROMPT, OTHER:
+        driving.generate(engine, [prompt])
+        engine.close()
+        wait_until(lambda: set(threading.enumerate()) <= threads, "the disk's threads to end")
+    assert life(folder, tmp_path, [PROMPT, OTHER])[1]["disk_tokens"] == 2 * SAVED
+
+
 def test_a_fifo_in_an_entrys_place_is_replaced(folder, tmp_path):
     expected, _ = life(folder, tmp_path, [PROMPT])
     for entry in entries(tmp_path):

@@ -14,6 +14,7 @@ T = TypeVar("T")
 _STUCK_SECONDS = 1.0  # doubles with each thread that is still stuck
 MAX_STUCK_THREADS = 16
 _BRIEF_WAIT_SECONDS = 0.002
+_IDLE_SECONDS = 5.0  # after which a thread ends, so that none outlives its engine
 
 
 class Job(Generic[T]):
@@ -56,7 +57,7 @@ class IOThread:
         self._running: tuple[Job[Any], float] | None = None  # the job, and when its operation began
         self._lag_seconds = 0.0
         self._num_stuck_threads = 0
-        self._start_thread()
+        self._thread: threading.Thread | None = None
 
     def _start_thread(self) -> None:
         self._thread = threading.Thread(target=self._run, name=self._name, daemon=True)
@@ -67,6 +68,8 @@ class IOThread:
         with self._changed:
             self._queue.append(job)
             self._changed.notify()
+            if self._thread is None:
+                self._start_thread()
         return job
 
     def cancel(self, job: Job[Any]) -> None:
@@ -110,9 +113,11 @@ class IOThread:
             pass
 
     def _run_operation(self) -> bool:
-        """Run the next job's next operation. Return False if this thread was replaced meanwhile."""
+        """Run the next job's next operation. Return False if this thread is idle or was replaced."""
         with self._changed:
-            self._changed.wait_for(lambda: self._queue)
+            if not self._changed.wait_for(lambda: self._queue, _IDLE_SECONDS):
+                self._thread = None
+                return False
             job = self._queue.popleft()
             job.started, self._running = True, (job, time.monotonic())
         result, end = None, None
