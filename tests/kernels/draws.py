@@ -36,14 +36,17 @@ REPORTS = [
 
 
 def check_reports(sample, mode):
-    draws = [draw._replace(**mode) for draw in SETTINGS.values()]
-    picks = sample(LOGITS, draws)
-    assert [pick.token for pick in picks] == [pick.token for pick in sample(LOGITS, list(SETTINGS.values()))]
+    sampling = [params._replace(**mode) for params in SETTINGS.values()]
+    results = sample(LOGITS, sampling)
+    assert [result.token for result in results] == [
+        result.token for result in sample(LOGITS, list(SETTINGS.values()))
+    ]
     assert (
-        sample(LOGITS, [draw._replace(forced=p.token) for draw, p in zip(draws, picks, strict=True)]) == picks
+        sample(LOGITS, [params._replace(forced=p.token) for params, p in zip(sampling, results, strict=True)])
+        == results
     )
-    for draw, pick in zip(draws, picks, strict=True):
-        expected = reference.report(torch.tensor(LOGITS), draw, pick.token)
-        assert (pick.rank, list(dict(pick.top))) == (expected.rank, list(dict(expected.top)))
-        assert pick.logprob == pytest.approx(expected.logprob, abs=1e-5)
-        assert dict(pick.top) == pytest.approx(dict(expected.top), abs=1e-5)
+    for params, result in zip(sampling, results, strict=True):
+        expected = reference.report(torch.tensor(LOGITS), params, result.token)
+        assert (result.rank, list(dict(result.top))) == (expected.rank, list(dict(expected.top)))
+        assert result.logprob == pytest.approx(expected.logprob, abs=1e-5)
+        assert dict(result.top) == pytest.approx(dict(expected.top), abs=1e-5)

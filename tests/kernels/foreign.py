@@ -114,20 +114,20 @@ class Program:
             for part in value:
                 yield from self._words(part)
 
-    def run(self, chunks, draws):
-        print(*self._words(chunks), *self._words(draws), file=self._driver.stdin, flush=True)
-        picks = []
-        for _ in draws:
+    def run(self, chunks, sampling):
+        print(*self._words(chunks), *self._words(sampling), file=self._driver.stdin, flush=True)
+        results = []
+        for _ in sampling:
             token, logprob, rank, *top = self._driver.stdout.readline().split()
             pairs = tuple(zip(map(int, top[::2]), map(float, top[1::2]), strict=True))
-            picks.append((int(token), float(logprob), pairs, int(rank)))
+            results.append((int(token), float(logprob), pairs, int(rank)))
         broken = [word == "1" for word in self._driver.stdout.readline().split()]
         assert len(broken) == len(chunks), "the driver has ended"
         logits, rows = self._logits, sum(chunk.outputs for chunk in chunks)
         logits[:rows] = np.ndarray(
             logits.shape, np.float32, self._memory, self._offset(logits), logits.strides
         )[:rows]
-        return picks, broken
+        return results, broken
 
     def share_cores(self, *claim):
         """It takes what it gets."""
