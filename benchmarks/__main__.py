@@ -66,7 +66,7 @@ def _run(arguments: argparse.Namespace) -> None:
             raise BenchmarkError(f"These measures run no {min(unknown)!r}. Choose from {sorted(names)}.")
         runs = [(recipe, workload) for recipe, workload in runs if recipe.name in arguments.servers]
 
-    folder = models.with_weights(arguments.model, EngineSettings())
+    folder = models.fetch_weights(arguments.model, EngineSettings())
     workloads = {name: WORKLOADS[name].shrunk() if arguments.smoke else WORKLOADS[name] for _, name in runs}
     machine = _machine() + (", with shrunken workloads" if arguments.smoke else "")
     results = BenchmarkResults(

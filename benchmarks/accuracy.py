@@ -38,12 +38,12 @@ def main() -> None:
     parser.add_argument("model", help="of a family whose layers all keep their whole KV")
     parser.add_argument("files", nargs="*", type=Path, metavar="FILE.gguf")
     arguments = parser.parse_args()
-    folder = models.with_weights(arguments.model, EngineSettings())
+    folder = models.fetch_weights(arguments.model, EngineSettings())
     texts = _texts(folder)
     truths = _truths(folder, texts)
     for file in (None, *arguments.files):
         settings = EngineSettings(quantization="none" if file else "int4", max_num_batched_tokens=256)
-        engine = loader.load(models.with_weights(str(file or folder), settings), settings)
+        engine = loader.load(models.fetch_weights(str(file or folder), settings), settings)
         size = file.stat().st_size if file else engine.spec.encoded_graph.weight_bytes()
         print(f"{file.name if file else 'int4'}: {size / 1e6:,.0f} MB", end="")
         for name, ids in texts.items():

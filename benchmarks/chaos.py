@@ -243,7 +243,7 @@ def main() -> None:
     for flag, default in (("--requests", 2000), ("--faults", 150), ("--seed", 0)):
         parser.add_argument(flag, type=int, default=default)
     arguments = parser.parse_args()
-    tokenizer = models.without_weights("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer = models.fetch_config("HuggingFaceTB/SmolLM2-135M-Instruct")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["BATON_CACHE_DIR"] = str(Path(folder, "cache"))
         rope = checkpoints.longrope(8, checkpoints.BOUNDARY)

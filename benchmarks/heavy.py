@@ -261,7 +261,7 @@ def main() -> None:
     parser.add_argument("--growth", action="store_true")
     parser.add_argument("--crowd", action="store_true", help="32 of the heaviest scoring requests at once")
     arguments = parser.parse_args()
-    tokenizer = models.without_weights("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer = models.fetch_config("HuggingFaceTB/SmolLM2-135M-Instruct")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["BATON_CACHE_DIR"] = str(Path(folder, "cache"))
         shape: Json = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16}

@@ -21,7 +21,7 @@ def main() -> None:
     )  # fmt: skip
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)  # type: ignore[no-untyped-call]
-    for file in models.without_weights("HuggingFaceTB/SmolLM2-135M-Instruct").glob("tokenizer*"):
+    for file in models.fetch_config("HuggingFaceTB/SmolLM2-135M-Instruct").glob("tokenizer*"):
         shutil.copyfile(file, folder / file.name)
 
 

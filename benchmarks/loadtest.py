@@ -133,7 +133,7 @@ def main() -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
     recipe = Recipe.baton("Baton", *flags)
     try:
-        folder = models.with_weights(arguments.model, EngineSettings())
+        folder = models.fetch_weights(arguments.model, EngineSettings())
         with contextlib.closing(
             Server(recipe, recipe.fill(arguments.model, folder, load), arguments.out)
         ) as server:

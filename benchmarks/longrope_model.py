@@ -59,7 +59,7 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     try:
-        source = models.with_weights("HuggingFaceTB/SmolLM2-135M-Instruct", EngineSettings())
+        source = models.fetch_weights("HuggingFaceTB/SmolLM2-135M-Instruct", EngineSettings())
         print(f"Serve it with: baton serve {write(source, arguments.out, arguments.boundary)}")
     except (StartupError, OSError) as error:
         sys.exit(str(error))

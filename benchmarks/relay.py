@@ -228,7 +228,7 @@ def _describe(costs: list[Cost]) -> str:
 
 
 async def _compare(given: argparse.Namespace) -> None:
-    folder = models.without_weights(given.model)
+    folder = models.fetch_config(given.model)
     async with AsyncExitStack() as stack:
         checkouts = [_ROOT, *([given.against] if given.against else [])]
         gateways = [await stack.enter_async_context(_gateway(checkout, folder)) for checkout in checkouts]

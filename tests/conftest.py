@@ -25,7 +25,7 @@ def cache_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smollm():
-    return models.with_weights("HuggingFaceTB/SmolLM2-135M-Instruct", EngineSettings())
+    return models.fetch_weights("HuggingFaceTB/SmolLM2-135M-Instruct", EngineSettings())
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ SIZES = {"hidden_size": 64, "intermediate_size": 96}
 
 
 def folder(file):
-    return models.without_weights(str(file), SourceSettings(cache_dir=Path(os.environ["BATON_CACHE_DIR"])))
+    return models.fetch_config(str(file), SourceSettings(cache_dir=Path(os.environ["BATON_CACHE_DIR"])))
 
 
 def load(file, **settings):

@@ -31,12 +31,14 @@ _TEXT_FILES = (
 )  # fmt: skip
 
 
-def without_weights(model: str, source: SourceSettings = _DEFAULT_SOURCE) -> Path:
+def fetch_config(model: str, source: SourceSettings = _DEFAULT_SOURCE) -> Path:
     """Fetch the config, tokenizer and chat template. A GGUF file is fetched whole, since it holds them."""
     return _resolve(model, source)[0]
 
 
-def with_weights(model: str, settings: EngineSettings, check: Callable[[Path], object] | None = None) -> Path:
+def fetch_weights(
+    model: str, settings: EngineSettings, check: Callable[[Path], object] | None = None
+) -> Path:
     """Fetch the whole model. Before weights are downloaded, `check` gets the folder, and may refuse it.
 
     The default check is that one worker with these settings could run the model.

@@ -8,6 +8,7 @@ import gc
 import secrets
 import sys
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -80,6 +81,7 @@ class EngineThread:
             with ExitStack() as cleanup:
                 self._serve(folder, load(cleanup))
         except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # or they would keep the model in memory
             self._error = error
             if not self.facts.done():
                 self.facts.set_exception(error)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 def gateway(arguments: argparse.Namespace) -> None:
     settings, transport = read(GatewaySettings, arguments), read(TransportSettings, arguments)
-    folder = models.without_weights(arguments.model, read(SourceSettings, arguments))
+    folder = models.fetch_config(arguments.model, read(SourceSettings, arguments))
 
     from baton_gateway.main import run
 
@@ -39,11 +39,11 @@ def download(
     from baton_engine.loading.preflight import check
 
     if not speculation:
-        return models.with_weights(model, engine, lambda folder: check(folder, engine, cards)), None
+        return models.fetch_weights(model, engine, lambda folder: check(folder, engine, cards)), None
     draft_model, draft_settings = str(speculation.model), speculation.applied_to(engine)
-    draft = Draft(models.without_weights(draft_model, draft_settings), speculation)
-    target = models.with_weights(model, engine, lambda folder: check(folder, engine, cards, draft))
-    models.with_weights(draft_model, draft_settings, lambda _: check(target, engine, cards, draft))
+    draft = Draft(models.fetch_config(draft_model, draft_settings), speculation)
+    target = models.fetch_weights(model, engine, lambda folder: check(folder, engine, cards, draft))
+    models.fetch_weights(draft_model, draft_settings, lambda _: check(target, engine, cards, draft))
     return target, draft
 
 

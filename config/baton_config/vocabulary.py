@@ -55,9 +55,9 @@ def _content(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _tokenizer_config(flegacy: Path) -> dict[str, Any]:
-    config = read_object(flegacy / "tokenizer_config.json")
-    return read_object(flegacy / "special_tokens_map.json") | {
+def _tokenizer_config(folder: Path) -> dict[str, Any]:
+    config = read_object(folder / "tokenizer_config.json")
+    return read_object(folder / "special_tokens_map.json") | {
         name: value for name, value in config.items() if value is not None
     }
 
@@ -70,7 +70,7 @@ def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _declared_tokens(flegacy: Path, settings: dict[str, Any]) -> Iterator[AddedToken]:
+def _declared_tokens(folder: Path, settings: dict[str, Any]) -> Iterator[AddedToken]:
     special = [*_named_tokens(settings).values()]
     for key in ("additional_special_tokens", "extra_special_tokens"):
         listed = settings.get(key) or []
@@ -78,7 +78,7 @@ def _declared_tokens(flegacy: Path, settings: dict[str, Any]) -> Iterator[AddedT
     if "added_tokens_decoder" in settings:
         by_id = msgspec.convert(settings["added_tokens_decoder"], dict[int, AddedToken], str_keys=True)
     else:
-        legacy = msgspec.convert(read_object(flegacy / "added_tokens.json"), dict[str, int])
+        legacy = msgspec.convert(read_object(folder / "added_tokens.json"), dict[str, int])
         by_id = {number: AddedToken(text, normalized=text not in special) for text, number in legacy.items()}
     for _, token in sorted(by_id.items()):
         yield msgspec.structs.replace(token, special=token.special or token.content in special)
@@ -86,8 +86,8 @@ def _declared_tokens(flegacy: Path, settings: dict[str, Any]) -> Iterator[AddedT
 
 
 class Vocabulary:
-    def __init__(self, flegacy: Path):
-        path = flegacy / "tokenizer.json"
+    def __init__(self, folder: Path):
+        path = folder / "tokenizer.json"
         try:
             self._sections = msgspec.json.decode(read_text(path), type=dict[str, msgspec.Raw])
             self.added = self._section("added_tokens", list[AddedToken]) or []
@@ -97,12 +97,12 @@ class Vocabulary:
         decoder = self._section("decoder", dict) or {}
         self.decoders: list[dict[str, Any]] = decoder.get("decoders", [decoder])
         self.byte_level = any(stage.get("type") == "ByteLevel" for stage in self.decoders)
-        settings = _tokenizer_config(flegacy)
+        settings = _tokenizer_config(folder)
         self.named_tokens = _named_tokens(settings)  # `bos_token` and the like, as chat templates use them
         try:
-            self._add(list(_declared_tokens(flegacy, settings)))
+            self._add(list(_declared_tokens(folder, settings)))
         except (msgspec.ValidationError, TypeError) as error:
-            raise StartupError(f"The added tokens in {flegacy} cannot be read: {error}.") from None
+            raise StartupError(f"The added tokens in {folder} cannot be read: {error}.") from None
 
     def _section(self, name: str, kind: Any) -> Any:
         return msgspec.json.decode(self._sections.get(name, b"null"), type=kind | None)

@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
-from baton_engine.batch import Batch
+from baton_engine.batch import Batch, Status
 from baton_engine.kv.block_pool import BlockPool
 from baton_engine.kv.block_tables import BlockTables
 from baton_engine.kv.transfer import KVCache
@@ -112,7 +112,11 @@ class Engine:
         self._disk = open_disk(self.kv_cache, self.counters) if open_disk else None
 
     def step(self, hooks: StepHooks = _NO_HOOKS) -> StepOutput:
-        """Admit sequences, plan a step, launch it, and conclude the oldest step in flight."""
+        """Admit sequences, plan a step, launch it, and conclude the oldest step in flight.
+
+        On a CPU that is the step just launched. On a GPU it is the one before, and the new one stays queued.
+        The output may name sequences that another thread has removed in the meantime.
+        """
         has_admitted = self._admit(hooks)
         step = self._scheduler.schedule()
         if not (step or self._in_flight):
@@ -127,11 +131,11 @@ class Engine:
         try:
             if step:
                 self._launch(step, hooks)
-            if has_earlier:
-                self._conclude_oldest(output, hooks)  # which gives the samplers their true history
+            if has_earlier:  # penalties and grammars need its tokens before the new step can be sampled
+                self._conclude_oldest(output, hooks)
             if step:
                 self._sample_newest(hooks)
-            if step and (step.drafts or not self._overlaps or self._scheduler.isolation.is_active):
+            if step and not self._may_stay_in_flight(step):
                 self._conclude_oldest(output, hooks)
                 self._record_time(step, planned_at, launched_at, is_contended)
         except _ModelRaised as raised:
@@ -140,8 +144,7 @@ class Engine:
 
     # Sequences
 
-    def knows(self, tokens: Collection[int]) -> bool:
-        """Whether every token is in the model's vocabulary."""
+    def in_vocabulary(self, tokens: Collection[int]) -> bool:
         return min(tokens, default=0) >= 0 and max(tokens, default=0) < self.spec.config.vocabulary
 
     def add_choice(
@@ -152,21 +155,22 @@ class Engine:
         choice: int = 0,
         output: Iterable[int] = (),
     ) -> Sequence:
-        """Generate one choice. The `reported` tokens are scored where they are given, and else sampled.
+        """Add one choice. `output` is what it has already generated on another worker.
 
-        `output` is what the choice has already generated on another worker.
+        Steps return the tokens at the `reported` positions: those that are already known get their
+        log-probabilities, and the rest are sampled.
         """
         tokens = self.token_history(prompt, self.spec.rope.regime(reported.start), output)
         return self._add(tokens, reported, Sampler(rules, prompt, choice, tokens.output))
 
-    def add_prefix(self, prompt: Prompt, regime: Regime, is_background: bool = False) -> Sequence:
+    def add_prefill(self, prompt: Prompt, regime: Regime, is_background: bool = False) -> Sequence:
         """Compute only the prompt's KV. The sequence stays, with its blocks, until it is removed."""
         return self._add(self.token_history(prompt, regime), None, None, is_background)
 
-    def continue_prefix(
+    def continue_prefill(
         self, sequence: Sequence, index: int, tokens: list[int], sampler: Sampler, max_new_tokens: int
     ) -> None:
-        """Replace a prefix's tokens from `index` on, and sample a few after them. A draft model works so."""
+        """For a draft model: replace a prefill's tokens from `index` on, and sample a few after them."""
         pairs = zip(sequence.tokens.between(index, len(sequence.tokens)), tokens, strict=False)
         unchanged = index + len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
         self._scheduler.roll_back(
@@ -175,6 +179,9 @@ class Engine:
         sequence.replace_output(index, tokens, sampler, max_new_tokens)
 
     def remove(self, sequence: Sequence) -> None:
+        """End a sequence. It may have just ended by itself, in a step that has not returned yet."""
+        if sequence.status == Status.ENDED:
+            return
         if self._proposer:
             self._proposer.remove(sequence)
         if self._disk:
@@ -185,7 +192,7 @@ class Engine:
         return TokenHistory(prompt, output, regime, self.fingerprint_digest, self.spec.cache.block_size)
 
     def num_cached_tokens(self, prompt: Prompt, regime: Regime) -> int:
-        """Count the tokens that `add_prefix` would find in the prefix cache."""
+        """Count the tokens that `add_prefill` would find in the prefix cache."""
         return self._new_tables(self.token_history(prompt, regime)).find_cached(len(prompt.tokens)).num_tokens
 
     def yield_to_prefill_of(self, sequence: Sequence) -> None:
@@ -240,6 +247,9 @@ class Engine:
             self.counters["cached_tokens"] += sequence.num_computed_tokens
             hooks.on_admitted(sequence)
         return bool(admitted)
+
+    def _may_stay_in_flight(self, step: ScheduledStep) -> bool:
+        return self._overlaps and not step.drafts and not self._scheduler.isolation.is_active
 
     def _use_idle_time(self) -> bool:
         """Do a little of what can wait for an idle worker. Return whether there is more."""
@@ -298,7 +308,8 @@ class Engine:
             result = launch.result()
         self._in_flight.popleft()
         self._scheduler.mark_concluded()
-        output.tokens, finished, failed = step.apply(result)
+        tokens, finished, failed = step.apply(result)
+        output.tokens += tokens
         self.counters["computed_tokens"] += (
             step.num_tokens - step.num_drafted_tokens + step.num_accepted_tokens
         )
@@ -345,9 +356,9 @@ class Engine:
         chunk_ends = {sequence: end for step in steps for sequence, end in step.current_chunk_ends().items()}
         first, *others = {sequence for step in steps for sequence in step.sequences}
         if not others and first in chunk_ends and self._scheduler.isolation.is_suspect(first):
-            # If the plainest step raises too, the device is to blame, and the exception ends the worker.
-            unpublished = first.chunk_blocks.full[first.num_computed_tokens // first.block_size]
-            self.runner.run([dummy_chunk(self.spec.cache, [0], unpublished)], [SamplingRow()])
+            # It raised alone. If a dummy step raises too, the device is to blame, which ends the worker.
+            scratch_block = first.chunk_blocks.full[first.num_computed_tokens // first.block_size]
+            self.runner.run([dummy_chunk(self.spec.cache, [0], scratch_block)], [SamplingRow()])
             self._fail(Failure.from_exception(first, error), output)
             return
         logger.warning("A step raised %.200r, and is computed again in parts", error)

@@ -28,7 +28,7 @@ from baton_engine.settings import EngineSettings
 from baton_config.settings import StartupError
 try:
     arguments, _ = cli.parse(["serve", *sys.argv[1:]])
-    folder = models.with_weights(arguments.model, flags.read(EngineSettings, arguments))
+    folder = models.fetch_weights(arguments.model, flags.read(EngineSettings, arguments))
     print(*sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()))
 except StartupError as error:
     print(error)
@@ -209,7 +209,7 @@ def test_an_adapter_is_refused_by_name_before_any_weights_are_fetched(single, tm
     for name, data in files.items():
         (tmp_path / name).write_bytes(data)
     with pytest.raises(StartupError, match=r"has an adapter \(adapter_config\.json\)"):
-        models.without_weights(str(tmp_path))
+        models.fetch_config(str(tmp_path))
 
 
 def test_a_model_on_disk_that_is_too_large_for_memory_is_refused_before_it_is_read(tiny_llama, capsys):
@@ -238,4 +238,4 @@ def test_a_refusal_by_the_hub_says_what_to_do(refusal, advice, tmp_path):
 def test_a_wrong_path_is_not_taken_for_a_hub_id(name, message, tmp_path):
     (tmp_path / "model.bin").touch()
     with pytest.raises(StartupError, match=message):
-        models.without_weights(str(tmp_path / name))
+        models.fetch_config(str(tmp_path / name))

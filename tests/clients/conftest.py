@@ -23,6 +23,6 @@ os.environ.update(
 @pytest.fixture(scope="session")
 def default_server():
     with Fleet(
-        models.with_weights(DEFAULT_MODEL, EngineSettings()), gateway=["--api-key", "sesame"]
+        models.fetch_weights(DEFAULT_MODEL, EngineSettings()), gateway=["--api-key", "sesame"]
     ) as fleet:
         yield fleet

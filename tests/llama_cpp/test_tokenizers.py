@@ -13,7 +13,8 @@ from tests.paths import ROOT
 
 TEXTS = [
     (ROOT / "LICENSE").read_text() + (ROOT / "README.md").read_text(),
-    (ROOT / "engine/baton_engine/rope.py").read_text() + (ROOT / "kernels/csrc/attention.h").read_text(),
+    (ROOT / "engine/baton_engine/models/rope.py").read_text()
+    + (ROOT / "kernels/csrc/attention.h").read_text(),
     "Привет, мир! ПриветМир. 你好，世界。これはテストです。안녕하세요. "  # noqa: RUF001
     "مرحبا بالعالم. नमस्ते दुनिया। Γειά σου κόσμε. "  # noqa: RUF001
     "Größe, ÉcoleÉté, tiếng Việt, ภาษาไทย 🦙👩‍👩‍👧 ½ ٣٤٥ 1234567.89\tI'M don't  x\r\n\r\n \n"
@@ -56,7 +57,7 @@ def test_the_vocabularies_that_llama_cpp_tests_itself_on(name, tmp_path):
 
 @pytest.mark.parametrize("model", ON_THE_HUB)
 def test_a_published_vocabulary(model, tmp_path):
-    programs.convert({models.without_weights(model): tmp_path / "vocabulary.gguf"}, "--vocab-only")
+    programs.convert({models.fetch_config(model): tmp_path / "vocabulary.gguf"}, "--vocab-only")
     assert_same_ids(tmp_path / "vocabulary.gguf", tmp_path)
 
 

@@ -18,7 +18,7 @@ def name(request):
 
 @pytest.fixture(scope="session")
 def folder(name):
-    return models.with_weights(MODELS[name], EngineSettings())
+    return models.fetch_weights(MODELS[name], EngineSettings())
 
 
 @pytest.fixture(scope="session")

@@ -136,15 +136,15 @@ class DraftModelProposer:
         new_tokens = sequence.tokens.between(own.num_known_tokens, length)
         max_length = min(sequence.max_length, spec.context_limit)
         is_worth_catching_up = 0 < len(new_tokens) <= _MAX_CATCH_UP_RATIO * (max_length - length)
-        if own.has_failed or not (is_worth_catching_up and self._engine.knows(new_tokens)):
+        if own.has_failed or not (is_worth_catching_up and self._engine.in_vocabulary(new_tokens)):
             self._give_up(own)
             return
         if own.shadow is None:
             prompt = Prompt(new_tokens, sequence.prompt.request, sequence.prompt.cache_key)
-            own.shadow = self._engine.add_prefix(prompt, spec.rope.regime(max_length))
+            own.shadow = self._engine.add_prefill(prompt, spec.rope.regime(max_length))
             own.num_known_tokens, new_tokens = length, []
         sampler = sequence.sampler.for_draft_model(spec.config.vocabulary)
-        self._engine.continue_prefix(
+        self._engine.continue_prefill(
             own.shadow, own.num_known_tokens, new_tokens, sampler, min(num_wanted, max_length - length)
         )
         own.num_known_tokens = length

@@ -63,7 +63,7 @@ def reason_to_refuse(message: messages.Generate, engine: Engine) -> str | None:
 def _reason_to_refuse_prompt(prompt: messages.PromptChoices, engine: Engine) -> str | None:
     limit = engine.spec.context_limit
     texts = [prompt.tokens, *(choice.output for choice in prompt.choices)]
-    if not (prompt.tokens and all(map(engine.knows, texts))):
+    if not (prompt.tokens and all(map(engine.in_vocabulary, texts))):
         return f"The prompt must be token ids from 0 to {engine.spec.config.vocabulary - 1:,}."
     for choice in prompt.choices:
         length, reported = len(prompt.tokens) + len(choice.output), reported_range(prompt, choice, limit)

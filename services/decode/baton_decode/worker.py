@@ -201,7 +201,8 @@ class DecodeWorker(BaseWorker):
     def _report(self, output: StepOutput) -> None:
         by_gateway: defaultdict[bytes, list[Token]] = defaultdict(list)
         for token in output.tokens:
-            attempt = self._attempt_of[token.sequence]
+            if (attempt := self._attempt_of.get(token.sequence)) is None:
+                continue  # it was cancelled later in the step
             attempt.has_answered = True
             num_cached = attempt.num_cached_tokens or 0
             by_gateway[attempt.request.gateway].append(
@@ -214,9 +215,9 @@ class DecodeWorker(BaseWorker):
         for gateway, tokens in by_gateway.items():
             self._host.send(gateway, Tokens(tokens))
         for failure in output.failures:
-            attempt = self._attempt_of[failure.sequence]
-            logger.warning("%s: %s", attempt.request.id, failure.reason)
-            self._fail(attempt.id, failure.code, failure.reason)
+            if attempt := self._attempt_of.get(failure.sequence):
+                logger.warning("%s: %s", attempt.request.id, failure.reason)
+                self._fail(attempt.id, failure.code, failure.reason)
         if boundary := self.engine.spec.rope.boundary:
             near = boundary - min(_NEARING_TOKENS, boundary // 2)
             for token in output.tokens:

@@ -30,7 +30,7 @@ _UNSUPPORTED: Mapping[str, Any] = MappingProxyType({
     "assistant_ensemble_weight": None, "general.sampling.mirostat": 0, "general.sampling.penalty_last_n": -1,
     "general.sampling.xtc_probability": 0,
 })  # fmt: skip
-_WITHOUT_EFFECT = re.compile(
+_IGNORED = re.compile(
     "|".join((
         # The request sets the length and number of answers. These defaults would truncate one silently.
         "max_length|max_new_tokens|max_time|num_return_sequences",
@@ -82,7 +82,7 @@ class GenerationConfig(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def _is_harmless(key: str, value: Any) -> bool:
-    return value == _UNSUPPORTED[key] if key in _UNSUPPORTED else bool(_WITHOUT_EFFECT.fullmatch(key))
+    return value == _UNSUPPORTED[key] if key in _UNSUPPORTED else bool(_IGNORED.fullmatch(key))
 
 
 def read_generation_config(folder: Path) -> GenerationConfig:

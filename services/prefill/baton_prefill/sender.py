@@ -53,10 +53,10 @@ class KVSender:
             self.release()  # what was computed stays in the prefix cache for when the peer reads again
             return
         if self.sequence is None and self._unsent:
-            self.sequence = self._engine.add_prefix(self._prompt, order.regime)
+            self.sequence = self._engine.add_prefill(self._prompt, order.regime)
         if not self._has_offered:
-            tokens = self.sequence.tokens.prefix_hash(len(order.tokens)) if self.sequence else ""
-            position = Position(order.transfer, order.start, len(order.tokens), tokens)
+            prefix_hash = self.sequence.tokens.prefix_hash(len(order.tokens)) if self.sequence else ""
+            position = Position(order.transfer, order.start, len(order.tokens), prefix_hash)
             metadata = BlockMetadata(PROTOCOL, self._engine.fingerprint, order.regime, position, "")
             self._has_offered = self.link.send(Offer(metadata, host_id()))
         while self._has_offered and self._unsent and self.link.writable() and self._send_blocks():
@@ -65,7 +65,8 @@ class KVSender:
     def _send_blocks(self) -> bool:
         """Send one message of blocks. Return False if none is ready, or the link is full."""
         cache, sequence, (table, entries) = self._engine.kv_cache, self.sequence, self._unsent[0]
-        if sequence is None or (table and not self.is_computed):
+        # Table 0, full attention, goes out as it fills. Windows and state are final only at the end.
+        if sequence is None or (table > 0 and not self.is_computed):
             return False
         ready = range(entries.start, sequence.num_computed_tokens // sequence.block_size)
         max_entries = max(

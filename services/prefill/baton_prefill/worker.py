@@ -60,7 +60,7 @@ class PrefillWorker(BaseWorker):
             case Warm() if message.attempt not in self._warmings:
                 if self.engine.prefix_caching and self._can_compute(message):
                     prompt = Prompt(message.tokens, message.request, CacheKey(message.salt))
-                    sequence = self.engine.add_prefix(prompt, message.regime, is_background=True)
+                    sequence = self.engine.add_prefill(prompt, message.regime, is_background=True)
                     self._warmings[message.attempt] = _Warming(peer, sequence)
             case Abandon():
                 self._drop_senders(lambda sender: sender.order.transfer == message.transfer)
@@ -123,7 +123,7 @@ class PrefillWorker(BaseWorker):
     def _can_compute(self, order: Prefill | Warm) -> bool:
         spec = self.engine.spec
         return (
-            self.engine.knows(order.tokens)
+            self.engine.in_vocabulary(order.tokens)
             and 0 < len(order.tokens) <= spec.context_limit
             and len(order.tokens) % spec.cache.block_size == 0
             and order.regime in spec.rope.rotations

@@ -82,7 +82,8 @@ def test_threads_and_queued_bytes_are_bounded_on_a_disk_that_never_answers(folde
     idle_until(engine, lambda: engine.counters["disk_failed_writes"] >= 2, "stuck writes to be given up")
     deadline = time.monotonic() + 0.5  # long enough for several more threads, were there no limit
     idle_until(engine, lambda: time.monotonic() > deadline, "further steps")
-    assert len([each for each in set(threading.enumerate()) - threads if each.name == "disk writer"]) <= 3
+    writers = [each for each in set(threading.enumerate()) - threads if each.name == "disk writer"]
+    assert len(writers) <= 1 + 3  # the current one, and those that were replaced
     assert 0 < sum(data.nbytes for data in copied) <= (4 + 1 + 3) * largest
     release.set()
 

@@ -63,7 +63,7 @@ class Traffic(StepHooks):
                 self.add(tokens, output, n, request, salt, first=self.random.choice([None, None, None, 1]))
             else:
                 prompt = Prompt(tokens, request, CacheKey(salt))
-                self.live.append(self.engine.add_prefix(prompt, "long", self.random.random() < 0.5))
+                self.live.append(self.engine.add_prefill(prompt, "long", self.random.random() < 0.5))
 
     def leave(self, sequence):
         self.live.remove(sequence)

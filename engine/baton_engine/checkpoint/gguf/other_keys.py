@@ -18,7 +18,7 @@ _HONOURED = re.compile(
     """,
     re.VERBOSE,
 )
-_WITHOUT_EFFECT = re.compile(
+_IGNORED = re.compile(
     r"""general\.(?!sampling\.).+                                 # descriptions of the model
     | (quantize|imatrix|mradermacher)\..+                         # how the file was made
     | [\w-]+\.(author|url|license|source|commit|version|quantized_\w+)  # a publisher's stamp
@@ -29,7 +29,7 @@ _WITHOUT_EFFECT = re.compile(
     """,
     re.VERBOSE,
 )
-_WITHOUT_EFFECT_WHEN_OFF = re.compile(
+_IGNORED_WHEN_OFF = re.compile(
     r"""tokenizer\.ggml\.(add_\w+_token|normalizer\.\w+|remove_extra_whitespaces|precompiled_charsmap)
     | tokenizer\.ggml\.dna_auto_tags
     | general\.sampling\.(xtc_probability|mirostat)
@@ -43,9 +43,9 @@ def _is_known(key: str, metadata: Mapping[str, Any]) -> bool:
         return bool(metadata[key] == -1 or metadata.get("general.sampling.penalty_repeat", 1) == 1)
     if key == "tokenizer.ggml.metaspace.prepend_scheme":  # SentencePiece follows add_space_prefix instead
         return bool(metadata[key] == "never" or metadata.get("tokenizer.ggml.model") == "llama")
-    if _HONOURED.fullmatch(key) or _WITHOUT_EFFECT.fullmatch(key):
+    if _HONOURED.fullmatch(key) or _IGNORED.fullmatch(key):
         return True
-    return bool(_WITHOUT_EFFECT_WHEN_OFF.fullmatch(key)) and not metadata[key]
+    return bool(_IGNORED_WHEN_OFF.fullmatch(key)) and not metadata[key]
 
 
 def check(metadata: Mapping[str, Any], architecture: str) -> None:

@@ -150,7 +150,8 @@ class RequestPipeline:
     ) -> web.StreamResponse:
         choices, generation = reply.choices, reply.generation
         read_tokens, stop = self._dispatcher.read_tokens, self._dispatcher.stop
-        # Hold back the status line until a worker has accepted the request, so that no refusal gets a 200.
+        # Hold back the status line until a worker accepts the request or sends a token, so that no refusal
+        # gets a 200.
         while True:
             deltas = await read_tokens(generation, partial(choices.read, stop=stop), KEEP_ALIVE_SECONDS)
             if deltas or generation.is_accepted:

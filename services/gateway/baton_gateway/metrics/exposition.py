@@ -19,7 +19,9 @@ class Metrics:
         self._registry.register(WorkerCollector(roster))
         prometheus_client.ProcessCollector(registry=self._registry)
         started = time.monotonic()
-        uptime = prometheus_client.Gauge("baton_uptime_seconds", "Of this gateway", registry=self._registry)
+        uptime = prometheus_client.Gauge(
+            "baton_uptime_seconds", "The gateway's uptime", registry=self._registry
+        )
         uptime.set_function(lambda: time.monotonic() - started)
         self.traffic = Traffic(self._registry)
 

@@ -36,11 +36,11 @@ class Traffic:
         self.lost_workers = counter("lost_workers", "Workers that died or froze without draining", "role")
         self.restarts = counter("restarts", "Workers that came back as a new process", "role")
         self.malformed = counter("malformed_messages", "Messages from workers that the gateway dropped")
-        self.duration = seconds("request_duration", "From a finished request's tokenization to its end")
-        self.first_token = seconds("time_to_first_token", "From a request's tokenization to its first token")
-        self.phase = seconds("first_token_phase", "The time to the first token, by what it went on", "phase")
+        self.duration = seconds("request_duration", "Time from a request's tokenization to its end")
+        self.first_token = seconds("time_to_first_token", "Time from tokenization to the first token")
+        self.phase = seconds("first_token_phase", "Time to the first token, by phase", "phase")
         self.token_gap = WeightedHistogram(
-            "baton_token_gap_seconds", "Between two generated tokens of one choice", _BUCKETS
+            "baton_token_gap_seconds", "Time between two generated tokens of one choice", _BUCKETS
         )
         registry.register(self.token_gap)
         self._start_at_zero()
