@@ -71,10 +71,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-load# Some tests build the kernels again, with the cmake of .venv.
-test test-bits: export PATH := $(PATH):$(abspath $(BIN))
-
-test: .venv/.dev
+loadtest: .venv/.dev
 	$(BIN)/python -m benchmarks.loadtest $(if $(MODEL),--model $(MODEL)) $(ARGS)
 
 bench: .venv/.dev

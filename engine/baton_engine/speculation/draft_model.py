@@ -154,9 +154,7 @@ class DraftModelProposer:
         while num_steps < max_steps and not self._engine.step().idle_seconds:
             num_steps += 1
         num_computed = self._engine.counters["computed_tokens"] - computed_before
-        is_catching_up = (
-            num_computed > 3 * MAX_DRAFT_TOKENS * num_sequences
-        )  # which says nothing of the next cost
+        is_catching_up = num_computed > 3 * MAX_DRAFT_TOKENS * num_sequences
         if num_steps and step_seconds and not is_catching_up:
             self._policy.learn_cost((time.perf_counter() - started) / num_steps / step_seconds)
 
@@ -169,7 +167,7 @@ class DraftModelProposer:
         return own.unchecked_draft[:]
 
     def _give_up(self, own: _Drafting) -> None:
-        if own.shadow and not own.has_failed:
+        if own.shadow:
             self._engine.remove(own.shadow)
         own.shadow, own.has_given_up = None, True
 
