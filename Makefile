@@ -3,6 +3,7 @@
 # make test | lint | loadtest | bench [ARGS=...]
 # make test-models                    the tests on real weights of several GB
 # make test-clients                   agent frameworks, TRL and lm-eval against a real server
+# make test-compose                   the image and the real fleet, on a Docker engine
 # make test-gguf LLAMA_CPP=DIR        those on files that llama.cpp writes: its source, with its programs on PATH
 # make test-bits                      the pinned bits of every family, on Arm under qemu and built by Clang
 # make test-sanitized                 the kernels' tests under GCC's address and undefined-behaviour sanitizers
@@ -21,7 +22,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 TORCH := $(shell grep '^torch==' constraints.txt)
 BUILD_INPUTS := pyproject.toml constraints.txt $(shell find kernels/csrc -type f)
 
-.PHONY: install serve test test-models test-clients test-gguf test-bits test-sanitized test-ranks test-triton lint loadtest bench gpu-report test-gpu bench-gpu
+.PHONY: install serve test test-models test-clients test-compose test-gguf test-bits test-sanitized test-ranks test-triton lint loadtest bench gpu-report test-gpu bench-gpu
 
 install: .venv/.dev
 
@@ -39,6 +40,9 @@ test-models: .venv/.dev
 
 test-clients: .venv/.clients
 	$(BIN)/pytest tests/clients $(ARGS)
+
+test-compose: .venv/.dev
+	$(BIN)/pytest tests/compose $(ARGS)
 
 test-gguf: .venv/.dev
 	LLAMA_CPP=$(LLAMA_CPP) $(BIN)/pytest tests/llama_cpp $(ARGS)

@@ -1,19 +1,30 @@
 # docker compose up                        serve the default model at http://127.0.0.1:8000
 # MODEL=owner/name docker compose up       another one
+# MODEL_DIR=~/models MODEL=name ...        a folder or GGUF file in ~/models
 # docker compose up --scale decode=3       more workers
 # docker compose --profile monitoring up   with Prometheus, and a dashboard at http://127.0.0.1:3000
 name: baton
 
 x-model: &model ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
 
+x-build: &build
+  context: .
+  target: baton
+  args: [PIP_INDEX_URL, TORCH_INDEX]
+
+# A MODEL that is a relative path is looked for in MODEL_DIR. Without that, the folder is an empty volume.
+x-models: &models ${MODEL_DIR:-models}:/models:ro
+
 x-service: &service
-  build: .
-  pull_policy: build # or `up` after `git pull` would run the old image
+  image: ${COMPOSE_PROJECT_NAME}:cpu
+  pull_policy: never # `prepare` builds it
+  working_dir: /models
   init: true
   restart: unless-stopped
   stop_grace_period: 45s # longer than the gateway's --drain-timeout
   volumes:
     - cache:/cache # models, packed weights, and the workers' claims on cores
+    - *models
   # A name without a value passes through from your shell or .env file, if it is set there.
   environment:
     HF_ENDPOINT:
@@ -78,7 +89,9 @@ services:
   # Downloads and checks the model. If it is wrong, `up` stops here with the reason.
   prepare:
     <<: *service
-    entrypoint: [python, -m, baton.download.prepare]
+    build: *build
+    pull_policy: build # or `up` after `git pull` would run the old image
+    entrypoint: [python, -P, -m, baton.download.prepare]
     command: [*model]
     restart: "no"
 
@@ -90,7 +103,7 @@ services:
     depends_on: [prefill, decode] # so that it stops first, and its last requests still have workers
     healthcheck:
       <<: *health
-      test: [CMD, python, -c, "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '/health'); exit(c.getresponse().status != 200)"]
+      test: [CMD, python, -P, -c, "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '/health'); exit(c.getresponse().status != 200)"]
 
   # No worker port is published, so the workers may do without a transport secret.
   prefill:
@@ -113,14 +126,17 @@ services:
   # It depends on no service, or Compose would recreate the fleet with the settings of that command.
   guidellm:
     profiles: [guidellm]
-    build: {context: ., target: guidellm}
+    build: {<<: *build, target: guidellm}
     pull_policy: build
+    working_dir: /models # for the tokenizer
     volumes:
       - cache:/cache
+      - *models
     environment:
       HF_ENDPOINT:
       HF_HUB_OFFLINE:
       HF_TOKEN:
+      GUIDELLM__SPEC__BACKEND__API_KEY: ${GUIDELLM_API_KEY:-${BATON_API_KEY:-}}
       GUIDELLM__DEFAULT_RESULTS_DIR: /cache # docker compose cp gateway:/cache/benchmarks.json .
     command:
       - run
@@ -159,3 +175,4 @@ configs:
 
 volumes:
   cache:
+  models:

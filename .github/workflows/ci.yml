@@ -43,16 +43,7 @@ jobs:
 
   compose:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
-    env:
-      MODEL: HuggingFaceTB/SmolLM2-135M-Instruct
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v5
-      - run: docker compose up --wait --scale decode=2
-      - name: Send a request
-        run: |
-          jq -n '{model: env.MODEL, messages: [{role: "user", content: "Hello!"}], max_tokens: 16}' |
-            curl --fail-with-body --json @- http://127.0.0.1:8000/v1/chat/completions |
-            jq --exit-status '.choices[0].message.content | length > 0'
-      - if: failure()
-        run: docker compose logs
+      - run: make test-compose

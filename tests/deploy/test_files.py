@@ -1,6 +1,5 @@
 """The deployment files are valid, and say what the `baton` command understands."""
 
-import functools
 import json
 import os
 import shutil
@@ -20,6 +19,7 @@ from baton_config.settings import TransportSettings
 from baton_decode.settings import DecodeSettings
 from baton_engine.settings import EngineSettings
 from baton_gateway.settings import GatewaySettings
+from tests.deploy.compose import compose_command
 from tests.paths import ROOT
 
 ROLES = ("gateway", "prefill", "decode")
@@ -34,29 +34,12 @@ def run(tool, *words, env=None):
     return done.stdout
 
 
-@functools.cache
-def compose_command():
-    """The first Compose that can read the files. Debian's `docker-compose` is too old."""
-    folders = [*os.get_exec_path(), ROOT / "build/tools/bin"]
-    programs = filter(None, (shutil.which("docker-compose", path=folder) for folder in folders))
-    plugin = [["docker", "compose"]] if shutil.which("docker") else []
-    for command in (*plugin, *([program] for program in programs)):
-        # Some builds give their version as "dev", so each is tried on the newest feature that the files use.
-        words = [*command, "--file", "-", "config", "--format", "json"]
-        sample = b"{name: sample, services: {}, configs: {key: {content: text}}}"
-        if subprocess.run(words, input=sample, capture_output=True).stdout.startswith(b"{"):
-            return command
-    return None
-
-
 def compose(*flags, **variables):
-    if not (command := compose_command()):
-        pytest.skip("Compose 2.23.1 or newer is not installed")
     words = ["--env-file", os.devnull, *flags, "config", "--format", "json"]
     finding_docker = {
         name: os.environ[name] for name in ("PATH", "HOME", "DOCKER_CONFIG") if name in os.environ
     }
-    return json.loads(run(*command, *words, env=finding_docker | variables))
+    return json.loads(run(*compose_command(), *words, env=finding_docker | variables))
 
 
 def published(services):
@@ -98,24 +81,32 @@ def test_the_monitoring_profile_mounts_what_its_files_refer_to(variables):
     assert (mounts[folder] / name).is_file()
 
 
-def test_the_gpu_file_gives_a_device_and_the_usual_torch_to_the_workers_alone():
+def test_the_gpu_file_takes_the_usual_torch_and_gives_a_device_to_the_workers_alone():
     files = ("--file", "docker-compose.yml", "--file", "docker-compose.gpu.yml")
     services = compose(*files)["services"]
     assert "deploy" not in services["gateway"]
     for role in ("prefill", "decode"):
         assert services[role]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
-        assert services[role]["build"]["args"] == {"TORCH_INDEX": ""}
-    other = compose(*files, TORCH_CUDA="cu126")["services"]["decode"]
+    assert services["prepare"]["build"]["args"]["TORCH_INDEX"] == ""
+    (image,) = {service["image"] for service in services.values()}
+    other = compose(*files, TORCH_CUDA="cu126")["services"]["prepare"]
     assert other["build"]["args"]["TORCH_INDEX"].endswith("/whl/cu126")
-    assert len({"baton-decode", services["decode"]["image"], other["image"]}) == 3
+    assert len({compose()["services"]["decode"]["image"], image, other["image"]}) == 3
 
 
 def test_up_builds_the_present_code_and_a_load_test_leaves_the_fleet_alone():
     services = compose("--profile", "guidellm")["services"]
-    assert {service["pull_policy"] for service in services.values()} == {"build"}
+    assert services["prepare"]["pull_policy"] == services["guidellm"]["pull_policy"] == "build"
+    assert {services[role]["image"] for role in ROLES} == {services["prepare"]["image"]}
     assert "depends_on" not in services["guidellm"]
-    (volume,) = services["guidellm"]["volumes"]
+    volume, _ = services["guidellm"]["volumes"]
     assert services["guidellm"]["environment"]["GUIDELLM__DEFAULT_RESULTS_DIR"] == volume["target"]
+
+
+def test_the_build_takes_its_indexes_from_the_environment():
+    indexes = {"PIP_INDEX_URL": "https://mirror.test/simple", "TORCH_INDEX": "https://mirror.test/cpu"}
+    services = compose("--profile", "guidellm", **indexes)["services"]
+    assert services["prepare"]["build"]["args"] == services["guidellm"]["build"]["args"] == indexes
 
 
 def test_a_wrong_model_stops_compose_before_anything_that_restarts(tiny_llama, tmp_path):
