@@ -8,17 +8,26 @@ from functools import cached_property
 
 from baton_wire.cache_key import CacheKey
 from baton_wire.metadata import Regime
+from baton_wire.scheduling import DEFAULT_CLASS, SchedulingClass
 
 
 class Prompt:
     """The tokens that the choices of a request begin with. The choices share it, and so its block hashes."""
 
-    def __init__(self, tokens: Iterable[int], request: str, cache_key: CacheKey, ordinal: int = 0) -> None:
+    def __init__(
+        self,
+        tokens: Iterable[int],
+        request: str,
+        cache_key: CacheKey,
+        ordinal: int = 0,
+        scheduling: SchedulingClass = DEFAULT_CLASS,
+    ) -> None:
         """`ordinal` counts the equal prompts that come before this one in the request."""
         self.tokens = array("i", tokens)
         self.request = request
         self.cache_key = cache_key
         self.ordinal = ordinal
+        self.scheduling = scheduling
         self.block_hashes: defaultdict[Regime, list[bytes]] = defaultdict(list)  # filled on demand
 
     @cached_property

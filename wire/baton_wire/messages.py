@@ -9,6 +9,7 @@ from typing import Literal
 
 from baton_wire.identity import Identity
 from baton_wire.metadata import BlockMetadata, Fingerprint, Regime
+from baton_wire.scheduling import DEFAULT_CLASS, SchedulingClass
 
 HEARTBEAT_SECONDS = 0.2
 SILENCE_SECONDS = 6.0  # a peer that sends nothing for this long counts as frozen
@@ -111,6 +112,7 @@ class Generate:
     prompts: list[PromptChoices]
     sampling: Sampling
     salt: str = ""
+    scheduling: SchedulingClass = DEFAULT_CLASS
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,6 +167,7 @@ class Prefill:
     salt: str
     address: str
     fingerprint: str  # decode's digest; a prefill worker with another one sends only the `Offer`
+    scheduling: SchedulingClass = DEFAULT_CLASS
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,12 @@
 """Decides which sequences hold blocks: it admits waiting ones, and preempts running ones in a full pool.
 
-Requests take turns, and the one with the fewest running sequences goes first. So a request with a thousand
-choices has no more right to the worker than one with a single choice. Smaller requests may backfill, but
-never starve the head of the queue.
+Tenants take turns, and so do the requests of each. So a tenant with a thousand requests has no more right to
+the worker than one with a single request, and likewise a request with a thousand choices. Smaller requests
+may backfill, but never starve the head of the queue.
 """
 
-import heapq
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
@@ -14,7 +14,8 @@ from typing import NamedTuple
 from baton_engine.batch import Batch, Status
 from baton_engine.kv.block_pool import BlockPool
 from baton_engine.kv.block_tables import CacheHit
-from baton_engine.scheduler.queue import RequestQueue, SequenceGroup
+from baton_engine.scheduler.queue import RequestQueue, SequenceGroup, Tenant
+from baton_engine.scheduler.turns import Turns
 from baton_engine.sequence import HEADROOM_BLOCKS, Sequence
 
 _SMALL_POOL_SHARE = 1 / 8  # a sequence up to this size need not wait behind a large one
@@ -37,23 +38,34 @@ class RunningStats:
         self.headroom = int(batch.headroom.sum())
         # These three leave out the background.
         self.prefilling = [each for each in batch.sequences[is_prefilling] if not each.is_background]
-        self._groups = {group for group in queue.running.values() if not group.is_background}
+        self._groups: defaultdict[Tenant, set[SequenceGroup]] = defaultdict(set)
+        for group in queue.running.values():
+            self._groups[group.tenant].add(group)
+        self._groups.pop(None, None)
         self._num_sequences = len(queue.running) - len(queue.running_in_background)
 
     def add(self, sequence: Sequence, group: SequenceGroup) -> None:
         self.headroom += sequence.headroom
         if not group.is_background:
-            self._groups.add(group)
+            self._groups[group.tenant].add(group)
             self._num_sequences += 1
             if sequence.num_target_tokens - sequence.num_computed_tokens >= sequence.block_size:
                 self.prefilling.append(sequence)
 
     def has_room_for(self, group: SequenceGroup, max_sequences: int) -> bool:
-        """A request may have its equal share of the batch even while earlier ones have more than theirs."""
+        """A request may have its share of the batch even while earlier ones have more than theirs.
+
+        Its tenant's share is divided among the requests that are at least as urgent as this one.
+        """
         if group.is_background:
             return self._num_sequences + len(group.running) < max_sequences
-        num_groups = len(self._groups) + (group not in self._groups)
-        return self._num_sequences < max_sequences or len(group.running) < max_sequences // num_groups
+        if self._num_sequences < max_sequences:
+            return True
+        rivals = self._groups.get(group.tenant, set())
+        if self._num_sequences < 2 * max_sequences:  # or ever lower priorities would swell the batch
+            rivals = {rival for rival in rivals if rival.priority <= group.priority}
+        tenant_share = max_sequences // (len(self._groups) + (group.tenant not in self._groups))
+        return len(group.running) < tenant_share // (len(rivals) + (group not in rivals))
 
 
 class Admission:
@@ -92,11 +104,11 @@ class Admission:
                 return
             if span.start > sequence.num_computed_tokens:
                 return  # it skips a step, since blocks may come free when the step in flight ends
-            largest = max(
-                self._queue.running.values(),
-                key=lambda group: (group.is_background, len(group.running), group.arrival),
-            )
-            self._preempt_youngest(largest, changes)
+            self._preempt_youngest(max(self._queue.running.values(), key=self._preemption_order), changes)
+
+    def _preemption_order(self, group: SequenceGroup) -> tuple[int, ...]:
+        num_running = self._queue.num_running[group.tenant]
+        return group.is_background, num_running, group.priority, len(group.running), group.arrival
 
     def _preempt_youngest(self, group: SequenceGroup, changes: Admissions) -> None:
         youngest = max(group.running, key=lambda sequence: sequence.arrival)
@@ -108,22 +120,25 @@ class Admission:
 
     def _admit_waiting(self, changes: Admissions) -> None:
         stats = RunningStats(self._batch, self._queue, self._block_size)
-        turns = [(_turn_order(group), group) for group in self._queue if group.waiting]
-        heapq.heapify(turns)
+        turns = Turns(self._queue)
         candidates: dict[SequenceGroup, Iterator[Sequence]] = {}
-        is_backfill, backfill_blocks = False, 0  # once a request does not fit, those behind it get this many
+        blocked, backfill_blocks = None, 0  # once a request does not fit, younger ones get this many
         num_lookups = 0
         while turns and num_lookups < _MAX_LOOKUPS_PER_STEP:
-            group = turns[0][1]
+            group = turns.head
             if not stats.has_room_for(group, self._max_sequences):
+                turns.skip_tenant()
+                continue
+            if blocked and (group.is_background or backfill_blocks <= 0):
                 return
-            if is_backfill and (group.running or group.is_background or backfill_blocks <= 0):
-                return
+            if blocked and (group.running or group.arrival < blocked.arrival):
+                turns.skip_request()
+                continue
             if group not in candidates:
                 candidates[group] = self._candidates(group)
             sequence = next(candidates[group], None)
-            if sequence is None or (is_backfill and sequence.max_blocks() > backfill_blocks):
-                heapq.heappop(turns)
+            if sequence is None or (blocked and sequence.max_blocks() > backfill_blocks):
+                turns.skip_request()
                 continue
             hit = sequence.blocks.find_cached(sequence.num_cacheable_tokens, _lent_blocks(sequence, group))
             num_lookups += hit.num_tokens // self._block_size
@@ -134,17 +149,17 @@ class Admission:
                 self._queue.admit(sequence)
                 stats.add(sequence, group)
                 changes.admitted.append(sequence)
-                heapq.heapreplace(turns, (_turn_order(group), group))
+                turns.on_admitted()
                 backfill_blocks -= sequence.max_blocks()
             elif victim := self._victim_for(group, sequence):
                 self._preempt_youngest(victim, changes)
                 stats = RunningStats(self._batch, self._queue, self._block_size)
                 candidates.clear()
-            elif is_backfill:
+            elif blocked:
                 return
             else:
-                is_backfill, backfill_blocks = True, self._backfill_blocks(group, sequence)
-                heapq.heappop(turns)
+                blocked, backfill_blocks = group, self._backfill_blocks(group, sequence)
+                turns.skip_request()
 
     def _candidates(self, group: SequenceGroup) -> Iterator[Sequence]:
         """Yield each prompt's choices in order, until one must wait for KV that another one computes."""
@@ -184,26 +199,30 @@ class Admission:
         return not self._queue.running or self._pool.can_take(cached, num_needed)
 
     def _victim_for(self, group: SequenceGroup, sequence: Sequence) -> SequenceGroup | None:
-        """Choose whom a newcomer preempts: background work or, if it is small, a large request."""
+        """Choose whom a newcomer preempts: background work or, if it is small, one that has too much."""
         rivals = dict.fromkeys(self._queue.running.values())
         background = next((rival for rival in rivals if rival.is_background), None)
         if background and not group.is_background:
             return background
         if group.running or group.is_background or sequence.max_blocks() > self._max_small_blocks:
             return None
-        held = {rival: _num_own_blocks(rival) for rival in rivals if len(rival.running) > 1}
+        if outranked := [rival for rival in rivals if self._outranks(group, rival)]:
+            return max(outranked, key=self._preemption_order)
+        peers = (rival for rival in rivals if not self._outranks(rival, group))
+        held = {rival: _num_own_blocks(rival) for rival in peers if len(rival.running) > 1}
         large = (rival for rival in held if held[rival] > self._max_small_blocks)
         return max(large, key=held.__getitem__, default=None)
+
+    def _outranks(self, group: SequenceGroup, rival: SequenceGroup) -> bool:
+        if group.tenant == rival.tenant:
+            return group.priority < rival.priority
+        return self._queue.num_running[group.tenant] + 1 < self._queue.num_running[rival.tenant]
 
     def _backfill_blocks(self, group: SequenceGroup, sequence: Sequence) -> int:
         """Count the blocks that later requests may take, so that `sequence` fits once older ones end."""
         taken = sum(_num_own_blocks(other) for other in self._queue if other.arrival > group.arrival)
         spare = self._pool.size - sequence.max_blocks(with_headroom=True)
         return min(self._max_small_blocks, spare // (1 + HEADROOM_BLOCKS)) - taken  # they need headroom too
-
-
-def _turn_order(group: SequenceGroup) -> tuple[bool, int, int]:
-    return group.is_background, len(group.running), group.arrival
 
 
 def _num_own_blocks(group: SequenceGroup) -> int:

@@ -1,4 +1,4 @@
-"""Shares a step's token budget among requests: continuous batching with chunked prefill.
+"""Shares a step's token budget among tenants and their requests: continuous batching with chunked prefill.
 
 There are no phases. In each step a sequence's computed tokens catch up with its target. One that is a single
 token behind is called a stream here, and one that is further behind a prompt.
@@ -6,10 +6,12 @@ token behind is called a stream here, and one that is further behind a prompt.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import astuple, dataclass
+from typing import NamedTuple, TypeVar
 
-from baton_engine.scheduler.queue import SequenceGroup
+from baton_engine.scheduler.queue import SequenceGroup, Tenant
+
+Sharer = TypeVar("Sharer")
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,31 @@ class Demand(NamedTuple):
 
 
 def share_budget(demands: list[Demand], limits: StepLimits) -> dict[int, int]:
-    """Return where each slot's chunk ends. Streams go first, up to their request's share, then prompts."""
+    """Return where each slot's chunk ends. Tenants get equal shares, and take turns if they are too many."""
+    by_tenant: defaultdict[Tenant, list[Demand]] = defaultdict(list)
+    for demand in demands:
+        by_tenant[demand.group.tenant].append(demand)
+    if len(by_tenant) == 1:
+        return _share_among_requests(demands, limits)
+    longest_waiting = sorted(by_tenant.values(), key=lambda own: max(demand.last_step for demand in own))
+    served = dict(enumerate(longest_waiting[: min(astuple(limits))]))
+    sequences = _equal_shares({place: len(own) for place, own in served.items()}, limits.max_sequences)
+    tokens = _equal_shares(
+        {place: sum(each.end - each.start for each in own) for place, own in served.items()},
+        limits.max_tokens,
+    )
+    outputs = _equal_shares(
+        {place: sum(max(1, each.end - each.first_output) for each in own) for place, own in served.items()},
+        limits.max_outputs,
+    )
+    ends: dict[int, int] = {}
+    for place, own in served.items():
+        ends |= _share_among_requests(own, StepLimits(sequences[place], tokens[place], outputs[place]))
+    return ends
+
+
+def _share_among_requests(demands: list[Demand], limits: StepLimits) -> dict[int, int]:
+    """Streams go first, up to their request's share, and then prompts."""
     streams = list(_streams_within_shares(demands, limits))
     used = len(streams)
     left = StepLimits(limits.max_sequences - used, limits.max_tokens - used, limits.max_outputs - used)
@@ -40,12 +66,12 @@ def share_budget(demands: list[Demand], limits: StepLimits) -> dict[int, int]:
     return {stream.slot: stream.end for stream in streams} | chunks
 
 
-def _equal_shares(demands: Mapping[SequenceGroup, int], budget: int) -> dict[SequenceGroup, int]:
-    """Divide a budget equally. What one request does not need of its share goes to the others."""
-    shares: dict[SequenceGroup, int] = {}
-    for group in sorted(demands, key=demands.__getitem__):
-        shares[group] = min(demands[group], budget // (len(demands) - len(shares)))
-        budget -= shares[group]
+def _equal_shares(demands: Mapping[Sharer, int], budget: int) -> dict[Sharer, int]:
+    """Divide a budget equally. What one does not need of its share goes to the others."""
+    shares: dict[Sharer, int] = {}
+    for sharer in sorted(demands, key=demands.__getitem__):
+        shares[sharer] = min(demands[sharer], budget // (len(demands) - len(shares)))
+        budget -= shares[sharer]
     return shares
 
 
@@ -70,16 +96,17 @@ def _streams_within_shares(demands: list[Demand], limits: StepLimits) -> Iterato
 
 
 def _prompt_chunks(prompts: list[Demand], limits: StepLimits, served: set[SequenceGroup]) -> dict[int, int]:
-    """Give the oldest request that is not yet served an equal share, and the rest to those nearest their end.
+    """Give the oldest request that is not yet served an equal share, so that none starves.
 
-    So none starves. Equal shares for all would make every prompt of a burst wait as long as the last.
+    The rest goes by priority, and then to those nearest their end. Equal shares for all would make every
+    prompt of a burst wait as long as the last.
     """
     by_group: defaultdict[SequenceGroup, list[Demand]] = defaultdict(list)
     for prompt in prompts:
         by_group[prompt.group].append(prompt)
     tokens_left = {group: sum(each.end - each.start for each in own) for group, own in by_group.items()}
     oldest = min(by_group, key=lambda group: (group in served, group.arrival))
-    nearest_first = sorted(by_group, key=lambda group: (tokens_left[group], group.arrival))
+    nearest_first = sorted(by_group, key=lambda group: (group.priority, tokens_left[group], group.arrival))
 
     ends: dict[int, int] = {}
     tokens, outputs = limits.max_tokens, limits.max_outputs

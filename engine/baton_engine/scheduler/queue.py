@@ -1,6 +1,7 @@
 """A worker's sequences, grouped by request: which of them wait, and which hold blocks."""
 
 from bisect import insort
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
@@ -9,15 +10,23 @@ from baton_engine.batch import Status
 from baton_engine.sequence import Sequence
 from baton_engine.tokens import Prompt
 
+Tenant = str | None  # None for background work
+
 
 @dataclass(eq=False, slots=True)
 class SequenceGroup:
     """The sequences of one request, which is the unit of fairness. Background sequences form one group."""
 
     arrival: int
-    is_background: bool
+    tenant: Tenant
+    priority: int
+    num_overtakings: int = 0  # by more urgent requests, while it was its tenant's oldest waiting one
     waiting: dict[Prompt, list[Sequence]] = field(default_factory=dict)  # each list has the oldest first
     running: dict[Sequence, None] = field(default_factory=dict)
+
+    @property
+    def is_background(self) -> bool:
+        return self.tenant is None
 
 
 def _group_name(sequence: Sequence) -> str | None:
@@ -27,6 +36,7 @@ def _group_name(sequence: Sequence) -> str | None:
 class RequestQueue:
     def __init__(self) -> None:
         self.running: dict[Sequence, SequenceGroup] = {}  # the sequences that hold blocks
+        self.num_running: Counter[Tenant] = Counter()
         self.num_waiting = 0
         self._groups: dict[str | None, SequenceGroup] = {}
         self._arrivals = count()
@@ -42,18 +52,25 @@ class RequestQueue:
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._arrivals)
         if (name := _group_name(sequence)) not in self._groups:
-            self._groups[name] = SequenceGroup(sequence.arrival, sequence.is_background)
+            scheduling = sequence.prompt.scheduling
+            tenant = None if sequence.is_background else scheduling.tenant
+            self._groups[name] = SequenceGroup(sequence.arrival, tenant, scheduling.priority)
         self._enqueue(sequence)
 
     def admit(self, sequence: Sequence) -> None:
         group = self._dequeue(sequence)
         group.running[sequence] = None
         self.running[sequence] = group
+        self.num_running[group.tenant] += 1
         sequence.status = Status.RUNNING
 
     def preempt(self, sequence: Sequence) -> None:
         """Move a running sequence back to the place that its arrival gave it."""
-        del self.running.pop(sequence).running[sequence]
+        group = self.running.pop(sequence)
+        del group.running[sequence]
+        self.num_running[group.tenant] -= 1
+        if not self.num_running[group.tenant]:
+            del self.num_running[group.tenant]
         self._enqueue(sequence)
 
     def remove(self, sequence: Sequence) -> None:

@@ -146,7 +146,9 @@ class DecodeWorker(BaseWorker):
 
     def _start(self, message: Generate, request: Request) -> None:
         for given in message.prompts:
-            prompt = Prompt(given.tokens, request.id, CacheKey(message.salt), given.ordinal)
+            prompt = Prompt(
+                given.tokens, request.id, CacheKey(message.salt), given.ordinal, message.scheduling
+            )
             for choice in given.choices:
                 if choice.attempt not in request.attempts or choice.attempt in self._attempts:
                     continue  # it was cancelled while the grammar compiled

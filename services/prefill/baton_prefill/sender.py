@@ -23,11 +23,13 @@ class KVSender:
         self.phase: Phase = "queue"  # as its gateway last heard
         self._engine = engine
         self._has_offered = False
-        self._prompt = Prompt([], order.request, CacheKey(order.salt))
+        self._prompt = Prompt([], order.request, CacheKey(order.salt), scheduling=order.scheduling)
         self._unsent: list[TransferPart] = []
         # Decode is the judge, but KV that it is sure to turn down is only offered, and not computed.
         if order.fingerprint == engine.fingerprint_digest:
-            self._prompt = Prompt(order.tokens, order.request, CacheKey(order.salt))
+            self._prompt = Prompt(
+                order.tokens, order.request, CacheKey(order.salt), scheduling=order.scheduling
+            )
             self._unsent += engine.kv_cache.parts(order.start, len(order.tokens))
 
     @property

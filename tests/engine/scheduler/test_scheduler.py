@@ -16,14 +16,15 @@ from baton_engine.speculation.ngram import NgramProposer
 from baton_engine.tokens import Prompt
 from baton_wire.cache_key import CacheKey
 from baton_wire.messages import Sampling
+from baton_wire.scheduling import SchedulingClass
 from tests.engine.driving import fixed_costs
 from tests.engine.ledger import BLOCK, CACHES, engine_of, expected_output
 
 RULES = SamplingRules(Sampling(temperature=0))
 
 
-def add(engine, tokens, output, n=1, request=None, salt="", first=None):
-    prompt = Prompt(tokens, request or str(tokens), CacheKey(salt))
+def add(engine, tokens, output, n=1, request=None, salt="", first=None, tenant="", priority=0):
+    prompt = Prompt(tokens, request or str(tokens), CacheKey(salt), 0, SchedulingClass(tenant, priority))
     reported = range(first or len(tokens), len(tokens) + output)
     return [engine.add_choice(prompt, RULES, reported, choice) for choice in range(n)]
 
@@ -56,11 +57,14 @@ class Traffic(StepHooks):
 
     def arrive(self):
         request = f"r{next(self._names)}"
+        turn = {"tenant": self.random.choice("aabc"), "priority": self.random.choice([0, 0, -1, 5])}
         for _ in range(self.random.choice([1, 1, 1, 3])):
             tokens = self.random.choices([0, 1], [9, 1], k=self.random.randint(1, 20))  # many shared prefixes
             salt, n = self.random.choice("ab"), self.random.choice([1, 1, 4])
             if output := self.random.choice([0, 1, 5, 12]):
-                self.add(tokens, output, n, request, salt, first=self.random.choice([None, None, None, 1]))
+                self.add(
+                    tokens, output, n, request, salt, first=self.random.choice([None, None, None, 1]), **turn
+                )
             else:
                 prompt = Prompt(tokens, request, CacheKey(salt))
                 self.live.append(self.engine.add_prefill(prompt, "long", self.random.random() < 0.5))

@@ -22,6 +22,7 @@ from baton_gateway.parsers.grammar import OutputConstraint
 from baton_wire.cache_key import CacheKey
 from baton_wire.messages import Sampling
 from baton_wire.metadata import digest
+from baton_wire.scheduling import SchedulingClass
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 PositiveCount = Annotated[int, Meta(ge=1, le=2**31 - 1)]
@@ -71,6 +72,7 @@ class SamplingBody(Body, kw_only=True):
     )
     ignore_eos: bool = False
     cache_salt: Annotated[str, Meta(max_length=limits.MAX_SALT_LENGTH)] = ""
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
     system_fingerprint: Annotated[str, Meta(max_length=256)] | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -258,6 +260,7 @@ def plan_generation(
         _sampling(body, context, logprobs, prompt_logprobs or 0, grammar),
         n=body.n,
         cache_key=CacheKey(salt=digest([context.tenant, body.cache_salt])),
+        scheduling=SchedulingClass(digest(context.tenant), body.priority),
         score_prompts=prompt_logprobs is not None,
         pinned_fingerprint=context.pinned_fingerprint,
     )

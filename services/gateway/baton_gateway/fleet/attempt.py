@@ -40,6 +40,7 @@ class RemoteAttempt:
             salt=self.generation.cache_key.salt,
             address=str(self.decode.address),
             fingerprint=self.decode.fingerprint or "",
+            scheduling=self.generation.scheduling,
         )
         prefill.send(message)
         return prefill

@@ -13,6 +13,7 @@ from baton_gateway.fleet.routing import prefix_keys
 from baton_gateway.fleet.stopwatch import Stopwatch
 from baton_wire.cache_key import CacheKey
 from baton_wire.messages import Choice, Phase, Sampling
+from baton_wire.scheduling import DEFAULT_CLASS, SchedulingClass
 from baton_wire.tokens import Token
 
 T = TypeVar("T")
@@ -88,6 +89,7 @@ class Generation:
         *,
         n: int = 1,
         cache_key: CacheKey,
+        scheduling: SchedulingClass = DEFAULT_CLASS,
         score_prompts: bool = False,
         pinned_fingerprint: str | None = None,
     ):
@@ -97,6 +99,7 @@ class Generation:
         self.sampling = sampling
         self.n = n
         self.cache_key = cache_key
+        self.scheduling = scheduling
         self.score_prompts = score_prompts
         self.pinned_fingerprint = pinned_fingerprint
         self.arrival_time = time.monotonic()

@@ -121,7 +121,9 @@ class Placement:
                 )
                 num_tokens += len(group.prompt) + sum(len(choice.output) for choice in choices)
         for decode, prompts in by_worker.items():
-            decode.send(Generate(generation.request_id, prompts, generation.sampling, salt))
+            decode.send(
+                Generate(generation.request_id, prompts, generation.sampling, salt, generation.scheduling)
+            )
         if has_more:
             pause = _PAUSE_FACTOR * (time.thread_time() - started)
             self._between_parts[generation] = loop.call_later(pause, self.place, generation)
