@@ -52,6 +52,7 @@ x-service: &service
     BATON_KV_DISK_CACHE: # /cache/kv keeps it on the volume
     BATON_KV_DISK_SIZE:
     BATON_LOCAL_PREFILL_TOKENS:
+    BATON_LOG_FORMAT:
     BATON_LOG_LEVEL:
     BATON_LOGPROBS_MODE:
     BATON_MAX_BODY_SIZE:
@@ -60,7 +61,9 @@ x-service: &service
     BATON_MAX_MODEL_LEN:
     BATON_MAX_NUM_BATCHED_TOKENS:
     BATON_MAX_NUM_SEQS:
+    BATON_METRICS_KEY:
     BATON_ON_MISMATCH:
+    BATON_OTLP_TRACES_ENDPOINT:
     BATON_QUANTIZATION:
     BATON_REASONING_PARSER:
     BATON_REQUIRE_FINGERPRINT:
@@ -171,7 +174,7 @@ services:
 
 configs:
   api_key: # a secret would do, but Compose refuses one whose variable is unset
-    content: "${PROMETHEUS_API_KEY:-${BATON_API_KEY:-}}\n"
+    content: "${PROMETHEUS_API_KEY:-${BATON_METRICS_KEY:-${BATON_API_KEY:-}}}\n"
 
 volumes:
   cache:

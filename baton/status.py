@@ -27,6 +27,8 @@ def run_status(arguments: argparse.Namespace) -> None:
         sys.exit("No decode worker is ready, so requests cannot be served.")
     if fleet.get("state") == "draining":
         sys.exit("The gateway is draining, and takes no new request.")
+    if reason := fleet.get("reason"):
+        sys.exit(reason)
     if all(worker.get("standby") for worker in ready):
         sys.exit("Every ready decode worker stands by, so new requests are not being served.")
 
@@ -55,6 +57,8 @@ def _row(worker: Json) -> list[object]:
 def _fingerprint_lines(fleet: Json) -> Iterator[str]:
     if served := fleet.get("served_fingerprint"):
         yield f"New requests get the fingerprint {served[:12]}."
+    if pinned := fleet.get("system_fingerprint"):
+        yield f"Answers carry the system_fingerprint {pinned}, which --require-fingerprint takes."
     if standby := [worker["address"] for worker in fleet["workers"] if worker.get("standby")]:
         yield f"Standing by with another fingerprint: {', '.join(standby)}."
 

@@ -18,8 +18,9 @@ logger = logging.getLogger(__name__)
 # Settings of the HTTP server, its several workers and its log. None of them can change an answer.
 _SERVER_ONLY = frozenset({
     "allowed_hosts", "allowed_origins", "api_key", "decode_workers", "drain_timeout", "host",
-    "local_prefill_tokens", "log_level", "max_body_size", "max_concurrent_choices", "on_mismatch", "port",
-    "prefill_workers", "served_model_name", "transport_secret", "worker_wait",
+    "local_prefill_tokens", "log_format", "log_level", "max_body_size", "max_concurrent_choices",
+    "metrics_key", "on_mismatch", "otlp_traces_endpoint", "port", "prefill_workers",
+    "served_model_name", "transport_secret", "worker_wait",
 })  # fmt: skip
 # vLLM's keywords for what Baton lacks, each with the value that asks for nothing.
 _SWITCHED_OFF = MappingProxyType({

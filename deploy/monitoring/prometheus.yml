@@ -9,6 +9,6 @@ scrape_configs:
         type: A
         port: 8000
         refresh_interval: 10s
-    # The gateway's --api-key. The file must exist, and may be empty if there is no key.
+    # The gateway's --metrics-key or --api-key. The file must exist, and may be empty if there is no key.
     authorization:
       credentials_file: /run/secrets/api_key

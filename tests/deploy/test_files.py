@@ -191,6 +191,22 @@ def test_the_components_give_both_workers_a_volume_of_kv_and_ranks(tmp_path):
         assert {"name": "kv", "mountPath": settings["BATON_KV_DISK_CACHE"]} in mounts
 
 
+def test_the_keda_component_replaces_the_workers_autoscalers(tmp_path):
+    file = shutil.copytree(ROOT / "deploy/kubernetes", tmp_path / "copy") / "kustomization.yaml"
+    file.write_text(file.read_text().replace("[]", "[components/keda]"))
+    manifests = yaml.safe_load_all(run("kubectl", "kustomize", str(file.parent)))
+    scalers = [
+        (each["spec"]["scaleTargetRef"]["name"], each["kind"])
+        for each in manifests
+        if "scaleTargetRef" in each.get("spec", {})
+    ]
+    assert sorted(scalers) == [
+        ("baton-decode", "ScaledObject"),
+        ("baton-gateway", "HorizontalPodAutoscaler"),
+        ("baton-prefill", "ScaledObject"),
+    ]
+
+
 def test_the_gateway_looks_for_workers_where_they_listen(manifests):
     named = {(each["kind"], each["metadata"]["name"]): each["spec"] for each in manifests if "spec" in each}
     pods = {role: named["Deployment", f"baton-{role}"]["template"] for role in ROLES}

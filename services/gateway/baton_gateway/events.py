@@ -1,9 +1,10 @@
-"""Logs what happens to requests and workers, and counts it for `/status` and `/metrics`."""
+"""Logs what happens to requests and workers, and counts it for `/status`, `/metrics` and traces."""
 
 import logging
 import time
 from collections import Counter
-from typing import Any, get_args
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, get_args
 
 from baton_gateway.errors import ApiError, quoted
 from baton_gateway.fleet.generation import Generation, SequenceState
@@ -11,11 +12,15 @@ from baton_gateway.metrics.traffic import OUTCOMES, Traffic
 from baton_wire.messages import Judged, Need, Role
 from baton_wire.sockets import Address
 
+if TYPE_CHECKING:
+    from baton_gateway.tracing import Tracing
+
 log = logging.getLogger(__name__)
 
 
 class Events:
-    def __init__(self, traffic: Traffic) -> None:
+    def __init__(self, traffic: Traffic, tracing: "Tracing | None" = None) -> None:
+        self._tracing = tracing
         self._traffic = traffic
         self.counts: dict[str, Any] = {  # as `/status` shows them
             "transfers": {"accepted": 0, "recomputed": Counter(), "rejected": Counter()},
@@ -26,8 +31,11 @@ class Events:
             "restarts": dict.fromkeys(get_args(Role), 0),
         }
 
-    def on_request_start(self) -> None:
+    def on_request_start(self, generation: Generation, headers: Mapping[str, str]) -> None:
         self._traffic.in_flight.inc()
+        generation.client_id = headers.get("X-Request-Id")
+        if self._tracing:
+            generation.trace = self._tracing.start(generation.request_id, headers)
 
     def on_placed(self, sequence: SequenceState, decode: Address) -> None:
         sequence.generation.worker_addresses[str(decode)] = None
@@ -87,6 +95,8 @@ class Events:
         prompt_tokens, seconds = generation.num_prompt_tokens, time.monotonic() - generation.arrival_time
         cached_tokens = sum(generation.cached_tokens.values())
         self._traffic.in_flight.dec()
+        if generation.trace:
+            generation.trace.end(generation, outcome)
         self.counts["requests"][outcome] += 1
         self._traffic.requests.labels(outcome).inc()
         if outcome == "finished":
@@ -109,12 +119,13 @@ class Events:
             ", ".join(generation.worker_addresses) or "no worker",
         )
 
-    def on_refused(self, error: ApiError, route: str | None, client_id: str | None) -> None:
+    def on_refused(self, error: ApiError, path: str, client_id: str | None) -> None:
         self._traffic.errors.labels(error.status, error.code or "").inc()
         # Probes poll /health constantly. The error's message is not logged, as it may quote the prompt.
-        level = logging.DEBUG if route == "/health" else logging.INFO
-        which = f"{route or 'an unknown route'}{_client_suffix(client_id)}"
-        log.log(level, "Refused a request to %s: %d (%s)", which, error.status, error.code)
+        level = logging.DEBUG if path == "/health" else logging.INFO
+        cause = f"{error.code} in {quoted(error.param)}" if error.param else error.code
+        which = quoted(path) + _client_suffix(client_id)
+        log.log(level, "Refused a request to %s: %d (%s)", which, error.status, cause)
 
     def on_malformed(self, worker: Address, problem: str) -> None:
         count = self.counts["malformed_messages"] = self.counts["malformed_messages"] + 1

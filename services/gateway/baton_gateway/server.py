@@ -51,8 +51,13 @@ async def serving(
     required = without_date(model.settings.require_fingerprint)
     rollout = Rollout(settings.worker_wait / 2, is_required if required else None)
     roster = Roster({"prefill": prefill, "decode": decode}, model.identity, open_link, rollout, resolver)
-    metrics = Metrics(roster)
-    events = Events(metrics.traffic)
+    metrics = Metrics(model.name, roster)
+    tracing = None
+    if settings.otlp_traces_endpoint:
+        from baton_gateway.tracing import Tracing
+
+        tracing = Tracing(settings.otlp_traces_endpoint, model.name)
+    events = Events(metrics.traffic, tracing)
     dispatcher = Dispatcher(roster, events, settings.worker_wait)
     admission = AdmissionControl(settings.max_concurrent_choices, settings.max_body_size)
     on_loopback = all(Address(listener.getsockname()[0], 0).is_loopback for listener in listeners)
@@ -81,3 +86,5 @@ async def serving(
             listener.close()
         await runner.cleanup()
         context.destroy(linger=0)
+        if tracing:
+            tracing.close()

@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import dataclass
 from typing import Any, get_args
+from urllib.parse import urlsplit
 
 from baton_config.settings import byte_size, json_object, setting, whole_number
 from baton_gateway.parsers.formats import REASONING_FORMATS, TOOL_FORMATS, names_of
@@ -51,6 +52,15 @@ def _host_names(text: str) -> tuple[str, ...]:
     return tuple(names)
 
 
+def _traces_url(text: str) -> str:
+    url = urlsplit(text)
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 4317:
+        raise ValueError(
+            "Baton sends OTLP over HTTP and not gRPC, so give a URL such as http://collector:4318"
+        )
+    return text if url.path.strip("/") else url._replace(path="/v1/traces").geturl()
+
+
 def _count_or_all(text: str) -> int:
     return -1 if text.strip() == "-1" else whole_number(0)(text)
 
@@ -65,6 +75,9 @@ class GatewaySettings:
         "require one of these bearer tokens everywhere but on /health; each is a tenant with its own cache",
         parse=api_keys,
         secret=True,
+    )
+    metrics_key: tuple[str, ...] = setting(
+        (), "a bearer token that opens only /metrics, where --api-key is set", parse=api_keys, secret=True
     )
     allowed_origins: tuple[str, ...] = setting(
         (), "the origins whose pages may call the API; * is any", parse=_origins
@@ -103,6 +116,9 @@ class GatewaySettings:
     max_body_size: int = setting(16 * 2**20, "largest request body, such as 16MiB", parse=byte_size)
     worker_wait: int = setting(
         30, "seconds that a request waits for a decode worker before a 503", parse=whole_number(0, 86_400)
+    )
+    otlp_traces_endpoint: str | None = setting(
+        None, "send OpenTelemetry traces to this OTLP/HTTP collector", parse=_traces_url
     )
     drain_timeout: int = setting(
         30, "seconds that running requests get to finish after SIGTERM", parse=whole_number(0, 86_400)

@@ -23,6 +23,7 @@ from baton_gateway.settings import GatewaySettings, api_keys
 from baton_wire import codec, sockets
 from baton_wire.messages import Choice, Generate, Heartbeat, Ping, PromptChoices, Sampling, Served
 from baton_wire.metadata import PROTOCOL, Fingerprint, KVFormat, Numerics, RopeFormat
+from baton_wire.scheduling import SchedulingClass
 from baton_wire.tokens import Token, Tokens
 
 PATIENCE = 20
@@ -57,6 +58,7 @@ class Asked:
     sampling: Sampling
     salt: str
     score_from: int | None
+    scheduling: SchedulingClass
 
 
 def attempts_of(message):
@@ -64,6 +66,7 @@ def attempts_of(message):
         Asked(
             message.request, choice.attempt, [*prompt.tokens, *choice.output], len(prompt.tokens),
             prompt.max_tokens, choice.number, message.sampling, message.salt, choice.score_from,
+            message.scheduling,
         )
         for prompt in message.prompts
         for choice in prompt.choices
@@ -104,6 +107,7 @@ class ScriptedWorker:
         )
         self.session = uuid.uuid4().hex
         self.state = "ready"
+        self.load = 0, 0, 0  # its running and waiting sequences, and its blocks in use
         self.frozen = False
         self.says = None
         self.unreachable = ()
@@ -155,7 +159,7 @@ class ScriptedWorker:
             self.send(
                 Heartbeat(
                     PROTOCOL, self.role, self.session, 1, self.state, self.fingerprint, self.context_limit,
-                    VOCAB_SIZE, 0, 0, 0, 0, 4096, {}, boot=self.boot, unreachable=self.unreachable,
+                    VOCAB_SIZE, 0, *self.load, 4096, {}, boot=self.boot, unreachable=self.unreachable,
                     served=self.served,
                 )
             )  # fmt: skip

@@ -124,7 +124,9 @@ def test_the_log_has_a_line_for_each_request_and_each_refusal(model, caplog):
         rf"queued [0-9.]+ s, first token after [0-9.]+ s, [0-9.]+ s in all; on {decode.address}",
         caplog.text,
     )
-    assert re.search(rf"Refused a request to /v1/completions {client}: 400 \(invalid_", caplog.text)
+    assert re.search(
+        rf"Refused a request to '/v1/completions' {client}: 400 \(invalid_\w+ in 'n'\)", caplog.text
+    )
 
 
 @pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="hardware: this host has no IPv6")

@@ -13,6 +13,7 @@ from baton_gateway.api.fingerprints import FingerprintPins
 from baton_gateway.api.middleware.cors import CorsPolicy
 from baton_gateway.api.middleware.errors import format_errors
 from baton_gateway.api.middleware.hosts import require_host
+from baton_gateway.api.middleware.request_ids import echo_request_id
 from baton_gateway.api.middleware.tenants import require_key, require_operator
 from baton_gateway.api.openai.chat import ChatBody, prepare_chat
 from baton_gateway.api.openai.completions import CompletionBody, prepare_completion
@@ -97,12 +98,12 @@ class Api:
             app.middlewares.append(require_host([settings.host.lower(), *settings.allowed_hosts]))
         app.middlewares.append(origins.middleware)  # before the key check: a preflight carries no key
         if settings.api_key:
-            require_key(app, settings.api_key, self._page)
+            require_key(app, settings.api_key, settings.metrics_key, self._page)
         app.add_routes(web.route(route.method, route.path, route.handler) for route in self._routes)
         app.add_routes(
             web.route("*", path + end, _refuse_weight_update) for path in _WEIGHT_ROUTES for end in ("", "/")
         )
-        app.on_response_prepare.append(origins.add_headers)
+        app.on_response_prepare.extend([origins.add_headers, echo_request_id])
         app.on_cleanup.append(self._pipeline.close)
         return app
 
@@ -123,15 +124,21 @@ class Api:
         self._model.check_name(request.match_info["model"])
         return json_response(self._model_card())
 
-    async def _health(self, request: web.Request) -> web.Response:
+    def _obstacle(self) -> ApiError | None:
+        """Say why a new request cannot be served now."""
         if self._admission.draining:
-            raise shutting_down_error()
+            return shutting_down_error()
         if not self._roster.ready("decode"):
-            raise ApiError(503, "No decode worker is ready.", code="no_decode_worker")
+            return ApiError(503, "No decode worker is ready.", code="no_decode_worker")
         try:
             self._pins.worker_fingerprint(None)
         except ApiError as error:
-            raise ApiError(503, error.message, code=error.code) from None
+            return ApiError(503, error.message, code=error.code)
+        return None
+
+    async def _health(self, request: web.Request) -> web.Response:
+        if obstacle := self._obstacle():
+            raise obstacle
         return json_response({"status": "ok"})
 
     async def _reset_cache(self, request: web.Request) -> web.Response:
@@ -142,11 +149,14 @@ class Api:
         return json_response({"success": True})
 
     async def _status(self, request: web.Request) -> web.Response:
-        fleet = self._roster.status()
-        state = (
-            "draining" if self._admission.draining else "serving" if fleet["fingerprints"] else "unavailable"
-        )
-        return json_response({"state": state} | fleet | self._events.counts)
+        obstacle = self._obstacle()
+        served = None if obstacle else self._pins.worker_fingerprint(None) or self._roster.served_fingerprint
+        summary = {
+            "state": "draining" if self._admission.draining else "unavailable" if obstacle else "serving",
+            "reason": obstacle and obstacle.message,
+            "system_fingerprint": served and self._model.system_fingerprint(served),
+        }
+        return json_response(summary | self._roster.status() | self._events.counts)
 
     async def _version(self, request: web.Request) -> web.Response:
         return json_response({"version": VERSION})

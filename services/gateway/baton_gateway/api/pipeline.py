@@ -105,12 +105,11 @@ class RequestPipeline:
             executor = self._executor_for(ticket, compiles=body.needs_grammar)
             reply = await _run(executor, lambda: prepare(body, context))
             generation = reply.generation
-            generation.client_id = request.headers.get("X-Request-Id")
             headers = {"X-Request-Id": generation.request_id}
             with closing(reply.choices):
                 self._admission.hold_choices(ticket, len(generation.sequences))
                 reservation = MemoryReservation(reply, self._admission, ticket, body.output_limit.is_set)
-                with self._dispatcher.running(generation):
+                with self._dispatcher.running(generation, request.headers):
                     if reply.streamed:
                         return await self._stream(request, reply, reservation, headers)
                     transcript = await self._collect(reply.choices, reservation)

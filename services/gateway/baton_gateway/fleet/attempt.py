@@ -14,7 +14,10 @@ class RemoteAttempt:
         self.decode = decode
         self._transfers: dict[str, RemoteWorker] = {}  # the prefill worker of each transfer in progress
         self._warmed: RemoteWorker | None = None  # the prefill worker that got this attempt's `Warm`
+        self._trace = self.generation.trace
         decode.assigned.add(self.id)
+        if self._trace:
+            self._trace.start_attempt(self.id, sequence.index, decode.address)
 
     def start_transfer(self, need: Need, prefill_workers: list[RemoteWorker]) -> RemoteWorker | None:
         """Ask a prefill worker for the KV that decode needs. Returns None if decode has to compute it.
@@ -30,6 +33,8 @@ class RemoteAttempt:
         prefill = self._warmed if self._warmed in candidates else self._choose(candidates, tokens)
         self._transfers[need.transfer] = prefill
         prefill.assigned.add(need.transfer)
+        if self._trace:
+            self._trace.start_transfer(need.transfer, self.id, need.end - need.start, prefill.address)
         message = Prefill(
             request=self.generation.request_id,
             attempt=self.id,
@@ -54,8 +59,10 @@ class RemoteAttempt:
         if self._warmed:
             self._warmed.send(Warm(request_id, self.id, tokens, nearing.regime, salt))
 
-    def end_transfer(self, transfer: str) -> RemoteWorker | None:
+    def end_transfer(self, transfer: str, error: str | None = None) -> RemoteWorker | None:
         prefill = self._transfers.pop(transfer, None)
+        if self._trace:
+            self._trace.end_work(transfer, error)
         if prefill:
             prefill.assigned.discard(transfer)
             self.sequence.stopwatch.enter("queue")
@@ -67,7 +74,7 @@ class RemoteAttempt:
             self.sequence.stopwatch.enter(phase)
 
     def relay_abandon(self, abandon: Abandon, sender: RemoteWorker) -> None:
-        if prefill := self.end_transfer(abandon.transfer):
+        if prefill := self.end_transfer(abandon.transfer, abandon.reason):
             (prefill if sender is self.decode else self.decode).send(abandon)
 
     def abandon_prefill(self, lost: RemoteWorker, reason: str) -> None:
@@ -85,6 +92,8 @@ class RemoteAttempt:
         for worker in (self.decode if cancel else None, *prefills):
             if worker:
                 worker.send(Cancel(self.id))
+        if self._trace:
+            self._trace.end_work(self.id)
 
     def _choose(self, candidates: list[RemoteWorker], tokens: list[int]) -> RemoteWorker:
         keys = prefix_keys(tokens, self.generation.cache_key) if len(candidates) > 1 else []

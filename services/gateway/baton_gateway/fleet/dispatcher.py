@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -57,10 +57,10 @@ class Dispatcher:
         return self.capacity
 
     @contextmanager
-    def running(self, generation: Generation) -> Iterator[None]:
+    def running(self, generation: Generation, headers: Mapping[str, str]) -> Iterator[None]:
         """Run a generation for the duration of the block, and cancel whatever is left of it afterwards."""
         self._generations.add(generation)
-        self._events.on_request_start()
+        self._events.on_request_start(generation, headers)
         try:
             self._placement.place(generation)
             yield
@@ -227,6 +227,8 @@ class Dispatcher:
 
     def _fail_over(self, sequences: list[SequenceState]) -> None:
         for sequence in sequences:
+            if (trace := sequence.generation.trace) and sequence.attempt_id:
+                trace.end_work(sequence.attempt_id, "worker_lost")
             self._placement.end_attempt(sequence, cancel=True)
             sequence.is_interrupted = sequence.generation.has_lost_worker = True
         generations = list(dict.fromkeys(sequence.generation for sequence in sequences))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from baton_gateway.errors import ApiError
 from baton_gateway.fleet.routing import prefix_keys
@@ -15,6 +15,9 @@ from baton_wire.cache_key import CacheKey
 from baton_wire.messages import Choice, Phase, Sampling
 from baton_wire.scheduling import DEFAULT_CLASS, SchedulingClass
 from baton_wire.tokens import Token
+
+if TYPE_CHECKING:
+    from baton_gateway.tracing import RequestTrace
 
 T = TypeVar("T")
 TokenArrivals = list[tuple["SequenceState", Token]]
@@ -119,7 +122,8 @@ class Generation:
         self.unread_tokens: TokenArrivals = []
         self.wake_reader: Callable[[], object] | None = None  # set only while `read_tokens` waits
 
-        # These are for the request's line in the log.
+        # These are for the request's trace, and its line in the log.
+        self.trace: RequestTrace | None = None
         self.client_id: str | None = None
         self.worker_addresses: dict[str, None] = {}
         self.ttft_phases: dict[Phase, float] | None = None  # the time to its first token (TTFT), by phase

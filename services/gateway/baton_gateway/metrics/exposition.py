@@ -7,13 +7,14 @@ from aiohttp import web
 
 from baton_gateway.fleet.roster import Roster
 from baton_gateway.metrics.traffic import Traffic
+from baton_gateway.metrics.vllm import VllmCollector
 from baton_gateway.metrics.workers import WorkerCollector
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Metrics:
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, model_name: str, roster: Roster) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = prometheus_client.CollectorRegistry()
         self._registry.register(WorkerCollector(roster))
@@ -24,6 +25,7 @@ class Metrics:
         )
         uptime.set_function(lambda: time.monotonic() - started)
         self.traffic = Traffic(self._registry)
+        self._registry.register(VllmCollector(model_name, roster, self.traffic))
 
     async def serve(self, request: web.Request) -> web.Response:
         text = prometheus_client.generate_latest(self._registry)

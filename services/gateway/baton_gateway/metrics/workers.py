@@ -28,7 +28,7 @@ _COUNTERS = MappingProxyType(
         "accepted_draft_tokens": "Guessed tokens that the sampler then drew",
         "speculative_microseconds": "Time of the steps that had drafts, writing those included",
         "replaced_microseconds": "Time that their tokens would have taken without drafts, by estimate",
-        "cached_tokens": "Tokens found in the prefix cache, on disk too",
+        "cached_tokens": "Tokens whose KV was reused: from the prefix cache, the disk or another choice",
         "overlapped_steps": "Steps that were queued on a GPU while the one before was still running",
         "disk_tokens": "Tokens whose KV was read from disk and accepted",
         "disk_written_bytes": "KV saved to disk",

@@ -36,9 +36,7 @@ def format_errors(events: Events) -> Middleware:
                 raise
             log.exception("Failed to serve %s", quoted(request.path))
             error = ApiError(500, "The gateway failed. Its log has the cause.", code="internal_error")
-        resource = request.match_info.route.resource
-        route = resource.canonical if resource else None
-        events.on_refused(error, route, request.headers.get("X-Request-Id"))
+        events.on_refused(error, request.path, request.headers.get("X-Request-Id"))
         body = anthropic_error(error) if request.path.startswith("/v1/messages") else error.body()
         response = json_response(body, error.status, headers | _HEADERS.get(error.status, {}))
         # aiohttp drops a connection whose body was faulty, so the client must not reuse it.

@@ -23,17 +23,27 @@ def _digest(key: str) -> str:
     return hashlib.sha256(key.strip().encode(errors="surrogateescape")).hexdigest()
 
 
+def _given_digests(request: web.Request) -> list[str]:
+    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+    return [
+        _digest(bearer if scheme.lower() == "bearer" else ""),
+        _digest(request.headers.get("X-Api-Key", "")),
+    ]
+
+
 def _valid_key_digest(request: web.Request) -> str | None:
     """Return the digest of the request's API key, or None if it has no valid one."""
-    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-    given = (bearer if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", ""))
-    return next((key for key in map(_digest, given) if key in request.app.get(_KEY_DIGESTS, ())), None)
+    return next((key for key in _given_digests(request) if key in request.app.get(_KEY_DIGESTS, ())), None)
 
 
-def require_key(app: web.Application, keys: Sequence[str], page: Page) -> None:
+def require_key(app: web.Application, keys: Sequence[str], metrics_keys: Sequence[str], page: Page) -> None:
+    metrics_digests = set(map(_digest, metrics_keys))
+
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.path == "/health" or _valid_key_digest(request):
+            return await handler(request)
+        if request.path == "/metrics" and metrics_digests.intersection(_given_digests(request)):
             return await handler(request)
         if request.path == "/" and "text/html" in request.headers.get("Accept", ""):
             response = page.response(401)  # the page holds no data, and asks for the key
