@@ -4,6 +4,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, get_args
 
 from baton_gateway.errors import ApiError, quoted
@@ -30,6 +31,10 @@ class Events:
             "lost_workers": dict.fromkeys(get_args(Role), 0),
             "restarts": dict.fromkeys(get_args(Role), 0),
         }
+
+    def awaiting_first_worker(self) -> AbstractContextManager[None]:
+        """Count a request as in flight while it cannot even be tokenized, since no worker has been seen."""
+        return self._traffic.in_flight.track_inprogress()
 
     def on_request_start(self, generation: Generation, headers: Mapping[str, str]) -> None:
         self._traffic.in_flight.inc()

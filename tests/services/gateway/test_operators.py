@@ -1,6 +1,7 @@
 """What operators' tools read and send: vLLM's metrics, request ids, the status and priorities."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -10,7 +11,7 @@ from baton_gateway.settings import GatewaySettings
 from baton_wire.messages import Generate
 from benchmarks.testbed.scrape import Scrape
 from tests.paths import ROOT
-from tests.services.gateway.scripted import ScriptedWorker, gateway_for
+from tests.services.gateway.scripted import ScriptedWorker, gateway_for, wait_until
 
 
 @pytest.fixture
@@ -95,3 +96,11 @@ def test_workers_learn_the_priority_and_a_digest_of_the_tenant(model, worker):
         first, second, third = (worker.expect(Generate).scheduling for _ in range(3))
     assert (first.priority, second.priority) == (-3, 0)
     assert first.tenant == second.tenant != third.tenant and "ann" not in third.tenant
+
+
+def test_a_request_that_waits_for_the_first_worker_is_in_flight(model):
+    with gateway_for(model, [], worker_wait=2) as gateway, ThreadPoolExecutor() as pool:
+        reply = pool.submit(gateway.complete)
+        wait_until(lambda: Scrape(gateway).total("baton_requests_in_flight") == 1)
+        assert reply.result().status_code == 503
+        assert Scrape(gateway).total("baton_requests_in_flight") == 0

@@ -50,7 +50,8 @@ class Dispatcher:
     async def wait_for_capacity(self) -> Capacity:
         if self.capacity is None:
             try:
-                await asyncio.wait_for(self._capacity_known.wait(), self._worker_wait)
+                with self._events.awaiting_first_worker():
+                    await asyncio.wait_for(self._capacity_known.wait(), self._worker_wait)
             except TimeoutError:
                 raise self._placement.no_worker_error(None) from None
         assert self.capacity
