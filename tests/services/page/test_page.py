@@ -1,7 +1,5 @@
 """The page in headless Chromium, on a real gateway with scripted workers."""
 
-from pathlib import Path
-
 import httpx
 import pytest
 from selenium.webdriver import Keys
@@ -14,19 +12,9 @@ from baton_wire.tokens import Tokens
 from tests.services.gateway import thinking
 from tests.services.gateway.scripted import ScriptedWorker, gateway_for, tokens_for, wait_until
 
+pytestmark = pytest.mark.usefixtures("blank_afterwards")
+
 MARKUP = '<img src="/x" onerror="document.title=1"><b>é😀</b>'
-
-
-@pytest.fixture(scope="module")
-def model(smollm):
-    return load_model(Path(smollm), "<i>a model</i>", GatewaySettings())
-
-
-@pytest.fixture(autouse=True)
-def blank_afterwards(browser):
-    yield
-    browser.get("about:blank")
-    browser.get_log("browser")
 
 
 def texts(browser, selector):
@@ -189,7 +177,7 @@ def test_the_answer_and_stop_stay_in_view_and_the_box_grows(browser, model, widt
             [],
             one_line,
         )
-        assert all(is_in_view(browser, each) for each in (".answer", "#send", "#clear", "#message"))
+        assert all(is_in_view(browser, each) for each in (".answer", "#send", "#new-chat", "#message"))
         assert browser.execute_script("return document.documentElement.scrollWidth") <= width
     browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
 

@@ -1,91 +1,146 @@
-// The chat box. Its conversation is kept only in this tab.
+// The chat box. Its conversation is kept in sessionStorage, so it survives a reload and ends with the tab.
 "use strict";
+
+const CHAT_STORAGE_KEY = "baton-chat";
+const CONTEXT_FULL_ADVICE = "The context is full. Start a new chat to go on.";
+
+// Many templates insist that roles alternate, so a question without an answer is left out.
+const historyOf = (turns) =>
+  turns
+    .filter((turn) => turn.answer)
+    .flatMap((turn) => [
+      { role: "user", content: turn.question },
+      { role: "assistant", content: turn.answer },
+    ]);
 
 class Chat {
   constructor() {
-    this.messages = [];
+    const saved = JSON.parse(sessionStorage.getItem(CHAT_STORAGE_KEY)) ?? { turns: [], draft: "" };
+    this.turns = saved.turns;
     this.controller = null; // the AbortController of the reply that is streaming
-    const [form, box] = [byId("composer"), byId("message")];
+    this.box = byId("message");
+    this.box.value = saved.draft;
+    this.transcript = new Transcript(byId("turns"));
+    for (const turn of this.turns) this.transcript.add(turn, false);
+    this.listen(byId("composer"));
+  }
+
+  listen(form) {
     form.addEventListener("submit", (event) => {
       event.preventDefault();
       if (this.controller) this.controller.abort();
-      else if (box.value.trim()) this.send(box);
+      else if (this.box.value.trim()) this.send();
     });
-    box.addEventListener("keydown", (event) => {
+    // Send and Stop are one button, so the second click of a double click would undo the first.
+    byId("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
+    this.box.addEventListener("keydown", (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
       event.preventDefault();
       if (!this.controller) form.requestSubmit();
     });
-    box.addEventListener("input", () => this.resizeBox(box));
-    byId("clear").addEventListener("click", () => {
-      this.controller?.abort();
-      this.messages = [];
-      byId("turns").replaceChildren();
-    });
+    this.box.addEventListener("input", () => this.fitBox());
+    byId("new-chat").addEventListener("click", () => this.startNew());
+    // A phone may discard a hidden tab without a pagehide event.
+    document.addEventListener("visibilitychange", () => this.save());
+    addEventListener("pagehide", () => this.save());
+    // The box has no size until the page is shown, which is when a restored draft can be measured.
+    new ResizeObserver(() => requestAnimationFrame(() => this.fitBox())).observe(byId("chat"));
   }
 
-  async send(box) {
-    const [messages, question] = [this.messages, { role: "user", content: box.value }];
-    const [reasoning, answer, note] = ["reasoning", "answer", "note quiet"].map((name) => html("div", { class: name }));
-    const thoughts = html("details", { open: "" }, html("summary", {}, "Reasoning"), reasoning);
-    const questionNode = html("div", { class: "user" }, question.content);
-    this.resizeBox(box, "");
-    this.append(byId("turns"), questionNode, html("div", {}, thoughts, answer, note));
-    byId("composer").scrollIntoView({ block: "nearest" });
-    this.controller = new AbortController();
-    byId("send").textContent = "Stop";
+  startNew() {
+    this.controller?.abort();
+    this.turns = [];
+    this.transcript.clear();
+    this.save();
+    this.box.focus();
+  }
+
+  save() {
+    const [turns, last] = [[...this.turns], this.turns.at(-1)];
+    let draft = this.box.value;
+    if (this.controller && last) {
+      turns[turns.length - 1] = { ...last, note: "Stopped, because the page was left or reloaded." };
+      draft = this.draftAfter(last);
+    }
     try {
-      this.append(note, await this.stream([...messages, question], reasoning, answer));
-    } catch (error) {
-      const stopped = this.controller.signal.aborted;
-      note.classList.toggle("bad", !stopped);
-      this.append(note, stopped ? "Stopped." : error.message);
+      sessionStorage.setItem(CHAT_STORAGE_KEY, JSON.stringify({ turns, draft }));
+    } catch {
+      // The chat exceeds the browser's quota. An older copy must not come back in its place.
+      sessionStorage.removeItem(CHAT_STORAGE_KEY);
     }
-    if (answer.textContent) {
-      messages.push(question, { role: "assistant", content: answer.textContent });
-    } else if (questionNode.isConnected) {
-      // Many templates insist that roles alternate, so a question without an answer goes back to the box.
-      questionNode.remove();
-      thoughts.remove();
-      this.resizeBox(box, [question.content, box.value].filter(Boolean).join("\n"));
-    }
-    this.controller = null;
-    byId("send").textContent = "Send";
   }
 
-  resizeBox(box, text = null) {
-    if (text !== null) box.value = text;
+  // A question without an answer goes back to the box, ready to be sent again.
+  draftAfter(turn) {
+    return turn.answer ? this.box.value : [turn.question, this.box.value].filter(Boolean).join("\n");
+  }
+
+  async send() {
+    const turn = { question: this.box.value, reasoning: "", answer: "", note: "", isFailed: false };
+    const history = historyOf(this.turns);
+    this.turns.push(turn);
+    this.setController(new AbortController());
+    this.setDraft("");
+    this.transcript.add(turn, true);
+    this.transcript.showEnd();
+    try {
+      turn.note = await this.stream([...history, { role: "user", content: turn.question }], turn);
+    } catch (error) {
+      // The gateway advises shortening the prompt, which is right only for a chat's first message.
+      const isContextFull = error.code === "context_length_exceeded" && history.length > 0;
+      turn.isFailed = !this.controller.signal.aborted;
+      turn.note = !turn.isFailed ? "Stopped." : isContextFull ? CONTEXT_FULL_ADVICE : error.message;
+    }
+    this.setController(null);
+    if (this.turns.includes(turn)) this.finish(turn);
+  }
+
+  finish(turn) {
+    if (!turn.answer) this.setDraft(this.draftAfter(turn));
+    if (!turn.answer && turn.reasoning) turn.note += " There was no answer, so the model will not see this turn again.";
+    this.transcript.redrawLast(turn, false);
+    if (turn.isFailed) this.transcript.showEnd();
+    this.save();
+  }
+
+  setController(controller) {
+    this.controller = controller;
+    byId("send").textContent = controller ? "Stop" : "Send";
+  }
+
+  setDraft(text) {
+    this.box.value = text;
+    this.fitBox();
+  }
+
+  fitBox() {
+    const box = this.box;
     box.style.height = "auto";
     box.style.height = `${box.scrollHeight + box.offsetHeight - box.clientHeight}px`;
+    this.transcript.follow();
   }
 
-  // Streams a reply into the two nodes, and returns a summary of its length and timing.
-  async stream(messages, reasoning, answer) {
-    const sent = performance.now();
+  // Streams a reply into the turn, and returns a summary of its length and timing.
+  async stream(messages, turn) {
+    const [sent, { signal }] = [performance.now(), this.controller];
     const body = JSON.stringify({ messages, stream: true, stream_options: { include_usage: true } });
-    const response = await callGateway("v1/chat/completions", { method: "POST", body, signal: this.controller.signal });
+    const response = await callGateway("v1/chat/completions", { method: "POST", body, signal });
     let [firstTokenAt, isContextFull] = [null, false];
     for await (const { error, choices, usage } of serverSentEvents(response)) {
+      signal.throwIfAborted();
       if (error) throw new Error(error.message);
       if (!choices.length) {
         const [first, all] = [firstTokenAt, performance.now()].map((time) => formatDuration((time - sent) / 1000));
-        const times = `the first after ${first}, all after ${all}`;
-        return `${formatCount(usage.completion_tokens)} tokens: ${times}.${isContextFull ? " The context is full." : ""}`;
+        const summary = `${formatCount(usage.completion_tokens)} tokens: the first after ${first}, all after ${all}.`;
+        return isContextFull ? `${summary} ${CONTEXT_FULL_ADVICE}` : summary;
       }
       const [{ delta, finish_reason }] = choices;
       if (delta.reasoning_content || delta.content || finish_reason) firstTokenAt ??= performance.now();
-      if (delta.reasoning_content) this.append(reasoning, delta.reasoning_content);
-      if (delta.content) this.append(answer, delta.content);
+      turn.reasoning += delta.reasoning_content ?? "";
+      turn.answer += delta.content ?? "";
+      this.transcript.scheduleRedraw(turn);
       isContextFull ||= finish_reason === "length";
     }
     throw new Error("The reply was cut off.");
-  }
-
-  // Appends content and scrolls to it, unless the user has scrolled away from the end.
-  append(parent, ...content) {
-    const turns = byId("turns");
-    const following = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 8;
-    parent.append(...content);
-    if (following) turns.scrollTop = turns.scrollHeight;
   }
 }

@@ -2,9 +2,9 @@
 "use strict";
 
 class HttpError extends Error {
-  constructor(status, message) {
+  constructor(status, message, code) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, code });
   }
 }
 
@@ -23,7 +23,8 @@ async function callGateway(path, options = { signal: AbortSignal.timeout(10_000)
   });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  throw new HttpError(response.status, body?.error?.message ?? `The server answered ${response.status}.`);
+  const message = body?.error?.message ?? `The server answered ${response.status}.`;
+  throw new HttpError(response.status, message, body?.error?.code);
 }
 
 async function* serverSentEvents(response) {
