@@ -25,9 +25,9 @@ function workerRow(worker) {
 }
 
 // Returns the text and the colour class of the health badge.
-function health({ state, workers }) {
+function health({ state, workers, fingerprints }) {
   if (state === "draining") return ["draining", "warn"];
-  if (state !== "serving") return ["no decode worker", "bad"];
+  if (state !== "serving") return [fingerprints.length ? state : "no decode worker", "bad"];
   const ready = workers.filter((worker) => worker.state === "ready" && !worker.standby).length;
   if (ready < workers.length) return [`serving with ${ready} of ${workers.length} workers`, "warn"];
   return workers.some((worker) => worker.unreachable.length) ? ["serving with a dead link", "warn"] : ["serving", "good"];
@@ -36,8 +36,9 @@ function health({ state, workers }) {
 const notice = (title, ...lines) =>
   html("div", {}, html("strong", { class: "warn" }, title), ...lines.map((line) => html("div", {}, ...[line].flat())));
 
-function* problems({ workers, served_fingerprint }) {
-  if (served_fingerprint && workers.some((worker) => worker.standby)) {
+function* problems({ state, reason, workers, served_fingerprint }) {
+  if (reason) yield notice(`The server is ${state}`, reason);
+  if (state !== "unavailable" && served_fingerprint && workers.some((worker) => worker.standby)) {
     yield notice(
       `New requests get the fingerprint ${served_fingerprint.slice(0, 12)}`,
       "Decode workers with another one stand by. They finish their requests, and take those that ask for their fingerprint.",
@@ -51,12 +52,29 @@ function* problems({ workers, served_fingerprint }) {
   }
 }
 
+// Says what a difference between workers does to requests.
+function consequence(field, values) {
+  if (field === "context_limit") return "Requests get the smallest limit among the ready decode workers.";
+  const numValuesOn = (role) => Object.values(values).filter((names) => names.some((name) => name.startsWith(role))).length;
+  const sentences = [];
+  if (numValuesOn("prefill") && numValuesOn("decode")) {
+    sentences.push(
+      "A decode worker does not use KV from a prefill worker that differs. It computes the prompt itself, which slows " +
+        "its other answers, or under --on-mismatch reject the request fails with a 409.",
+    );
+  }
+  if (numValuesOn("decode") > 1) {
+    sentences.push("Decode workers that differ may give different answers, so only one kind gets new requests.");
+  }
+  return sentences.join(" ") || "A decode worker will use KV only from the prefill workers that match it.";
+}
+
 function difference({ field, set_by, values }) {
   const lines = Object.entries(values).map(([value, names]) => [
     html("code", {}, value),
     html("span", { class: "quiet" }, ` on ${names.join(", ")}`),
   ]);
-  return notice(`Workers differ in ${field}`, ...lines, `Check ${set_by}.`);
+  return notice(`Workers differ in ${field}`, ...lines, consequence(field, values), `Check ${set_by}.`);
 }
 
 function byReason(counts) {
@@ -75,22 +93,55 @@ function speculation(workers) {
   return `${Math.round((100 * total("accepted_draft_tokens")) / drafted)}%${gain}`;
 }
 
-function showFleet(status, scrape) {
+// Lists the workers that ran draft tokens between two scrapes.
+function drafting(scrape, previous) {
+  const drafters = scrape.series("baton_worker_drafted_tokens_total").filter(({ value }) => value);
+  const active = drafters.filter(({ series, value }) => value > previous.value(series));
+  if (active.length) return `drafting on ${active.map(({ labels }) => labels.worker).join(", ")}`;
+  return drafters.length ? "not drafting now" : "no drafts so far";
+}
+
+// Counts the error responses that are the server's doing. A request that is refused before it starts, as when no
+// worker comes in time, is counted only here. The metric has no route, so it includes failed probes of /health.
+function errorResponses(scrape) {
+  const errors = scrape.series("baton_http_errors_total");
+  const failures = errors.filter(({ labels }) => labels.status >= 500 || ["409", "429"].includes(labels.status));
+  return Object.fromEntries(failures.map(({ labels, value }) => [`${labels.status} ${labels.code}:`, value]));
+}
+
+// The gateway's own count of lost workers also rises when it was the gateway that froze, so this reads their states.
+function lostWorkers(workers) {
+  const count = (role) => workers.filter((worker) => worker.role === role && worker.state === "lost").length;
+  return { prefill: count("prefill"), decode: count("decode") };
+}
+
+function showSystemFingerprint(fingerprint) {
+  const line = byId("system-fingerprint");
+  line.hidden = !fingerprint;
+  const label = html("span", { class: "quiet" }, "system_fingerprint, for the API and --require-fingerprint: ");
+  updateChildren(line, [label, html("code", {}, fingerprint ?? "")]);
+}
+
+function showFleet(status, scrape, previous) {
   const prompts = scrape.value("baton_prompt_tokens_total");
   const cached = scrape.value("baton_cached_prompt_tokens_total");
   const totals = {
     "Requests in flight": formatCount(scrape.value("baton_requests_in_flight")),
     "Finished": formatCount(status.requests.finished),
-    "Failed": formatCount(status.requests.failed),
+    "Failed after starting": formatCount(status.requests.failed),
+    "Failed with 5xx, 409 or 429, /health included": byReason(errorResponses(scrape)),
     "Resumed": formatCount(status.resumed),
-    "Workers lost": byReason(status.lost_workers),
+    "Workers lost now": byReason(lostWorkers(status.workers)),
+    "Worker connections dropped": byReason(status.lost_workers),
     "Restarts": byReason(status.restarts),
     "Prompt tokens cached": prompts ? `${Math.round((100 * cached) / prompts)}%` : "–",
+    "Speculation": drafting(scrape, previous),
     "Drafts accepted": speculation(status.workers),
     "Transfers accepted": formatCount(status.transfers.accepted),
     "Recomputed": byReason(status.transfers.recomputed),
     "Rejected": byReason(status.transfers.rejected),
   };
+  showSystemFingerprint(status.system_fingerprint);
   updateChildren(byId("workers"), status.workers.map(workerRow));
   updateChildren(byId("problems"), [...problems(status)]);
   updateChildren(byId("differences"), status.differences.map(difference));

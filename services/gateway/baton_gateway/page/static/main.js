@@ -4,7 +4,6 @@
 const POLL_MILLISECONDS = 1000;
 
 const phase = (name) => (interval) => interval.mean("baton_first_token_phase_seconds", `{phase="${name}"}`);
-const gap = (share) => (interval) => interval.quantile("baton_token_gap_seconds", share);
 const plots = [
   new Plot(byId("throughput"), formatRounded, 10, { mean: (interval) => interval.rate("baton_generated_tokens_total") }),
   new Plot(byId("first-token"), formatDuration, 0.01, {
@@ -13,7 +12,11 @@ const plots = [
     queue: phase("queue"),
     transfer: phase("transfer"),
   }),
-  new Plot(byId("token-gap"), formatDuration, 0.01, { "median": gap(0.5), "99th percentile": gap(0.99) }),
+  // Accepted drafts arrive in a burst, which pulls the median gap to nearly zero. The mean follows the speed.
+  new Plot(byId("token-gap"), formatDuration, 0.01, {
+    "mean": (interval) => interval.mean("baton_token_gap_seconds"),
+    "99th percentile": (interval) => interval.quantile("baton_token_gap_seconds", 0.99),
+  }),
 ];
 
 function showHealth(text, tone) {
@@ -29,8 +32,8 @@ async function refresh(previous) {
   const [{ id, max_model_len }] = models.data;
   byId("model").textContent = max_model_len ? `${id} · ${formatCount(max_model_len)} tokens of context` : id;
   showHealth(...health(status));
-  showFleet(status, scrape);
   const sameRun = previous && scrape.value("baton_uptime_seconds") > previous.value("baton_uptime_seconds");
+  showFleet(status, scrape, sameRun ? previous : scrape);
   for (const plot of plots) plot.add(sameRun ? [previous, scrape] : null);
   return scrape;
 }
@@ -74,6 +77,7 @@ async function watch() {
       console.warn(error);
     }
     main.classList.toggle("stale", !scrape);
+    byId("outage").hidden = Boolean(scrape);
     await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
   }
 }

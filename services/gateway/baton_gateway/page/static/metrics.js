@@ -10,6 +10,16 @@ class Scrape {
   value(series) {
     return this.samples.get(series) ?? 0;
   }
+
+  // Returns the labels and the value of each series of a metric.
+  series(metric) {
+    return [...this.samples]
+      .filter(([series]) => series.startsWith(`${metric}{`))
+      .map(([series, value]) => {
+        const labels = [...series.matchAll(/(\w+)="(.*?)"/g)].map(([, name, text]) => [name, text]);
+        return { series, labels: Object.fromEntries(labels), value };
+      });
+  }
 }
 
 // Pairs of scrapes from one run of the gateway. It uses the gateway's clock, because a response may be late.
