@@ -94,6 +94,10 @@ class Events:
         request_id, length = sequence.generation.request_id, len(sequence.output)
         log.warning("%s: choice %d resumes on %s after %d tokens", request_id, sequence.index, decode, length)
 
+    def count_outcome(self, outcome: str) -> None:
+        self.counts["requests"][outcome] += 1
+        self._traffic.requests.labels(outcome).inc()
+
     def on_request_end(self, generation: Generation) -> None:
         is_done = all(sequence.is_done for sequence in generation.sequences)
         outcome = "failed" if generation.error else "finished" if is_done else "cancelled"
@@ -102,8 +106,7 @@ class Events:
         self._traffic.in_flight.dec()
         if generation.trace:
             generation.trace.end(generation, outcome)
-        self.counts["requests"][outcome] += 1
-        self._traffic.requests.labels(outcome).inc()
+        self.count_outcome(outcome)
         if outcome == "finished":
             self._traffic.duration.observe(seconds)
         if generation.has_first_token:

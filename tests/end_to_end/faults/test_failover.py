@@ -166,11 +166,12 @@ def test_workers_restarted_unseen_on_their_ports_are_known_as_new_and_used(rig, 
 
 def test_workers_drop_the_requests_of_a_frozen_gateway_which_resumes_them_when_thawed(rig, references):
     streams = under_load(rig, *rig.decodes)
-    drops = [decode.log().count("Lost a gateway") for decode in rig.decodes]
+    drops, before = [decode.log().count("Lost a gateway") for decode in rig.decodes], rig.status()
     rig.gateway.freeze()
     wait_until(lambda: [each.log().count("Lost a gateway") - 1 for each in rig.decodes] == drops, "the drops")
     rig.gateway.thaw()
     assert answers_after_release(rig, streams) == references
+    assert rig.status()["lost_workers"] == before["lost_workers"]
 
 
 def test_a_worker_drains_on_sigterm_and_nothing_has_to_resume(rig, references):

@@ -98,9 +98,10 @@ def test_workers_learn_the_priority_and_a_digest_of_the_tenant(model, worker):
     assert first.tenant == second.tenant != third.tenant and "ann" not in third.tenant
 
 
-def test_a_request_that_waits_for_the_first_worker_is_in_flight(model):
+def test_a_request_that_waits_for_the_first_worker_is_in_flight_and_then_failed(model):
     with gateway_for(model, [], worker_wait=2) as gateway, ThreadPoolExecutor() as pool:
         reply = pool.submit(gateway.complete)
         wait_until(lambda: Scrape(gateway).total("baton_requests_in_flight") == 1)
         assert reply.result().status_code == 503
         assert Scrape(gateway).total("baton_requests_in_flight") == 0
+        assert gateway.status()["requests"]["failed"] == 1

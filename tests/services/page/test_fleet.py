@@ -22,8 +22,7 @@ def test_a_request_that_gets_no_worker_shows_as_failed(browser, model):
         assert texts(browser, "#health.bad") == ["no decode worker"]
         assert gateway.chat().status_code == 503
         assert gateway.http.get("/nowhere").status_code == 404
-        label = "Failed with 5xx, 409 or 429, /health included"
-        wait_until(lambda: totals(browser)[label] == "1 (503 no_decode_worker: 1)")
+        wait_until(lambda: totals(browser)["Failed"] == "1")
 
 
 def test_workers_are_not_lost_when_the_gateway_was_away(browser, model):
@@ -32,10 +31,10 @@ def test_workers_are_not_lost_when_the_gateway_was_away(browser, model):
         visit(browser, gateway)
         assert texts(browser, "#outage") == []
         decode.session = uuid.uuid4().hex  # as a worker does after its gateway has been silent
-        expected = {"Worker connections dropped": "1 (decode 1)", "Workers lost now": "0"}
-        wait_until(lambda: expected.items() <= totals(browser).items())
+        wait_until(lambda: gateway.status()["workers"][0].get("session") == decode.session)
+        assert gateway.status()["lost_workers"]["decode"] == 0
     wait_until(lambda: texts(browser, "#outage"))
-    assert totals(browser)["Workers lost now"] == "0"
+    assert totals(browser)["Workers lost"] == "0"
 
 
 @pytest.mark.parametrize(

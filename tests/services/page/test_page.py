@@ -56,7 +56,7 @@ def test_the_fleet_is_live_and_differing_fields_are_named(browser, model):
         wait_until(lambda: texts(browser, "#workers .badge") == ["lost", "ready"])
         assert texts(browser, "#health") == ["serving with 1 of 2 workers"]
         assert texts(browser, "#differences strong") == []
-        assert "Workers lost now1 (prefill 1)" in texts(browser, "#totals div")
+        assert "Workers lost1 (prefill 1)" in texts(browser, "#totals div")
         gateway.admission.draining = True
         wait_until(lambda: texts(browser, "#health.warn") == ["draining"])
         # The policy that the page is served with turns any load from elsewhere into an error here.
@@ -126,7 +126,7 @@ def test_a_reply_can_be_stopped_and_an_error_is_shown(browser, model):
         # What is on the screen is the history, and the question that failed is ready to be sent again.
         assert texts(browser, ".user") == ["Hi"]
         assert browser.find_element(By.ID, "message").get_attribute("value") == "Hi"
-        wait_until(lambda: "Failed after starting1" in texts(browser, "#totals div"))
+        wait_until(lambda: "Failed1" in texts(browser, "#totals div"))
 
 
 def test_reasoning_shows_apart_from_the_answer_and_stays_out_of_the_history(browser, smollm, tmp_path):

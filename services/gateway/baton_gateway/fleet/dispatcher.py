@@ -53,6 +53,7 @@ class Dispatcher:
                 with self._events.awaiting_first_worker():
                     await asyncio.wait_for(self._capacity_known.wait(), self._worker_wait)
             except TimeoutError:
+                self._events.count_outcome("failed")
                 raise self._placement.no_worker_error(None) from None
         assert self.capacity
         return self.capacity
@@ -147,8 +148,8 @@ class Dispatcher:
             if not prefill.can_reach(attempt.decode):
                 attempt.abandon_prefill(prefill, "stalled")
 
-    def on_lost(self, worker: RemoteWorker, drained: bool) -> None:
-        if not drained:
+    def on_lost(self, worker: RemoteWorker, has_failed: bool) -> None:
+        if has_failed:
             self._events.on_lost(worker.role)
         if worker.role == "prefill":
             for attempt in self._attempts.values():

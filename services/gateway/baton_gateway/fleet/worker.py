@@ -32,7 +32,7 @@ class WorkerListener(Protocol):
     def on_tick(self) -> None: ...
     def on_restart(self, worker: "RemoteWorker") -> None: ...
     def on_dead_link(self, prefill: "RemoteWorker") -> None: ...
-    def on_lost(self, worker: "RemoteWorker", drained: bool) -> None: ...
+    def on_lost(self, worker: "RemoteWorker", has_failed: bool) -> None: ...
 
 
 def absent_status(role: Role, address: Address, state: str) -> dict[str, Any]:
@@ -167,7 +167,8 @@ class RemoteWorker:
             return
         self._last_heard = time.monotonic()
         if isinstance(message, Heartbeat) and self.heartbeat and message.session != self.heartbeat.session:
-            self._mark_lost("it began a new session")
+            # The same process begins a new session when it has given up on this gateway, as on a frozen one.
+            self._mark_lost("it began a new session", is_healthy=message.boot == self._boot)
             return
         if self._link and self._link.numbering.follows_gap(frames):
             self._listener.on_gap(self)
@@ -205,7 +206,7 @@ class RemoteWorker:
             log.info("The %s worker at %s is %s", self.role, self.address, self.state)
             self._listener.on_state(self)
 
-    def _mark_lost(self, reason: str) -> None:
+    def _mark_lost(self, reason: str, is_healthy: bool = False) -> None:
         self.close()
         if self.heartbeat is None:
             self._retry_at = time.monotonic() + _RETRY_SECONDS
@@ -216,7 +217,7 @@ class RemoteWorker:
         level = logging.INFO if drained else logging.WARNING
         log.log(level, "Lost the %s worker at %s: %s", self.role, self.address, reason)
         self.state, self.heartbeat, self.fingerprint = "lost", None, None
-        self._listener.on_lost(self, drained)
+        self._listener.on_lost(self, has_failed=not (drained or is_healthy))
 
     def _log_problem(self, problem: str, level: int = logging.WARNING) -> None:
         if problem != self._last_problem:

@@ -101,20 +101,6 @@ function drafting(scrape, previous) {
   return drafters.length ? "not drafting now" : "no drafts so far";
 }
 
-// Counts the error responses that are the server's doing. A request that is refused before it starts, as when no
-// worker comes in time, is counted only here. The metric has no route, so it includes failed probes of /health.
-function errorResponses(scrape) {
-  const errors = scrape.series("baton_http_errors_total");
-  const failures = errors.filter(({ labels }) => labels.status >= 500 || ["409", "429"].includes(labels.status));
-  return Object.fromEntries(failures.map(({ labels, value }) => [`${labels.status} ${labels.code}:`, value]));
-}
-
-// The gateway's own count of lost workers also rises when it was the gateway that froze, so this reads their states.
-function lostWorkers(workers) {
-  const count = (role) => workers.filter((worker) => worker.role === role && worker.state === "lost").length;
-  return { prefill: count("prefill"), decode: count("decode") };
-}
-
 function showSystemFingerprint(fingerprint) {
   const line = byId("system-fingerprint");
   line.hidden = !fingerprint;
@@ -128,11 +114,9 @@ function showFleet(status, scrape, previous) {
   const totals = {
     "Requests in flight": formatCount(scrape.value("baton_requests_in_flight")),
     "Finished": formatCount(status.requests.finished),
-    "Failed after starting": formatCount(status.requests.failed),
-    "Failed with 5xx, 409 or 429, /health included": byReason(errorResponses(scrape)),
+    "Failed": formatCount(status.requests.failed),
     "Resumed": formatCount(status.resumed),
-    "Workers lost now": byReason(lostWorkers(status.workers)),
-    "Worker connections dropped": byReason(status.lost_workers),
+    "Workers lost": byReason(status.lost_workers),
     "Restarts": byReason(status.restarts),
     "Prompt tokens cached": prompts ? `${Math.round((100 * cached) / prompts)}%` : "–",
     "Speculation": drafting(scrape, previous),
