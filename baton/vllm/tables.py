@@ -41,6 +41,7 @@ IGNORED_OPTIONS = MappingProxyType({
     "--num-speculative-tokens": "a draft's length follows its measured acceptance and cost",
     "--swap-space": "a preempted sequence is computed again, never swapped",
     "--seed": "give a seed in each request",
+    "--scheduling-policy": "a request's priority always counts",
     "--distributed-executor-backend": _NO_CHOICE,
     "--guided-decoding-backend": _NO_CHOICE,
     "--attention-backend": _NO_CHOICE,
