@@ -105,7 +105,8 @@ class Events:
         cached_tokens = sum(generation.cached_tokens.values())
         self._traffic.in_flight.dec()
         if generation.trace:
-            generation.trace.end(generation, outcome)
+            error = generation.error.code if generation.error else None
+            generation.trace.end(_span_attributes(generation, outcome), error)
         self.count_outcome(outcome)
         if outcome == "finished":
             self._traffic.duration.observe(seconds)
@@ -140,6 +141,19 @@ class Events:
         self._traffic.malformed.inc()
         if count.bit_count() == 1:  # only at powers of two, so a flood cannot fill the log
             log.warning("Dropped a message from %s (%d so far): %r", worker, count, problem)
+
+
+def _span_attributes(generation: Generation, outcome: str) -> dict[str, str | int | float]:
+    attributes: dict[str, str | int | float] = {
+        "gen_ai.usage.input_tokens": generation.num_prompt_tokens,
+        "gen_ai.usage.output_tokens": sum(len(sequence.output) for sequence in generation.sequences),
+        "baton.cached_tokens": sum(generation.cached_tokens.values()),
+        "baton.outcome": outcome,
+    }
+    if phases := generation.ttft_phases:
+        attributes["gen_ai.latency.time_in_queue"] = phases["queue"]
+        attributes["gen_ai.latency.time_to_first_token"] = sum(phases.values())
+    return attributes
 
 
 def _client_suffix(client_id: str | None) -> str:

@@ -12,7 +12,6 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from baton_gateway.fleet.generation import Generation
 from baton_wire.sockets import Address
 
 _EXPORT_SECONDS = 2  # so that a collector that is down does not hold up a shutdown
@@ -38,17 +37,9 @@ class RequestTrace:
         if span := self._open.pop(name, None):
             _end(span, error)
 
-    def end(self, generation: Generation, outcome: str) -> None:
-        self._span.set_attributes({
-            "gen_ai.usage.input_tokens": generation.num_prompt_tokens,
-            "gen_ai.usage.output_tokens": sum(len(sequence.output) for sequence in generation.sequences),
-            "baton.cached_tokens": sum(generation.cached_tokens.values()),
-            "baton.outcome": outcome,
-        })  # fmt: skip
-        if phases := generation.ttft_phases:
-            self._span.set_attribute("gen_ai.latency.time_in_queue", phases["queue"])
-            self._span.set_attribute("gen_ai.latency.time_to_first_token", sum(phases.values()))
-        _end(self._span, generation.error.code if generation.error else None)
+    def end(self, attributes: Mapping[str, str | int | float], error: str | None) -> None:
+        self._span.set_attributes(attributes)
+        _end(self._span, error)
 
     def _start(self, role: str, name: str, parent: Span, worker: Address) -> Span:
         span = self._open[name] = self._tracer.start_span(role, set_span_in_context(parent), SpanKind.CLIENT)

@@ -45,14 +45,14 @@ def steps_now(context, worker):
 
 @pytest.mark.parametrize("has", ["nothing", "another secret", "the worker's public key"])
 def test_a_peer_without_the_secret_gets_no_work_and_no_answer(fleet, context, has):
-    keys = sockets._Keys.derive("another" if has == "another secret" else SECRET)
+    public, secret = sockets._curve_keys("another" if has == "another secret" else SECRET)
     for worker in fleet.workers:
         before = steps_now(context, worker)
         with context.socket(zmq.DEALER) as stranger:
             stranger.linger = 0
             if has != "nothing":
-                stranger.curve_serverkey = keys.public
-                own = (keys.public, keys.secret) if has == "another secret" else zmq.curve_keypair()
+                stranger.curve_serverkey = public
+                own = (public, secret) if has == "another secret" else zmq.curve_keypair()
                 stranger.curve_publickey, stranger.curve_secretkey = own
             monitor = stranger.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED)
             stranger.connect(worker.address)

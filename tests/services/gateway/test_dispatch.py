@@ -58,6 +58,7 @@ def test_a_need_goes_to_a_compatible_prefill_worker_and_its_verdict_is_counted(m
             generate.salt,
             str(decode.address),
             decode.fingerprint.digest,
+            generate.scheduling,
         )
         decode.send(Judged(attempt, "t1", "accepted"))
         wait_until(lambda: gateway.status()["transfers"]["accepted"])
