@@ -115,6 +115,7 @@ class Chat {
 
   fitBox() {
     const box = this.box;
+    if (!box.scrollHeight) return; // a hidden box measures nothing, and would come into view collapsed
     box.style.height = "auto";
     box.style.height = `${box.scrollHeight + box.offsetHeight - box.clientHeight}px`;
     this.transcript.follow();
