@@ -1,7 +1,7 @@
 # docker compose up                        serve the default model at http://127.0.0.1:8000
 # MODEL=owner/name docker compose up       another one
 # MODEL_DIR=~/models MODEL=name ...        a folder or GGUF file in ~/models
-# docker compose up --scale decode=3       more workers
+# docker compose up --scale decode=3       more workers; BATON_WORKERS_PER_HOST=4 divides the memory among them
 # docker compose --profile monitoring up   with Prometheus, and a dashboard at http://127.0.0.1:3000
 name: baton
 
@@ -79,6 +79,7 @@ x-service: &service
     BATON_TOOL_CALL_PARSER:
     BATON_TRANSPORT_SECRET:
     BATON_WORKER_WAIT:
+    BATON_WORKERS_PER_HOST: # with --scale, how many prefill and decode workers there are together
 
 x-health: &health
   interval: 10s

@@ -88,6 +88,8 @@ class LLM:
             if engine.nnodes > 1:
                 raise ValueError("nnodes must be 1: LLM runs on one machine. `baton serve` can use several.")
             ranks.check(engine, read(TransportSettings, arguments))
+            arguments.workers_per_host = engine.workers_per_host or 1  # the other ranks read it there
+            engine = replace(engine, workers_per_host=arguments.workers_per_host)
             cards = devices.worker_cards(engine)
             folder, draft = services.download(
                 name, engine, cards, read(DecodeSettings, arguments).speculation

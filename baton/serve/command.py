@@ -57,6 +57,7 @@ def serve(arguments: argparse.Namespace) -> None:
     folder, backend, cards = _prepare(model, engine, counts, None if engine.node_rank else speculation)
     arguments.backend = backend  # forwarded, so that no worker chooses for itself, even after a restart
     roles = counts.roles(cards, engine.local_ranks)
+    arguments.workers_per_host = engine.workers_per_host or len(roles)
 
     def start(role: str, words: list[str], own: gpus.GpuAssignment, *groups: type) -> Child:
         flags, secrets = forward_flags(arguments, *groups, *_SHARED_GROUPS)
@@ -97,7 +98,9 @@ def _prepare(
     workers = len(counts.roles(len(visible), engine.local_ranks))
     cards = visible[: min(workers, max(1, len(visible) // engine.local_ranks)) * engine.local_ranks]
     share = gpus.min_memory_share(workers, len(cards), engine.gpu_memory_utilization, engine.local_ranks)
-    engine = replace(engine, gpu_memory_utilization=share)
+    engine = replace(
+        engine, gpu_memory_utilization=share, workers_per_host=engine.workers_per_host or workers
+    )
     folder, draft = services.download(model, engine, cards, speculation)
     if not cards:
         return folder, "cpu" if engine.backend == "auto" else engine.backend, 0

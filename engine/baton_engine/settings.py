@@ -95,8 +95,13 @@ class EngineSettings(SourceSettings):
     )
     kv_cache_memory: int | None = setting(
         None,
-        "size of each worker's KV pool (default: 2GiB, taken as it fills; on a GPU, what the model leaves)",
+        "size of each worker's KV pool (default: its share of the memory that the model leaves)",
         parse=byte_size,
+    )
+    workers_per_host: int | None = setting(
+        None,
+        "CPU workers whose default KV pools share this memory (default: those that `serve` starts, or 2)",
+        parse=whole_number(1),
     )
     gpu_memory_utilization: float = setting(
         0.9,
@@ -161,6 +166,7 @@ class EngineSettings(SourceSettings):
 
     @property
     def pool_bytes(self) -> int:
+        """The KV pool's size. Until `placement` has sized a default pool, 2 GiB stands in for it."""
         return 2 * 1024**3 if self.kv_cache_memory is None else self.kv_cache_memory
 
     @property

@@ -48,6 +48,8 @@ def load(
             kernel_cache.use(settings.cache_folder)
         draft_model = None
         if draft_spec:
+            if settings.backend != "triton":  # on a GPU, the target's pool took all that the draft left
+                draft_settings = draft.settings(settings)
             rows = settings.max_num_batched_tokens
             draft_settings = replace(draft_settings, backend=settings.backend, max_num_batched_tokens=rows)
             draft_model = start_runner(draft_spec, draft_settings)

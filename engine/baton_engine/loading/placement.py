@@ -18,7 +18,8 @@ SMALLER_WEIGHTS = MappingProxyType(
 )
 _GPU_STEP_TOKENS = 2048
 _GPU_RESERVE = 1024**3  # for the driver's context, kernels and graphs
-_HOST_RESERVE = 1024**3  # for the processes themselves, and the system
+_HOST_RESERVE = 1024**3  # for the processes themselves
+_HOST_UTILIZATION = 0.9  # the rest is the system's
 
 
 class GPUFootprint(NamedTuple):
@@ -74,7 +75,7 @@ def resolve_settings(
             return replace(on_gpu, kv_cache_memory=pool)
         devices.fall_back(settings, reason)
     backend = "cpu" if settings.backend == "auto" else settings.backend
-    return replace(settings, backend=backend, kv_cache_memory=_pool_on_host(spec, settings))
+    return replace(settings, backend=backend, kv_cache_memory=_pool_on_host(spec, settings, draft))
 
 
 def _smallest(cards: Sequence[Card]) -> Card:
@@ -167,11 +168,24 @@ def _pool_on_card(
     return blocks * spec.cache.block_bytes if settings.kv_cache_memory is None else settings.kv_cache_memory
 
 
-def _pool_on_host(spec: ModelSpec, settings: EngineSettings) -> int:
-    """Shrink the default KV pool if two workers' pools would not fit, but never below one full context."""
+def _pool_on_host(spec: ModelSpec, settings: EngineSettings, draft: ModelSpec | None) -> int:
+    """Size the KV pool from this worker's share of the memory that the weights leave.
+
+    The prefix cache fills any pool in time, so the default leaves half of the share to other programs,
+    unless one full context needs more. It never depends on free memory: a restart keeps the context limit.
+    """
     if settings.kv_cache_memory is not None:
         return settings.kv_cache_memory
-    share = (devices.host_bytes() - _HOST_RESERVE - spec.encoded_graph.weight_bytes()) // 2
-    tokens = spec.with_pool(settings).context_limit
-    context = spec.cache.max_blocks(tokens, settings.step_rows) * spec.cache.block_bytes
-    return min(max(share, context), settings.pool_bytes)
+
+    def for_context(tokens: int) -> int:
+        return spec.cache.max_blocks(tokens, settings.step_rows) * spec.cache.block_bytes
+
+    weights = spec.encoded_graph.weight_bytes() // settings.nnodes
+    spare = int(_HOST_UTILIZATION * devices.host_bytes()) - _HOST_RESERVE - weights
+    share = spare // (settings.workers_per_host or 2)
+    if draft:  # whose own pool is a quarter of this one
+        share = (share - draft.encoded_graph.weight_bytes()) * 4 // 5
+    context = for_context(min(settings.max_model_len or spec.rope.positions, spec.rope.positions))
+    # Where the weights leave next to nothing, a usable context and preflight's warning beat a refusal.
+    least = min(context, settings.pool_bytes)
+    return max(share // 2, min(context, share), least)

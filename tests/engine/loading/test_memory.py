@@ -38,10 +38,42 @@ def test_default_pools_shrink_to_fit_but_keep_the_context(
     monkeypatch.setattr(devices, "host_bytes", lambda: memory)
     usual = EngineSettings(cache_dir=cache_folder, backend="cpu")
     settled = placement.resolve_settings(ModelSpec.read(smollm, usual), usual, [])
-    assert (settled.pool_bytes == 2 * GIB) == (memory == 16 * GIB)
     assert ModelSpec.read(smollm, settled).context_limit == 8192
     preflight.check(smollm, usual, [], workers=2)
     assert ("2 KV pools" in caplog.text) != fits
+
+
+@pytest.fixture
+def on_host(smollm, cache_folder, monkeypatch):
+    """Size a model with Qwen3-8B's context and its 144 KiB of KV a token, on a host with this much memory."""
+    shape = {"num_hidden_layers": 36, "num_key_value_heads": 8, "num_attention_heads": 8, "head_dim": 128}
+    overrides = shape | {"max_position_embeddings": 40960}
+
+    def sized(memory, draft=None, **given):
+        monkeypatch.setattr(devices, "host_bytes", lambda: memory)
+        settings = EngineSettings(cache_dir=cache_folder, backend="cpu", hf_overrides=overrides, **given)
+        spec = ModelSpec.read_unsized(smollm, settings)
+        return spec.with_pool(placement.resolve_settings(spec, settings, [], draft))
+
+    return sized
+
+
+def test_the_default_pool_grows_with_the_memory_and_holds_a_full_context_where_it_can(on_host):
+    small, usual, large = (on_host(memory * GIB) for memory in (8, 16, 128))
+    assert 20_000 < small.context_limit < usual.context_limit == large.context_limit == 40960
+    assert 48 * GIB < 2 * large.blocks * large.cache.block_bytes < 64 * GIB
+    assert on_host(8 * GIB, workers_per_host=1).context_limit == 40960
+    assert on_host(16 * GIB, max_model_len=32768).context_limit == 32768
+    with pytest.raises(StartupError, match=r"Raise --kv-cache-memory to 46\d\dMiB or more, or lower --max"):
+        on_host(8 * GIB, max_model_len=32768)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 5])
+def test_the_full_pools_of_a_hosts_workers_fit_beside_the_weights_and_the_drafts(on_host, workers):
+    draft = on_host(16 * GIB)
+    spec = on_host(16 * GIB, draft, workers_per_host=workers)
+    weights, pool = spec.encoded_graph.weight_bytes(), spec.blocks * spec.cache.block_bytes
+    assert weights + workers * (pool * 1.25 + weights) < 15 * GIB
 
 
 @pytest.mark.parametrize(
