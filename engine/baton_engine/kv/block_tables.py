@@ -68,6 +68,11 @@ class BlockTables:
         """The position up to which every group has the blocks to compute."""
         return min([group.capacity for group in self._groups])
 
+    @property
+    def publishes(self) -> bool:
+        """Whether the blocks that it fills go to the prefix cache."""
+        return self._pool.caching and self._full.publishes
+
     def max_blocks(self, num_tokens: int) -> int:
         """Count the most blocks that a sequence of this length holds at one time."""
         return self._shape.max_blocks(num_tokens, self._max_step_tokens)
