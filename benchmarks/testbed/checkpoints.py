@@ -37,6 +37,7 @@ _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "n
 VISION = {
     "gemma3": _TOWER,
     "gemma4": _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16},
+    "gemma4_unified": {"patch_size": 2, "mm_embed_dim": 32, "mm_posemb_size": 16, "output_proj_dims": 32},
     "qwen3_5": {
         "depth": 1,
         "hidden_size": 32,
@@ -95,7 +96,7 @@ def write(
         values = torch.tensor(noise(f"{seed} {name}", tensor.shape))
         if tensor.dim() > 1:
             tensor.copy_(values * (1.5 / math.sqrt(tensor.shape[-1])))
-        elif family == "gemma4_text" and "q_norm" in name:  # its scores have no scale of their own
+        elif family.startswith("gemma4") and "q_norm" in name:  # its scores have no scale of their own
             tensor.copy_((0.2 * values + 1) / 8)
         elif name.endswith("A_log"):  # so that the state remembers dozens of tokens
             tensor.copy_(values - 3)

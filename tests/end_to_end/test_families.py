@@ -2,7 +2,6 @@
 
 import pytest
 
-from baton_engine.models import FAMILIES
 from benchmarks.testbed import checkpoints
 from benchmarks.testbed.answers import ask, at_once
 from benchmarks.testbed.clients import Stream
@@ -10,9 +9,10 @@ from benchmarks.testbed.fleet import wait_until
 from benchmarks.testbed.prompts import random_prompt
 from benchmarks.testbed.rig import Rig
 from tests.engine import driving
-from tests.engine.families import CASES
+from tests.engine.families import CASES, deferring_relatives
 
 PROMPTS = [random_prompt(length) for length in (70, 290)]  # neither crosses a rope boundary
+ONE_CASE_EACH = {family: case for case, (family, _) in CASES.items()}.values()
 SAMPLED = {"temperature": 1, "seed": 3}
 
 
@@ -26,9 +26,10 @@ def rig(tmp_path_factory):
         yield rig
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_transfer_and_failover_change_no_bit(rig, family, tmp_path):
-    checkpoints.write(tmp_path, family, **dict(CASES.values())[family])
+@pytest.mark.parametrize("case", deferring_relatives(pytest.mark.bits, ONE_CASE_EACH))
+def test_transfer_and_failover_change_no_bit(rig, case, tmp_path):
+    family, fields = CASES[case]
+    checkpoints.write(tmp_path, family, **fields)
     driving.load(tmp_path)  # the workers then find its config read and its weights packed
     for worker in rig.workers:
         worker.restart(model=tmp_path, wait=False)

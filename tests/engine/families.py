@@ -1,5 +1,7 @@
 """Every architecture and kind of rope, as arguments for `checkpoints.write`."""
 
+import pytest
+
 from benchmarks.testbed import checkpoints
 
 WINDOW = 37  # no multiple of a block
@@ -136,6 +138,12 @@ CASES = {
             "moe_intermediate_size": 24,
         },
     ),
+    "gemma 4 unified": (
+        "gemma4_unified_text",
+        GEMMA4
+        | {"wrapper": "gemma4_unified", "pad_token_id": 0, "layer_types": [SLIDING, FULL]}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
     "gpt-oss": (
         "gpt_oss",
         EXPERTS
@@ -154,6 +162,17 @@ CASES = {
             "routed_scaling_factor": 2.5,
         },
     ),
+    "glm-4.7-flash": (  # its latent is 512 wide, its keys 192 + 64 and its values 256
+        "glm4_moe_lite",
+        {"num_attention_heads": 2, "q_lora_rank": 32, "n_routed_experts": 5, "moe_intermediate_size": 24},
+    ),
+    "qwen3-next": (
+        "qwen3_next",
+        QWEN3_5
+        | {"num_hidden_layers": 2, "layer_types": [LINEAR, FULL]}
+        | {"linear_key_head_dim": 32, "linear_value_head_dim": 40, "shared_expert_intermediate_size": 40}
+        | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
+    ),
     "qwen3.5 in qwen3_5": ("qwen3_5_text", QWEN3_5 | {"wrapper": "qwen3_5"}),
     "qwen3.5 with experts": (
         "qwen3_5_moe_text",
@@ -170,6 +189,26 @@ CASES = {
             "block_multiple_of": 32,
             "hidden_size": 256,
         },
+    ),
+    "lfm2 with experts": (
+        "lfm2_moe",
+        {
+            "layer_types": [FULL, "conv"],
+            "hidden_size": 128,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 1,
+        }
+        | {
+            "num_dense_layers": 1,
+            "num_experts": 6,
+            "moe_intermediate_size": 32,
+            "routed_scaling_factor": 1.5,
+        },
+    ),
+    "lfm3": (  # its heads are 128 wide, and its convolutions have 7 taps
+        "lfm3",
+        {"num_hidden_layers": 3, "layer_types": ["conv", FULL, SLIDING], "sliding_window": WINDOW}
+        | {"num_attention_heads": 2, "num_key_value_heads": 1},
     ),
     "granite 4": (
         "granitemoehybrid",
@@ -193,3 +232,11 @@ CASES = {
         | rope("yarn", mscale=1.0, mscale_all_dim=1.0, **SCALED),
     ),
 }
+
+# Each of these shares nearly all its code with another case, so `make test` runs only its main checks.
+RELATIVES = ("gemma 4 unified", "glm-4.7-flash", "qwen3-next", "lfm2 with experts", "lfm3")
+
+
+def deferring_relatives(mark, cases=CASES):
+    """Return cases as parameters, with the relatives left to the make target that runs `mark`."""
+    return [pytest.param(case, marks=[mark] if case in RELATIVES else []) for case in cases]

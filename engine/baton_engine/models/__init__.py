@@ -14,12 +14,17 @@ FAMILIES = MappingProxyType(
         "deepseek_v3": "deepseek_v3",
         "gemma3_text": "gemma3",
         "gemma4_text": "gemma4",
+        "gemma4_unified": "gemma4",  # the multimodal type that wraps the next one
+        "gemma4_unified_text": "gemma4",
         "glm4_moe": "glm4_moe",
+        "glm4_moe_lite": "deepseek_v3",
         "gpt_oss": "gpt_oss",
         "granite": "granite",
         "granitemoe": "granite",
         "granitemoehybrid": "granitemoehybrid",
         "lfm2": "lfm2",
+        "lfm2_moe": "lfm2_moe",
+        "lfm3": "lfm3",
         "llama": "llama",
         "minimax_m2": "minimax_m2",
         "ministral": "mistral",
@@ -33,6 +38,7 @@ FAMILIES = MappingProxyType(
         "qwen3_5_moe_text": "qwen3_5",
         "qwen3_5_text": "qwen3_5",
         "qwen3_moe": "qwen3_moe",
+        "qwen3_next": "qwen3_next",
         "smollm3": "smollm3",
     }
 )

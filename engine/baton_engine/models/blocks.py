@@ -61,7 +61,7 @@ def split(x: Node, *widths: int) -> list[Node]:
     return [ops.Slice(x, end - width, end) for width, end in zip(widths, accumulate(widths), strict=True)]
 
 
-def _joined(parts: Sequence[Projection]) -> Projection:
+def joined(parts: Sequence[Projection]) -> Projection:
     biases = [part.bias for part in parts if part.bias is not None]
     return Projection(join(*(part.weight for part in parts)), join(*biases) if biases else None)
 
@@ -70,7 +70,7 @@ def head_rows(whole: Projection, heads: int, *parts: slice) -> Projection:
     """Take these slices of each head's output rows, as one projection."""
     size = len(whole.weight) // heads
     starts = range(0, len(whole.weight), size)
-    return _joined([whole[start : start + size][part] for start in starts for part in parts])
+    return joined([whole[start : start + size][part] for start in starts for part in parts])
 
 
 def project(x: Node, *projections: Projection) -> list[Node]:
@@ -78,7 +78,7 @@ def project(x: Node, *projections: Projection) -> list[Node]:
     values = []
     for _, run in groupby(projections, lambda part: part.weight.encoding):
         parts = list(run)
-        values += split(ops.Linear(x, _joined(parts)), *(len(part.weight) for part in parts))
+        values += split(ops.Linear(x, joined(parts)), *(len(part.weight) for part in parts))
     return values
 
 

@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and R1: multi-head latent attention (MLA), and routed experts beside a shared one.
+"""DeepSeek-V3, R1 and GLM-4.7-Flash: multi-head latent attention (MLA), and routed and shared experts.
 
 This is MLA with absorbed weights. The cache holds each token's latent and its rope key as one KV head.
 Queries are projected into the latent space, and attention's output is projected back out of it.
@@ -32,9 +32,15 @@ def forward(model: Module) -> Node:
     x = embed(model)
     for layer in model.layers():
         x = x + _attention(rms_norm(x, layer["input_layernorm"]), layer["self_attn"])
-        block = mlp if layer.index < config.get("first_k_dense_replace", 0) else routed_and_shared
+        block = routed_and_shared if _is_sparse(layer) else mlp
         x = x + block(rms_norm(x, layer["post_attention_layernorm"]), layer["mlp"])
     return logits(x, model)
+
+
+def _is_sparse(layer: Module) -> bool:
+    if kinds := layer.config.get("mlp_layer_types"):  # GLM lists them
+        return bool(kinds[layer.index] == "sparse")
+    return bool(layer.index >= layer.config.get("first_k_dense_replace", 0))
 
 
 def _attention(x: Node, module: Module) -> Node:

@@ -1,6 +1,7 @@
 """Gemma 4: sliding and full layers differ in head size, and the last layers may reuse earlier layers' KV.
 
-The small models add per-layer embeddings, and one model has experts beside each MLP.
+The small models add per-layer embeddings, and one model has experts beside each MLP. The unified model has
+neither, and embeds image patches without a vision tower.
 """
 
 from math import sqrt
@@ -19,6 +20,7 @@ from baton_kernels.weights import constant
 def forward(model: Module) -> Node:
     config = model.config
     config.choice("use_bidirectional_attention", [None, "vision"])
+    model["model.vision_embedder"].ignore()
     x = embed(model) * sqrt(config.count("hidden_size"))
     layer_inputs = _per_layer_inputs(x, model["model"]) if config.get("hidden_size_per_layer_input") else []
     last_kv: dict[str, CacheWrite] = {}

@@ -24,6 +24,12 @@ def top_k(module: Module, count: int, key: str = "num_experts_per_tok") -> int:
     return chosen
 
 
+def is_qwen_sparse(layer: Module) -> bool:
+    """Whether this layer of a Qwen model has experts, and not a dense MLP."""
+    is_due = (layer.index + 1) % layer.config.count("decoder_sparse_step") == 0
+    return is_due and layer.index not in layer.config.get("mlp_only_layers", [])
+
+
 def experts(
     x: Node,
     route: Route,

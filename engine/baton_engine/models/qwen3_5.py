@@ -1,10 +1,13 @@
 """Qwen3.5, dense or MoE: Gated DeltaNet layers, with a gated attention layer after every few."""
 
+from collections.abc import Callable
 from functools import partial
 from math import sqrt
+from typing import NamedTuple
 
 import numpy as np
 
+from baton_engine.checkpoint.config import Config
 from baton_engine.models import blocks
 from baton_engine.models.blocks import (
     attention,
@@ -21,21 +24,41 @@ from baton_engine.models.blocks import (
 from baton_engine.models.module import Module
 from baton_engine.models.moe import experts, router, top_k
 from baton_engine.models.recurrent import checked_key_heads, conv, decay_rates
-from baton_kernels.ops import Activation, Glu, Node, Norm, RMSNorm, Route, Scan
+from baton_kernels.ops import Activation, Glu, Node, Norm, Projection, RMSNorm, Route, Scan
 from baton_kernels.weights import constant
 
 rms_norm = partial(blocks.rms_norm, shift=1.0)
 
 
+class DeltaNetInputs(NamedTuple):
+    """The input projections of a Gated DeltaNet layer."""
+
+    qkv: Projection
+    z: Projection  # the output gate
+    b: Projection  # each head's beta
+    a: Projection  # each head's time step
+
+
 def forward(model: Module) -> Node:
-    block = _experts if model.config.get("model_type") == "qwen3_5_moe_text" else mlp
+    block = sparse_mlp if model.config.get("model_type") == "qwen3_5_moe_text" else mlp
+    return decoder(model, _separate_inputs, block)
+
+
+def decoder(
+    model: Module,
+    inputs: Callable[[Module], DeltaNetInputs],
+    feed_forward: Callable[[Node, Module], Node],
+) -> Node:
+    """Compute the logits of Qwen3.5 or Qwen3-Next, which differ only in the two functions."""
     model["model.layers"][model.config.layers].ignore()  # GGUF keeps the multi-token prediction head here
-    mixers = {"full_attention": (_attention, "self_attn"), "linear_attention": (_delta_net, "linear_attn")}
     x = embed(model)
     for layer in model.layers():
-        mixer, name = mixers[layer.config.choice("layer_type", mixers)]
-        x = x + mixer(rms_norm(x, layer["input_layernorm"]), layer[name])
-        x = x + block(rms_norm(x, layer["post_attention_layernorm"]), layer["mlp"])
+        normed = rms_norm(x, layer["input_layernorm"])
+        if layer.config.choice("layer_type", ["full_attention", "linear_attention"]) == "full_attention":
+            x = x + _attention(normed, layer["self_attn"])
+        else:
+            x = x + _delta_net(normed, layer["linear_attn"], inputs(layer["linear_attn"]))
+        x = x + feed_forward(rms_norm(x, layer["post_attention_layernorm"]), layer["mlp"])
     return logits(x, model, shift=1.0)
 
 
@@ -55,16 +78,32 @@ def _attention(x: Node, module: Module) -> Node:
     return linear(gated, module["o_proj"], x.width, bias=bias)
 
 
-def _delta_net(x: Node, module: Module) -> Node:
-    config = module.config
-    config.choice("hidden_act", ["silu"])
-    heads, key_size = config.count("linear_num_value_heads"), config.count("linear_key_head_dim")
-    keys = checked_key_heads(heads, config.count("linear_num_key_heads")) * key_size
-    values = heads * config.count("linear_value_head_dim")
-    widths = {"qkv": 2 * keys + values, "z": values, "b": heads, "a": heads}
-    qkv, z, beta, dt = project(
-        x, *(projection(module[f"in_proj_{name}"], width, x.width) for name, width in widths.items())
+def delta_net_widths(config: Config) -> tuple[int, int, int]:
+    """Return the width of a Gated DeltaNet layer's keys, that of its values, and its value heads."""
+    heads = config.count("linear_num_value_heads")
+    key_heads = checked_key_heads(heads, config.count("linear_num_key_heads"))
+    return (
+        key_heads * config.count("linear_key_head_dim"),
+        heads * config.count("linear_value_head_dim"),
+        heads,
     )
+
+
+def in_projection(module: Module, name: str, outputs: int) -> Projection:
+    return projection(module[f"in_proj_{name}"], outputs, module.config.count("hidden_size"))
+
+
+def _separate_inputs(module: Module) -> DeltaNetInputs:
+    keys, values, heads = delta_net_widths(module.config)
+    widths = {"qkv": 2 * keys + values, "z": values, "b": heads, "a": heads}
+    return DeltaNetInputs(*(in_projection(module, name, width) for name, width in widths.items()))
+
+
+def _delta_net(x: Node, module: Module, inputs: DeltaNetInputs) -> Node:
+    config, key_size = module.config, module.config.count("linear_key_head_dim")
+    config.choice("hidden_act", ["silu"])
+    keys, values, heads = delta_net_widths(config)
+    qkv, z, beta, dt = project(x, *inputs)
     q, k, v = split(
         conv(qkv, module["conv1d"], config.count("linear_conv_kernel_dim"), silu=True), keys, keys, values
     )
@@ -80,9 +119,10 @@ def _l2_norm(x: Node, size: int, length: float) -> Node:
     return Norm(x, RMSNorm(constant(np.full(size, length / sqrt(size), np.float32)), 1e-6 / size))
 
 
-def _experts(x: Node, moe: Module) -> Node:
+def sparse_mlp(x: Node, moe: Module, *, normalize: bool = True) -> Node:
+    """Apply the routed experts, and a shared expert that has a gate of its own."""
     config, count = moe.config, moe.config.count("num_experts")
-    route = Route(router(x, moe["gate"], count), top_k(moe, count), "softmax")
+    route = Route(router(x, moe["gate"], count), top_k(moe, count), "softmax", normalize)
     shared = mlp(x, moe["shared_expert"], config.count("shared_expert_intermediate_size"))
     shared = Glu(router(x, moe["shared_expert_gate"], 1), shared, Activation("sigmoid"))
     return experts(x, route, moe["experts"], config.count("moe_intermediate_size"), onto=shared)

@@ -2,13 +2,13 @@
 
 from baton_engine.models.blocks import attention, embed, linear, logits, mlp, project_qkv, rms_norm, rope
 from baton_engine.models.module import Module
-from baton_engine.models.moe import experts, router, top_k
+from baton_engine.models.moe import experts, is_qwen_sparse, router, top_k
 from baton_kernels.ops import Node, Route
 
 
 def forward(model: Module) -> Node:
     config = model.config
-    bias, dense = config.flag("attention_bias"), config.get("mlp_only_layers", [])
+    bias = config.flag("attention_bias")
     x = embed(model)
     for layer in model.layers():
         q, k, v = project_qkv(rms_norm(x, layer["input_layernorm"]), layer["self_attn"], bias=bias)
@@ -17,10 +17,10 @@ def forward(model: Module) -> Node:
         attended = attention(q, k, v, layer, window=config.window)
         x = x + linear(attended, layer["self_attn.o_proj"], x.width, bias=bias)
         normed = rms_norm(x, layer["post_attention_layernorm"])
-        if layer.index in dense or (layer.index + 1) % config.count("decoder_sparse_step"):
-            x = x + mlp(normed, layer["mlp"])
-        else:
+        if is_qwen_sparse(layer):
             x = _add_experts(normed, layer["mlp"], onto=x)
+        else:
+            x = x + mlp(normed, layer["mlp"])
     return logits(x, model)
 
 

@@ -35,7 +35,10 @@ class RopeRegimes:
 
 
 def regimes(config: Config, policy: str) -> RopeRegimes:
-    found = {_regimes(_parameters(config.for_layer(index)), policy) for index in range(config.layers)}
+    layers = [config.for_layer(index) for index in range(config.layers)]
+    # Where rope's parameters are given by layer type, convolutions have none.
+    rotating = [layer for layer in layers if layer.get("layer_type") != "conv"]
+    found = {_regimes(_parameters(layer), policy) for layer in rotating or layers}
     if len({(layer.rotations, layer.boundary) for layer in found}) > 1:
         raise StartupError("Baton cannot run a model whose layers change rope regime at different lengths.")
     return min(found, key=lambda layer: layer.positions)

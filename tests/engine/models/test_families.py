@@ -1,17 +1,21 @@
 """Every architecture and kind of rope, on small seeded checkpoints."""
 
+import numpy as np
 import pytest
 
 from baton_engine.models import FAMILIES
 from baton_kernels import fusion
+from baton_kernels.cpu import _native
 from baton_kernels.step import Chunk
 from benchmarks.testbed import checkpoints
 from benchmarks.testbed.prompts import random_prompt
 from tests.engine import bits, driving
-from tests.engine.families import CASES, WINDOW
-from tests.kernels.isas import every_isa
+from tests.engine.families import CASES, WINDOW, deferring_relatives
 
 PROMPTS = [random_prompt(length) for length in (1, WINDOW - 1, WINDOW + 1, 95, 290)]
+BEST_ISA, *OTHER_ISAS = _native.instruction_sets()
+
+further_check = pytest.mark.parametrize("case", deferring_relatives(pytest.mark.bits), indirect=True)
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -31,21 +35,35 @@ def folder(case, tmp_path_factory):
 
 
 def test_every_family_has_a_case():
-    assert {family for family, _ in CASES.values()} == set(FAMILIES)
+    wrappers = {fields.get("wrapper") for _, fields in CASES.values()}
+    assert {family for family, _ in CASES.values()} == set(FAMILIES) - wrappers
 
 
-@every_isa
-def test_its_bits_are_the_pinned_ones(case, folder, isa):
+def test_its_bits_are_the_pinned_ones(case, folder):
+    assert bits.of_model(folder, BEST_ISA) == bits.pinned(case)
+
+
+@further_check
+@pytest.mark.parametrize("isa", OTHER_ISAS)
+def test_its_bits_are_the_same_on_the_other_instruction_sets(case, folder, isa):
     assert bits.of_model(folder, isa) == bits.pinned(case)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_it_is_within_a_thousandth_of_transformers(folder, oracle, backend):
-    engine = driving.load(folder, dtype="float32", backend=backend)
-    for prompt, picks in zip(PROMPTS, driving.generate(engine, PROMPTS), strict=True):
-        assert oracle.error(prompt, picks) < 0.001
+def largest_error(folder, oracle, backend="cpu"):
+    answers = driving.generate(driving.load(folder, dtype="float32", backend=backend), PROMPTS)
+    return np.max([oracle.error(prompt, picks) for prompt, picks in zip(PROMPTS, answers, strict=True)])
 
 
+def test_it_is_within_a_thousandth_of_transformers(folder, oracle):
+    assert largest_error(folder, oracle) < 0.001
+
+
+@further_check
+def test_the_reference_back_end_is_within_a_thousandth_too(folder, oracle):
+    assert largest_error(folder, oracle, "reference") < 0.001
+
+
+@further_check
 def test_attention_matters_enough_for_that_to_show_a_fault(folder, oracle, monkeypatch):
     engine = driving.load(folder, dtype="float32")
     run = engine.runner.run

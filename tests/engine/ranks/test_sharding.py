@@ -14,7 +14,7 @@ from baton_kernels import sharding
 from baton_kernels.step import BlocksAt, Chunk, SamplingRow
 from benchmarks.testbed.answers import at_once
 from benchmarks.testbed.prompts import random_prompt
-from tests.engine.families import CASES
+from tests.engine.families import deferring_relatives
 from tests.engine.speculation.test_draft_model import written
 
 PROMPT = random_prompt(49)
@@ -54,7 +54,7 @@ def two_steps(loaded):
     return result, [loaded.runner.read_blocks(own, table) for table, own in enumerate(held)]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", deferring_relatives(pytest.mark.ranks))
 def test_its_bits_and_blocks_do_not_depend_on_the_size(case, tmp_path, cache_folder, monkeypatch):
     monkeypatch.setattr(sharding, "_SMALLEST_DIVIDED", 0)
     folder = written(tmp_path, case)
