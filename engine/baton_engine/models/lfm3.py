@@ -30,8 +30,8 @@ def _post_norm(x: Node, module: Module) -> Node:
 def _attention(x: Node, module: Module) -> Node:
     config, bias = module.config, module.config.flag("attention_bias")
     q, k, v = project_qkv(x, module, bias=bias)
-    q = rope(rms_norm(q, module["q_norm"], config.head_size), module)
-    k = rope(rms_norm(k, module["k_norm"], config.head_size), module)
+    q = _rope(rms_norm(q, module["q_norm"], config.head_size), module)
+    k = _rope(rms_norm(k, module["k_norm"], config.head_size), module)
     attended = attention(q, k, v, module, window=config.layer_window)
     if config.flag("use_attention_gate"):
         name = (
@@ -40,6 +40,14 @@ def _attention(x: Node, module: Module) -> Node:
         gates = router(x, module[name], config.heads)
         attended = Glu(_repeat_each(gates, config.head_size), attended, Activation("sigmoid"))
     return linear(attended, module["o_proj"], x.width, bias=bias)
+
+
+def _rope(x: Node, module: Module) -> Node:
+    """Apply rope. What Liquid's checkpoints and code call `default`, transformers calls `proportional`."""
+    given = module.config.get("rope_parameters", {})
+    if given.get("rope_type", "default") == "default":
+        module = module.with_config(rope_parameters=given | {"rope_type": "proportional"})
+    return rope(x, module)
 
 
 def _repeat_each(x: Node, times: int) -> Node:
