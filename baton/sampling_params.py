@@ -36,6 +36,8 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] | None = None
+    bad_words: list[str] | None = None
+    allowed_token_ids: list[int] | None = None
     structured_outputs: StructuredOutputsParams | None = None
 
     max_tokens: int | None = 16  # the end of the context is a limit too, and with None the only one
@@ -54,8 +56,6 @@ class SamplingParams:
     system_fingerprint: str | None = None  # refuse to run under any other
 
     # Baton refuses these unless they ask for nothing.
-    allowed_token_ids: list[int] | None = None
-    bad_words: list[str] | None = None
     best_of: int | None = None
     logits_processors: list[Any] | None = None
     logprob_token_ids: list[int] | None = None

@@ -100,7 +100,7 @@ def read_lines(path: Path) -> list[BatchLine]:
 
 
 def model_as_spelt(model: str, lines: list[BatchLine]) -> str:
-    """Return MODEL as the requests spell its path, since the server answers to only one name."""
+    """Return MODEL as the requests spell its path, since the server knows it by that spelling alone."""
     bodies = (line.request.body for line in lines if isinstance(line.request, BatchRequest))
     names = (msgspec.json.decode(body, type=_RequestBody).model for body in bodies)
     for name in dict.fromkeys(name for name in names if name and isinstance(name, str)):

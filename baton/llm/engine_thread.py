@@ -92,7 +92,10 @@ class EngineThread:
         settings = DecodeSettings(local_prefill_tokens=sys.maxsize)  # there is no prefill worker to ask
         worker = DecodeWorker(engine, self, settings, GrammarCompiler(folder, vocabulary))
         self.facts.set_result(
-            EngineFacts(engine.fingerprint_digest, Capacity(engine.spec.context_limit, vocabulary))
+            EngineFacts(
+                engine.fingerprint_digest,
+                Capacity(engine.spec.context_limit, vocabulary, engine.spec.context_bound),
+            )
         )
         idle_seconds = 0.0
         while not self._is_closing:

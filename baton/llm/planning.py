@@ -21,7 +21,7 @@ from baton_gateway.api.conversation import Conversation
 from baton_gateway.api.fingerprints import date_of, with_date, without_date
 from baton_gateway.api.openai.chat import ChatBody
 from baton_gateway.api.openai.completions import CompletionBody
-from baton_gateway.api.prompts import OutputLimit, empty_prompt_error
+from baton_gateway.api.prompts import empty_prompt_error
 from baton_gateway.api.sampling import NO_SEED, RequestContext, plan_generation
 from baton_gateway.fleet.dispatcher import Capacity
 from baton_gateway.model import ServedModel
@@ -141,17 +141,14 @@ class CallPlanner:
         cache_salt: str = "",
     ) -> PlannedPrompt:
         body, context = request.body, request.context
-        # Only the first prompt's `Sampling` is kept, so a large `logit_bias` is read just once.
-        shared = self._samplings.get((request, grammar))
+        if shared := self._samplings.get((request, grammar)):
+            # Only the first prompt's `Sampling` is kept, so long lists of tokens are read just once.
+            body = msgspec.structs.replace(body, logit_bias={}, bad_words=(), allowed_token_ids=None)
         generation = plan_generation(
-            msgspec.structs.replace(
-                body, cache_salt=cache_salt, logit_bias={} if shared else body.logit_bias
-            ),
+            msgspec.structs.replace(body, cache_salt=cache_salt),
             context,
             [tokens],
             prompt_param=param,
-            # Given as the default, a limit gives way to the end of the context, as it does in vLLM.
-            limit=OutputLimit(0 if body.max_tokens == 0 else None, default=body.max_tokens),
             logprobs=context.num_top_logprobs(body.logprobs, "logprobs"),
             prompt_logprobs=body.num_prompt_logprobs(context),
             grammar=grammar,

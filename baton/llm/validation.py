@@ -71,6 +71,8 @@ def sampling_body(params: Any, **more: Any) -> CompletionBody:
         raise ValueError(f"n must be a whole number of at least 1, but it is {n!r}.")
     if isinstance(bias := fields["logit_bias"], Mapping):
         fields["logit_bias"] = {str(token): value for token, value in bias.items()}
+    if fields["max_tokens"] is None:
+        fields["max_tokens"] = -1
     body = read_body(CompletionBody, fields | {"prompt": ""})
     if body.stops and not detokenize:
         raise ValueError("stop needs the text, so it cannot be combined with detokenize=False.")

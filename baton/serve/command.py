@@ -53,7 +53,7 @@ def serve(arguments: argparse.Namespace) -> None:
     if not engine.node_rank:
         _check_port(settings)
     model = DEFAULT_MODEL if arguments.model is None else arguments.model
-    name = settings.served_model_name or model
+    names = settings.served_model_name or (model,)
     folder, backend, cards = _prepare(model, engine, counts, None if engine.node_rank else speculation)
     arguments.backend = backend  # forwarded, so that no worker chooses for itself, even after a restart
     roles = counts.roles(cards, engine.local_ranks)
@@ -69,7 +69,8 @@ def serve(arguments: argparse.Namespace) -> None:
 
     ports = [port for port in free_ports(len(roles) + 1) if port != settings.port]
     assignments = gpus.assign_gpus(len(roles), cards, engine.gpu_memory_utilization, engine.local_ranks)
-    children, gateway_words = {}, [f"--served-model-name={name}"]
+    arguments.served_model_name = [json.dumps(names)]  # the gateway gets a folder, and not MODEL as typed
+    children, gateway_words = {}, []
     for number, (role, assignment) in enumerate(zip(roles, assignments, strict=True)):
         address = Address("127.0.0.1", ports[number])
         groups = (EngineSettings, DecodeSettings) if role == "decode" else (EngineSettings,)
@@ -84,7 +85,7 @@ def serve(arguments: argparse.Namespace) -> None:
     remote = Remote(_url(settings), next(iter(settings.api_key), None), timeout=2)
     Supervisor(gateway, workers, settings.drain_timeout).run(
         lambda: sum(each["state"] == "ready" for each in remote.status().get("workers", ())) == len(workers),
-        lambda heartbeat: print(_welcome(name, settings, heartbeat), flush=True),
+        lambda heartbeat: print(_welcome(names[0], settings, heartbeat), flush=True),
     )
 
 

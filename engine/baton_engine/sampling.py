@@ -9,6 +9,7 @@ import math
 import struct
 from array import array
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Protocol
 
 from baton_engine.tokens import Prompt
@@ -40,7 +41,8 @@ class Constraint(Protocol):
 
 def invalid_settings(settings: Sampling, vocabulary: int) -> Iterator[str]:
     """Name the settings whose values are out of range."""
-    ids = [*settings.stop_tokens, *(token for token, _ in settings.logit_bias)]
+    ids = [*settings.stop_tokens, *(token for token, _ in settings.logit_bias), *chain(*settings.bad_words)]
+    allowed = int.from_bytes(settings.allowed, "little") % 2**vocabulary if settings.allowed else 0
     valid = {
         "seed": 0 <= settings.seed < 2**64,
         "temperature": 0 <= settings.temperature < math.inf,
@@ -53,6 +55,9 @@ def invalid_settings(settings: Sampling, vocabulary: int) -> Iterator[str]:
         "logit_bias": all(abs(bias) < 1e9 for _, bias in settings.logit_bias),
         "logprobs": 0 <= (settings.logprobs or 0) <= vocabulary,
         "prompt_logprobs": 0 <= settings.prompt_logprobs <= vocabulary,
+        "bad_words": all(len(word) > 1 for word in settings.bad_words),
+        "allowed_token_ids": not settings.allowed
+        or (allowed > 0 and 8 * len(settings.allowed) >= vocabulary and settings.grammar is None),
         "a token id": all(0 <= token < vocabulary for token in ids),
     }
     return (name for name, holds in valid.items() if not holds)
@@ -65,8 +70,13 @@ class SamplingRules:
         self.settings = settings
         self.constraint = constraint  # at the start of the text; each choice takes a copy
         self.stop_tokens = frozenset(settings.stop_tokens)
+        self.banned_after: dict[tuple[int, ...], list[int]] = {}  # bad words' last tokens, by the others
+        for word in settings.bad_words:
+            self.banned_after.setdefault(word[:-1], []).append(word[-1])
+        self.longest_prefix = max(map(len, self.banned_after), default=0)
         self.first_row = SamplingRow(
             logprobs=settings.logprobs,
+            allowed=settings.allowed,
             repetition_penalty=settings.repetition_penalty,
             biased=array("i", [token for token, _ in settings.logit_bias]),
             biases=array("f", [bias for _, bias in settings.logit_bias]),
@@ -124,6 +134,7 @@ class Sampler:
         self._row = rules.first_row
         self._constraint: Constraint | None = None
         self._penalties: _Penalties | None = None
+        self._last_tokens: tuple[int, ...] = ()  # as many of the output's as may begin a bad word
         self._min_mask_bytes = 0
         self._deferred_error: Exception | None = None
 
@@ -163,6 +174,8 @@ class Sampler:
             return True
         if self._penalties is not None:
             self._penalties.add(token)
+        if longest := self._rules.longest_prefix:
+            self._last_tokens = (*self._last_tokens, token)[-longest:]
         if self._constraint is None:
             return False
         try:
@@ -177,6 +190,8 @@ class Sampler:
         self._start()
         twin = self._copy()
         twin._row, twin._min_mask_bytes = twin._row._replace(logprobs=None), -(-vocabulary // 8)
+        if mask := twin._row.allowed:
+            twin._row = twin._row._replace(allowed=mask.ljust(twin._min_mask_bytes, b"\0"))
         return twin
 
     def _start(self) -> None:
@@ -207,13 +222,22 @@ class Sampler:
     def _row_at(self, index: int) -> SamplingRow:
         if self._deferred_error:
             raise self._deferred_error
-        row, settings = self._row, self._rules.settings
-        if settings.stop_tokens and index < len(self._prompt.tokens) + settings.min_tokens:
-            biased = array("i", row.biased) + array("i", settings.stop_tokens)
-            biases = array("f", row.biases) + array("f", [_BANNED]) * len(settings.stop_tokens)
+        row = self._row
+        if banned := self._banned_at(index):
+            biased = array("i", row.biased) + array("i", banned)
+            biases = array("f", row.biases) + array("f", [_BANNED]) * len(banned)
             row = row._replace(biased=biased, biases=biases)
         if self._constraint is not None:
             row = row._replace(allowed=self._constraint.allowed().ljust(self._min_mask_bytes, b"\0"))
-        if row is self._row:
+        if row is self._row and not self._rules.banned_after:
             self.constant_row = row
         return row
+
+    def _banned_at(self, index: int) -> list[int]:
+        """List the stop tokens until `min_tokens` is reached, and the tokens that would end a bad word."""
+        rules, last_tokens = self._rules, self._last_tokens
+        is_too_short = index < len(self._prompt.tokens) + rules.settings.min_tokens
+        banned = list(rules.settings.stop_tokens if is_too_short else ())
+        for start in range(len(last_tokens)):
+            banned += rules.banned_after.get(last_tokens[start:], ())
+        return banned

@@ -77,7 +77,7 @@ def test_a_misspelt_variable_gets_a_warning(monkeypatch, caplog):
         ("serve m --enable-lora", "Baton has no --enable-lora. Remove it"),
         ("serve m --download-dir /models", "HF_HUB_CACHE"),
         ("serve m -q bitsandbytes", "comes quantized loads without the flag"),
-        ("serve m --served-model-name a b", "Remove b. A flag takes one value"),
+        ("serve m --revision a b", "Remove b. A flag takes one value"),
         ("decode m --port 1", "Remove --port 1. See `baton decode --help`"),
         ("serve m --max-model-len 8x", "--max-model-len: expected a whole number"),
         ("serve m --swap-space", "--swap-space needs a value"),
@@ -205,7 +205,7 @@ def test_repeated_lists_are_joined():
 @pytest.mark.parametrize(
     ("line", "flag"),
     [
-        ("serve m --served-model-name a --served-model-name b", "--served-model-name"),
+        ("serve m --revision a --revision b", "--revision"),
         ("serve m -tp 2 --tensor-parallel-size 4", "--tensor-parallel-size"),
         ("serve m --speculation --no-speculation", "--speculation"),
         ("""serve m --hf-overrides '{"a": 1}' --hf-overrides.a 2""", "--hf-overrides"),

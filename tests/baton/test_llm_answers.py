@@ -73,6 +73,7 @@ def assert_completes_as_server(llm, server, prompts, fields):
         {"prompt_logprobs": 2, "n": 2},
         {"prompt_logprobs": 0, "n": 2, "max_tokens": 0},
         {"truncate_prompt_tokens": 3},
+        {"allowed_token_ids": [253, 278, 265], "bad_words": ["a b", "c c"], "temperature": 2},
     ],
     ids=lambda fields: "-".join(fields),
 )

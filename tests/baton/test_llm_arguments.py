@@ -74,7 +74,7 @@ def test_the_progress_bar_counts_prompts_and_can_be_switched_off(llm, capsys):
     "fields",
     [
         {"n": 0}, {"temperature": -1}, {"temperature": float("nan")}, {"top_p": 2}, {"max_tokens": 0},
-        {"seed": 1.5}, {"stop": [1]}, {"bad_words": ["a"]}, {"allowed_token_ids": [1]}, {"best_of": 2},
+        {"seed": 1.5}, {"stop": [1]}, {"bad_words": [""]}, {"allowed_token_ids": []}, {"best_of": 2},
         {"logits_processors": [len]}, {"stop": "a", "detokenize": False},
         {"structured_outputs": StructuredOutputsParams()},
         {"structured_outputs": StructuredOutputsParams(regex="a", choice=["a"])},

@@ -19,6 +19,7 @@ Role = Literal["prefill", "decode"]
 Phase = Literal["queue", "prefill", "transfer"]
 FinishReason = Literal["stop", "length"]
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
+ContextBound = Literal["model", "max_model_len", "kv_cache_memory"]  # what sets a context limit
 FailureCode = Literal["invalid_request", "kv_mismatch", "not_finite", "step_failed"]
 
 
@@ -65,6 +66,7 @@ class Heartbeat:
     served: Served = Served()  # the latest that any gateway has sent, so that gateways agree
     gaps: int = 0  # messages lost in this session; at each loss, the worker dropped the gateway's requests
     resets: int = 0  # `Reset` messages received in this session
+    context_bound: ContextBound = "model"
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +88,8 @@ class Sampling:
     grammar: str | None = None  # in llguidance's format
     prompt_logprobs: int = 0  # top alternatives to report for each scored prompt token
     logprobs_mode: LogprobsMode = "raw_logprobs"
+    bad_words: tuple[tuple[int, ...], ...] = ()  # sequences of two or more tokens that the output never has
+    allowed: bytes = b""  # a bit for each token of the vocabulary, lowest first; empty allows them all
 
 
 @dataclass(frozen=True, slots=True)

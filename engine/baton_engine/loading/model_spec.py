@@ -18,6 +18,7 @@ from baton_kernels import int4
 from baton_kernels.cache import CacheShape
 from baton_kernels.graph import Graph
 from baton_kernels.weights import Dtype
+from baton_wire.messages import ContextBound
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class ModelSpec:
     ranks: int
     blocks: int = 0  # in the KV pool. `with_pool` sets this and the context limit
     context_limit: int = 0
+    context_bound: ContextBound = "model"
 
     @classmethod
     def read(cls, folder: Path, settings: EngineSettings, files: ExitStack | None = None) -> "ModelSpec":
@@ -69,7 +71,10 @@ class ModelSpec:
         """Size the KV pool and the context limit from the settings, or refuse a context that cannot fit."""
         blocks = settings.pool_bytes // self.cache.block_bytes
         limit = _context_limit(settings, self.rope.positions, self.cache, blocks)
-        return replace(self, blocks=blocks, context_limit=limit)
+        bound: ContextBound = "model"
+        if limit < self.rope.positions:
+            bound = "max_model_len" if settings.max_model_len else "kv_cache_memory"
+        return replace(self, blocks=blocks, context_limit=limit, context_bound=bound)
 
     @property
     def weight_type(self) -> str:

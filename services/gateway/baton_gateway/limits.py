@@ -10,6 +10,8 @@ MAX_MESSAGES = 16_384
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
+MAX_BAD_WORDS = 4096
+MAX_BAD_WORD_LENGTH = 128
 MAX_SALT_LENGTH = 1024
 MAX_TOOLS = 512
 # These apply to all of a grammar's schemas together. A member is a key, or a list item outside an `enum`.

@@ -25,7 +25,7 @@ _CONTROL_TOKEN = re.compile("<[|\uff5c].+")
 
 @dataclass(frozen=True)
 class ServedModel:
-    name: str
+    names: tuple[str, ...]
     settings: GatewaySettings
     identity: Identity
     tokenizer: Tokenizer
@@ -40,12 +40,20 @@ class ServedModel:
     reasoning: ReasoningFormat | None
     digest: str  # of everything in the gateway that can change an answer
 
+    @property
+    def name(self) -> str:
+        """The name in responses, metrics and logs. Requests may use any of `names`."""
+        return self.names[0]
+
     def system_fingerprint(self, worker_fingerprint: str | None) -> str:
         return "fp_" + digest([self.digest, worker_fingerprint])[:16]
 
     def check_name(self, name: str | None) -> None:
-        if name and name != self.name:
-            message = f"The model {quoted(name)} is not served here. This server has {self.name!r}."
+        if name and name not in self.names:
+            message = (
+                f"The model {quoted(name)} is not served here. This server has "
+                f"{', '.join(map(repr, self.names))}, and --served-model-name can add names."
+            )
             raise ApiError(404, message, param="model", code="model_not_found")
 
 
@@ -82,7 +90,7 @@ def load_model(folder: Path, name: str, settings: GatewaySettings) -> ServedMode
     names = [each.names[0] if each else "none" for each in (tool_format, reasoning)]
     log.info("Format of tool calls: %s. Of reasoning: %s.", *names)
     return ServedModel(
-        name=settings.served_model_name or name,
+        names=tuple(dict.fromkeys(settings.served_model_name)) or (name,),
         settings=settings,
         identity=Identity.read(folder),
         tokenizer=tokenizer,

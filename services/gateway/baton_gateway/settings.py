@@ -35,6 +35,12 @@ def api_keys(text: str) -> tuple[str, ...]:
     return tuple(keys)
 
 
+def _names(text: str) -> tuple[str, ...]:
+    """Read one name, or a JSON list of names."""
+    names = _json_strings(text)
+    return tuple(filter(None, [text] if names is None else names))
+
+
 def _origins(text: str) -> tuple[str, ...]:
     origins = tuple(origin.rstrip("/").lower() for origin in _parse_list(text))
     for origin in origins:
@@ -69,7 +75,9 @@ def _count_or_all(text: str) -> int:
 class GatewaySettings:
     host: str = setting("127.0.0.1", "address to serve HTTP on; 0.0.0.0 admits other hosts")
     port: int = setting(8000, "port to serve HTTP on", parse=whole_number(1, 65535))
-    served_model_name: str | None = setting(None, "the model's name in the API (default: MODEL as typed)")
+    served_model_name: tuple[str, ...] = setting(
+        (), "the model's names in the API; responses carry the first (default: MODEL as typed)", parse=_names
+    )
     api_key: tuple[str, ...] = setting(
         (),
         "require one of these bearer tokens everywhere but on /health; each is a tenant with its own cache",

@@ -141,6 +141,7 @@ class Endpoint:
             state="draining" if self.is_draining else "ready",
             fingerprint=engine.fingerprint,
             context_limit=engine.spec.context_limit,
+            context_bound=engine.spec.context_bound,
             vocab_size=engine.spec.config.vocabulary,
             steps=stats.num_steps,
             running=stats.num_running,

@@ -7,8 +7,8 @@ THINKER_VOCABULARY = 49_216  # padded beyond the tokenizer's
 EOS = 2
 
 _OWN_FIELDS = {
-    "cache_salt", "chat_template_kwargs", "ignore_eos", "min_p", "min_tokens", "repetition_penalty",
-    "return_token_ids", "stop_token_ids", "top_k",
+    "allowed_token_ids", "bad_words", "cache_salt", "chat_template_kwargs", "ignore_eos", "min_p",
+    "min_tokens", "repetition_penalty", "return_token_ids", "stop_token_ids", "top_k",
 }  # fmt: skip
 
 

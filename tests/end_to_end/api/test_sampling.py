@@ -63,6 +63,16 @@ def test_a_filter_keeps_just_the_tokens_that_it_names(tiny_server, name):
     assert {choice.text for choice in reply.choices} == set(list(top)[:3])
 
 
+def test_only_allowed_tokens_are_sampled_and_no_bad_word_is_completed(tiny_server):
+    a, b, c = (tokenize(tiny_server, word)[0] for word in (" a", " b", " c"))
+    asked = {"allowed_token_ids": [a, b, c], "temperature": 2, "seed": 0, "max_tokens": 80, "logprobs": None}
+    free = greedy(tiny_server, "Hi", **asked)
+    assert set(free.token_ids) == {a, b, c} and " a b" in free.text and " c c a" in free.text
+    text = greedy(tiny_server, "Hi", bad_words=["a b", "c c a"], **asked).text
+    assert " a b" not in text and " c c a" not in text and " b a" in text and " c c b" in text
+    assert set(greedy(tiny_server, "Hi", bad_words=["a"], **asked).token_ids) == {b, c}
+
+
 def test_only_a_seed_makes_a_sampled_request_repeat(tiny_server):
     def tokens(seed):
         return tuple(greedy(tiny_server, "Hi", temperature=1, seed=seed).token_ids)

@@ -38,7 +38,9 @@ def refusal(response, status=400):
         ("repetition_penalty", [0.01, 100], [0, 101]),
         ("seed", [-(2**63), 2**64 - 1], [-(2**63) - 1, 2**64, "x"]),
         ("n", [1, 128], [0, 129, True]),
-        ("max_tokens", [1, CONTEXT_LIMIT - 3], [0, -1, CONTEXT_LIMIT - 2, 10**30]),
+        ("max_tokens", [1, -1, 2**31 - 1], [0, -2, 10**30]),
+        ("bad_words", [[], ["x" * 128] * 4096], [[" "], ["x" * 129], ["x"] * 4097, "x"]),
+        ("allowed_token_ids", [[0, VOCAB_SIZE - 1]], [[], [-1], [VOCAB_SIZE], [10**30]]),
         ("min_tokens", [0, 16], [-1, 17]),
         ("logprobs", [0, 20], [-1, 21]),
         (
@@ -63,7 +65,7 @@ def test_every_value_is_taken_at_its_limits_and_refused_by_name_beyond(parrot, f
         assert parrot.complete(**{field: value}).status_code == 200, value
     for value in beyond:
         error = refusal(parrot.complete(**{field: value}, stream=True))
-        assert error["param"] == field and field in error["message"], error
+        assert error["param"].partition("[")[0] == field and field in error["message"], error
 
 
 @pytest.mark.parametrize("prompt", ["", "<|im_start|>", "<|im_start|><|im_end|>", [], [[]], ["a", ""]])
@@ -94,7 +96,12 @@ def test_a_prompt_beyond_the_context_is_refused_before_any_stream(parrot, prompt
         ({"messages": [{"role": "robot", "content": "a"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0]"),
         ({"top_logprobs": 2}, "top_logprobs"),
-        ({"max_completion_tokens": CONTEXT_LIMIT}, "max_completion_tokens"),
+        ({"max_completion_tokens": 0}, "max_completion_tokens"),
+        ({"max_tokens": CONTEXT_LIMIT, "truncate_prompt_tokens": -1}, "truncate_prompt_tokens"),
+        ({"guided_regex": "("}, "guided_regex"),
+        ({"guided_choice": ["a"], "structured_outputs": {"regex": "a"}}, "guided_choice"),
+        ({"allowed_token_ids": [5], "guided_choice": ["a"]}, "allowed_token_ids"),
+        ({"allowed_token_ids": [81], "bad_words": ["a"]}, "allowed_token_ids"),
         ({"messages": [*HI, {"role": "assistant", "audio": {"id": "a"}}]}, "messages[1].audio"),
         ({"messages": [{**HI[0], "function_call": {"name": "f"}}]}, "messages[0].tool_calls"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),

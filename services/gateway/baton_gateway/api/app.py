@@ -1,6 +1,6 @@
 """The table of routes, and the handlers of those that generate nothing."""
 
-import time
+from datetime import UTC, datetime
 from typing import Any
 
 from aiohttp import web
@@ -65,7 +65,7 @@ class Api:
         self._pins = FingerprintPins(model, self._roster)
         self._pipeline = RequestPipeline(model, dispatcher, admission, self._pins)
         self._page = Page()
-        self._started = int(time.time())
+        self._started = datetime.now(UTC)
         generating, local = self._pipeline.generation_route, self._pipeline.local_route
         self._routes = [
             generating("/v1/chat/completions", "Continue a chat", ChatBody, prepare_chat, "chatcmpl-"),
@@ -107,22 +107,32 @@ class Api:
         app.on_cleanup.append(self._pipeline.close)
         return app
 
-    def _model_card(self) -> dict[str, Any]:
+    def _model_card(self, name: str) -> dict[str, Any]:
+        """Describe the model to OpenAI's clients and Anthropic's at once, since both use this route."""
         capacity = self._dispatcher.capacity
+        context_limit = capacity.context_limit if capacity else None
         return {
-            "id": self._model.name,
+            "id": name,
             "object": "model",
-            "created": self._started,
+            "created": int(self._started.timestamp()),
             "owned_by": "baton",
-            "max_model_len": capacity.context_limit if capacity else None,
+            "max_model_len": context_limit,
+            "type": "model",
+            "display_name": name,
+            "created_at": self._started.strftime("%Y-%m-%dT%H:%M:%SZ"),
+            "lifecycle": "active",
+            "max_input_tokens": context_limit and context_limit - 1,
+            "max_tokens": context_limit and context_limit - 1,
         }
 
     async def _list_models(self, request: web.Request) -> web.Response:
-        return json_response({"object": "list", "data": [self._model_card()]})
+        names = self._model.names
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return json_response({"object": "list", "data": list(map(self._model_card, names))} | page)
 
     async def _retrieve_model(self, request: web.Request) -> web.Response:
-        self._model.check_name(request.match_info["model"])
-        return json_response(self._model_card())
+        self._model.check_name(name := request.match_info["model"])
+        return json_response(self._model_card(name))
 
     def _obstacle(self) -> ApiError | None:
         """Say why a new request cannot be served now."""

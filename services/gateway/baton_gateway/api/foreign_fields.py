@@ -30,9 +30,8 @@ def aliases(length_field: str) -> Mapping[str, str]:
 # A field that only tunes one of these, as `mirostat_tau` tunes `mirostat`, needs no entry.
 UNSUPPORTED: NeutralValues = MappingProxyType({
     # vLLM
-    "add_special_tokens": (), "allowed_token_ids": (), "bad_words": ([],), "best_of": (1,),
-    "chat_template": (), "documents": ([],), "guided_choice": (), "guided_grammar": (), "guided_json": (),
-    "guided_regex": (), "guided_whitespace_pattern": (), "kv_transfer_params": (), "length_penalty": (1,),
+    "add_special_tokens": (), "best_of": (1,), "chat_template": (), "documents": ([],),
+    "guided_whitespace_pattern": (), "kv_transfer_params": (), "length_penalty": (1,),
     "logits_processors": ([],), "logprob_token_ids": (), "lora_request": (),
     "prompt_embeds": (), "prompt_logprobs": (), "repetition_detection": (), "structural_tag": (),
     "thinking_token_budget": (-1,), "use_beam_search": (False,), "vllm_xargs": ({},),

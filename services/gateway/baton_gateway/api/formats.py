@@ -15,6 +15,7 @@ from baton_gateway.parsers.grammar import OutputConstraint
 from baton_gateway.parsers.lark import literal
 
 GrammarSource = Annotated[str, Meta(max_length=MAX_SCHEMA_BYTES)]
+Alternatives = Annotated[list[str], Meta(min_length=1)]
 FormatKind = Literal["text", "json_object", "json_schema"]
 
 
@@ -56,7 +57,7 @@ class StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):
     json: GrammarSource | dict[str, Any] | None = None
     json_object: bool | None = None
     regex: GrammarSource | None = None
-    choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    choice: Alternatives | None = None
     grammar: GrammarSource | None = None
     disable_fallback: bool | None = None
     disable_any_whitespace: Literal[False] | None = None
@@ -64,17 +65,18 @@ class StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):
     whitespace_pattern: None = None
     structural_tag: None = None
 
-    def constraints(self) -> Iterator[OutputConstraint]:
+    def constraints(self, prefix: str) -> Iterator[OutputConstraint]:
+        """`prefix` goes before each field's name in errors."""
         if self.json is not None:
-            param = "structured_outputs.json"
+            param = f"{prefix}json"
             schema = parse_object(self.json, param) if isinstance(self.json, str) else self.json
             yield OutputConstraint(param, schema, strict=True)
         if self.json_object:
-            yield OutputConstraint("structured_outputs.json_object", {"type": "object"})
+            yield OutputConstraint(f"{prefix}json_object", {"type": "object"})
         if self.regex is not None:
-            yield OutputConstraint("structured_outputs.regex", f"start: /{regex_to_lark(self.regex)}/")
+            yield OutputConstraint(f"{prefix}regex", f"start: /{regex_to_lark(self.regex)}/")
         if self.choice is not None:
             options = " | ".join(map(literal, self.choice))
-            yield OutputConstraint("structured_outputs.choice", f"start: ANY\nANY: {options}")
+            yield OutputConstraint(f"{prefix}choice", f"start: ANY\nANY: {options}")
         if self.grammar is not None:
-            yield grammar_constraint("structured_outputs.grammar", self.grammar)
+            yield grammar_constraint(f"{prefix}grammar", self.grammar)

@@ -59,6 +59,8 @@ class MemoryReservation:
             ticket.body_size * _KEPT_BYTES_PER_BYTE
             + len(generation.sequences) * _CHOICE
             + len(generation.sampling.logit_bias) * _BIAS
+            + sum(map(len, generation.sampling.bad_words)) * _TOKEN_ID
+            + len(generation.sampling.allowed)
             + _prompt_bytes(reply)
         )
         reserves_all = has_max_tokens and generation.sampling.logprobs is not None

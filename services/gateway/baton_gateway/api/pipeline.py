@@ -108,7 +108,7 @@ class RequestPipeline:
             headers = {"X-Request-Id": generation.request_id}
             with closing(reply.choices):
                 self._admission.hold_choices(ticket, len(generation.sequences))
-                reservation = MemoryReservation(reply, self._admission, ticket, body.output_limit.is_set)
+                reservation = MemoryReservation(reply, self._admission, ticket, body.output_limit is not None)
                 with self._dispatcher.running(generation, request.headers):
                     if reply.streamed:
                         return await self._stream(request, reply, reservation, headers)

@@ -1,20 +1,28 @@
 """Validates prompts and output lengths. A prompt is never empty, and is never truncated unless asked."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 from baton_gateway.errors import ApiError, invalid
+from baton_gateway.fleet.dispatcher import Capacity
 from baton_gateway.limits import MAX_TEXT_LENGTH
 from baton_gateway.text.tokenizer import Tokenizer
 
+CONTEXT_OVERFLOW = "context_length_exceeded"
 
-def _too_long_error(param: str, size: str, context_limit: int) -> ApiError:
-    # litellm and LangChain recognize this error by the words "prompt is too long".
+_WAYS_TO_FIT = {
+    "model": "which is all that the model allows. Shorten it.",
+    "max_model_len": "which --max-model-len set. Shorten it, or raise that.",
+    "kv_cache_memory": "which is all that the KV pool holds. Shorten it, or raise --kv-cache-memory.",
+}
+
+
+def _too_long_error(param: str, size: str, capacity: Capacity) -> ApiError:
+    # Agents compact when they read Anthropic's "prompt is too long: N tokens > M", and some parse N and M.
     return invalid(
         param,
-        f"The prompt is too long: it has {size}, but the context holds {context_limit:,} tokens, "
-        "output included. Shorten it, or raise --max-model-len.",
-        "context_length_exceeded",
+        f"The prompt is too long: {size} tokens > {capacity.context_limit - 1} maximum. With the output, the "
+        f"context holds {capacity.context_limit:,} tokens, {_WAYS_TO_FIT[capacity.context_bound]}",
+        CONTEXT_OVERFLOW,
     )
 
 
@@ -32,10 +40,10 @@ def check_text_length(text: str, param: str) -> None:
 
 
 def encode_prompt(
-    text: str, tokenizer: Tokenizer, context_limit: int | None, param: str, *, add_special_tokens: bool
+    text: str, tokenizer: Tokenizer, capacity: Capacity | None, param: str, *, add_special_tokens: bool
 ) -> list[int]:
-    if context_limit and len(text) > context_limit * tokenizer.longest_token:  # not worth tokenizing
-        raise _too_long_error(param, f"{len(text):,} characters", context_limit)
+    if capacity and (least := len(text) // tokenizer.longest_token) > capacity.context_limit:
+        raise _too_long_error(param, f"at least {least}", capacity)  # it is not worth tokenizing
     check_text_length(text, param)
     ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
     if tokenizer.special.issuperset(ids):
@@ -50,28 +58,9 @@ def empty_prompt_error(param: str) -> ApiError:
     return invalid(param, message, "empty_prompt")
 
 
-class OutputLimit(NamedTuple):
-    """A request's limit on the length of its output."""
-
-    requested: int | None = None  # is refused if it does not fit in the context
-    param: str = "max_tokens"  # the field that it came from
-    default: int | None = None  # applies if none was requested, and is lowered to fit
-
-    @property
-    def is_set(self) -> bool:
-        return self.requested is not None or self.default is not None
-
-    def max_tokens(self, prompt_length: int, context_limit: int, prompt_param: str) -> int:
-        room = context_limit - prompt_length
-        if room < (0 if self.requested == 0 else 1):
-            raise _too_long_error(prompt_param, f"{prompt_length:,} tokens", context_limit)
-        if self.requested is None:
-            return min(room, self.default or room)
-        if self.requested > room:
-            message = (
-                f"The prompt is too long: it has {prompt_length:,} tokens and {self.param} is "
-                f"{self.requested:,}, but the context holds {context_limit:,}. "
-                f"Lower {self.param} to {room:,}, shorten the prompt, or raise --max-model-len."
-            )
-            raise invalid(self.param, message, "context_length_exceeded")
-        return self.requested
+def fit_output(limit: int | None, prompt_length: int, capacity: Capacity, prompt_param: str) -> int:
+    """Return how many tokens may follow a prompt. Agents ask for more than fits, so `limit` gives way."""
+    room = capacity.context_limit - prompt_length
+    if room < (0 if limit == 0 else 1):
+        raise _too_long_error(prompt_param, str(prompt_length), capacity)
+    return room if limit is None else min(room, limit)

@@ -1,6 +1,5 @@
 """The request fields that all generation routes share, and their conversion to a `Generation`."""
 
-import re
 import secrets
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
@@ -11,9 +10,16 @@ from msgspec import Meta
 from baton_gateway import limits
 from baton_gateway.api.body import Body
 from baton_gateway.api.foreign_fields import UNSUPPORTED, NeutralValues, aliases
-from baton_gateway.api.formats import GrammarSource, ResponseFormat, StructuredOutputs, grammar_constraint
-from baton_gateway.api.prompts import OutputLimit, check_token_ids, encode_prompt
-from baton_gateway.errors import invalid, quoted
+from baton_gateway.api.formats import (
+    Alternatives,
+    GrammarSource,
+    ResponseFormat,
+    StructuredOutputs,
+    grammar_constraint,
+)
+from baton_gateway.api.prompts import check_token_ids, encode_prompt, fit_output
+from baton_gateway.api.token_filters import allowed_mask, bad_word_tokens, logit_bias
+from baton_gateway.errors import invalid
 from baton_gateway.fleet.dispatcher import Capacity
 from baton_gateway.fleet.generation import Generation
 from baton_gateway.generation_config import Penalty, Probability, RepetitionPenalty, Temperature, TopK
@@ -25,15 +31,21 @@ from baton_wire.metadata import digest
 from baton_wire.scheduling import SchedulingClass
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
-PositiveCount = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+MaxTokens = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # -1 means to the context's end
 TopLogprobs = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # -1 means the whole vocabulary
 Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], Meta(max_length=limits.MAX_STOPS)]
+BadWord = Annotated[str, Meta(max_length=limits.MAX_BAD_WORD_LENGTH, pattern=r"\S")]
 
 NO_SEED = (None, -1)
 
-_MASK_BIAS = -1e8  # no logit outweighs this, and the engine still accepts it
 _GREEDY_BELOW = 1e-5  # a smaller temperature or top_p means greedy, and would overflow the sampler
+
+
+def output_limit_of(max_tokens: int | None, param: str) -> int | None:
+    if max_tokens == 0:
+        raise invalid(param, f"{param} must be at least 1, or -1 for as many as fit.")
+    return None if max_tokens == -1 else max_tokens
 
 
 class StreamOptions(msgspec.Struct):
@@ -63,6 +75,8 @@ class SamplingBody(Body, kw_only=True):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] = msgspec.field(default_factory=dict)
+    bad_words: Annotated[tuple[BadWord, ...], Meta(max_length=limits.MAX_BAD_WORDS)] = ()
+    allowed_token_ids: Annotated[list[int], Meta(min_length=1)] | None = None
     min_tokens: Count = 0
     stop: Stop | Stops = msgspec.field(default_factory=list)
     include_stop_str_in_output: bool = False
@@ -81,22 +95,40 @@ class SamplingBody(Body, kw_only=True):
     structured_outputs: StructuredOutputs = msgspec.field(default_factory=StructuredOutputs)
     grammar: GrammarSource = ""  # `grammar` and `json_schema` are llama.cpp's fields
     json_schema: dict[str, Any] | None = None
+    guided_json: GrammarSource | dict[str, Any] | None = None  # vLLM's earlier names for `structured_outputs`
+    guided_regex: GrammarSource | None = None
+    guided_choice: Alternatives | None = None
+    guided_grammar: GrammarSource | None = None
 
     @property
-    def output_limit(self) -> OutputLimit:
+    def output_limit(self) -> int | None:
+        """The most tokens to generate for each choice, or None for as many as the context holds."""
         raise NotImplementedError
+
+    @property
+    def _guided(self) -> StructuredOutputs:
+        return StructuredOutputs(
+            json=self.guided_json,
+            regex=self.guided_regex,
+            choice=self.guided_choice,
+            grammar=self.guided_grammar,
+        )
 
     @property
     def needs_grammar(self) -> bool:
         """Whether preparing the request may compile a grammar, which is too slow for the event loop."""
-        has_structured_outputs = self.structured_outputs != StructuredOutputs()
+        has_structured_outputs = not (self.structured_outputs == self._guided == StructuredOutputs())
         return has_structured_outputs or bool(self.grammar) or self.json_schema is not None
 
     def constraint(self, from_route: OutputConstraint | None) -> OutputConstraint | None:
         """Return the request's only output constraint. `from_route` comes from the route's own field."""
         grammar = grammar_constraint("grammar", self.grammar) if self.grammar else None
         schema = None if self.json_schema is None else OutputConstraint("json_schema", self.json_schema, True)
-        given = list(filter(None, (from_route, *self.structured_outputs.constraints(), schema, grammar)))
+        structured = (
+            *self.structured_outputs.constraints("structured_outputs."),
+            *self._guided.constraints("guided_"),
+        )
+        given = list(filter(None, (from_route, *structured, schema, grammar)))
         if len(given) > 1:
             raise invalid(given[1].param, f"Give either {given[0].param} or {given[1].param}.")
         if given:
@@ -143,8 +175,10 @@ class RequestContext(msgspec.Struct, frozen=True):
     pinned_fingerprint: str | None  # if set, only workers with this fingerprint may serve the request
 
     def encode_prompt(self, text: str, body: SamplingBody, param: str, add_special_tokens: bool) -> list[int]:
-        limit = self.capacity.context_limit if body.truncate_prompt_tokens is None else None
-        return encode_prompt(text, self.model.tokenizer, limit, param, add_special_tokens=add_special_tokens)
+        capacity = self.capacity if body.truncate_prompt_tokens is None else None
+        return encode_prompt(
+            text, self.model.tokenizer, capacity, param, add_special_tokens=add_special_tokens
+        )
 
     def num_top_logprobs(self, requested: int | None, param: str) -> int | None:
         """Check a number of alternatives against `--max-logprobs`. In both, -1 means the vocabulary."""
@@ -164,7 +198,10 @@ def _truncate(prompt: list[int], body: SamplingBody, room: int) -> list[int]:
         raise invalid(
             "truncate_prompt_tokens", "truncate_prompt_tokens must be at least 1, or -1 for what fits."
         )
-    length = max(room, 1) if body.truncate_prompt_tokens == -1 else body.truncate_prompt_tokens
+    length = room if body.truncate_prompt_tokens == -1 else body.truncate_prompt_tokens
+    if length < 1:
+        message = "truncate_prompt_tokens is -1, but max_tokens leaves the prompt no room. Lower max_tokens."
+        raise invalid("truncate_prompt_tokens", message)
     return prompt[-length:] if body.truncation_side == "left" else prompt[:length]
 
 
@@ -174,19 +211,6 @@ def _seed(seed: int | None) -> int:
     if not -(2**63) <= seed < 2**64:
         raise invalid("seed", "seed must fit in 64 bits.")
     return seed % 2**64
-
-
-def _logit_bias(bias: dict[str, float], masked: list[int], vocab_size: int) -> tuple[tuple[int, float], ...]:
-    by_id = {}
-    for key, value in bias.items():
-        if not re.fullmatch(r"-?[0-9]{1,18}", key):
-            raise invalid(
-                "logit_bias", f"The keys of logit_bias are token ids, and {quoted(key)} is not one."
-            )
-        by_id[int(key)] = value
-    check_token_ids(by_id, vocab_size, "logit_bias")
-    by_id |= {token: _MASK_BIAS for token in masked if 0 <= token < vocab_size}
-    return tuple(sorted(by_id.items()))
 
 
 def _sampling(
@@ -205,6 +229,11 @@ def _sampling(
     # Only EOS can follow a completed grammar, so `ignore_eos` does not apply to one.
     eos = () if body.ignore_eos and not grammar else context.model.eos_tokens
     stop_tokens = {*body.stop_token_ids, *(token for token in eos if 0 <= token < vocab_size)}
+    bad_words = bad_word_tokens(body.bad_words, context.model.tokenizer, vocab_size)
+    masked = {*context.model.defaults.masked_tokens, *(word[0] for word in bad_words if len(word) == 1)}
+    if grammar and body.allowed_token_ids:
+        message = "allowed_token_ids cannot be combined with structured output, or tools that need a grammar."
+        raise invalid("allowed_token_ids", message)
     greedy = setting("temperature") < _GREEDY_BELOW or setting("top_p") < _GREEDY_BELOW
     return Sampling(
         seed=_seed(body.seed),
@@ -215,7 +244,9 @@ def _sampling(
         repetition_penalty=setting("repetition_penalty"),
         presence_penalty=setting("presence_penalty"),
         frequency_penalty=setting("frequency_penalty"),
-        logit_bias=_logit_bias(body.logit_bias, context.model.defaults.masked_tokens, vocab_size),
+        logit_bias=logit_bias(body.logit_bias, masked, vocab_size),
+        bad_words=tuple(word for word in bad_words if len(word) > 1),
+        allowed=allowed_mask(body.allowed_token_ids, masked, vocab_size),
         min_tokens=body.min_tokens,
         stop_tokens=tuple(sorted(stop_tokens)),
         logprobs=logprobs,
@@ -230,18 +261,17 @@ def plan_generation(
     context: RequestContext,
     prompts: list[list[int]],
     prompt_param: str,
-    limit: OutputLimit,
     grammar: str | None,
     logprobs: int | None,
     prompt_logprobs: int | None,
 ) -> Generation:
     """Truncate and check the prompts, and fill in the model's sampling defaults."""
-    context_limit = context.capacity.context_limit
-    room = context_limit - ((limit.default or 1) if limit.requested is None else limit.requested)
+    capacity, limit = context.capacity, body.output_limit
+    room = capacity.context_limit - (1 if limit is None else limit)
     prompts = [_truncate(prompt, body, room) for prompt in prompts]
-    lengths = [limit.max_tokens(len(prompt), context_limit, prompt_param) for prompt in prompts]
+    lengths = [fit_output(limit, len(prompt), capacity, prompt_param) for prompt in prompts]
     for prompt in prompts:
-        check_token_ids(prompt, context.capacity.vocab_size, prompt_param)
+        check_token_ids(prompt, capacity.vocab_size, prompt_param)
     if body.min_tokens > min(lengths):
         raise invalid(
             "min_tokens", f"min_tokens is {body.min_tokens:,}, but at most {min(lengths):,} can be generated."

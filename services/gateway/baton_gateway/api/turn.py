@@ -41,9 +41,7 @@ def plan_turn(
     turn = conversation.next_turn(model)
     prompt = context.encode_prompt(turn.text, body, param, add_special_tokens=False)
     logprobs = context.num_top_logprobs(logprobs, "top_logprobs")
-    generation = plan_generation(
-        body, context, [prompt], param, body.output_limit, turn.grammar, logprobs, prompt_logprobs
-    )
+    generation = plan_generation(body, context, [prompt], param, turn.grammar, logprobs, prompt_logprobs)
     choices = Choices(generation, model, body, starts_text=not turn.is_continuation, markers=model.markers)
     sampling = generation.sampling
     seed = None if sampling.temperature == 0 or sampling.top_k == 1 else sampling.seed

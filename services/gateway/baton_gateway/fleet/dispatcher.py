@@ -15,7 +15,7 @@ from baton_gateway.fleet.poison import PoisonRequestDetector
 from baton_gateway.fleet.roster import Roster
 from baton_gateway.fleet.worker import RemoteWorker
 from baton_wire.codec import Message
-from baton_wire.messages import Abandon, Accepted, Entered, Failed, Judged, Nearing, Need
+from baton_wire.messages import Abandon, Accepted, ContextBound, Entered, Failed, Judged, Nearing, Need
 from baton_wire.tokens import Token, Tokens
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,7 @@ class Capacity:
 
     context_limit: int
     vocab_size: int
+    context_bound: ContextBound
 
 
 class Dispatcher:
@@ -106,10 +107,11 @@ class Dispatcher:
 
     def on_state(self, worker: RemoteWorker) -> None:
         if heartbeats := [decode.heartbeat for decode in self.roster.ready("decode") if decode.heartbeat]:
-            context_limit = min(heartbeat.context_limit for heartbeat in heartbeats)
-            capacity = Capacity(context_limit, min(heartbeat.vocab_size for heartbeat in heartbeats))
+            shortest = min(heartbeats, key=lambda heartbeat: heartbeat.context_limit)
+            vocab_size = min(heartbeat.vocab_size for heartbeat in heartbeats)
+            capacity = Capacity(shortest.context_limit, vocab_size, shortest.context_bound)
             if capacity != self.capacity:
-                log.info("The context limit is %s tokens", f"{context_limit:,}")
+                log.info("The context limit is %s tokens", f"{capacity.context_limit:,}")
             self.capacity = capacity
             self._capacity_known.set()
             self._follow_rollout()

@@ -10,8 +10,8 @@ from baton_gateway.api.anthropic.reply import MessagesReply
 from baton_gateway.api.conversation import Conversation, Effort
 from baton_gateway.api.foreign_fields import NeutralValues
 from baton_gateway.api.messages import CalledFunction, Content, Message, PastCall, not_text_error, text_of
-from baton_gateway.api.prompts import OutputLimit, encode_prompt
-from baton_gateway.api.sampling import PositiveCount, RequestContext, SamplingBody, Stops
+from baton_gateway.api.prompts import encode_prompt
+from baton_gateway.api.sampling import MaxTokens, RequestContext, SamplingBody, Stops, output_limit_of
 from baton_gateway.api.tools import Function, Name, Tool, ToolMode, named_tool, only_hosted_tools_error
 from baton_gateway.api.turn import plan_turn
 from baton_gateway.errors import invalid, quoted, required
@@ -91,15 +91,14 @@ class CountTokensBody(SamplingBody, kw_only=True):
 
 
 class MessagesBody(CountTokensBody, kw_only=True):
-    max_tokens: PositiveCount
+    max_tokens: MaxTokens
     stop_sequences: Stops = msgspec.field(default_factory=list)
     n: Literal[1] = 1
     return_token_ids: Literal[False] = False
 
     @property
-    def output_limit(self) -> OutputLimit:
-        """Anthropic's clients ask for more than may fit, so `max_tokens` is lowered rather than refused."""
-        return OutputLimit(default=self.max_tokens)
+    def output_limit(self) -> int | None:
+        return output_limit_of(self.max_tokens, "max_tokens")
 
     @property
     def needs_grammar(self) -> bool:

@@ -8,9 +8,8 @@ from baton_gateway.api.choices import TokenDelta
 from baton_gateway.api.conversation import Conversation, Effort
 from baton_gateway.api.foreign_fields import NeutralValues
 from baton_gateway.api.messages import Messages
-from baton_gateway.api.prompts import OutputLimit
 from baton_gateway.api.reply import ChoicesReply
-from baton_gateway.api.sampling import ChoicesBody, PositiveCount, RequestContext, TopLogprobs
+from baton_gateway.api.sampling import ChoicesBody, MaxTokens, RequestContext, TopLogprobs, output_limit_of
 from baton_gateway.api.tools import NamedTool, ToolMode, Tools
 from baton_gateway.api.turn import PlannedTurn, plan_turn
 from baton_gateway.errors import invalid
@@ -31,8 +30,8 @@ class ChatBody(ChoicesBody, kw_only=True):
     }
 
     messages: Messages
-    max_completion_tokens: PositiveCount | None = None
-    max_tokens: PositiveCount | None = None
+    max_completion_tokens: MaxTokens | None = None
+    max_tokens: MaxTokens | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     tools: Tools = msgspec.field(default_factory=list)
@@ -44,9 +43,9 @@ class ChatBody(ChoicesBody, kw_only=True):
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
     @property
-    def output_limit(self) -> OutputLimit:
-        param = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
-        return OutputLimit(self.max_completion_tokens or self.max_tokens, param)
+    def output_limit(self) -> int | None:
+        param = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        return output_limit_of(getattr(self, param), param)
 
     @property
     def needs_grammar(self) -> bool:

@@ -5,9 +5,9 @@ from typing import Any, ClassVar, cast
 
 from baton_gateway.api.choices import ChoiceOutput, Choices, TokenDelta
 from baton_gateway.api.foreign_fields import NeutralValues
-from baton_gateway.api.prompts import OutputLimit, empty_prompt_error
+from baton_gateway.api.prompts import empty_prompt_error
 from baton_gateway.api.reply import ChoicesReply
-from baton_gateway.api.sampling import ChoicesBody, Count, RequestContext, TopLogprobs, plan_generation
+from baton_gateway.api.sampling import ChoicesBody, MaxTokens, RequestContext, TopLogprobs, plan_generation
 from baton_gateway.errors import invalid
 from baton_gateway.limits import MAX_CHOICES
 from baton_gateway.parsers.grammar import ReplyShape, build_grammar
@@ -22,19 +22,21 @@ _DEFAULT_MAX_TOKENS = 16
 class CompletionBody(ChoicesBody, kw_only=True):
     REFUSED: ClassVar[NeutralValues] = {
         **ChoicesBody.REFUSED,
-        "n_predict": (),  # -1 means no limit, which is not this route's default
+        "n_predict": (),  # -1 is not this route's default, so it counts as `max_tokens` too
         "num_predict": (),
     }
 
     prompt: str | list[str | int | list[int]]
-    max_tokens: Count | None = None
+    max_tokens: MaxTokens | None = None
     add_special_tokens: bool = True
     echo: bool = False
     logprobs: TopLogprobs | None = None
 
     @property
-    def output_limit(self) -> OutputLimit:
-        return OutputLimit(self.max_tokens, default=_DEFAULT_MAX_TOKENS)
+    def output_limit(self) -> int | None:
+        if self.max_tokens is None:
+            return _DEFAULT_MAX_TOKENS
+        return None if self.max_tokens == -1 else self.max_tokens
 
 
 def _prompts(body: CompletionBody) -> Prompts:
@@ -70,9 +72,7 @@ def prepare_completion(body: CompletionBody, context: RequestContext) -> "Comple
     model, prompts, constraint = context.model, _prompts(body), body.format_constraint()
     token_ids = [_token_ids(prompt, body, context) for prompt in prompts]
     grammar = build_grammar(ReplyShape(constraint=constraint), model.tokenizer) if constraint else None
-    generation = plan_generation(
-        body, context, token_ids, "prompt", body.output_limit, grammar, logprobs, scored
-    )
+    generation = plan_generation(body, context, token_ids, "prompt", grammar, logprobs, scored)
     choices = Choices(generation, model, body, starts_text=False)
     if body.truncate_prompt_tokens is not None:
         prompts = list(generation.prompts)

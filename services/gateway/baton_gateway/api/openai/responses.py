@@ -12,8 +12,7 @@ from baton_gateway.api.formats import FormatKind, json_constraint
 from baton_gateway.api.messages import CalledFunction, Content, Message, PastCall, text_of
 from baton_gateway.api.openai.responses_reply import ResponsesReply
 from baton_gateway.api.openai.responses_tools import CUSTOM_KEY, ClientTool, ResponsesTool, as_functions
-from baton_gateway.api.prompts import OutputLimit
-from baton_gateway.api.sampling import PositiveCount, RequestContext, SamplingBody, TopLogprobs
+from baton_gateway.api.sampling import MaxTokens, RequestContext, SamplingBody, TopLogprobs, output_limit_of
 from baton_gateway.api.tools import Name, ToolMode, named_tool, only_hosted_tools_error
 from baton_gateway.api.turn import plan_turn
 from baton_gateway.errors import invalid, required
@@ -79,7 +78,7 @@ class ResponsesBody(SamplingBody, kw_only=True):
 
     input: str | Annotated[list[Item], Meta(min_length=1, max_length=MAX_MESSAGES)]
     instructions: str | None = None
-    max_output_tokens: PositiveCount | None = None
+    max_output_tokens: MaxTokens | None = None
     n: Literal[1] = 1
     include: list[str] = msgspec.field(default_factory=list)
     reasoning: ReasoningOptions = msgspec.field(default_factory=ReasoningOptions)
@@ -92,8 +91,8 @@ class ResponsesBody(SamplingBody, kw_only=True):
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
     @property
-    def output_limit(self) -> OutputLimit:
-        return OutputLimit(self.max_output_tokens, "max_output_tokens")
+    def output_limit(self) -> int | None:
+        return output_limit_of(self.max_output_tokens, "max_output_tokens")
 
     @property
     def needs_grammar(self) -> bool:
