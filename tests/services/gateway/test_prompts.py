@@ -5,7 +5,7 @@ import pytest
 from baton_gateway.errors import ApiError
 from tests.services.gateway import chats
 from tests.services.gateway.chats import GO, TOOLS, conversation, parse
-from tests.services.gateway.templates import FORGETFUL, TEMPLATES
+from tests.services.gateway.templates import FORGETFUL, TEMPLATES, template
 
 CALL = {"id": "call_1", "function": {"name": "g", "arguments": '{"n": 1}'}}
 LOOP = [
@@ -88,6 +88,11 @@ def test_a_final_message_is_continued_where_it_stops(speaking, begun, rest, expe
     assert parse(turn, rest) == expected
 
 
+def only_efforts(*levels):
+    is_taken = f"reasoning_effort is undefined or reasoning_effort in {levels}"
+    return "{{ reasoning_effort if " + is_taken + " else raise_exception('Unexpected effort') }}"
+
+
 @pytest.mark.parametrize(
     ("source", "effort", "printed"),
     [
@@ -96,6 +101,14 @@ def test_a_final_message_is_continued_where_it_stops(speaking, begun, rest, expe
         ("{{ reasoning_effort }}", "low", "low"),
         ("{{ 'off' if reasoning_effort == 'none' else reasoning_effort }}", "none", "off"),
         ("{{ 'plain' }}", "high", "plain"),
+        (only_efforts("xhigh", "medium", "low"), "high", "xhigh"),
+        (only_efforts("xhigh", "medium", "low"), "minimal", "low"),
+        (only_efforts("xhigh", "medium", "low"), "max", "xhigh"),
+        (only_efforts("xhigh", "medium", "low"), "medium", "medium"),
+        (only_efforts("none", "high"), "low", "high"),
+        (only_efforts("none", "high"), "none", "none"),
+        (only_efforts("none", "max"), True, "max"),
+        ("{% if enable_thinking %}+" + only_efforts("low") + "{% endif %}", "max", "+low"),
     ],
 )
 def test_reasoning_effort_sets_what_the_template_has(speaking, source, effort, printed):
@@ -106,3 +119,38 @@ def test_reasoning_effort_sets_what_the_template_has(speaking, source, effort, p
 def test_reasoning_that_cannot_be_switched_off_is_refused(speaking):
     with pytest.raises(ApiError, match="cannot switch reasoning off"):
         conversation(effort="none").next_turn(speaking(TEMPLATES["minimax_m2"] + "<think>"))
+
+
+@pytest.mark.parametrize(
+    ("content", "printed"),
+    [
+        ("{{ m.thinking }}|{{ m.content }}", "Hm.|Wait."),
+        (
+            "{{ raise_exception('Both') if m.thinking and m.content else m.thinking or m.content }}",
+            "Hm.\n\nWait.",
+        ),
+        (
+            "{% for part in ([{'text': m.content}] if m.content is string else m.content) %}"
+            "{{ part.text if 'text' in part else '[THINK]' + part.thinking + '[/THINK]' }}{% endfor %}",
+            "[THINK]Hm.[/THINK]Wait.",
+        ),
+        ("{{ m.content }}", "Wait."),
+    ],
+    ids=["LFM2.5", "gpt-oss", "Ministral", "no place"],
+)
+def test_the_reasoning_of_a_tool_loop_goes_where_the_template_looks_for_it(speaking, content, printed):
+    model = speaking(template("<tool_call>{{ f | tojson }}", think=None, content=content))
+    messages = [*GO, LOOP[2] | {"content": "Wait.", "reasoning": "Hm."}, LOOP[3]]
+    assert f"assistant:{printed}<tool_call>" in conversation(messages).render(model)
+
+
+def test_a_default_that_a_template_cannot_print_costs_no_tool_its_wording(speaking):
+    defaults = (
+        "{% for tool in tools or [] %}{% for _, p in tool.function.parameters.properties | items %}"
+        "{{ '// default: ' + (p.default if p.enum else p.default | tojson) }}\n{% endfor %}{% endfor %}"
+    )
+    model = speaking(template("<tool_call>{{ f | tojson }}", before=defaults))
+    properties = {"a": {"type": "integer", "enum": [1, 2], "default": 1}, "b": {"default": 2}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": properties}}}
+    prompt = conversation(GO, [tool]).render(model)
+    assert prompt.startswith("// default: 1\n// default: 2\n") and "You have access" not in prompt

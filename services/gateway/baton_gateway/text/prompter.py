@@ -15,6 +15,7 @@ from typing import Any
 
 from baton_gateway.errors import ApiError, invalid, quoted
 from baton_gateway.text import repairs
+from baton_gateway.text.past_reasoning import PLACEMENTS, Placement, as_given
 from baton_gateway.text.repairs import REPAIRS, REPAIRS_BY_HARM, Chat, Repair, WriteCalls
 from baton_gateway.text.template import ChatTemplate
 
@@ -69,6 +70,13 @@ def _repaired(chat: Chat, chosen: set[Repair]) -> Chat:
     return chat
 
 
+def _placed(chat: Chat, place: Placement) -> list[dict[str, Any]]:
+    return [
+        place(message) if message["role"] == "assistant" and "reasoning_content" in message else message
+        for message in chat.messages
+    ]
+
+
 def _fewest_repairs(chat: Chat, render: Render, required: set[Repair], param: str) -> set[Repair]:
     chat, parts = _traced(chat)
 
@@ -97,6 +105,7 @@ class Prompter:
     def __init__(self, template: ChatTemplate, write_calls: WriteCalls):
         self._template = template
         self._write_calls = write_calls
+        self._place_reasoning: Placement = as_given
         self._required: set[Repair] = set()  # the repairs that these two probes show the template to need
         for messages, tools in (([{"role": "system", "content": "s"}, _QUESTION], []), (_TOOL_LOOP, [_TOOL])):
             with suppress(ApiError):  # a real request of this kind will get the error
@@ -106,6 +115,7 @@ class Prompter:
         self.knows_tools = repairs.tools_as_text not in self._required
         if not self.knows_tools:  # the template may print any role, but its model has never seen `tool`
             self._required |= {repairs.calls_as_text, repairs.results_as_user}
+        self._place_reasoning = next(filter(self._prints_reasoning, PLACEMENTS), as_given)
         if parts := [part for repair, part in _REPAIRED_PARTS.items() if repair in self._required]:
             log.info("The chat template has no place for these, so Baton writes them: %s", ", ".join(parts))
 
@@ -124,5 +134,17 @@ class Prompter:
         chat = _repaired(chat, _fewest_repairs(chat, render, self._required, param))
         return render(chat, continue_final_message=continue_final_message)
 
+    def _prints_reasoning(self, place: Placement) -> bool:
+        """Whether the template prints the reasoning of a tool loop, and the text beside it, if placed so."""
+        # The line break shows whether it is printed as text, or only inside the JSON of an unknown part.
+        texts = {"reasoning_content": f"{_TRACER}\nreasoning", "content": f"{_TRACER}content"}
+        question, call, result = _TOOL_LOOP
+        chat = _repaired(Chat([question, call | texts, result], [_TOOL], self._write_calls), self._required)
+        try:
+            prompt = self._template.render(_placed(chat, place), chat.tools, {})
+        except ApiError:
+            return False
+        return all(text in prompt for text in texts.values())
+
     def _render(self, variables: dict[str, Any], chat: Chat, **options: Any) -> str:
-        return self._template.render(chat.messages, chat.tools, variables, **options)
+        return self._template.render(_placed(chat, self._place_reasoning), chat.tools, variables, **options)

@@ -40,6 +40,25 @@ def fill_tool_defaults(chat: Chat) -> Chat:
     return replace(chat, tools=tools)
 
 
+def spell_out_defaults(chat: Chat) -> Chat:
+    """Turn the default of a parameter with choices into a string, the only kind that gpt-oss prints there."""
+
+    def parameter(schema: Any) -> Any:
+        has_choices = isinstance(schema, dict) and schema.keys() & {"enum", "oneOf"}
+        if not has_choices or isinstance(schema.get("default", ""), str):
+            return schema
+        return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
+
+    def change(function: dict[str, Any]) -> dict[str, Any]:
+        parameters = function.get("parameters", {})
+        if not isinstance(parameters.get("properties"), dict):
+            return function
+        properties = {key: parameter(schema) for key, schema in parameters["properties"].items()}
+        return function | {"parameters": parameters | {"properties": properties}}
+
+    return replace(chat, tools=[tool | {"function": change(tool["function"])} for tool in chat.tools])
+
+
 def shorten_ids(chat: Chat) -> Chat:
     """Rewrite tool-call ids as nine letters or digits, which Mistral's templates require."""
 
@@ -189,6 +208,7 @@ def alternate_roles(chat: Chat) -> Chat:
 REPAIRS = (
     tools_as_text,
     fill_tool_defaults,
+    spell_out_defaults,
     calls_as_text,
     results_as_user,
     split_parallel_calls,
@@ -212,5 +232,6 @@ REPAIRS_BY_HARM: tuple[set[Repair], ...] = (
     {merge_system_messages},
     {shorten_ids},
     {fill_blanks},
+    {spell_out_defaults},
     {fill_tool_defaults},
 )

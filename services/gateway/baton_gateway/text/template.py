@@ -23,6 +23,7 @@ _FIXED_CLOCK_MACRO = (
 )
 _DIRECTIVE = re.compile(r"(?<!\{)%[-_^0]?[A-Za-z]")
 _TIME_OF_DAY = "HIMSRTXcklprs"  # the letters of the directives that print a time
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 # Arguments of the renderer itself, which a client's variables must not replace.
 _RESERVED = frozenset(
     {
@@ -61,6 +62,11 @@ def _strftime_texts(directives: set[str], now: Any) -> dict[str, str]:
         raise invalid("chat_template_kwargs", message) from None
 
 
+def _nearest_effort(effort: str, taken: list[str]) -> str:
+    """Return the nearest of the levels that a template takes, and of two equally near ones the higher."""
+    return min(reversed(taken), key=lambda level: abs(_EFFORTS.index(level) - _EFFORTS.index(effort)))
+
+
 class ChatTemplate:
     def __init__(self, sources: dict[str, str], named_tokens: dict[str, str]):
         self._sources = sources
@@ -75,27 +81,34 @@ class ChatTemplate:
                 raise StartupError(
                     f"The chat template is broken at line {error.lineno}: {error.message}"
                 ) from None
+        self._nearest_efforts: dict[str, str] = {}
         # The variables that switch reasoning on and off. `thinking` is Granite's.
         self.thinking_switches = [
-            name for name in ("enable_thinking", "thinking") if self._depends_on(name, True, False)
+            name
+            for name in ("enable_thinking", "thinking")
+            if self._probe({name: True}) != self._probe({name: False})
         ]
-        self.takes_effort = self._depends_on("reasoning_effort", "high", "low")
-        self.takes_effort_none = self.takes_effort and ('"none"' in self.source or "'none'" in self.source)
+        switched_on = dict.fromkeys(self.thinking_switches, True)
+        prompts = {effort: self._probe(switched_on | {"reasoning_effort": effort}) for effort in _EFFORTS}
+        self.takes_effort = len(set(prompts.values())) > 1
+        names_none = '"none"' in self.source or "'none'" in self.source
+        self.takes_effort_none = (
+            self.takes_effort and names_none and self._probe({"reasoning_effort": "none"}) is not None
+        )
+        if taken := [effort for effort in _EFFORTS if prompts[effort] is not None]:
+            self._nearest_efforts = {effort: _nearest_effort(effort, taken) for effort in _EFFORTS}
 
     def now(self) -> str:
         """Return today's date in ISO 8601's basic form, with the time only if the template prints it."""
         prints_time = any(directive[-1] in _TIME_OF_DAY for directive in self._directives)
         return datetime.now().strftime("%Y%m%dT%H%M%S" if prints_time else "%Y%m%d")
 
-    def _depends_on(self, variable: str, first: object, second: object) -> bool:
-        def rendering(value: object) -> str:
-            variables = {variable: value, "now": "2025-07-26"}
-            try:
-                return self.render([{"role": "user", "content": "q"}], None, variables)
-            except ApiError as error:
-                return error.message
-
-        return rendering(first) != rendering(second)
+    def _probe(self, variables: dict[str, Any]) -> str | None:
+        """Return the prompt of a short question, or None if the template refuses these variables."""
+        try:
+            return self.render([{"role": "user", "content": "q"}], None, variables | {"now": "2025-07-26"})
+        except ApiError:
+            return None
 
     def render(
         self,
@@ -119,6 +132,8 @@ class ChatTemplate:
             source = _FIXED_CLOCK_MACRO + source
             variables = variables | {"strftime_texts": _strftime_texts(self._directives, variables["now"])}
         variables = self._named_tokens | variables
+        if isinstance(effort := variables.get("reasoning_effort"), str):
+            variables["reasoning_effort"] = self._nearest_efforts.get(effort, effort)
         try:
             rendered = render_jinja_template(
                 [messages],
