@@ -26,6 +26,7 @@ TOOLS = [
     {"type": "function", "function": {"name": name, "description": "Does it.", "parameters": schema}}
     for name, schema in SCHEMAS.items()
 ]
+INCOMPLETE = {"incomplete": True}
 GO = [{"role": "user", "content": "Go"}]
 
 
@@ -56,19 +57,12 @@ def parse(turn, chunks, cut_at=None):
 
 
 def parse_at_every_split(turn, text):
-    """Likewise, with the arguments read, unless they are broken."""
+    """Likewise, with the arguments read."""
     reasoning, content, calls = whole = parse(turn, [text])
     assert parse(turn, text) == whole
     for cut in range(len(text)):
         assert parse(turn, [text[:cut], text[cut:]]) == whole, cut
-
-    def read(arguments):
-        try:
-            return json.loads(arguments)
-        except ValueError:
-            return arguments
-
-    return reasoning, content, [(name, read(arguments)) for name, arguments in calls]
+    return reasoning, content, [(name, json.loads(arguments)) for name, arguments in calls]
 
 
 def random_arguments(draw):
@@ -140,7 +134,7 @@ FRAGMENTS = [
     "<parameter=text>", "</parameter>", "<minimax:tool_call>", '<invoke name="f">', "</invoke>",
     '<parameter name="count">', "<arg_key>text</arg_key>", "<arg_value>", "</arg_value>", "[TOOL_CALLS]",
     "[ARGS]", "<|tool_call|>", "<|tool_call>call:f{", '<|"|>', "<|channel|>", "analysis", "<|message|>",
-    "<|end|>", " to=functions.f",
+    "<|end|>", " to=functions.f", "'", "(", ")", "\\ud83d", "<|channel>", "<channel|>", "```",
 ]  # fmt: skip
 
 
@@ -160,6 +154,7 @@ def check_replies_are_taken_back(model, seeds):
         text = random_reply(model, random.Random(seed))
         reasoning, content, calls = parse(turn, [text])
         assert parse(turn, text) == (reasoning, content, calls), text
+        assert all(msgspec.json.decode(arguments, type=dict) is not None for _, arguments in calls), text
         calls = [
             {"id": f"call_{number:024}", "function": {"name": name, "arguments": arguments}}
             for number, (name, arguments) in enumerate(calls)

@@ -1,9 +1,11 @@
+import json
+
 import pytest
 
 from baton_gateway.parsers.formats import TOOL_FORMATS
 from baton_gateway.parsers.pieces import Arguments
 from tests.services.gateway import chats
-from tests.services.gateway.chats import conversation, parse, parse_at_every_split
+from tests.services.gateway.chats import INCOMPLETE, conversation, parse, parse_at_every_split
 from tests.services.gateway.templates import END, TEMPLATES, template
 
 
@@ -42,7 +44,7 @@ CASES = {
         ),
         ('<tool_call>{"name": "g", "arguments": {}}', ("", "", G)),
         ('<tool_call>{"name": "g", "arguments": {}</tool_call>', ("", "", G)),
-        ('<tool_call>{"name": "f", "arguments": {"on": ', ("", "", [("f", '{"on": ')])),
+        ('<tool_call>{"name": "f", "arguments": {"on": ', ("", "", [("f", {"on": INCOMPLETE})])),
         (hermes("oops") + hermes('{"name": "g"}'), ("", hermes("oops"), G)),
         ('<tool_call>[{"name": "g"}, {"name": "g"}]</tool_call>', ("", "", G * 2)),
         ("<tool_call><function=f><parameter=count>7</parameter></function>", ("", "", [("f", {"count": 7})])),
@@ -88,7 +90,7 @@ CASES = {
         ),
         ("Ok\n" + minimax(), ("", "Ok", [("f", {})])),
         text(minimax(count=1)[:45]),
-        (minimax(text="rm -r /tmp/x")[:68], ("", "", [("f", '{"text":"rm -r /')])),
+        (minimax(text="rm -r /tmp/x")[:68], ("", "", [("f", {"text": INCOMPLETE})])),
     ],
     "qwen3_xml": [
         (
@@ -155,9 +157,22 @@ def test_harmony_is_read_without_tools_too(speaking):
     assert parse(conversation(tools=[]).next_turn(speaking("openai")), written) == ("So", "Yes", [])
 
 
-def test_granites_response_tags_are_no_part_of_the_content(speaking):
-    turn = conversation(tools=[]).next_turn(speaking(template("", hint="<response></response>")))
-    assert parse_at_every_split(turn, "<think>So</think><response>Yes</response>") == ("So", "Yes", [])
+@pytest.mark.parametrize(
+    ("tools", "answer", "expected"),
+    [
+        ([], "<response>Yes</response>", ("Yes", [])),
+        (chats.TOOLS, "<response>Yes</response>", ("Yes", [])),
+        (chats.TOOLS, '<response>Yes<|tool_call|>[{"name": "g"}]</response>', ("Yes", G)),
+        (chats.TOOLS, '<response>[{"name": "g"}]</response>', ("", G)),
+        (chats.TOOLS, '<|tool_call|>[{"name": "g"}]', ("", G)),
+        (chats.TOOLS, "Use <response></response>.", ("Use <response></response>.", [])),
+    ],
+)
+def test_granites_response_tags_are_no_part_of_the_content(speaking, tools, answer, expected):
+    turn = conversation(tools=tools).next_turn(
+        speaking(template("", hint="<|tool_call|><response></response>"))
+    )
+    assert parse_at_every_split(turn, f"<think>So</think>{answer}") == ("So", *expected)
 
 
 def test_a_prompt_may_end_inside_the_reasoning(speaking):
@@ -171,7 +186,7 @@ def test_only_the_first_call_is_kept_when_parallel_calls_are_off(speaking):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_a_reply_that_the_length_limit_cuts_anywhere_shows_no_markup(speaking, name):
+def test_a_reply_that_is_cut_anywhere_shows_no_markup_and_no_call_that_seems_whole(speaking, name):
     model = speaking(name)
     turn, form, thought = conversation().next_turn(model), model.tool_format, model.reasoning
     calls = [("f", {"text": "one", "count": 12}), ("g", {})][: 1 if form.between is None else 2]
@@ -183,5 +198,7 @@ def test_a_reply_that_the_length_limit_cuts_anywhere_shows_no_markup(speaking, n
         assert parse(turn, written[: end - 1], cut_at=written[end - 1]) == outcome
         assert "So".startswith(reasoning) and "Yes".startswith(content), written[:end]
         for (_, arguments), (_, whole) in zip(begun, whole_calls, strict=False):
-            assert whole.startswith(arguments), written[:end]
+            values = json.loads(arguments)
+            is_marked = values == INCOMPLETE or INCOMPLETE in values.values()
+            assert arguments == whole or is_marked, written[:end]
     assert begun == whole_calls

@@ -236,21 +236,21 @@ def test_a_response_that_runs_out_of_tokens_says_so(parrot):
 
 
 def test_arguments_stream_as_they_are_written(thinking_parrot):
-    thinking_parrot.will_say('<tool_call>{"name": "f", "arguments": {"n": 12}}</tool_call>')
+    thinking_parrot.will_say('<tool_call>{"name": "f", "arguments": {"n": "one two three"}}</tool_call>')
     deltas = [
         chunk["choices"][0]["delta"] for chunk in events_of(thinking_parrot.chat(stream=True, tools=TOOLS))
     ]
     first, *others = [call for delta in deltas for call in delta.get("tool_calls", ())]
     assert (first["function"]["name"], first["type"], len(others) > 3) == ("f", "function", True)
     assert all(call.keys() == {"index", "function"} for call in others)
-    assert "".join(call["function"]["arguments"] for call in (first, *others)) == '{"n": 12}'
+    assert "".join(call["function"]["arguments"] for call in (first, *others)) == '{"n": "one two three"}'
 
 
 def test_a_call_that_is_cut_short_says_so_and_can_be_sent_back(parrot):
     ids = parrot.will_say('<tool_call>[{"name": "f", "arguments": {"n": ')
     (choice,) = parrot.chat(tools=TOOLS, max_tokens=len(ids) - 1).json()["choices"]
     (call,) = choice["message"]["tool_calls"]
-    assert (choice["finish_reason"], call["function"]["arguments"]) == ("length", '{"n": ')
+    assert (choice["finish_reason"], call["function"]["arguments"]) == ("length", '{"n":{"incomplete":true}}')
     result = {"role": "tool", "tool_call_id": call["id"], "content": None}
     assert parrot.chat(messages=[*HI, choice["message"], result], tools=TOOLS).status_code == 200
 

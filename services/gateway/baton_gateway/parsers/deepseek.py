@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from baton_gateway.parsers.json_calls import copy_json
+from baton_gateway.parsers.context import CallContext
+from baton_gateway.parsers.json_calls import read_json_call
 from baton_gateway.parsers.reader import ReplyReader
-from baton_gateway.parsers.tools import ToolFormat, ToolSchemas
+from baton_gateway.parsers.tools import ToolFormat
 
 _CALLS, _CALL, _SEPARATOR, _CALL_END, _CALLS_END = (
     f"<\uff5ctool\u2581{name}\uff5c>".replace(" ", "\u2581")
@@ -12,24 +13,26 @@ _CALLS, _CALL, _SEPARATOR, _CALL_END, _CALLS_END = (
 )
 
 
-async def _read_calls(reader: ReplyReader, schemas: ToolSchemas) -> bool:
+async def _read_call(reader: ReplyReader, context: CallContext) -> bool:
+    name = await reader.read_while("[^<{\n]")
+    if await reader.consume(_SEPARATOR) and name == "function" and not await reader.sees("{"):
+        name = await reader.read_while("[^<{\n]")
+    await reader.skip_space()
+    await reader.consume("```json", "```")
+    is_whole = await read_json_call(reader, context, name)
+    if is_whole:
+        await reader.read_while(r"[\s`}]")
+        while await reader.consume(_CALL_END):
+            await reader.skip_space()
+    return is_whole
+
+
+async def _read_calls(reader: ReplyReader, context: CallContext) -> bool:
+    if not await reader.sees(_CALL):  # the model left it out
+        return await _read_call(reader, context.in_doubt())
     while await reader.consume(_CALL):
-        name = await reader.read_while("[^<\n]")
-        if not await reader.consume(_SEPARATOR):
+        if not await _read_call(reader, context):
             return False
-        if name == "function" and not await reader.sees("{"):
-            name = await reader.read_while("[^<\n]")
-        await reader.skip_space()
-        await reader.consume("```json")
-        await reader.skip_space()
-        if not name or not await reader.sees("{"):
-            return False
-        reader.emit_call(name)
-        if not await copy_json(reader, reader.emit_arguments):
-            return False
-        await reader.read_while(r"[\s`]")
-        await reader.consume(_CALL_END)
-        await reader.skip_space()
         reader.checkpoint()
     return True
 
@@ -41,6 +44,8 @@ FORMAT_3_1 = ToolFormat(
     call=f"{_CALL}NAME{_SEPARATOR}ARGUMENTS{_CALL_END}",
     between="",
     closing=_CALLS_END,
+    unopened=(_CALL,),
+    has_inner_markup=True,
     read_calls=_read_calls,
 )
 FORMAT_3 = replace(

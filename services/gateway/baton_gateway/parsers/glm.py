@@ -5,16 +5,24 @@ GLM-4.5 and 4.6 put each tag on its own line. Later versions do not.
 
 from dataclasses import replace
 
+from baton_gateway.parsers.context import CallContext
+from baton_gateway.parsers.json_calls import read_json_calls
 from baton_gateway.parsers.reader import ReplyReader
-from baton_gateway.parsers.tools import ParameterTags, ToolFormat, ToolSchemas
+from baton_gateway.parsers.tools import ParameterTags, ToolFormat
 from baton_gateway.parsers.xml_calls import read_xml_call
 
 _PARAMETER = ParameterTags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>")
 
 
-async def _read_calls(reader: ReplyReader, schemas: ToolSchemas) -> bool:
-    name = (await reader.read_while("[^<{\n]")).rstrip()
-    return await read_xml_call(reader, name, schemas.get(name, {}), _PARAMETER, "</tool_call>")
+async def _read_calls(reader: ReplyReader, context: CallContext) -> bool:
+    if await reader.sees("{"):  # other models write JSON between the same tags
+        return await read_json_calls(reader, context)
+    name = context.tool_name(await reader.read_while("[^<{\n]"))
+    await reader.skip_space()
+    # Without arguments, only its name tells a call from a sentence such as "<tool_call> and </tool_call>".
+    if name not in context.schemas and not await reader.sees(_PARAMETER.opening):
+        return False
+    return await read_xml_call(reader, context, name, _PARAMETER)
 
 
 FORMAT_4_5 = ToolFormat(
@@ -25,6 +33,8 @@ FORMAT_4_5 = ToolFormat(
     between="</tool_call>\n<tool_call>",
     closing="</tool_call>",
     parameter=_PARAMETER,
+    unopened=("NAME<arg_key>", "NAME\n<arg_key>"),
+    has_inner_markup=True,
     read_calls=_read_calls,
     end_of_turn="<|observation|>",
 )

@@ -18,6 +18,7 @@ from baton_gateway.parsers.json_calls import CALL_KEYS
 from baton_gateway.parsers.lark import Lark, literal
 from baton_gateway.parsers.reader import ReplyReader
 from baton_gateway.parsers.reasoning import ReasoningFormat, Thinking
+from baton_gateway.parsers.reply import ReplyReading
 from baton_gateway.parsers.schemas import Schema, check_size, close_objects, enforceable
 from baton_gateway.parsers.tools import ToolFormat, ToolSchemas
 from baton_gateway.text.tokenizer import Tokenizer
@@ -54,12 +55,8 @@ class ReplyShape:
     thinking: Thinking = "closed"
 
     async def read(self, reader: ReplyReader) -> None:
-        if self.reasoning:
-            await self.reasoning.read(reader, self.thinking)
-        if self.tools:
-            await self.tool_format.read(reader, self.tools, only_at_start=self.constraint is not None)
-        elif self.reasoning and self.reasoning.read_answer:
-            await self.reasoning.read_answer(reader)
+        reading = ReplyReading(reader, self.reasoning, self.tool_format, self.tools, self.strict_tools)
+        await reading.read(self.thinking, is_constrained=self.constraint is not None)
 
 
 class _GrammarBuilder:

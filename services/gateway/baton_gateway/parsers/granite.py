@@ -1,6 +1,5 @@
 """Granite 3: `<|tool_call|>[{"name": "f", "arguments": {...}}, ...]`, and two ways of reasoning."""
 
-from baton_gateway.parsers.reader import ReplyReader
 from baton_gateway.parsers.reasoning import ReasoningFormat
 from baton_gateway.parsers.tools import ToolFormat
 
@@ -13,13 +12,6 @@ FORMAT = ToolFormat(
     last="]",
     allows_bare=True,
 )
-
-
-async def _read_response(reader: ReplyReader) -> None:
-    if await reader.consume("<response>"):
-        await reader.read_until(("</response>",), reader.emit_content)
-
-
 REASONING_3_2 = ReasoningFormat(
     names=("granite",),
     signature="Here is my thought process:",
@@ -31,6 +23,5 @@ REASONING_3_3 = ReasoningFormat(
     signature="<response></response>",
     opening="<think>",
     closing="</think>",
-    read_answer=_read_response,
-    other_markers="<response></response>",
+    answer_tags=("<response>", "</response>"),
 )

@@ -11,5 +11,6 @@ FORMAT = ToolFormat(
     between="\n</tool_call>\n<tool_call>\n",
     last="\n",
     closing="</tool_call>",
+    unopened=('{"name"', "<function="),
     read_calls=qwen3_xml.FORMAT.read_calls,  # Qwen's models have seen both, inside the same tags
 )

@@ -2,79 +2,33 @@
 
 from typing import Any
 
-from baton_gateway.parsers.json_calls import copy_json
+from baton_gateway.parsers.context import CallContext
+from baton_gateway.parsers.json_calls import read_json_call, read_json_calls, read_list
+from baton_gateway.parsers.json_values import read_arguments
+from baton_gateway.parsers.json_writer import as_json
 from baton_gateway.parsers.reader import ReplyReader
-from baton_gateway.parsers.tools import ToolFormat, ToolSchemas
-from baton_gateway.parsers.xml_calls import as_json, to_json_literal
+from baton_gateway.parsers.tools import ToolFormat
 
 
-async def _translate_string(reader: ReplyReader) -> bool:
-    """Convert a string to JSON. The template escapes nothing, so a quote ends it only before a delimiter."""
-    quote = await reader.read_character()
-    reader.emit_arguments('"')
-    while True:
-        await reader.read_while(rf"[^{quote}\\]", reader.emit_escaped)
-        if not (character := await reader.read_character()):
-            return False
-        following = await reader.peek()
-        if character == quote and following in ("", *",:)]}"):
-            reader.emit_arguments('"')
-            return True
-        if character == "\\" and following and following in "\"'\\bfnrtu":
-            reader.emit_arguments(f"\\{await reader.read_character()}".replace("\\'", "'"))
-        else:
-            reader.emit_escaped(character)
-
-
-async def _translate_value(reader: ReplyReader) -> bool:
-    depth = 0
-    while True:
-        await reader.skip_space()
-        if (character := await reader.peek()) in ("", "<"):
-            return False
-        if character in "\"'":
-            if not await _translate_string(reader):
-                return False
-        elif character in "{}[](),:":
-            depth += (character in "{[(") - (character in "}])")
-            reader.emit_arguments((await reader.read_character()).replace("(", "[").replace(")", "]"))
-        else:
-            word = (await reader.read_while(r"[^,:)}\]<]")).rstrip()
-            reader.emit_arguments(to_json_literal(word) or as_json(word))
-        if depth <= 0:
-            return not depth
-
-
-async def _translate_arguments(reader: ReplyReader) -> bool:
-    if await reader.sees("{"):  # under a grammar, the model writes plain JSON
-        return await copy_json(reader, reader.emit_arguments) and await reader.consume(")")
-    reader.emit_arguments("{")
-    comma = ""
-    while not await reader.consume(")"):
-        key = (await reader.read_while("[^=)<]")).strip()
-        if not await reader.consume("="):
-            return False
-        reader.emit_arguments(f"{comma}{as_json(key)}:")
-        if not await _translate_value(reader):
-            return False
-        await reader.read_while(r"[,\s]")
-        comma = ","
-    reader.emit_arguments("}")
-    return True
-
-
-async def _read_calls(reader: ReplyReader, schemas: ToolSchemas) -> bool:
-    if not await reader.consume("["):
+async def _read_call(reader: ReplyReader, context: CallContext) -> bool:
+    if await reader.sees("{"):  # the model writes JSON if its system message asks for that
+        return await read_json_calls(reader, context)
+    written = await reader.read_while(r"[^(\]<\n]")
+    if await reader.sees_any(("({",)):  # under a grammar, the arguments are plain JSON
+        await reader.consume("(")
+        is_whole = await read_json_call(reader, context, written)
+        await reader.consume(")")
+        return is_whole
+    if not (name := context.tool_name(written)) or not await reader.sees("("):
         return False
-    while not await reader.consume("]"):
-        name = (await reader.read_while(r"[^(\]<\n]")).strip()
-        if not name or not await reader.consume("("):
-            return False
-        reader.emit_call(name)
-        if not await _translate_arguments(reader):
-            return False
-        await reader.read_while(r"[,\s]")
-    return True
+    reader.emit_call(name)
+    return await read_arguments(reader, reader.emit_arguments, context.ends)
+
+
+async def _read_calls(reader: ReplyReader, context: CallContext) -> bool:
+    if not await reader.consume("["):
+        return await _read_call(reader, context.in_doubt())
+    return await read_list(reader, context, _read_call)
 
 
 def _keyword_arguments(arguments: dict[str, Any]) -> str:
@@ -86,7 +40,7 @@ def _keyword_arguments(arguments: dict[str, Any]) -> str:
 
 FORMAT = ToolFormat(
     names=("lfm2",),
-    signature='"List of tools: ',
+    signature="List of tools: ",
     openings=("<|tool_call_start|>",),
     first="[",
     call="NAME(ARGUMENTS)",
@@ -94,5 +48,6 @@ FORMAT = ToolFormat(
     last="]",
     closing="<|tool_call_end|>",
     write_arguments=_keyword_arguments,
+    unopened=("[NAME(",),
     read_calls=_read_calls,
 )

@@ -2,24 +2,22 @@
 
 from dataclasses import replace
 
-from baton_gateway.parsers.json_calls import copy_json, read_json_calls
+from baton_gateway.parsers.context import CallContext
+from baton_gateway.parsers.json_calls import read_json_call, read_json_calls
 from baton_gateway.parsers.reader import ReplyReader
 from baton_gateway.parsers.reasoning import ReasoningFormat
-from baton_gateway.parsers.tools import ToolFormat, ToolSchemas
+from baton_gateway.parsers.tools import ToolFormat
 
 
-async def _read_calls(reader: ReplyReader, schemas: ToolSchemas) -> bool:
-    if await reader.peek() in ("[", "{"):
-        return await read_json_calls(reader)
+async def _read_calls(reader: ReplyReader, context: CallContext) -> bool:
+    if await reader.peek() in ("[", "{", "`"):
+        return await read_json_calls(reader, context)
     name = await reader.read_while(r"[^\[{\n]")
     if await reader.consume("[CALL_ID]"):
         await reader.read_while(r"\w")
-    await reader.consume("[ARGS]")
-    await reader.skip_space()
-    if not await reader.sees("{"):
-        return False
-    reader.emit_call(name)
-    return await copy_json(reader, reader.emit_arguments)
+    if not await reader.consume("[ARGS]"):
+        context = context.in_doubt()
+    return await read_json_call(reader, context, name)
 
 
 LIST_FORMAT = ToolFormat(
@@ -33,6 +31,13 @@ LIST_FORMAT = ToolFormat(
     other_markers="[CALL_ID][ARGS]",
 )
 FORMAT = replace(
-    LIST_FORMAT, signature="[ARGS]", first="", call="NAME[ARGS]ARGUMENTS", between="[TOOL_CALLS]", last=""
+    LIST_FORMAT,
+    signature="[ARGS]",
+    first="",
+    call="NAME[ARGS]ARGUMENTS",
+    between="[TOOL_CALLS]",
+    last="",
+    unopened=("NAME[ARGS]",),
+    has_inner_markup=True,
 )
 REASONING = ReasoningFormat(names=("mistral",), signature="[THINK]", opening="[THINK]", closing="[/THINK]")

@@ -13,4 +13,5 @@ FORMAT = ToolFormat(
     between=", ",
     last="]",
     closing="</TOOLCALL>",
+    unopened=('[{"name"',),
 )

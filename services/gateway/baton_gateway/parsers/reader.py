@@ -9,13 +9,14 @@ If the length limit truncates a reply, a trailing part that might have become ma
 
 import re
 import types
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
-import msgspec
-
-from baton_gateway.parsers.pieces import Arguments, Call, Piece, Reasoning
-from baton_gateway.text.stops import partial_match_start
+from baton_gateway.parsers.pieces import Arguments, Call, Piece, Reasoning, merged
+from baton_gateway.text.stops import PartialMatcher
 from baton_wire.messages import FinishReason
 
 Sink = Callable[[str], None]
@@ -27,55 +28,102 @@ def _wait_for_text() -> Generator[None, None, None]:
     yield
 
 
+@lru_cache(maxsize=256)
+def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, markers)) or "(?!)")
+
+
+_partial_matcher = lru_cache(maxsize=256)(PartialMatcher)
+
+
+@dataclass
+class Trial:
+    """A tentative reading. Unless `keep` is set, its text is read again and its pieces are discarded."""
+
+    keep: bool = False
+    parts: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
+
 class ReplyReader:
     def __init__(self, *, parallel_calls: bool):
-        self.pieces: list[Piece] = []
+        self.pieces: list[Piece] = []  # those that are ready for the client
         self.thinking = False
         self.ended = False
         self.is_truncated = False  # the reply ended at the length limit
+        self.num_calls = 0
+        self.offset = 0  # the number of characters that have been read
         self._hit_end = False  # a read reached the end of the reply, and would otherwise have waited
         self._text = ""
         self._position = 0
         self._parallel_calls = parallel_calls
-        self._num_calls = 0
+        self._output = self.pieces  # a trial has a list of its own
+        self._recorded: list[str] | None = None  # the text of the current trial
         self._since_checkpoint: list[str] | None = None
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether reading has run into the length limit."""
+        return self.is_truncated and self._hit_end
 
     def feed(self, text: str) -> None:
         self._text, self._position = self._text[self._position :] + text, 0
 
-    def unread(self, text: str) -> None:
-        self._text, self._position = text + self._text[self._position :], 0
-
     def emit_content(self, text: str) -> None:
         if text:
-            self.pieces.append(text)
+            self._output.append(text)
 
     def emit_reasoning(self, text: str) -> None:
         if text:
-            self.pieces.append(Reasoning(text))
+            self._output.append(Reasoning(text))
 
     def emit_call(self, name: str) -> None:
         self._since_checkpoint = None
-        self._num_calls += 1
-        if self._parallel_calls or self._num_calls == 1:
-            self.pieces.append(Call(name))
+        self.num_calls += 1
+        if self._parallel_calls or self.num_calls == 1:
+            self._output.append(Call(name))
 
     def emit_arguments(self, text: str) -> None:
-        if text and (self._parallel_calls or self._num_calls == 1):
-            self.pieces.append(Arguments(text))
+        if text and (self._parallel_calls or self.num_calls == 1):
+            self._output.append(Arguments(text))
 
-    def emit_escaped(self, text: str) -> None:
-        """Emit text that is part of a JSON string in the arguments."""
-        self.emit_arguments(msgspec.json.encode(text).decode()[1:-1])
-
-    def checkpoint(self, already_read: str = "") -> None:
+    def checkpoint(self) -> None:
         """Start recording what is read, so that it can become content if it is not a call after all."""
-        self._since_checkpoint = [already_read]
+        self._since_checkpoint = []
 
     def end_checkpoint(self) -> str:
         """Return the text since the checkpoint, or nothing if a call began or truncation prevented one."""
         read, self._since_checkpoint = "".join(self._since_checkpoint or ()), None
-        return "" if self.is_truncated and self._hit_end else read
+        return "" if self.is_cut_off else read
+
+    def unread(self, text: str) -> None:
+        """Go back over the text that was read last. A trial goes back by itself, and must not call this."""
+        self.offset -= len(text)
+        if len(text) <= self._position:
+            self._position -= len(text)
+        else:
+            self._text, self._position = text + self._text[self._position :], 0
+
+    @contextmanager
+    def trial(self) -> Iterator[Trial]:
+        """Read ahead. Nothing reaches the client until the trial has ended and is kept."""
+        output, recorded, since_checkpoint = self._output, self._recorded, self._since_checkpoint
+        num_calls, hit_end = self.num_calls, self._hit_end
+        trial = Trial()
+        self._output, self._recorded, self._since_checkpoint = [], trial.parts, None
+        yield trial
+        if trial.keep:
+            output += self._output
+            for record in (recorded, since_checkpoint):
+                if record is not None:
+                    record += trial.parts
+        else:
+            self.unread(trial.text)
+            self.num_calls, self._hit_end = num_calls, hit_end
+        self._output, self._recorded, self._since_checkpoint = output, recorded, since_checkpoint
 
     async def sees(self, literal: str) -> bool:
         """Whether the text continues with `literal`, which is left unread."""
@@ -88,10 +136,21 @@ class ReplyReader:
                 return False
             await _wait_for_text()
 
-    async def consume(self, literal: str) -> bool:
-        if found := await self.sees(literal):
-            self._advance(self._position + len(literal))
-        return found
+    async def sees_any(self, literals: tuple[str, ...]) -> bool:
+        """Whether the text continues with one of `literals`. Unlike `sees`, it drops nothing at the limit."""
+        while not self._text.startswith(literals, self._position):
+            if self.ended or not _partial_matcher(literals).is_prefix(self._text, self._position):
+                return False
+            await _wait_for_text()
+        return True
+
+    async def consume(self, *literals: str) -> bool:
+        """Read the first of the `literals` that the text continues with, and return whether there was one."""
+        for literal in literals:
+            if await self.sees(literal):
+                self._advance(self._position + len(literal))
+                return True
+        return False
 
     async def peek(self) -> str:
         """Return the next character without reading it, or an empty string at the end."""
@@ -108,10 +167,11 @@ class ReplyReader:
     async def read_while(self, characters: str, sink: Sink | None = None) -> str:
         """Read characters of a regex class. They go to `sink` if there is one, and are returned otherwise."""
         parts: list[str] = []
+        pattern, sink = re.compile(f"{characters}*"), sink or parts.append
         while True:
-            match = re.compile(f"{characters}*").match(self._text, self._position)
+            match = pattern.match(self._text, self._position)
             assert match
-            (sink or parts.append)(self._advance(match.end()))
+            sink(self._advance(match.end()))
             if self.ended or self._position < len(self._text):
                 self._hit_end |= self._position == len(self._text)
                 return "".join(parts)
@@ -120,31 +180,24 @@ class ReplyReader:
     async def skip_space(self) -> str:
         return await self.read_while(r"\s")
 
-    async def read_until(self, markers: tuple[str, ...], sink: Sink) -> str | None:
-        """Pass text to `sink` up to the first of the markers. Returns that marker, or None at the end."""
-        pattern, in_order = re.compile("|".join(map(re.escape, markers)) or "(?!)"), sorted(markers)
+    async def read_up_to(self, markers: tuple[str, ...], sink: Sink) -> str | None:
+        """Pass text to `sink` up to the first of the markers, which is left unread and is returned."""
+        pattern, partial = _any_of(markers), _partial_matcher(markers)
         while not (match := pattern.search(self._text, self._position)):
             is_whole = self.ended and not self.is_truncated
-            end = len(self._text) if is_whole else partial_match_start(self._text, in_order, self._position)
-            sink(self._advance(end))
+            sink(self._advance(len(self._text) if is_whole else partial.find(self._text, self._position)))
             if self.ended:
                 self._drop_partial_marker()
                 return None
             await _wait_for_text()
         sink(self._advance(match.start()))
-        return self._advance(match.end())
+        return match[0]
 
-    async def read_text_until(self, markers: tuple[str, ...], sink: Sink) -> tuple[str | None, str]:
-        """Like `read_until`, but trailing whitespace is returned with the marker instead of passed on."""
-        trailing: list[str] = []
-
-        def trim(text: str) -> None:
-            if words := text.rstrip():
-                sink("".join(trailing) + words)
-                trailing.clear()
-            trailing.append(text[len(words) :])
-
-        return await self.read_until(markers, trim), "".join(trailing)
+    async def read_until(self, markers: tuple[str, ...], sink: Sink) -> str | None:
+        """Like `read_up_to`, but the marker is read too."""
+        if marker := await self.read_up_to(markers, sink):
+            self._advance(self._position + len(marker))
+        return marker
 
     def read_remaining(self) -> str:
         return self._advance(len(self._text))
@@ -153,10 +206,13 @@ class ReplyReader:
         """Drop a trailing partial marker if the reply was truncated. Otherwise it is ordinary text."""
         self._hit_end = True
         if self.is_truncated:
-            self._position = len(self._text)
+            self.read_remaining()
 
     def _advance(self, end: int) -> str:
         read, self._position = self._text[self._position : end], end
+        self.offset += len(read)
+        if self._recorded is not None:
+            self._recorded.append(read)
         if self._since_checkpoint is not None:
             self._since_checkpoint.append(read)
         return read
@@ -183,7 +239,8 @@ class ReplyParser:
         reader.feed(text)
         reader.ended, reader.is_truncated = finish is not None, finish == "length"
         self._resume()
-        pieces, reader.pieces = reader.pieces, []
+        pieces = merged(reader.pieces)
+        reader.pieces.clear()
         return pieces
 
     def _resume(self) -> None:

@@ -17,13 +17,22 @@ class ReasoningFormat:
     closing: str
     after: str = ""  # text that always follows `closing`
     before_answer: str = ""  # text that precedes the content, with or without reasoning
+    other_ends: tuple[str, ...] = ()  # what begins the answer, and so ends reasoning that was not closed
+    answer_tags: tuple[str, str] | None = None  # a pair that the model may put around its answer
+    stray_tags: tuple[str, ...] = ()  # tags that the model also writes where they do not belong
     read_answer: Callable[[ReplyReader], Awaitable[None]] | None = None  # used when no tool can be called
-    other_markers: str = ""
 
     @property
     def markers(self) -> str:
         """Text that contains every special token that the parser needs to see."""
-        return " ".join((self.opening, self.closing, self.after, self.before_answer, self.other_markers))
+        return " ".join(
+            (self.opening, self.closing, self.after, self.before_answer, *(self.answer_tags or ()))
+        )
+
+    @property
+    def padding(self) -> str:
+        """The regex class of what follows a marker: a space after a phrase, and line breaks after a tag."""
+        return r"\s" if " " in self.closing else "\n"
 
     def state_after(self, prompt: str, prefix: str = "") -> Thinking:
         """Tell whether a prompt ends before, inside or after the reasoning. `prefix` is a prefilled reply."""
@@ -33,22 +42,6 @@ class ReasoningFormat:
         if tail.endswith(self.opening):
             return "open"
         return "closed" if tail.endswith(self.closing) else "possible"
-
-    async def read(self, reader: ReplyReader, thinking: Thinking) -> None:
-        """Read the reasoning, if there is any, and stop where the answer begins."""
-        if thinking == "possible":
-            gap = await reader.skip_space()
-            if not await reader.consume(self.opening):
-                reader.unread(gap)
-                return
-        if thinking != "closed":
-            # A marker that is a phrase is followed by a space, and a tag by line breaks.
-            padding = r"\s" if " " in self.closing else "\n"
-            reader.thinking = True
-            await reader.read_while(padding)
-            await reader.read_text_until((self.closing,), reader.emit_reasoning)
-            reader.thinking = False
-            await reader.read_while(padding)
 
 
 THINK_TAGS = ReasoningFormat(

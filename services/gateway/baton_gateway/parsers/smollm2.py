@@ -15,5 +15,6 @@ FORMAT = ToolFormat(
     last="]",
     closing="</tool_call>",
     allows_bare=True,
+    unopened=('[{"name"',),
     read_calls=qwen3_xml.FORMAT.read_calls,
 )

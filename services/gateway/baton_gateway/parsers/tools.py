@@ -1,4 +1,4 @@
-"""`ToolFormat` describes how a model writes tool calls, and parses the part that most formats share.
+"""`ToolFormat` describes how a model writes tool calls, and reads the tags around them.
 
 A call is emitted once its name is known and its arguments begin. Anything that fails before then is content.
 """
@@ -8,12 +8,13 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from baton_gateway.parsers.context import CallContext
 from baton_gateway.parsers.json_calls import read_json_calls
 from baton_gateway.parsers.reader import ReplyReader
 
 ToolSchemas = Mapping[str, dict[str, Any]]  # each tool's parameter schema, by the tool's name
 T = TypeVar("T")
-FormatReader = Callable[[ReplyReader, ToolSchemas], Awaitable[T]]
+FormatReader = Callable[[ReplyReader, CallContext], Awaitable[T]]
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,13 @@ class ToolFormat:
     parameter: ParameterTags | None = None  # if None, a grammar requires JSON arguments
     write_arguments: Callable[[dict[str, Any]], str] = lambda value: json.dumps(value, ensure_ascii=False)
     allows_bare: bool = False  # a reply may also start with JSON calls that have no opening
-    # Reads the calls after an opening and its whitespace, and returns whether they were well-formed.
-    read_calls: FormatReader[bool] = lambda reader, _: read_json_calls(reader)
-    read_reply: FormatReader[None] | None = None  # replaces all of `read`
+    # How a call begins whose opening the model left out. A tag counts anywhere, other text at a line's start.
+    unopened: tuple[str, ...] = ()
+    # Whether a call has markup of its own. If not, only `closing` tells an unopened call from ordinary text.
+    has_inner_markup: bool = False
+    # Reads the calls after an opening and its whitespace, and returns whether they were whole.
+    read_calls: FormatReader[bool] = read_json_calls
+    read_reply: FormatReader[None] | None = None  # reads all that follows the reasoning
     other_markers: str = ""  # further tokens that the parser needs to see
     end_of_turn: str | None = None  # a token other than EOS that ends a reply with calls
 
@@ -51,6 +56,12 @@ class ToolFormat:
         """Text that contains every special token that the parser needs to see."""
         tags = vars(self.parameter).values() if self.parameter else ()
         return " ".join((*self.openings, self.call, self.closing, self.other_markers, *tags))
+
+    @property
+    def ends(self) -> tuple[str, ...]:
+        """The tags that can follow a call, and so end one whose own end is missing."""
+        after_arguments = self.call.partition("ARGUMENTS")[2].strip("\n`})")
+        return tuple(filter(None, (after_arguments, self.closing, *self.openings)))
 
     def around_arguments(self, name: str) -> tuple[str, str]:
         before, _, after = self.call.partition("ARGUMENTS")
@@ -76,38 +87,19 @@ class ToolFormat:
             for key, value in arguments.items()
         )
 
-    async def read(self, reader: ReplyReader, schemas: ToolSchemas, *, only_at_start: bool = False) -> None:
-        """Parse content and the calls in it. With `only_at_start`, a tag inside the content is just text."""
-        if self.read_reply:
-            return await self.read_reply(reader, schemas)
-        if self.allows_bare and not (only_at_start and self.openings):
-            await _read_bare_calls(reader, schemas)
-        if not self.openings or (only_at_start and not await reader.sees(self.openings[0])):
-            return None
-        while True:
-            opening, gap = await reader.read_text_until(self.openings, reader.emit_content)
-            if opening is None:
-                return reader.emit_content(gap)
-            reader.checkpoint(gap + opening)
+    async def read_opening(self, reader: ReplyReader) -> bool:
+        """Read an opening, as often as the model wrote it, and return whether there was one."""
+        is_opened = False
+        while await reader.consume(*self.openings):
+            is_opened = True
             await reader.skip_space()
-            is_valid = await self.read_calls(reader, schemas)
-            if (text := reader.end_checkpoint()) and not is_valid:
-                reader.emit_content(text)
-            else:
-                await reader.skip_space()
-                await reader.consume(self.closing)  # models sometimes end their turn without it
-                await reader.skip_space()
+        return is_opened
 
-
-async def _read_bare_calls(reader: ReplyReader, schemas: ToolSchemas) -> None:
-    """Read JSON calls that have no opening. An object is a call only if it names an offered tool."""
-    reader.checkpoint()
-    await reader.skip_space()
-    while await reader.peek() in ("{", "["):
-        await read_json_calls(reader, names=schemas)
-        if text := reader.end_checkpoint():
-            reader.unread(text)
-            return
-        await reader.read_while(r"[;\s]")
-        reader.checkpoint()
-    reader.unread(reader.end_checkpoint())
+    async def read_closing(self, reader: ReplyReader) -> bool:
+        """Read the closing that follows calls, with any surplus brackets, and return whether it was there."""
+        await reader.read_while(r"[\s}\])]")
+        is_closed = False
+        while self.closing and await reader.consume(self.closing):
+            is_closed = True
+            await reader.skip_space()
+        return is_closed

@@ -4,21 +4,34 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 
-def partial_match_start(text: str, markers: Sequence[str], start: int = 0) -> int:
-    """Return where the longest suffix of `text` begins that is a prefix of one of the sorted `markers`."""
-    for index in range(max(start, len(text) - max(map(len, markers), default=0) + 1), len(text)):
-        tail = text[index:]
-        # Any marker that starts with `tail` sorts right after it.
-        if (position := bisect_left(markers, tail)) < len(markers) and markers[position].startswith(tail):
-            return index
-    return len(text)
+class PartialMatcher:
+    """Finds text that more text could turn into one of some markers."""
+
+    def __init__(self, markers: Sequence[str]):
+        self._markers = sorted(markers)
+        self._longest = max(map(len, markers), default=0)
+        self._first_characters = {marker[:1] for marker in markers}
+
+    def is_prefix(self, text: str, start: int) -> bool:
+        """Whether a marker begins with all of `text` from `start` on."""
+        tail = text[start : start + self._longest + 1]
+        position = bisect_left(self._markers, tail)  # any marker that starts with `tail` sorts right after it
+        return position < len(self._markers) and self._markers[position].startswith(tail)
+
+    def find(self, text: str, start: int = 0) -> int:
+        """Return where the longest suffix of `text` begins that is a prefix of a marker."""
+        for index in range(max(start, len(text) - self._longest + 1), len(text)):
+            if text[index] in self._first_characters and self.is_prefix(text, index):
+                return index
+        return len(text)
 
 
 class StopStrings:
     """Matches in linear time: a character is ruled out as the start of a stop string at most once."""
 
     def __init__(self, stops: Sequence[str], *, keep_stop: bool = False):
-        self._stops = sorted(stops)
+        self._stops = stops
+        self._partial = PartialMatcher(stops)
         self._keep_stop = keep_stop
         self._held = ""
 
@@ -34,7 +47,7 @@ class StopStrings:
             start, stop = min(found)
             self._held = ""
             return text[: start + len(stop) * self._keep_stop], stop
-        cut = partial_match_start(text, self._stops)
+        cut = self._partial.find(text)
         self._held = text[cut:]
         return text[:cut], None
 
