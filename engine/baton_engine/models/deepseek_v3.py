@@ -38,9 +38,13 @@ def forward(model: Module) -> Node:
 
 
 def _is_sparse(layer: Module) -> bool:
-    if kinds := layer.config.get("mlp_layer_types"):  # GLM lists them
-        return bool(kinds[layer.index] == "sparse")
-    return bool(layer.index >= layer.config.get("first_k_dense_replace", 0))
+    if (kinds := layer.config.get("mlp_layer_types")) is None:  # only GLM lists them
+        return bool(layer.index >= layer.config.get("first_k_dense_replace", 0))
+    if layer.index >= len(kinds):
+        raise StartupError(
+            f"The model has {layer.config.layers} layers, but mlp_layer_types lists {len(kinds)}."
+        )
+    return bool(kinds[layer.index] == "sparse")
 
 
 def _attention(x: Node, module: Module) -> Node:

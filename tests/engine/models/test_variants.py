@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from baton_config.settings import StartupError
 from tests.engine import driving
 from tests.engine.checkpoint.test_checkpoints import answer, assert_matches_transformers, edit, written
 from tests.engine.families import FULL, SLIDING
@@ -46,6 +47,11 @@ def test_the_names_that_transformers_uses_in_memory_give_the_same_answer(tmp_pat
     driving.Oracle(published).model.save_pretrained(saved, save_original_format=False)
     assert load_file(saved / "model.safetensors").keys() != load_file(published / "model.safetensors").keys()
     assert answer(saved) == answer(published)
+
+
+def test_a_list_of_mlp_types_that_is_too_short_is_refused(tmp_path):
+    with pytest.raises(StartupError, match="2 layers, but mlp_layer_types lists 1"):
+        driving.load(edit(written(tmp_path, "glm-4.7-flash"), mlp_layer_types=["dense"]))
 
 
 @pytest.mark.bits
