@@ -1,6 +1,7 @@
 """Versions a cached result by the code that produced it, so that nobody has to remember to raise a number."""
 
 import ast
+import functools
 import hashlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,7 +9,12 @@ from pathlib import Path
 
 def code_digest(files: Iterable[Path]) -> str:
     """Hash the syntax trees of Python files, ignoring comments, docstrings and formatting."""
-    trees = [_canonical(ast.parse(file.read_bytes())) for file in files]
+    return _digest(tuple(file.read_bytes() for file in files))
+
+
+@functools.lru_cache(maxsize=16)  # every runner asks, and parsing takes longer than building a small one
+def _digest(sources: tuple[bytes, ...]) -> str:
+    trees = [_canonical(ast.parse(source)) for source in sources]
     return hashlib.sha256(ascii(trees).encode()).hexdigest()
 
 
