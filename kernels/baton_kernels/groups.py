@@ -18,25 +18,25 @@ BLOCK = 256
 E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice the values of a 4-bit float
 
 _BITS = MappingProxyType(
-    {"none": 0, "int8": 8, "zero_point": 8, "float16": 16, "bfloat16": 16, "float32": 32}
+    {"none": 0, "uint4": 4, "int8": 8, "zero_point": 8, "float16": 16, "bfloat16": 16, "float32": 32}
 )
 
 
 @dataclass(frozen=True)
 class Grouping:
-    levels: tuple[int, ...]  # int8 values: any 16, or an ascending range of 32, 64 or 256
+    levels: tuple[int, ...]  # int8 values: any 3 to 16, or an ascending range of 32, 64 or 256
     size: int  # inputs in a group
-    scales: Literal["int8", "float16", "bfloat16", "float32"]
-    offsets: Literal["none", "int8", "float16", "zero_point"] = "none"
+    scales: Literal["uint4", "int8", "float16", "bfloat16", "float32"]  # uint4 needs groups of 16
+    offsets: Literal["none", "uint4", "int8", "float16", "zero_point"] = "none"
     blocks: Literal["float16", "bfloat16", "float32"] = "float32"  # the type of a block's scale and offset
 
     @property
     def code_bits(self) -> int:
-        return len(self.levels).bit_length() - 1
+        return (len(self.levels) - 1).bit_length()
 
     @property
     def has_block_offsets(self) -> bool:
-        return self.offsets in ("int8", "float16")
+        return self.offsets not in ("none", "zero_point")
 
     @property
     def group_bits(self) -> int:

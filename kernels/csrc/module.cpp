@@ -119,6 +119,7 @@ NB_MODULE(_native, module) {
 
   nb::enum_<Number>(module, "Number")
       .value("none", Number::none)
+      .value("uint4", Number::uint4)
       .value("int8", Number::int8)
       .value("zero_point", Number::uint8)
       .value("float16", Number::float16)

@@ -34,30 +34,37 @@ struct Rows {
 constexpr int kGroupTerms = 64, kGroupBytes = (kGroupTerms + sizeof(float)) * kPanel;
 
 // The storage type of a group-quantized matrix's scales or offsets.
-enum class Number { none, int8, uint8, float16, bfloat16, float32 };
+enum class Number { none, uint4, int8, uint8, float16, bfloat16, float32 };
 
-constexpr int size_of(Number number) {
-  return number == Number::none ? 0 : number <= Number::uint8 ? 1 : number == Number::float32 ? 4 : 2;
+// The bytes in a row of numbers, which has one for each output of a panel.
+constexpr int row_bytes(Number number) {
+  if (number <= Number::uint4) return number == Number::none ? 0 : kPanel / 2;
+  return kPanel * (number <= Number::uint8 ? 1 : number == Number::float32 ? 4 : 2);
 }
 
 // The layout of group-quantized weights, whose values baton_kernels/groups.py defines. A panel is a run of blocks of
 // 256 terms, of which the last may be shorter. A block holds its codes in strips of 32 terms, followed by rows of 16
-// numbers, one for each output: the group scales, the group offsets, the block scale and the block offset.
+// numbers, one for each output: the group scales, the group offsets, the block scale and the block offset. Two rows of
+// uint4 share 16 bytes, the first in the low nibbles.
 //
-// A strip is a run of rows of [output][4 bytes]. With 8-bit codes, each row is one step of 4 terms. Otherwise row
-// `j` < 4 holds the low nibbles of steps 2j and 2j + 1, and later rows hold each step's high bits, lowest step first.
+// A strip is 8 steps of 4 terms, stored as one row of [output][4 bytes] for each bit of a code. From its lowest bit up,
+// a byte of row `j` holds:
+//   8-bit codes   step j
+//   4 to 6 bits   if j < 4, the low nibbles of steps 2j and 2j + 1; later rows have every step's high bits, in order
+//   3 bits        steps 2j and 2j + 1, and then two bits: the low two of step 6, those of step 7, or the top one of each
+//   2 bits        steps 4j to 4j + 3
 struct Grouping {
   static constexpr int kStrip = 32, kBlock = 256;
   int bits = 0, size = kStrip;
   int lowest = 0, highest = 0;  // of the levels
-  uint64_t first_levels = 0, last_levels = 0;  // a lookup table of 16 bytes; zero if the levels are consecutive
+  uint64_t first_levels = 0, last_levels = 0;  // a lookup table of up to 16 bytes; zero if the levels are consecutive
   Number scales{}, offsets{}, blocks{};  // offsets of uint8 are zero points
 
   bool has_block_offsets() const { return offsets != Number::none && offsets != Number::uint8; }
   int strip_bytes() const { return kStrip * kPanel * bits / 8; }
   int block_bytes(int strips) const {
-    int group_bytes = strips * kStrip / size * (size_of(scales) + size_of(offsets));
-    return strips * strip_bytes() + (group_bytes + (1 + has_block_offsets()) * size_of(blocks)) * kPanel;
+    int group_bytes = strips * kStrip / size * (row_bytes(scales) + row_bytes(offsets));
+    return strips * strip_bytes() + group_bytes + (1 + has_block_offsets()) * row_bytes(blocks);
   }
 };
 

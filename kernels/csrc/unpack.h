@@ -22,6 +22,13 @@ BATON_INLINE Octets from_table(Octets table, Octets indices) {
 #endif
 }
 
+// Repeats 16 bytes across a vector.
+BATON_INLINE Octets repeated(uint64_t first, uint64_t last) {
+  uint64_t __attribute__((vector_size(sizeof(Vec)))) words;
+  BATON_UNROLL for (int at = 0; at < kLanes / 2; at++) words[at] = at % 2 ? last : first;
+  return Octets(words);
+}
+
 // Loads kLanes integers of type `Small` as int32.
 template <class Small>
 BATON_INLINE Ints load_ints(const char* from) {
@@ -46,13 +53,22 @@ template <class Use>
 BATON_INLINE void each_number(Number type, const char* from, int rows, Use use) {
   auto each = [&](auto convert) __attribute__((always_inline)) {
     for (int row = 0; row < rows; row++) {
-      BATON_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes, from += kLanes * size_of(type)) {
+      BATON_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes, from += row_bytes(type) / (kPanel / kLanes)) {
         use(row, lane, convert(from));
       }
     }
   };
   switch (type) {
     case Number::none: return;
+    case Number::uint4:
+      for (int row = 0; row < rows; row += 2, from += kPanel) {
+        BATON_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
+          const Ints pair = load_ints<uint8_t>(from + lane);
+          use(row, lane, __builtin_convertvector(pair & 15, Vec));
+          use(row + 1, lane, __builtin_convertvector(pair >> 4, Vec));
+        }
+      }
+      return;
     case Number::int8: return each([](const char* at) { return __builtin_convertvector(load_ints<int8_t>(at), Vec); });
     case Number::uint8: return each([](const char* at) { return __builtin_convertvector(load_ints<uint8_t>(at), Vec); });
     case Number::float16: return each([](const char* at) { return from_float16(at); });
@@ -63,21 +79,29 @@ BATON_INLINE void each_number(Number type, const char* from, int rows, Use use) 
 
 // Decodes packed codes to their levels, plus a bias.
 class Levels {
-  Octets table, shift;
+  // A nibble holds two 2-bit codes. `table` gives the level of the lower one, and `upper_table` that of the other.
+  Octets table, upper_table, shift;
 
  public:
   Levels(const Grouping& grouping, int bias) : shift(Octets{} + uint8_t(grouping.lowest + bias)) {
-    for (size_t at = 0; at < sizeof table; at += 16) {
-      store(reinterpret_cast<char*>(&table) + at, grouping.first_levels ? grouping.first_levels : 0x0706050403020100);
-      store(reinterpret_cast<char*>(&table) + at + 8, grouping.first_levels ? grouping.last_levels : 0x0f0e0d0c0b0a0908);
-    }
-    table += grouping.first_levels ? Octets{} + uint8_t(bias) : shift;
+    const Octets nibbles = repeated(0x0706050403020100, 0x0f0e0d0c0b0a0908);
+    const Octets levels =
+        grouping.first_levels ? repeated(grouping.first_levels, grouping.last_levels) + uint8_t(bias) : nibbles + shift;
+    table = grouping.bits == 2 ? from_table(levels, nibbles & 3) : levels;
+    upper_table = from_table(levels, nibbles >> 2);
   }
 
   // Returns the four levels of one step of a strip, for each of the kLanes outputs from `lane` on.
   template <int Width>
   BATON_INLINE Ints at(const char* strip, int step, int lane) const {
     auto row = [=](int index) __attribute__((always_inline)) { return load<Bits>(strip + 4 * (index * kPanel + lane)); };
+    if constexpr (Width == 2) {
+      return Ints(from_table(step % 2 ? upper_table : table, Octets(row(step / 4) >> step / 2 % 2 * 4 & 0x0f0f0f0f)));
+    }
+    if constexpr (Width == 3) {
+      if (step < 6) return Ints(from_table(table, Octets(row(step / 2) >> step % 2 * 3 & 0x07070707)));
+      return Ints(from_table(table, Octets((row(step - 6) >> 6 & 0x03030303) | (row(2) >> (step - 2) & 0x04040404))));
+    }
     Bits four = Width == 8 ? row(step) : row(step / 2) >> step % 2 * 4 & 0x0f0f0f0f;
     if constexpr (Width == 5 || Width == 6) {
       constexpr int kMore = Width - 4;
@@ -92,6 +116,8 @@ class Levels {
 // Turns `bits` into a template argument: calls `use.operator()<bits>()`.
 template <class Use>
 BATON_INLINE void with_width(int bits, Use use) {
+  if (bits == 2) use.template operator()<2>();
+  if (bits == 3) use.template operator()<3>();
   if (bits == 4) use.template operator()<4>();
   if (bits == 5) use.template operator()<5>();
   if (bits == 6) use.template operator()<6>();
@@ -119,9 +145,9 @@ struct alignas(64) Unpacked {
   [[gnu::noinline]] void unpack_numbers(const Grouping& grouping, const char* from, int strips) {
     const int groups = grouping.size == Grouping::kStrip ? strips : 2 * strips;
     from += strips * grouping.strip_bytes();
-    const char* group_offsets = from + groups * kPanel * size_of(grouping.scales);
+    const char* group_offsets = from + groups * row_bytes(grouping.scales);
     Vec per_block[2][kPanel / kLanes] = {};
-    each_number(grouping.blocks, group_offsets + groups * kPanel * size_of(grouping.offsets),
+    each_number(grouping.blocks, group_offsets + groups * row_bytes(grouping.offsets),
                 1 + grouping.has_block_offsets(), [&](int row, int lane, Vec value) { per_block[row][lane / kLanes] = value; });
     each_number(grouping.scales, from, groups, [&](int group, int lane, Vec scale) {
       store(&scales[group][lane], per_block[0][lane / kLanes] * scale);

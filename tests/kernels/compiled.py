@@ -6,7 +6,7 @@ import tempfile
 
 import triton
 
-MOST_INSTRUCTIONS = 5  # for each weight of 4 bits
+MOST_INSTRUCTIONS = 5  # for each weight of up to 4 bits
 
 
 def bounds_only(ttir):
@@ -78,7 +78,7 @@ def _loop_faults(kernel, named, device):
     )
     if is_pipelined and (loads := _count("LDG", loops)) > named.get("KEYS", 0) // 16:
         yield f"waits for {loads} plain loads in its loop"
-    if packing and packing.bits == 4 and tile.rows == 16 and loops:
+    if packing and packing.bits <= 4 and tile.rows == 16 and loops:
         each = max(map(len, loops)) / (tile.columns * tile.depth / (32 * tile.warps))
         if each > MOST_INSTRUCTIONS:
             yield f"takes {each:.1f} instructions a weight"

@@ -17,6 +17,8 @@ def random_matrix(name, rows, inputs, seed=0):
     records = data.view(record)
     for field in {"d", "m"} & set(record.names):
         records[field] = random.normal(0, 0.01, records.shape)
+    if name == "IQ1_M":  # this bit is the highest of d's exponent
+        records["words"][..., 3] &= 0xBFFF
     if name == "MXFP4":
         records["exponent"] %= 250
     content = data.tobytes()
@@ -34,9 +36,15 @@ def test_a_type_decodes_as_its_library_does(name):
     assert groups.codes.dtype == np.uint8
     assert groups.codes.max() == len(grouping.levels) - 1
     assert groups.block_scales.shape == (5, 3)
-    for numbers, kind in ((groups.scales, grouping.scales), (groups.offsets, grouping.offsets)):
+    for numbers, kind in (
+        (groups.scales, grouping.scales),
+        (groups.offsets, grouping.offsets),
+        (groups.block_scales, grouping.blocks),
+    ):
         if kind == "none":
             assert numbers is None
+        elif kind == "uint4":
+            assert set(numbers.flat) <= set(range(16))
         else:
             assert np.array_equal(torch.tensor(numbers).to(getattr(torch, kind)).float(), numbers)
 

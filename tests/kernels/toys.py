@@ -51,7 +51,10 @@ class _Noise(Grouped):
         count, blocks = inputs // grouping.size, -(-inputs // 256)
         codes = whole("codes", inputs, len(grouping.levels)).astype(np.uint8)
         codes[:2] = np.array([[np.argmin(grouping.levels)], [np.argmax(grouping.levels)]])  # the largest sums
-        parts = [codes, whole("scales", count, 200) - 100, (1 + whole("blocks", blocks, 50)) / 2**18]
+        scales = (
+            whole("scales", count, 16) if grouping.scales == "uint4" else whole("scales", count, 200) - 100
+        )
+        parts = [codes, scales, (1 + whole("blocks", blocks, 50)) / 2**18]
         if grouping.offsets != "none":
             parts.append(whole("offsets", count, 16))
         if grouping.has_block_offsets:

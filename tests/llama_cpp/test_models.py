@@ -89,6 +89,8 @@ def test_a_converted_family_is_within_a_thousandth_of_transformers(converted, ca
     ("kind", "stored"),
     [
         *((kind, kind) for kind in ("Q8_0", "Q6_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "IQ4_XS")),
+        *((kind, kind) for kind in ("Q2_K", "IQ3_S")),  # the other small types need an importance matrix
+        ("Q3_K_M", "Q3_K"),
         ("Q4_K_M", "Q4_K"),
         ("Q5_K_M", "Q5_K"),
         ("MXFP4_MOE", "MXFP4"),

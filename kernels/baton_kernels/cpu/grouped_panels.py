@@ -18,7 +18,7 @@ _T = TypeVar("_T", bound=np.generic)
 def native(grouping: Grouping) -> _native.Grouping:
     lowest, highest = min(grouping.levels), max(grouping.levels)
     consecutive = grouping.levels == tuple(range(lowest, highest + 1))
-    table = [0, 0] if consecutive else np.array(grouping.levels, np.int8).view("<u8").tolist()
+    table = [0, 0] if consecutive else np.resize(np.array(grouping.levels, np.int8), 16).view("<u8").tolist()
     numbers = (_native.Number[name] for name in (grouping.scales, grouping.offsets, grouping.blocks))
     return _native.Grouping(grouping.code_bits, grouping.size, lowest, highest, *table, *numbers)
 
@@ -42,7 +42,8 @@ def panels(groups: Groups, grouping: Grouping, rows: int) -> Bytes:
         (groups.block_offsets, grouping.blocks, blocks, 1),
     ):
         if numbers is not None:
-            parts.append((_pack_numbers(_padded(numbers, rows, width), kind), share))
+            stored = _pack_numbers(_padded(numbers, rows, width), kind)
+            parts.append((stored, share // 2 if kind == "uint4" else share))
     pieces = [
         part[:, block * share : (block + 1) * share] for block in range(blocks) for part, share in parts
     ]
@@ -58,7 +59,13 @@ def _padded(values: NDArray[_T], rows: int, width: int) -> NDArray[_T]:
 def _pack_codes(codes: Bytes, bits: int) -> Bytes:
     steps = codes.view(np.uint32).reshape(len(codes) // PANEL, PANEL, -1, 8).transpose(3, 0, 2, 1)
     words = list(steps)  # each is [panel, strip, output], with four codes in a word
-    if bits < 8:
+    if bits == 2:
+        words = [steps[at] | steps[at + 1] << 2 | steps[at + 2] << 4 | steps[at + 3] << 6 for at in (0, 4)]
+    elif bits == 3:
+        low, top = np.uint32(0x03030303), np.uint32(0x04040404)
+        rest = (steps[6] & low) << 6, (steps[7] & low) << 6, (steps[6] & top) << 4 | (steps[7] & top) << 5
+        words = [steps[2 * row] | steps[2 * row + 1] << 3 | rest[row] for row in range(3)]
+    elif bits < 8:
         high_bits, nibbles = bits - 4, np.uint32(0x0F0F0F0F)
         words = [steps[at] & nibbles | (steps[at + 1] & nibbles) << 4 for at in range(0, 8, 2)]
         for row in np.split(steps, high_bits) if high_bits else ():
@@ -69,8 +76,11 @@ def _pack_codes(codes: Bytes, bits: int) -> Bytes:
 
 
 def _pack_numbers(values: Floats, kind: str) -> Bytes:
+    stored: NDArray[np.generic]
     if kind == "bfloat16":
         stored = (values.view(np.uint32) >> 16).astype(np.uint16)
+    elif kind == "uint4":
+        stored = (values[:, ::2] + 16 * values[:, 1::2]).astype(np.uint8)
     else:
         stored = values.astype("uint8" if kind == "zero_point" else kind)
-    return np.ascontiguousarray(stored.reshape(-1, PANEL, values.shape[1]).swapaxes(1, 2)).view(np.uint8)
+    return np.ascontiguousarray(stored.reshape(-1, PANEL, stored.shape[1]).swapaxes(1, 2)).view(np.uint8)

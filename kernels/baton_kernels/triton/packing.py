@@ -3,9 +3,10 @@
 A weight is `level * scale + offset`, with both factors stored per group in the model's dtype.
 
 A matrix is cut into strips of 8 rows, and its inputs into chunks of 128. A strip has a few planes of int32
-words: the codes' low 4 bits, their higher bits, and each kind of factor. A plane is [chunk][row][word], so a
-warp reads whole cache lines. The codes are in the order in which a tensor core's lanes take them, so that
-unpacking needs no shuffle: input `32 * word + 8 * pair + 2 * lane + half` is in word `4 * lane + word`.
+words: the codes' low 4 bits (or 2, of narrower codes), their higher bits, and each kind of factor. A plane is
+[chunk][row][word], so a warp reads whole cache lines. The codes are in the order in which a tensor core's
+lanes take them, so that unpacking needs no shuffle: input `32 * word + 8 * pair + 2 * lane + half` is in word
+`4 * lane + word`.
 """
 
 from functools import reduce
@@ -33,8 +34,9 @@ def pack_groups(
 
     scales = folded(scales, block_scales)
     if packing.levels:
-        ranks = np.argsort(np.argsort(grouping.levels, kind="stable"))
-        codes, middle = codes.new_tensor(ranks)[codes.int()], 0
+        middle = 0
+        if packing.bits == 4:  # this table is sorted
+            codes = codes.new_tensor(np.argsort(np.argsort(grouping.levels, kind="stable")))[codes.int()]
     else:  # the kernels centre levels on the middle code, which keeps offsets and their rounding errors small
         middle = grouping.levels[len(grouping.levels) // 2]
         codes = codes ^ 128 if packing.bits == 8 else codes
@@ -79,21 +81,21 @@ def _code_planes(packing: WeightPacking, codes: Tensor) -> list[Tensor]:
     """Pack the codes. A word's low 16 bits hold the first half of each pair, unless levels use a table."""
     # The axes become row, chunk, lane, word, half and pair.
     codes = codes.reshape(len(codes), -1, 4, 4, 4, 2).permute(0, 1, 4, 2, 5, 3)
-    if packing.levels:
-        return [codes[..., 0, :] | codes[..., 1, :] << 4]
     if packing.bits == 8:
         return [codes[..., :2], codes[..., 2:]]
+    if packing.levels:
+        codes = codes.transpose(-1, -2)
 
-    def nibbles(fields: Tensor) -> Tensor:
-        return fields[..., ::2] | fields[..., 1::2] << 4
+    def plane(fields: Tensor, width: int) -> Tensor:
+        """Pack `width`-bit fields. A nibble gathers those of one position in `4 / width` words."""
+        words = torch.unflatten(fields, 3, (width, -1)).unbind(4)
+        nibbles = reduce(torch.bitwise_or, (word << width * at for at, word in enumerate(words)))
+        return nibbles[..., ::2] | nibbles[..., 1::2] << 4
 
-    if packing.bits == 4:
-        return [nibbles(codes)]
-    # Each nibble of the second plane gathers the high bits of one position in several words.
-    width = packing.bits - 4
-    words = torch.unflatten(codes >> 4, 3, (width, -1)).unbind(4)
-    high = reduce(torch.bitwise_or, (word << width * at for at, word in enumerate(words)))
-    return [nibbles(codes & 15), nibbles(high)]
+    low_bits = 2 if packing.bits < 4 else 4
+    if packing.bits == low_bits:
+        return [plane(codes, low_bits)]
+    return [plane(codes & (1 << low_bits) - 1, low_bits), plane(codes >> low_bits, packing.bits - low_bits)]
 
 
 def store(planes: list[Tensor], rows: Tensor, interleaved: slice) -> None:

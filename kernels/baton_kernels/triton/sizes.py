@@ -27,7 +27,8 @@ class WeightPacking:
     group: int = BYTE_GROUP
     has_offsets: bool = False
     is_fp8: bool = False
-    # The table for 16 non-uniform levels, as in FP4: four words, with a byte for each level's magnitude.
+    # The table for non-uniform levels, with a byte for each. 16 levels, as in FP4, are sorted and stored as
+    # magnitudes in four words. Up to 8 keep their order, and are stored plus 64 in two words.
     levels: tuple[int, ...] | None = None
 
     @classmethod
@@ -38,14 +39,19 @@ class WeightPacking:
             return cls(chunks, itemsize, is_fp8=is_fp8)
         ordered, levels = sorted(grouping.levels), None
         if grouping.levels != tuple(range(ordered[0], ordered[-1] + 1)):
-            assert ordered[0] > -128 and ordered[7] <= 0 <= ordered[8], ordered
-            levels = tuple(np.abs(ordered).astype(np.uint8).view("<i4").tolist())
+            if grouping.code_bits == 4:
+                assert ordered[0] > -128 and ordered[7] <= 0 <= ordered[8], ordered
+                table = np.abs(ordered)
+            else:
+                assert ordered[0] >= -64 and ordered[-1] < 64, ordered
+                table = np.resize(grouping.levels, 8) + 64
+            levels = tuple(table.astype(np.uint8).view("<i4").tolist())
         has_offsets = grouping.offsets != "none"
         return cls(chunks, itemsize, grouping.code_bits, grouping.size, has_offsets, levels=levels)
 
     @property
     def has_small_levels(self) -> bool:
-        """Whether all the table's levels lie within 63 of zero."""
+        """Whether all the levels in a table of 16 lie within 63 of zero."""
         return not any(sizes & 0x40404040 for sizes in self.levels or ())
 
     @property

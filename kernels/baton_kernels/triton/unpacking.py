@@ -78,18 +78,21 @@ def _or_masked(onto: tl.tensor, bits: tl.tensor, MASK: tl.constexpr, PTX: tl.con
 def _looked_up(codes: tl.tensor, PAIR: tl.constexpr, P: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
     """Look up one pair of each word's non-uniform levels, as a pair to subtract and a pair to add."""
     table: tl.tuple = ()
-    for word in tl.static_range(4):
+    for word in tl.static_range(4 if P.bits == 4 else 2):
         table += (_in_register(tl.constexpr(P.levels[word]), PTX),)
     four = codes >> PAIR // 2 * 16
-    negative = _pick_bytes(table[0], table[1], four, PTX)
-    positive = _pick_bytes(table[2], table[3], four ^ 0x8888, PTX)
     top, widen = _in_register(0x43, PTX), 0x4140 + PAIR % 2 * 0x0202
-    if P.has_small_levels:  # the difference then fits in a byte, so only it is widened
-        minus = tl.full(codes.shape, _MAGIC + 0x40 * _BOTH, tl.int32)
-        plus = _pick_bytes(positive - negative + 0x40404040, top, widen, PTX)
+    minus = tl.full(codes.shape, _MAGIC + 0x40 * _BOTH, tl.int32)
+    if P.bits < 4:
+        plus = _pick_bytes(table[0], table[1], four, PTX)
     else:
-        minus, plus = _pick_bytes(negative, top, widen, PTX), _pick_bytes(positive, top, widen, PTX)
-    return minus, plus
+        negative = _pick_bytes(table[0], table[1], four, PTX)
+        plus = _pick_bytes(table[2], table[3], four ^ 0x8888, PTX)
+        if P.has_small_levels:  # the difference then fits in a byte, so only it is widened
+            plus = plus - negative + 0x40404040
+        else:
+            minus = _pick_bytes(negative, top, widen, PTX)
+    return minus, _pick_bytes(plus, top, widen, PTX)
 
 
 @triton.jit
@@ -146,6 +149,18 @@ def strip_of(matrix: tl.tensor, row: tl.tensor, P: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _load_plane(plane: tl.tensor, line: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Load a plane of `WIDTH`-bit fields as 16 words a line, with a field in the low bits of each nibble."""
+    word = tl.max_contiguous(tl.arange(0, 4 * WIDTH), WIDTH)[None, :]
+    fields = tl.load(plane + line * (4 * WIDTH) + word, inside, 0)
+    if WIDTH == 1:
+        fields = tl.join(fields, fields >> 2)
+    if WIDTH < 4:
+        fields = tl.reshape(tl.join(fields, fields >> WIDTH), (line.shape[0], 16))
+    return fields
+
+
+@triton.jit
 def unpack(
     matrix: tl.tensor, rows: tl.tensor, start: tl.tensor, dtype: tl.constexpr, P: tl.constexpr,
     DEPTH: tl.constexpr, PTX: tl.constexpr,
@@ -168,16 +183,16 @@ def unpack(
         of_words = tl.load(base + line * 4 + tl.arange(0, 4)[None, :], inside, 0.0)
         of_lanes = tl.broadcast_to(of_words[:, None, :], (CHUNKS * ROWS, 4, 4))
         factors += (tl.reshape(of_lanes, (CHUNKS * ROWS, 16)),)
-    high = None
-    if P.bits > 4:
-        WIDTH: tl.constexpr = P.bits - 4
-        word = tl.max_contiguous(tl.arange(0, 4 * WIDTH), WIDTH)[None, :]
-        high = tl.load(strip + PLANE * 16 + line * (4 * WIDTH) + word, inside, 0)
-        if P.bits == 5:
-            high = tl.join(high, high >> 2)
-        if P.bits < 8:
-            high = tl.reshape(tl.join(high, high >> WIDTH), (CHUNKS * ROWS, 16))
-    codes = tl.load(strip + line * 16 + tl.arange(0, 16)[None, :], inside, 0)
+    high: tl.tensor = None
+    LOW: tl.constexpr = 2 if P.bits < 4 else 4
+    if P.bits > LOW:
+        high = _load_plane(strip + PLANE * 4 * LOW, line, inside, P.bits - LOW)
+    if P.bits < 4:  # from here on, these are like 4-bit codes
+        codes = _load_plane(strip, line, inside, 2) & 0x33333333
+        if P.bits == 3:
+            codes = _or_masked(codes, high << 2, 0x44444444, PTX)
+    else:
+        codes = tl.load(strip + line * 16 + tl.arange(0, 16)[None, :], inside, 0)
 
     GROUPS: tl.constexpr = 32 // P.group  # in a word
     pairs: tl.tuple = ()

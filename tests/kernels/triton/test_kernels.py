@@ -106,7 +106,7 @@ def test_fp8_stays_in_its_codes_through_slices_and_joins_and_shows_a_nan():
     assert np.isnan(unpacked(spoilt, HALF)).tolist() == [[False] * 32 + [True] * 32]
 
 
-@pytest.mark.parametrize("name", ["int5", "Q4_K", "Q6_K", "Q8_0"])
+@pytest.mark.parametrize("name", ["int5", "Q2_K", "IQ2_S", "Q4_K", "Q6_K", "Q8_0"])
 def test_a_matrix_takes_the_bytes_that_the_plan_counts(name):
     weight = toys.grouped(37, 288, GROUPINGS[name])
     planned = sizes.weight_bytes(Graph({"logits": ops.Embed(weight)}), HALF)
