@@ -6,7 +6,8 @@ import re
 
 import pytest
 
-from tests.services.gateway.chats import INCOMPLETE, SCHEMAS, conversation, parse, random_arguments
+from tests.services.gateway.chats import GO, INCOMPLETE, SCHEMAS, conversation, parse, random_arguments
+from tests.services.gateway.scripted import events_of
 from tests.services.gateway.templates import TEMPLATES
 
 SEEDS = range(3)
@@ -245,3 +246,49 @@ def test_a_long_call_that_arrives_whole_is_a_few_pieces(speaking):
     model = speaking("hermes")
     written = model.tool_format.write([("f", {"text": 'é"\x01\n' * 1000})])
     assert len(conversation().next_turn(model).new_parser().push(written, "stop")) == 2
+
+
+def arguments_on_every_route(gateway, max_tokens):
+    """The arguments of a reply's only call, from each API, whole and streamed."""
+    tool = {"name": "f", "parameters": SCHEMAS["f"]}
+    asked = {
+        "chat/completions": {"messages": GO, "tools": offering(SCHEMAS["f"]), "max_tokens": max_tokens},
+        "responses": {"input": "Go", "tools": [tool | {"type": "function"}], "max_output_tokens": max_tokens},
+        "messages": {
+            "messages": GO,
+            "tools": [{"name": "f", "input_schema": SCHEMAS["f"]}],
+            "max_tokens": max_tokens,
+        },
+    }
+    chat, response, message = (
+        gateway.http.post(f"/v1/{path}", json=body).json() for path, body in asked.items()
+    )
+    chunks, events, blocks = (
+        events_of(gateway.http.post(f"/v1/{path}", json=body | {"stream": True}))
+        for path, body in asked.items()
+    )
+    calls = [call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", ())]
+    texts = [
+        chat["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"],
+        response["output"][-1]["arguments"],
+        "".join(call["function"]["arguments"] for call in calls),
+        "".join(event["delta"] for event in events if event["type"].endswith("arguments.delta")),
+        "".join(event.get("delta", {}).get("partial_json", "") for event in blocks),
+    ]
+    return [*map(json.loads, texts), message["content"][-1]["input"]]
+
+
+@pytest.mark.parametrize(
+    ("written", "is_cut", "expected"),
+    [
+        ("<think>So<tool_call>{name: 'f', arguments: {'text': 'a\nb',}", False, {"text": "a\nb"}),
+        (
+            '<tool_call>{"name": "f", "arguments": {"on": true, "text": "rm -r /',
+            True,
+            {"on": True, "text": INCOMPLETE},
+        ),
+    ],
+)
+def test_every_api_gives_the_same_valid_arguments(thinking_parrot, written, is_cut, expected):
+    num_tokens = len(thinking_parrot.will_say(written))
+    assert arguments_on_every_route(thinking_parrot, num_tokens - is_cut) == [expected] * 6
