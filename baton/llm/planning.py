@@ -20,6 +20,7 @@ from baton.sampling_params import SamplingParams
 from baton_gateway.api.conversation import Conversation
 from baton_gateway.api.fingerprints import date_of, with_date, without_date
 from baton_gateway.api.openai.chat import ChatBody
+from baton_gateway.api.openai.chat_tools import as_tools
 from baton_gateway.api.openai.completions import CompletionBody
 from baton_gateway.api.prompts import empty_prompt_error
 from baton_gateway.api.sampling import NO_SEED, RequestContext, plan_generation
@@ -112,11 +113,12 @@ class CallPlanner:
         model, chat = self._model, read_body(ChatBody, fields)
         # Calls are not parsed here, so a format that Baton does not know matters only to a strict tool.
         can_call = model.settings.enable_auto_tool_choice and model.tool_format
+        tools = as_tools(chat.tools)
         conversation = Conversation(
             messages=chat.messages,
-            tools=chat.tools,
+            tools=tools,
             variables=chat.chat_template_kwargs,
-            tool_choice="auto" if can_call or any(tool.function.strict for tool in chat.tools) else "none",
+            tool_choice="auto" if can_call or any(tool.function.strict for tool in tools) else "none",
             constraint=request.body.constraint(None),
             add_generation_prompt=chat.add_generation_prompt,
             continue_final_message=chat.continue_final_message,

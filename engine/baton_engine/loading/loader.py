@@ -47,7 +47,7 @@ def load(
         if cards and settings.backend == "triton":
             kernel_cache.use(settings.cache_folder)
         draft_model = None
-        if draft_spec:
+        if draft and draft_spec:
             if settings.backend != "triton":  # on a GPU, the target's pool took all that the draft left
                 draft_settings = draft.settings(settings)
             rows = settings.max_num_batched_tokens

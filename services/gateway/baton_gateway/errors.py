@@ -20,6 +20,14 @@ class ApiError(Exception):
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
 
+class StreamedRefusal(ApiError):
+    """A refusal that the client's API reports as a stream of `events` with a 200, and not by its status."""
+
+    def __init__(self, error: ApiError, events: bytes):
+        super().__init__(error.status, error.message, param=error.param, code=error.code)
+        self.events = events
+
+
 def invalid(param: str | None, message: str, code: str = "invalid_value") -> ApiError:
     return ApiError(400, message, param=param, code=code)
 

@@ -26,7 +26,7 @@ EXTREMES = {
     "seed": ([-(2**63), 2**64 - 1], [2**64]),
     "logprobs": ([0, 20], [-1, 21]),
     "min_tokens": ([16], [-1, 17]),
-    "max_tokens": ([1, CRAMPED_CONTEXT - 2], [-1, 0, CRAMPED_CONTEXT - 1, 2**63]),
+    "max_tokens": ([1, 2**31 - 1], [-2, 0, 2**63]),
     "logit_bias": ([{LAST_ID: 100}, dict.fromkeys(range(LAST_ID + 1), -100)], [{LAST_ID + 1: 1}, {0: 1e39}]),
     "stop_token_ids": ([[LAST_ID]], [[-1], [LAST_ID + 1]]),
     "prompt": ([[LAST_ID], [0] * (CRAMPED_CONTEXT - 1)], [[-1], [LAST_ID + 1], [0] * CRAMPED_CONTEXT]),

@@ -41,7 +41,8 @@ def gateway(model, decode):
 
 
 def without_what_varies(text):
-    return re.sub(r'[0-9a-f]{24}|"(created|created_at|seed)":\d+|: keep-alive\n\n', "", text)
+    keep_alive = r"(: keep-alive|event: (ping|response.in_progress)\n.*)\n\n"
+    return re.sub(rf'[0-9a-f]{{24}}|"(created|created_at|seed|sequence_number)":\d+|{keep_alive}', "", text)
 
 
 @pytest.mark.parametrize(

@@ -79,14 +79,22 @@ def _decode(data: bytes, charset: str | None) -> str:
     )
 
 
-def _field_error(error: msgspec.ValidationError, given_names: dict[str, str]) -> ApiError:
+def _field_error(error: msgspec.ValidationError, given_names: dict[str, str], root: str = "") -> ApiError:
     problem, _, place = str(error).rpartition(" - at ") if " - at `" in str(error) else (str(error), "", "")
-    path = place.rpartition("$")[2].strip(".`").replace("[...]", "")
+    path = (root + place.rpartition("$")[2]).strip(".`").replace("[...]", "")
     if missing := re.fullmatch(r"Object missing required field `(.+)`", problem):
         param = f"{path}.{missing[1]}".lstrip(".")
         return invalid(param, f"{param} is required.", "missing_required_parameter")
     path = given_names.get(path, path)
     return invalid(path or None, f"Invalid {path or 'request'}: {problem[:300].replace('`', '')}.")
+
+
+def convert(value: Any, kind: Any, param: str) -> Any:
+    """Read a part of a body whose type depends on the fields beside it."""
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise _field_error(error, {}, param) from None
 
 
 def _without_nulls(value: Any) -> Any:

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
+from baton_gateway.api.content import index_of_question
 from baton_gateway.api.messages import Message, for_template
 from baton_gateway.api.prompts import empty_prompt_error
-from baton_gateway.api.tools import NamedTool, Tool, ToolMode
+from baton_gateway.api.tools import AllowedTools, NamedTool, Tool, ToolChoice, ToolMode
 from baton_gateway.errors import invalid, quoted
 from baton_gateway.model import ServedModel
 from baton_gateway.notices import warn_once
@@ -17,7 +18,9 @@ from baton_gateway.parsers.reader import ReplyParser
 from baton_gateway.parsers.tools import ToolSchemas
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
 
+_VERBOSITY_HINTS = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -42,10 +45,11 @@ class Conversation:
     messages: list[Message]
     tools: list[Tool] = field(default_factory=list)
     variables: dict[str, Any] = field(default_factory=dict)
-    tool_choice: ToolMode | NamedTool = "none"
+    tool_choice: ToolChoice = "none"
     parallel_tool_calls: bool = True
     constraint: OutputConstraint | None = None
     effort: Effort | Literal[True] | None = None  # True enables reasoning without choosing an effort
+    verbosity: Verbosity | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     date: str | None = None  # for a template that prints the date, unless the variables set `now`
@@ -53,8 +57,19 @@ class Conversation:
     effort_param: str = "reasoning_effort"
 
     @property
+    def _tool_mode(self) -> ToolMode:
+        choice = self.tool_choice
+        return (
+            "required"
+            if isinstance(choice, NamedTool)
+            else choice.mode
+            if isinstance(choice, AllowedTools)
+            else choice
+        )
+
+    @property
     def forces_call(self) -> bool:
-        return self.tool_choice not in ("none", "auto")
+        return self._tool_mode == "required"
 
     @property
     def past_call_ids(self) -> list[str | None]:
@@ -67,7 +82,8 @@ class Conversation:
     def _needs_grammar(self, model: ServedModel) -> bool:
         # A model that was not trained on tools invents their names, so a grammar restricts those too.
         is_strict = any(tool.function.strict or not model.prompter.knows_tools for tool in self.tools)
-        return self.constraint is not None or self.forces_call or (self.tool_choice == "auto" and is_strict)
+        limits_calls = is_strict if self.tool_choice == "auto" else self.tool_choice != "none"
+        return self.constraint is not None or limits_calls
 
     def render(self, model: ServedModel) -> str:
         return self._render(model, self._template_messages(model))
@@ -100,9 +116,18 @@ class Conversation:
 
     def _template_messages(self, model: ServedModel) -> list[dict[str, Any]]:
         param = self.messages_param
-        messages = [for_template(message, f"{param}[{index}]") for index, message in enumerate(self.messages)]
+        question = index_of_question([message.role for message in self.messages])
+        messages = [
+            for_template(message, f"{param}[{index}]", omit_media=index != question)
+            for index, message in enumerate(self.messages)
+        ]
         if all(model.tokenizer.is_blank(each["content"]) and "tool_calls" not in each for each in messages):
             raise empty_prompt_error(param)
+        if hint := _VERBOSITY_HINTS.get(self.verbosity or ""):
+            if messages[0]["role"] == "system":
+                messages[0]["content"] += f"\n\n{hint}"
+            else:
+                messages.insert(0, {"role": "system", "content": hint})
         return [_escaped(message, model) for message in messages]
 
     def _render(self, model: ServedModel, messages: list[dict[str, Any]]) -> str:
@@ -141,16 +166,16 @@ class Conversation:
         tools = {tool.function.name: tool.function.parameters or _NO_PARAMETERS for tool in self.tools}
         if len(tools) < len(self.tools):
             raise invalid("tools", "Two of the tools have the same name.")
-        if isinstance(self.tool_choice, NamedTool):
-            if (name := self.tool_choice.function.name) not in tools:
-                raise invalid(
-                    "tool_choice", f"tool_choice names {quoted(name)}, which is not among the tools."
-                )
-            return {name: tools[name]}
-        if self.tool_choice == "required" and not tools:
+        if not isinstance(choice := self.tool_choice, str):
+            names = (choice.name,) if isinstance(choice, NamedTool) else choice.names
+            if unknown := [name for name in names if name not in tools]:
+                message = f"tool_choice names {quoted(unknown[0])}, which is not among the tools."
+                raise invalid("tool_choice", message)
+            tools = {name: tools[name] for name in names}
+        if self.forces_call and not tools:
             raise invalid("tool_choice", "tool_choice requires a call, but there are no tools.")
         is_enabled = model.settings.enable_auto_tool_choice
-        if self.tool_choice == "auto" and tools and not (is_enabled and model.tool_format):
+        if self._tool_mode == "auto" and tools and not (is_enabled and model.tool_format):
             cause, flag = (
                 ("this model's chat template teaches an unknown format of tool calls", "--tool-call-parser")
                 if is_enabled

@@ -1,8 +1,11 @@
 """A server-sent events response that event-loop callbacks can write to, without waking the handler's task."""
 
 import time
+from collections.abc import Callable
+from typing import Any
 
 from aiohttp import web
+from msgspec.json import encode
 
 KEEP_ALIVE_SECONDS = 5.0
 
@@ -11,6 +14,10 @@ _HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
+
+
+def named_event(event: dict[str, Any]) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event))
 
 
 class EventStream:
@@ -45,8 +52,8 @@ class EventStream:
     async def drain(self) -> None:
         await self._writer.drain()
 
-    def keep_alive(self) -> float:
-        """Write an SSE comment after a long silence. Returns the seconds until the next one may be due."""
+    def keep_alive(self, sign_of_life: Callable[[], bytes]) -> float:
+        """Write a sign of life after a long silence. Returns the seconds until the next one may be due."""
         if time.monotonic() >= self._written_at + KEEP_ALIVE_SECONDS:
-            self.write(b": keep-alive\n\n")
+            self.write(sign_of_life())
         return self._written_at + KEEP_ALIVE_SECONDS - time.monotonic()

@@ -4,18 +4,10 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from baton_gateway.api.body import parse_object
-from baton_gateway.errors import ApiError, invalid, quoted, required
+from baton_gateway.api.content import Content, not_text_error, text_of
+from baton_gateway.api.tools import CUSTOM_KEY, parse_arguments
+from baton_gateway.errors import invalid, required
 from baton_gateway.limits import MAX_MESSAGES
-
-
-class Part(msgspec.Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-
-
-Content = str | list[Part | str] | None
 
 
 class CalledFunction(msgspec.Struct):
@@ -23,12 +15,20 @@ class CalledFunction(msgspec.Struct):
     arguments: Any = None
 
 
-class PastCall(msgspec.Struct):
-    function: CalledFunction
-    id: str | None = None
+class CalledCustomTool(msgspec.Struct):
+    name: str
+    input: str = ""
 
-    def for_template(self) -> dict[str, Any]:
-        function = {"name": self.function.name, "arguments": parse_arguments(self.function.arguments)}
+
+class PastCall(msgspec.Struct):
+    function: CalledFunction | None = None
+    id: str | None = None
+    custom: CalledCustomTool | None = None
+
+    def for_template(self, param: str) -> dict[str, Any]:
+        custom = self.custom and CalledFunction(self.custom.name, {CUSTOM_KEY: self.custom.input})
+        called = required(custom or self.function, f"{param}.function")
+        function = {"name": called.name, "arguments": parse_arguments(called.arguments)}
         return {"id": self.id, "type": "function", "function": function}
 
 
@@ -50,34 +50,7 @@ class Message(msgspec.Struct):
 Messages = Annotated[list[Message], msgspec.Meta(min_length=1, max_length=MAX_MESSAGES)]
 
 
-def not_text_error(param: str, kind: str) -> ApiError:
-    return invalid(param, f"Baton takes text only, and {param} is of type {quoted(kind)}. Leave it out.")
-
-
-def text_of(content: Content, param: str) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    texts = []
-    for index, part in enumerate(content):
-        text = part if isinstance(part, str) else part.refusal if part.type == "refusal" else part.text
-        if isinstance(part, Part) and (text is None or not part.type.endswith(("text", "refusal"))):
-            raise not_text_error(f"{param}[{index}]", part.type)
-        texts.append(text or "")
-    return "\n".join(texts)
-
-
-def parse_arguments(arguments: Any) -> dict[str, Any]:
-    """Return a past call's arguments as the object that templates need, or wrap invalid JSON in one."""
-    if isinstance(arguments, dict):
-        return arguments
-    text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
-    try:
-        return {} if text.strip() in ("", "null") else parse_object(text, None)
-    except ApiError:
-        return {"invalid_json": text}
-
-
-def for_template(message: Message, param: str) -> dict[str, Any]:
+def for_template(message: Message, param: str, *, omit_media: bool = False) -> dict[str, Any]:
     role = {"developer": "system", "function": "tool"}.get(message.role, message.role)
     if role in ("system", "user"):
         required(message.content, f"{param}.content")
@@ -97,9 +70,9 @@ def for_template(message: Message, param: str) -> dict[str, Any]:
     optional = {
         "name": message.name,
         "reasoning_content": message.reasoning_content or message.reasoning,
-        "tool_calls": [call.for_template() for call in calls],
+        "tool_calls": [call.for_template(f"{param}.tool_calls[{index}]") for index, call in enumerate(calls)],
         "tool_call_id": message.tool_call_id,
     }
-    texts = (text_of(message.content, f"{param}.content"), message.refusal)
+    texts = (text_of(message.content, f"{param}.content", omit_media=omit_media), message.refusal)
     content = "\n".join(filter(None, texts))
     return {"role": role, "content": content} | {key: value for key, value in optional.items() if value}

@@ -43,6 +43,7 @@ _HUGE_BODY_BYTES = 256 * 1024
 _LARGE_GRAMMAR_BYTES = 16 * 1024
 # A large response is encoded one part at a time, each after the client has read the one before.
 _PART_BYTES = 2**20
+_OPENING_SECONDS = 0.25  # how long a stream's opening events wait for its first token, which knows the usage
 _BODY_SECONDS = 60  # the longest silence, and the most that a body may lag behind the minimum rate
 _MIN_BODY_RATE = 1024  # bytes a second
 
@@ -151,11 +152,13 @@ class RequestPipeline:
         read_tokens, stop = self._dispatcher.read_tokens, self._dispatcher.stop
         # Hold back the status line until a worker accepts the request or sends a token, so that no refusal
         # gets a 200.
+        max_wait = _OPENING_SECONDS if reply.HAS_OPENING_EVENTS else KEEP_ALIVE_SECONDS
         while True:
-            deltas = await read_tokens(generation, partial(choices.read, stop=stop), KEEP_ALIVE_SECONDS)
+            deltas = await read_tokens(generation, partial(choices.read, stop=stop), max_wait)
             if deltas or generation.is_accepted:
                 break
         stream = await EventStream.open(request, headers, silent_since=generation.arrival_time)
+        stream.write(reply.opening_events())
 
         def write(tokens: TokenArrivals) -> list[TokenDelta] | None:
             """Write new tokens at once, or return their deltas to the task if writing them has to wait."""
@@ -185,7 +188,7 @@ class RequestPipeline:
                 stream.write(events)
                 reservation.grow()
                 await stream.drain()
-                deltas = await read_tokens(generation, write, stream.keep_alive())
+                deltas = await read_tokens(generation, write, stream.keep_alive(reply.keep_alive_events))
         except ApiError as error:
             await stream.response.write_eof(reply.last_events(error))
         return stream.response

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.json import encode
 
 from baton_gateway.api.choices import Choices, TokenDelta
+from baton_gateway.api.event_stream import named_event
 from baton_gateway.api.fingerprints import with_date
 from baton_gateway.api.logprobs import LogprobFormatter
 from baton_gateway.api.sampling import NO_SEED, SamplingBody
@@ -21,6 +22,7 @@ _DONE = b"data: [DONE]\n\n"
 
 class Reply(ABC):
     LOGPROB_BYTES: int  # memory that one logprob of an output token takes while it is being encoded
+    HAS_OPENING_EVENTS = False
 
     def __init__(self, body: SamplingBody, model: ServedModel, choices: Choices, date: str | None):
         self._date = date
@@ -47,6 +49,13 @@ class Reply(ABC):
     @abstractmethod
     def last_events(self, error: ApiError | None) -> bytes: ...
 
+    def opening_events(self) -> bytes:
+        """Encode what a stream begins with, whether or not there is a token yet."""
+        return b""
+
+    def keep_alive_events(self) -> bytes:
+        return b": keep-alive\n\n"
+
     def weight(self, deltas: list[TokenDelta]) -> int:
         """Estimate the cost of encoding deltas, as a number of tokens and alternatives."""
         return len(deltas) * self._delta_weight
@@ -69,9 +78,13 @@ class Reply(ABC):
 
 
 class EventsReply(Reply):
-    """A reply of one choice, streamed as named events. The whole response is what those events build."""
+    """A reply of one choice, streamed as named events. The whole response is what those events build.
+
+    Its keep-alives are events too, because agents time the gaps between events, and comments do not count.
+    """
 
     LOGPROB_BYTES = 1400  # the closing events repeat every logprob several times
+    HAS_OPENING_EVENTS = True
 
     def __init__(self, turn: PlannedTurn):
         super().__init__(turn.body, turn.model, turn.choices, turn.date)
@@ -99,7 +112,7 @@ class EventsReply(Reply):
 
     def _send(self, event: dict[str, Any]) -> None:
         if self.streamed:
-            self._pending_events.append(b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event)))
+            self._pending_events.append(named_event(event))
 
 
 class ChoicesReply(Reply):

@@ -8,8 +8,8 @@ from baton_gateway.api.body import Body
 from baton_gateway.api.conversation import Conversation, Effort
 from baton_gateway.api.foreign_fields import NeutralValues
 from baton_gateway.api.messages import Messages
+from baton_gateway.api.openai.chat_tools import ChatTools, as_tools
 from baton_gateway.api.prompts import check_text_length, check_token_ids
-from baton_gateway.api.tools import Tools
 from baton_gateway.errors import invalid
 from baton_gateway.fleet.dispatcher import Capacity
 from baton_gateway.model import ServedModel
@@ -24,7 +24,7 @@ class TokenizeBody(Body, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     reasoning_effort: Effort | None = None
-    tools: Tools = msgspec.field(default_factory=list)
+    tools: ChatTools = msgspec.field(default_factory=list)
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
@@ -36,7 +36,7 @@ def tokenize(body: TokenizeBody, model: ServedModel, capacity: Capacity | None) 
     if body.messages is not None and body.prompt is None:
         text = Conversation(
             messages=body.messages,
-            tools=body.tools,
+            tools=as_tools(body.tools),
             variables=body.chat_template_kwargs,
             effort=body.reasoning_effort,
             add_generation_prompt=body.add_generation_prompt,

@@ -139,7 +139,7 @@ class RemoteWorker:
         if self.heartbeat is None:
             return absent_status(self.role, self.address, self.state) | {"reason": self.reason}
         fields = dataclasses.asdict(self.heartbeat)
-        for private in ("identity", "boot", "served", "gaps", "resets"):
+        for private in ("identity", "boot", "served", "gaps", "resets", "context_bound"):
             del fields[private]
         return fields | {
             "address": str(self.address),

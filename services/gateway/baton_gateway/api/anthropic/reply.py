@@ -3,8 +3,8 @@
 from typing import Any
 
 from baton_gateway.api.choices import TokenDelta
-from baton_gateway.api.messages import parse_arguments
 from baton_gateway.api.reply import EventsReply
+from baton_gateway.api.tools import parse_arguments
 from baton_gateway.api.turn import PlannedTurn
 from baton_gateway.errors import ApiError
 from baton_gateway.parsers.pieces import Arguments, Call, Piece, Reasoning
@@ -25,7 +25,7 @@ def anthropic_error(error: ApiError) -> dict[str, Any]:
 
 
 class MessagesReply(EventsReply):
-    def __init__(self, turn: PlannedTurn, max_tokens: int, shows_thinking: bool):
+    def __init__(self, turn: PlannedTurn, max_tokens: int | None, shows_thinking: bool):
         super().__init__(turn)
         self._max_tokens = max_tokens
         self._shows_thinking = shows_thinking
@@ -34,17 +34,25 @@ class MessagesReply(EventsReply):
         self._texts: list[str] = []  # of the current block
         self._stop: dict[str, str | None] = {"stop_reason": None, "stop_sequence": None}
 
+    def opening_events(self) -> bytes:
+        self._send({"type": "message_start", "message": self._response() | {"usage": self._usage(0)}})
+        return self.events([])
+
+    def keep_alive_events(self) -> bytes:
+        self._send({"type": "ping"})
+        return self.events([])
+
     def last_events(self, error: ApiError | None) -> bytes:
         if error:
             self._send(anthropic_error(error))
         else:
-            self._send({"type": "message_delta", "delta": self._stop, "usage": self._usage()})
+            # Until the first token, cache hits are unknown, and a failover may change the fingerprint.
+            final = {"usage": self._usage(), "system_fingerprint": self._identity()["system_fingerprint"]}
+            self._send({"type": "message_delta", "delta": self._stop} | final)
             self._send({"type": "message_stop"})
         return self.events([])
 
     def _add_delta(self, delta: TokenDelta) -> None:
-        if delta.num_generated == 1:
-            self._send({"type": "message_start", "message": self._response() | {"usage": self._usage(0)}})
         for piece in self._parser.push(delta.text, delta.finish):
             self._add_piece(piece)
         if delta.finish:

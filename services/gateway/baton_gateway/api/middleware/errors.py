@@ -7,7 +7,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from baton_gateway.api.anthropic.reply import anthropic_error
 from baton_gateway.api.pipeline import json_response
-from baton_gateway.errors import ApiError, quoted
+from baton_gateway.errors import ApiError, StreamedRefusal, quoted
 from baton_gateway.events import Events
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,8 @@ def format_errors(events: Events) -> Middleware:
             log.exception("Failed to serve %s", quoted(request.path))
             error = ApiError(500, "The gateway failed. Its log has the cause.", code="internal_error")
         events.on_refused(error, request.path, request.headers.get("X-Request-Id"))
+        if isinstance(error, StreamedRefusal):
+            return web.Response(body=error.events, content_type="text/event-stream")
         body = anthropic_error(error) if request.path.startswith("/v1/messages") else error.body()
         response = json_response(body, error.status, headers | _HEADERS.get(error.status, {}))
         # aiohttp drops a connection whose body was faulty, so the client must not reuse it.

@@ -5,12 +5,13 @@ from typing import Any, ClassVar
 import msgspec
 
 from baton_gateway.api.choices import TokenDelta
-from baton_gateway.api.conversation import Conversation, Effort
+from baton_gateway.api.conversation import Conversation, Effort, Verbosity
 from baton_gateway.api.foreign_fields import NeutralValues
 from baton_gateway.api.messages import Messages
+from baton_gateway.api.openai.chat_tools import ChatToolChoice, ChatTools, as_tool_choice, as_tools
 from baton_gateway.api.reply import ChoicesReply
 from baton_gateway.api.sampling import ChoicesBody, MaxTokens, RequestContext, TopLogprobs, output_limit_of
-from baton_gateway.api.tools import NamedTool, ToolMode, Tools
+from baton_gateway.api.tools import ToolMode, custom_input
 from baton_gateway.api.turn import PlannedTurn, plan_turn
 from baton_gateway.errors import invalid
 from baton_gateway.parsers.pieces import Arguments, Call, Reasoning
@@ -25,7 +26,6 @@ class ChatBody(ChoicesBody, kw_only=True):
         "functions": ([],),
         "include_reasoning": (True,),
         "modalities": (["text"],),
-        "verbosity": ("medium",),
         "web_search_options": (),
     }
 
@@ -34,10 +34,11 @@ class ChatBody(ChoicesBody, kw_only=True):
     max_tokens: MaxTokens | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    tools: Tools = msgspec.field(default_factory=list)
-    tool_choice: ToolMode | NamedTool = "auto"
+    tools: ChatTools = msgspec.field(default_factory=list)
+    tool_choice: ToolMode | ChatToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    verbosity: Verbosity | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
@@ -57,17 +58,19 @@ def prepare_chat(body: ChatBody, context: RequestContext) -> "ChatReply":
         raise invalid("top_logprobs", "top_logprobs needs logprobs to be true.")
     conversation = Conversation(
         messages=body.messages,
-        tools=body.tools,
+        tools=as_tools(body.tools),
         variables=body.chat_template_kwargs,
-        tool_choice=body.tool_choice,
+        tool_choice=as_tool_choice(body.tool_choice),
         parallel_tool_calls=body.parallel_tool_calls,
         constraint=body.format_constraint(),
         effort=body.reasoning_effort,
+        verbosity=body.verbosity,
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
     )
     logprobs = body.top_logprobs if body.logprobs else None
-    return ChatReply(plan_turn(body, context, conversation, logprobs, body.num_prompt_logprobs(context)))
+    turn = plan_turn(body, context, conversation, logprobs, body.num_prompt_logprobs(context))
+    return ChatReply(turn, {tool.custom.name for tool in body.tools if tool.type == "custom" and tool.custom})
 
 
 class ChatReply(ChoicesReply):
@@ -75,12 +78,15 @@ class ChatReply(ChoicesReply):
     CHUNK_OBJECT = "chat.completion.chunk"
     LOGPROB_BYTES = 550
 
-    def __init__(self, turn: PlannedTurn):
+    def __init__(self, turn: PlannedTurn, custom_tools: set[str]):
         super().__init__(turn.body, turn.model, turn.choices, turn.date)
         self._call_id = turn.call_id
         self._has_logprobs = self.generation.sampling.logprobs is not None
         self._parsers = [turn.new_parser() for _ in range(self.generation.n)]
         self._num_calls = [0] * self.generation.n
+        self._custom_tools = custom_tools
+        # By choice. The model writes a custom tool's input inside JSON, so its call is sent once whole.
+        self._held_calls: dict[int, dict[str, Any]] = {}
 
     def _prompt_fields(self) -> dict[str, Any]:
         group, num_top = self.generation.groups[0], self.generation.sampling.prompt_logprobs
@@ -118,15 +124,31 @@ class ChatReply(ChoicesReply):
                 case Reasoning(part):  # some clients read one name, and some the other
                     fields["reasoning"] = fields["reasoning_content"] = fields.get("reasoning", "") + part
                 case Call(name):
+                    self._release_call(index, fields)
                     call_index = self._num_calls[index]
-                    call = {"index": call_index, "id": self._call_id(index, call_index), "type": "function"}
-                    function = {"name": name, "arguments": ""}
-                    fields.setdefault("tool_calls", []).append(call | {"function": function})
+                    call = {"index": call_index, "id": self._call_id(index, call_index)}
+                    if name in self._custom_tools:
+                        self._held_calls[index] = call | {
+                            "type": "custom",
+                            "custom": {"name": name, "input": ""},
+                        }
+                    else:
+                        call |= {"type": "function", "function": {"name": name, "arguments": ""}}
+                        fields.setdefault("tool_calls", []).append(call)
                     self._num_calls[index] += 1
+                case Arguments(part) if index in self._held_calls:
+                    self._held_calls[index]["custom"]["input"] += part
                 case Arguments(part):
                     earlier = {"index": self._num_calls[index] - 1, "function": {"arguments": ""}}
                     fields.setdefault("tool_calls", [earlier])[-1]["function"]["arguments"] += part
+        if last.finish:
+            self._release_call(index, fields)
         return fields
+
+    def _release_call(self, index: int, fields: dict[str, Any]) -> None:
+        if call := self._held_calls.pop(index, None):
+            call["custom"]["input"] = custom_input(call["custom"]["input"])
+            fields.setdefault("tool_calls", []).append(call)
 
     def _choice(self, deltas: list[TokenDelta], key: str, fields: dict[str, Any]) -> dict[str, Any]:
         last = deltas[-1]

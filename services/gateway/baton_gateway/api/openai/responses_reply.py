@@ -1,15 +1,17 @@
 """Builds the output items of a `/v1/responses` reply, and the events that stream them."""
 
 import secrets
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
 from baton_gateway.api.choices import TokenDelta
-from baton_gateway.api.messages import parse_arguments
-from baton_gateway.api.openai.responses_tools import CUSTOM_KEY, ClientTool
+from baton_gateway.api.event_stream import named_event
+from baton_gateway.api.openai.responses_tools import ClientTool
 from baton_gateway.api.reply import EventsReply
+from baton_gateway.api.tools import custom_input
 from baton_gateway.api.turn import PlannedTurn
-from baton_gateway.errors import ApiError
+from baton_gateway.errors import ApiError, StreamedRefusal
 from baton_gateway.parsers.pieces import Arguments, Call, Piece, Reasoning
 
 
@@ -36,6 +38,9 @@ class _TextItem:
             return item | {"type": "reasoning", "summary": []}
         return item | {"type": "message", "role": "assistant"}
 
+    def streamed_so_far(self) -> dict[str, Any]:
+        return self.item("in_progress", [self.part()])
+
 
 @dataclass
 class _CallItem:
@@ -46,8 +51,7 @@ class _CallItem:
 
     def text(self) -> str:
         written = "".join(self.texts)
-        text = parse_arguments(written).get(CUSTOM_KEY) if self.tool.is_custom else None
-        return text if isinstance(text, str) else written
+        return custom_input(written) if self.tool.is_custom else written
 
     def item(self, status: str) -> dict[str, Any]:
         tool = self.tool
@@ -59,6 +63,21 @@ class _CallItem:
             "name": tool.name,
             "input" if tool.is_custom else "arguments": self.text(),
         } | ({"namespace": tool.namespace} if tool.namespace else {})
+
+    def streamed_so_far(self) -> dict[str, Any]:
+        return self.item("in_progress") | ({"input": ""} if self.tool.is_custom else {})
+
+
+def failed_stream(error: ApiError, response_id: str, model: str, echoed: dict[str, Any]) -> StreamedRefusal:
+    """Refuse a request with the events of a response that has failed before its first token."""
+    identity = {"id": response_id, "object": "response", "created_at": int(time.time()), "model": model}
+    created = echoed | identity | {"status": "in_progress", "output": [], "error": None}
+    failed = created | {"status": "failed", "error": {"code": error.code, "message": error.message}}
+    events = (
+        named_event({"type": f"response.{kind}", "sequence_number": number, "response": response})
+        for number, (kind, response) in enumerate([("created", created), ("failed", failed)])
+    )
+    return StreamedRefusal(error, b"".join(events))
 
 
 class ResponsesReply(EventsReply):
@@ -74,8 +93,16 @@ class ResponsesReply(EventsReply):
         self._pending_logprobs: list[dict[str, Any]] = []  # of tokens whose text the parser still holds
         self._reasoning_tokens = 0
         self._num_events = 0
+
+    def opening_events(self) -> bytes:
         self._emit("created", response=self._response())
-        self._emit("in_progress", response=self._response())
+        return self.keep_alive_events()
+
+    def keep_alive_events(self) -> bytes:
+        # A client may take this for its copy of the response, so the item that is being written is in it.
+        unfinished = [self._current.streamed_so_far()] if self._current else []
+        self._emit("in_progress", response=self._response() | {"output": self._output + unfinished})
+        return self.events([])
 
     def last_events(self, error: ApiError | None) -> bytes:
         failure = {}

@@ -6,18 +6,24 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from baton_gateway.api.tools import Function, Name, Tool
+from baton_gateway.api.tools import (
+    AllowedTools,
+    Function,
+    InputGrammar,
+    Name,
+    NamedTool,
+    Tool,
+    ToolChoice,
+    ToolMode,
+    custom_function,
+)
 from baton_gateway.errors import invalid, quoted, required
 from baton_gateway.limits import MAX_TOOLS
 from baton_gateway.notices import warn_once
 
-CUSTOM_KEY = "input"  # names the only argument of the function that stands for a custom tool
 
-
-class InputFormat(msgspec.Struct, omit_defaults=True):
+class InputFormat(InputGrammar, kw_only=True):
     type: Literal["text", "grammar"]
-    syntax: Literal["lark", "regex"] | None = None
-    definition: str | None = None
 
 
 class ResponsesTool(msgspec.Struct, omit_defaults=True):
@@ -39,6 +45,16 @@ class ResponsesTool(msgspec.Struct, omit_defaults=True):
         return fields | dict(msgspec.to_builtins(self))
 
 
+ResponsesTools = Annotated[list[ResponsesTool], Meta(max_length=MAX_TOOLS)]
+
+
+class ResponsesToolChoice(msgspec.Struct, omit_defaults=True):
+    type: str
+    name: Name | None = None
+    mode: Literal["auto", "required"] | None = None
+    tools: ResponsesTools | None = None
+
+
 @dataclass(frozen=True)
 class ClientTool:
     """A tool as the client named it. The model sees a function called `function_name`."""
@@ -50,15 +66,6 @@ class ClientTool:
     @property
     def function_name(self) -> str:
         return f"{self.namespace}__{self.name}" if self.namespace else self.name
-
-
-def _custom_function(name: str, description: str | None, input_format: InputFormat | None) -> Function:
-    text = {"type": "string"}
-    if input_format and input_format.definition:
-        warn_once(f"The grammar of the custom tool {quoted(name)} is shown to the model, and not enforced.")
-        text["description"] = f"Follows this {input_format.syntax} grammar:\n{input_format.definition}"
-    parameters = {"type": "object", "properties": {CUSTOM_KEY: text}, "required": [CUSTOM_KEY]}
-    return Function(name, description, parameters)
 
 
 def as_functions(
@@ -81,8 +88,31 @@ def as_functions(
             description = "\n".join(filter(None, texts)) or tool.description
             function = Function(client_tool.function_name, description, tool.parameters, tool.strict)
             if client_tool.is_custom:
-                function = _custom_function(client_tool.function_name, description, tool.format)
+                function = custom_function(client_tool.function_name, description, tool.format)
             functions.append((client_tool, Tool("function", function)))
         if len(functions) > MAX_TOOLS:
             raise invalid("tools", f"There are more than {MAX_TOOLS} tools.")
     return functions
+
+
+def as_tool_choice(choice: ToolMode | ResponsesToolChoice, offered: list[ClientTool]) -> ToolChoice:
+    def function_names(name: str) -> list[str]:
+        """A choice may name a function, one inside a namespace, or a whole namespace."""
+        exact = any(tool.function_name == name for tool in offered)
+        matches = [tool.function_name for tool in offered if name in (tool.name, tool.namespace)]
+        return [name] if exact or not matches else matches
+
+    if isinstance(choice, str):
+        return choice
+    if choice.type in ("function", "custom"):
+        return NamedTool(function_names(required(choice.name, "tool_choice.name"))[0])
+    if choice.type != "allowed_tools":
+        message = f"tool_choice forces the tool {quoted(choice.type)}, but Baton runs no tools itself."
+        raise invalid("tool_choice", f"{message} Offer a function in its place.", "unsupported_parameter")
+    names = [
+        name
+        for index, tool in enumerate(required(choice.tools, "tool_choice.tools"))
+        if not tool.is_hosted
+        for name in function_names(required(tool.name, f"tool_choice.tools[{index}].name"))
+    ]
+    return AllowedTools(choice.mode or "auto", tuple(names))
