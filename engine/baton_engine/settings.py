@@ -90,8 +90,8 @@ class EngineSettings(SourceSettings):
     quantization: str = setting("none", "quantize the weights once, at load", choices=_QUANTIZATIONS)
     kv_cache_dtype: str = setting(
         "auto",
-        "type of the KV cache; auto follows --dtype, and fp8 is fp8_e4m3",
-        choices=("auto", "fp8", "fp8_e4m3", "fp8_e5m2", "int8"),
+        "type of the KV cache; auto is int8 beside 4-bit weights, else --dtype; fp8 is fp8_e4m3",
+        choices=("auto", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2", "int8"),
     )
     kv_cache_memory: int | None = setting(
         None,
@@ -143,7 +143,7 @@ class EngineSettings(SourceSettings):
     cpu_isa: str = setting(
         "auto",
         "instruction set of the cpu back end; it changes the speed, and no answer",
-        choices=("auto", "avx512_bf16", "avx512", "avx2", "neon", "portable"),
+        choices=("auto", "avx512_bf16", "avx512_amx", "avx512", "avx2", "neon_i8mm", "neon", "portable"),
     )
     threads: int | None = setting(
         None,

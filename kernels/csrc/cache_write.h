@@ -61,15 +61,21 @@ void write_token(const Cache& cache, char* slab, int slot, const float* key, con
     for (int at = 0; at < width; at += kLanes) store(codes + at, load_first(x + at, size - at));
     float scale = encode(cache.type, codes, width);
     if (kBytes == 1) scales[scale_at] = scale;
-    for (unsigned at = 0; at < unsigned(width); at++) std::memcpy(panels + place(at) * kBytes, codes + at, kBytes);
+    if constexpr (kIsInteger<Format>) {  // stored with a bias, as int8 weights are
+      for (int at = 0; at < width; at += kLanes) store(codes + at, load<Bits>(codes + at) ^ 0x80);
+    }
+    for (int at = 0; at < width; at += kPanel) {
+      BATON_UNROLL for (int lane = 0; lane < kPanel; lane++) {
+        std::memcpy(panels + (at * kPanel + place(lane)) * kBytes, codes + at + lane, kBytes);
+      }
+    }
   };
   auto in_panel = [](unsigned term, unsigned output) {
-    return (term / kDepth * kPanel + output) * kDepth + term % kDepth;
+    return size_t(term / kDepth * kPanel * kDepth + term % kDepth) + size_t(output) * kDepth;
   };
   if (slot == 0) std::memset(slab, 0, cache.slab_bytes());
   write(key, cache.head_size, slab, slot, [&](unsigned at) { return in_panel(at, slot); });
-  write(value, cache.value_size, slab + cache.key_bytes(), kPanel + slot,
-        [&](unsigned at) { return at / kPanel * kPanel * kPanel + in_panel(slot, at % kPanel); });
+  write(value, cache.value_size, slab + cache.key_bytes(), kPanel + slot, [&](unsigned at) { return in_panel(slot, at); });
 }
 
 inline void write_cache(ThreadPool& pool, const CacheWrite& op, std::span<const Span> spans, char* row_broken) {
@@ -91,7 +97,7 @@ inline void write_cache(ThreadPool& pool, const CacheWrite& op, std::span<const 
       const float* values = op.values[row];
       prepare_heads(op.keys, row, keys);
       if (!storable(keys, key_width) || !storable(values, op.values.width)) row_broken[row] = 1;
-      with_format(cache, [&]<class Format>(const Format&) {
+      with_format(cache, false, [&]<class Format>(const Format&) {
         for (int head = 0; head < cache.heads; head++) {
           const float *key = keys + head * cache.head_size, *value = values + head * cache.value_size;
           write_token<Format>(cache, cache.slab(*part.chunk, head, position / kPanel), position % kPanel, key, value, codes);

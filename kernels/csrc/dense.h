@@ -4,7 +4,7 @@
 // but the accumulators are carried from chunk to chunk as float32, so chunking changes no bit.
 #pragma once
 
-#include "quantized.h"
+#include "matrix_unit.h"
 #include "tile.h"
 
 namespace baton::BATON_ISA {
@@ -13,7 +13,7 @@ template <class Format>
 class DenseMatmul {
   using Act = typename Format::Act;
   static constexpr int kChunk = 1024;  // terms, so that the panels in use and the next ones stay in L2
-  static constexpr bool kQuantized = std::is_base_of_v<Int8Weights, Format>;
+  static constexpr bool kQuantized = kIsInteger<Format>;
   // Not a power of two, which would crowd a few cache sets. An int8 row ends with an int32 for each group.
   static constexpr int kStride = kChunk + (kQuantized ? 64 : 32);
   static constexpr int kNearBytes = 1024;  // a single tile only streams, and prefetches just ahead of itself
@@ -44,29 +44,58 @@ class DenseMatmul {
     Tile<Format, R, P> tile;
     if constexpr (kQuantized) {
       constexpr int kSteps = kGroupTerms / Format::kDepth;
-      if (!resume) tile.each([&](Vec&, int row, int column) { store(sums + row * kTaskColumns + column, Vec{}); });
+      Tile<Format, R, P> totals;
+      totals.clear();
+      if (resume) totals.each([&](Vec& total, int row, int column) { total = load(sums + row * kTaskColumns + column); });
       for (int group = 0; group < steps / kSteps; group++) {
         const Act* unbias = left + kChunk + group * sizeof(int32_t);
         tile.each([&](Vec& sum, int row, int) { sum = Vec(Ints{} + load<int32_t>(unbias + row * kStride)); });
         tile.template add<kStride>(Format(), left + group * kGroupTerms, panels, kSteps, ahead, next_bytes);
-        tile.each([&](Vec& sum, int row, int column) {
+        totals.each([&](Vec& total, int row, int column) {
           Vec scale = load(panels[column / kPanel] + kGroupTerms * kPanel + column % kPanel * sizeof(float));
-          float* total = sums + row * kTaskColumns + column;
-          store(total, fma(__builtin_convertvector(Ints(sum), Vec), scale, load(total)));
+          total = fma(__builtin_convertvector(Ints(tile.sums[row][column / kLanes]), Vec), scale, total);
         });
         BATON_UNROLL for (int panel = 0; panel < P; panel++) {
           __builtin_prefetch(ahead[panel] + kSteps * next_bytes - next_bytes / 2);
           panels[panel] += kGroupBytes, ahead[panel] += kSteps * next_bytes;
         }
-        asm volatile("" ::: "memory");  // or GCC keeps a second copy of every total on the stack
       }
+      tile = totals;
     } else {
       tile.clear();
       if (resume) tile.each([&](Vec& sum, int row, int column) { sum = load(sums + row * kTaskColumns + column); });
       tile.template add<kStride>(Format(), left, panels, steps, ahead, next_bytes);
-      tile.each([&](Vec& sum, int row, int column) { store(sums + row * kTaskColumns + column, sum); });
     }
+    tile.each([&](Vec& sum, int row, int column) { store(sums + row * kTaskColumns + column, sum); });
   }
+
+#if defined(BATON_MATRIX_UNIT)
+  // Multiplies as many whole tiles of rows as the matrix unit can take. Returns how many rows that is.
+  [[gnu::noinline]] int multiply_on_matrix_unit(const Act* left, int rows, const char* right, int panels, int groups,
+                                                const char* next, float* sums, bool resume) const {
+    const auto unit = matrix_unit_for(matrix, rows, kGroupTerms);
+    const int tiles = unit ? rows / MatrixUnit::kRows : 0;
+    for (int tile = 0; tile < tiles; tile++, left += MatrixUnit::kRows * kStride, sums += MatrixUnit::kRows * kTaskColumns) {
+      if (!resume) std::memset(sums, 0, MatrixUnit::kRows * kTaskColumns * sizeof(float));
+      for (int first = 0; first < panels; first += MatrixUnit::kPanels) {
+        auto at = [=, stride = panel_bytes](int group, int panel) { return (first + panel) * stride + group * kGroupBytes; };
+        MatrixUnit::each_run<kGroupTerms, Format::kBias ? 0 : 0x80808080>(
+            groups, [=](int group) { return left + group * kGroupTerms; }, kStride,
+            [=](int group, int panel) { return right + at(group, panel); },
+            [&](int group, int row, int vec, Ints dots) __attribute__((always_inline)) {
+              const size_t own = at(group, vec / kVecsPerPanel), lane = vec % kVecsPerPanel * kLanes;
+              const int share = (tile * MatrixUnit::kRows + row) * kVecsPerPanel + vec % kVecsPerPanel;
+              if (share < kGroupBytes / 64) __builtin_prefetch(next + own + 64 * share, 0, 2);
+              float* total = sums + row * kTaskColumns + first * kPanel + vec * kLanes;
+              dots += load<int32_t>(left + row * kStride + kChunk + group * sizeof(int32_t));
+              Vec scale = load(right + own + kGroupTerms * kPanel + lane * sizeof(float));
+              store(total, fma(__builtin_convertvector(dots, Vec), scale, load(total)));
+            });
+      }
+    }
+    return tiles * MatrixUnit::kRows;
+  }
+#endif
 
  public:
   DenseMatmul(const Matrix& matrix, int block_rows) : matrix(matrix), block_rows(block_rows) {}
@@ -103,19 +132,28 @@ class DenseMatmul {
 
   void multiply(const char* prepared, int count, int first_panel, int panels, int next_panel, float* sums) const {
     const Act* left = reinterpret_cast<const Act*>(prepared);
-    int tiles = ceil_div(count, kRows);
     for (int chunk = 0; chunk < chunks; chunk++) {
       int terms = std::min(chunk_terms, (kQuantized ? padded_inputs : matrix.inputs) - chunk * chunk_terms);
       int steps = ceil_div(terms, Format::kDepth);
       size_t chunk_bytes = matrix.bytes_of(chunk_terms);
       const char* right = matrix.data + first_panel * panel_bytes + chunk * chunk_bytes;
       const char* next = chunk + 1 < chunks ? right + chunk_bytes : matrix.data + next_panel * panel_bytes;
+      int done = 0;  // rows
+#if defined(BATON_MATRIX_UNIT)
+      if constexpr (std::is_same_v<Format, Int8Dot>) {
+        const Act* rows = left + size_t(chunk * block_rows) * kStride;
+        done = multiply_on_matrix_unit(rows, count, right, panels, terms / kGroupTerms, next, sums, chunk > 0);
+        if (done == count) continue;
+      }
+#endif
+      const int tiles = ceil_div(count - done, kRows);
       if (tiles == 1) next = right + kNearBytes;
       size_t next_bytes = ceil_div(kStepBytes<Format> + (kQuantized ? 4 : 0), tiles);  // each tile fetches its share
       for (int tile = 0; tile < tiles; tile++) {
-        int row = count * tile / tiles;
-        with_rows<kRows>(count * (tile + 1) / tiles - row, [&]<int R>() {
-          cover_panels<tile_panels(R)>(0, panels, [&]<int P>(int panel) {
+        int row = done + (count - done) * tile / tiles;
+        with_rows<kRows>(done + (count - done) * (tile + 1) / tiles - row, [&]<int R>() {
+          // An int8 tile holds float totals beside its integer sums, in registers where there are enough.
+          cover_panels<tile_panels(kQuantized && kLanes == kPanel ? 2 * R : R)>(0, panels, [&]<int P>(int panel) {
             multiply_tile<R, P>(left + size_t(chunk * block_rows + row) * kStride, right + panel * panel_bytes,
                                 steps, next + panel * panel_bytes + tile * next_bytes * steps, next_bytes,
                                 sums + row * kTaskColumns + panel * kPanel, chunk > 0);

@@ -5,8 +5,7 @@
 //   left, right     the operands of a pass: one row's terms broadcast to every lane, and kLanes outputs of the panel
 #pragma once
 
-#include "ops.h"
-#include "simd.h"
+#include "quantized.h"
 
 namespace baton::BATON_ISA {
 
@@ -127,7 +126,7 @@ struct Bfloat16 : Bfloat16Dot {
   BATON_INLINE Vec right(const char* from, int) const { return load(from); }
 };
 
-// Duplicates each code, then looks up the low byte of its bfloat16 in one copy and the high byte in the other.
+// Duplicates each fp8 code, then looks up the low byte of its bfloat16 in one copy and the high byte in the other.
 template <Type T>
 struct BytesAsBfloat16 : Bfloat16Dot {
   using Decoded = Bfloat16;
@@ -139,8 +138,7 @@ struct BytesAsBfloat16 : Bfloat16Dot {
 
   BATON_INLINE Vec right(const char* from, int) const {
     __m512i codes = _mm512_maskz_permutexvar_epi8(~0ull, duplicate, _mm512_castsi256_si512(load<__m256i>(from)));
-    __m512i bytes = T == Type::int8 ? _mm512_maskz_abs_epi8(~0ull, codes) : codes;
-    bytes = _mm512_mask2_permutex2var_epi8(low0, bytes, kLow, low1);
+    __m512i bytes = _mm512_mask2_permutex2var_epi8(low0, codes, kLow, low1);
     bytes = _mm512_mask2_permutex2var_epi8(high0, bytes, ~kLow, high1);
     return Vec(Bits(bytes) | (Bits(codes) & 0x80008000));
   }
@@ -162,9 +160,14 @@ using BytesAsBfloat16 = Bytes<T, RoundedFloats>;
 
 // Calls `use` with the format that reads this cache.
 template <class Use>
-void with_format(const Cache& cache, Use use) {
+void with_format(const Cache& cache, bool dot_product, Use use) {
   auto bytes = [&]<Type T>() {
-    cache.compute == Type::bfloat16 ? use(BytesAsBfloat16<T>()) : use(Bytes<T, Floats>());
+    if (cache.compute != Type::bfloat16) return use(Bytes<T, Floats>());
+    if constexpr (T == Type::int8) {
+      dot_product ? use(Int8Dot()) : use(Int8Plain());
+    } else {
+      use(BytesAsBfloat16<T>());
+    }
   };
   switch (cache.type) {
     case Type::float32: return use(Float32());

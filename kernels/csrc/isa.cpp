@@ -15,7 +15,20 @@
 #define BATON_QUOTE(name) #name
 #define BATON_NAME(name) BATON_QUOTE(name)
 
-namespace baton::BATON_ISA {
-extern const Kernels kernels = {BATON_NAME(BATON_ISA), has_dot_product, look_up, linear, elementwise, norm_rope,
-                                write_cache, attend, conv, scan, route, experts, sample, search};
+namespace baton {
+
+namespace BATON_ISA {
+constexpr Kernels table(const char* name, bool has_matrix_unit) {
+  return {name, has_dot_product, has_matrix_unit, look_up, linear, elementwise, norm_rope, write_cache,
+          attend, conv, scan, route, experts, sample, search};
 }
+extern const Kernels kernels = table(BATON_NAME(BATON_ISA), false);
+}
+
+#if defined(BATON_MATRIX_UNIT)
+namespace BATON_MATRIX_UNIT {
+extern const Kernels kernels = BATON_ISA::table(BATON_NAME(BATON_MATRIX_UNIT), true);
+}
+#endif
+
+}  // namespace baton

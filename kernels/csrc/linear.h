@@ -38,6 +38,7 @@ class LinearKernel {
   }
 
   void epilogue(const float* sums, const char* left, int first, int count, int first_panel, int panels) const {
+    const Linear op = this->op;  // a copy, which no store can alias
     int interleave = op.matrix.gated ? 2 : 1;
     int begin = first_panel / interleave * kPanel, columns = panels / interleave * kPanel;
     for (int row = first; row < first + count; row++, sums += kTaskColumns) {

@@ -187,7 +187,7 @@ NB_MODULE(_native, module) {
   bind<Elementwise, Elementwise::Kind, Rows, Rows, float, int, Activation, Rows>(module, "Elementwise");
   bind<NormRope, Heads, Rows>(module, "NormRope");
   bind<CacheWrite, Heads, Rows, Cache>(module, "CacheWrite");
-  bind<Attention, Rows, Cache, float, int, Vector, Rows>(module, "Attention");
+  bind<Attention, Rows, Cache, float, int, Vector, Rows, bool>(module, "Attention");
   bind<Concat, Rows, Rows, int, Rows>(module, "Concat");
   bind<Conv, Rows, Vector, Vector, bool, State, Rows>(module, "Conv");
   bind<Scan, Rows, Rows, Rows, Rows, Rows, Vector, Vector, Vector, bool, State, Rows>(module, "Scan");

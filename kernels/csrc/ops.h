@@ -15,7 +15,7 @@ namespace baton {
 enum class Type { float32, bfloat16, int8, fp8_e4m3, fp8_e5m2, grouped };
 
 // Weights, keys and values are all packed in GEMM panels of 16 outputs, laid out as [step][output][depth]. A step is
-// `depth` consecutive terms of the dot product: 1 for float32, 4 for int8 weights and otherwise 2.
+// `depth` consecutive terms of the dot product: 1 for float32, 4 where the products are integers and otherwise 2.
 constexpr int kPanel = 16;
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -77,6 +77,7 @@ struct Matrix {
   bool gated = false;
   bool dot_product = false;  // use the int8 dot-product instruction (VNNI, SDOT): faster, with the same bits
   Grouping grouping;
+  bool matrix_unit = false;  // use AMX or i8mm too, likewise
   int panels() const { return gated ? 2 * ceil_div(outputs, kPanel) : 2 * ceil_div(outputs, 2 * kPanel); }
   size_t panel_bytes() const { return bytes_of(inputs); }
   size_t bytes_of(int terms) const {
@@ -237,6 +238,7 @@ struct Attention {
   int window;  // 0 for none
   Vector sinks;
   Rows out;
+  bool dot_product;  // as in `Matrix`
 };
 
 struct Concat {
@@ -329,6 +331,7 @@ struct Search {
 struct Kernels {
   const char* name;
   bool (*has_dot_product)();
+  bool has_matrix_unit;
   void (*look_up)(const Matrix&, int token, float* out);
   void (*linear)(ThreadPool&, const Linear&, int rows);
   void (*elementwise)(ThreadPool&, const Elementwise&, const int* positions, int rows);

@@ -37,6 +37,16 @@ void concatenate(const Concat& op, int row) {
   }
 }
 
+std::vector<Op> on_matrix_unit(std::vector<Op> ops) {
+  for (Op& op : ops) {
+    if (auto* linear = std::get_if<Linear>(&op)) linear->matrix.matrix_unit = true;
+    if (auto* experts = std::get_if<Experts>(&op)) {
+      for (Linear& linear : experts->linears) linear.matrix.matrix_unit = true;
+    }
+  }
+  return ops;
+}
+
 template <class... Cases>
 struct Overloaded : Cases... {
   using Cases::operator()...;
@@ -48,8 +58,8 @@ Overloaded(Cases...) -> Overloaded<Cases...>;
 
 Program::Program(const Kernels& kernels, std::vector<Op> ops, int ops_for_cache, Rows logits, Bounds bounds,
                  int threads)
-    : kernels(kernels), ops(std::move(ops)), ops_for_cache(ops_for_cache), logits(logits), bounds(bounds),
-      pool(threads) {}
+    : kernels(kernels), ops(kernels.has_matrix_unit ? on_matrix_unit(std::move(ops)) : std::move(ops)),
+      ops_for_cache(ops_for_cache), logits(logits), bounds(bounds), pool(threads) {}
 
 void Program::share_cores(CoreClaims shared, int count) {
   claims.emplace(shared);

@@ -1,6 +1,6 @@
-// W8A8: the formats for tile.h that multiply int8 weights (layout in ops.h) by dynamically quantized activations.
+// The formats for tile.h whose products are integers: int8 weights (W8A8) or int8 KV, by dynamically quantized rows.
 //
-// A row of activations gets the same Hadamard transform as the weights, and one scale of its own. Reduction order: a
+// In W8A8, a row of activations gets the same Hadamard transform as the weights, and one scale of its own. Reduction order: a
 // group's sum is an exact integer, with or without a dot-product instruction. Groups are scaled and added in order.
 #pragma once
 
@@ -19,10 +19,15 @@ namespace baton::BATON_ISA {
 struct Int8Weights {
   using Act = int8_t;
   static constexpr int kDepth = 4, kBytes = 1;
+  static constexpr bool kRounded = true;
   static constexpr int kBias = 128;  // `right` returns each code plus this
   static BATON_INLINE Vec left(const Act* terms, int) { return Vec(Ints{} + load<int32_t>(terms)); }
   static BATON_INLINE void narrow(Act* to, Ints codes) {
-#if defined(BATON_AVX2)  // where GCC would convert lane by lane
+#if defined(BATON_AVX512)  // GCC would convert lane by lane
+    store(to, _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(codes)));
+#elif defined(BATON_NEON)
+    store(to, vgetq_lane_s32(int32x4_t(vqtbl1q_u8(uint8x16_t(codes), uint8x16_t(Ints{} + 0x0c080400))), 0));
+#elif defined(BATON_AVX2)
     __m256i bytes = _mm256_shuffle_epi8(__m256i(codes), _mm256_set1_epi32(0x0c080400));
     store(to, _mm256_extract_epi32(bytes, 0)), store(to + 4, _mm256_extract_epi32(bytes, 4));
 #else
@@ -31,6 +36,9 @@ struct Int8Weights {
 #endif
   }
 };
+
+template <class Format>
+constexpr bool kIsInteger = std::is_base_of_v<Int8Weights, Format>;
 
 #if defined(BATON_AVX512) || defined(BATON_AVX2)
 
@@ -101,11 +109,9 @@ struct Int8Plain : Int8Weights {
 
 #if defined(BATON_NEON)
 
-#if !defined(__ARM_FEATURE_DOTPROD)
-// Clang 14 cannot enable `sdot` for one statement, so it is encoded from the numbers of its registers.
+// Clang 14 cannot enable `sdot` or `smmla` for one statement, so they are encoded from the numbers of their registers.
 asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
     ".set .Lv\\n, \\n\n.endr");
-#endif
 
 struct Int8Dot : Int8Weights {
   static constexpr int kPasses = 1, kBias = 0;
@@ -138,28 +144,38 @@ inline bool has_dot_product() { return false; }
 #endif
 #endif
 
-// Hadamard-transforms each group of a row in place. Returns the row's scale, or NaN if any value is not finite.
-inline float hadamard_row(float* x, int width) {
-  Ints peak{};  // magnitudes compare as their bits do, and NaN is above them all
-  for (float* group = x; group < x + width; group += kGroupTerms) {
-    hadamard(group, kGroupTerms, kGroupTerms);
-    BATON_UNROLL for (int at = 0; at < kGroupTerms; at += kLanes) {
-      Ints size = Ints(abs(load(group + at)));
-      peak = size > peak ? size : peak;
-    }
-  }
-  return std::max(lane_max(Vec(peak)) / 127, 1e-30f) + lane_sum(Vec(peak) * 0.f);
+// Magnitudes compare as their bits do, and NaN is above them all.
+BATON_INLINE Ints larger_magnitude(Ints peak, Vec value) {
+  Ints size = Ints(abs(value));
+  return size > peak ? size : peak;
 }
 
-// Writes one group's codes, rounded to even, and returns their sum.
+// Returns the scale that takes the largest of these magnitudes to 127, or NaN if any is not finite.
+BATON_INLINE float int8_scale(Ints peak) { return std::max(lane_max(Vec(peak)) / 127, 1e-30f) + lane_sum(Vec(peak) * 0.f); }
+
+// Rounds values that are already divided by their scale to even, and writes them. Returns the codes.
+template <class Format>
+BATON_INLINE Vec write_codes(typename Format::Act* to, Vec value) {
+  Vec shifted = max(value, splat(-127)) + kRounder;  // NaN becomes a number
+  Format::narrow(to, Ints(shifted));
+  return shifted - kRounder;
+}
+
+// Hadamard-transforms each group of a row in place. Returns the row's scale.
+inline float hadamard_row(float* x, int width) {
+  Ints peak{};
+  for (float* group = x; group < x + width; group += kGroupTerms) {
+    hadamard(group, kGroupTerms, kGroupTerms);
+    BATON_UNROLL for (int at = 0; at < kGroupTerms; at += kLanes) peak = larger_magnitude(peak, load(group + at));
+  }
+  return int8_scale(peak);
+}
+
+// Writes one group's codes, and returns their sum.
 template <class Format>
 BATON_INLINE int quantize_group(const float* x, float inverse_scale, typename Format::Act* codes) {
   Vec total{};
-  BATON_UNROLL for (int at = 0; at < kGroupTerms; at += kLanes) {
-    Vec shifted = max(load(x + at) * inverse_scale, splat(-127)) + kRounder;  // NaN becomes a number
-    Format::narrow(codes + at, Ints(shifted));
-    total += shifted - kRounder;
-  }
+  BATON_UNROLL for (int at = 0; at < kGroupTerms; at += kLanes) total += write_codes<Format>(codes + at, load(x + at) * inverse_scale);
   return int(lane_sum(total));
 }
 

@@ -74,6 +74,10 @@ BATON_INLINE void store_first(float* to, Vec value, int count) {
   for (int lane = 0; lane < count; lane++) to[lane] = value[lane];
 }
 
+BATON_INLINE void prefetch(const float* from, int count) {
+  for (int at = 0; at < count; at += 16) __builtin_prefetch(from + at);
+}
+
 BATON_INLINE Vec splat(float value) { return value - Vec{}; }
 
 BATON_INLINE Ints lane_indices() {
@@ -122,6 +126,9 @@ BATON_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
 BATON_INLINE Vec abs(Vec value) { return Vec(Bits(value) & 0x7fffffff); }
 
+// Rounds to nearest, ties to even. Magnitudes must be below 2^22.
+BATON_INLINE Ints round_to_ints(Vec value) { return Ints(Bits(value + kRounder) - Bits(splat(kRounder))); }
+
 // Exchanges each lane with the one whose index differs in the bit `Distance`.
 template <int Distance>
 BATON_INLINE Vec swap_lanes(Vec value) {
@@ -130,6 +137,18 @@ BATON_INLINE Vec swap_lanes(Vec value) {
     return __builtin_shufflevector(value, value, (Lane ^ Distance)...);
 #else
     return __builtin_shuffle(value, Ints{(Lane ^ Distance)...});
+#endif
+  }(std::make_index_sequence<kLanes>());
+}
+
+// Returns every second lane of `a` and then of `b`, starting from lane `First`.
+template <int First>
+BATON_INLINE Ints alternate_lanes(Ints a, Ints b) {
+  return [&]<size_t... Lane>(std::index_sequence<Lane...>) -> Ints {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, (2 * Lane + First)...);
+#else
+    return __builtin_shuffle(a, b, Ints{(2 * Lane + First)...});
 #endif
   }(std::make_index_sequence<kLanes>());
 }
@@ -147,11 +166,18 @@ BATON_INLINE float reduce(Vec value, Combine combine) {
 BATON_INLINE float lane_sum(Vec value) {
   return reduce(value, [](Vec a, Vec b) { return a + b; });
 }
-// Lane `n` gets the sum of the lanes whose index is `n` modulo `Lanes`. This too is only for exact sums.
-template <int Lanes, int Half = kLanes / 2>
-BATON_INLINE Vec reduce_to(Vec value) {
-  if constexpr (Half >= Lanes) return reduce_to<Lanes, Half / 2>(value + swap_lanes<Half>(value));
-  return value;
+// Reduces kLanes vectors at once, into a lane for each. It overwrites them, and is only for exact reductions.
+template <int Count = kLanes, class Combine>
+BATON_INLINE Ints reduce_each(Ints* vectors, Combine combine) {
+  if constexpr (Count == 1) {
+    return vectors[0];
+  } else {
+    BATON_UNROLL for (int at = 0; at < Count / 2; at++) {
+      const Ints a = vectors[2 * at], b = vectors[2 * at + 1];
+      vectors[at] = combine(alternate_lanes<0>(a, b), alternate_lanes<1>(a, b));
+    }
+    return reduce_each<Count / 2>(vectors, combine);
+  }
 }
 BATON_INLINE float lane_max(Vec value) {
   return reduce(value, [](Vec a, Vec b) { return max(a, b); });
@@ -211,15 +237,23 @@ BATON_INLINE Vec round_to_bfloat16(Vec value) {
 // `Rough`, for results that are rounded to bfloat16 anyway, 6e-5.
 template <bool Rough = false>
 BATON_INLINE Vec exp2(Vec x) {
+#if defined(BATON_AVX512)
+  Vec f = _mm512_maskz_reduce_ps(0xffff, x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#else
   x = max(splat(-127), x);
-  Vec shifted = x + (kRounder + 127);  // its low bits are the biased exponent of 2^round(x)
-  Vec f = x - (shifted - (kRounder + 127));
+  Vec shifted = x + kRounder, f = x - (shifted - kRounder);
+#endif
   Vec series = splat(9.61812911e-3f);  // ln(2)^n / n!
   if constexpr (!Rough) series = fma(fma(splat(1.54035304e-4f), f, splat(1.33335581e-3f)), f, series);
   series = fma(series, f, splat(5.55041087e-2f));
   series = fma(series, f, splat(2.40226507e-1f));
   series = fma(series, f, splat(6.93147181e-1f));
-  return fma(series, f, splat(1)) * Vec(Bits(shifted) << 23);
+  series = fma(series, f, splat(1));
+#if defined(BATON_AVX512)
+  return _mm512_maskz_scalef_ps(0xffff, series, x - f);
+#else
+  return series * Vec((Bits(shifted) + 127) << 23);  // the low bits of `shifted` are round(x)
+#endif
 }
 
 BATON_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp2(min(splat(126), x * -kLog2E))); }

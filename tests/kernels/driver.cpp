@@ -11,7 +11,19 @@
 
 #include "program.h"
 
+#if defined(MODEL_AMX)
+#include "amx_model.h"
+namespace baton::avx512_amx { extern const Kernels kernels; }
+#endif
+
 using namespace baton;
+
+const Kernels& find_kernels(const std::string& name) {
+#if defined(MODEL_AMX)
+  if (name == avx512_amx::kernels.name) return amx_model::install(), avx512_amx::kernels;
+#endif
+  return kernels_named(name);
+}
 
 char* memory;
 
@@ -67,7 +79,7 @@ int main(int, char** arguments) {
   memory = static_cast<char*>(mmap(nullptr, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
   std::cout.precision(17);
 
-  const Kernels& kernels = kernels_named(read<std::string>());
+  const Kernels& kernels = find_kernels(read<std::string>());
   Program program{kernels, read<std::vector<Op>>(), read<int>(), read<Rows>(), read<Bounds>(), read<int>()};
   for (;;) {
     auto chunks = read<std::vector<Chunk>>();

@@ -4,6 +4,7 @@ A struct is the tuple of its fields in kernels/csrc/ops.h. Arrays are copied to 
 """
 
 import enum
+import platform
 import shutil
 import subprocess
 import tempfile
@@ -61,7 +62,7 @@ class Toolchain(NamedTuple):
 
 
 ARM = Toolchain("aarch64-linux-gnu-g++", ("-static",), "aarch64", ("qemu-aarch64",))
-CLANG = Toolchain("clang++")
+CLANG = Toolchain("clang++", ("-DMODEL_AMX",) * (platform.machine() == "x86_64"))
 CLANG_ARM = ARM._replace(compiler="clang++", flags=("-static", "--target=aarch64-linux-gnu"))
 
 

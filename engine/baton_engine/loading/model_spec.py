@@ -17,6 +17,7 @@ from baton_engine.settings import EngineSettings, Speculation
 from baton_kernels import int4
 from baton_kernels.cache import CacheShape
 from baton_kernels.graph import Graph
+from baton_kernels.groups import Grouping
 from baton_kernels.weights import Dtype
 from baton_wire.messages import ContextBound
 
@@ -54,8 +55,7 @@ class ModelSpec:
         else:
             graph = _trace_checkpoint(folder, config, settings, files)
         regimes = rope.regimes(config, settings.rope_policy)
-        kv_dtype = {"auto": dtype, "fp8": "fp8_e4m3"}.get(settings.kv_cache_dtype, settings.kv_cache_dtype)
-        cache = graph.cache_shape(kv_dtype, settings.block_size)
+        cache = graph.cache_shape(_kv_dtype(settings, scheme, dtype), settings.block_size)
         spec = cls(config, regimes, dtype, settings.quantization, graph, cache, settings.tensor_parallel_size)
         return spec.with_pool(settings)
 
@@ -104,6 +104,17 @@ class Draft(NamedTuple):
 
 def _read_config(folder: Path, settings: EngineSettings) -> Config:
     return read_config(folder, settings.hf_overrides or {}, models.FAMILIES, settings.cache_folder)
+
+
+def _kv_dtype(settings: EngineSettings, scheme: quantization.Scheme, dtype: Dtype) -> str:
+    """Choose the KV type. int8 is faster, and its error is lost in that of weights with fewer than 8 bits."""
+    if settings.kv_cache_dtype == "bfloat16" and dtype == "float32":
+        raise StartupError("--kv-cache-dtype bfloat16 needs a model in bfloat16. Add --dtype bfloat16.")
+    if settings.kv_cache_dtype != "auto":
+        return "fp8_e4m3" if settings.kv_cache_dtype == "fp8" else settings.kv_cache_dtype
+    keys = scheme.expected_format(["model.layers.0.self_attn.k_proj"])
+    is_coarse = settings.quantization == "int4" or (isinstance(keys, Grouping) and keys.code_bits < 8)
+    return "int8" if is_coarse and dtype == "bfloat16" else dtype
 
 
 def _trace_checkpoint(folder: Path, config: Config, settings: EngineSettings, files: ExitStack) -> Graph:

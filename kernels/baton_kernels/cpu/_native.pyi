@@ -129,7 +129,15 @@ class CacheWrite:
 
 class Attention:
     def __init__(
-        self, queries: Rows, cache: Cache, divisor: float, window: int, sinks: Vector, out: Rows, /
+        self,
+        queries: Rows,
+        cache: Cache,
+        divisor: float,
+        window: int,
+        sinks: Vector,
+        out: Rows,
+        dot_product: bool,
+        /,
     ) -> None: ...
 
 class Concat:

@@ -145,9 +145,8 @@ class Lowering:
                 heads = self._heads(x, norm, rope, kv.head_size, hadamard=self._blueprint.cache.scaled)
                 with self._scratch(x.width) as queries:
                     yield _native.NormRope(heads, Rows(queries))
-                    yield _native.Attention(
-                        Rows(queries), self._cache(kv), 1 / scale, window or 0, self._vector(sinks), out
-                    )
+                    softmax = 1 / scale, window or 0, self._vector(sinks)
+                    yield _native.Attention(Rows(queries), self._cache(kv), *softmax, out, self._dot_product)
             case ops.HeadLinear(x, weights):
                 heads_in, heads_out = (np.split(self._values[each], len(weights), 1) for each in (x, node))
                 for weight, head, own in zip(weights, heads_in, heads_out, strict=True):

@@ -14,7 +14,9 @@ from baton_kernels.weights import Floats
 
 # In a virtual machine, the first touch of a prompt's blocks can take a third as long as computing them.
 _PREFAULT_AHEAD_BYTES, _PREFAULT_BYTES_PER_CALL = 96 << 20, 2 << 20
-_BALANCED_ROWS = MappingProxyType({"avx512_bf16": 16, "avx512": 10, "avx2": 5, "neon": 4})
+_BALANCED_ROWS = MappingProxyType(
+    {"avx512_bf16": 16, "avx512_amx": 10, "avx512": 10, "avx2": 5, "neon_i8mm": 4, "neon": 4}
+)
 
 
 def _instruction_sets(wanted: str | None) -> list[str]:
@@ -35,7 +37,7 @@ def _all_gather(ranks: Ranks, gathers: Sequence[Gather], index: int, rows: int) 
 
 
 class CpuRunner(HostRunner):
-    layout = "panels-2"
+    layout = "panels-3"
 
     def __init__(self, blueprint: Blueprint) -> None:
         isas = _instruction_sets(blueprint.isa)

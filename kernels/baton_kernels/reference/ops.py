@@ -24,18 +24,23 @@ def _hadamard_groups(x: Tensor) -> Tensor:
     return hadamard(torch.unflatten(pad(x, (0, -x.shape[1] % INT8_GROUP)), 1, (-1, INT8_GROUP)))
 
 
+def _as_int8(x: Tensor, *, power_of_two: bool = False) -> Tensor:
+    """Round each vector along the last axis to int8, with a scale of its own."""
+    scales = (x.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
+    if power_of_two:
+        scales = ((scales.view(torch.int32) + 0x007FFFFF) & 0x7F800000).view(torch.float32)
+    return (x * scales.reciprocal()).round() * scales
+
+
 def _as_int8_activations(x: Tensor) -> Tensor:
     """Simulate W8A8's activations: a Hadamard transform, then int8 with one scale for each row."""
-    x = _hadamard_groups(x).flatten(1)
-    scale = (x.abs().amax(1, keepdim=True) / 127).clamp(min=1e-30)
-    return (x * scale.reciprocal()).round() * scale
+    return _as_int8(_hadamard_groups(x).flatten(1))
 
 
-def _as_int8_strips(x: Tensor) -> Tensor:
+def _as_int8_strips(x: Tensor, grouping: Grouping) -> Tensor:
     """Simulate the activations of group-quantized weights: int8 with one scale for each 32 values."""
     strips = torch.unflatten(pad(x, (0, -x.shape[1] % 32)), 1, (-1, 32))
-    scales = (strips.abs().amax(2, keepdim=True) / 127).clamp(min=1e-30)
-    return ((strips * scales.reciprocal()).round() * scales).flatten(1)[:, : x.shape[1]]
+    return _as_int8(strips, power_of_two=grouping.code_bits < 8).flatten(1)[:, : x.shape[1]]
 
 
 def _rounded(weight: Weight) -> Tensor:
@@ -56,7 +61,7 @@ class Weights(dict[Weight, Tensor]):
     def project(self, x: Tensor, projection: Projection) -> Tensor:
         encoding = projection.weight.encoding or "float32"
         if isinstance(encoding, Grouping):
-            x = _as_int8_strips(x)
+            x = _as_int8_strips(x, encoding)
         else:
             x = _as_int8_activations(x) if encoding == "int8" else x.to(DTYPES[encoding]).float()
         y = x @ self[projection.weight].T
@@ -81,7 +86,9 @@ class StepEvaluator:
         layers: Mapping[Node, KVLayerView],
         states: Mapping[Node, StateLayerView],
         chunks: Sequence[Chunk],
+        has_int8_queries: bool = False,
     ) -> None:
+        self._has_int8_queries = has_int8_queries
         self._states = states
         self._weights = weights
         self._layers = layers
@@ -185,7 +192,8 @@ class StepEvaluator:
         layer, keys = self._layers[node.kv], torch.arange(first, chunk.position + len(q))
         k, v = layer.read(chunk, keys)
         q = torch.unflatten(q, 1, (node.kv.heads, node.gqa, -1))
-        scores = torch.einsum("qhgd,khd->hgqk", hadamard(q) if layer.shape.scaled else q, k) * node.scale
+        q = hadamard(q) if layer.shape.scaled else q
+        scores = torch.einsum("qhgd,khd->hgqk", _as_int8(q) if self._has_int8_queries else q, k) * node.scale
         age = positions[:, None] - keys
         scores.masked_fill_((age < 0) | (age >= (node.window or len(keys))), -torch.inf)
         if node.sinks is not None:

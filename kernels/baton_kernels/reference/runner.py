@@ -24,11 +24,12 @@ class ReferenceRunner(HostRunner):
         self._pool = pool.numpy()
         self._layers, self._states = layers_in(pool, self._graph, shape)
         self._logits = torch.empty(0)
+        self._has_int8_queries = shape.dtype == "int8" and blueprint.dtype != "float32"  # as on a CPU
         if blueprint.threads:
             torch.set_num_threads(blueprint.threads)
 
     def run(self, chunks: Sequence[Chunk], sampling: Sequence[SamplingRow]) -> StepResult:
-        step = StepEvaluator(self._weights, self._layers, self._states, chunks)
+        step = StepEvaluator(self._weights, self._layers, self._states, chunks, self._has_int8_queries)
         self._logits = self._graph.evaluate(step.compute)
         sampled = [sampler.sample(self._logits[at], row) for at, row in enumerate(sampling)]
         return StepResult(sampled, step.broken)

@@ -180,7 +180,8 @@ def test_attention_matches_the_reference_with_the_same_bits_in_any_chunk_and_blo
     ):  # as in a large step, where one program folds all of a tile's segments
         patch.setattr("baton_kernels.triton.batch._ENOUGH_ITEMS", 1)
         whole = toys.outputs(runner, LENGTH, rotation=1)
-    expected = toys.outputs(SHAPES[shape].runner("reference", dtype, kv), LENGTH, rotation=1)
+    unrounded = "float32" if kv == "int8" else dtype  # only a CPU rounds its queries to int8
+    expected = toys.outputs(SHAPES[shape].runner("reference", unrounded, kv), LENGTH, rotation=1)
     toys.assert_close_in(dtype, whole, expected)
 
     # Decode from its blocks, moved elsewhere in a pool that is otherwise NaN in every type.
