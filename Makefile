@@ -3,6 +3,7 @@
 # make test | lint | loadtest | bench [ARGS=...]
 # make test-models                    the tests on real weights of several GB
 # make test-clients                   agent frameworks, TRL and lm-eval against a real server
+# make test-agents                    the real Codex CLI, and other agents' requests, in a network of their own
 # make test-compose                   the image and the real fleet, on a Docker engine
 # make test-gguf LLAMA_CPP=DIR        those on files that llama.cpp writes: its source, with its programs on PATH
 # make test-bits                      the pinned bits of every family, on Arm under qemu and built by Clang
@@ -22,7 +23,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 TORCH := $(shell grep '^torch==' constraints.txt)
 BUILD_INPUTS := pyproject.toml constraints.txt $(shell find kernels/csrc -type f)
 
-.PHONY: install serve test test-models test-clients test-compose test-gguf test-bits test-sanitized test-ranks test-triton lint loadtest bench gpu-report test-gpu bench-gpu
+.PHONY: install serve test test-models test-clients test-agents test-compose test-gguf test-bits test-sanitized test-ranks test-triton lint loadtest bench gpu-report test-gpu bench-gpu
 
 install: .venv/.dev
 
@@ -40,6 +41,10 @@ test-models: .venv/.dev
 
 test-clients: .venv/.clients
 	$(BIN)/pytest tests/clients $(ARGS)
+
+# The user namespace lets the tests leave the network without root.
+test-agents: .venv/.agents
+	unshare --map-root-user $(BIN)/pytest tests/agents $(ARGS)
 
 test-compose: .venv/.dev
 	$(BIN)/pytest tests/compose $(ARGS)
@@ -123,6 +128,10 @@ endif
 .venv/.dev: .venv/.torch .venv/.tools $(BUILD_INPUTS)
 	$(PIP) --no-build-isolation --editable '.[dev]'
 	@touch .venv/.baton $@
+
+.venv/.agents: .venv/.dev
+	$(PIP) --no-build-isolation --editable '.[dev,agents]'
+	@touch $@
 
 .venv/.clients: .venv/.dev
 	$(PIP) --no-build-isolation --editable '.[dev,clients]'

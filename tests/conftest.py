@@ -8,7 +8,7 @@ from benchmarks.testbed import checkpoints
 from benchmarks.testbed.fleet import Fleet
 
 pytest_plugins = ["tests.skips"]
-collect_ignore = ["real", "clients", "llama_cpp", "compose"]  # each has a make target of its own
+collect_ignore = ["real", "clients", "llama_cpp", "compose", "agents"]  # each has a make target of its own
 
 # Before anything imports triton. `make test-gpu` leaves this file out, and so runs on the card.
 os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")

@@ -21,8 +21,8 @@ def is_gone(process):
 
 
 class Serving:
-    def __init__(self, *words, program=(sys.executable, "-P", "-m", "baton")):
-        (port,) = free_ports(1)
+    def __init__(self, *words, program=(sys.executable, "-P", "-m", "baton"), port=None):
+        port = port or free_ports(1)[0]
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.children = []

@@ -27,6 +27,7 @@ EXTREMES = {
     "logprobs": ([0, 20], [-1, 21]),
     "min_tokens": ([16], [-1, 17]),
     "max_tokens": ([1, 2**31 - 1], [-2, 0, 2**63]),
+    "allowed_token_ids": ([[LAST_ID]], [[], [LAST_ID + 1]]),
     "logit_bias": ([{LAST_ID: 100}, dict.fromkeys(range(LAST_ID + 1), -100)], [{LAST_ID + 1: 1}, {0: 1e39}]),
     "stop_token_ids": ([[LAST_ID]], [[-1], [LAST_ID + 1]]),
     "prompt": ([[LAST_ID], [0] * (CRAMPED_CONTEXT - 1)], [[-1], [LAST_ID + 1], [0] * CRAMPED_CONTEXT]),

@@ -30,8 +30,14 @@ SHARED = {
     "frequency_penalty": 0.1,
     "stop_token_ids": [9],
     "cache_salt": "s",
+    "bad_words": ["a b"],
 }
 SCHEMA = {"type": "object", "properties": {"a": {"type": "array", "items": {"enum": [1]}, "maxItems": 2}}}
+RESULTS = [
+    {"type": "document", "title": "a", "source": {"type": "text", "data": "7"}, "citations": {}},
+    {"type": "search_result", "source": "b", "content": [{"type": "tool_reference", "tool_name": "f"}]},
+]
+CUSTOM = {"type": "custom", "custom": {"name": "g", "format": {"type": "text"}}}
 SEEDS = {
     "/v1/messages": {
         "system": [{"type": "text", "text": "Help."}],
@@ -42,9 +48,11 @@ SEEDS = {
                 "content": [
                     {"type": "thinking", "thinking": "Hm."},
                     {"type": "tool_use", "id": "1", "name": "f", "input": {"n": 1}},
+                    {"type": "web_search_tool_result", "content": [{"type": "web_search_result"}]},
                 ],
             },
-            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "7"}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": RESULTS}]},
+            {"role": "system", "content": "Hurry.", "output_config": {"effort": "low"}},
         ],
         "tools": [{"name": "f", "input_schema": TOOL["function"]["parameters"], "strict": True}],
         "tool_choice": {"type": "auto"},
@@ -62,7 +70,8 @@ SEEDS = {
             {"role": "tool", "content": "7", "tool_call_id": "1"},
         ],
         "max_completion_tokens": 8, "logprobs": True, "top_logprobs": 1,
-        "tools": [TOOL], "tool_choice": "auto", "chat_template_kwargs": {"enable_thinking": False},
+        "tools": [TOOL, CUSTOM], "chat_template_kwargs": {"enable_thinking": False},
+        "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [CUSTOM]}},
         "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}},
     },
     "/v1/responses": SHARED | {
@@ -70,7 +79,9 @@ SEEDS = {
             {"role": "user", "content": "a"},
             {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "b"}]},
             {"type": "function_call", "name": "f", "arguments": "{}", "call_id": "1"},
-            {"type": "function_call_output", "output": "7", "call_id": "1"},
+            {"type": "function_call_output", "output": [{"type": "input_image"}], "call_id": "1"},
+            {"type": "web_search_call", "action": {"query": "c"}, "results": [{"type": "image"}]},
+            {"type": "tool_search_output", "tools": [{"type": "custom", "name": "g"}]},
         ],
         "max_output_tokens": 8, "tools": [{"type": "function", "name": "f", "parameters": SCHEMA}],
         "tool_choice": {"type": "function", "name": "f"}, "text": {"format": {"type": "json_object"}},

@@ -87,7 +87,8 @@ class ResponsesBody(SamplingBody, kw_only=True):
     @property
     def needs_grammar(self) -> bool:
         constrained = self.text.format is not None and self.text.format.type != "text"
-        return super().needs_grammar or constrained or bool(self.tools or added_tools(self.items))
+        has_tools = bool(self.tools) or any(item.tools for item in self.items)
+        return super().needs_grammar or constrained or has_tools
 
 
 def _functions(body: ResponsesBody) -> list[tuple[ClientTool, Tool]]:

@@ -53,7 +53,7 @@ class Item(msgspec.Struct):
     input: str | None = None
     call_id: str | None = None
     output: Any = None
-    tools: ResponsesTools | None = None
+    tools: Any = None
     current_time: str | None = None
     # The arguments of the built-in tools, and their results.
     action: Any = None
@@ -76,10 +76,18 @@ class Item(msgspec.Struct):
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
 
+def _listed_tools(item: Item, param: str) -> list[ResponsesTool]:
+    return list(convert(item.tools or [], ResponsesTools, f"{param}.tools"))
+
+
 def added_tools(items: list[Item]) -> list[ResponsesTool]:
     """List the tools that items of the input add to the request's own."""
-    adding = (item for item in items if item.kind in ("additional_tools", "tool_search_output"))
-    return [tool for item in adding for tool in item.tools or ()]
+    return [
+        tool
+        for index, item in enumerate(items)
+        if item.kind in ("additional_tools", "tool_search_output")
+        for tool in _listed_tools(item, f"input[{index}]")
+    ]
 
 
 def _past_call(item: Item, param: str) -> PastCall:
@@ -103,7 +111,7 @@ def _result(item: Item, param: str) -> Message:
     elif item.kind == "image_generation_call":
         text = in_place_of("image", param, omit_media=True)
     elif item.kind == "tool_search_output":
-        text = result_text({"tools": [tool.name for tool in item.tools or ()]})
+        text = result_text({"tools": [tool.name for tool in _listed_tools(item, param)]})
     else:
         text = result_text(item.given("status", "output", "outputs", "result", "results", "error"))
     return Message("tool", text, tool_call_id=item.call_id or item.id)
