@@ -25,7 +25,7 @@ def load(file, **settings):
 
 
 def metadata(file):
-    return {key: value for key, value in header.read([file]).metadata.items() if not key.startswith("GGUF.")}
+    return header.read([file]).metadata
 
 
 def contents(source):

@@ -1,4 +1,4 @@
-"""Downloads from the Hugging Face hub, into its previous cache."""
+"""Downloads from the Hugging Face hub, into its usual cache."""
 
 import contextlib
 import fcntl
@@ -6,19 +6,34 @@ import os
 import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 
 from huggingface_hub import (
     HfApi,
     constants,
     errors,
+    get_token,
     hf_hub_download,
+    hf_hub_url,
     snapshot_download,
     try_to_load_from_cache,
 )
 from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
+from baton_config.model_files import read_object
 from baton_config.settings import StartupError
+
+
+class HubError(StartupError):
+    """The hub did not deliver a file, which says nothing about the file."""
+
+
+def _listing_of(snapshot: Path) -> Path:
+    """Return where newer versions of the hub's client keep a commit's list of files."""
+    return snapshot.parents[1] / "trees" / f"{snapshot.name}.json"
 
 
 @dataclass(frozen=True)
@@ -38,13 +53,41 @@ class Repository:
 
     def has_looked_up(self, snapshot: Path, names: Sequence[str]) -> bool:
         """Whether the hub was asked for these files, so that one which the snapshot lacks does not exist."""
-        listed = (snapshot.parents[1] / "trees" / f"{snapshot.name}.json").is_file()
+        listed = _listing_of(snapshot).is_file()
         known = all(try_to_load_from_cache(self.name, name, revision=self.revision) for name in names)
         return listed or known or constants.HF_HUB_OFFLINE
 
-    def files(self) -> list[str]:
+    def known_files(self, snapshot: Path) -> set[str]:
+        """List a snapshot's files, offline, with those that the hub listed but that were not downloaded."""
+        names = {str(path.relative_to(snapshot)) for path in snapshot.rglob("*")}
+        with contextlib.suppress(StartupError):
+            names.update(read_object(_listing_of(snapshot)).get("files", ()))
+        return names
+
+    def files(self) -> dict[str, int]:
+        """Ask the hub for the name and the size of each file."""
         with self._as_startup_errors():
-            return HfApi().list_repo_files(self.name, revision=self.revision)
+            listed = HfApi().list_repo_tree(self.name, recursive=True, revision=self.revision)
+            return {entry.path: entry.size for entry in listed if isinstance(entry, RepoFile)}
+
+    def read(self, name: str, start: int, size: int) -> bytes:
+        """Read a range of a file. If a mirror answers with the whole file, hang up after the range."""
+        headers = build_hf_headers() | {
+            "Range": f"bytes={start}-{start + size - 1}",
+            "Accept-Encoding": "identity",
+        }
+        with self._as_startup_errors():
+            url, data = hf_hub_url(self.name, name, revision=self.revision), bytearray()
+            timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+            with http_stream_backoff("GET", url, headers=headers, timeout=timeout) as response:
+                hf_raise_for_status(response)
+                position = start if response.status_code == HTTPStatus.PARTIAL_CONTENT else 0
+                for chunk in response.iter_bytes():
+                    data += chunk[max(0, start - position) :]
+                    position += len(chunk)
+                    if len(data) > size:
+                        break
+            return bytes(data[:size])
 
     def download(self, patterns: Sequence[str]) -> Path:
         with self._as_startup_errors():
@@ -93,23 +136,36 @@ class Repository:
     def _as_startup_errors(self) -> Iterator[None]:
         try:
             yield
-        except errors.GatedRepoError:
-            raise StartupError(
-                f"{self.name} is gated. Accept its terms at https://huggingface.co/{self.name}, "
-                "then set HF_TOKEN to a token of that account."
-            ) from None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            raise StartupError(
-                f"{self.name} is neither a folder nor a model on the hub. Check the spelling, "
-                "or set HF_TOKEN if the model is private."
-            ) from None
-        except errors.RevisionNotFoundError:
-            raise StartupError(
-                f"{self.name} has no revision {self.revision!r}. Give --revision a branch, a tag or a commit."
-            ) from None
         except Exception as error:  # the network, the disk and the hub's transfer library share no base class
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise StartupError(
-                f"Cannot download {self.name}: {cause}\nCheck the name, the network and the free disk space, "
-                "or give a folder that holds the model."
-            ) from None
+            raise HubError(self._explain(error)) from None
+
+    def _explain(self, error: Exception) -> str:
+        answer = next((e for e in (error, error.__cause__) if isinstance(e, errors.HfHubHTTPError)), None)
+        # With a good token, a private or gated model gets a 404 or a 403.
+        if answer and answer.response.status_code == HTTPStatus.UNAUTHORIZED and get_token():
+            reason = answer.response.headers.get("X-Error-Message") or answer.server_message or "Unauthorized"
+            return (
+                f"The hub refused your token for {self.name}: {reason.rstrip('.')}. Set HF_TOKEN to a new "
+                "one, or run `hf auth login`. For a public model, unset it and run `hf auth logout`."
+            )
+        match error:
+            case errors.GatedRepoError():
+                return (
+                    f"{self.name} is gated. Accept its terms at https://huggingface.co/{self.name}, "
+                    "then set HF_TOKEN to a token of that account."
+                )
+            case errors.RepositoryNotFoundError() | errors.HFValidationError():
+                return (
+                    f"{self.name} is neither a folder nor a model on the hub. Check the spelling, "
+                    "or set HF_TOKEN if the model is private."
+                )
+            case errors.RevisionNotFoundError():
+                return (
+                    f"{self.name} has no revision {self.revision!r}. "
+                    "Give --revision a branch, a tag or a commit."
+                )
+        cause = (answer and answer.server_message) or str(error.__cause__ or error).strip().partition("\n")[0]
+        return (
+            f"Cannot download {self.name}: {cause}\nCheck the name, the network and the free disk space, "
+            "or give a folder that holds the model."
+        )

@@ -3,15 +3,17 @@
 MODEL is a folder, a GGUF file, a hub id, or a hub id with the kind of GGUF file to take: `owner/name:Q4_K_M`.
 """
 
-import glob
 import logging
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from baton.download import gguf_tags
 from baton_config.settings import StartupError
-from baton_engine.checkpoint import tensor_files, unapplied_files
+from baton_engine.checkpoint import tekken, tensor_files, unapplied_files
 from baton_engine.checkpoint.gguf import folder as gguf_folder
 from baton_engine.loading import devices
 from baton_engine.settings import EngineSettings, SourceSettings
@@ -22,7 +24,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _DEFAULT_SOURCE = SourceSettings()
-_HUB_ID = re.compile(r"(?P<name>\w[\w.-]*(/\w[\w.-]*)?)(:(?P<tag>\w[\w.-]*))?")
+_PARALLEL_READS = 8
+_HUB_ID = re.compile(r"(?P<name>\w[\w.-]*(/\w[\w.-]*)?)(:(?P<tag>\w[\w.+/-]*))?")
 _TEXT_FILES = (
     "config.json", "generation_config.json", "hf_quant_config.json", "tokenizer.json", "tokenizer.model",
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt",
@@ -33,7 +36,8 @@ _TEXT_FILES = (
 
 def fetch_config(model: str, source: SourceSettings = _DEFAULT_SOURCE) -> Path:
     """Fetch the config, tokenizer and chat template. A GGUF file is fetched whole, since it holds them."""
-    return _resolve(model, source)[0]
+    folder, _ = _resolve(model, source, lambda _: None)
+    return tekken.with_tokenizer(folder, source.cache_folder)
 
 
 def fetch_weights(
@@ -43,58 +47,94 @@ def fetch_weights(
 
     The default check is that one worker with these settings could run the model.
     """
-    folder, repository = _resolve(model, settings)
-    if repository is None or not _missing_weights(folder):
-        return folder
-    if check:
-        check(folder)
-    else:
-        from baton_engine.loading import preflight
+    check = check or partial(_check_one_worker, settings=settings)
+    folder, repository = _resolve(model, settings, check)
+    if repository and _missing_weights(folder):
+        check(tekken.with_tokenizer(folder, settings.cache_folder))
+        names = _check_weight_files(repository, folder, settings)
+        log.info("Downloading the weights of %s", model)
+        repository.download(names)
+    return tekken.with_tokenizer(folder, settings.cache_folder)
 
-        preflight.check(folder, settings, devices.worker_cards(settings))
-    log.info("Downloading the weights of %s", model)
-    repository.download([tensor_files.SINGLE])  # first, since an index beside such a file is stale
-    if missing := _missing_weights(folder):
-        repository.download(missing)
-    if missing := _missing_weights(folder):
-        raise StartupError(f"{model} has no {missing[0]}. Baton reads weights as safetensors or GGUF.")
-    return folder
+
+def _check_one_worker(folder: Path, settings: EngineSettings) -> None:
+    from baton_engine.loading import preflight
+
+    preflight.check(folder, settings, devices.worker_cards(settings))
 
 
 def _missing_weights(folder: Path) -> list[str]:
     return [name for name in tensor_files.names(folder) if not (folder / name).is_file()]
 
 
-def _resolve(model: str, source: SourceSettings) -> tuple[Path, "Repository | None"]:
+def _check_weight_files(repository: "Repository", folder: Path, settings: EngineSettings) -> list[str]:
+    """Read the headers of the safetensors files by range, and check them. Return the files' names."""
+    from baton_engine.loading import model_spec
+
+    listed = repository.files()
+    # An index beside a single file is stale.
+    names = [tensor_files.SINGLE] if tensor_files.SINGLE in listed else tensor_files.names(folder)
+    if missing := [name for name in names if name not in listed]:
+        raise StartupError(
+            f"{repository.name} has no {missing[0]}. Baton reads weights as safetensors or GGUF."
+            + _gguf_advice(repository.name, listed)
+        )
+    with ThreadPoolExecutor(_PARALLEL_READS) as threads:
+        outlines = threads.map(lambda name: tensor_files.outline(name, partial(repository.read, name)), names)
+        tensors = {name: tensor for outline in outlines for name, tensor in outline.items()}
+    model_spec.check_tensors(folder, settings, tensors, repository.name)
+    return names
+
+
+def _gguf_advice(name: str, files: Iterable[str]) -> str:
+    choices = gguf_tags.choices(files)
+    return f" To serve one of its GGUF files, give {name}:TAG, with one of: {choices}." if choices else ""
+
+
+def _resolve(
+    model: str, source: SourceSettings, check_gguf: Callable[[Path], object]
+) -> tuple[Path, "Repository | None"]:
     """Return the model's folder, and the hub repository if its weights may still have to be downloaded."""
     path = Path(model).expanduser()
     if model and path.is_dir():
         return _checked_folder(path).resolve(), None
     if path.is_file():
-        if path.suffix.lower() != ".gguf":
-            raise StartupError(f"{model} is a file. Give a .gguf file, or the folder that holds the model.")
+        if not gguf_folder.is_gguf(path):
+            raise StartupError(f"{model} is a file. Give a GGUF file, or the folder that holds the model.")
         return gguf_folder.of(path, source.cache_folder), None
     if path.suffix.lower() == ".gguf" and ":" not in model:
         raise StartupError(f"There is no file {model!r}. One on the hub is given as owner/name:Q4_K_M.")
     if (parts := _HUB_ID.fullmatch(model)) is None:
         raise StartupError(f"There is no folder {model!r}, and that is not a hub id such as owner/name.")
 
-    from baton.download.hub import Repository  # its client is slow to import
+    from baton.download import gguf_files  # the hub's client is slow to import
+    from baton.download.hub import Repository
 
     repository = Repository(parts["name"], source.revision)
     if parts["tag"]:
-        return gguf_folder.of(_gguf_file(repository, parts["tag"]), source.cache_folder), None
-    folder = repository.cached(_TEXT_FILES)  # the cache wins, so that a restart never changes the model
+        file = gguf_files.fetch(repository, parts["tag"], check_gguf)
+        return gguf_folder.of(file, source.cache_folder), None
     # transformers caches only what its caller used, such as a tokenizer alone or a model without one.
-    needed = ("config.json", "generation_config.json", "tokenizer_config.json")
-    if folder is None or not repository.has_looked_up(folder, needed):
-        log.info("Downloading the configuration and tokenizer of %s", model)
-        folder = repository.download(_TEXT_FILES)
+    folder = _text_files(
+        repository, _TEXT_FILES, ("config.json", "generation_config.json", "tokenizer_config.json")
+    )
     unapplied_files.check(folder)
     if not (folder / "config.json").is_file():
-        raise StartupError(f"{model} has no config.json. If it has GGUF files, name one: {model}:Q4_K_M.")
+        raise StartupError(f"{model} has no config.json.{_gguf_advice(model, repository.files())}")
     # Pin the snapshot's commit, or an upload in between would pair new weights with an old config.
-    return folder, Repository(repository.name, folder.name)
+    pinned = Repository(repository.name, folder.name)
+    if not (folder / "tokenizer.json").exists():
+        _text_files(pinned, [tekken.FILE], [tekken.FILE])
+    return folder, pinned
+
+
+def _text_files(repository: "Repository", patterns: Sequence[str], needed: Sequence[str]) -> Path:
+    """Return the snapshot with these files. The cache wins, so that a restart never changes the model."""
+    folder = repository.cached(patterns)
+    if folder is None or not repository.has_looked_up(folder, needed):
+        log.info("Downloading the configuration and tokenizer of %s", repository.name)
+        return repository.download(patterns)
+    return folder
 
 
 def _checked_folder(folder: Path) -> Path:
@@ -104,27 +144,3 @@ def _checked_folder(folder: Path) -> Path:
         advice = f"a GGUF file, such as {file}" if file else "the folder that holds the model"
         raise StartupError(f"The folder {folder} has no config.json. Give {advice}.")
     return folder
-
-
-def _gguf_file(repository: "Repository", tag: str) -> Path:
-    if (snapshot := repository.cached([])) is not None:
-        on_disk = _ending_in((str(path.relative_to(snapshot)) for path in snapshot.rglob("*")), tag)
-        if len(on_disk) == 1 and all((snapshot / part).is_file() for part in gguf_folder.parts(on_disk[0])):
-            return snapshot / on_disk[0]
-    listed = repository.files()
-    if len(found := _ending_in(listed, tag)) != 1:
-        choices = ", ".join(found or _ending_in(listed, "")) or "none"
-        raise StartupError(
-            f"{repository.name} has {len(found) or 'no'} GGUF files that end in {tag}. "
-            f"After the colon, give the end of one name. It has: {choices}."
-        )
-    log.info("Downloading %s from %s", found[0], repository.name)
-    return repository.download([glob.escape(part) for part in gguf_folder.parts(found[0])]) / found[0]
-
-
-def _ending_in(names: Iterable[str], tag: str) -> list[str]:
-    """List the GGUF models whose names end in `tag`, by first part, without vision towers (`mmproj`)."""
-    stem = re.escape(tag.lower().removesuffix(".gguf"))
-    ending = re.compile(rf"(^|[-./]){stem}\.gguf$" if tag else r"\.gguf$")
-    by_model = {gguf_folder.PART.sub("", name): gguf_folder.parts(name)[0] for name in sorted(names)}
-    return [first for name, first in by_model.items() if ending.search(name.lower()) and "mmproj" not in name]

@@ -27,9 +27,10 @@ def main() -> None:
         engine = read(EngineSettings, arguments)
         cards = devices.worker_cards(engine)
         speculation = read(DecodeSettings, arguments).speculation
-        folder, draft = services.download(arguments.model, engine, cards, speculation)
+        gateway = read(GatewaySettings, arguments)
+        folder, draft = services.download(arguments.model, engine, cards, speculation, gateway)
         check(folder, engine, cards, draft, _WORKERS)
-        load_model(folder, arguments.model, read(GatewaySettings, arguments))
+        load_model(folder, arguments.model, gateway)
     except StartupError as error:
         sys.exit(f"baton: {error}")
 

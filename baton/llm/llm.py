@@ -92,7 +92,7 @@ class LLM:
             engine = replace(engine, workers_per_host=arguments.workers_per_host)
             cards = devices.worker_cards(engine)
             folder, draft = services.download(
-                name, engine, cards, read(DecodeSettings, arguments).speculation
+                name, engine, cards, read(DecodeSettings, arguments).speculation, gateway
             )
             engine = replace(engine, backend=preflight.check(folder, engine, cards, draft))
             self._model_with = lru_cache(4)(partial(_model_with_template, folder, name, gateway))

@@ -54,7 +54,8 @@ def serve(arguments: argparse.Namespace) -> None:
         _check_port(settings)
     model = DEFAULT_MODEL if arguments.model is None else arguments.model
     names = settings.served_model_name or (model,)
-    folder, backend, cards = _prepare(model, engine, counts, None if engine.node_rank else speculation)
+    speculation = None if engine.node_rank else speculation
+    folder, backend, cards = _prepare(model, engine, counts, speculation, settings)
     arguments.backend = backend  # forwarded, so that no worker chooses for itself, even after a restart
     roles = counts.roles(cards, engine.local_ranks)
     arguments.workers_per_host = engine.workers_per_host or len(roles)
@@ -90,7 +91,11 @@ def serve(arguments: argparse.Namespace) -> None:
 
 
 def _prepare(
-    model: str, engine: EngineSettings, counts: ServeSettings, speculation: Speculation | None
+    model: str,
+    engine: EngineSettings,
+    counts: ServeSettings,
+    speculation: Speculation | None,
+    gateway: GatewaySettings,
 ) -> tuple[Path, str, int]:
     """Download the model. Return its folder, the back end for all the workers, and how many GPUs to use."""
     from baton_engine.loading.preflight import check
@@ -102,7 +107,9 @@ def _prepare(
     engine = replace(
         engine, gpu_memory_utilization=share, workers_per_host=engine.workers_per_host or workers
     )
-    folder, draft = services.download(model, engine, cards, speculation)
+    folder, draft = services.download(
+        model, engine, cards, speculation, None if engine.node_rank else gateway
+    )
     if not cards:
         return folder, "cpu" if engine.backend == "auto" else engine.backend, 0
     backend = check(folder, engine, cards, draft)

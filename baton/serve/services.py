@@ -32,18 +32,39 @@ def gateway(arguments: argparse.Namespace) -> None:
 
 
 def download(
-    model: str, engine: EngineSettings, cards: Sequence[devices.Card], speculation: Speculation | None
+    model: str,
+    engine: EngineSettings,
+    cards: Sequence[devices.Card],
+    speculation: Speculation | None,
+    gateway: GatewaySettings | None = None,
 ) -> tuple[Path, "Draft | None"]:
-    """Download a model and its draft model. If they cannot run together, fail before fetching weights."""
-    from baton_engine.loading.model_spec import Draft
-    from baton_engine.loading.preflight import check
+    """Download a model and its draft model. If they cannot run together, fail before fetching weights.
 
-    if not speculation:
-        return models.fetch_weights(model, engine, lambda folder: check(folder, engine, cards)), None
-    draft_model, draft_settings = str(speculation.model), speculation.applied_to(engine)
-    draft = Draft(models.fetch_config(draft_model, draft_settings), speculation)
-    target = models.fetch_weights(model, engine, lambda folder: check(folder, engine, cards, draft))
-    models.fetch_weights(draft_model, draft_settings, lambda _: check(target, engine, cards, draft))
+    With `gateway`, the tokenizer, the chat template and the sampling defaults must pass as well.
+    """
+    from baton_engine.loading import preflight
+    from baton_engine.loading.model_spec import Draft
+
+    draft = None
+    if speculation:
+        draft = Draft(
+            models.fetch_config(str(speculation.model), speculation.applied_to(engine)), speculation
+        )
+
+    def check(folder: Path) -> None:
+        preflight.check(folder, engine, cards, draft)
+        if gateway:
+            from baton_gateway.model import load_model
+
+            load_model(folder, model, gateway)
+
+    target = models.fetch_weights(model, engine, check)
+    if speculation:
+        models.fetch_weights(
+            str(speculation.model),
+            speculation.applied_to(engine),
+            lambda _: preflight.check(target, engine, cards, draft),
+        )
     return target, draft
 
 

@@ -72,7 +72,7 @@ IGNORED_VALUES = MappingProxyType({
     "--quantization": (
         (
             "awq", "awq_marlin", "compressed-tensors", "gguf", "gptq", "gptq_marlin", "modelopt_fp4",
-            "moe_wna16", "mxfp4",
+            "moe_wna16", "mxfp4", "auto-round", "fbgemm_fp8", "modelopt_mixed",
         ),
         "a checkpoint says how it is quantized",
     ),

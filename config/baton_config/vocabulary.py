@@ -17,7 +17,13 @@ from baton_config.settings import StartupError
 # Byte-level BPE writes printable bytes as themselves, and the others as U+0100 onwards.
 _UNPRINTABLE_BYTES = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
 _BYTE_LEVEL = dict(enumerate(_UNPRINTABLE_BYTES, 0x100))
+_PRINTED_AS = {byte: code for code, byte in _BYTE_LEVEL.items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def byte_level_piece(data: bytes) -> str:
+    """Return the vocabulary entry that stands for these bytes in byte-level BPE."""
+    return data.decode("latin-1").translate(_PRINTED_AS)
 
 
 def piece_bytes(piece: str, byte_level: bool) -> bytes:

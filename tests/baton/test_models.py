@@ -1,114 +1,66 @@
 """Finding MODEL, against a hub of the test's own."""
 
-import contextlib
 import fcntl
-import hashlib
 import json
-import os
 import signal
-import subprocess
-import sys
-import threading
-from urllib.parse import unquote
 
 import pytest
+import safetensors.torch
+import torch
 
 from baton.cli import main
-from baton.download import models
+from baton.download import gguf_tags, models
 from baton_config.settings import StartupError
+from baton_engine.loading import devices
 from benchmarks.testbed.fleet import wait_until
 from tests import gguf_files
-from tests.baton.json_server import json_server
-
-RESOLVE = """
-import sys
-from baton import cli, flags
-from baton.download import models
-from baton_engine.settings import EngineSettings
-from baton_config.settings import StartupError
-try:
-    arguments, _ = cli.parse(["serve", *sys.argv[1:]])
-    folder = models.fetch_weights(arguments.model, flags.read(EngineSettings, arguments))
-    print(*sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()))
-except StartupError as error:
-    print(error)
-"""
+from tests.baton.mock_hub import Hub, sha
+from tests.engine.checkpoint.test_tekken import tekken_file
 
 
-def sha(text):
-    return hashlib.sha1(text.encode()).hexdigest()
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return tmp_path_factory.mktemp("source")
 
 
-class Hub:
-    def __init__(self, files=None, refusal=None, **other_branches):
-        self.branches = {"main": files} | other_branches
-        self.refusal = refusal
-        self.own_commit = None  # what a mirror says in place of the hub's
-        self.asked = []
-        self.flowing = threading.Event()  # without it, a download of weights stalls
-        self.flowing.set()
-
-    def __call__(self, path, body):
-        path = unquote(path.partition("?")[0])
-        self.asked.append(path)
-        if self.refusal:
-            return 401, {}, {"X-Error-Code": self.refusal}
-        route, revision, *name = (
-            path.partition("owner/name/")[2].split("/") if "name/" in path else ("", "main")
-        )
-        branch = next((each for each in self.branches if revision in (each, sha(each))), None)
-        if branch is None:
-            return 404, {}, {"X-Error-Code": "RevisionNotFound"}
-        files, name = self.branches[branch], "/".join(name)
-        if route == "tree":
-            return 200, [
-                {"type": "file", "path": name, "size": len(data), "oid": sha(branch + name)}
-                for name, data in files.items()
-            ]
-        if route != "resolve":
-            return 200, {"id": "owner/name", "sha": self.own_commit or sha(branch)}
-        if name not in files:
-            return 404, {}, {"X-Repo-Commit": sha(branch), "X-Error-Code": "EntryNotFound"}
-        return 200, files[name], {"X-Repo-Commit": sha(branch), "ETag": sha(branch + name)}
-
-    @contextlib.contextmanager
-    def client(self, cache, *words):
-        """In a process of its own, because the hub's client reads its variables once."""
-
-        def stall(path):
-            if path.endswith(".safetensors"):
-                self.flowing.wait()
-
-        with json_server(self, before_content=stall) as url:
-            environment = {name: os.environ[name] for name in ("PATH", "BATON_CACHE_DIR")} | {
-                "HF_ENDPOINT": url,
-                "HF_HOME": str(cache),
-                "HF_HUB_DISABLE_TELEMETRY": "1",
-            }
-            command = [sys.executable, "-P", "-c", RESOLVE, *(words or ["owner/name"])]
-            with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
-                try:
-                    yield process
-                finally:
-                    self.flowing.set()
-
-    def resolve(self, cache, *words):
-        with self.client(cache, *words) as process:
-            return process.communicate()[0]
+@pytest.fixture(scope="module")
+def contents(source):
+    return gguf_files.contents(source)
 
 
 @pytest.fixture
-def single(tiny_llama):
-    return {"config.json": (tiny_llama / "config.json").read_bytes(), "model.safetensors": b"1"}
+def whole(source, contents):
+    """The files of a repository that a gateway can serve too."""
+    return {path.name: path.read_bytes() for path in source.iterdir()}
 
 
-def test_only_the_indexed_shards_are_fetched_and_then_the_hub_is_left_alone(tiny_llama, tmp_path):
+@pytest.fixture
+def as_gguf(contents, tmp_path):
+    def saved(metadata=(), tensors=(), kind="Q8_0"):
+        def kind_of(name):
+            return "TQ2_0" if "ternary" in name else kind
+
+        file = tmp_path / "saved.gguf"
+        return gguf_files.save(
+            file, contents[0] | dict(metadata), contents[1] | dict(tensors), kind_of
+        ).read_bytes()
+
+    return saved
+
+
+@pytest.fixture
+def single(whole):
+    return {name: whole[name] for name in ("config.json", "model.safetensors")}
+
+
+def test_only_the_indexed_shards_are_fetched_and_then_the_hub_is_left_alone(single, tmp_path):
+    tensors = list(safetensors.torch.load(single["model.safetensors"]).items())
     index = {"weight_map": {"a": "part-1.safetensors", "b": "part-2.safetensors"}}
     wanted = {
-        "config.json": (tiny_llama / "config.json").read_bytes(),
+        "config.json": single["config.json"],
         "model.safetensors.index.json": json.dumps(index).encode(),
-        "part-1.safetensors": b"1",
-        "part-2.safetensors": b"2",
+        "part-1.safetensors": safetensors.torch.save(dict(tensors[:5])),
+        "part-2.safetensors": safetensors.torch.save(dict(tensors[5:])),
     }
     hub = Hub(wanted | {"consolidated.safetensors": b"3", "pytorch_model.bin": b"4"})
     assert hub.resolve(tmp_path).split() == list(wanted)
@@ -139,10 +91,8 @@ def test_a_revision_is_fetched_and_kept_beside_main(single, tmp_path):
     assert "has no revision 'v3'" in hub.resolve(tmp_path, "owner/name", "--revision", "v3")
 
 
-def test_a_mirror_that_names_commits_in_its_own_way_serves_both_kinds_of_model(single, tmp_path):
-    (tmp_path / "Q8_0").mkdir()
-    gguf_files.save(tmp_path / "Q8_0/m-Q8_0.gguf", *gguf_files.contents(tmp_path))
-    hub = Hub(single | {"Q8_0/m-Q8_0.gguf": (tmp_path / "Q8_0/m-Q8_0.gguf").read_bytes()})
+def test_a_mirror_that_names_commits_in_its_own_way_serves_both_kinds_of_model(single, as_gguf, tmp_path):
+    hub = Hub(single | {"Q8_0/m-Q8_0.gguf": as_gguf()})
     hub.own_commit = sha("unlisted")
     for _ in range(2):
         hub.asked.clear()
@@ -170,24 +120,172 @@ def test_a_stopped_download_leaves_no_partial_file_for_good(single, tmp_path, nu
     assert partial_files() == ["live.1.incomplete"]
 
 
-def test_a_tag_fetches_only_that_gguf_file_with_its_parts(tmp_path):
+def test_a_tag_fetches_only_that_gguf_file_with_its_parts(contents, tmp_path):
     (tmp_path / "Q8_0").mkdir()
-    gguf_files.save(tmp_path / "Q8_0/m-Q8_0.gguf", *gguf_files.contents(tmp_path), split_max_tensors=12)
+    gguf_files.save(tmp_path / "Q8_0/m-Q8_0.gguf", *contents, split_max_tensors=12)
     parts = {f"Q8_0/{path.name}": path.read_bytes() for path in (tmp_path / "Q8_0").iterdir()}
     others = ("mmproj-Q8_0.gguf", "m-IQ4_NL.gguf", "m-Q4_0.gguf", "m-large-Q4_0.gguf")
     hub = Hub(parts | dict.fromkeys(others, b"1"))
-    assert "tokenizer.json" in hub.resolve(tmp_path, "owner/name:q8_0")
+    folder = hub.download(tmp_path, "owner/name:q8_0")
+    assert (folder / "tokenizer.json").is_file()
     assert {path.split("/", 5)[5] for path in hub.asked if "/resolve/" in path} == set(parts)
 
     hub.asked.clear()
-    assert "tokenizer.json" in hub.resolve(tmp_path, "owner/name:Q8_0")
+    assert hub.download(tmp_path, "owner/name:Q8_0") == folder
     assert hub.asked == []
 
-    assert "has 2 GGUF files that end in Q4_0" in hub.resolve(tmp_path, "owner/name:Q4_0")
-    refusal = hub.resolve(tmp_path, "owner/name:Q4_NL")
-    assert "has no GGUF files that end in Q4_NL" in refusal
-    assert "m-IQ4_NL.gguf" in refusal
-    assert "name one: owner/name:Q4_K_M" in hub.resolve(tmp_path)
+    assert "one of: m-Q4_0, m-large-Q4_0." in hub.download(tmp_path, "owner/name:Q4_0")
+    choices = "one of: Q8_0, IQ4_NL, m-Q4_0, m-large-Q4_0."
+    assert choices in hub.download(tmp_path, "owner/name:Q4_NL")
+    assert f"owner/name:TAG, with {choices}" in hub.download(tmp_path)
+
+
+PUBLISHED_NAMES = {
+    "Q4_K_M": "Qwen3.8-27B-Q4_K_M.gguf",
+    "UD-Q4_K_M": "Qwen3.8-27B-UD-Q4_K_M.gguf",
+    "q4_k_xl": "Qwen3.8-27B-UD-Q4_K_XL.gguf",
+    "Q8_0": "Qwen3.8-27B-Q8_0.gguf",
+    "BF16": "BF16/Qwen3.8-27B-BF16-00001-of-00002.gguf",
+    "Q4_0": "gemma-4-12B_q4_0-it.gguf",
+    "Q5_K_M": "Qwen3.8-27B-MTP.Q5_K_M.gguf",
+    "IQ4_XS": "tuned-IQ4_XS-imatrix.gguf",
+    "a/plain.gguf": "a/plain.gguf",
+    "b/plain": "b/plain.gguf",
+}
+COMPANIONS = [
+    "MTP/mtp-Qwen3.8-27B-Q8_0.gguf", "mtp-gemma-4-12B-Q4_0.gguf", "mmproj-BF16.gguf", "m-mmproj-F16.gguf",
+    "imatrix_unsloth.gguf", "BF16/Qwen3.8-27B-BF16-00002-of-00002.gguf", "README.md",
+]  # fmt: skip
+
+
+def test_every_model_of_a_repository_has_a_tag_and_no_companion_file_has_one():
+    names = [*COMPANIONS, *PUBLISHED_NAMES.values()]
+    assert gguf_tags.models(names) == sorted(PUBLISHED_NAMES.values())
+    for tag, name in PUBLISHED_NAMES.items():
+        assert gguf_tags.matching(names, tag) == [name]
+        assert gguf_tags.matching(names, gguf_tags.tag_of(name, names)) == [name]
+    assert [gguf_tags.matching(names, tag) for tag in ("F16", "Q4_K", "Q4")] == [[], [], []]
+
+
+def test_a_cached_file_does_not_stand_in_for_one_that_the_tag_matches_better(as_gguf, tmp_path):
+    hub = Hub({"m-UD-Q4_K_M.gguf": as_gguf(), "m-Q4_K_M.gguf": as_gguf(kind="Q4_0")})
+    assert hub.download(tmp_path, "owner/name:UD-Q4_K_M") != hub.download(tmp_path, "owner/name:Q4_K_M")
+    assert hub.downloaded == list(hub.branches["main"])
+
+
+TERNARY = {"ternary.weight": torch.ones(2, 256).numpy()}
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tensors", "message"),
+    [
+        ({}, TERNARY, "ternary.weight is of type TQ2_0"),
+        ({"prism.hadamard.version": 1}, {}, "sets prism.hadamard.version"),
+        ({}, {"blk.1.ffn_up.weight": None}, "in m-Q4_K_XL.gguf lack model.layers.1.mlp.up_proj.weight"),
+        ({"tokenizer.chat_template": "{% if %}"}, {}, "The chat template is broken"),
+    ],
+)
+def test_a_gguf_file_is_refused_by_its_header_with_the_tag_of_one_that_loads(
+    as_gguf, tmp_path, metadata, tensors, message
+):
+    files = {"m-Q4_K_XL.gguf": as_gguf(metadata, tensors), "m-Q4_K_M.gguf": as_gguf(tensors=TERNARY)}
+    hub = Hub(files | {"m-F32.gguf": as_gguf(kind="F32"), "m-Q5_0.gguf": as_gguf(kind="Q5_0")})
+    refusal = hub.download(tmp_path, "owner/name:Q4_K_XL")
+    assert message in refusal
+    assert "passes the same checks: owner/name:Q5_0 " in refusal
+    assert hub.downloaded == []
+
+
+def test_a_gguf_file_that_is_too_large_is_refused_with_the_tag_of_one_that_fits(
+    as_gguf, tmp_path, monkeypatch
+):
+    hub = Hub({f"m-{kind}.gguf": as_gguf(kind=kind) for kind in ("F32", "F16", "Q4_0")})
+    monkeypatch.setattr(devices, "host_bytes", lambda: len(hub.branches["main"]["m-F16.gguf"]) // 2)
+    refusal = hub.download(tmp_path, "owner/name:F32")
+    assert "GB of memory" in refusal
+    assert "owner/name:Q4_0 " in refusal
+    assert hub.downloaded == []
+
+
+def test_no_other_file_is_advised_when_the_model_itself_is_the_cause(as_gguf, tmp_path):
+    hub = Hub({f"m-Q{bits}_0.gguf": as_gguf({"general.architecture": "mamba"}) for bits in (4, 5, 8)})
+    refusal = hub.download(tmp_path, "owner/name:Q4_0")
+    assert "architecture 'mamba'" in refusal
+    assert "owner/name:" not in refusal
+    assert len({path for path in hub.asked if "/resolve/" in path}) == 2
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_header_and_its_rope_factors_read_the_same_from_the_hub_as_from_disk(as_gguf, tmp_path, ranges):
+    from baton_engine.checkpoint.gguf import header
+
+    factors, parsed = torch.arange(1.0, 9.0).numpy(), []
+    hub = Hub(
+        {"m-Q8_0.gguf": as_gguf({"general.description": "long " * 50_000}, {"rope_freqs.weight": factors})}
+    )
+    hub.ranges = ranges
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            header, "parse", lambda files, parse=header.parse: parsed.append(parse(files)) or parsed[-1]
+        )
+        assert hub.download(tmp_path, "owner/name:Q8_0").is_dir()
+    remote, local = ((each.metadata, each.tensors, each.rope_factors) for each in parsed)
+    assert remote == local
+    assert remote[2] == {"rope_freqs.weight": factors.tolist()}
+
+
+@pytest.mark.parametrize(
+    ("tensors", "files", "message"),
+    [
+        ({"model.norm.weight": None}, {}, "in owner/name lack model.norm.weight"),
+        ({"model.extra.weight": torch.ones(2)}, {}, "have model.extra.weight, for which"),
+        ({"model.norm.weight": torch.ones(2)}, {}, "has the shape (2,)"),
+        (
+            {},
+            {"model.safetensors": b"version https://git-lfs"},
+            "Cannot read the header of model.safetensors",
+        ),
+        ({}, {"model.safetensors": None, "pytorch_model.bin": b"1"}, "has no model.safetensors"),
+        ({}, {"tokenizer.json": None, "tokenizer.model": b"1"}, "has no tokenizer.json"),
+    ],
+)
+def test_a_checkpoint_is_refused_before_its_weights_are_downloaded(whole, tmp_path, tensors, files, message):
+    def present(mapping):
+        return {name: value for name, value in mapping.items() if value is not None}
+
+    weights = safetensors.torch.save(present(safetensors.torch.load(whole["model.safetensors"]) | tensors))
+    hub = Hub(present(whole | {"model.safetensors": weights} | files))
+    assert message in hub.download(tmp_path)
+    assert "model.safetensors" not in hub.downloaded
+
+
+def test_a_repository_whose_only_tokenizer_is_tekkens_is_served(single, tmp_path):
+    hub = Hub(single | {"tekken.json": json.dumps(tekken_file(13)).encode()})
+    for _ in ("from the hub", "from its cache"):
+        folder = hub.download(tmp_path)
+        assert (folder / "model.safetensors").read_bytes() == single["model.safetensors"]
+        assert (folder / "tokenizer.json").is_file()
+    assert hub.downloaded.count("tekken.json") == 1
+
+
+def test_tekkens_file_is_not_needed_beside_a_tokenizer_json(whole, tmp_path):
+    folder = Hub(whole | {"tekken.json": b"1"}).download(tmp_path)
+    assert {path.name for path in folder.iterdir()} == set(whole)
+
+
+@pytest.mark.parametrize("model", ["owner/name", "owner/name:Q4_K_M"])
+@pytest.mark.parametrize(
+    "reason", ['User Access Token "ci" is expired', "Invalid credentials in Authorization header"]
+)
+def test_a_token_that_the_hub_refuses_is_named_with_the_hubs_reason(tmp_path, model, reason):
+    refusal = Hub(refusal={"X-Error-Message": reason}).download(tmp_path, model, token="hf_expired")
+    assert f"refused your token for owner/name: {reason}. Set HF_TOKEN" in refusal
+    assert "hf_expired" not in refusal
+
+
+def test_a_gguf_file_is_known_by_its_content_as_ollama_stores_it(as_gguf, tmp_path):
+    (blob := tmp_path / f"sha256-{'ab' * 32}").write_bytes(as_gguf())
+    assert gguf_files.load(blob).fingerprint == gguf_files.load(tmp_path / "saved.gguf").fingerprint
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(tmp_path):
@@ -223,7 +321,7 @@ def test_a_model_on_disk_that_is_too_large_for_memory_is_refused_before_it_is_re
     ("refusal", "advice"), [("GatedRepo", "Accept its terms"), ("RepoNotFound", "Check the spelling")]
 )
 def test_a_refusal_by_the_hub_says_what_to_do(refusal, advice, tmp_path):
-    assert advice in Hub(refusal=refusal).resolve(tmp_path)
+    assert advice in Hub(refusal={"X-Error-Code": refusal}).resolve(tmp_path)
 
 
 @pytest.mark.parametrize(

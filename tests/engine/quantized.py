@@ -62,6 +62,24 @@ def fp8(shape):
     return {"weight": codes, "weight_scale": scales, "input_scale": torch.ones(1)}, codes.float() * scales
 
 
+def fp8_scaled_by(shape, grid):
+    """`grid` is the shape of the scales: () or (1,) for the whole matrix, or -1 for a vector by row."""
+    codes = torch.randn(shape).to(torch.float8_e4m3fn)
+    scales = (torch.rand(shape[:1] if grid == -1 else grid) + 1) / 12
+    return {"weight": codes, "weight_scale": scales}, codes.float() * scales.reshape(-1, 1)
+
+
+def modelopt_mixed(shape):
+    """The experts, which are the only matrices of width 128, are NVFP4, and attention is fp8."""
+    return nvfp4(shape, modelopt=True) if 128 in shape else fp8_scaled_by(shape, ())
+
+
+def auto_round(shape, **settings):
+    """The experts have 4 bits, and attention has 8 if it is symmetric."""
+    tensors, values = gptq(shape, **settings or {"bits": 4 if 128 in shape else 8})
+    return {name: tensors[name] for name in ("qweight", "qzeros", "scales")}, values
+
+
 def _fp4(shape, scales):
     codes = torch.randint(16, shape)
     values = FP4[codes] * scales.repeat_interleave(shape[1] // scales.shape[1], 1)
@@ -92,6 +110,12 @@ def compressed(stored_as, **weights):
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False}
 INT4 = compressed("pack-quantized", type="int", num_bits=4)
 INT8 = compressed("pack-quantized", type="int", num_bits=8)
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "data_type": "int", "sym": True}
+MIXED = {
+    "quant_method": "modelopt",
+    "quant_algo": "MIXED_PRECISION",
+    "quantized_layers": {"self_attn": {"quant_algo": "FP8"}, "experts": {"quant_algo": "W4A16_NVFP4"}},
+}
 FORMATS = {
     "awq": (awq, {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM"}),
     "gptq": (gptq, GPTQ),
@@ -109,4 +133,28 @@ FORMATS = {
     "compressed mxfp4": (mxfp4, compressed("mxfp4-pack-quantized", type="float", num_bits=4)),
     "compressed nvfp4": (nvfp4, compressed("nvfp4-pack-quantized", type="float", num_bits=4)),
     "modelopt nvfp4": (partial(nvfp4, modelopt=True), {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
+}
+# Other names and mixes for the same encodings, which therefore need not be run again.
+SPELLINGS = {
+    "fp8, one scale": (
+        partial(fp8_scaled_by, grid=()),
+        {"quant_method": "fp8", "activation_scheme": "static"},
+    ),
+    "fp8, one scale in a vector": (partial(fp8_scaled_by, grid=(1,)), {"quant_method": "fp8"}),
+    "fp8, one scale beside blocks": (
+        partial(fp8_scaled_by, grid=(1, 1)),
+        {"quant_method": "fp8", "weight_block_size": [16, 16]},
+    ),
+    "fbgemm's fp8": (fp8, {"quant_method": "fbgemm_fp8"}),
+    "modelopt's fp8 by row": (partial(fp8_scaled_by, grid=-1), {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}),
+    "modelopt's mix": (modelopt_mixed, MIXED),
+    "auto-round": (
+        auto_round,
+        AUTO_ROUND | {"packing_format": "auto_round:auto_gptq", "extra_config": {"self_attn": {"bits": 8}}},
+    ),
+    "auto-round with zero points": (
+        partial(auto_round, symmetric=False, less=0),
+        AUTO_ROUND | {"packing_format": "auto_round", "sym": False},
+    ),
+    "auto-round as awq": (awq, AUTO_ROUND | {"backend": "auto_round:awq"}),
 }

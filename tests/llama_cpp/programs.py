@@ -45,14 +45,14 @@ def run(*words, text=None):
     return done.stdout
 
 
-def convert(files, *flags):
-    """`files` has the file to write for each model's folder."""
-    calls = [
-        # The seeded Qwen3.5 has no head for a further token.
-        [str(folder), "--outfile", str(file), *flags, *["--no-mtp"] * ("qwen3_5" in folder.name)]
-        for folder, file in files.items()
-    ]
-    run(sys.executable, "-c", _CONVERT, source(), json.dumps(calls))
+def convert(*jobs):
+    """Each job is a model's folder, the file to write, and perhaps flags."""
+
+    def words(folder, file, *flags):
+        lacks_mtp_head = folder.name.startswith(("qwen3_5", "qwen3_next", "glm4_moe_lite"))  # when seeded
+        return [str(folder), "--outfile", str(file), *flags, *["--no-mtp"] * lacks_mtp_head]
+
+    run(sys.executable, "-c", _CONVERT, source(), json.dumps([words(*job) for job in jobs]))
 
 
 def quantize(file, kind, *flags):

@@ -9,6 +9,7 @@ import pytest
 import tokenizers
 
 from baton_engine.checkpoint import tensor_files
+from baton_engine.checkpoint.gguf import header
 from baton_engine.checkpoint.gguf.config import ARCHITECTURES
 from baton_kernels import ggml
 from benchmarks.testbed import checkpoints
@@ -35,14 +36,24 @@ AS_PUBLISHED = {
     "qwen3 with experts": {"mlp_only_layers": []},
     "gpt-oss": {"swiglu_limit": 7.0},
     "minimax-m2": {"rotary_dim": 16},
+    "lfm2 with experts": {"routed_scaling_factor": 1.0},
 }
 # The converter knows only the published configs' spellings.
 SPELT = {
     "granite 4": {"layer_types": ["mamba", "attention"]},
+    "glm-4.7-flash": {"first_k_dense_replace": 1},
     "nemotron-h": {"hybrid_override_pattern": "*M-M", "num_hidden_layers": 4}
     | dict.fromkeys(("layers_block_type", "num_experts_per_tok"), ...),
 }
-CONVERTED = [case for case in CASES if case != "ministral"]  # which llama.cpp does not convert
+CONVERTED = {case: CASES[case] for case in CASES if case != "ministral"}  # which llama.cpp does not convert
+for name, experts in {"granite 4, attention alone": 0, "granite 4, attention and experts": 6}.items():
+    own = {"layer_types": [FULL] * 2, "position_embedding_type": "rope", "num_local_experts": experts}
+    CONVERTED[name] = (
+        "granitemoehybrid",
+        CASES["granite 4"][1] | own | {"num_experts_per_tok": min(experts, 2)},
+    )
+    SPELT[name] = {"layer_types": ["attention"] * 2}
+FUSED = ["llama 3", "qwen2", "gemma 4 with shared KV", "qwen3.5 in qwen3_5", "gpt-oss", "nemotron-h"]
 WIDE = {"hidden_size": 256, "intermediate_size": 512}  # K-quants need multiples of 256
 
 
@@ -51,7 +62,7 @@ def converted(tmp_path_factory):
     """For each case, its folder, which has the GGUF file too."""
     folders = {}
     for case, (family, fields) in {
-        **{case: CASES[case] for case in CONVERTED},
+        **CONVERTED,
         "wide": ("llama", WIDE),
     }.items():
         folder = checkpoints.write(
@@ -60,7 +71,10 @@ def converted(tmp_path_factory):
         folders[case] = checkpoints.write_tokenizer(folder)
         config = json.loads((folder / "config.json").read_text()) | SPELT.get(case, {})
         (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v is not ...}))
-    programs.convert({folder: folder / "model.gguf" for folder in folders.values()}, "--outtype", "f32")
+    programs.convert(
+        *((folder, folder / "model.gguf", "--outtype", "f32") for folder in folders.values()),
+        *((folders[case], folders[case] / "fused.gguf", "--outtype", "f32", "--fuse-qkv") for case in FUSED),
+    )
     return folders
 
 
@@ -105,6 +119,13 @@ def test_a_type_decodes_as_llama_cpp_decodes_it(converted, cache_folder, kind, s
     assert (stored and ggml.TYPES[stored][0]) in encodings
     assert values.keys() == expected.keys()
     assert [name for name in values if not np.array_equal(values[name], expected[name])] == []
+
+
+@pytest.mark.parametrize("case", FUSED)
+def test_a_file_with_fused_q_k_and_v_is_the_same_model(converted, case):
+    fused, separate = (converted[case] / name for name in ("fused.gguf", "model.gguf"))
+    assert header.read([fused]).tensors.keys() != header.read([separate]).tensors.keys()
+    assert gguf_files.load(fused).fingerprint == gguf_files.load(separate).fingerprint
 
 
 def test_a_file_in_parts_is_the_same_model(converted, tmp_path):

@@ -31,6 +31,8 @@ IN_THE_SOURCE = [
     "gpt-2",
     "refact",
     "starcoder",
+    "deepseek-llm",
+    "deepseek-coder",
 ]
 ON_THE_HUB = [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -57,12 +59,26 @@ def test_the_vocabularies_that_llama_cpp_tests_itself_on(name, tmp_path):
 
 @pytest.mark.parametrize("model", ON_THE_HUB)
 def test_a_published_vocabulary(model, tmp_path):
-    programs.convert({models.fetch_config(model): tmp_path / "vocabulary.gguf"}, "--vocab-only")
+    programs.convert((models.fetch_config(model), tmp_path / "vocabulary.gguf", "--vocab-only"))
     assert_same_ids(tmp_path / "vocabulary.gguf", tmp_path)
 
 
 @pytest.mark.parametrize(
-    "splitter", ["glm4", "tekken", "gpt-4o", "minimax-m2", "dbrx", "olmo", "deepseek-v3", "lfm2"]
+    "splitter",
+    [
+        "glm4",
+        "tekken",
+        "gpt-4o",
+        "minimax-m2",
+        "dbrx",
+        "olmo",
+        "deepseek-v3",
+        "lfm2",
+        "default",
+        None,
+        "minerva-7b",
+        "granite-docling",
+    ],
 )
 def test_another_way_to_cut_words_on_qwens_vocabulary(splitter, tmp_path):
     metadata = gguf_files.metadata(programs.source() / "models" / "ggml-vocab-qwen2.gguf")

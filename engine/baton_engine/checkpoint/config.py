@@ -10,7 +10,7 @@ from baton_config.settings import StartupError
 from baton_engine.checkpoint import auto_config, unapplied_files
 from baton_kernels.cache import LARGEST_HEAD
 
-_MULTIMODAL_TYPES = ("gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe")
+_MULTIMODAL_TYPES = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 

@@ -21,6 +21,11 @@ def identity(path: Path, stat: os.stat_result) -> list[str | int]:
     return [str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
 
 
+def blank_source(name: str) -> Source:
+    """Stand in for a tensor that is not downloaded yet. It reads as zeros."""
+    return Source(lambda _, size: bytes(size), lambda: name)
+
+
 class OpenFile:
     def __init__(self, path: Path, cache_folder: Path, files: contextlib.ExitStack) -> None:
         self._path = path

@@ -6,19 +6,21 @@ fp8, and its torch reader would import torch in every worker.
 
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors
 
 from baton_config.model_files import read_object
 from baton_config.settings import StartupError
 from baton_engine.checkpoint.gguf import tensors as gguf_tensors
-from baton_engine.checkpoint.open_file import OpenFile
+from baton_engine.checkpoint.open_file import OpenFile, blank_source
 from baton_kernels.weights import Stored, Weight
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+_LARGEST_HEADER = 100_000_000  # bytes, by the format's specification
 
 
 def names(folder: Path) -> list[str]:
@@ -58,11 +60,29 @@ def open_all(folder: Path, cache_folder: Path, files: contextlib.ExitStack) -> M
     return tensors
 
 
+def _read_header(read: Callable[[int, int], bytes]) -> tuple[dict[str, Any], int]:
+    """Return a safetensors file's description of each tensor, and the offset at which their data start."""
+    if not 0 < (size := int.from_bytes(read(0, 8), "little")) <= _LARGEST_HEADER:
+        raise ValueError("it does not begin as a safetensors file does")
+    header = dict(json.loads(read(8, size)))
+    header.pop("__metadata__", None)
+    return header, 8 + size
+
+
+def outline(file_name: str, read: Callable[[int, int], bytes]) -> dict[str, Stored]:
+    """List the tensors of a file that is not downloaded yet. They have types and shapes, but no values."""
+    try:
+        return {
+            name: Stored(info["dtype"], tuple(info["shape"]), blank_source(name))
+            for name, info in _read_header(read)[0].items()
+        }
+    except (ValueError, LookupError, TypeError) as error:
+        raise StartupError(f"Cannot read the header of {file_name}: {error}.") from None
+
+
 def _tensors(file: OpenFile) -> dict[str, Stored]:
     with safetensors.safe_open(f"/dev/fd/{file.fileno()}", "numpy"):
-        data = 8 + int.from_bytes(file.read(0, 8), "little")
-        header = json.loads(file.read(8, data - 8))
-    header.pop("__metadata__", None)
+        header, data = _read_header(file.read)
     sources = file.sources(
         {name: [data + at for at in info["data_offsets"]] for name, info in header.items()}
     )

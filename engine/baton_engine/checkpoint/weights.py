@@ -10,9 +10,14 @@ from typing import Protocol
 from baton_config.settings import StartupError
 from baton_engine.checkpoint import quantization
 from baton_engine.checkpoint.config import Config
+from baton_engine.checkpoint.open_file import blank_source
+from baton_engine.checkpoint.quantized_tensors import FLOATS, find_quantized
 from baton_kernels.weights import BlockScaled, Source, Stored, Weight
 
-_TEXT_PREFIX = re.compile(r"^((model\.)?language_model\.(model\.)?|backbone\.)")
+_TEXT_PREFIX = re.compile(
+    r"^((model\.)?language_model\.(model\.)?|backbone\.|(?=(embed_tokens|layers|norm)\.))"
+)
+_EMBEDDINGS = ("model.embed_tokens.weight", "model.embeddings.weight")
 _TEXT_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "backbone.")
 _IGNORED_TENSORS = re.compile(
     r"""(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.
@@ -49,7 +54,7 @@ class Placeholders:
         return False
 
     def weight(self, name: str, shape: tuple[int, ...]) -> Weight:
-        source = self._sources.setdefault(name, Source(lambda _, size: bytes(size), lambda: name))
+        source = self._sources.setdefault(name, blank_source(name))
         stored = Stored("F32", _stacked(shape), source)
         if len(shape) == 1 or name.endswith("bias"):
             return Weight(stored)
@@ -67,8 +72,18 @@ class Placeholders:
 class Checkpoint:
     """A model's tensors by name: raw ones from safetensors, or finished weights from a GGUF file."""
 
-    def __init__(self, folder: Path, tensors: Mapping[str, Stored | Weight], config: Config) -> None:
+    def __init__(
+        self,
+        folder: Path | str,
+        tensors: Mapping[str, Stored | Weight],
+        config: Config,
+        *,
+        has_values: bool = True,
+    ) -> None:
+        """Without `has_values`, only the tensors' names, types and shapes are known, and are checked."""
+        self.has_values = has_values
         self._folder = folder
+        self._is_tied = config.flag("tie_word_embeddings")
         self._scheme = quantization.read_scheme(config)
         self._stored_names: dict[str, str] = {}
         for stored in tensors:
@@ -80,6 +95,8 @@ class Checkpoint:
                 )
         self._tensors = {name: tensors[stored] for name, stored in self._stored_names.items()}
         self._unread = {name for name in self._tensors if not _IGNORED_TENSORS.match(name)}
+        for extra in range(config.get("num_nextn_predict_layers", 0)):  # multi-token prediction heads
+            self.ignore(f"model.layers.{config.layers + extra}.")
 
     def __contains__(self, name: str) -> bool:
         """Whether the checkpoint has a tensor, also under the names that quantized formats give it."""
@@ -87,10 +104,12 @@ class Checkpoint:
         return any(spelling in self._tensors for spelling in spellings)
 
     def weight(self, name: str, shape: tuple[int, ...]) -> Weight:
+        if name in _EMBEDDINGS and self._is_tied and name not in self and "lm_head.weight" in self:
+            name = "lm_head.weight"  # `safetensors.torch.save_model` keeps only this one of the two names
         if isinstance(ready := self._tensors.get(name), Weight):
             self._mark_read(name, ready.shape, _stacked(shape))
             return ready
-        return quantization.find_quantized(self, self._scheme, name, shape) or Weight(self.take(name, shape))
+        return find_quantized(self, self._scheme, name, shape) or Weight(self.take(name, shape))
 
     def peek(self, name: str) -> Stored:
         if not isinstance(tensor := self._tensors.get(name), Stored):
@@ -99,7 +118,7 @@ class Checkpoint:
             )
         return tensor
 
-    def take(self, name: str, shape: tuple[int, ...], types: tuple[str, ...] = quantization.FLOATS) -> Stored:
+    def take(self, name: str, shape: tuple[int, ...], types: tuple[str, ...] = FLOATS) -> Stored:
         """Return a tensor after checking its shape and type, and mark it as used."""
         tensor = self.peek(name)
         self._mark_read(name, tensor.shape, shape)

@@ -37,11 +37,11 @@ def load(
     """Build an engine. With tensor parallelism only rank 0 returns, and the rest enter the follower loop."""
     open_disk = _disk_opener(settings)
     with contextlib.ExitStack() as files:
-        target, draft_spec = _read_checkpoint(folder, settings, files), None
+        target, draft_spec = _announced(ModelSpec.read_unsized(folder, settings, files)), None
         if draft:
             preflight.check_draft(folder, draft.folder, settings)
+            draft_spec = _announced(draft.read(settings, files))
             draft_settings = draft.settings(settings)
-            draft_spec = _read_checkpoint(draft.folder, draft_settings, files)
         cards = devices.worker_cards(settings)
         settings = placement.resolve_settings(target, settings, cards, draft_spec, devices.free_gpu_bytes)
         if cards and settings.backend == "triton":
@@ -81,8 +81,7 @@ def _disk_opener(settings: EngineSettings) -> "Callable[..., DiskCache] | None":
     return partial(cache.DiskCache, cache.open_folder(settings.kv_disk_cache, settings.kv_disk_size))
 
 
-def _read_checkpoint(folder: Path, settings: EngineSettings, files: contextlib.ExitStack) -> ModelSpec:
-    spec = ModelSpec.read_unsized(folder, settings, files)
+def _announced(spec: ModelSpec) -> ModelSpec:
     logger.info(
         "Loading a %s model of %d layers in %s", spec.config.get("model_type"), spec.config.layers, spec.dtype
     )

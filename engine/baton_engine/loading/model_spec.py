@@ -1,6 +1,7 @@
 """What a model's config and a worker's settings determine: the graph, the dtype and the KV cache's shape."""
 
 from bisect import bisect_right
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,8 +19,14 @@ from baton_kernels import int4
 from baton_kernels.cache import CacheShape
 from baton_kernels.graph import Graph
 from baton_kernels.groups import Grouping
-from baton_kernels.weights import Dtype
+from baton_kernels.weights import Dtype, Stored
 from baton_wire.messages import ContextBound
+
+
+class _PoolTooSmallError(StartupError):
+    def __init__(self, message: str, needed_bytes: int) -> None:
+        super().__init__(message)
+        self.needed_bytes = needed_bytes
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,8 @@ class ModelSpec:
         if files is None:
             graph = models.trace(config, Placeholders(scheme))
         else:
-            graph = _trace_checkpoint(folder, config, settings, files)
+            tensors = tensor_files.open_all(folder, settings.cache_folder, files)
+            graph = _trace_checkpoint(Checkpoint(folder, tensors, config), config, settings)
         regimes = rope.regimes(config, settings.rope_policy)
         cache = graph.cache_shape(_kv_dtype(settings, scheme, dtype), settings.block_size)
         spec = cls(config, regimes, dtype, settings.quantization, graph, cache, settings.tensor_parallel_size)
@@ -101,6 +109,27 @@ class Draft(NamedTuple):
             return settings
         return replace(settings, quantization="int8")
 
+    def read(self, target: EngineSettings, files: ExitStack | None = None) -> ModelSpec:
+        """Read the draft model as `ModelSpec.read` does. A refusal says that it is about the draft."""
+        try:
+            return ModelSpec.read(self.folder, self.settings(target), files)
+        except _PoolTooSmallError as error:
+            own = self.settings(target).pool_bytes
+            raise StartupError(
+                f"The draft model {self.speculation.model} needs {error.needed_bytes:,} bytes of KV, but its "
+                f"share of --kv-cache-memory is {own:,}. Raise --kv-cache-memory to "
+                f"{_mebibytes(error.needed_bytes * round(target.pool_bytes / max(1, own)))} or more, "
+                "or leave the draft model out."
+            ) from None
+        except StartupError as error:
+            raise type(error)(f"The draft model {self.speculation.model} cannot be used. {error}") from None
+
+
+def check_tensors(folder: Path, settings: EngineSettings, tensors: Mapping[str, Stored], model: str) -> None:
+    """Refuse weights by their names, types and shapes, which are known before they are downloaded."""
+    config = _read_config(folder, settings)
+    _trace_checkpoint(Checkpoint(model, tensors, config, has_values=False), config, settings)
+
 
 def _read_config(folder: Path, settings: EngineSettings) -> Config:
     return read_config(folder, settings.hf_overrides or {}, models.FAMILIES, settings.cache_folder)
@@ -117,8 +146,11 @@ def _kv_dtype(settings: EngineSettings, scheme: quantization.Scheme, dtype: Dtyp
     return "int8" if is_coarse and dtype == "bfloat16" else dtype
 
 
-def _trace_checkpoint(folder: Path, config: Config, settings: EngineSettings, files: ExitStack) -> Graph:
-    checkpoint = Checkpoint(folder, tensor_files.open_all(folder, settings.cache_folder, files), config)
+def _mebibytes(size: int) -> str:
+    return f"{-(-size // 2**20)}MiB"
+
+
+def _trace_checkpoint(checkpoint: Checkpoint, config: Config, settings: EngineSettings) -> Graph:
     graph = models.trace(config, checkpoint)
     if "num_hidden_layers" in (settings.hf_overrides or {}):  # the user asked for only the first layers
         checkpoint.ignore_layers_from(config.layers)
@@ -136,10 +168,11 @@ def _context_limit(settings: EngineSettings, positions: int, cache: CacheShape, 
         raise StartupError(f"--max-model-len is {wanted:,}, but this model allows {positions:,}. Lower it.")
     if pool_tokens < (wanted or 1):
         needed = cache.max_blocks(wanted or 1, rows) * cache.block_bytes
-        raise StartupError(
+        raise _PoolTooSmallError(
             f"A KV pool of {settings.pool_bytes:,} bytes holds {pool_tokens:,} tokens, too few for "
             f"a context of {wanted or cache.block_size:,}. "
-            f"Raise --kv-cache-memory to {-(-needed // 2**20)}MiB or more"
-            + (", or lower --max-model-len." if wanted else ".")
+            f"Raise --kv-cache-memory to {_mebibytes(needed)} or more"
+            + (", or lower --max-model-len." if wanted else "."),
+            needed,
         )
     return wanted or min(positions, pool_tokens)

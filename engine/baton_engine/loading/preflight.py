@@ -1,4 +1,4 @@
-"""Refuses a model that cannot run, from its config.json alone and so before the weights are downloaded."""
+"""Refuses a model that cannot run, by its config and so before the weights are downloaded."""
 
 import contextlib
 import logging
@@ -26,14 +26,14 @@ def check(
     """Refuse a model that cannot run on these GPUs or on the host. Return the back end that it will use."""
     with contextlib.ExitStack() as files:
 
-        def read(folder: Path, settings: EngineSettings) -> ModelSpec:
-            # Whether the model fits a GPU is decided by the weights' true sizes, once they are on disk.
-            return ModelSpec.read_unsized(folder, settings, files if cards and _has_weights(folder) else None)
+        def opened(folder: Path) -> contextlib.ExitStack | None:
+            """A GGUF header lists its tensors. On a GPU, the true sizes of safetensors on disk count too."""
+            return files if (folder / LISTING).exists() or (cards and _has_weights(folder)) else None
 
-        spec, draft_spec = read(folder, settings), None
+        spec, draft_spec = ModelSpec.read_unsized(folder, settings, opened(folder)), None
         if draft:
             check_draft(folder, draft.folder, settings)
-            draft_spec = read(draft.folder, draft.settings(settings))
+            draft_spec = draft.read(settings, opened(draft.folder))
     resolved = placement.resolve_settings(spec, settings, cards, draft_spec)
     spec.with_pool(resolved)  # raises if the pool cannot hold --max-model-len
     if not cards or resolved.backend != "triton":
@@ -42,9 +42,7 @@ def check(
 
 
 def _has_weights(folder: Path) -> bool:
-    return (folder / LISTING).exists() or all(
-        (folder / name).is_file() for name in tensor_files.names(folder)
-    )
+    return all((folder / name).is_file() for name in tensor_files.names(folder))
 
 
 def _check_host(spec: ModelSpec, draft: ModelSpec | None, settings: EngineSettings, workers: int) -> None:

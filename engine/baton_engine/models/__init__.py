@@ -14,7 +14,6 @@ FAMILIES = MappingProxyType(
         "deepseek_v3": "deepseek_v3",
         "gemma3_text": "gemma3",
         "gemma4_text": "gemma4",
-        "gemma4_unified": "gemma4",  # the multimodal type that wraps the next one
         "gemma4_unified_text": "gemma4",
         "glm4_moe": "glm4_moe",
         "glm4_moe_lite": "deepseek_v3",

@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file, save_model
 
 from baton_config.settings import StartupError
 from baton_engine import models
@@ -66,6 +66,18 @@ def test_a_stored_copy_of_the_embedding_is_the_same_model_as_a_tie(tmp_path):
     tied = driving.load(checkpoints.write(tmp_path, "llama", tie_word_embeddings=True)).fingerprint
     embedding = load_file(tmp_path / "model.safetensors")["model.embed_tokens.weight"]
     assert driving.load(edit(tmp_path, {"lm_head.weight": embedding})).fingerprint == tied
+
+
+@pytest.mark.parametrize("saved", ["by save_model", "without its head"])
+def test_a_tied_model_may_store_its_table_under_another_name(tmp_path, saved):
+    tied = driving.load(checkpoints.write(tmp_path, "llama", tie_word_embeddings=True)).fingerprint
+    model = driving.Oracle(tmp_path).model.bfloat16()
+    save_model(model if saved == "by save_model" else model.model, tmp_path / "saved")
+    (tmp_path / "saved").replace(tmp_path / "model.safetensors")
+    assert "model.embed_tokens.weight" not in load_file(tmp_path / "model.safetensors")
+    assert driving.load(tmp_path).fingerprint == tied
+    with pytest.raises(StartupError, match="lack"):
+        driving.load(tmp_path, hf_overrides={"tie_word_embeddings": False})
 
 
 def test_mistral_follows_its_layer_types(tmp_path):

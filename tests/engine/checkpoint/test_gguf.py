@@ -8,13 +8,16 @@ import sys
 import gguf
 import numpy as np
 import pytest
+import tokenizers
 import torch
 
+from baton_config.model_files import read_object
 from baton_config.settings import StartupError
 from baton_engine.loading.restart import ModelChangedError
 from baton_gateway.model import load_model
 from baton_gateway.settings import GatewaySettings
 from baton_gateway.text.template import find_sources
+from benchmarks.testbed import checkpoints
 from benchmarks.testbed.prompts import random_prompt
 from tests import gguf_files
 from tests.engine import driving, peer_rounding
@@ -130,7 +133,7 @@ def test_a_file_in_parts_is_the_same_model_and_a_missing_part_is_named(contents,
     ("metadata", "tensors", "message"),
     [
         ({"general.architecture": "mamba"}, {}, "architecture 'mamba'"),
-        ({"llama.attention.max_alibi_bias": 8.0}, {}, r"sets llama\.attention\.max_alibi_bias"),
+        ({"llama.attention.max_alibi_bias": 8.0}, {}, r"llama\.attention\.max_alibi_bias is 8"),
         ({"prism.hadamard.block_size": 1024}, {}, r"sets prism\.hadamard\.block_size"),
         ({"prism.hadamard.version": 1}, {}, r"sets prism\.hadamard\.version"),
         ({"tokenizer.ggml.normalizer.lowercase": True}, {}, r"sets tokenizer\.ggml\.normalizer\.lowercase"),
@@ -185,6 +188,93 @@ def test_the_keys_that_publishers_add_change_nothing(contents, file):
     }
     plain = load(save(file.with_stem("plain"), *contents))
     assert load(save(file, contents[0] | published, contents[1])).fingerprint == plain.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tensors"),
+    [
+        ({"llama.attention.head_count": [4, 4], "llama.attention.head_count_kv": [2, 2]}, {}),
+        ({"llama.expert_count": 0, "llama.expert_used_count": 0, "llama.attention.clamp_kqv": 0.0}, {}),
+        ({"llama.attention.sliding_window": 4096, "llama.rope.scaling.yarn_beta_fast": 32.0}, {}),
+        ({"llama.attention.layer_norm_epsilon": 0.5, "llama.pooling_type": 0}, {}),
+        ({"general.name": b"cut in the middle of \xe4\xb8"}, {}),
+        (
+            {"llama.block_count": 4, "llama.nextn_predict_layers": 2},
+            {f"blk.{layer}.nextn.enorm.weight": np.ones(64, np.float32) for layer in (2, 3)},
+        ),
+    ],
+)
+def test_what_llama_cpp_overlooks_changes_nothing(contents, file, metadata, tensors):
+    plain = load(save(file.with_stem("plain"), *contents))
+    assert load(save(file, contents[0] | metadata, contents[1] | tensors)).fingerprint == plain.fingerprint
+
+
+def test_the_old_key_of_linear_rope_scaling_counts(contents, file):
+    def fingerprint(key):
+        return load(save(file, contents[0] | {f"llama.rope.{key}": 4.0}, contents[1])).fingerprint
+
+    assert (
+        fingerprint("scale_linear")
+        == fingerprint("scaling.factor")
+        != load(save(file, *contents)).fingerprint
+    )
+
+
+@pytest.mark.parametrize("kind", ["F32", "Q8_0"])
+def test_fused_q_k_and_v_are_the_same_model_as_separate_ones(contents, file, kind):
+    tensors = contents[1] | {
+        f"blk.{layer}.attn_{part}.bias": checkpoints.noise(f"{layer} {part}", [width])
+        for layer in range(2)
+        for part, width in (("q", 64), ("k", 32), ("v", 32), ("output", 64))
+    }
+    separate = load(save(file, contents[0], tensors, lambda name: kind)).fingerprint
+    for name in [f"blk.{layer}.attn_qkv.{suffix}" for layer in range(2) for suffix in ("weight", "bias")]:
+        tensors[name] = np.concatenate([tensors.pop(name.replace("qkv", part)) for part in "qkv"])
+    assert load(save(file, contents[0], tensors, lambda name: kind)).fingerprint == separate
+
+
+def test_granite_4_without_mamba_layers_is_the_same_model_as_granite_3(contents, file):
+    granite = {key.replace("llama.", "granite."): value for key, value in contents[0].items()}
+    granite |= {"general.architecture": "granite", "granite.logit_scale": 4.0, "granite.residual_scale": 0.5}
+    sizes = {"conv_kernel": 4, "state_size": 128, "group_count": 1, "inner_size": 128, "time_step_rank": 8}
+    unused = {f"granite.ssm.{key}": value for key, value in sizes.items()} | {
+        "granite.attention.head_count_kv": [2, 2],
+        "granite.expert_count": 0,
+        "granite.expert_used_count": 0,
+        "granite.expert_shared_feed_forward_length": 96,
+        "granite.rope.scaling.finetuned": True,
+    }
+    expected = answer(load(save(file, granite, contents[1])))
+    assert answer(load(save(file, granite | unused, contents[1]))) == expected
+
+
+def test_a_vocabulary_is_mended_as_llama_cpp_mends_it(contents, file):
+    tokens = contents[0]["tokenizer.ggml.tokens"]
+    slips = {
+        "tokenizer.ggml.pre": None,
+        "tokenizer.ggml.tokens": [*tokens[:-2], "", ""],
+        "tokenizer.ggml.token_type": [1] * (len(tokens) + 8),  # <|im_end|> too is marked as text
+        "tokenizer.ggml.merges": [*contents[0]["tokenizer.ggml.merges"], "lone"],
+        "tokenizer.ggml.eos_token_id": 2**32 - 1,
+        "tokenizer.ggml.bos_token_id": 5000,
+        "tokenizer.ggml.add_bos_token": True,
+        "tokenizer.ggml.suppress_tokens": [7, 5000],
+    }
+    folder = gguf_files.folder(save(file, contents[0] | slips, contents[1]))
+    model = load_model(folder, "m", GatewaySettings())
+    assert model.tokenizer.encode("ab<|im_end|>", add_special_tokens=True) == [tokens.index("ab"), 2]
+    assert (model.eos_tokens, model.tokenizer.size) == ({0, 2}, len(tokens))
+    assert read_object(folder / "generation_config.json")["suppress_tokens"] == [7]
+
+
+def test_kimis_vocabulary_needs_no_merges_and_is_cut_by_its_publishers_pattern(contents, file):
+    kimi = {"tokenizer.ggml.pre": "kimi-k2", "tokenizer.ggml.merges": None}
+    folder = gguf_files.folder(save(file, contents[0] | kimi, contents[1]))
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    assert backend.encode("abcd").tokens == ["ab", "cd"]
+    text = "getHTTPUrl I'M 世界ok12345 ./\n/"
+    words = [text[slice(*span)] for _, span in backend.pre_tokenizer.pre_tokenize_str(text)]
+    assert words == ["get", "HTTPUrl", " I'M", " ", "世界", "ok", "123", "45", " ./\n", "/"]
 
 
 @pytest.mark.parametrize(

@@ -14,13 +14,13 @@ from baton_config.settings import StartupError
 from baton_engine.checkpoint import tensor_files
 from baton_engine.checkpoint.config import Config
 from baton_engine.checkpoint.weights import Checkpoint
-from baton_engine.loading.model_spec import ModelSpec
+from baton_engine.loading.model_spec import ModelSpec, check_tensors
 from baton_engine.settings import EngineSettings
 from benchmarks.testbed import checkpoints
 from tests.engine import driving, peer_rounding, quantized
 from tests.engine.checkpoint.test_checkpoints import PROMPT, edit
 from tests.engine.families import EXPERTS
-from tests.engine.quantized import FORMATS, GPTQ, INT4, INT8
+from tests.engine.quantized import AUTO_ROUND, FORMATS, GPTQ, INT4, INT8, MIXED, SPELLINGS
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +71,38 @@ def test_a_format_decodes_exactly_and_runs(plain, tmp_path, cache_folder, kind):
     with peer_rounding.q8_0_activations(exempt=[peer.model.lm_head.weight, *routers]):
         theirs = (peer.all_logprobs(PROMPT) - exact).abs().mean(-1)
     peer_rounding.assert_no_worse(errors, theirs, mean=1.2, worst=1.5)
+
+
+@pytest.mark.parametrize("kind", SPELLINGS)
+def test_another_spelling_of_a_format_decodes_exactly_and_leaves_no_tensor_unused(
+    plain, tmp_path, cache_folder, kind
+):
+    values = quantize(plain, folder := tmp_path / "quantized", *SPELLINGS[kind])
+    with contextlib.ExitStack() as files:
+        config = ModelSpec.read(folder, EngineSettings(cache_dir=cache_folder), files).config
+        checkpoint = Checkpoint(folder, tensor_files.open_all(folder, cache_folder, files), config)
+        for name, expected in values.items():
+            assert np.array_equal(checkpoint.weight(name, tuple(expected.shape)).read(), expected)
+
+
+@pytest.mark.parametrize("kind", [*FORMATS, "modelopt's mix", "auto-round"])
+def test_a_format_passes_the_check_of_its_header_alone(plain, tmp_path, cache_folder, kind):
+    quantize(plain, folder := tmp_path / "quantized", *(FORMATS | SPELLINGS)[kind])
+    data, settings = (folder / "model.safetensors").read_bytes(), EngineSettings(cache_dir=cache_folder)
+    tensors = tensor_files.outline("model.safetensors", lambda at, size: data[at : at + size])
+    check_tensors(folder, settings, tensors, "owner/name")
+    del tensors[next(name for name in tensors if name.endswith(("weight_scale", "scales")))]
+    with pytest.raises(StartupError, match=r"layers\.0"):
+        check_tensors(folder, settings, tensors, "owner/name")
+
+
+def test_a_mix_of_fp8_and_nvfp4_runs_as_its_values(plain, tmp_path):
+    values = quantize(plain, tmp_path / "mixed", *SPELLINGS["modelopt's mix"])
+    decoded = edit(shutil.copytree(plain, tmp_path / "decoded"), values)
+    ours, expected = (
+        driving.all_logprobs(driving.load(each), PROMPT) for each in (tmp_path / "mixed", decoded)
+    )
+    assert (ours - expected).abs().mean() < 0.1  # as for NVFP4 alone, whose activations have 8 bits
 
 
 def test_memory_is_estimated_from_the_quantized_size(plain, cache_folder):
@@ -126,6 +158,10 @@ def biased(shape):
         (quantized.packed, INT4 | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (quantized.packed, quantized.compressed("pack-quantized", actorder="group"), "actorder 'group'"),
         (quantized.packed, {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "quant_algo 'w4a8_awq'"),
+        (quantized.packed, MIXED | {"quantized_layers": {"mlp": {"quant_algo": "INT4_AWQ"}}}, "'int4_awq'"),
+        (quantized.gptq, AUTO_ROUND | {"extra_config": {"mlp": {"bits": 2}}}, "bits 2"),
+        (quantized.gptq, AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotation_config"),
+        (quantized.gptq, AUTO_ROUND | {"packing_format": "auto_round:mlx"}, "packing_format"),
     ],
 )
 def test_what_cannot_be_held_exactly_is_refused_by_name(plain, tmp_path, make, config, message):

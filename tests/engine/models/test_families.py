@@ -35,8 +35,7 @@ def folder(case, tmp_path_factory):
 
 
 def test_every_family_has_a_case():
-    wrappers = {fields.get("wrapper") for _, fields in CASES.values()}
-    assert {family for family, _ in CASES.values()} == set(FAMILIES) - wrappers
+    assert {family for family, _ in CASES.values()} == set(FAMILIES)
 
 
 def test_its_bits_are_the_pinned_ones(case, folder):

@@ -7,37 +7,12 @@ from types import MappingProxyType
 
 from baton_config.settings import StartupError
 from baton_engine.checkpoint.gguf import hybrids, other_keys
+from baton_engine.checkpoint.gguf import rope as gguf_rope
 from baton_engine.checkpoint.gguf.header import Header
 from baton_engine.checkpoint.gguf.keys import Keys, Values
 from baton_kernels import ggml
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
-
-
-def _rope(keys: Keys, head_size: int) -> Values:
-    rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", 10_000.0)}
-    if (rotary_dim := keys.get("rope.dimension_count", head_size)) != head_size:
-        rope["partial_rotary_factor"] = rotary_dim / head_size
-    kind, factor = keys.get("rope.scaling.type", "linear"), keys.get("rope.scaling.factor") or 1.0
-    original = keys.renamed(original_max_position_embeddings="rope.scaling.original_context_length")
-    if keys.has_tensor("rope_factors_long.weight"):
-        factors = {f"{name}_factor": keys.vector(f"rope_factors_{name}.weight") for name in ("short", "long")}
-        mscale = keys.get("rope.scaling.attn_factor", 1.0)
-        return rope | original | factors | {"rope_type": "longrope", "attention_factor": mscale}
-    if keys.has_tensor("rope_freqs.weight"):
-        keys.expect("rope.scaling.factor", 1.0, 0.0)
-        return rope | {"rope_type": "divided", "divisors": keys.vector("rope_freqs.weight")}
-    if kind == "yarn":
-        rope |= original | keys.renamed(
-            beta_fast="rope.scaling.yarn_beta_fast",
-            beta_slow="rope.scaling.yarn_beta_slow",
-            attention_factor="rope.scaling.yarn_attn_factor",
-            truncate="rope.scaling.yarn_truncate",
-        )
-        keys.expect("rope.scaling.yarn_ext_factor", 1.0)
-    elif kind == "none" or factor == 1:
-        return rope
-    return rope | {"rope_type": kind, "factor": factor}
 
 
 def _layer_types(keys: Keys, period: int) -> list[str]:
@@ -51,7 +26,6 @@ def _layer_types(keys: Keys, period: int) -> list[str]:
 def _dense_or_moe(keys: Keys, dense: str, moe: str) -> Values:
     if keys.get("expert_count"):
         return {"model_type": moe, **keys.experts()}
-    keys.expect("expert_used_count", 0)
     return {"model_type": dense}
 
 
@@ -69,7 +43,10 @@ def _smollm3(keys: Keys, _: Values) -> Values:
 
 
 def _granite(keys: Keys, common: Values) -> Values:
-    keys.expect("rope.scaling.finetuned", True)  # llama.cpp's way to say that there is rope
+    """A Granite 4 model without Mamba layers is converted to Granite 3's architectures."""
+    has_rope = keys.get("rope.scaling.finetuned", True)  # llama.cpp's way to say so
+    if keys.get("ssm.inner_size") or keys.has_tensor("_shexp.weight") or not has_rope:
+        return hybrids.granite(keys, common)
     return keys.granite_multipliers(common["head_dim"]) | _dense_or_moe(keys, "granite", "granitemoe")
 
 
@@ -93,12 +70,11 @@ def _qwen3_moe(keys: Keys, _: Values) -> Values:
 
 
 def _gemma(keys: Keys, full_rope: Values) -> Values:
-    sliding_rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", 10_000.0)}
     window = keys.get("attention.sliding_window")
     return {
         "sliding_window": window,
         "layer_types": _layer_types(keys, 6 if window else 1),
-        "rope_parameters": {_FULL: full_rope, _SLIDING: sliding_rope},
+        "rope_parameters": gguf_rope.by_layer_type(keys, full_rope),
         "final_logit_softcapping": keys.get("final_logit_softcapping") or None,
     }
 
@@ -112,15 +88,9 @@ def _gemma3(keys: Keys, common: Values) -> Values:
 
 
 def _gemma4(keys: Keys, common: Values) -> Values:
-    """GGUF expresses the full-attention layers' partial rope as huge divisors of the lower frequencies."""
-    rope, head_size = dict(common["rope_parameters"]), keys["attention.key_length_swa"]
-    divisors = rope.pop("divisors")
-    pairs = divisors.count(1)
-    if min(divisors[pairs:], default=math.inf) < 1e20:
-        raise StartupError("Baton cannot run a Gemma 4 file whose rope_freqs.weight scales the frequencies.")
+    head_size = keys["attention.key_length_swa"]
     keys.expect("rope.dimension_count_swa", head_size)
-    rope |= {"rope_type": "proportional", "partial_rotary_factor": pairs / len(divisors)}
-    values = _gemma(keys, rope)
+    values = _gemma(keys, gguf_rope.proportional(common["rope_parameters"]))
 
     def by_layer(value: int | list[int]) -> list[int]:
         return value if isinstance(value, list) else [value] * len(values["layer_types"])
@@ -186,7 +156,7 @@ def _deepseek(keys: Keys, common: Values) -> Values:
 
 
 def _minimax_m2(keys: Keys, _: Values) -> Values:
-    keys.expect("expert_gating_func", 2)
+    keys.expect_sigmoid_routing()
     width = keys["expert_feed_forward_length"]
     return {"model_type": "minimax_m2", **keys.experts(), "intermediate_size": width}
 
@@ -201,6 +171,8 @@ ARCHITECTURES: MappingProxyType[str, Callable[[Keys, Values], Values]] = Mapping
     "granitehybrid": hybrids.granite,
     "granitemoe": _granite,
     "lfm2": hybrids.lfm2,
+    "lfm2moe": hybrids.lfm2_moe,
+    "lfm3": hybrids.lfm3,
     "llama": lambda keys, _: _dense_or_moe(keys, "llama", "mixtral"),
     "minimax-m2": _minimax_m2,
     "mistral3": _mistral3,
@@ -212,6 +184,7 @@ ARCHITECTURES: MappingProxyType[str, Callable[[Keys, Values], Values]] = Mapping
     "qwen35": hybrids.qwen,
     "qwen35moe": hybrids.qwen,
     "qwen3moe": _qwen3_moe,
+    "qwen3next": hybrids.qwen3_next,
     "smollm3": _smollm3,
 })  # fmt: skip
 
@@ -236,24 +209,25 @@ def translate(header: Header) -> Values:
     keys = Keys(header, architecture)
     heads, hidden = keys["attention.head_count"], keys["embedding_length"]
     head_size = keys.get("attention.key_length", hidden // heads)
+    eps = keys.get("attention.layer_norm_rms_epsilon", keys.get("attention.layer_norm_epsilon"))
+    mtp_layers = keys.get("nextn_predict_layers", 0)
     common = {
         "vocab_size": keys.tensors["token_embd.weight"].shape[0],
         "hidden_size": hidden,
-        "intermediate_size": keys.get("feed_forward_length") or keys["expert_feed_forward_length"],
-        "num_hidden_layers": keys["block_count"] - keys.get("nextn_predict_layers", 0),
+        "intermediate_size": keys.uniform("feed_forward_length") or keys["expert_feed_forward_length"],
+        "num_hidden_layers": keys["block_count"] - mtp_layers,
+        "num_nextn_predict_layers": mtp_layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": keys.get("attention.head_count_kv", heads),
+        "num_key_value_heads": keys.uniform("attention.head_count_kv", heads),
         "head_dim": head_size,
         "max_position_embeddings": keys["context_length"],
-        "rms_norm_eps": keys.get("attention.layer_norm_epsilon") or keys["attention.layer_norm_rms_epsilon"],
-        "rope_parameters": _rope(keys, head_size),
+        "rms_norm_eps": eps or keys["attention.layer_norm_rms_epsilon"],
+        "rope_parameters": gguf_rope.parameters(keys, head_size),
         "attention_bias": keys.has_tensor("attn_q.bias"),
         "mlp_bias": keys.has_tensor("ffn_up.bias"),
         "tie_word_embeddings": "output.weight" not in keys.tensors,
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
     }
-    keys.get("attention.layer_norm_rms_epsilon")  # some files have both
     values = common | ARCHITECTURES[architecture](keys, common) | _storage(header)
-    keys.expect("attention.causal", True)
     keys.check_all_read()
     return values

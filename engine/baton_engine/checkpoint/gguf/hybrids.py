@@ -1,5 +1,6 @@
 """Translates hybrid models' metadata. Layer types come from the tensors, on which all converters agree."""
 
+from baton_engine.checkpoint.gguf import rope
 from baton_engine.checkpoint.gguf.keys import Keys, Values
 
 
@@ -45,7 +46,14 @@ def qwen(keys: Keys, common: Values) -> Values:
     }  # fmt: skip
 
 
+def qwen3_next(keys: Keys, common: Values) -> Values:
+    """Unlike Qwen3.5's, its value heads keep transformers' order."""
+    own = {"model_type": "qwen3_next", "tiled_value_heads": False, "norm_topk_prob": True}
+    return qwen(keys, common) | own
+
+
 def lfm2(keys: Keys, common: Values) -> Values:
+    keys.expect("attention.sliding_window", 0)  # llama.cpp would apply one, and transformers has none
     return _layers(keys, common, conv="shortconv.") | {
         "model_type": "lfm2",
         "norm_eps": common["rms_norm_eps"],
@@ -54,15 +62,48 @@ def lfm2(keys: Keys, common: Values) -> Values:
     }
 
 
+def lfm2_moe(keys: Keys, common: Values) -> Values:
+    keys.expect_sigmoid_routing()
+    return lfm2(keys, common) | keys.experts("num_experts") | {
+        "model_type": "lfm2_moe",
+        "moe_intermediate_size": keys["expert_feed_forward_length"],
+        "num_dense_layers": keys.get("leading_dense_block_count", 0),
+        "use_expert_bias": keys.has_tensor("exp_probs_b.bias"),
+        "routed_scaling_factor": keys.get("expert_weights_scale") or 1.0,
+        "norm_topk_prob": True,
+    }  # fmt: skip
+
+
+def lfm3(keys: Keys, common: Values) -> Values:
+    values = _layers(keys, common, conv="shortconv.")
+    kinds = zip(values["layer_types"], keys.get("attention.sliding_window_pattern"), strict=True)
+    return values | {
+        "model_type": "lfm3",
+        "layer_types": ["sliding_attention" if slides else kind for kind, slides in kinds],
+        "sliding_window": keys["attention.sliding_window"],
+        "rope_parameters": rope.by_layer_type(keys, rope.proportional(common["rope_parameters"])),
+        "norm_eps": common["rms_norm_eps"],
+        "conv_L_cache": keys["shortconv.l_cache"],
+        "use_sandwich_norm": keys.has_tensor("post_ffw_norm.weight"),
+        "use_attention_gate": keys.has_tensor("attn_gate.weight"),
+    }
+
+
 def granite(keys: Keys, common: Values) -> Values:
-    base, heads = _layers(keys, common, linear_attention="ssm_"), keys["ssm.time_step_rank"]
+    base = _layers(keys, common, linear_attention="ssm_")
     shared_width = keys.get("expert_shared_feed_forward_length") or base["intermediate_size"]
-    return base | keys.granite_multipliers(common["head_dim"]) | {
+    values = base | keys.granite_multipliers(common["head_dim"]) | {
         "model_type": "granitemoehybrid",
         "position_embedding_type": "rope" if keys.get("rope.scaling.finetuned", True) else "nope",
         "num_local_experts": keys.get("expert_count", 0),
         "num_experts_per_tok": keys.get("expert_used_count", 0),
         "shared_intermediate_size": shared_width,
+        "mamba_n_heads": 1,  # transformers checks this key even in a model without Mamba layers
+    }  # fmt: skip
+    if keys.get("ssm.inner_size") is None:
+        return values
+    heads = keys["ssm.time_step_rank"]
+    return values | {
         "mamba_n_heads": heads,
         "mamba_d_head": keys["ssm.inner_size"] // heads,
         "mamba_expand": keys["ssm.inner_size"] // common["hidden_size"],
@@ -70,7 +111,7 @@ def granite(keys: Keys, common: Values) -> Values:
         "mamba_d_state": keys["ssm.state_size"],
         "mamba_d_conv": keys["ssm.conv_kernel"],
         "mamba_conv_bias": keys.has_tensor("ssm_conv1d.bias"),
-    }  # fmt: skip
+    }
 
 
 def nemotron(keys: Keys, common: Values) -> Values:

@@ -70,6 +70,17 @@ _QWEN3_5 = MappingProxyType(_recurrent("linear_attn.") | _mlp("mlp.shared_expert
     "ssm_alpha": "linear_attn.in_proj_a",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
 })  # fmt: skip
+_LFM = MappingProxyType(_mlp("feed_forward.", "", "w1", "w3", "w2") | {
+    "output_norm": "model.embedding_norm",
+    "attn_norm": "operator_norm",
+    "ffn_norm": "ffn_norm",
+    **{f"shortconv.{name}": f"conv.{name}" for name in ("conv", "in_proj", "out_proj")},
+})  # fmt: skip
+_LFM2 = MappingProxyType(_LFM | {
+    "attn_q_norm": "self_attn.q_layernorm",
+    "attn_k_norm": "self_attn.k_layernorm",
+    "attn_output": "self_attn.out_proj",
+})  # fmt: skip
 _GEMMA = MappingProxyType(
     {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
 )
@@ -80,13 +91,16 @@ FAMILY_NAMES = MappingProxyType({
     "granitemoe": _experts("block_sparse_moe.") | {"ffn_gate_inp": "block_sparse_moe.router"},
     "qwen3_5_text": dict(_QWEN3_5),
     "qwen3_5_moe_text": dict(_QWEN3_5),
-    "lfm2": _mlp("feed_forward.", "", "w1", "w3", "w2") | {
-        "attn_norm": "operator_norm",
-        "ffn_norm": "ffn_norm",
-        "attn_q_norm": "self_attn.q_layernorm",
-        "attn_k_norm": "self_attn.k_layernorm",
-        "attn_output": "self_attn.out_proj",
-        **{f"shortconv.{name}": f"conv.{name}" for name in ("conv", "in_proj", "out_proj")},
+    "qwen3_next": _QWEN3_5 | {"ssm_ba": "linear_attn.in_proj_ba", "ssm_in": "linear_attn.in_proj_qkvz"},
+    "lfm2": dict(_LFM2),
+    "lfm2_moe": _LFM2 | _experts("feed_forward.", "w1", "w3", "w2") | {
+        "ffn_gate_inp": "feed_forward.gate",
+        "exp_probs_b.bias": "feed_forward.expert_bias",
+    },
+    "lfm3": _LFM | {
+        "attn_gate": "self_attn.g_proj",
+        "post_attention_norm": "post_operator_norm",
+        "post_ffw_norm": "post_ffn_norm",
     },
     "granitemoehybrid": {
         **_recurrent("mamba."),

@@ -14,7 +14,7 @@ _HONOURED = re.compile(
     | tokenizer\.ggml\.(add_bos_token|add_eos_token|add_space_prefix|\w+_token_ids?)
     | tokenizer\.chat_template(\..+)?
     | general\.sampling\.(temp|top_k|top_p|min_p|penalty_repeat)
-    | (GGUF|split)\..+
+    | split\..+
     """,
     re.VERBOSE,
 )

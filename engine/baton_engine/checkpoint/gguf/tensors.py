@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from baton_config.model_files import read_object
 from baton_config.settings import StartupError
 from baton_engine.checkpoint.gguf.names import FAMILY_NAMES, LAYER_NAMES, MODEL_NAMES
-from baton_engine.checkpoint.open_file import OpenFile
+from baton_engine.checkpoint.open_file import OpenFile, blank_source
 from baton_engine.loading.restart import ModelChangedError
 from baton_kernels import ggml
 from baton_kernels.weights import Source, Stored, Weight, constant, join, quantized
@@ -27,14 +27,15 @@ class Entry(NamedTuple):
 
 class FilePart(NamedTuple):
     path: str
-    identity: list[str | int]
+    identity: list[str | int] | None  # None for a file that is not downloaded yet
     tensors: dict[str, Entry]
 
 
-_IN_THE_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
+IN_THE_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 # For these families llama.cpp permutes q and k for interleaved (GPT-J) rope. Baton uses rotate-half (NeoX).
 _INTERLEAVED = ("llama", "mixtral", "ministral3", "smollm3", "granite", "granitemoe", "granitemoehybrid")
-_VECTORS = ("ssm_a", "ssm_d", "ssm_norm")  # vectors that GGUF stores with extra axes
+_SHIFTED_NORMS = ("gemma3_text", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+_VECTORS = ("ssm_a", "ssm_d")  # vectors that GGUF stores with extra axes
 
 
 def weight(entry: Entry, source: Source, *, vector: bool = False) -> Weight:
@@ -50,13 +51,16 @@ def weight(entry: Entry, source: Source, *, vector: bool = False) -> Weight:
 def open_all(folder: Path, cache_folder: Path, files: contextlib.ExitStack) -> dict[str, Weight]:
     config, entries, sources = read_object(folder / "config.json"), dict[str, Entry](), dict[str, Source]()
     for path, stamp, listed in read_object(folder / LISTING)["parts"]:
+        entries |= {name: Entry(*entry) for name, entry in listed.items()}
+        if stamp is None:
+            sources |= {name: blank_source(name) for name in listed}
+            continue
         try:
             file = OpenFile(Path(path), cache_folder, files)
         except OSError as error:
             raise StartupError(f"Cannot read the weights in {path}: {error.strerror}.") from None
         if file.identity != stamp:
             raise ModelChangedError(f"{path} was changed after the start. Start again to serve it.")
-        entries |= {name: Entry(*entry) for name, entry in listed.items()}
         sources |= file.sources({name: (start, start + size) for name, (*_, start, size) in listed.items()})
 
     family = config["model_type"]
@@ -72,10 +76,11 @@ def open_all(folder: Path, cache_folder: Path, files: contextlib.ExitStack) -> d
             layer, stem, suffix = _parse_name(name)
             if stem == "ffn_gate_inp_shexp":  # one row, which most files store as a vector
                 entry = entry._replace(shape=[1, entry.shape[-1]])
-            tensor = weight(entry, sources[name], vector=suffix == ".bias" or stem in _VECTORS)
+            is_vector = suffix == ".bias" or stem.endswith("_norm") or stem in _VECTORS
+            tensor = weight(entry, sources[name], vector=is_vector)
             if family in _INTERLEAVED and stem in heads:
                 tensor = _deinterleave(tensor, heads[stem])
-            if family.startswith(("gemma3", "qwen3_5")) and stem.endswith("norm") and stem != "ssm_norm":
+            if family in _SHIFTED_NORMS and stem.endswith("norm") and stem != "ssm_norm":
                 tensor = tensor + -1.0  # GGUF has already added the 1 that the model adds
             for part, rows in _split_fused(stem, tensor, config):
                 hf_name = names.get(part + suffix) or names.get(part, part) + suffix
@@ -84,7 +89,7 @@ def open_all(folder: Path, cache_folder: Path, files: contextlib.ExitStack) -> d
                     height = len(rows) // entry.shape[0]
                     for index in range(entry.shape[0]):
                         yield hf_name.replace("{}", str(index)), rows[index * height : (index + 1) * height]
-                elif name not in _IN_THE_CONFIG:
+                elif name not in IN_THE_CONFIG:
                     yield hf_name, rows
 
     named: dict[str, Weight] = {}
