@@ -38,6 +38,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--peers", type=Path, metavar="FILE", help="other servers; see benchmarks/peers.example.toml")
     add("--servers", nargs="+", metavar="NAME", help="run only these, such as Baton or a peer's name")
+    add("--workloads", nargs="+", metavar="NAME", help="run only these, such as single or agent")
+    add(
+        "--requests",
+        type=argument_type(whole_number(1)),
+        metavar="N",
+        help="send at most N requests in a workload, but one for each of its streams at least",
+    )
     add("--rounds", type=argument_type(whole_number(1)), default=3, help="(default: %(default)s)")
     add("--smoke", action="store_true", help="shrink every workload, to check the set-up")
     add(
@@ -54,26 +61,36 @@ def _machine() -> str:
     return f"{usable_cores()} cores of {name[1] if name else platform.machine()}"
 
 
+def _chosen(wanted: list[str] | None, planned: set[str]) -> set[str]:
+    if unknown := set(wanted or ()) - planned:
+        raise BenchmarkError(f"These measures run no {min(unknown)!r}. Choose from {sorted(planned)}.")
+    return set(wanted or planned)
+
+
 def _run(arguments: argparse.Namespace) -> None:
     measures = arguments.measures or [name for name, measure in MEASURES.items() if not measure.on_request]
     if unknown := set(measures) - MEASURES.keys():
         raise BenchmarkError(f"There is no measure {min(unknown)!r}. Choose from {', '.join(MEASURES)}.")
     peers = read_peers(arguments.peers) if arguments.peers else []
-    runs = plan(measures, peers)
-    if arguments.servers:
-        names = {recipe.name for recipe, _ in runs}
-        if unknown := set(arguments.servers) - names:
-            raise BenchmarkError(f"These measures run no {min(unknown)!r}. Choose from {sorted(names)}.")
-        runs = [(recipe, workload) for recipe, workload in runs if recipe.name in arguments.servers]
+    planned = plan(measures, peers)
+    servers = _chosen(arguments.servers, {recipe.name for recipe, _ in planned})
+    names = _chosen(arguments.workloads, {name for _, name in planned})
+    runs = [(recipe, name) for recipe, name in planned if recipe.name in servers and name in names]
+    if not runs:
+        raise BenchmarkError("None of these --servers runs any of these --workloads.")
 
     folder = models.fetch_weights(arguments.model, EngineSettings())
-    workloads = {name: WORKLOADS[name].shrunk() if arguments.smoke else WORKLOADS[name] for _, name in runs}
+    workloads = {
+        name: WORKLOADS[name].shrunk() if arguments.smoke else WORKLOADS[name] for _, name in planned
+    }
+    if arguments.requests:
+        workloads = {name: workload.capped(arguments.requests) for name, workload in workloads.items()}
     machine = _machine() + (", with shrunken workloads" if arguments.smoke else "")
     results = BenchmarkResults(
         arguments.model,
         machine,
         ModelCost.read(folder),
-        {peer.name: peer.weights for peer in peers},
+        {peer.name: peer.category for peer in peers},
         workloads,
     )
     arguments.out.mkdir(parents=True, exist_ok=True)
@@ -82,7 +99,7 @@ def _run(arguments: argparse.Namespace) -> None:
     text = report(results, measures)
     (arguments.out / "report.md").write_text(text)
     print(text)
-    if compared := [name for name in measures if MEASURES[name].peers and name in workloads]:
+    if compared := [name for name in measures if MEASURES[name].with_peers and results.servers(name)]:
         from benchmarks.plot import plot  # only now: its pages would count as shared in a server's PSS
 
         plot(results, compared, arguments.out / "plot.png")

@@ -1,4 +1,4 @@
-"""The roofline: the machine's measured bandwidth and FLOP/s, and the least work that a model needs."""
+"""The roofline: the machine's measured bandwidth and arithmetic, and the least work that a model needs."""
 
 import json
 import os
@@ -10,8 +10,10 @@ from baton_engine.loading.model_spec import ModelSpec
 from baton_engine.settings import EngineSettings
 from baton_kernels.int4 import FOUR_BITS
 from baton_kernels.ops import Conv, Experts
+from baton_kernels.weights import bits
 from benchmarks.workloads import Workload
 
+WEIGHT_FORMATS = ("bfloat16", "int8", "4-bit")
 _BFLOAT16_BYTES = 2
 
 
@@ -23,7 +25,8 @@ def usable_cores() -> int:
 class Limit:
     bytes_per_second: float
     flops_per_second: float
-    arithmetic: str
+    arithmetic: str  # the type that `flops_per_second` was measured in
+    int8_ops_per_second: float
     typical_bytes_per_second: float = 0  # a median; the fields above are maxima
 
 
@@ -40,7 +43,7 @@ class Roofline:
 
 @dataclass(frozen=True)
 class ModelCost:
-    """The sizes that decide the memory traffic and the FLOPs of a dense model in bfloat16."""
+    """The sizes that decide the memory traffic and the FLOPs of a dense model."""
 
     layer_weights: int  # in the matrices of all layers
     head_weights: int
@@ -72,25 +75,44 @@ class ModelCost:
     def weight_bytes(self) -> int:
         return _BFLOAT16_BYTES * (self.layer_weights + self.head_weights + self.embedding_weights)
 
-    def kv_bytes(self, tokens: float) -> float:
-        return 2 * _BFLOAT16_BYTES * self.key_width * tokens
+    def kv_bytes(self, tokens: float, value_bytes: int = _BFLOAT16_BYTES) -> float:
+        return 2 * value_bytes * self.key_width * tokens
+
+    def _prefill_ops(self, tokens: int) -> tuple[float, float]:
+        """Count a prompt's operations in matmuls, with logits for the last token only, and in attention."""
+        matmuls = 2 * (self.layer_weights * tokens + self.head_weights)
+        return matmuls, 4 * self.query_width * tokens * (tokens + 1) / 2
 
     def prefill_flops(self, tokens: int) -> float:
-        """Count a prompt's FLOPs, with causal attention and logits for the last token only."""
-        attention = 4 * self.query_width * tokens * (tokens + 1) / 2
-        return 2 * self.layer_weights * tokens + attention + 2 * self.head_weights
+        return sum(self._prefill_ops(tokens))
 
-    def step_bytes(self, workload: Workload) -> float:
-        """Return the bytes that a decode step reads at the workload's mean context length."""
-        weights = _BFLOAT16_BYTES * (self.layer_weights + self.head_weights)
-        return weights + self.kv_bytes(workload.streams * workload.mean_context)
+    def step_bytes(self, workload: Workload, weights: str = "bfloat16") -> float:
+        """Return the bytes that a decode step reads at the workload's mean context length.
 
-    def best_rate(self, workload: Workload, limit: Limit) -> float:
-        """Return the output tokens per second if prefill and each decode step ran at the roofline."""
-        row = 2 * (self.layer_weights + self.head_weights) + 4 * self.query_width * workload.mean_context
-        step = max(
-            self.step_bytes(workload) / limit.bytes_per_second,
-            workload.streams * row / limit.flops_per_second,
+        Beside quantized weights, the KV is counted in 8 bits.
+        """
+        count, tokens = self.layer_weights + self.head_weights, workload.streams * workload.mean_context
+        if weights == "bfloat16":
+            return _BFLOAT16_BYTES * count + self.kv_bytes(tokens)
+        return {"int8": count * bits("int8") / 8, "4-bit": self.int4_bytes}[weights] + self.kv_bytes(
+            tokens, 1
         )
-        prefill = workload.streams * self.prefill_flops(workload.prompt) / limit.flops_per_second
+
+    def best_rate(self, workload: Workload, limit: Limit, weights: str = "bfloat16") -> float:
+        """Return the output tokens per second if prefill and each decode step ran at the roofline.
+
+        Quantized weights are multiplied at the int8 peak. Attention always runs at the peak for floats.
+        """
+        matmul_peak = limit.flops_per_second if weights == "bfloat16" else limit.int8_ops_per_second
+
+        def seconds(matmuls: float, attention: float) -> float:
+            return workload.streams * (matmuls / matmul_peak + attention / limit.flops_per_second)
+
+        step = max(
+            self.step_bytes(workload, weights) / limit.bytes_per_second,
+            seconds(
+                2 * (self.layer_weights + self.head_weights), 4 * self.query_width * workload.mean_context
+            ),
+        )
+        prefill = seconds(*self._prefill_ops(workload.prompt))
         return workload.streams * workload.output / (prefill + (workload.output - 1) * step)

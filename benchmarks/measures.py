@@ -7,6 +7,7 @@ from functools import partial
 from itertools import product
 from types import MappingProxyType
 
+from benchmarks.limit import WEIGHT_FORMATS
 from benchmarks.results import BenchmarkResults
 from benchmarks.servers import Recipe
 
@@ -17,13 +18,14 @@ _UNSPLIT = Recipe.baton("Baton, no prefill worker", _PLAIN, "--prefill-workers",
 _EIGHT_BIT = tuple(
     Recipe.baton(f"Baton, {kind} KV", _PLAIN, "--kv-cache-dtype", kind) for kind in ("int8", "fp8")
 )
-_SPECULATING = Recipe.baton("Baton, speculating")
-_INT8 = Recipe.baton("Baton, int8 weights", _PLAIN, "--quantization", "int8")
-_INT4 = Recipe.baton("Baton, int4", _PLAIN, "--quantization", "int4")
-_GGUF = Recipe.baton("Baton, Q4_K_M", _PLAIN, model="{name}-Q4_K_M.gguf")
-_DRAFTED = Recipe.baton("Baton, draft model", "--speculative-model", "{draft}")
+_SPECULATING = Recipe.baton("Baton, speculating", drafts=True)
+_INT8 = Recipe.baton("Baton, int8 weights", _PLAIN, "--quantization", "int8", weights="int8")
+_INT4 = Recipe.baton("Baton, int4", _PLAIN, "--quantization", "int4", weights="4-bit")
+_GGUF = Recipe.baton("Baton, Q4_K_M", _PLAIN, model="{name}-Q4_K_M.gguf", weights="4-bit")
+_DRAFT = ("--speculative-model", "{draft}")
+_DRAFTED = Recipe.baton("Baton, draft model", *_DRAFT, drafts=True)
 _DRAFTED_INT4 = Recipe.baton(
-    "Baton, int4, draft model", "--quantization", "int4", "--speculative-model", "{draft}"
+    "Baton, int4, draft model", "--quantization", "int4", *_DRAFT, weights="4-bit", drafts=True
 )
 _RANKS = Recipe.baton("Baton, two ranks", _PLAIN, "--prefill-workers", "0", "--tensor-parallel-size", "2")
 _DISK = Recipe.baton("Baton, KV on disk", _PLAIN, "--kv-disk-cache", "{scratch}")
@@ -35,6 +37,7 @@ COLD_WORKLOAD = "wave"  # runs on a fresh server, with no other server that coul
 _SIZED = (("batch", "single"), ("long", "prefill-3900"))
 _CROSSING = ((BATON, "long-run-up"), (BATON, "long-alone"), (_UNSPLIT, "long-alone"), (BATON, "long"))
 _USUAL = ("single", "batch")
+_FOUR_BIT_RUNS = tuple(product((_INT4, _GGUF), (*_USUAL, "agent")))
 DRAFT_COUNTERS = ("drafted_tokens", "accepted_draft_tokens")
 
 Lines = Iterator[tuple[str, str]]
@@ -44,42 +47,52 @@ Lines = Iterator[tuple[str, str]]
 class Measure:
     runs: Sequence[tuple[Recipe, str]]
     lines: Callable[[BenchmarkResults], Lines]
-    peers: str | None = None  # compare with the peers that have this weight format
+    with_peers: bool = False  # each run is repeated by the peers of its recipe's category
     on_request: bool = False  # left out by default, since it needs a particular model or file
 
 
 def _against_peers(
-    workload: str, results: BenchmarkResults, ours: Recipe = BATON, weights: str = "bfloat16"
+    workload: str, results: BenchmarkResults, ours: Recipe = BATON, theirs: Recipe | None = None
 ) -> Lines:
-    peers = [name for name in results.servers(workload) if results.peers.get(name) == weights]
+    """Compare `ours` with the best peer of its own category, or of the category of `theirs`."""
+    category, servers = (theirs or ours).category, results.servers(workload)
+    peers = [name for name in servers if results.peers.get(name) == category]
+    if not peers or ours.name not in servers:
+        return
+    rival = f"the best peer {'without' if theirs else 'with'} drafts" if ours.drafts else "the best peer"
     for figure, label, best in (
         ("tokens_per_second", "output tokens/s", max),
         ("first_token_ms", "TTFT", min),
         ("longest_gap_ms", "max ITL", min),
     ):
-        if peers:
-            value, peer = best((results.median(name, workload, figure), name) for name in peers)
-            ratio = results.median(ours.name, workload, figure) / value
-            yield f"{ours.name} on `{workload}`, {label}, against the best peer", f"{ratio:.2f}x {peer}"
+        value, peer = best((results.median(name, workload, figure), name) for name in peers)
+        ratio = results.median(ours.name, workload, figure) / value
+        yield f"{ours.name} on `{workload}`, {label}, against {rival}", f"{ratio:.2f}x {peer}"
 
 
 def _int8(results: BenchmarkResults) -> Lines:
-    for workload in ("single", "batch"):
-        yield from _against_peers(workload, results, _INT8, "int8")
+    for workload in _USUAL:
+        yield from _against_peers(workload, results, _INT8)
 
 
 def _four_bits(results: BenchmarkResults) -> Lines:
-    for recipe, workload in product((_INT4, _GGUF), _USUAL):
-        if recipe.name in results.servers(workload):
-            yield from _against_peers(workload, results, recipe, "4-bit")
-    read = results.cost.int4_bytes + results.cost.kv_bytes(results.workloads["single"].mean_context)
+    for recipe, workload in _FOUR_BIT_RUNS:
+        yield from _against_peers(workload, results, recipe)
     if results.cost.is_dense:
+        read = results.cost.step_bytes(results.workloads["single"], _INT4.weights)
         yield "Decode of one stream in int4", _bandwidth(results, _INT4, read)
 
 
-def _gain(ours: Recipe, plain: Recipe, *workloads: str, on_request: bool = False) -> Measure:
+def _gain(
+    ours: Recipe, plain: Recipe, *workloads: str, with_peers: bool = False, on_request: bool = False
+) -> Measure:
     def lines(results: BenchmarkResults) -> Lines:
         for name in workloads:
+            if with_peers:
+                yield from _against_peers(name, results, ours, plain)
+                yield from _against_peers(name, results, ours)
+            if not {ours.name, plain.name} <= set(results.servers(name)):
+                continue
             on, off = (results.median(each.name, name, "tokens_per_second") for each in (ours, plain))
             drafted, accepted = (sum(results.values(ours.name, name, each)) for each in DRAFT_COUNTERS)
             drafts = (
@@ -87,7 +100,7 @@ def _gain(ours: Recipe, plain: Recipe, *workloads: str, on_request: bool = False
             )
             yield f"{ours.name} on `{name}`, tokens/s", f"{on / off:.2f}x {plain.name}{drafts}"
 
-    return Measure(list(product((plain, ours), workloads)), lines, on_request=on_request)
+    return Measure(list(product((plain, ours), workloads)), lines, with_peers, on_request)
 
 
 def _generate(results: BenchmarkResults) -> Lines:
@@ -191,8 +204,8 @@ def _sizing(results: BenchmarkResults) -> Lines:
 
 MEASURES = MappingProxyType({
     **{
-        name: Measure([(BATON, name)], partial(_against_peers, name), peers="bfloat16")
-        for name in ("single", "batch", "long")
+        name: Measure([(BATON, name)], partial(_against_peers, name), with_peers=True)
+        for name in ("single", "batch", "agent", "long")
     },
     "generate": Measure([(BATON, "single"), (_GENERATE, "single")], _generate),
     "decode": Measure([(BATON, "single")], _decode),
@@ -207,20 +220,22 @@ MEASURES = MappingProxyType({
     "draft": _gain(_DRAFTED, BATON, "chat", on_request=True),
     "draft-sampled": _gain(_DRAFTED, BATON, "chat-sampled", on_request=True),
     "draft-16": _gain(_DRAFTED, BATON, "chat-16", on_request=True),
-    "draft-int4": _gain(_DRAFTED_INT4, _INT4, "chat", "chat-sampled", on_request=True),
+    "draft-int4": _gain(_DRAFTED_INT4, _INT4, "chat", "chat-sampled", with_peers=True, on_request=True),
     "ranks": _gain(_RANKS, _UNSPLIT, *_USUAL, on_request=True),
     "disk": _gain(_DISK, BATON, "batch"),
-    "4-bit": Measure(list(product((_INT4, _GGUF), _USUAL)), _four_bits, peers="4-bit", on_request=True),
-    "int8": Measure([(_INT8, "single"), (_INT8, "batch")], _int8, peers="int8"),
+    "4-bit": Measure(_FOUR_BIT_RUNS, _four_bits, with_peers=True, on_request=True),
+    "int8": Measure([(_INT8, "single"), (_INT8, "batch")], _int8, with_peers=True),
     "footprint": Measure([(BATON, COLD_WORKLOAD)], _footprint),
 })  # fmt: skip
 
 
-def is_bounded(results: BenchmarkResults, server: str) -> bool:
-    """Whether the roofline applies: the server reads all its weights, in bfloat16, for every token."""
-    lighter = (_INT8, _INT4, _GGUF, _SPECULATING, _DRAFTED, _DRAFTED_INT4)
-    plain = results.peers.get(server, BATON.weights) == BATON.weights
-    return results.cost.is_dense and plain and server not in (each.name for each in lighter)
+def best_rate(results: BenchmarkResults, server: str, workload: str) -> float | None:
+    """Return the roofline's tokens per second, if the server reads all its weights for every token."""
+    ours = {recipe.name: recipe.category for measure in MEASURES.values() for recipe, _ in measure.runs}
+    category = (ours | results.peers)[server]
+    if not results.cost.is_dense or category not in WEIGHT_FORMATS:
+        return None
+    return results.cost.best_rate(results.workloads[workload], results.limit, category)
 
 
 def plan(measures: Sequence[str], peers: Sequence[Recipe]) -> list[tuple[Recipe, str]]:
@@ -228,7 +243,8 @@ def plan(measures: Sequence[str], peers: Sequence[Recipe]) -> list[tuple[Recipe,
     runs = {}
     for measure in (MEASURES[name] for name in measures):
         for recipe, workload in measure.runs:
-            for each in (recipe, *(peer for peer in peers if peer.weights == measure.peers)):
+            rivals = [peer for peer in peers if measure.with_peers and peer.category == recipe.category]
+            for each in (recipe, *rivals):
                 runs[each.name, workload] = (each, workload)
     order = [workload for _, workload in runs]
     return sorted(runs.values(), key=lambda run: order.index(run[1]))

@@ -18,7 +18,7 @@ def plot(results: BenchmarkResults, workloads: Sequence[str], path: Path) -> Non
     figure.suptitle(f"{results.model} on {results.machine}", fontsize=11)
     grid = figure.subplots(len(workloads), len(_COLUMNS), squeeze=False, sharey="row")
     for row, workload in enumerate(workloads):
-        peers = [name for name, weights in results.peers.items() if weights == BATON.weights]
+        peers = [name for name, category in results.peers.items() if category == BATON.category]
         servers = [name for name in (BATON.name, *peers) if name in results.servers(workload)]
         grid[row, 0].set_ylabel(workload, fontweight="bold")
         grid[row, 0].invert_yaxis()

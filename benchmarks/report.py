@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from types import MappingProxyType
 
-from benchmarks.measures import COLD_WORKLOAD, MEASURES, is_bounded
+from benchmarks.measures import COLD_WORKLOAD, MEASURES, best_rate
 from benchmarks.results import BenchmarkResults
 
 FIGURES = MappingProxyType({
@@ -31,10 +31,10 @@ def _spread(values: Sequence[float]) -> str:
 
 
 def _row(results: BenchmarkResults, server: str, workload: str) -> list[str]:
-    best = results.cost.best_rate(results.workloads[workload], results.limit)
-    share = results.median(server, workload, "tokens_per_second") / best
+    best = best_rate(results, server, workload)
+    share = f"{results.median(server, workload, 'tokens_per_second') / best:.0%}" if best else ""
     cells = [_spread(results.values(server, workload, figure)) for figure in FIGURES]
-    return [f"`{workload}`", server, *cells, f"{share:.0%}" if is_bounded(results, server) else ""]
+    return [f"`{workload}`", server, *cells, share]
 
 
 def report(results: BenchmarkResults, measures: Sequence[str]) -> str:
@@ -44,14 +44,15 @@ def report(results: BenchmarkResults, measures: Sequence[str]) -> str:
         f"{results.model} on {results.machine}. Medians and ranges over {rounds} round{'s' * (rounds > 1)}.\n"
         f"Measured roofline: {limit.bytes_per_second / 1e9:.1f} GB/s "
         f"(typically {limit.typical_bytes_per_second / 1e9:.1f}), "
-        f"and {limit.flops_per_second / 1e9:.0f} GFLOP/s in {limit.arithmetic}."
+        f"{limit.flops_per_second / 1e9:,.0f} GFLOP/s in {limit.arithmetic}, "
+        f"and {limit.int8_ops_per_second / 1e9:,.0f} GOP/s in int8."
     ]
     workloads = [name for name in results.workloads if name != COLD_WORKLOAD]
     if rows := [_row(results, server, name) for name in workloads for server in results.servers(name)]:
         parts.append(_table(["Workload", "Server", *FIGURES.values(), "Share of the roofline"], rows))
     lines: list[tuple[str, str]] = []
     for name in measures:
-        with contextlib.suppress(statistics.StatisticsError):  # --servers left out a server that it needs
+        with contextlib.suppress(statistics.StatisticsError):  # a run that it needs was left out
             lines.extend(MEASURES[name].lines(results))
     if lines:
         parts.append(_table(["Measure", "Baton"], lines))

@@ -23,7 +23,7 @@ class BenchmarkResults:
     model: str
     machine: str
     cost: ModelCost
-    peers: dict[str, str]  # each peer's weight format, by name
+    peers: dict[str, str]  # each peer's `Recipe.category`, by name
     workloads: dict[str, Workload]
     commands: dict[str, str] = field(default_factory=dict)
     limits: list[Limit] = field(default_factory=list)
@@ -36,6 +36,7 @@ class BenchmarkResults:
             max(each.bytes_per_second for each in self.limits),
             max(each.flops_per_second for each in self.limits),
             self.limits[0].arithmetic,
+            max(each.int8_ops_per_second for each in self.limits),
             statistics.median(each.typical_bytes_per_second for each in self.limits),
         )
 

@@ -1,4 +1,5 @@
-// What this machine can do at best: how fast it reads memory, and how fast it multiplies and adds.
+// What this machine can do at best: how fast it reads memory, and how fast it multiplies and adds
+// floats and 8-bit integers.
 // Usage: roofline THREADS. Prints JSON. Build it with -march=native.
 #include <sched.h>
 #include <sys/mman.h>
@@ -11,8 +12,13 @@
 #include <thread>
 #include <vector>
 
-#if defined(__AVX512F__)
+#if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#if defined(__AVX512F__)
 constexpr size_t kVectorBytes = 64;
 #elif defined(__AVX__)
 constexpr size_t kVectorBytes = 32;
@@ -79,13 +85,14 @@ static std::vector<double> bytes_per_second(const Words *buffer, int threads) {
   });
 }
 
-template <class MultiplyAdd>
-static double flops_per_second(int threads, double flops_per_lane, MultiplyAdd multiply_add) {
-  return rates(flops_per_lane * kLanes * kAccumulators * kIterations * threads, threads, [=](int) {
-    Floats seeds[kAccumulators + 1], sums[kAccumulators];
-    for (auto &seed : seeds) seed = Floats{} + 0.3f;
+// A multiplication and an addition count as two operations. A lane is 32 bits wide.
+template <class Vector = Floats, class MultiplyAdd>
+static double ops_per_second(int threads, double ops_per_lane, MultiplyAdd multiply_add) {
+  return rates(ops_per_lane * kLanes * kAccumulators * kIterations * threads, threads, [=](int) {
+    Vector seeds[kAccumulators + 1], sums[kAccumulators];
+    for (auto &seed : seeds) seed = Vector(Floats{} + 0.3f);
     escape(seeds);
-    const Floats x = seeds[kAccumulators];
+    const Vector x = seeds[kAccumulators];
 #pragma GCC unroll 16
     for (int k = 0; k < kAccumulators; ++k) sums[k] = seeds[k];
     for (long i = 0; i < kIterations; ++i) {
@@ -96,6 +103,25 @@ static double flops_per_second(int threads, double flops_per_lane, MultiplyAdd m
     for (int k = 0; k < kAccumulators; ++k) seeds[k] = sums[k];
     escape(seeds);
   }).back();
+}
+
+// Uses the fastest vector instruction that sums products of bytes, and returns 0 if there is none.
+static double int8_ops_per_second([[maybe_unused]] int threads) {
+#if defined(__AVX512VNNI__)
+  return ops_per_second<__m512i>(threads, 8, [](auto sum, auto x) { return _mm512_dpbusd_epi32(sum, x, x); });
+#elif defined(__AVX512BW__)
+  return ops_per_second<__m512i>(threads, 8, [](auto sum, auto x) { return _mm512_add_epi16(_mm512_maddubs_epi16(sum, x), x); });
+#elif defined(__AVXVNNI__)
+  return ops_per_second<__m256i>(threads, 8, [](auto sum, auto x) { return _mm256_dpbusd_avx_epi32(sum, x, x); });
+#elif defined(__AVX2__)
+  return ops_per_second<__m256i>(threads, 8, [](auto sum, auto x) { return _mm256_add_epi16(_mm256_maddubs_epi16(sum, x), x); });
+#elif defined(__ARM_FEATURE_MATMUL_INT8)
+  return ops_per_second<int32x4_t>(threads, 16, [](auto sum, auto x) { return vmmlaq_s32(sum, int8x16_t(x), int8x16_t(x)); });
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return ops_per_second<int32x4_t>(threads, 8, [](auto sum, auto x) { return vdotq_s32(sum, int8x16_t(x), int8x16_t(x)); });
+#else
+  return 0;
+#endif
 }
 
 int main(int argc, char **argv) {
@@ -115,12 +141,13 @@ int main(int argc, char **argv) {
   }) {
     best = std::max(best, pattern.back()), typical = std::max(typical, pattern[pattern.size() / 2]);
   }
-  const double float32 = flops_per_second(threads, 2, [](Floats sum, Floats x) { return sum * x + x; });
+  const double float32 = ops_per_second(threads, 2, [](Floats sum, Floats x) { return sum * x + x; });
   double bfloat16 = 0;
 #if defined(__AVX512BF16__)
-  bfloat16 = flops_per_second(threads, 4, [](Floats sum, Floats x) { return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x); });
+  bfloat16 = ops_per_second(threads, 4, [](Floats sum, Floats x) { return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x); });
 #endif
+  const double flops = std::max(float32, bfloat16);
   std::printf("{\"bytes_per_second\": %.0f, \"flops_per_second\": %.0f, \"arithmetic\": \"%s\", "
-              "\"typical_bytes_per_second\": %.0f}\n",
-              best, std::max(float32, bfloat16), bfloat16 > float32 ? "bfloat16" : "float32", typical);
+              "\"int8_ops_per_second\": %.0f, \"typical_bytes_per_second\": %.0f}\n",
+              best, flops, bfloat16 > float32 ? "bfloat16" : "float32", std::max(flops, int8_ops_per_second(threads)), typical);
 }

@@ -9,8 +9,9 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from benchmarks import client
 from benchmarks.client import BenchmarkError
@@ -19,13 +20,6 @@ from benchmarks.measures import COLD_WORKLOAD, DRAFT_COUNTERS
 from benchmarks.results import BenchmarkResults, Run
 from benchmarks.servers import Recipe, Server
 from benchmarks.workloads import Workload
-
-
-def _chat_prompt(server: Server, text: str) -> list[int]:
-    tokens: list[int] = server.remote.call("/tokenize", {"messages": [{"role": "user", "content": text}]})[
-        "tokens"
-    ]
-    return tokens
 
 
 class Rounds:
@@ -88,10 +82,18 @@ class Rounds:
         self._awake = self._servers[key]
         return self._awake
 
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from transformers import AutoTokenizer  # only now: its pages would count as shared in a server's PSS
+
+        return AutoTokenizer.from_pretrained(self._folder)
+
+    def _chat_prompt(self, text: str) -> list[int]:
+        messages = [{"role": "user", "content": text}]
+        return list(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
+
     def _send(self, server: Server, workload: Workload, seed: str) -> dict[str, float]:
-        bodies = workload.bodies(
-            server.model, self._results.cost.vocabulary, seed, partial(_chat_prompt, server)
-        )
+        bodies = workload.bodies(server.model, self._results.cost.vocabulary, seed, self._chat_prompt)
         try:
             return client.figures(client.drive(server.remote.url, bodies, workload.streams))
         except BenchmarkError as error:

@@ -33,12 +33,20 @@ class Recipe:
     command: tuple[str, ...]
     env: Mapping[str, str] = field(default_factory=dict)
     weights: str = "bfloat16"
+    drafts: bool = False
     is_baton: bool = False
 
     @classmethod
-    def baton(cls, name: str, *flags: str, model: str = "{model}") -> "Recipe":
+    def baton(
+        cls, name: str, *flags: str, model: str = "{model}", weights: str = "bfloat16", drafts: bool = False
+    ) -> "Recipe":
         command = (sys.executable, "-P", "-m", "baton", "serve", model, "--port", "{port}", *flags)
-        return cls(name, command, is_baton=True)
+        return cls(name, command, weights=weights, drafts=drafts, is_baton=True)
+
+    @property
+    def category(self) -> str:
+        """Servers of one category do the same work for a token, so they are compared with each other."""
+        return f"{self.weights} with drafts" if self.drafts else self.weights
 
     def fill(self, model: str, folder: Path, workload: Workload, **others: object) -> tuple[str, ...]:
         """Fill every placeholder but the port, so that workloads with equal commands can share a server."""
@@ -67,6 +75,7 @@ def read_peers(path: Path) -> list[Recipe]:
                 tuple(shlex.split(table["command"])),
                 {k: str(v) for k, v in table.get("env", {}).items()},
                 str(table.get("weights", "bfloat16")),
+                bool(table.get("drafts")),
             )
             for name, table in tables.items()
         ]

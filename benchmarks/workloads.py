@@ -42,6 +42,10 @@ class Workload:
         """Return this workload with as many streams but almost no tokens, for a warm-up or a smoke test."""
         return replace(self, prompt=min(self.prompt, 96), output=min(self.output, 6), requests=self.streams)
 
+    def capped(self, requests: int) -> "Workload":
+        """Return this workload with at most `requests` requests, but with one for each stream at least."""
+        return replace(self, requests=max(self.streams, min(self.requests, requests)))
+
     def bodies(
         self, model: str, vocabulary: int, seed: str, chat: Callable[[str], list[int]] | None = None
     ) -> list[dict[str, Any]]:
@@ -65,6 +69,7 @@ class Workload:
                 "stream": True,
                 "stream_options": {"include_usage": True},
                 "return_token_ids": True,  # or a token without text might get no chunk, and look like a gap
+                "cache_prompt": False,  # llama.cpp has no `cache_salt`, and chats share their first tokens
                 **sampling,
                 **({"cache_salt": f"{run} {number}"} if self.quoting or self.chatting else {}),
                 **({"seed": generator.getrandbits(32)} if self.chatting else {}),
@@ -78,6 +83,7 @@ WORKLOADS = MappingProxyType({
     for each in (
         Workload("single", streams=1, prompt=256, output=128, requests=4),
         Workload("batch", streams=16, prompt=256, output=128, requests=32),
+        Workload("agent", streams=1, prompt=4000, output=64, requests=2),
         Workload("long", streams=4, prompt=3900, output=500, requests=4),
         Workload("batch-sampled", streams=16, prompt=256, output=128, requests=32, temperature=1, top_p=0.9),
         Workload("long-alone", streams=1, prompt=3900, output=500, requests=1),

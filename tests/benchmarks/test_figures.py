@@ -10,11 +10,13 @@ from benchmarks import client
 from benchmarks.client import BenchmarkError, StreamTiming
 from benchmarks.limit import Limit, ModelCost
 from benchmarks.loadtest import summarize
-from benchmarks.measures import MEASURES
+from benchmarks.measures import MEASURES, plan
 from benchmarks.report import report
 from benchmarks.results import BenchmarkResults, Run
-from benchmarks.workloads import WORKLOADS
+from benchmarks.servers import read_peers
+from benchmarks.workloads import WORKLOADS, Workload
 from tests.baton.json_server import json_server
+from tests.paths import ROOT
 
 
 def test_figures_see_a_single_stall():
@@ -85,7 +87,7 @@ def test_each_ratio_is_of_medians_and_against_the_peer_that_is_best_at_that_figu
         {"a": "bfloat16", "b": "bfloat16", "c": "int8"},
         {"batch": WORKLOADS["batch"]},
     )
-    results.limits.append(Limit(1e10, 1e11, "bfloat16"))
+    results.limits.append(Limit(1e10, 1e11, "bfloat16", 2e11))
     for server, rates, first in (
         ("Baton", (10, 300, 310), 50),
         ("a", (100, 100, 900), 100),
@@ -99,6 +101,46 @@ def test_each_ratio_is_of_medians_and_against_the_peer_that_is_best_at_that_figu
     assert "| Baton | 300 (10 to 310) |" in text
     assert "output tokens/s, against the best peer | 1.50x b |" in text
     assert "TTFT, against the best peer | 0.50x a |" in text
+
+
+@pytest.mark.parametrize(
+    ("weights", "streams", "seconds"),
+    [
+        # A prompt has 2e11 operations in matmuls and 2.02e9 in attention. A step has 2e9 and 4.2e7 a stream.
+        ("bfloat16", 1, 2.0202 + 9 * (2e9 + 4.2e7) / 1e10),
+        ("4-bit", 1, 1.0202 + 9 * (6e8 + 2.1e7) / 1e10),
+        ("4-bit", 16, 16 * (1.0202 + 9 * (2e9 / 2e11 + 4.2e7 / 1e11))),  # compute-bound
+    ],
+)
+def test_the_roofline_multiplies_quantized_weights_at_the_int8_peak(weights, streams, seconds):
+    cost = ModelCost(10**9, 0, 0, 10**5, 10**5, 1, int4_bytes=6 * 10**8)
+    workload = Workload("w", streams, prompt=100, output=10, requests=streams)
+    rate = cost.best_rate(workload, Limit(1e10, 1e11, "bfloat16", 2e11), weights)
+    assert rate == pytest.approx(10 * streams / seconds)
+
+
+def test_a_drafting_server_is_compared_with_peers_with_and_without_drafts_and_has_no_roofline():
+    peers = read_peers(ROOT / "benchmarks/peers.example.toml")
+    assert not any(recipe.drafts for recipe, _ in plan(["4-bit", "single"], peers))
+    categories = {peer.name: peer.category for peer in peers}
+    results = BenchmarkResults(
+        "m", "a machine", ModelCost(10**9, 0, 0, 1, 1, 1, 10**8), categories, WORKLOADS
+    )
+    results.limits.append(Limit(1e10, 1e20, "bfloat16", 1e20))
+    rates = {"Baton, int4, draft model": 60, "OpenVINO, int4": 20, "OpenVINO, int4, draft model": 40}
+    for recipe, workload in plan(["draft-int4"], peers):
+        if workload == "chat" and recipe.name in rates:
+            figures = {"tokens_per_second": rates[recipe.name], "first_token_ms": 1, "longest_gap_ms": 1}
+            results.runs.append(Run(recipe.name, workload, 0, figures))
+    text = report(results, ["draft-int4"])
+    assert "tokens/s, against the best peer without drafts | 3.00x OpenVINO, int4 |" in text
+    assert "tokens/s, against the best peer with drafts | 1.50x OpenVINO, int4, draft model |" in text
+    assert "| OpenVINO, int4 | 20.0 | 1.0 |  | 1.0 | 20% |" in text
+    assert "| OpenVINO, int4, draft model | 40.0 | 1.0 |  | 1.0 |  |" in text
+
+
+def test_a_cap_on_requests_keeps_every_stream_busy():
+    assert [WORKLOADS[name].capped(3).requests for name in ("single", "batch", "agent")] == [3, 16, 2]
 
 
 def test_sizing_weighs_a_request_by_its_time_in_each_worker():
