@@ -21,7 +21,11 @@ from huggingface_hub import (
 )
 from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+from huggingface_hub.utils import (  # type: ignore[attr-defined]  # public, but not in an __all__
+    build_hf_headers,
+    hf_raise_for_status,
+    http_stream_backoff,
+)
 
 from baton_config.model_files import read_object
 from baton_config.settings import StartupError
