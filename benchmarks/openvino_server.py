@@ -27,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--step-tokens", type=int, default=256, help="the most tokens in one step (default: %(default)s)")
     add("--cache-gb", type=int, default=2, help="for KV (default: %(default)s)")
     add("--draft", metavar="FOLDER", help="an exported draft model")
-    add("--draft-tokens", type=int, default=4, help="drafted in each step (default: %(default)s)")
+    add("--draft-tokens", type=int, default=3, help="drafted in each step (default: %(default)s)")
     add("--properties", type=json.loads, default={}, metavar="JSON", help="for the CPU plugin")
     add("--draft-properties", type=json.loads, default={}, metavar="JSON", help="the same, for the draft")
     return parser
