@@ -186,10 +186,16 @@ class Sampler:
             return False
 
     def for_draft_model(self, vocabulary: int) -> "Sampler":
-        """Return a copy with the same noise, penalties and grammar, for a model with this many tokens."""
+        """Return a copy with the same noise, penalties and grammar, for a model with this many tokens.
+
+        It reports each token's log-probability, which tells how sure the draft model is.
+        """
         self._start()
         twin = self._copy()
-        twin._row, twin._min_mask_bytes = twin._row._replace(logprobs=None), -(-vocabulary // 8)
+        # A token that the grammar forces is sure. But with top-p, processed values take a sort.
+        processed = self._constraint is not None and self._row.top_p >= 1
+        twin._row = twin._row._replace(logprobs=0, processed=processed, normalized=True)
+        twin._min_mask_bytes = -(-vocabulary // 8)
         if mask := twin._row.allowed:
             twin._row = twin._row._replace(allowed=mask.ljust(twin._min_mask_bytes, b"\0"))
         return twin

@@ -122,8 +122,12 @@ class Sequence:
         self.output.append(token)
         if not self.sampler.stops_after(token):
             return False
-        self.max_computed_tokens = self.num_computed_tokens
+        self.pause()
         return self.max_length is not None  # a prefix only pauses, since its output may be replaced
+
+    def pause(self) -> None:
+        """Sample no more tokens, unless `replace_output` asks for some."""
+        self.max_computed_tokens = self.num_computed_tokens
 
     def commit(self) -> None:
         """Publish the blocks that its computed tokens have filled."""

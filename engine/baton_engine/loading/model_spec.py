@@ -103,11 +103,14 @@ class Draft(NamedTuple):
     speculation: Speculation
 
     def settings(self, target: EngineSettings) -> EngineSettings:
-        """Derive the draft model's settings. It runs in int8 unless it or the user specifies otherwise."""
+        """Derive the draft model's settings. Unless it or the user says otherwise, it runs in int8.
+
+        Beside a target in int4 it is a larger part of the time, and there int4 saves more than it misses.
+        """
         settings = self.speculation.applied_to(target)
         if self.speculation.quantization or _read_config(self.folder, settings).get("quantization_config"):
             return settings
-        return replace(settings, quantization="int8")
+        return replace(settings, quantization="int4" if target.quantization == "int4" else "int8")
 
     def read(self, target: EngineSettings, files: ExitStack | None = None) -> ModelSpec:
         """Read the draft model as `ModelSpec.read` does. A refusal says that it is about the draft."""

@@ -7,13 +7,14 @@ lacks its KV catches up over several steps, and its sequence goes without drafts
 import logging
 import time
 from collections import deque
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from itertools import takewhile
 
 from baton_engine.batch import Status
 from baton_engine.engine import Engine, LoadedModel
 from baton_engine.sequence import Sequence
+from baton_engine.speculation.draft_length import Acceptance, DraftLengthPolicy, GrowingDraft
 from baton_engine.speculation.ngram import NgramProposer
 from baton_engine.speculation.proposer import MAX_DRAFT_TOKENS, StepCost
 from baton_engine.tokens import Prompt
@@ -21,63 +22,23 @@ from baton_engine.tokens import Prompt
 logger = logging.getLogger(__name__)
 
 _MAX_CATCH_UP_RATIO = 16  # tokens to compute for each that the sequence may still sample
-_PRIOR_ACCEPTANCE = 0.65  # of a draft token that follows an accepted one
-_SEQUENCE_LEARNING_RATE, _WORKER_LEARNING_RATE, _COST_LEARNING_RATE = 0.08, 0.03, 0.1
-_RECOVERY_RATE = 0.002
-_MIN_SPEEDUP = 1.1  # that repays keeping the draft model's KV
+_MAX_CATCH_UP_STEPS = 3  # full steps of the draft model, for which the target's streams may be kept waiting
 
 
 @dataclass(eq=False)
-class _Drafting:
+class Drafting:
     """What the proposer knows about one of the target's sequences."""
 
-    acceptance: float
+    acceptance: Acceptance
     shadow: Sequence | None = None
     num_known_tokens: int = 0  # those that the shadow has been given. Its draft follows them
-    unchecked_draft: list[int] = field(default_factory=list)
-    uses_model: bool = False  # in this step; otherwise it uses n-grams
+    draft: GrowingDraft | None = None  # of the latest step, unless that used n-grams
     has_given_up: bool = False
 
     @property
     def has_failed(self) -> bool:
         """A shadow never finishes, so it leaves the engine only if it fails, as with NaN."""
         return self.shadow is not None and self.shadow.status == Status.ENDED
-
-
-class DraftLengthPolicy:
-    """Learns how often a draft model is right and what it costs, and so how long its drafts should be."""
-
-    def __init__(self, token_cost: float, max_tokens: int) -> None:
-        """`token_cost` is the time of one of its steps, as a share of one of the target's."""
-        self.acceptance = _PRIOR_ACCEPTANCE  # over the whole worker. A new sequence's estimate starts here
-        self.max_tokens = max_tokens
-        self._token_cost = self._prior_token_cost = token_cost
-
-    def chances(self, acceptance: float, cost: StepCost, ngram_chances: list[float]) -> list[float]:
-        """Return the chances of the best draft, or none if n-grams or no draft at all would be faster."""
-        chances = [acceptance ** (1 + place) for place in range(self.max_tokens)]
-        prefixes = (chances[: 1 + place] for place in range(self.max_tokens))
-        best = max(prefixes, key=lambda prefix: cost.speedup(prefix, self._token_cost))
-        to_beat = max(_MIN_SPEEDUP * cost.drain_factor, cost.speedup(ngram_chances))
-        return best if cost.speedup(best, self._token_cost) > to_beat else []
-
-    def learn_acceptance(self, acceptance: float, draft: list[int], sampled: list[int]) -> float:
-        """Compare a draft with the tokens that followed, and return the sequence's new estimate."""
-        for drafted, token in zip(draft, sampled, strict=False):
-            acceptance += _SEQUENCE_LEARNING_RATE * ((drafted == token) - acceptance)
-            self.acceptance += _WORKER_LEARNING_RATE * ((drafted == token) - self.acceptance)
-            if drafted != token:
-                break
-        return acceptance
-
-    def learn_cost(self, token_cost: float) -> None:
-        self._token_cost += _COST_LEARNING_RATE * (min(token_cost, 2 * self._token_cost) - self._token_cost)
-
-    def recover(self, acceptance: float, cost: StepCost) -> float:
-        """Move the estimates towards the priors after a step without a draft, so that one is tried again."""
-        self.acceptance += _RECOVERY_RATE / cost.rows * (_PRIOR_ACCEPTANCE - self.acceptance)
-        self._token_cost += _RECOVERY_RATE / cost.rows * (self._prior_token_cost - self._token_cost)
-        return acceptance + _RECOVERY_RATE * (_PRIOR_ACCEPTANCE - acceptance)
 
 
 class DraftModelProposer:
@@ -90,22 +51,19 @@ class DraftModelProposer:
         self._target = target
         self._policy = DraftLengthPolicy(size_ratio, min(max_tokens or MAX_DRAFT_TOKENS, MAX_DRAFT_TOKENS))
         self._ngrams = NgramProposer()
-        self._sequences: dict[Sequence, _Drafting] = {}
-        self._ended: deque[_Drafting] = deque()
+        self._sequences: dict[Sequence, Drafting] = {}
+        self._ended: deque[Drafting] = deque()
         self._is_reset_due = False
 
     def estimate(self, sequence: Sequence, cost: StepCost, num_pending: int) -> list[float]:
-        own = self._sequences.setdefault(sequence, _Drafting(self._policy.acceptance))
-        if own.unchecked_draft:
+        if not (own := self._sequences.get(sequence)):
+            own = self._sequences[sequence] = Drafting(self._policy.first_estimate())
+        if own.draft and own.draft.tokens:
             sampled = sequence.tokens.between(own.num_known_tokens, len(sequence.tokens))
-            own.acceptance = self._policy.learn_acceptance(own.acceptance, own.unchecked_draft, sampled)
-            own.unchecked_draft = []
+            self._policy.learn_acceptance(own.draft, sampled)
         of_ngrams = self._ngrams.estimate(sequence, cost, num_pending)[: self._policy.max_tokens]
-        of_model = [] if own.has_given_up else self._policy.chances(own.acceptance, cost, of_ngrams)
-        own.uses_model = bool(of_model)
-        if not own.uses_model:
-            own.acceptance = self._policy.recover(own.acceptance, cost)
-        return of_model or of_ngrams
+        own.draft = None if own.has_given_up else self._policy.begin(own.acceptance, cost, of_ngrams)
+        return self._policy.chances(own.acceptance) if own.draft else of_ngrams
 
     def propose(
         self, lengths: Mapping[Sequence, int], step_seconds: float | None
@@ -113,7 +71,7 @@ class DraftModelProposer:
         self.on_idle()
         drafts = self._ngrams.propose(lengths, step_seconds)
         asking = {
-            sequence: own for sequence in lengths if (own := self._sequences.get(sequence)) and own.uses_model
+            sequence: own for sequence in lengths if (own := self._sequences.get(sequence)) and own.draft
         }
         if not asking:
             return drafts
@@ -121,15 +79,15 @@ class DraftModelProposer:
         try:
             for sequence, own in asking.items():
                 self._update_shadow(own, sequence, lengths[sequence])
-            self._take_steps(max(map(lengths.__getitem__, asking)), len(asking), step_seconds)
+            self._take_steps(asking.values(), max(map(lengths.__getitem__, asking)), step_seconds)
         except Exception:
             logger.warning("The draft model failed, so these requests go on without it", exc_info=True)
             for own in asking.values():
                 self._give_up(own)
         self._engine.runner.on_idle()
-        return drafts | {sequence: self._read_draft(own) for sequence, own in asking.items()}
+        return drafts | {sequence: self._read_draft(own.draft) for sequence, own in asking.items()}
 
-    def _update_shadow(self, own: _Drafting, sequence: Sequence, num_wanted: int) -> None:
+    def _update_shadow(self, own: Drafting, sequence: Sequence, num_wanted: int) -> None:
         """Replace the shadow's last draft with the tokens that the target has sampled since."""
         assert sequence.max_length and sequence.sampler
         spec, length = self._engine.spec, len(sequence.tokens)
@@ -149,24 +107,28 @@ class DraftModelProposer:
         )
         own.num_known_tokens = length
 
-    def _take_steps(self, max_steps: int, num_sequences: int, step_seconds: float | None) -> None:
-        started, computed_before, num_steps = time.perf_counter(), self._engine.counters["computed_tokens"], 0
-        while num_steps < max_steps and not self._engine.step().idle_seconds:
-            num_steps += 1
-        num_computed = self._engine.counters["computed_tokens"] - computed_before
-        is_catching_up = num_computed > 3 * MAX_DRAFT_TOKENS * num_sequences
+    def _take_steps(self, asking: Collection[Drafting], max_steps: int, step_seconds: float | None) -> None:
+        """Run the draft model until no draft is worth going on with."""
+        engine, drafts = self._engine, {own.shadow: own.draft for own in asking}
+        started, computed_before = time.perf_counter(), engine.counters["computed_tokens"]
+        num_steps = num_computed = 0
+        while num_steps < max_steps and num_computed < _MAX_CATCH_UP_STEPS * engine.limits.max_tokens:
+            if (output := engine.step()).idle_seconds:
+                break
+            for token in output.tokens:
+                if not ((draft := drafts.get(token.sequence)) and draft.add(token.sampled)):
+                    token.sequence.pause()
+            num_steps, num_computed = num_steps + 1, engine.counters["computed_tokens"] - computed_before
+        is_catching_up = num_computed > 3 * MAX_DRAFT_TOKENS * len(asking)
         if num_steps and step_seconds and not is_catching_up:
             self._policy.learn_cost((time.perf_counter() - started) / num_steps / step_seconds)
 
-    def _read_draft(self, own: _Drafting) -> list[int]:
+    def _read_draft(self, draft: GrowingDraft | None) -> list[int]:
         """The two models share a tokenizer, but either may have padded its vocabulary."""
-        draft = own.shadow.tokens.between(own.num_known_tokens, len(own.shadow.tokens)) if own.shadow else []
-        own.unchecked_draft = list(
-            takewhile(lambda token: token < self._target.spec.config.vocabulary, draft)
-        )
-        return own.unchecked_draft[:]
+        tokens = [each.token for each in draft.tokens[: draft.num_worthwhile]] if draft else []
+        return list(takewhile(lambda token: token < self._target.spec.config.vocabulary, tokens))
 
-    def _give_up(self, own: _Drafting) -> None:
+    def _give_up(self, own: Drafting) -> None:
         if own.shadow:
             self._engine.remove(own.shadow)
         own.shadow, own.has_given_up = None, True

@@ -32,6 +32,6 @@ def choose_draft_lengths(
     ]
     spare_rows = min(limits.max_tokens - step.num_tokens, limits.max_outputs - step.num_output_rows)
     best = sorted(guesses, key=lambda guess: -guess[0])[:spare_rows]
-    if must_drain and not cost.repays_draining([chance for chance, _ in best]):
+    if must_drain and not cost.repays_draining([chance for chance, _ in best if chance > cost.min_chance]):
         return {}
     return Counter(sequence for _, sequence in best)

@@ -22,9 +22,14 @@ class StepCost(NamedTuple):
         """The chance of acceptance above which a draft's row raises the tokens per second."""
         return (self.rows + _MARGIN_ROWS) / (self.rows + self.balanced_rows)
 
+    @property
+    def row_share(self) -> float:
+        """The share of the step's time that one more row for each sequence would add."""
+        return self.rows / (self.rows + self.balanced_rows)
+
     def speedup(self, chances: list[float], token_cost: float = 0.0) -> float:
         """Estimate the gain if each row had such a draft, and a draft token took `token_cost` of a step."""
-        slowdown = 1 + len(chances) * (token_cost + self.rows / (self.rows + self.balanced_rows))
+        slowdown = 1 + len(chances) * (token_cost + self.row_share)
         return (1 + sum(chances)) / slowdown
 
     def repays_draining(self, chances: list[float]) -> bool:
@@ -35,7 +40,7 @@ class StepCost(NamedTuple):
 
 class Proposer(Protocol):
     def estimate(self, sequence: Sequence, cost: StepCost, num_pending: int) -> list[float]:
-        """For each token that is worth drafting, return the chance that it and all before it are accepted.
+        """For each token that it may draft, return the chance that it and all before it are accepted.
 
         A step in flight is sampling `num_pending` more tokens, and the draft would follow those.
         """

@@ -1,5 +1,9 @@
 """A draft model changes no bit, whether it is good, useless or broken."""
 
+import math
+import os
+import random
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -8,9 +12,11 @@ from baton_config.settings import StartupError
 from baton_engine.engine import Engine, LoadedModel
 from baton_engine.loading import loader
 from baton_engine.loading.loader import Draft
-from baton_engine.settings import Speculation
-from baton_engine.speculation.draft_model import DraftLengthPolicy, DraftModelProposer
+from baton_engine.settings import EngineSettings, Speculation
+from baton_engine.speculation.draft_length import DraftLengthPolicy
+from baton_engine.speculation.draft_model import DraftModelProposer
 from baton_engine.speculation.proposer import StepCost
+from baton_kernels.step import SampledToken
 from benchmarks.testbed import checkpoints
 from benchmarks.testbed.prompts import random_prompt
 from tests.engine import driving
@@ -119,20 +125,56 @@ def test_one_tokenizer_is_needed_but_the_tables_may_be_padded(tmp_path):
         with_draft(folder, other)
 
 
+def draft_length(policy, acceptance, step_cost, probabilities, is_right):
+    """Draft tokens that the model gives these probabilities, and learn whether each `is_right`."""
+    if not (draft := policy.begin(acceptance, step_cost, [])):
+        return 0
+    for probability in probabilities:
+        if not draft.add(SampledToken(1, math.log(probability), ())):
+            break
+    policy.learn_acceptance(draft, [int(is_right(each)) for each in probabilities])
+    return draft.num_worthwhile
+
+
 def drafted_lengths(hits, step_cost, token_cost=0.05, steps=600):
-    policy, lengths = DraftLengthPolicy(token_cost, 15), []
-    acceptance = policy.acceptance
-    for _ in range(steps):
-        lengths.append(length := len(policy.chances(acceptance, step_cost, [])))
-        if length:
-            acceptance = policy.learn_acceptance(acceptance, [1] * length, [int(hits)] * length)
-        else:
-            acceptance = policy.recover(acceptance, step_cost)
-    return lengths
+    policy = DraftLengthPolicy(token_cost, 15)
+    acceptance = policy.first_estimate()
+    return [draft_length(policy, acceptance, step_cost, [0.5] * 15, lambda _: hits) for _ in range(steps)]
 
 
 def test_the_length_follows_acceptance_and_cost_down_to_none():
     assert drafted_lengths(True, StepCost(1, 16))[-1] == 15
-    assert 0 < sum(drafted_lengths(False, StepCost(1, 16))[100:]) < 25  # it still tries, now and then
+    assert sum(drafted_lengths(False, StepCost(1, 16))[100:]) < 25
     assert not any(drafted_lengths(True, StepCost(1, 16), token_cost=1.0))
     assert not any(drafted_lengths(True, StepCost(15, 16)))
+
+
+def test_a_draft_model_that_has_missed_is_tried_again_and_taken_back():
+    policy = DraftLengthPolicy(0.05, 15)
+    acceptance = policy.first_estimate()
+    for hits in [False] * 600 + [True] * 200:
+        length = draft_length(policy, acceptance, StepCost(1, 16), [0.5] * 15, lambda _, hits=hits: hits)
+    assert length == 15
+
+
+def test_a_draft_ends_where_its_model_is_unsure_and_runs_on_where_it_is_sure():
+    policy, generator = DraftLengthPolicy(0.1, 15), random.Random(0)
+    acceptance = policy.first_estimate()
+    for _ in range(300):
+        num_sure = generator.randrange(8)
+        probabilities = [0.99] * num_sure + [0.1] + [0.99] * 7
+        length = draft_length(policy, acceptance, StepCost(1, 16), probabilities, lambda each: each > 0.5)
+        assert num_sure <= length <= num_sure + 1
+
+
+def test_the_draft_model_stops_computing_where_it_is_unsure(tiny_llama):
+    """With random weights it is never sure, and it has had no time to learn that its twin agrees."""
+    engine = with_draft(tiny_llama, tiny_llama)
+    driving.step(engine, {driving.add(engine, PROMPTS[0], range(3, 40)): []})
+    assert 0 < engine.counters["drafted_tokens"] <= engine.draft_engine.stats().num_steps < 5
+
+
+@pytest.mark.parametrize(("target", "draft"), [("none", "int8"), ("int8", "int8"), ("int4", "int4")])
+def test_the_draft_models_default_format_follows_the_targets(tiny_llama, target, draft):
+    settings = EngineSettings(quantization=target, cache_dir=Path(os.environ["BATON_CACHE_DIR"]))
+    assert Draft(tiny_llama, Speculation()).settings(settings).quantization == draft
