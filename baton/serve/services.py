@@ -48,7 +48,7 @@ def download(
     draft = None
     if speculation:
         draft = Draft(
-            models.fetch_config(str(speculation.model), speculation.applied_to(engine)), speculation
+            models.fetch_config(speculation.model or model, speculation.applied_to(engine)), speculation
         )
 
     def check(folder: Path) -> None:
@@ -61,7 +61,7 @@ def download(
     target = models.fetch_weights(model, engine, check)
     if speculation:
         models.fetch_weights(
-            str(speculation.model),
+            speculation.model or model,
             speculation.applied_to(engine),
             lambda _: preflight.check(target, engine, cards, draft),
         )

@@ -172,7 +172,9 @@ class Engine:
     ) -> None:
         """For a draft model: replace a prefill's tokens from `index` on, and sample a few after them."""
         pairs = zip(sequence.tokens.between(index, len(sequence.tokens)), tokens, strict=False)
-        unchanged = index + len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        num_accepted = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        # A head computed even the accepted tokens from its own hidden states, and now gets the target's.
+        unchanged = index if self.spec.is_mtp_head else index + num_accepted
         self._scheduler.roll_back(
             sequence, min(sequence.num_computed_tokens, unchanged, index + len(tokens) - 1)
         )
@@ -286,6 +288,8 @@ class Engine:
     def _launch(self, step: ScheduledStep, hooks: StepHooks) -> None:
         self._scheduler.mark_launched(step)
         inputs = step.prepare_inputs()
+        if self.spec.is_mtp_head:
+            inputs = inputs._replace(hidden_states=step.hidden_states())
         for sequence in step.sequences_at_events:
             if not sequence.has_run:
                 sequence.has_run = True

@@ -12,8 +12,10 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Protocol
 
+import numpy as np
+
 from baton_engine.tokens import Prompt
-from baton_kernels.step import SamplingRow
+from baton_kernels.step import SamplingRow, noise_keys
 from baton_wire.messages import Sampling
 
 _BANNED = -1e30  # finite, so that a grammar which allows nothing else still gets its way
@@ -136,6 +138,7 @@ class Sampler:
         self._penalties: _Penalties | None = None
         self._last_tokens: tuple[int, ...] = ()  # as many of the output's as may begin a bad word
         self._min_mask_bytes = 0
+        self._min_length = len(prompt.tokens) + rules.settings.min_tokens
         self._deferred_error: Exception | None = None
 
     @property
@@ -185,17 +188,19 @@ class Sampler:
             self._deferred_error = error
             return False
 
-    def for_draft_model(self, vocabulary: int) -> "Sampler":
+    def for_draft_model(self, vocabulary: int, first_index: int = 0) -> "Sampler":
         """Return a copy with the same noise, penalties and grammar, for a model with this many tokens.
 
-        It reports each token's log-probability, which tells how sure the draft model is.
+        That model's sequence lacks the tokens before `first_index`, and counts its indices from there. The
+        copy reports each token's log-probability, which tells how sure the draft model is.
         """
         self._start()
         twin = self._copy()
         # A token that the grammar forces is sure. But with top-p, processed values take a sort.
         processed = self._constraint is not None and self._row.top_p >= 1
-        twin._row = twin._row._replace(logprobs=0, processed=processed, normalized=True)
-        twin._min_mask_bytes = -(-vocabulary // 8)
+        key = noise_keys([self._row], np.array([first_index])).item()
+        twin._row = twin._row._replace(key=key, logprobs=0, processed=processed, normalized=True)
+        twin._min_mask_bytes, twin._min_length = -(-vocabulary // 8), self._min_length - first_index
         if mask := twin._row.allowed:
             twin._row = twin._row._replace(allowed=mask.ljust(twin._min_mask_bytes, b"\0"))
         return twin
@@ -242,8 +247,7 @@ class Sampler:
     def _banned_at(self, index: int) -> list[int]:
         """List the stop tokens until `min_tokens` is reached, and the tokens that would end a bad word."""
         rules, last_tokens = self._rules, self._last_tokens
-        is_too_short = index < len(self._prompt.tokens) + rules.settings.min_tokens
-        banned = list(rules.settings.stop_tokens if is_too_short else ())
+        banned = list(rules.settings.stop_tokens if index < self._min_length else ())
         for start in range(len(last_tokens)):
             banned += rules.banned_after.get(last_tokens[start:], ())
         return banned

@@ -1,5 +1,7 @@
 """One choice of one prompt: its tokens, its blocks, its sampler and its slot in the batch."""
 
+from collections import deque
+
 from baton_engine.batch import ENDED_SLOT, Batch, Column, Status
 from baton_engine.kv.block_tables import BlockTables, CacheHit
 from baton_engine.kv.groups import Span
@@ -7,9 +9,11 @@ from baton_engine.models.rope import RopeRegimes
 from baton_engine.sampling import Sampler
 from baton_engine.tokens import TokenHistory
 from baton_kernels.step import ChunkBlocks
+from baton_kernels.weights import Floats
 
 # A sequence is admitted only if all can then grow by this many blocks, or it would soon be preempted again.
 HEADROOM_BLOCKS = 4
+_MAX_HIDDEN_STATES = 32  # more than a step's tokens, so that an MTP head may sit out a few steps
 
 
 class Sequence:
@@ -50,6 +54,8 @@ class Sequence:
         self.blocks = blocks
         self.chunk_blocks = ChunkBlocks()  # of its latest chunk
         self.sampler = sampler
+        # Those from which its latest tokens were sampled, if the graph has that output.
+        self.hidden_states: deque[Floats] = deque(maxlen=_MAX_HIDDEN_STATES)
         self.max_length = reported.stop if reported else None
         self.is_background = is_background
         self.arrival = 0  # its place in the queue
@@ -115,6 +121,11 @@ class Sequence:
             self.next_event = min(block_end, self.max_computed_tokens)
         else:
             self.next_event = 0
+
+    def hidden_states_between(self, start: int, end: int) -> list[Floats]:
+        first = len(self.tokens) - len(self.hidden_states)
+        assert first <= start
+        return [self.hidden_states[index - first] for index in range(start, end)]
 
     def append(self, token: int) -> bool:
         """Add a sampled token to the output, and return whether the sequence finishes with it."""

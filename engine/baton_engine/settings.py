@@ -9,6 +9,7 @@ from typing import Any
 from baton_config.settings import byte_size, json_object, setting, whole_number
 
 _QUANTIZATIONS = ("none", "int8", "int4")
+_MTP_METHODS = ("mtp", "deepseek_mtp", "glm4_moe_mtp", "qwen3_5_mtp", "qwen3_next_mtp")  # alike in vLLM too
 
 
 def _block_size(text: str) -> int:
@@ -32,6 +33,7 @@ class Speculation:
     num_speculative_tokens: int | None = None  # an upper limit, since the engine chooses each draft's length
     quantization: str | None = None
     revision: str | None = None
+    method: str = "draft_model"  # or mtp, which by default takes the head in the target's own checkpoint
 
     @classmethod
     def parse(cls, text: str) -> "Speculation":
@@ -39,8 +41,8 @@ class Speculation:
         method = given.pop("method", "ngram" if given.get("model") == "ngram" else "draft_model")
         if method == "ngram":  # n-gram speculation is on by default
             return cls()
-        if method != "draft_model":
-            raise ValueError(f"Baton has the methods draft_model and ngram, and no {method!r}")
+        if method not in ("draft_model", *_MTP_METHODS):
+            raise ValueError(f"Baton has the methods draft_model, mtp and ngram, and no {method!r}")
         for ignored in ("draft_tensor_parallel_size", "max_model_len", "enforce_eager"):
             given.pop(ignored, None)
         if unknown := given.keys() - cls.__match_args__:
@@ -49,19 +51,22 @@ class Speculation:
             raise ValueError(f"expected a quantization among {', '.join(_QUANTIZATIONS)}")
         limit = given.pop("num_speculative_tokens", None)
         texts = {key: str(value) for key, value in given.items()}
+        texts["method"] = "mtp" if method in _MTP_METHODS else method
         return cls(num_speculative_tokens=None if limit is None else whole_number(1)(str(limit)), **texts)
 
     def applied_to(self, target: "EngineSettings") -> "EngineSettings":
         """Derive the draft model's settings. It runs unsharded on rank 0, with a quarter-size KV pool."""
-        return replace(
+        settings = replace(
             target,
-            revision=self.revision,
+            revision=self.revision if self.model else self.revision or target.revision,
             quantization=self.quantization or "none",
             kv_cache_memory=target.pool_bytes // 4,
             max_model_len=None,
-            hf_overrides=None,
             tensor_parallel_size=1,
         )
+        if self.method == "mtp":  # the head is a layer of the target, so it takes such overrides as rope's
+            return MtpHeadSettings(**vars(settings))
+        return replace(settings, hf_overrides=None)
 
 
 @dataclass(frozen=True)
@@ -178,3 +183,7 @@ class EngineSettings(SourceSettings):
     def step_rows(self) -> int:
         """The token budget of one step: `max_num_batched_tokens`, or its default on a CPU."""
         return self.max_num_batched_tokens or 256
+
+
+class MtpHeadSettings(EngineSettings):
+    """Settings that load a checkpoint's multi-token prediction head in place of its model."""

@@ -18,6 +18,7 @@ from baton_engine.batch import Batch
 from baton_engine.kv.groups import Span
 from baton_engine.sequence import Sequence
 from baton_kernels.step import Ints, SampledToken, SamplingRow, StepInputs, StepResult
+from baton_kernels.weights import Floats
 from baton_wire.messages import FailureCode, FinishReason
 
 logger = logging.getLogger(__name__)
@@ -136,6 +137,11 @@ class ScheduledStep:
         blocks = [sequence.chunk_blocks for sequence in self.sequences]
         return StepInputs(tokens, self.lengths, self.starts, batch.rotation[slots], self.num_outputs, blocks)
 
+    def hidden_states(self) -> list[Floats]:
+        """For an MTP head, gather the hidden state from which each of the step's tokens was sampled."""
+        chunks = zip(self.sequences, self.starts.tolist(), self.ends.tolist(), strict=True)
+        return [row for sequence, start, end in chunks for row in sequence.hidden_states_between(start, end)]
+
     @cached_property
     def output_indices(self) -> Ints:
         """For each output row, the index in its sequence of the token that it samples or scores."""
@@ -207,6 +213,9 @@ class ScheduledStep:
                 token.finish_reason = "stop"
             elif token.index + 1 == token.sequence.max_length:
                 token.finish_reason = "length"
+        if result.hidden_states is not None:
+            for token, row in zip(tokens, result.hidden_states[is_kept], strict=True):
+                token.sequence.hidden_states.append(row.copy())  # a view would keep the whole step's alive
         for chunk in self._chunks_at_events:
             if is_sound[chunk]:
                 self.sequences[chunk].commit()

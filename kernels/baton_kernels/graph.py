@@ -72,7 +72,7 @@ def describe(value: object, names: Mapping[Any, int] | None = None) -> object:
 class Graph:
     """A model's forward pass: the nodes that its named outputs depend on."""
 
-    outputs: Mapping[str, Node]  # a language model has only "logits"
+    outputs: Mapping[str, Node]  # a language model has "logits", and for an MTP head "hidden_states" too
 
     @property
     def logits(self) -> Node:
@@ -204,12 +204,22 @@ class Graph:
 
         With `cache_only` it stops after the last cache write, and the result means nothing.
         """
-        nodes, values = self.for_cache if cache_only else self.nodes, dict[Node, T]()
+        if cache_only:
+            return self._run(compute, self.for_cache)[self.for_cache[-1]]
+        return self.evaluate_all(compute)[output]
+
+    def evaluate_all(self, compute: Callable[[Node, Mapping[Node, T]], T]) -> dict[str, T]:
+        """Like `evaluate`, but return the value of every output."""
+        values = self._run(compute, self.nodes)
+        return {name: values[node] for name, node in self.outputs.items()}
+
+    def _run(self, compute: Callable[[Node, Mapping[Node, T]], T], nodes: tuple[Node, ...]) -> dict[Node, T]:
+        values: dict[Node, T] = {}
         for node in nodes:
             values[node] = compute(node, values)
             for read in self.last_reads[node]:
                 del values[read]
-        return values[nodes[-1] if cache_only else self.outputs[output]]
+        return values
 
     def rewritten(self, rewrite: Callable[[Node, Node], Node]) -> "Graph":
         """Replace each node with `rewrite(node, copy)`, where the copy reads the rewritten inputs."""

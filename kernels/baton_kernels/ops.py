@@ -117,6 +117,15 @@ class Embed(Node):
         return self.table.shape[1]
 
 
+class HiddenStates(Node):
+    """The rows that come with the step's tokens, as `Chunk.hidden_states`. An MTP head begins with them."""
+
+    size: int
+
+    def _width(self) -> int:
+        return self.size
+
+
 class Norm(Unary):
     norm: RMSNorm
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton_kernels.cache import CacheShape
+from baton_kernels.weights import Floats
 
 Ints = NDArray[np.int64]
 
@@ -31,6 +32,7 @@ class Chunk(NamedTuple):
     windows: Sequence[BlocksAt] = ()  # each sliding-window table, from entry `at` on
     state: Sequence[int] = ()  # the blocks that hold the initial recurrent state; unread at position 0
     saves: Sequence[BlocksAt] = ()  # blocks that receive the recurrent state after `at` tokens
+    hidden_states: Sequence[Floats] = ()  # a row for each token, if the graph takes them
 
 
 @dataclass(slots=True)
@@ -52,6 +54,7 @@ class StepInputs(NamedTuple):
     rotations: Ints
     outputs: Ints
     blocks: Sequence[ChunkBlocks]
+    hidden_states: Sequence[Floats] = ()  # a row for each token, if the graph takes them
 
     @classmethod
     def from_chunks(cls, chunks: Sequence[Chunk]) -> "StepInputs":
@@ -65,15 +68,16 @@ class StepInputs(NamedTuple):
         rows = [(len(each.tokens), each.position, each.rotation, each.outputs) for each in chunks]
         lengths, positions, rotations, outputs = np.array(rows).T
         tokens = np.array([token for each in chunks for token in each.tokens])
-        return cls(tokens, lengths, positions, rotations, outputs, list(map(blocks_of, chunks)))
+        hidden_states = [row for each in chunks for row in each.hidden_states]
+        return cls(tokens, lengths, positions, rotations, outputs, [*map(blocks_of, chunks)], hidden_states)
 
     def chunks(self) -> list[Chunk]:
         chunks, tokens, end = [], self.tokens.tolist(), 0
         columns = (each.tolist() for each in (self.lengths, self.positions, self.rotations, self.outputs))
         for length, position, rotation, outputs, own in zip(*columns, self.blocks, strict=True):
             start, end = end, end + length
-            hybrid = own.windows, own.state or (), own.saves
-            chunks.append(Chunk(tokens[start:end], position, own.full, rotation, outputs, *hybrid))
+            rest = own.windows, own.state or (), own.saves, self.hidden_states[start:end]
+            chunks.append(Chunk(tokens[start:end], position, own.full, rotation, outputs, *rest))
         return chunks
 
 
@@ -117,3 +121,4 @@ class SampledToken(NamedTuple):
 class StepResult(NamedTuple):
     sampled: list[SampledToken | None]  # for each output row; None where a logit was not finite
     broken: list[bool]  # for each chunk, whether a key or value was not finite
+    hidden_states: Floats | None = None  # for each output row, if the graph has that output

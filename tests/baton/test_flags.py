@@ -125,7 +125,7 @@ def test_what_the_families_publish_is_taken_with_notices(flags, idle):
 
 def test_every_flag_that_cannot_be_honoured_is_named_in_one_error():
     with pytest.raises(StartupError, match="4 flags") as error:
-        arguments("serve m -pp 8 --enable-lora --dtype half --speculative-config.method mtp")
+        arguments("serve m -pp 8 --enable-lora --dtype half --speculative-config.method medusa")
     named = ["--pipeline-parallel-size", "--enable-lora", "--dtype", "--speculative-config"]
     assert all(flag in line for flag, line in zip(named, str(error.value).splitlines()[1:], strict=True))
 

@@ -143,6 +143,8 @@ def engine_of(blocks, limits=(8, 64, 8), cache="full", boundary=None, late=False
     shape, limits = CacheShape("float32", BLOCK, CACHES[cache]), StepLimits(*limits)
     rope = RopeRegimes(("short", "long"), 10**6, boundary) if boundary else RopeRegimes(("fixed",), 10**6)
     config = SimpleNamespace(vocabulary=1000)
-    spec = SimpleNamespace(cache=shape, blocks=blocks, rope=rope, config=config, context_limit=blocks * BLOCK)
+    spec = SimpleNamespace(
+        cache=shape, blocks=blocks, rope=rope, config=config, context_limit=blocks * BLOCK, is_mtp_head=False
+    )
     runner, fingerprint = Ledger(shape, limits), SimpleNamespace(digest="ledger")
     return Engine(LoadedModel(spec, Late(runner) if late else runner, fingerprint, limits), **options)

@@ -123,6 +123,8 @@ class BlockTables:
 
     def can_recompute_from(self, position: int) -> bool:
         """Whether the KV after this position can be overwritten. A published block never can."""
+        if not self._pool.caching and len(self._groups) == 1:  # no block was published or released
+            return True
         size = self._shape.block_size
         is_unpublished = position // size >= self._num_committed_tokens // size
         return is_unpublished and not any(group.is_updated_in_place for group in self._groups)

@@ -12,9 +12,11 @@ from baton_config.settings import StartupError
 from baton_engine.engine import Engine, LoadedModel
 from baton_engine.loading import devices, kernel_cache, placement, preflight, restart
 from baton_engine.loading.model_spec import Draft, ModelSpec
+from baton_engine.models import mtp
 from baton_engine.scheduler.budget import StepLimits
 from baton_engine.settings import EngineSettings
 from baton_engine.speculation.draft_model import DraftModelProposer
+from baton_engine.speculation.mtp import MtpProposer
 from baton_engine.speculation.ngram import NgramProposer
 from baton_engine.speculation.proposer import Proposer
 from baton_kernels import backend, sharding
@@ -42,6 +44,8 @@ def load(
             preflight.check_draft(folder, draft.folder, settings)
             draft_spec = _announced(draft.read(settings, files))
             draft_settings = draft.settings(settings)
+            if draft_spec.is_mtp_head:
+                target = _feeding(target, draft_spec)
         cards = devices.worker_cards(settings)
         settings = placement.resolve_settings(target, settings, cards, draft_spec, devices.free_gpu_bytes)
         if cards and settings.backend == "triton":
@@ -63,8 +67,11 @@ def load(
     )
     proposer: Proposer | None = NgramProposer() if settings.speculation else None
     if draft_model and draft:
-        proposer = DraftModelProposer(
-            Engine(draft_model, overlap=False), model, draft.speculation.num_speculative_tokens
+        is_mtp_head = draft_model.spec.is_mtp_head
+        proposer = (MtpProposer if is_mtp_head else DraftModelProposer)(
+            Engine(draft_model, prefix_caching=not is_mtp_head, overlap=False),
+            model,
+            draft.speculation.num_speculative_tokens,
         )
     return Engine(
         model, prefix_caching=settings.enable_prefix_caching, proposer=proposer, open_disk=open_disk
@@ -82,10 +89,21 @@ def _disk_opener(settings: EngineSettings) -> "Callable[..., DiskCache] | None":
 
 
 def _announced(spec: ModelSpec) -> ModelSpec:
-    logger.info(
-        "Loading a %s model of %d layers in %s", spec.config.get("model_type"), spec.config.layers, spec.dtype
-    )
+    kind = spec.config.get("model_type")
+    what = "its MTP head" if spec.is_mtp_head else f"a {kind} model of {spec.config.layers} layers"
+    logger.info("Loading %s in %s", what, spec.dtype)
     return spec
+
+
+def _feeding(target: ModelSpec, head: ModelSpec) -> ModelSpec:
+    """Make the target give the hidden states that an MTP head takes. The head may be another checkpoint's."""
+    for key in ("model_type", "hidden_size"):
+        if (found := head.config.get(key)) != (wanted := target.config.get(key)):
+            raise StartupError(
+                f"The MTP head is from a model whose {key} is {found}, and this model's is {wanted}. "
+                "Leave out `model` in --speculative-config, to use this model's own head."
+            )
+    return replace(target, traced_graph=mtp.with_hidden_states(target.traced_graph))
 
 
 def _load_rank(spec: ModelSpec, settings: EngineSettings, group: "RankGroup") -> LoadedModel:

@@ -13,9 +13,9 @@ from baton_engine import models
 from baton_engine.checkpoint import quantization, tensor_files
 from baton_engine.checkpoint.config import Config, read_config
 from baton_engine.checkpoint.weights import Checkpoint, Placeholders
-from baton_engine.models import rope
-from baton_engine.settings import EngineSettings, Speculation
-from baton_kernels import int4
+from baton_engine.models import mtp, rope
+from baton_engine.settings import EngineSettings, MtpHeadSettings, Speculation
+from baton_kernels import int4, ops
 from baton_kernels.cache import CacheShape
 from baton_kernels.graph import Graph
 from baton_kernels.groups import Grouping
@@ -58,7 +58,8 @@ class ModelSpec:
         wanted_dtype = config.get("dtype") if settings.dtype == "auto" else settings.dtype
         dtype: Dtype = "float32" if wanted_dtype == "float32" else "bfloat16"
         if files is None:
-            graph = models.trace(config, Placeholders(scheme))
+            trace = mtp.trace_head if isinstance(settings, MtpHeadSettings) else models.trace
+            graph = trace(config, Placeholders(scheme))
         else:
             tensors = tensor_files.open_all(folder, settings.cache_folder, files)
             graph = _trace_checkpoint(Checkpoint(folder, tensors, config), config, settings)
@@ -92,6 +93,11 @@ class ModelSpec:
         return self.dtype if self.quantization == "none" else self.quantization
 
     @cached_property
+    def is_mtp_head(self) -> bool:
+        """Whether the graph is that of the checkpoint's multi-token prediction head, and not its model's."""
+        return any(isinstance(node, ops.HiddenStates) for node in self.traced_graph.nodes)
+
+    @cached_property
     def encoded_graph(self) -> Graph:
         """The graph with each weight's runtime format. A matrix that does not fit int4's groups gets int8."""
         graph = int4.quantize(self.traced_graph) if self.quantization == "int4" else self.traced_graph
@@ -114,18 +120,19 @@ class Draft(NamedTuple):
 
     def read(self, target: EngineSettings, files: ExitStack | None = None) -> ModelSpec:
         """Read the draft model as `ModelSpec.read` does. A refusal says that it is about the draft."""
+        name = "MTP head" if self.speculation.method == "mtp" else f"draft model {self.speculation.model}"
         try:
             return ModelSpec.read(self.folder, self.settings(target), files)
         except _PoolTooSmallError as error:
             own = self.settings(target).pool_bytes
             raise StartupError(
-                f"The draft model {self.speculation.model} needs {error.needed_bytes:,} bytes of KV, but its "
+                f"The {name} needs {error.needed_bytes:,} bytes of KV, but its "
                 f"share of --kv-cache-memory is {own:,}. Raise --kv-cache-memory to "
                 f"{_mebibytes(error.needed_bytes * round(target.pool_bytes / max(1, own)))} or more, "
                 "or leave the draft model out."
             ) from None
         except StartupError as error:
-            raise type(error)(f"The draft model {self.speculation.model} cannot be used. {error}") from None
+            raise type(error)(f"The {name} cannot be used. {error}") from None
 
 
 def check_tensors(folder: Path, settings: EngineSettings, tensors: Mapping[str, Stored], model: str) -> None:
@@ -154,6 +161,8 @@ def _mebibytes(size: int) -> str:
 
 
 def _trace_checkpoint(checkpoint: Checkpoint, config: Config, settings: EngineSettings) -> Graph:
+    if isinstance(settings, MtpHeadSettings):
+        return mtp.trace_head(config, checkpoint)
     graph = models.trace(config, checkpoint)
     if "num_hidden_layers" in (settings.hf_overrides or {}):  # the user asked for only the first layers
         checkpoint.ignore_layers_from(config.layers)

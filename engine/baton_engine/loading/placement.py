@@ -127,6 +127,8 @@ def _pool_on_card(
     free_bytes: Callable[[], int] | None,
 ) -> int:
     """Return the KV pool's size in bytes, summed over the ranks, or refuse a model that does not fit."""
+    if draft and draft.is_mtp_head:
+        raise StartupError("Baton runs an MTP head only on the CPU. Leave out --speculative-config.")
     if draft and (reason := _lack_of_bfloat16(draft, cards)):
         raise StartupError(f"The draft model cannot run here. {reason}")
     card = _smallest(cards)

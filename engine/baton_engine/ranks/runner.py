@@ -107,8 +107,9 @@ class GroupRunner:
     def launch(self, inputs: StepInputs, earlier: _GroupLaunch | None = None) -> _GroupLaunch:
         self._idle_check_time = 0.0
         blocks = [(own.full, own.windows, own.state, own.saves) for own in inputs.blocks]
+        columns = inputs.tokens, inputs.lengths, inputs.positions, inputs.rotations, inputs.outputs
         own = self._on_all_ranks(
-            ("launch", inputs[:-1], blocks), partial(self._launch, inputs, earlier and earlier.own)
+            ("launch", columns, blocks), partial(self._launch, inputs, earlier and earlier.own)
         )
         number = self._num_launches
         return _GroupLaunch(
@@ -130,8 +131,8 @@ class GroupRunner:
 
     def _result(self, number: int) -> StepResult | Exception:
         def result() -> StepResult:
-            picks, broken = launch.result()
-            return StepResult(picks, self._group.end_step(broken))
+            own = launch.result()
+            return own._replace(broken=self._group.end_step(own.broken))
 
         launch, num_chunks = self._launches[number]
         return self._in_step(result, num_chunks)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from baton_engine.batch import Status
-from baton_engine.engine import Engine, LoadedModel
+from baton_engine.engine import Engine, LoadedModel, StepHooks
 from baton_engine.sequence import Sequence
 from baton_engine.speculation.draft_length import Acceptance, DraftLengthPolicy, GrowingDraft
 from baton_engine.speculation.ngram import NgramProposer
@@ -31,7 +31,8 @@ class Drafting:
 
     acceptance: Acceptance
     shadow: Sequence | None = None
-    num_known_tokens: int = 0  # those that the shadow has been given. Its draft follows them
+    first_index: int = 0  # that of the shadow's first token, in the target's sequence
+    num_known_tokens: int = 0  # the shadow has been given those up to here. Its draft follows them
     draft: GrowingDraft | None = None  # of the latest step, unless that used n-grams
     has_given_up: bool = False
 
@@ -54,6 +55,7 @@ class DraftModelProposer:
         self._sequences: dict[Sequence, Drafting] = {}
         self._ended: deque[Drafting] = deque()
         self._is_reset_due = False
+        self._hooks = StepHooks()
 
     def estimate(self, sequence: Sequence, cost: StepCost, num_pending: int) -> list[float]:
         if not (own := self._sequences.get(sequence)):
@@ -101,10 +103,9 @@ class DraftModelProposer:
             prompt = Prompt(new_tokens, sequence.prompt.request, sequence.prompt.cache_key)
             own.shadow = self._engine.add_prefill(prompt, spec.rope.regime(max_length))
             own.num_known_tokens, new_tokens = length, []
-        sampler = sequence.sampler.for_draft_model(spec.config.vocabulary)
-        self._engine.continue_prefill(
-            own.shadow, own.num_known_tokens, new_tokens, sampler, min(num_wanted, max_length - length)
-        )
+        sampler = sequence.sampler.for_draft_model(spec.config.vocabulary, own.first_index)
+        index, num_new = own.num_known_tokens - own.first_index, min(num_wanted, max_length - length)
+        self._engine.continue_prefill(own.shadow, index, new_tokens, sampler, num_new)
         own.num_known_tokens = length
 
     def _take_steps(self, asking: Collection[Drafting], max_steps: int, step_seconds: float | None) -> None:
@@ -113,7 +114,7 @@ class DraftModelProposer:
         started, computed_before = time.perf_counter(), engine.counters["computed_tokens"]
         num_steps = num_computed = 0
         while num_steps < max_steps and num_computed < _MAX_CATCH_UP_STEPS * engine.limits.max_tokens:
-            if (output := engine.step()).idle_seconds:
+            if (output := engine.step(self._hooks)).idle_seconds:
                 break
             for token in output.tokens:
                 if not ((draft := drafts.get(token.sequence)) and draft.add(token.sampled)):

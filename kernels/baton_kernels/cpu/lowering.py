@@ -111,10 +111,14 @@ class Lowering:
             self._values[table] = self._buffers.take(blueprint.max_rows, 2 * table.pairs)
             rotations = [_native.Rotation(each.frequencies, each.factor) for each in table.rotations]
             native_ops.append(_native.Angles(rotations, self._rows(table)))
+        # Python fills this buffer before a step, so no earlier op may have used it.
+        given = next((node for node in graph.nodes if isinstance(node, ops.HiddenStates)), None)
+        if given:
+            self._values[given] = self._buffers.take(blueprint.max_rows, given.width)
         for count, node in enumerate(graph.nodes, 1):
             if isinstance(node, ops.Slice):
                 self._values[node] = self._values[node.x][:, node.start : node.stop]
-            elif not isinstance(node, ops.CacheWrite):
+            elif not isinstance(node, ops.CacheWrite | ops.HiddenStates):
                 rows = blueprint.max_outputs if node in graph.per_output else blueprint.max_rows
                 self._values[node] = self._buffers.take(rows, node.width)
             native_ops += self._lower(node)
@@ -124,6 +128,9 @@ class Lowering:
             if count == len(graph.for_cache):
                 ops_for_cache = len(native_ops)
         self.logits = self._values[graph.logits]
+        self.hidden_input = self._values[given] if given else None
+        hidden_output = graph.outputs.get("hidden_states")
+        self.hidden_output = self._values[hidden_output] if hidden_output else None
         bounds, threads = _bounds(graph, blueprint), blueprint.threads or cores.default_threads()
         self.program = _native.Program(isa, native_ops, ops_for_cache, Rows(self.logits), bounds, threads)
 
@@ -182,7 +189,7 @@ class Lowering:
             case ops.Softcap(x, cap):
                 yield _elementwise(Kind.softcap, self._rows(x), Rows(), out, cap)
             case _:
-                assert isinstance(node, ops.Slice)
+                assert isinstance(node, ops.Slice | ops.HiddenStates)
 
     def _experts(self, node: ops.Experts) -> Iterator[object]:
         x, route, out, top_k = self._rows(node.x), self._rows(node.route), self._rows(node), node.route.top_k

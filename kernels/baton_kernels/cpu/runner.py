@@ -55,8 +55,14 @@ class CpuRunner(HostRunner):
             self._program.share_cores(self._slot.table, self._slot.index, list(cores.allowed_cores()))
 
     def run(self, chunks: Sequence[Chunk], sampling: Sequence[SamplingRow]) -> StepResult:
+        hidden_input, hidden_output = self._lowered.hidden_input, self._lowered.hidden_output
+        if hidden_input is not None:
+            rows = [row for chunk in chunks for row in chunk.hidden_states]
+            hidden_input[: len(rows)] = rows
         sampled, broken = self._program.run(chunks, sampling)
-        return StepResult(_to_sampled(sampled), broken)
+        if hidden_output is not None:
+            hidden_output = hidden_output[: sum(chunk.outputs for chunk in chunks)].copy()
+        return StepResult(_to_sampled(sampled), broken, hidden_output)
 
     def sample(self, logits: Floats, sampling: Sequence[SamplingRow]) -> list[SampledToken | None]:
         """Run only the sampler, on the given logits."""

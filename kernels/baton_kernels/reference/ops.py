@@ -106,6 +106,10 @@ class StepEvaluator:
         match node:
             case ops.Embed(table):
                 return weights[table][[token for chunk in self._chunks for token in chunk.tokens]]
+            case ops.HiddenStates():
+                return torch.stack(
+                    [torch.tensor(row) for chunk in self._chunks for row in chunk.hidden_states]
+                )
             case ops.Norm(x, norm):
                 runs = torch.unflatten(values[x], 1, (-1, norm.size))
                 squares = runs.square().sum(-1, keepdim=True) / norm.size + norm.eps

@@ -30,9 +30,10 @@ class ReferenceRunner(HostRunner):
 
     def run(self, chunks: Sequence[Chunk], sampling: Sequence[SamplingRow]) -> StepResult:
         step = StepEvaluator(self._weights, self._layers, self._states, chunks, self._has_int8_queries)
-        self._logits = self._graph.evaluate(step.compute)
+        outputs = self._graph.evaluate_all(step.compute)
+        self._logits, hidden_states = outputs["logits"], outputs.get("hidden_states")
         sampled = [sampler.sample(self._logits[at], row) for at, row in enumerate(sampling)]
-        return StepResult(sampled, step.broken)
+        return StepResult(sampled, step.broken, None if hidden_states is None else hidden_states.numpy())
 
     def logits(self, rows: int) -> Floats:
         return self._logits[:rows].numpy()

@@ -22,16 +22,18 @@ class DecodeSettings:
     )
     speculative_config: Speculation | None = setting(
         None,
-        "the same as vLLM's JSON, with model, num_speculative_tokens, quantization and revision",
+        "the same as vLLM's JSON, with method, model, num_speculative_tokens, quantization and revision",
         parse=Speculation.parse,
     )
 
     @property
     def speculation(self) -> Speculation | None:
-        """The two speculative flags merged, or None if neither names a draft model."""
+        """The two speculative flags merged, or None if neither names a draft model or the method mtp."""
         config, model = self.speculative_config or Speculation(), self.speculative_model
         if model and config.model not in (None, model):
             raise StartupError(
                 f"--speculative-model is {model}, but --speculative-config names {config.model}."
             )
-        return replace(config, model=model) if model else config if config.model else None
+        if model:
+            return replace(config, model=model)
+        return config if config.model or config.method == "mtp" else None
