@@ -267,6 +267,8 @@ class Engine:
         """Return the step with drafts, or no step if the one in flight must end before they are written."""
         if self._proposer is None or self._scheduler.isolation.is_active:
             return step
+        if self.spec.cache.state_blocks and self._scheduler.num_waiting:
+            return step  # each draft token would need blocks for a state, and those who wait come first
         cost = self._step_cost(step.num_tokens)
         if not (lengths := choose_draft_lengths(step, self._proposer, cost, self.limits)):
             return step

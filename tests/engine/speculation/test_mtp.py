@@ -172,3 +172,13 @@ def test_vllms_spellings_ask_for_the_head_of_the_same_revision(method):
     )
     head = config.applied_to(EngineSettings(revision="v2", hf_overrides={"rope_theta": 9}))
     assert (head.revision, head.hf_overrides) == ("v2", {"rope_theta": 9})
+
+
+def test_a_recurrent_models_head_rests_while_a_request_waits_for_the_blocks_of_its_drafts(folders):
+    engine = drafting(folders["qwen3.5 with experts"], max_num_seqs=1)
+    results = {driving.add(engine, [token], range(1, 9)): [] for token in (1, 2)}
+    for _ in range(7):
+        driving.step(engine, results)
+    assert engine.head_engine.stats().num_steps == 0
+    driving.finish(engine, results)
+    assert engine.counters["drafted_tokens"] > 0
