@@ -124,8 +124,10 @@ class HostRunner(Runner):
 
     is_asynchronous = False
     _pool: Bytes  # [blocks, block bytes]
+    _hidden_states: Sequence[Floats] = ()  # of the step that was launched last
 
     def launch(self, inputs: StepInputs, earlier: None = None) -> BlockingLaunch:
+        self._hidden_states = inputs.hidden_states
         return BlockingLaunch(self, inputs)
 
     def read_blocks(self, blocks: Sequence[int], table: int = 0) -> Bytes:

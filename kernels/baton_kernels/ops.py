@@ -118,7 +118,7 @@ class Embed(Node):
 
 
 class HiddenStates(Node):
-    """The rows that come with the step's tokens, as `Chunk.hidden_states`. An MTP head begins with them."""
+    """The rows that come with the step's tokens in `StepInputs`. An MTP head begins with them."""
 
     size: int
 

@@ -32,7 +32,6 @@ class Chunk(NamedTuple):
     windows: Sequence[BlocksAt] = ()  # each sliding-window table, from entry `at` on
     state: Sequence[int] = ()  # the blocks that hold the initial recurrent state; unread at position 0
     saves: Sequence[BlocksAt] = ()  # blocks that receive the recurrent state after `at` tokens
-    hidden_states: Sequence[Floats] = ()  # a row for each token, if the graph takes them
 
 
 @dataclass(slots=True)
@@ -68,16 +67,15 @@ class StepInputs(NamedTuple):
         rows = [(len(each.tokens), each.position, each.rotation, each.outputs) for each in chunks]
         lengths, positions, rotations, outputs = np.array(rows).T
         tokens = np.array([token for each in chunks for token in each.tokens])
-        hidden_states = [row for each in chunks for row in each.hidden_states]
-        return cls(tokens, lengths, positions, rotations, outputs, [*map(blocks_of, chunks)], hidden_states)
+        return cls(tokens, lengths, positions, rotations, outputs, list(map(blocks_of, chunks)))
 
     def chunks(self) -> list[Chunk]:
         chunks, tokens, end = [], self.tokens.tolist(), 0
         columns = (each.tolist() for each in (self.lengths, self.positions, self.rotations, self.outputs))
         for length, position, rotation, outputs, own in zip(*columns, self.blocks, strict=True):
             start, end = end, end + length
-            rest = own.windows, own.state or (), own.saves, self.hidden_states[start:end]
-            chunks.append(Chunk(tokens[start:end], position, own.full, rotation, outputs, *rest))
+            hybrid = own.windows, own.state or (), own.saves
+            chunks.append(Chunk(tokens[start:end], position, own.full, rotation, outputs, *hybrid))
         return chunks
 
 

@@ -30,8 +30,8 @@ class MtpProposer(DraftModelProposer):
         self._hooks = _EndPreempted(engine)
 
     def estimate(self, sequence: Sequence, cost: StepCost, num_pending: int) -> list[float]:
-        proposer = super() if sequence.hidden_states else self._ngrams
-        return proposer.estimate(sequence, cost, num_pending)
+        estimate = super().estimate if sequence.hidden_states else self._ngrams.estimate
+        return estimate(sequence, cost, num_pending)
 
     def _update_shadow(self, own: Drafting, sequence: Sequence, num_wanted: int) -> None:
         """Begin a new shadow if the old one lacks KV for tokens whose hidden states are gone."""

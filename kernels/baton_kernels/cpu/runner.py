@@ -57,8 +57,7 @@ class CpuRunner(HostRunner):
     def run(self, chunks: Sequence[Chunk], sampling: Sequence[SamplingRow]) -> StepResult:
         hidden_input, hidden_output = self._lowered.hidden_input, self._lowered.hidden_output
         if hidden_input is not None:
-            rows = [row for chunk in chunks for row in chunk.hidden_states]
-            hidden_input[: len(rows)] = rows
+            hidden_input[: len(self._hidden_states)] = self._hidden_states
         sampled, broken = self._program.run(chunks, sampling)
         if hidden_output is not None:
             hidden_output = hidden_output[: sum(chunk.outputs for chunk in chunks)].copy()

@@ -13,7 +13,7 @@ from baton_kernels.groups import Grouping
 from baton_kernels.ops import Activation, Node, Projection
 from baton_kernels.reference.cache import DTYPES, KVLayerView, StateLayerView, hadamard, quantize
 from baton_kernels.step import Chunk
-from baton_kernels.weights import INT8_GROUP, Weight
+from baton_kernels.weights import INT8_GROUP, Floats, Weight
 
 _GATES: Mapping[str, Callable[[Tensor], Tensor]] = MappingProxyType(
     {"silu": silu, "relu": torch.relu, "sigmoid": torch.sigmoid, "identity": torch.clone}
@@ -87,7 +87,9 @@ class StepEvaluator:
         states: Mapping[Node, StateLayerView],
         chunks: Sequence[Chunk],
         has_int8_queries: bool = False,
+        hidden_states: Sequence[Floats] = (),
     ) -> None:
+        self._hidden_states = hidden_states
         self._has_int8_queries = has_int8_queries
         self._states = states
         self._weights = weights
@@ -107,9 +109,7 @@ class StepEvaluator:
             case ops.Embed(table):
                 return weights[table][[token for chunk in self._chunks for token in chunk.tokens]]
             case ops.HiddenStates():
-                return torch.stack(
-                    [torch.tensor(row) for chunk in self._chunks for row in chunk.hidden_states]
-                )
+                return torch.stack([torch.tensor(row) for row in self._hidden_states])
             case ops.Norm(x, norm):
                 runs = torch.unflatten(values[x], 1, (-1, norm.size))
                 squares = runs.square().sum(-1, keepdim=True) / norm.size + norm.eps

@@ -29,7 +29,9 @@ class ReferenceRunner(HostRunner):
             torch.set_num_threads(blueprint.threads)
 
     def run(self, chunks: Sequence[Chunk], sampling: Sequence[SamplingRow]) -> StepResult:
-        step = StepEvaluator(self._weights, self._layers, self._states, chunks, self._has_int8_queries)
+        step = StepEvaluator(
+            self._weights, self._layers, self._states, chunks, self._has_int8_queries, self._hidden_states
+        )
         outputs = self._graph.evaluate_all(step.compute)
         self._logits, hidden_states = outputs["logits"], outputs.get("hidden_states")
         sampled = [sampler.sample(self._logits[at], row) for at, row in enumerate(sampling)]
