@@ -68,7 +68,7 @@ def test_idle_connections_are_closed_and_one_that_waits_for_its_answer_is_not(mo
 
 def test_a_client_that_stops_reading_gives_its_places_back(model, hasty, caplog):
     decode = ScriptedWorker()
-    wordy = dataclasses.replace(model, name="m" * 20_000)  # so that few chunks fill the sockets' buffers
+    wordy = dataclasses.replace(model, names=("m" * 20_000,))  # so that few chunks fill the socket buffers
     with (
         gateway_for(wordy, [decode], max_concurrent_choices=1) as gateway,
         connect(gateway, posted(stream=True, max_tokens=2000)),

@@ -325,7 +325,7 @@ def test_beyond_the_bound_requests_get_a_429_until_there_is_room(model, pool):
 def test_a_client_that_stops_reading_is_paused_and_loses_no_token(model, monkeypatch):
     monkeypatch.setattr(dispatcher, "MAX_UNREAD_TOKENS", 50)
     decode = ScriptedWorker()
-    wordy = dataclasses.replace(model, name="m" * 20_000)  # so that few chunks fill the sockets' buffers
+    wordy = dataclasses.replace(model, names=("m" * 20_000,))  # so that few chunks fill the socket buffers
     asked = {"prompt": [5], "stream": True, "max_tokens": 8000, "return_token_ids": True}
     with gateway_for(wordy, [decode]) as gateway, ThreadPoolExecutor() as pool:
         request = gateway.http.build_request("POST", "/v1/completions", json=asked)
