@@ -77,5 +77,5 @@ def test_a_published_template_loses_nothing_and_its_calls_are_read(bytes_folder,
     model = load_model(bytes_folder, "m", GatewaySettings(chat_template=str(path)))
     chats.check_nothing_is_left_out(model, range(40))
     chats.check_replies_are_taken_back(model, range(25))
-    if model.prompter.knows_tools:
+    if model.prompter.knows_tools and "tool_calls" in model.template.source:  # SmolLM3's prints no calls
         chats.check_written_calls_are_read_back(model, range(4), ENDS_OF_TURN)
