@@ -1,6 +1,7 @@
 """A GGUF file's tokenizer gives llama.cpp's ids."""
 
 import json
+import shutil
 
 import pytest
 
@@ -59,7 +60,10 @@ def test_the_vocabularies_that_llama_cpp_tests_itself_on(name, tmp_path):
 
 @pytest.mark.parametrize("model", ON_THE_HUB)
 def test_a_published_vocabulary(model, tmp_path):
-    programs.convert((models.fetch_config(model), tmp_path / "vocabulary.gguf", "--vocab-only"))
+    # Given an index, the converter opens the weights even for a vocabulary.
+    without_weights = shutil.ignore_patterns("*.safetensors*")
+    folder = shutil.copytree(models.fetch_config(model), tmp_path / "model", ignore=without_weights)
+    programs.convert((folder, tmp_path / "vocabulary.gguf", "--vocab-only"))
     assert_same_ids(tmp_path / "vocabulary.gguf", tmp_path)
 
 
