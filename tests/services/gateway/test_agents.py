@@ -97,9 +97,8 @@ def test_a_long_prefill_gets_the_opening_events_and_then_more(parrot, monkeypatc
     parrot.worker.send(Tokens([end]))
     seen += events
     if path == RESPONSES:
-        numbers = [
-            pydantic.TypeAdapter(ResponseStreamEvent).validate_python(each).sequence_number for each in seen
-        ]
+        schema = pydantic.TypeAdapter(ResponseStreamEvent)
+        numbers = [schema.validate_python(each).sequence_number for each in seen]
         assert numbers == list(range(len(seen)))
         *_, in_the_middle = (each["response"] for each in seen if each["type"] == keep_alive)
         assert in_the_middle["output"][0]["content"][0]["text"] == "Hello"
