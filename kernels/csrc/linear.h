@@ -16,6 +16,7 @@ namespace baton::BATON_ISA {
 template <class Matmul>
 class LinearKernel {
   static constexpr int kMaxRows = 192, kMinRows = 48;  // in a block, when there are several
+  static constexpr int kRowsAhead = 12;
 
   // With many rows the threads divide the rows. With few, they divide the panels.
   static int rows_per_block(int rows, int threads) {
@@ -41,8 +42,13 @@ class LinearKernel {
     const Linear op = this->op;  // a copy, which no store can alias
     int interleave = op.matrix.gated ? 2 : 1;
     int begin = first_panel / interleave * kPanel, columns = panels / interleave * kPanel;
+    auto target_of = [&](int row) { return op.out_rows ? op.out_rows[row] : row; };
     for (int row = first; row < first + count; row++, sums += kTaskColumns) {
-      int target = op.out_rows ? op.out_rows[row] : row;
+      if (row + kRowsAhead < first + count) {  // a task's share of each row is too short for the hardware to foresee
+        prefetch(op.out[target_of(row + kRowsAhead)] + begin, columns);
+        if (op.residual.data) prefetch(op.residual[target_of(row + kRowsAhead)] + begin, columns);
+      }
+      const int target = target_of(row);
       float* out = op.out[target] + begin;
       for (int at = 0; at < columns; at += kLanes) {
         const float* sum = sums + at / kPanel * kPanel * interleave + at % kPanel;

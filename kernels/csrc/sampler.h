@@ -87,8 +87,10 @@ class RowSampler {
       logits[token] = std::clamp(logit, -1e29f, 1e29f);
     }
     for (size_t at = 0; at < params.biased.size(); at++) logits[params.biased[at]] += params.biases[at];
-    for (int token = 0; !params.allowed.empty() && token < vocabulary; token++) {
-      if (!(params.allowed[token / 8] >> token % 8 & 1)) logits[token] = -INFINITY;
+    const char* allowed = params.allowed.c_str();  // whose terminator lets the last byte be read as half of a pair
+    for (int at = 0; !params.allowed.empty() && at < vocabulary; at += kLanes) {
+      const Ints is_allowed = (Ints{} + (load<uint16_t>(allowed + at / 8) >> at % 8)) & (1 << lane_indices());
+      store(logits + at, is_allowed != 0 ? load(logits + at) : splat(-INFINITY));
     }
   }
 
