@@ -31,6 +31,15 @@ class Demand(NamedTuple):
     end: int
     last_step: int
 
+    @property
+    def num_tokens(self) -> int:
+        return self.end - self.start
+
+    @property
+    def num_outputs(self) -> int:
+        """Its claim on the budget of outputs, of which even a chunk without logits takes one."""
+        return max(1, self.end - self.first_output)
+
 
 def share_budget(demands: list[Demand], limits: StepLimits) -> dict[int, int]:
     """Return where each slot's chunk ends. Tenants get equal shares, and take turns if they are too many."""
@@ -43,12 +52,10 @@ def share_budget(demands: list[Demand], limits: StepLimits) -> dict[int, int]:
     served = dict(enumerate(longest_waiting[: min(astuple(limits))]))
     sequences = _equal_shares({place: len(own) for place, own in served.items()}, limits.max_sequences)
     tokens = _equal_shares(
-        {place: sum(each.end - each.start for each in own) for place, own in served.items()},
-        limits.max_tokens,
+        {place: sum(each.num_tokens for each in own) for place, own in served.items()}, limits.max_tokens
     )
     outputs = _equal_shares(
-        {place: sum(max(1, each.end - each.first_output) for each in own) for place, own in served.items()},
-        limits.max_outputs,
+        {place: sum(each.num_outputs for each in own) for place, own in served.items()}, limits.max_outputs
     )
     ends: dict[int, int] = {}
     for place, own in served.items():
@@ -61,7 +68,7 @@ def _share_among_requests(demands: list[Demand], limits: StepLimits) -> dict[int
     streams = list(_streams_within_shares(demands, limits))
     used = len(streams)
     left = StepLimits(limits.max_sequences - used, limits.max_tokens - used, limits.max_outputs - used)
-    prompts = [demand for demand in demands if demand.end - demand.start > 1]
+    prompts = [demand for demand in demands if demand.num_tokens > 1]
     chunks = _prompt_chunks(prompts, left, {stream.group for stream in streams}) if prompts else {}
     return {stream.slot: stream.end for stream in streams} | chunks
 
@@ -82,15 +89,15 @@ def _streams_within_shares(demands: list[Demand], limits: StepLimits) -> Iterato
     last_steps = {demand.group: demand.last_step for demand in demands}  # each group's latest
     groups = sorted(last_steps, key=last_steps.__getitem__)[: min(limits.max_tokens, max_outputs)]
     wanted_tokens, wanted_outputs = dict.fromkeys(groups, 0), dict.fromkeys(groups, 0)
-    for _, group, start, first_output, end, _ in demands:
-        if group in wanted_tokens:
-            wanted_tokens[group] += end - start
-            wanted_outputs[group] += max(1, end - first_output)
+    for demand in demands:
+        if demand.group in wanted_tokens:
+            wanted_tokens[demand.group] += demand.num_tokens
+            wanted_outputs[demand.group] += demand.num_outputs
     tokens = _equal_shares(wanted_tokens, limits.max_tokens)
     outputs = _equal_shares(wanted_outputs, max_outputs)
     shares = Counter({group: min(tokens[group], outputs[group]) for group in groups})
     for demand in demands:
-        if demand.end - demand.start == 1 and shares[demand.group]:
+        if demand.num_tokens == 1 and shares[demand.group]:
             shares[demand.group] -= 1
             yield demand
 
@@ -104,7 +111,7 @@ def _prompt_chunks(prompts: list[Demand], limits: StepLimits, served: set[Sequen
     by_group: defaultdict[SequenceGroup, list[Demand]] = defaultdict(list)
     for prompt in prompts:
         by_group[prompt.group].append(prompt)
-    tokens_left = {group: sum(each.end - each.start for each in own) for group, own in by_group.items()}
+    tokens_left = {group: sum(each.num_tokens for each in own) for group, own in by_group.items()}
     oldest = min(by_group, key=lambda group: (group in served, group.arrival))
     nearest_first = sorted(by_group, key=lambda group: (group.priority, tokens_left[group], group.arrival))
 

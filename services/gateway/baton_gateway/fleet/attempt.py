@@ -83,7 +83,7 @@ class RemoteAttempt:
         for transfer in [transfer for transfer, prefill in self._transfers.items() if prefill is lost]:
             self.relay_abandon(Abandon(self.id, transfer, reason), lost)
 
-    def end(self, *, cancel: bool) -> None:
+    def end(self, *, cancel: bool, error: str | None = None) -> None:
         """Release the attempt's workers. Pass `cancel` if decode may still be running it."""
         self.sequence.attempt_id = None
         self.sequence.stopwatch.enter("queue")
@@ -93,7 +93,7 @@ class RemoteAttempt:
             if worker:
                 worker.send(Cancel(self.id))
         if self._trace:
-            self._trace.end_work(self.id)
+            self._trace.end_work(self.id, error)
 
     def _choose(self, candidates: list[RemoteWorker], tokens: list[int]) -> RemoteWorker:
         keys = prefix_keys(tokens, self.generation.cache_key) if len(candidates) > 1 else []

@@ -231,9 +231,7 @@ class Dispatcher:
 
     def _fail_over(self, sequences: list[SequenceState]) -> None:
         for sequence in sequences:
-            if (trace := sequence.generation.trace) and sequence.attempt_id:
-                trace.end_work(sequence.attempt_id, "worker_lost")
-            self._placement.end_attempt(sequence, cancel=True)
+            self._placement.end_attempt(sequence, cancel=True, error="worker_lost")
             sequence.is_interrupted = sequence.generation.has_lost_worker = True
         generations = list(dict.fromkeys(sequence.generation for sequence in sequences))
         if culprit := self._poison.record_loss(generations):

@@ -74,9 +74,9 @@ class Placement:
             self._trials = {worker: each for worker, each in self._trials.items() if each is not generation}
             asyncio.get_running_loop().call_soon(self.retry)
 
-    def end_attempt(self, sequence: SequenceState, *, cancel: bool) -> None:
+    def end_attempt(self, sequence: SequenceState, *, cancel: bool, error: str | None = None) -> None:
         if sequence.attempt_id:
-            self.attempts.pop(sequence.attempt_id).end(cancel=cancel)
+            self.attempts.pop(sequence.attempt_id).end(cancel=cancel, error=error)
 
     def no_worker_error(self, fingerprint: str | None) -> ApiError:
         which = f" with the fingerprint {fingerprint}, which this answer needs," if fingerprint else ""
