@@ -158,7 +158,7 @@ class GroupedMatmul {
   const int block_rows;
   const Grouping& grouping = matrix.grouping;
   const int all_strips = ceil_div(matrix.inputs, Grouping::kStrip), blocks = ceil_div(all_strips, kStripsPerBlock);
-  StripFormat format{grouping.bits < 8, grouping.offsets != Number::none, 0, 0, false, false};
+  StripFormat format{grouping.has_integer_scales(), grouping.offsets != Number::none, 0, 0, false, false};
   Tiles multiply_block;
 
   template <class Dot, int Run>

@@ -60,6 +60,7 @@ struct Grouping {
   uint64_t first_levels = 0, last_levels = 0;  // a lookup table of up to 16 bytes; zero if the levels are consecutive
   Number scales{}, offsets{}, blocks{};  // offsets of uint8 are zero points
 
+  bool has_integer_scales() const { return scales == Number::int8 || scales == Number::uint4; }
   bool has_block_offsets() const { return offsets != Number::none && offsets != Number::uint8; }
   int strip_bytes() const { return kStrip * kPanel * bits / 8; }
   int block_bytes(int strips) const {

@@ -1,7 +1,8 @@
 // Quantizes the activations that multiply group-quantized weights: each strip of 32 becomes int8, with a scale of its own.
 //
-// Beside weights of fewer than 8 bits the scale is a power of two. That costs half a bit of the activations, which such
-// weights cannot show, and it saves each run a multiplication (see `InFloats` in dot_products.h).
+// Beside int4, the K-quants and the other formats whose group scales are integers, the scale is a power of two. That
+// saves each run a multiplication (see `InFloats` in dot_products.h) and costs half a bit of the activations. llama.cpp
+// gives the activations of such formats only one scale for 256.
 #pragma once
 
 #include "quantized.h"

@@ -40,7 +40,7 @@ def _as_int8_activations(x: Tensor) -> Tensor:
 def _as_int8_strips(x: Tensor, grouping: Grouping) -> Tensor:
     """Simulate the activations of group-quantized weights: int8 with one scale for each 32 values."""
     strips = torch.unflatten(pad(x, (0, -x.shape[1] % 32)), 1, (-1, 32))
-    return _as_int8(strips, power_of_two=grouping.code_bits < 8).flatten(1)[:, : x.shape[1]]
+    return _as_int8(strips, power_of_two=grouping.scales in ("int8", "uint4")).flatten(1)[:, : x.shape[1]]
 
 
 def _rounded(weight: Weight) -> Tensor:
