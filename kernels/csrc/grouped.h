@@ -219,8 +219,12 @@ class GroupedMatmul {
       }
       return;
     }
+    // A short last block has no time to prefetch a whole one, so in a narrow matrix each fetches its like in the next task.
+    const bool is_ragged = all_strips % kStripsPerBlock && blocks <= 3;
+    const char* following = matrix.data + next_panel * panel_bytes;
     for (int block = 0; block < blocks; block++) {  // blocks outermost, to keep their activations in L1
-      const char* next = block + 1 < blocks ? first + (block + 1) * block_bytes : matrix.data + next_panel * panel_bytes;
+      const char* next = block + 1 < blocks ? first + (block + 1) * block_bytes : following;
+      if (is_ragged) next = following + block * block_bytes;
       for (int panel = 0; panel < panels; panel += kPanels) visit(panel, block, next + panel * panel_bytes);
     }
   }
