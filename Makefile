@@ -53,7 +53,7 @@ test-gguf: .venv/.dev
 	LLAMA_CPP=$(LLAMA_CPP) $(BIN)/pytest tests/llama_cpp $(ARGS)
 
 test-bits: .venv/.dev
-	$(BIN)/pytest -m bits tests/engine/test_any_cpu.py $(ARGS)
+	$(BIN)/pytest -m bits tests/engine/test_any_cpu.py tests/engine/models tests/end_to_end/test_families.py $(ARGS)
 
 test-sanitized: .venv/.dev
 	$(BIN)/cmake -S kernels/csrc -B build/sanitized -DSKBUILD=ON -DPython_EXECUTABLE=$(abspath $(BIN)/python) \
@@ -65,7 +65,7 @@ test-sanitized: .venv/.dev
 		--ignore tests/kernels/triton $(ARGS)
 
 test-ranks: .venv/.dev
-	$(BIN)/pytest -m ranks tests/end_to_end/test_ranks.py $(ARGS)
+	$(BIN)/pytest -m ranks tests/end_to_end/test_ranks.py tests/engine/ranks $(ARGS)
 
 test-triton: .venv/.dev build/oldest-triton
 	$(BIN)/pytest -n 2 -m '' tests/kernels/triton tests/kernels/test_ahead.py tests/end_to_end/test_triton.py tests/benchmarks/test_gpu.py $(ARGS)
