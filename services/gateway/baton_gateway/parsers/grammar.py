@@ -163,6 +163,8 @@ def build_grammar(shape: ReplyShape, tokenizer: Tokenizer) -> str:
     failed, messages = _validate(grammar)
     if failed:
         raise invalid(param, f"The constraint in {param} cannot be enforced: {_error_cause(messages[0])}")
-    if unenforced := sorted({*builder.unenforced, *map(_error_cause, messages)}):
+    # Given no tokenizer, llguidance also warns that it could not check the special tokens.
+    causes = [_error_cause(message) for message in messages if "no tokenizer" not in message]
+    if unenforced := sorted({*builder.unenforced, *causes}):
         warn_once(f"Not enforced in {param}, which is not strict: {quoted('; '.join(unenforced), 300)}")
     return grammar

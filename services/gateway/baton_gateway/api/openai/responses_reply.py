@@ -107,6 +107,8 @@ class ResponsesReply(EventsReply):
     def last_events(self, error: ApiError | None) -> bytes:
         failure = {}
         if error:
+            for piece in self._parser.push("", "length"):  # closes the arguments of a call that is under way
+                self._add_piece(piece)
             self._close_item("incomplete")
             self._status = "failed"
             failure = {"error": {"code": "server_error", "message": error.message}}
