@@ -17,8 +17,6 @@ from baton_engine.settings import EngineSettings
 from baton_gateway.model import load_model
 from baton_gateway.settings import GatewaySettings
 
-_WORKERS = 2  # one of each role
-
 
 def main() -> None:
     try:
@@ -29,7 +27,7 @@ def main() -> None:
         speculation = read(DecodeSettings, arguments).speculation
         gateway = read(GatewaySettings, arguments)
         folder, draft = services.download(arguments.model, engine, cards, speculation, gateway)
-        check(folder, engine, cards, draft, _WORKERS)
+        check(folder, engine, cards, draft)
         load_model(folder, arguments.model, gateway)
     except StartupError as error:
         sys.exit(f"baton: {error}")

@@ -62,7 +62,8 @@ class Stored:
         """Return the float32 values at these indices of the leading axes. Every view has this method."""
         raw = self.raw(rows, *rest)
         if self.dtype == "BF16":
-            return np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
+            words: NDArray[np.uint32] = np.left_shift(raw, 16, dtype=np.uint32)
+            return words.view(np.float32)
         if self.dtype == "F8_E4M3":  # moved to the top of a float16, a code is its value over 256
             halves = (raw.view(np.int8).astype(np.int16) << 7 & ~0x4000).view(np.float16)
             return np.where(raw & 0x7F == 0x7F, np.float32("nan"), halves.astype(np.float32) * 256)

@@ -21,7 +21,6 @@ def check(
     settings: EngineSettings,
     cards: Sequence[devices.Card],
     draft: Draft | None = None,
-    workers: int = 1,
 ) -> str:
     """Refuse a model that cannot run on these GPUs or on the host. Return the back end that it will use."""
     with contextlib.ExitStack() as files:
@@ -37,7 +36,7 @@ def check(
     resolved = placement.resolve_settings(spec, settings, cards, draft_spec)
     spec.with_pool(resolved)  # raises if the pool cannot hold --max-model-len
     if not cards or resolved.backend != "triton":
-        _check_host(spec, draft_spec, resolved, workers)
+        _check_host(spec, draft_spec, resolved)
     return resolved.backend
 
 
@@ -45,8 +44,8 @@ def _has_weights(folder: Path) -> bool:
     return all((folder / name).is_file() for name in tensor_files.names(folder))
 
 
-def _check_host(spec: ModelSpec, draft: ModelSpec | None, settings: EngineSettings, workers: int) -> None:
-    memory = devices.host_bytes()
+def _check_host(spec: ModelSpec, draft: ModelSpec | None, settings: EngineSettings) -> None:
+    memory, workers = devices.host_bytes(), settings.workers_per_host or 2
     draft_bytes = draft.encoded_graph.weight_bytes() if draft else 0
     needed = spec.encoded_graph.weight_bytes() // settings.nnodes + draft_bytes
     if needed > memory:

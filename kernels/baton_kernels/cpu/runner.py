@@ -13,7 +13,9 @@ from baton_kernels.step import Chunk, SampledToken, SamplingRow, StepResult
 from baton_kernels.weights import Floats
 
 # In a virtual machine, the first touch of a prompt's blocks can take a third as long as computing them.
-_PREFAULT_AHEAD_BYTES, _PREFAULT_BYTES_PER_CALL = 96 << 20, 2 << 20
+# So an idle worker touches the blocks for a prompt of this many tokens, within these bounds.
+_PREFAULT_TOKENS, _PREFAULT_BYTES = 4096, (96 << 20, 512 << 20)
+_PREFAULT_BYTES_PER_CALL = 2 << 20
 _BALANCED_ROWS = MappingProxyType(
     {"avx512_bf16": 16, "avx512_amx": 10, "avx512": 10, "avx2": 5, "neon_i8mm": 4, "neon": 4}
 )
@@ -45,6 +47,9 @@ class CpuRunner(HostRunner):
         self.balanced_rows = _BALANCED_ROWS.get(self.device, 2)
         self._pool = memory.block_pool(blueprint.blocks, blueprint.cache.block_bytes)
         self._prepared = 0  # blocks below this id have been pre-faulted
+        cache, (least, most) = blueprint.cache, _PREFAULT_BYTES
+        prompt_bytes = _PREFAULT_TOKENS // cache.block_size * cache.block_bytes
+        self._blocks_ahead = min(max(least, prompt_bytes), most) // cache.block_bytes
         pack = partial(map_packed, folder=blueprint.folder)
         self._lowered = Lowering(fusion.fuse(blueprint.graph), blueprint, self._pool, self.device, pack)
         self._program = self._lowered.program
@@ -72,7 +77,7 @@ class CpuRunner(HostRunner):
 
     def prepare_blocks(self, unused: int) -> bool:
         block_bytes, first = self._pool.shape[1], max(self._prepared, unused)
-        target = min(len(self._pool), unused + _PREFAULT_AHEAD_BYTES // block_bytes)
+        target = min(len(self._pool), unused + self._blocks_ahead)
         self._prepared = max(first, min(target, first + 1 + _PREFAULT_BYTES_PER_CALL // block_bytes))
         memory.touch(self._pool[first : self._prepared])
         return self._prepared < target

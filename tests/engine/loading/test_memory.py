@@ -39,7 +39,7 @@ def test_default_pools_shrink_to_fit_but_keep_the_context(
     usual = EngineSettings(cache_dir=cache_folder, backend="cpu")
     settled = placement.resolve_settings(ModelSpec.read(smollm, usual), usual, [])
     assert ModelSpec.read(smollm, settled).context_limit == 8192
-    preflight.check(smollm, usual, [], workers=2)
+    preflight.check(smollm, usual, [])
     assert ("2 KV pools" in caplog.text) != fits
 
 
