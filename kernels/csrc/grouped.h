@@ -18,7 +18,7 @@ class GroupedMatmul {
   static constexpr int kPanels = kVecsPerPanel == 1 ? 2 : 1, kVecs = kPanels * kVecsPerPanel;  // of a tile
   static constexpr int kRows = std::min(6, (kRegisters - 4) / kVecs - 1);
   static constexpr int kFewRows = std::min(4, kRows);  // memory-bound: unpacking codes ahead does not pay
-  static constexpr int kFarBytes = 8192;
+  static constexpr int kBlocksAhead = 2;
 
   // One block of a tile's panels. So that memory is read at an even rate, each step prefetches a little of the next.
   struct Block {
@@ -71,7 +71,11 @@ class GroupedMatmul {
         Ints integers[R][kVecs];
         each([&](int row, int vec, int, int) { integers[row][vec] = start_of<Dot, Offsets>(strip[row * kStripsPerBlock], part); });
         BATON_UNROLL for (int step = part * kPart / 4; step < (part + 1) * kPart / 4; step++, ahead += step_bytes) {
-          BATON_UNROLL for (int panel = 0; panel < kPanels; panel++) __builtin_prefetch(ahead + panel * panel_bytes);
+          BATON_UNROLL for (int panel = 0; panel < kPanels; panel++) {
+            __builtin_prefetch(ahead + panel * panel_bytes);
+            // The only tile of a block passes more than a cache line in a step.
+            if (Width >= 4 && R <= kFewRows) __builtin_prefetch(ahead + panel * panel_bytes + 64);
+          }
           Ints weights[kVecs];
           each([&](int row, int vec, int panel, int lane) {
             if (row == 0) {
@@ -213,14 +217,17 @@ class GroupedMatmul {
       multiply_block(reinterpret_cast<const Strip*>(left) + block * block_rows * kStripsPerBlock, count, work, sums + panel * kPanel);
     };
     const char* first = matrix.data + first_panel * panel_bytes;
-    if (kPanels == 1 && count <= kFewRows) {  // memory-bound, so read the weights sequentially
-      for (int panel = 0; panel < panels; panel++) {
-        for (int block = 0; block < blocks; block++) visit(panel, block, first + panel * panel_bytes + block * block_bytes + kFarBytes);
+    // A short last block has no time to prefetch a whole one, so in a narrow matrix each fetches its like in the next task.
+    const bool is_ragged = all_strips % kStripsPerBlock && blocks <= 3;
+    if (count <= kFewRows && (kPanels == 1 || !is_ragged)) {  // memory-bound, so read the weights sequentially
+      for (int panel = 0; panel < panels; panel += kPanels) {
+        for (int block = 0; block < blocks; block++) {
+          const size_t far = (block + kBlocksAhead) * block_bytes, next_tile = far < panel_bytes ? 0 : kPanels - 1;
+          visit(panel, block, first + (panel + next_tile) * panel_bytes + far);
+        }
       }
       return;
     }
-    // A short last block has no time to prefetch a whole one, so in a narrow matrix each fetches its like in the next task.
-    const bool is_ragged = all_strips % kStripsPerBlock && blocks <= 3;
     const char* following = matrix.data + next_panel * panel_bytes;
     for (int block = 0; block < blocks; block++) {  // blocks outermost, to keep their activations in L1
       const char* next = block + 1 < blocks ? first + (block + 1) * block_bytes : following;
