@@ -87,7 +87,7 @@ class RemoteWorker:
         self._open_link = open_link
         self._listener = listener
         self._link: WorkerLink | None = None
-        self._last_heard = 0.0
+        self._unanswered_since: float | None = None  # the time of the first ping after its last message
         self._retry_at = 0.0
         self._last_problem = ""
 
@@ -120,8 +120,10 @@ class RemoteWorker:
         if self._link is None:
             self._connect()
             return
-        self._link.receive()  # read first, so that a stall of the gateway does not count as silence
-        if time.monotonic() - self._last_heard <= SILENCE_SECONDS:
+        # A stall of the gateway must not count as silence. So read first, and count from an unanswered ping.
+        self._link.receive()
+        self._unanswered_since = self._unanswered_since or time.monotonic()
+        if time.monotonic() - self._unanswered_since <= SILENCE_SECONDS:
             self.send(Ping(served))
         elif self.heartbeat:
             self._mark_lost(f"silent for {SILENCE_SECONDS:g} s")
@@ -150,13 +152,13 @@ class RemoteWorker:
         }
 
     def _connect(self) -> None:
-        self._last_heard = time.monotonic()
-        if self._last_heard < self._retry_at:
+        self._unanswered_since = now = time.monotonic()
+        if now < self._retry_at:
             return
         try:
             self._link = self._open_link(self.address, self._on_frames, self._mark_lost)
         except zmq.ZMQError as error:
-            self._retry_at = self._last_heard + _RETRY_SECONDS
+            self._retry_at = now + _RETRY_SECONDS
             self._log_problem(f"cannot be connected to: {error}")
 
     def _on_frames(self, frames: list[bytes]) -> None:
@@ -165,7 +167,7 @@ class RemoteWorker:
         except codec.MalformedMessage as error:
             self._listener.on_malformed(self, str(error))
             return
-        self._last_heard = time.monotonic()
+        self._unanswered_since = None
         if isinstance(message, Heartbeat) and self.heartbeat and message.session != self.heartbeat.session:
             # The same process begins a new session when it has given up on this gateway, as on a frozen one.
             self._mark_lost("it began a new session", is_healthy=message.boot == self._boot)
