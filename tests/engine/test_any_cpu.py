@@ -18,11 +18,13 @@ QUICK = ["gpt-oss", "phi-4-mini"]
 
 def builds(quick):
     """`make test` has NEON as GCC builds it. `make test-bits` has the rest."""
-    for isa in ("neon", "neon_i8mm"):
-        yield pytest.param(foreign.ARM, isa, True, id=f"gcc {isa}", marks=() if quick else pytest.mark.bits)
+    # With i8mm, the rows that do not fill a tile still take NEON's own kernels.
+    marks = () if quick else pytest.mark.bits
+    yield pytest.param(foreign.ARM, "neon_i8mm", True, id="gcc neon_i8mm", marks=marks)
     yield pytest.param(foreign.CLANG_ARM, "neon", False, id="clang neon without sdot", marks=pytest.mark.bits)
     if quick:
         yield pytest.param(foreign.CLANG_ARM, "neon_i8mm", True, id="clang neon_i8mm", marks=pytest.mark.bits)
+        yield pytest.param(foreign.ARM, "neon", True, id="gcc neon", marks=pytest.mark.bits)
     if quick and "avx512" in (BEST, *LESSER) and _native.has_dot_product("avx512"):
         yield pytest.param(foreign.CLANG, "avx512_amx", True, id="clang modelled amx", marks=pytest.mark.bits)
     for isa in _native.instruction_sets():

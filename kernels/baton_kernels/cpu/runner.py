@@ -47,9 +47,7 @@ class CpuRunner(HostRunner):
         self.balanced_rows = _BALANCED_ROWS.get(self.device, 2)
         self._pool = memory.block_pool(blueprint.blocks, blueprint.cache.block_bytes)
         self._prepared = 0  # blocks below this id have been pre-faulted
-        cache, (least, most) = blueprint.cache, _PREFAULT_BYTES
-        prompt_bytes = _PREFAULT_TOKENS // cache.block_size * cache.block_bytes
-        self._blocks_ahead = min(max(least, prompt_bytes), most) // cache.block_bytes
+        self._prompt_blocks = _PREFAULT_TOKENS // blueprint.cache.block_size
         pack = partial(map_packed, folder=blueprint.folder)
         self._lowered = Lowering(fusion.fuse(blueprint.graph), blueprint, self._pool, self.device, pack)
         self._program = self._lowered.program
@@ -77,7 +75,8 @@ class CpuRunner(HostRunner):
 
     def prepare_blocks(self, unused: int) -> bool:
         block_bytes, first = self._pool.shape[1], max(self._prepared, unused)
-        target = min(len(self._pool), unused + self._blocks_ahead)
+        least, most = (size // block_bytes for size in _PREFAULT_BYTES)
+        target = min(len(self._pool), unused + min(max(least, self._prompt_blocks), most))
         self._prepared = max(first, min(target, first + 1 + _PREFAULT_BYTES_PER_CALL // block_bytes))
         memory.touch(self._pool[first : self._prepared])
         return self._prepared < target

@@ -1,6 +1,7 @@
 """Whatever the gateway lets through, real workers serve, and the requests beside it do not notice."""
 
 import random
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -84,7 +85,10 @@ def test_fuzzed_bodies_harm_no_worker(cramped_server, path):
             assert response.status_code in (200, 400, 404), (body, response.text)
             if response.status_code == 200:
                 served += 1
-                assert '"error":{' not in response.text, (body, response.text)
+                # A streamed response reports an overflow as an event, which is the form that Codex knows.
+                errors = re.findall(r'"error":\{("code":"\w+")?', response.text)
+                allowed = ['"code":"context_length_exceeded"'] * (path == "/v1/responses")
+                assert errors in ([], allowed), (body, response.text)
     assert served > 10
 
 

@@ -109,5 +109,5 @@ def test_lost_prompt(server):
 
     (card,) = server.client.models.list().data
     assert f"The context limit is {card.max_model_len:,} tokens" in server.gateway.log()
-    with pytest.raises(openai.BadRequestError, match=f"holds {card.max_model_len:,}.*--max-model-len"):
+    with pytest.raises(openai.BadRequestError, match=f"holds {card.max_model_len:,}.*the model allows"):
         chat(server, "word " * card.max_model_len, stream=True)

@@ -25,6 +25,12 @@ def folder(request, tmp_path_factory):
     return written(tmp_path_factory.mktemp("model"), request.param)
 
 
+@pytest.fixture(autouse=True)
+def patient_reader(monkeypatch):
+    """A hiccup of the host would make a worker skip the disk, which is test_slow_disk.py's subject."""
+    monkeypatch.setattr("baton_engine.kv.disk.reading._MAX_LAG_SECONDS", 60)
+
+
 def life(folder, disk, prompts, **settings):
     """Of one worker: its answers and its counters."""
     engine = driving.load(folder, kv_disk_cache=disk, **settings)

@@ -255,7 +255,7 @@ def test_a_constant_that_looks_like_a_special_token_is_written_in_ordinary_ones(
     ],
 )
 def test_every_kind_of_structured_output_binds_the_answer(words, fields, good, bad):
-    (answer,) = msgspec.convert(fields, StructuredOutputs).constraints()
+    (answer,) = msgspec.convert(fields, StructuredOutputs).constraints("structured_outputs.")
     shape = ReplyShape(constraint=answer, reasoning=THINK_TAGS, thinking="possible")
     assert words.accepts(shape, good) and words.accepts(shape, f"<think>{bad}</think>\n{good}")
     assert not words.accepts(shape, bad)
