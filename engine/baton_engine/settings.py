@@ -175,6 +175,11 @@ class EngineSettings(SourceSettings):
         return 2 * 1024**3 if self.kv_cache_memory is None else self.kv_cache_memory
 
     @property
+    def host_workers(self) -> int:
+        """How many workers share this host's memory: `workers_per_host`, or one of each role."""
+        return self.workers_per_host or 2
+
+    @property
     def local_ranks(self) -> int:
         """How many of a worker's ranks run on this machine."""
         return self.tensor_parallel_size // self.nnodes

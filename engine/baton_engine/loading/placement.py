@@ -184,7 +184,7 @@ def _pool_on_host(spec: ModelSpec, settings: EngineSettings, draft: ModelSpec | 
 
     weights = spec.encoded_graph.weight_bytes() // settings.nnodes
     spare = int(_HOST_UTILIZATION * devices.host_bytes()) - _HOST_RESERVE - weights
-    share = spare // (settings.workers_per_host or 2)
+    share = spare // settings.host_workers
     if draft:  # whose own pool is a quarter of this one
         share = (share - draft.encoded_graph.weight_bytes()) * 4 // 5
     context = for_context(min(settings.max_model_len or spec.rope.positions, spec.rope.positions))

@@ -45,7 +45,7 @@ def _has_weights(folder: Path) -> bool:
 
 
 def _check_host(spec: ModelSpec, draft: ModelSpec | None, settings: EngineSettings) -> None:
-    memory, workers = devices.host_bytes(), settings.workers_per_host or 2
+    memory, workers = devices.host_bytes(), settings.host_workers
     draft_bytes = draft.encoded_graph.weight_bytes() if draft else 0
     needed = spec.encoded_graph.weight_bytes() // settings.nnodes + draft_bytes
     if needed > memory:
