@@ -110,9 +110,9 @@ class _Pending(Copies):
 
 
 class StandInRunner(TritonRunner):
-    def _tiles_agree(self, sizes: list[int]) -> bool:
+    def _checksums(self, rows: int, one_tile: bool) -> torch.Tensor:
         """Nothing is computed, so there are no bits to compare."""
-        return True
+        return torch.zeros(1)
 
     def stage_blocks(self, data: Bytes, table: int = 0) -> Callable[[Sequence[int]], None]:
         """A card's copy engine moves the bytes. The host makes one call for each block."""

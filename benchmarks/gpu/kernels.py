@@ -18,9 +18,9 @@ from baton_kernels.triton import attention as kernel
 from baton_kernels.triton import matmul, sampler
 from baton_kernels.triton.batch import DeviceBatch, Layout, Size, Tiling, padded
 from baton_kernels.triton.cache import DevicePool, KVLayer
+from baton_kernels.triton.decoder import DecoderLauncher, DecoderModel
 from baton_kernels.triton.device import Device
 from baton_kernels.triton.matrices import Stack
-from baton_kernels.triton.ops import DeviceModel, StepLauncher
 from baton_kernels.triton.sizes import WeightPacking
 from baton_kernels.triton.tiles import choose_tile
 from benchmarks.gpu import shapes
@@ -165,15 +165,15 @@ def _seconds_of(setting: Setting, name: str, kind: type[ops.Node], tokens: list[
     graph, device = fusion.fuse(spec.encoded_graph), setting.device
     blocks = range(-(-len(tokens) // _BLOCK))
     state = range(blocks.stop, blocks.stop + spec.cache.state_blocks)
-    model = DeviceModel(
-        device, graph, getattr(torch, spec.dtype), DevicePool(device, spec.cache, state.stop), None
+    model = DecoderModel(
+        device, graph, getattr(torch, spec.dtype), DevicePool(device, spec.cache, state.stop)
     )
     saves = [BlocksAt(len(tokens), state)] if state else []
     batch = _batch(setting, model.tiling, [Chunk(tokens, 0, blocks, saves=saves)])
     values: dict[ops.Node, Tensor] = {}
 
     def compute(nodes: list[ops.Node], device: Device) -> None:
-        step = StepLauncher(device, model, batch)
+        step = DecoderLauncher(device, model, batch)
         for node in nodes:
             values[node] = step.compute(node, values)
 

@@ -1,9 +1,9 @@
 """The interface between the engine and a back end: a `Blueprint` goes in, and a `Runner` comes out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -48,6 +48,14 @@ class Blueprint:
     isa: str | None = None  # None picks the fastest instruction set
     ranks: Ranks | None = None  # set if the graph is one rank's shard
     eager: bool = False  # if true, a GPU captures no CUDA graphs
+    adapter_slots: int = 0  # the LoRA adapters that it holds at once, if the graph has `Lora` ops
+
+
+class LowRank(NamedTuple):
+    """An adapter's matrices for one `Lora` op, whole on every rank. `b` includes the adapter's scaling."""
+
+    a: Floats  # [rank, inputs]
+    b: Floats  # [outputs, rank]
 
 
 class Launch(Protocol):
@@ -77,6 +85,12 @@ class Runner(Protocol):
 
     def logits(self, rows: int) -> Floats:
         """Return the logits of the last step's first output rows."""
+
+    def load_adapter(self, slot: int, matrices: Mapping[int, LowRank]) -> None:
+        """Replace a slot's adapter, for the steps launched from now on. The keys are `Lora.target`s.
+
+        An op whose target is missing leaves this slot's rows as they are.
+        """
 
     def read_blocks(self, blocks: Sequence[int], table: int = 0) -> Bytes:
         """Copy whole entries of a table out of the pool, as [blocks, block bytes]."""

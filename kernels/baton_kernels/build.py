@@ -1,8 +1,14 @@
-"""Builds the runner of the back end that `--backend` names."""
+"""Builds the runner or the encoder of the back end that `--backend` names."""
 
 import importlib.util
 
 from baton_kernels.backend import BackendError, Blueprint, Runner
+from baton_kernels.encoder import Encoder, EncoderBlueprint
+
+
+def _require_triton() -> None:
+    if importlib.util.find_spec("triton") is None:
+        raise BackendError("--backend triton needs the triton package, which exists for Linux only.")
 
 
 def build(backend: str, blueprint: Blueprint) -> Runner:
@@ -14,11 +20,23 @@ def build(backend: str, blueprint: Blueprint) -> Runner:
 
         return ReferenceRunner(blueprint)
     if backend == "triton":
-        if importlib.util.find_spec("triton") is None:
-            raise BackendError("--backend triton needs the triton package, which exists for Linux only.")
+        _require_triton()
         from baton_kernels.triton.runner import TritonRunner
 
         return TritonRunner(blueprint)
     from baton_kernels.cpu.runner import CpuRunner
 
     return CpuRunner(blueprint)
+
+
+def build_encoder(backend: str, blueprint: EncoderBlueprint) -> Encoder:
+    if backend == "reference":
+        from baton_kernels.reference.encoder import ReferenceEncoder
+
+        return ReferenceEncoder(blueprint)
+    if backend == "triton":
+        _require_triton()
+        from baton_kernels.triton.encoder import TritonEncoder
+
+        return TritonEncoder(blueprint)
+    raise BackendError("The CPU back end does not run encoders.")

@@ -3,7 +3,19 @@
 from dataclasses import replace
 
 from baton_kernels.graph import Graph
-from baton_kernels.ops import Add, Attention, CacheWrite, Glu, Linear, Node, Norm, RMSNorm, Rope, RopeTable
+from baton_kernels.ops import (
+    Activate,
+    Add,
+    Attention,
+    CacheWrite,
+    Glu,
+    Linear,
+    Node,
+    Norm,
+    RMSNorm,
+    Rope,
+    RopeTable,
+)
 
 
 def fuse(graph: Graph) -> Graph:
@@ -22,7 +34,8 @@ def unfused(node: Node) -> Node:
         case Linear(x, projection, norm, up, activation, residual):
             x = prepared(x, norm)
             plain: Node = Linear(x, projection)
-            plain = Glu(plain, Linear(x, up), activation) if up and activation else plain
+            if activation:
+                plain = Glu(plain, Linear(x, up), activation) if up else Activate(plain, activation)
             return Add(residual, plain) if residual else plain
         case CacheWrite(k, _, head_size, norm, rope):
             return replace(node, k=prepared(k, norm, rope, head_size), norm=None, rope=None)
@@ -62,6 +75,10 @@ def _absorb_neighbours(graph: Graph) -> Graph:
         match node:
             case Linear(Norm(x, norm)) if node.x in single_use and norm.size == x.width:
                 return replace(node, x=x, norm=norm)
+            case Activate(Linear(activation=None, residual=None) as linear, activation) if (
+                linear in single_use
+            ):
+                return replace(linear, activation=activation)
             case Add(residual, Linear(residual=None) as linear) if linear in single_use:
                 return replace(linear, residual=residual)
             case CacheWrite():

@@ -72,7 +72,8 @@ def describe(value: object, names: Mapping[Any, int] | None = None) -> object:
 class Graph:
     """A model's forward pass: the nodes that its named outputs depend on."""
 
-    outputs: Mapping[str, Node]  # a language model has "logits", and for an MTP head "hidden_states" too
+    # A language model has "logits", and for an MTP head "hidden_states" too. An encoder has "embeddings".
+    outputs: Mapping[str, Node]
 
     @property
     def logits(self) -> Node:
@@ -100,9 +101,24 @@ class Graph:
         """The nodes that have a row for each output of a step, and not for each token."""
         found: set[Node] = set()
         for node in self.nodes:
-            if isinstance(node, ops.Outputs) or not found.isdisjoint(node.inputs.values()):
+            if isinstance(node, ops.Outputs | ops.Pool) or not found.isdisjoint(node.inputs.values()):
                 found.add(node)
         return frozenset(found)
+
+    @cached_property
+    def id_columns(self) -> int:
+        """How many columns of `EncoderInputs.ids` an encoder reads."""
+        embedded = (node.column for node in self.nodes if isinstance(node, ops.Embed))
+        return 1 + max([-1, *embedded, *(axis for table in self.rope_tables for axis in table.axes)])
+
+    @cached_property
+    def pool_size(self) -> int | None:
+        """The rows that an encoder pools into one: 1 if it has no pool, and None for whole sequences."""
+        return next((node.size for node in self.nodes if isinstance(node, ops.Pool)), 1)
+
+    def output_rows(self, rows: int, sequences: int) -> int:
+        """Return how many rows an encoder's output has, in a step of this size."""
+        return rows // self.pool_size if self.pool_size else sequences
 
     @cached_property
     def for_cache(self) -> tuple[Node, ...]:

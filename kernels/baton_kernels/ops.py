@@ -24,6 +24,8 @@ class Rotation:
 @dataclass(frozen=True)
 class RopeTable:
     rotations: tuple[Rotation, ...]  # one for each regime
+    # For an image's patches: the column of `EncoderInputs.ids` that each pair takes as its position.
+    axes: tuple[int, ...] = ()
 
     @property
     def pairs(self) -> int:
@@ -47,12 +49,13 @@ class Activation:
     """How a gate and an up value are combined.
 
     silu       silu(gate) * up
-    gelu_tanh  gelu(gate) * up, in the tanh approximation
+    gelu       gelu(gate) * up
+    gelu_tanh  the same, in the tanh approximation
     clamped    g * sigmoid(alpha * g) * (u + 1), where g is at most `limit` and u within it of zero
     relu, sigmoid and identity are like silu.
     """
 
-    kind: Literal["silu", "gelu_tanh", "clamped", "relu", "sigmoid", "identity"] = "silu"
+    kind: Literal["silu", "gelu", "gelu_tanh", "clamped", "relu", "sigmoid", "identity"] = "silu"
     alpha: float = 1.0
     limit: float = 0.0
 
@@ -112,13 +115,14 @@ class Unary(Node):
 
 class Embed(Node):
     table: Weight
+    column: int = 0  # of `EncoderInputs.ids`. A language model has only its tokens
 
     def _width(self) -> int:
         return self.table.shape[1]
 
 
 class HiddenStates(Node):
-    """The rows that come with the step's tokens in `StepInputs`. An MTP head begins with them."""
+    """The rows that come with the step's inputs. An MTP head begins with them, and a vision tower."""
 
     size: int
 
@@ -130,11 +134,19 @@ class Norm(Unary):
     norm: RMSNorm
 
 
+class LayerNorm(Unary):
+    """(x - mean) / sqrt(variance + eps) * weight + bias, over the whole row."""
+
+    weight: Weight
+    bias: Weight | None
+    eps: float
+
+
 class Linear(Unary):
     """x @ weight.T + bias"""
 
     projection: Projection
-    # Fused: residual + activation(projection(norm(x)), up(norm(x)))
+    # Fused: residual + activation(projection(norm(x)), up(norm(x))), where a missing `up` counts as 1
     norm: RMSNorm | None = None
     up: Projection | None = None
     activation: Activation | None = None
@@ -142,6 +154,22 @@ class Linear(Unary):
 
     def _width(self) -> int:
         return len(self.projection.weight)
+
+
+class Lora(Unary):
+    """Adds each row's own LoRA adapter to a projection's result: onto + (x @ A.T) @ B.T.
+
+    `Runner.load_adapter` supplies A and B. They, `x` and the inner product are rounded to the model's dtype.
+    A row's bits depend neither on its adapter's slot nor on `rank`, and a row without an adapter gets `onto`.
+    """
+
+    onto: Node
+    target: int  # names this op's matrices in an adapter
+    rank: int  # the most rows that A may have
+    first_output: int = 0  # set by sharding.py: the first row of B that this rank uses
+
+    def _width(self) -> int:
+        return self.onto.width
 
 
 class HeadLinear(Unary):
@@ -161,6 +189,17 @@ class Glu(Unary):
 
     def _width(self) -> int:
         return self.up.width
+
+
+class Activate(Unary):
+    """An activation with no gate: a `Glu` whose `up` is 1."""
+
+    activation: Activation
+
+
+class Clamp(Unary):
+    low: float
+    high: float
 
 
 class Add(Unary):
@@ -250,6 +289,28 @@ class Attention(Unary):
         return self.gqa * self.kv.v.width
 
 
+class SelfAttention(Unary):
+    """An encoder's attention of the queries `x` over their own sequence, with no cache.
+
+    Consecutive query heads share a KV head. Queries, keys and values are rounded to the model's dtype.
+    """
+
+    k: Node
+    v: Node
+    head_size: int
+    scale: float
+    causal: bool = False
+    window: int | None = None  # a query sees the keys that are fewer than this many positions away
+    # [heads, 2 * reach + 1] in float32, added to the scaled scores. A key's column is `reach` plus its
+    # position minus the query's, clamped to the table.
+    distance_bias: Weight | None = None
+
+    @property
+    def gqa(self) -> int:
+        """The number of query heads for each KV head."""
+        return self.x.width // self.k.width
+
+
 class Conv(Unary):
     """A causal depthwise convolution. Its state is the last `taps - 1` inputs."""
 
@@ -329,3 +390,18 @@ class AllGather(Unary):
 
 class Outputs(Unary):
     """Selects the rows that need logits. Every later node has only those rows."""
+
+
+class Pool(Unary):
+    """Turns each of an encoder's sequences into one row. Every later node has only those rows.
+
+    With `size`, it pools each run of that many rows instead, and every sequence is a whole number of runs.
+    A mean adds its rows in order and then divides, and "concat" lays them side by side. All of a graph's
+    pools have one size.
+    """
+
+    kind: Literal["first", "last", "mean", "max", "concat"]
+    size: int | None = None
+
+    def _width(self) -> int:
+        return self.x.width * (self.size if self.size and self.kind == "concat" else 1)

@@ -86,7 +86,7 @@ class _Sharder:
                 cuts, unit = division
                 part = self._part(node, _nonempty(cuts, unit))
                 self._wholes[node] = ops.AllGather(part, tuple(map(len, cuts)))
-            elif isinstance(node, ops.Slice) and isinstance(node.x, ops.Linear):
+            elif isinstance(node, ops.Slice) and isinstance(node.x, ops.Linear | ops.Lora):
                 self._wholes[node] = self._part(node, (range(node.width),) * self._ranks)
             else:
                 inputs: dict[str, Any] = {name: self.whole(source) for name, source in node.inputs.items()}
@@ -100,9 +100,11 @@ class _Sharder:
                 return _scaled(_query_heads(node, self._ranks), kv.value_size), kv.value_size
             case ops.HeadLinear(x, weights) if found := self._division(x):
                 return _scaled(found[0], node.width, x.width), len(weights[0])
-            case ops.Glu(up=up) if up not in self._wholes:
-                return self._division(up)
-            case ops.Linear(x) | ops.Slice(ops.Linear(x)) if x.width * node.width >= _SMALLEST_DIVIDED:
+            case ops.Glu(up=inner) | ops.Lora(onto=inner) if inner not in self._wholes:
+                return self._division(inner)
+            case ops.Linear(x) | ops.Slice(ops.Linear(x) | ops.Lora(x)) if (
+                x.width * node.width >= _SMALLEST_DIVIDED
+            ):
                 return _even(node.width, self._ranks, _UNIT), min(_UNIT, node.width)
             case ops.Experts():
                 return _even(node.width, self._ranks, _UNIT), min(_UNIT, node.width)
@@ -128,7 +130,9 @@ class _Sharder:
         match node:
             case ops.Linear(x, projection):
                 return ops.Linear(self.whole(x), projection[own])
-            case ops.Slice(x, start) if isinstance(x, ops.Linear):
+            case ops.Lora(x, onto):
+                return replace(node, x=self.whole(x), onto=part_of(onto), first_output=own.start)
+            case ops.Slice(x, start) if isinstance(x, ops.Linear | ops.Lora):
                 return self._part(x, tuple(range(start + each.start, start + each.stop) for each in cuts))
             case ops.Glu(gate, up):
                 own_gate = part_of(gate) if gate.width > 1 else self.whole(gate)

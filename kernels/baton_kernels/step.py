@@ -32,6 +32,7 @@ class Chunk(NamedTuple):
     windows: Sequence[BlocksAt] = ()  # each sliding-window table, from entry `at` on
     state: Sequence[int] = ()  # the blocks that hold the initial recurrent state; unread at position 0
     saves: Sequence[BlocksAt] = ()  # blocks that receive the recurrent state after `at` tokens
+    adapter: int = 0  # the slot of its LoRA adapter. Slots count from 1, and 0 is the base model
 
 
 @dataclass(slots=True)
@@ -54,6 +55,7 @@ class StepInputs(NamedTuple):
     outputs: Ints
     blocks: Sequence[ChunkBlocks]
     hidden_states: Sequence[Floats] = ()  # a row for each token, if the graph takes them
+    adapters: Ints | None = None  # each chunk's slot, as in `Chunk`. None stands for all zeros
 
     @classmethod
     def from_chunks(cls, chunks: Sequence[Chunk]) -> "StepInputs":
@@ -64,18 +66,21 @@ class StepInputs(NamedTuple):
             full, state = array("i", chunk.blocks), array("i", chunk.state)
             return ChunkBlocks(full, packed(chunk.windows), state, sorted(packed(chunk.saves)))
 
-        rows = [(len(each.tokens), each.position, each.rotation, each.outputs) for each in chunks]
-        lengths, positions, rotations, outputs = np.array(rows).T
+        rows = [(len(own.tokens), own.position, own.rotation, own.outputs, own.adapter) for own in chunks]
+        lengths, positions, rotations, outputs, adapters = np.array(rows).T
         tokens = np.array([token for each in chunks for token in each.tokens])
-        return cls(tokens, lengths, positions, rotations, outputs, list(map(blocks_of, chunks)))
+        return cls(tokens, lengths, positions, rotations, outputs, list(map(blocks_of, chunks)), (), adapters)
 
     def chunks(self) -> list[Chunk]:
         chunks, tokens, end = [], self.tokens.tolist(), 0
         columns = (each.tolist() for each in (self.lengths, self.positions, self.rotations, self.outputs))
-        for length, position, rotation, outputs, own in zip(*columns, self.blocks, strict=True):
+        adapters = [0] * len(self.blocks) if self.adapters is None else self.adapters.tolist()
+        for length, position, rotation, outputs, own, slot in zip(
+            *columns, self.blocks, adapters, strict=True
+        ):
             start, end = end, end + length
             hybrid = own.windows, own.state or (), own.saves
-            chunks.append(Chunk(tokens[start:end], position, own.full, rotation, outputs, *hybrid))
+            chunks.append(Chunk(tokens[start:end], position, own.full, rotation, outputs, *hybrid, slot))
         return chunks
 
 

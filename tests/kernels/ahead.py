@@ -17,8 +17,9 @@ from triton.backends.compiler import GPUTarget
 from baton_kernels import int4, ops
 from baton_kernels.triton import matmul, matrices, tiles
 from baton_kernels.triton.device import Device
+from baton_kernels.triton.encoder import TritonEncoder
 from baton_kernels.triton.runner import TritonRunner
-from tests.kernels import compiled, models, toys
+from tests.kernels import adapters, compiled, encoders, models, toys
 
 CARDS = {  # and the bytes of shared memory that one program may have
     "sm_80": (GPUTarget("cuda", 80, 32), 166_912),
@@ -135,6 +136,13 @@ def main(card, scope="usual"):
     logging.disable()  # nothing is computed, so no tiles agree
     for model, settings in runners(scope == "all"):
         TritonRunner(replace(toys.blueprint(model, **settings), blocks=4, max_rows=64), device)
+    for name, model in encoders.ENCODERS.items():
+        if scope == "all" or name in ("biased by distance", "a head on the first row"):
+            for dtype in ("bfloat16", "float32")[: 1 + (scope == "all")]:
+                TritonEncoder(replace(encoders.blueprint(model, dtype), max_rows=64), device)
+    if scope == "all":
+        lora = toys.blueprint(adapters.model(rank=16), "bfloat16")
+        TritonRunner(replace(lora, blocks=4, max_rows=256, adapter_slots=2), device)
     products(device, scope == "all")
     for kernel, named in device.kernels.values():
         print(kernel.name, f"{kernel.metadata.shared:,} bytes shared")

@@ -49,6 +49,10 @@ def rms_norm(x: Node, module: Module, width: int | None = None, *, shift: float 
     return ops.Norm(x, ops.RMSNorm(weight + shift if shift else weight, module.config.number("rms_norm_eps")))
 
 
+def layer_norm(x: Node, module: Module, eps: float, *, bias: bool = True) -> Node:
+    return ops.LayerNorm(x, module.weight(x.width), module.tensor("bias", x.width) if bias else None, eps)
+
+
 def projection(module: Module, outputs: int, inputs: int, *, bias: bool = False) -> Projection:
     return Projection(module.weight(outputs, inputs), module.tensor("bias", outputs) if bias else None)
 

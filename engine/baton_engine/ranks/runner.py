@@ -9,7 +9,7 @@ import os
 import time
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn, TypeVar
@@ -20,7 +20,7 @@ import numpy as np
 from baton_engine.ranks.group import OtherRankRaised, RankGroup, RankLost
 from baton_engine.ranks.kv_shards import KVShards
 from baton_kernels import sharding
-from baton_kernels.backend import Launch, Runner, run_at_once
+from baton_kernels.backend import BackendError, Launch, LowRank, Runner, run_at_once
 from baton_kernels.cache import Bytes, CacheShape
 from baton_kernels.step import BlocksAt, Chunk, ChunkBlocks, SamplingRow, StepInputs, StepResult
 from baton_kernels.weights import Floats
@@ -152,6 +152,9 @@ class GroupRunner:
 
     def logits(self, rows: int) -> Floats:
         return self._own.logits(rows)
+
+    def load_adapter(self, slot: int, matrices: Mapping[int, LowRank]) -> None:
+        raise BackendError("Tensor parallelism does not run LoRA adapters.")
 
     def read_blocks(self, blocks: Sequence[int], table: int = 0) -> Bytes:
         parts = self._on_all_ranks(("read", list(blocks), table), partial(self._read, blocks, table))

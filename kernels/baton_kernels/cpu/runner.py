@@ -1,11 +1,11 @@
 """The CPU runner: a whole step, sampling included, is one call without the GIL."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 
 from baton_kernels import fusion
-from baton_kernels.backend import BackendError, Blueprint, HostRunner, Ranks
+from baton_kernels.backend import BackendError, Blueprint, HostRunner, LowRank, Ranks
 from baton_kernels.cpu import _native, cores, memory, self_test
 from baton_kernels.cpu.lowering import Gather, Lowering
 from baton_kernels.cpu.weight_file import map_packed
@@ -72,6 +72,9 @@ class CpuRunner(HostRunner):
 
     def logits(self, rows: int) -> Floats:
         return self._lowered.logits[:rows].copy()
+
+    def load_adapter(self, slot: int, matrices: Mapping[int, LowRank]) -> None:
+        raise BackendError("The CPU back end does not run LoRA adapters.")
 
     def prepare_blocks(self, unused: int) -> bool:
         block_bytes, first = self._pool.shape[1], max(self._prepared, unused)

@@ -2,21 +2,33 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
+from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, pad, silu, softplus
+from torch.nn.functional import gelu, layer_norm, pad, silu, softplus
 
 from baton_kernels import ops
+from baton_kernels.backend import LowRank
+from baton_kernels.encoder import EncoderInputs
 from baton_kernels.graph import Graph, find_fields
 from baton_kernels.groups import Grouping
 from baton_kernels.ops import Activation, Node, Projection
 from baton_kernels.reference.cache import DTYPES, KVLayerView, StateLayerView, hadamard, quantize
 from baton_kernels.step import Chunk
-from baton_kernels.weights import INT8_GROUP, Floats, Weight
+from baton_kernels.weights import INT8_GROUP, Dtype, Floats, Weight
 
 _GATES: Mapping[str, Callable[[Tensor], Tensor]] = MappingProxyType(
-    {"silu": silu, "relu": torch.relu, "sigmoid": torch.sigmoid, "identity": torch.clone}
+    {"silu": silu, "gelu": gelu, "relu": torch.relu, "sigmoid": torch.sigmoid, "identity": torch.clone}
+)
+_POOLS: Mapping[str, Callable[[Tensor], Tensor]] = MappingProxyType(
+    {
+        "first": lambda rows: rows[0],
+        "last": lambda rows: rows[-1],
+        "mean": lambda rows: rows.mean(0),
+        "max": lambda rows: rows.amax(0),
+        "concat": torch.flatten,
+    }
 )
 
 
@@ -88,7 +100,15 @@ class StepEvaluator:
         chunks: Sequence[Chunk],
         has_int8_queries: bool = False,
         hidden_states: Sequence[Floats] = (),
+        *,
+        dtype: Dtype = "float32",
+        adapters: Mapping[int, Mapping[int, LowRank]] = MappingProxyType({}),
+        ids: Tensor | None = None,
     ) -> None:
+        """`adapters` has each slot's matrices. `ids` is [column, row], and by default only the tokens."""
+        self._dtype = DTYPES[dtype]
+        self._adapters = adapters
+        self._ids = torch.tensor([[token for own in chunks for token in own.tokens]]) if ids is None else ids
         self._hidden_states = hidden_states
         self._has_int8_queries = has_int8_queries
         self._states = states
@@ -98,6 +118,15 @@ class StepEvaluator:
         self._positions = [chunk.position + torch.arange(len(chunk.tokens)) for chunk in chunks]
         self.broken = [False] * len(chunks)
 
+    @classmethod
+    def for_encoder(cls, weights: Weights, inputs: EncoderInputs, dtype: Dtype) -> Self:
+        chunks = [Chunk(range(length), 0, ()) for length in inputs.lengths.tolist()]
+        rows = () if inputs.hidden_states is None else list(inputs.hidden_states)
+        return cls(weights, {}, {}, chunks, hidden_states=rows, dtype=dtype, ids=torch.tensor(inputs.ids))
+
+    def _rounded(self, x: Tensor) -> Tensor:
+        return x.to(self._dtype).float()
+
     def _by_chunk(self, x: Tensor) -> list[tuple[Chunk, Tensor, Tensor]]:
         """Split a step's rows by chunk, into tuples of the chunk, its positions and its rows."""
         parts = torch.split(x, [len(chunk.tokens) for chunk in self._chunks])
@@ -106,8 +135,8 @@ class StepEvaluator:
     def compute(self, node: Node, values: Mapping[Node, Tensor]) -> Tensor:
         weights = self._weights
         match node:
-            case ops.Embed(table):
-                return weights[table][[token for chunk in self._chunks for token in chunk.tokens]]
+            case ops.Embed(table, column):
+                return weights[table][self._ids[column]]
             case ops.HiddenStates():
                 return torch.stack([torch.tensor(row) for row in self._hidden_states])
             case ops.Norm(x, norm):
@@ -116,8 +145,13 @@ class StepEvaluator:
                 rms = squares.double().sqrt().float()  # torch's float32 root may be off by a bit
                 weight = weights[norm.weight].repeat(x.width // len(norm.weight))
                 return (runs * rms.reciprocal()).flatten(1) * weight
+            case ops.LayerNorm(x, scales, bias, eps):
+                shifts = None if bias is None else weights[bias]
+                return layer_norm(values[x], [x.width], weights[scales], shifts, eps)
             case ops.Linear(x, projection):
                 return weights.project(values[x], projection)
+            case ops.Lora(x, onto):
+                return self._lora(node, values[x], values[onto])
             case ops.HeadLinear(x, matrices):
                 heads = zip(values[x].chunk(len(matrices), 1), matrices, strict=True)
                 return torch.cat([weights.project(head, Projection(own)) for head, own in heads], 1)
@@ -131,6 +165,10 @@ class StepEvaluator:
                 return torch.cat([self._scan(node, c, rows) for c, _, rows in self._by_chunk(operands)])
             case ops.Glu(x, up, activation):
                 return _glu(values[x], values[up], activation)
+            case ops.Activate(x, activation):
+                return _glu(values[x], torch.ones(()), activation)
+            case ops.Clamp(x, low, high):
+                return values[x].clamp(low, high)
             case ops.Add(x, y):
                 return values[x] + values[y]
             case ops.Mul(x, factor):
@@ -142,19 +180,52 @@ class StepEvaluator:
             case ops.Slice(x, start, stop):
                 return values[x][:, start:stop]
             case ops.Rope(x):
-                return torch.cat([_rope(node, *part) for part in self._by_chunk(values[x])])
+                axes = list(node.table.axes)
+                positions = self._ids[axes].T if axes else torch.cat(self._positions)[:, None]
+                chunks = zip(self._by_chunk(positions), self._by_chunk(values[x]), strict=True)
+                return torch.cat([_rope(node, chunk, own, rows) for (chunk, _, own), (_, _, rows) in chunks])
             case ops.CacheWrite(k, v):
                 self._write(node, values[k], values[v])
                 return torch.empty(0)
             case ops.Attention(x):
                 return torch.cat([self._attend(node, *part) for part in self._by_chunk(values[x])])
+            case ops.SelfAttention(x, k, v):
+                qkv = self._rounded(torch.cat([values[x], values[k], values[v]], 1))
+                return torch.cat([self._self_attend(node, rows) for _, _, rows in self._by_chunk(qkv)])
             case ops.Route(x):
                 return self._route(node, values[x])
             case ops.Experts(x, route, _, _, onto):
                 return self._experts(node, values[x], values[route], None if onto is None else values[onto])
             case ops.Outputs(x):
                 return torch.cat([rows[len(rows) - c.outputs :] for c, _, rows in self._by_chunk(values[x])])
+            case ops.Pool(x, kind, size):
+                spans = torch.split(values[x], size or [len(chunk.tokens) for chunk in self._chunks])
+                return torch.stack([_POOLS[kind](span) for span in spans])
         raise NotImplementedError(type(node))
+
+    def _lora(self, node: ops.Lora, x: Tensor, onto: Tensor) -> Tensor:
+        counts = [len(chunk.tokens) for chunk in self._chunks]
+        if len(x) < sum(counts):  # only the rows that need logits are left
+            counts = [chunk.outputs for chunk in self._chunks]
+        results = list(torch.split(onto, counts))
+        for index, (chunk, rows) in enumerate(zip(self._chunks, torch.split(x, counts), strict=True)):
+            if matrices := self._adapters.get(chunk.adapter, {}).get(node.target):
+                a, b = (self._rounded(torch.tensor(each)) for each in matrices)
+                low = self._rounded(self._rounded(rows) @ a.T)
+                results[index] = results[index] + low @ b[node.first_output :][: node.width].T
+        return torch.cat(results)
+
+    def _self_attend(self, node: ops.SelfAttention, qkv: Tensor) -> Tensor:
+        heads = torch.unflatten(qkv, 1, (-1, node.head_size))
+        q, k, v = torch.split(heads, [each.width // node.head_size for each in (node.x, node.k, node.v)], 1)
+        k, v = (each.repeat_interleave(node.gqa, 1) for each in (k, v))
+        scores = torch.einsum("qhd,khd->hqk", q, k) * node.scale
+        distance = torch.arange(len(qkv)) - torch.arange(len(qkv))[:, None]
+        if node.distance_bias is not None:
+            reach = node.distance_bias.shape[1] // 2
+            scores += self._weights[node.distance_bias][:, reach + distance.clamp(-reach, reach)]
+        hidden = (distance.abs() >= (node.window or len(qkv))) | (node.causal & (distance > 0))
+        return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v).flatten(1)
 
     def _write(self, node: ops.CacheWrite, k: Tensor, v: Tensor) -> None:
         layer = self._layers[node]
@@ -231,9 +302,12 @@ class StepEvaluator:
 
 
 def _rope(node: ops.Rope, chunk: Chunk, positions: Tensor, x: Tensor) -> Tensor:
-    """Apply RoPE. The angle is a float32 product, as in transformers, but cos and sin use float64."""
+    """Apply RoPE. The angle is a float32 product, as in transformers, but cos and sin use float64.
+
+    `positions` is [row, pair], or [row, 1] if all pairs share one.
+    """
     rotation, pairs = node.table.rotations[chunk.rotation], node.table.pairs
-    angles = (positions[:, None, None].float() * torch.tensor(rotation.frequencies)).double()
+    angles = (positions[:, None].float() * torch.tensor(rotation.frequencies)).double()
     cos, sin = angles.cos().float() * rotation.factor, angles.sin().float() * rotation.factor
     x = torch.unflatten(x, 1, (-1, node.head_size))
     a, b, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]

@@ -1,10 +1,10 @@
 """The reference runner, which evaluates the unfused graph node by node."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
-from baton_kernels.backend import Blueprint, HostRunner
+from baton_kernels.backend import Blueprint, HostRunner, LowRank
 from baton_kernels.reference import sampler
 from baton_kernels.reference.cache import layers_in
 from baton_kernels.reference.ops import StepEvaluator, Weights
@@ -24,14 +24,17 @@ class ReferenceRunner(HostRunner):
         self._pool = pool.numpy()
         self._layers, self._states = layers_in(pool, self._graph, shape)
         self._logits = torch.empty(0)
+        self._dtype = blueprint.dtype
+        self._adapters: dict[int, Mapping[int, LowRank]] = {}
         self._has_int8_queries = shape.dtype == "int8" and blueprint.dtype != "float32"  # as on a CPU
         if blueprint.threads:
             torch.set_num_threads(blueprint.threads)
 
     def run(self, chunks: Sequence[Chunk], sampling: Sequence[SamplingRow]) -> StepResult:
         step = StepEvaluator(
-            self._weights, self._layers, self._states, chunks, self._has_int8_queries, self._hidden_states
-        )
+            self._weights, self._layers, self._states, chunks, self._has_int8_queries, self._hidden_states,
+            dtype=self._dtype, adapters=self._adapters,
+        )  # fmt: skip
         outputs = self._graph.evaluate_all(step.compute)
         self._logits, hidden_states = outputs["logits"], outputs.get("hidden_states")
         sampled = [sampler.sample(self._logits[at], row) for at, row in enumerate(sampling)]
@@ -39,6 +42,9 @@ class ReferenceRunner(HostRunner):
 
     def logits(self, rows: int) -> Floats:
         return self._logits[:rows].numpy()
+
+    def load_adapter(self, slot: int, matrices: Mapping[int, LowRank]) -> None:
+        self._adapters[slot] = matrices
 
     def prepare_blocks(self, unused: int) -> bool:
         return False

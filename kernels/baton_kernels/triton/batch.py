@@ -39,6 +39,7 @@ class DeviceBatch(NamedTuple):
     rotations: Tensor
     owners: Tensor  # each row's sequence, or -1 for a padding row
     broken: Tensor  # the step sets this for each row whose KV is not finite
+    adapters: Tensor  # each row's slot
     outputs: Tensor  # the rows that get logits
     sequences: Tensor
     narrow: Tensor  # offset and count of items: row, tokens, position, sequence, first key, end key, slot
@@ -54,7 +55,11 @@ def padded(rows: int) -> int:
     return -(-rows // step) * step
 
 
-def _runs(counts: Words) -> tuple[Words, Words]:
+def aligned(words: int) -> int:
+    return -(-words // _ALIGNMENT) * _ALIGNMENT
+
+
+def runs(counts: Words) -> tuple[Words, Words]:
     """Lay runs of these lengths end to end, and return each element's run and its index in the run."""
     run = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
     return run, np.arange(len(run), dtype=np.int32) - (counts.cumsum(dtype=np.int32) - counts)[run]
@@ -91,7 +96,7 @@ class Tiling:
         """Return the narrow items, the wide items and the merges. Only straggling tiles are split."""
         is_wide = (counts > self.narrow) & self.has_wide(size)
         tile_size = np.where(is_wide, self.wide, self.narrow).astype(np.int32)
-        sequence, index = _runs(-(-counts // tile_size))
+        sequence, index = runs(-(-counts // tile_size))
         done = index * tile_size[sequence]
         tokens = np.minimum(tile_size[sequence], counts[sequence] - done)
         position = positions[sequence] + done
@@ -106,11 +111,11 @@ class Tiling:
         split &= ends <= self.slots
         first_slot = ends - tokens * segments
 
-        tile, part = _runs(np.where(split, segments, 1))
+        tile, part = runs(np.where(split, segments, 1))
         end = np.where(split[tile], part + 1, segments[tile]) * SEGMENT
         slot = np.where(split[tile], first_slot[tile] + part * tokens[tile], -1)
         items = np.column_stack([tiles[tile], part * SEGMENT, end, slot]).astype(np.int32)
-        tile, token = _runs(tokens * split)
+        tile, token = runs(tokens * split)
         merges = np.stack([row[tile] + token, first_slot[tile] + token, tokens[tile], segments[tile]], 1)
         in_wide = is_wide[items[:, 3]]
         return items[~in_wide], items[in_wide], merges.astype(np.int32)
@@ -124,13 +129,13 @@ class Layout:
         self._window_columns = window_columns
 
     def _starts(self, size: Size) -> list[int]:
-        lengths = [*[size.rows] * 5, size.sequences, size.sequences * SEQUENCE_FIELDS, 2, 2, 2]
+        lengths = [*[size.rows] * 6, size.sequences, size.sequences * SEQUENCE_FIELDS, 2, 2, 2]
         lengths += [size.sequences] * (1 + len(self._window_columns))
-        return [0, *accumulate(-(-length // _ALIGNMENT) * _ALIGNMENT for length in lengths)]
+        return [0, *accumulate(map(aligned, lengths))]
 
     def view(self, size: Size, words: Tensor) -> DeviceBatch:
         parts = words.tensor_split(self._starts(size)[1:])
-        return DeviceBatch(size, *parts[:10], tuple(parts[10:-1]), parts[-1])  # type: ignore[call-arg, arg-type]
+        return DeviceBatch(size, *parts[:11], tuple(parts[11:-1]), parts[-1])  # type: ignore[call-arg, arg-type]
 
     def broken(self, size: Size) -> slice:
         return slice(*self._starts(size)[4:6])
@@ -139,15 +144,17 @@ class Layout:
         starts, heap = self._starts(size), _Heap()
         fixed = np.zeros(starts[-1], np.int32)
         arrays = [fixed[start:end] for start, end in pairwise(starts)]
-        tokens, positions, rotations, owners, _, outputs, sequences, *rest = arrays
+        tokens, positions, rotations, owners, _, adapters, outputs, sequences, *rest = arrays
         work_lists, full, windows = rest[:3], rest[3], rest[4:]
         counts, position, rotation, output = np.array(inputs[1:5], np.int32)
-        ends, (owner, index) = counts.cumsum(dtype=np.int32), _runs(counts)
+        ends, (owner, index) = counts.cumsum(dtype=np.int32), runs(counts)
         rows, count = len(owner), len(counts)
         tokens[:rows] = inputs.tokens
         positions[:rows], rotations[:rows] = position[owner] + index, rotation[owner]
         owners[:rows], owners[rows:] = owner, -1
-        owner, index = _runs(output)
+        if inputs.adapters is not None:
+            adapters[:rows] = inputs.adapters[owner]
+        owner, index = runs(output)
         outputs[: len(owner)] = (ends - output)[owner] + index
 
         full[:count] = heap.add([chunk.full for chunk in inputs.blocks])

@@ -18,27 +18,30 @@ _SLAB = tl.constexpr(SLAB)
 _PROGRAM_VALUES = 2048
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _angles(
-    positions: tl.tensor, rotations: tl.tensor, table: tl.tensor, out: tl.tensor, PAIRS: tl.constexpr,
-    BLOCK: tl.constexpr, PDL: tl.constexpr,
+    positions: tl.tensor, axes: tl.tensor, rotations: tl.tensor, table: tl.tensor, out: tl.tensor,
+    rows: tl.tensor, PAIRS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Compute each row's cos and sin in float64, from an angle that is float32 as in transformers."""
     await_inputs(PDL)
     row, pair = tl.program_id(0) * 16 + tl.arange(0, 16)[:, None], tl.arange(0, BLOCK)[None, :]
     freq = table + tl.load(rotations + row) * (PAIRS + 1)
-    angle = (tl.load(positions + row).to(tl.float32) * tl.load(freq + pair, pair < PAIRS, 0.0)).to(tl.float64)
+    at = row if axes is None else tl.load(axes + pair, pair < PAIRS, 0) * rows + row
+    angle = (tl.load(positions + at).to(tl.float32) * tl.load(freq + pair, pair < PAIRS, 0.0)).to(tl.float64)
     factor = tl.load(freq + PAIRS)
     tl.store(out + 2 * row * PAIRS + pair, tl.cos(angle).to(tl.float32) * factor, pair < PAIRS)
     tl.store(out + (2 * row + 1) * PAIRS + pair, tl.sin(angle).to(tl.float32) * factor, pair < PAIRS)
 
 
-def angles(device: Device, batch: DeviceBatch, table: Tensor) -> Tensor:
-    """Return [row, cos or sin, pair]. Each row of `table` has a regime's frequencies and then its factor."""
-    rows, pairs = batch.size.rows, table.shape[1] - 1
+def angles(
+    device: Device, positions: Tensor, axes: Tensor | None, rotations: Tensor, table: Tensor
+) -> Tensor:
+    """Return [row, cos or sin, pair]. With `axes`, `positions` is [axis, row]."""
+    rows, pairs = len(rotations), table.shape[1] - 1
     out = table.new_empty((rows, 2, pairs))
     device.launch(
-        _angles, (rows // 16,), batch.positions, batch.rotations, table, out,
+        _angles, (rows // 16,), positions, axes, rotations, table, out, rows,
         PAIRS=pairs, BLOCK=triton.next_power_of_2(pairs)
     )  # fmt: skip
     return out

@@ -25,6 +25,8 @@ def glu(gate: tl.tensor, up: tl.tensor, A: tl.constexpr) -> tl.tensor:
     """Compute `activation(gate) * up`. Clamping uses comparisons, which let a NaN through."""
     if A.kind == "silu":
         gate *= sigmoid(gate)
+    elif A.kind == "gelu":
+        gate *= 0.5 + 0.5 * tl.erf(gate * 0.5**0.5)
     elif A.kind == "gelu_tanh":
         gate *= sigmoid((gate + 0.044715 * gate * gate * gate) * _GELU)
     elif A.kind == "clamped":
@@ -48,9 +50,9 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["count"])
 def _elementwise(
-    x: tl.tensor, y: tl.tensor, out: tl.tensor, count: tl.tensor, number: tl.tensor, OP: tl.constexpr,
-    SETTING: tl.constexpr, WIDTH: tl.constexpr, X_WIDTH: tl.constexpr, X_STRIDE: tl.constexpr,
-    Y_STRIDE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    x: tl.tensor, y: tl.tensor, out: tl.tensor, count: tl.tensor, number: tl.tensor, other: tl.tensor,
+    OP: tl.constexpr, SETTING: tl.constexpr, WIDTH: tl.constexpr, X_WIDTH: tl.constexpr,
+    X_STRIDE: tl.constexpr, Y_STRIDE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(PDL)
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -60,6 +62,10 @@ def _elementwise(
         values += tl.load(y + row * Y_STRIDE + column, present, 0.0)
     elif OP == "glu":
         values = glu(values, tl.load(y + row * Y_STRIDE + column, present, 0.0), SETTING)
+    elif OP == "activate":
+        values = glu(values, 1.0, SETTING)
+    elif OP == "clamp":
+        values = tl.where(values < number, number, tl.where(values > other, other, values))
     elif OP == "by_position":
         values *= 1 + number * tl.log((1 + tl.load(y + row, present, 0) // SETTING).to(tl.float32))
     elif OP == "softcap":
@@ -70,15 +76,18 @@ def _elementwise(
 
 
 def elementwise(
-    device: Device, op: str, x: Tensor, y: Tensor | None = None, *, number: float = 1.0,
+    device: Device, op: str, x: Tensor, y: Tensor | None = None, *, number: float = 1.0, other: float = 0.0,
     setting: Activation | int | None = None, dtype: torch.dtype = torch.float32,
 ) -> Tensor:  # fmt: skip
-    """Run add, mul, glu, softcap or by_position. The last takes positions in `y`, a period in `setting`."""
+    """Run add, mul, glu, activate, softcap, clamp or by_position.
+
+    clamp's bounds are `number` and `other`. by_position takes positions in `y`, and a period in `setting`.
+    """
     width = y.shape[1] if y is not None and op == "glu" else x.shape[1]
     out = x.new_empty((len(x), width), dtype=dtype)
     device.launch(
-        _elementwise, (triton.cdiv(out.numel(), _BLOCK),), x, y, out, out.numel(), float(number), OP=op,
-        SETTING=setting, WIDTH=width, X_WIDTH=x.shape[1], X_STRIDE=x.stride(0),
+        _elementwise, (triton.cdiv(out.numel(), _BLOCK),), x, y, out, out.numel(), float(number),
+        float(other), OP=op, SETTING=setting, WIDTH=width, X_WIDTH=x.shape[1], X_STRIDE=x.stride(0),
         Y_STRIDE=0 if y is None else y.stride(0), BLOCK=_BLOCK,
     )  # fmt: skip
     return out

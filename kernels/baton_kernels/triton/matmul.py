@@ -39,6 +39,7 @@ class Routing(NamedTuple):
     counts: Tensor  # [expert]
     chosen: int  # experts per row
     slots_per_input: int
+    is_balanced: bool = True  # a router spreads the rows, but all of them may use one adapter
 
     @property
     def mean_rows(self) -> int:
@@ -70,8 +71,12 @@ def _add_product(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PTX: tl.constexpr)
 def _epilogue(
     sums: tl.tensor, target: tl.tensor, is_real: tl.tensor, first_column: tl.tensor, bias: tl.tensor,
     residual: tl.tensor, out: tl.tensor, COLUMNS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
+    IS_EXPERT: tl.constexpr = False,
 ) -> None:  # fmt: skip
-    """Apply the bias, activation and residual, and store rows `target`. Gate and up columns alternate."""
+    """Apply the bias, activation and residual, and store rows `target`. Gate and up columns alternate.
+
+    An expert with no up matrix is gated by its own sums.
+    """
     if bias is not None:
         column = first_column + tl.arange(0, sums.shape[1])
         sums += tl.load(bias + column, column < COLUMNS, 0.0)[None, :]
@@ -79,7 +84,7 @@ def _epilogue(
         gate, up = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
         results = glu(gate, up, ACTIVATION)
     else:
-        results = sums if ACTIVATION is None else glu(sums, sums, ACTIVATION)
+        results = sums if ACTIVATION is None else glu(sums, sums if IS_EXPERT else 1.0, ACTIVATION)
     OUTPUTS: tl.constexpr = COLUMNS // (1 + GATED)
     output = tl.multiple_of(first_column // (1 + GATED), results.shape[1]) + tl.arange(0, results.shape[1])
     place, written = (
@@ -162,7 +167,10 @@ def _matmul(
                 sums = _add_product(terms, opaque(tl.trans(tile), PTX and P is not None), sums, PTX)
         if T.weights_first:
             sums = tl.trans(sums)
-        _epilogue(sums, target, is_real, first_column, bias, residual, out, COLUMNS, GATED, ACTIVATION)
+        _epilogue(
+            sums, target, is_real, first_column, bias, residual, out, COLUMNS, GATED, ACTIVATION,
+            IS_EXPERT=slots is not None,
+        )  # fmt: skip
 
 
 @triton.jit
@@ -216,13 +224,13 @@ def matmul(
     x = contiguous(device, x, stack.dtype)
     residual = None if residual is None else contiguous(device, residual)
     # Each expert gets programs for twice its mean rows. With more rows, they loop over several tiles.
-    expected = min(rows, 2 * routing.mean_rows) if routing else rows
+    expected = min(rows, 2 * routing.mean_rows) if routing and routing.is_balanced else rows
     grid = triton.cdiv(expected, tile.rows), triton.cdiv(stack.rows, tile.columns), matrices
     settings: dict[str, Any] = {
         "INPUTS": stack.inputs, "COLUMNS": stack.rows, "GATED": stack.gated, "ACTIVATION": activation,
         "T": tile, "warps": tile.warps, "stages": tile.stages, "pdl": tile.pdl,
     }  # fmt: skip
-    if tile.persistent:
+    if tile.persistent and not routing:
         # With this many rows, dequantizing once costs less than dequantizing for each tile of rows.
         weight = embed(device, None, stack, stack.dtype) if stack.packing else stack.data[0]
         device.launch(

@@ -1,35 +1,27 @@
 """Runs a model's steps on a GPU. A CUDA graph for each step size is captured at startup, and replayed."""
 
-import hashlib
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 import torch
-import triton
 from torch import Tensor
 
 from baton_kernels import fusion, pruning
-from baton_kernels.backend import BackendError, Blueprint, run_at_once
+from baton_kernels.backend import Blueprint, LowRank, run_at_once
 from baton_kernels.cache import Bytes
-from baton_kernels.ops import Attention, Node
 from baton_kernels.step import BlocksAt, Chunk, SampledToken, SamplingRow, StepInputs, StepResult
-from baton_kernels.triton import sampler
+from baton_kernels.triton import sampler, startup
 from baton_kernels.triton.batch import Layout, Size, padded
 from baton_kernels.triton.cache import LAYOUT, DevicePool
+from baton_kernels.triton.decoder import DecoderLauncher, DecoderModel
 from baton_kernels.triton.device import DTYPES, Device
 from baton_kernels.triton.launch import TritonLaunch, carry_tokens
-from baton_kernels.triton.ops import DeviceModel, StepLauncher
 from baton_kernels.triton.self_test import SelfTest, trial_steps
 from baton_kernels.weights import Floats
 
-logger = logging.getLogger(__name__)
-
 _GRAPH_WORDS = 1 << 22  # the CUDA graphs' input buffer. A step with longer block tables runs eagerly
 _DUMMY_TOKENS = 64  # a whole tile of keys
-_MIN_TIMEOUT = 10.0  # seconds
-_SLOWEST_CARD = 1e11  # multiplications per second
 
 
 class TritonRunner:
@@ -47,21 +39,19 @@ class TritonRunner:
         self._graphs: dict[Size, Callable[[], object]] = {}
         self._logits: Tensor  # the last step's
         self._windows = [table.columns for table in blueprint.cache.tables[1:] if not table.is_state]
-        self._products_of_row = 2 * graph.weight_bytes()  # an upper bound
-        self._products_of_key = sum(n.x.width + n.width for n in graph.nodes if isinstance(n, Attention))
-        try:
+        self._timeouts = startup.Timeouts.of(graph)
+        with startup.explaining_a_full_card(
+            self._device, "Lower --gpu-memory-utilization or --kv-cache-memory."
+        ):
             self._pool = DevicePool(self._device, blueprint.cache, blueprint.blocks)
-            self._model = DeviceModel(self._device, graph, dtype, self._pool, blueprint.ranks)
+            self._model = DecoderModel(
+                self._device, graph, dtype, self._pool, blueprint.ranks, blueprint.adapter_slots
+            )
             self._layout = Layout(self._model.tiling, self._windows)
             if self._device.is_card:
                 self._compile()
-            # GPUs may exchange KV only if their bits agree, which depends on the architecture and compiler.
-            self.arithmetic = f"{self._device.architecture}, Triton {triton.__version__}{self._self_test()}"
+            self.arithmetic = startup.arithmetic(self._device, self._self_test())
             self._warm_up()
-        except torch.OutOfMemoryError:
-            raise BackendError(
-                f"The {self._device.name} is full. Lower --gpu-memory-utilization or --kv-cache-memory."
-            ) from None
 
     def _size(self, rows: int, sequences: int = 1) -> Size:
         """Pad a step to its size. `sequences` is the larger of its sequences and its rows of logits."""
@@ -74,35 +64,42 @@ class TritonRunner:
         tokens = min(tokens, self._blueprint.blocks * shape.block_size)
         blocks = range(-(-tokens // shape.block_size))
         windows = [BlocksAt(0, np.repeat(blocks, columns).tolist()) for columns in self._windows]
-        return Chunk([at % vocabulary for at in range(tokens)], 0, blocks, 0, min(tokens, 16), windows)
+        ids, slot = [at % vocabulary for at in range(tokens)], min(1, self._blueprint.adapter_slots)
+        return Chunk(ids, 0, blocks, 0, min(tokens, 16), windows, adapter=slot)
 
-    def _chunk_step(self, device: Device, size: Size, chunk: Chunk) -> StepLauncher:
+    def _chunk_step(self, device: Device, size: Size, chunk: Chunk) -> DecoderLauncher:
         words = device.send(self._layout.words(size, StepInputs.from_chunks([chunk])))
-        return StepLauncher(device, self._model, self._layout.view(size, words))
-
-    def _padded_rows(self) -> list[int]:
-        """List every padded row count that a step can have, largest first."""
-        return sorted({padded(rows) for rows in range(1, self._blueprint.max_rows + 1)}, reverse=True)
+        return DecoderLauncher(device, self._model, self._layout.view(size, words))
 
     def _compile(self) -> None:
         """Walk through a step of each size without running it, to load weights and compile kernels."""
         with self._device.compiling() as compiler:
-            for size in map(self._size, self._padded_rows()):
+            for size in map(self._size, startup.step_sizes(self._blueprint.max_rows)):
                 step = self._chunk_step(compiler, size, self._dummy(1))
                 logits = self._model.graph.evaluate(step.compute)
             sampler.draw(compiler, logits, [sampler.EVERY_KERNEL], np.zeros(1, np.int64))
 
-    def _self_test(self) -> str:
-        """Check the kernels against the reference. Return a digest of their results for the fingerprint."""
+    def _self_test(self) -> list[bytes]:
+        """Check the kernels against the reference, and return their results.
+
+        Those of the trial adapter are left out, so that slots for adapters do not change the fingerprint.
+        """
         if not self._device.runs_self_test:
-            return ""
-        graph, shape, content = self._model.graph, self._blueprint.cache, hashlib.sha256()
+            return []
+        graph, shape, results = self._model.graph, self._blueprint.cache, []
         test, size = SelfTest(graph, shape), self._size(1)
-        for chunk in trial_steps(shape, graph.logits.width):
+
+        def logits(chunk: Chunk) -> Floats:
             step = self._chunk_step(self._device, size, chunk)
-            logits = graph.evaluate(test.checked(step.compute, chunk))[: chunk.outputs].cpu().numpy()
-            content.update(logits.tobytes() + repr(self.sample(logits[:1], [sampler.EVERY_KERNEL])).encode())
-        return f", self-test {content.hexdigest()[:16]}"
+            return graph.evaluate(test.checked(step.compute, chunk))[: chunk.outputs].cpu().numpy()
+
+        for chunk in trial_steps(shape, graph.logits.width):
+            own = logits(chunk)
+            results.append(own.tobytes() + repr(self.sample(own[:1], [sampler.EVERY_KERNEL])).encode())
+        if test.adapter:  # it stays in its slot, where the check of the tiles uses it too
+            self.load_adapter(1, test.adapter)
+            logits(trial_steps(shape, graph.logits.width)[0]._replace(adapter=1))
+        return results
 
     def _warm_up(self) -> None:
         """Run each kind of launch once, check that all tile sizes agree, and capture the CUDA graphs."""
@@ -111,55 +108,25 @@ class TritonRunner:
         self.launch(inputs._replace(tokens=np.array([~0])), first)
         if self._device.vendor == "interpreter" and not self._device.captures:
             return
-        rows = self._padded_rows()
-        if not self._tiles_agree(rows):
-            logger.warning("On this card a tile's size changes the bits, so all steps use the smallest.")
-            self.one_tile = True
+        rows = startup.step_sizes(self._blueprint.max_rows)
+        self.one_tile = not startup.tiles_agree(rows, self._checksums, partial(min, _DUMMY_TOKENS))
         if self._device.captures and not self._blueprint.eager:
-            self._capture([self._size(count) for count in rows])
+            sizes = [self._size(count) for count in rows]
+            self._graph_words = torch.zeros(_GRAPH_WORDS, dtype=torch.int32, device=self._device.place)
+            self._graph_logits = self._logits.new_empty((sizes[0].sequences, self._logits.shape[1]))
+            self._graphs = startup.capture(self._device, sizes, self._graph_step)
 
-    def _tiles_agree(self, sizes: list[int]) -> bool:
-        """Whether steps with these row counts give the same bits as they do with the smallest tiles."""
-
-        def bits(rows: int, one_tile: bool) -> Tensor:
-            """Checksum every node's value. In the logits alone, rounding would hide most differences."""
-            size, chunk = self._size(rows)._replace(one_tile=one_tile), self._dummy(min(rows, _DUMMY_TOKENS))
-            step, sums = self._chunk_step(self._device, size, chunk), []
-
-            def compute(node: Node, values: Mapping[Node, Tensor]) -> Tensor:
-                value = step.compute(node, values)
-                real = value[: chunk.outputs if node in graph.per_output else len(chunk.tokens)]
-                sums.append(real.contiguous().view(torch.int16).sum())
-                return value
-
-            graph.evaluate(compute)
-            return torch.stack(sums)
-
-        graph = self._model.graph
-        expected = {rows: bits(rows, True) for rows in {min(rows, _DUMMY_TOKENS) for rows in sizes}}
-        found = {rows: bits(rows, self.one_tile) for rows in sizes}
-        return all(torch.equal(found[rows], expected[min(rows, _DUMMY_TOKENS)]) for rows in sizes)
-
-    def _capture(self, sizes: list[Size]) -> None:
-        """Capture a CUDA graph for each size. The largest comes first, so the others reuse its memory."""
-        self._graph_words = torch.zeros(_GRAPH_WORDS, dtype=torch.int32, device=self._device.place)
-        self._graph_logits = self._logits.new_empty((sizes[0].sequences, self._logits.shape[1]))
-        try:
-            self._graphs = {size: self._device.capture(partial(self._graph_step, size)) for size in sizes}
-        except RuntimeError as error:
-            logger.warning("Steps will be slower, since CUDA graphs could not be captured: %s", error)
+    def _checksums(self, rows: int, one_tile: bool) -> Tensor:
+        size, chunk = self._size(rows)._replace(one_tile=one_tile), self._dummy(min(rows, _DUMMY_TOKENS))
+        step = self._chunk_step(self._device, size, chunk)
+        return startup.checksums(self._model.graph, step.compute, len(chunk.tokens), chunk.outputs)
 
     def _graph_step(self, size: Size) -> None:
         self._graph_logits[: size.sequences] = self._forward(size, self._graph_words)
 
     def _forward(self, size: Size, words: Tensor, cache_only: bool = False) -> Tensor:
-        step = StepLauncher(self._device, self._model, self._layout.view(size, words))
+        step = DecoderLauncher(self._device, self._model, self._layout.view(size, words))
         return self._model.graph.evaluate(step.compute, cache_only=cache_only)
-
-    def _timeout(self, rows: int, longest: int) -> float:
-        """Return the seconds after which a step is overdue even on the slowest GPU."""
-        products = rows * (self._products_of_row + longest * self._products_of_key)
-        return _MIN_TIMEOUT + products / _SLOWEST_CARD
 
     def run(self, chunks: Sequence[Chunk], draws: Sequence[SamplingRow]) -> StepResult:
         return run_at_once(self, chunks, draws)
@@ -182,7 +149,7 @@ class TritonRunner:
             graph()
         else:
             self._logits = self._forward(size, words, cache_only=not outputs)
-        timeout = self._timeout(rows, int(inputs.positions.max()) + rows)
+        timeout = self._timeouts.seconds(rows, int(inputs.positions.max()) + rows)
         return TritonLaunch(
             self._device, self._logits, words[self._layout.broken(size)], inputs.lengths, timeout
         )
@@ -198,11 +165,14 @@ class TritonRunner:
         """Run only the sampler, on logits from the host."""
         rows = self._device.send(logits)
         sampled = sampler.draw(self._device, rows, draws, np.zeros(len(draws), np.int64))
-        results = self._device.fetch(sampled).wait(_MIN_TIMEOUT)
+        results = self._device.fetch(sampled).wait(startup.MIN_TIMEOUT)
         return sampler.read_results(draws, *results)
 
     def logits(self, rows: int) -> Floats:
         return self._logits[:rows].cpu().numpy().copy()
+
+    def load_adapter(self, slot: int, matrices: Mapping[int, LowRank]) -> None:
+        self._model.adapters.load(slot, matrices)
 
     def read_blocks(self, blocks: Sequence[int], table: int = 0) -> Bytes:
         return self._pool.read(blocks)

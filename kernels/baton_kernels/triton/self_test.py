@@ -1,6 +1,6 @@
 """Checks a model's kernels against the reference back end at startup, in case the compiler got one wrong.
 
-Two short steps run on the GPU. The first node of each kind is recomputed on the host from the GPU's own
+Short steps run on the GPU. The first node of each kind is recomputed on the host from the GPU's own
 inputs, so errors do not accumulate and few weights are read.
 """
 
@@ -8,18 +8,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import count, islice
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from baton_kernels import fusion, ops
-from baton_kernels.backend import BackendError
+from baton_kernels.backend import BackendError, LowRank
 from baton_kernels.cache import CacheShape
+from baton_kernels.encoder import EncoderInputs
 from baton_kernels.graph import Graph, find_fields
 from baton_kernels.ops import Node, Projection
 from baton_kernels.reference import ops as reference
-from baton_kernels.reference.cache import layers_in
+from baton_kernels.reference.cache import KVLayerView, StateLayerView, layers_in
 from baton_kernels.step import BlocksAt, Chunk
-from baton_kernels.weights import Weight
+from baton_kernels.weights import Floats, Weight
 
 Compute = Callable[[Node, Mapping[Node, Tensor]], Tensor]
 
@@ -38,6 +40,26 @@ def trial_steps(shape: CacheShape, vocabulary: int) -> list[Chunk]:
         Chunk(tokens[:_FIRST_STEP], 0, [0], 0, _FIRST_STEP, windows, (), saves),
         Chunk(tokens[_FIRST_STEP:], _FIRST_STEP, [0], 0, _TOKENS - _FIRST_STEP, windows, state),
     ]
+
+
+def trial_sequences(graph: Graph, max_rows: int, max_sequences: int) -> EncoderInputs:
+    """Build an encoder's step of up to two short sequences."""
+    run = graph.pool_size or 1
+    lengths = run * np.array([-(-_FIRST_STEP // run), -(-_TOKENS // run)][:max_sequences])
+    lengths = lengths if lengths.sum() <= max_rows else np.array([run])
+    ids = np.tile(np.arange(lengths.sum()) % _TOKENS, (graph.id_columns, 1))
+    hidden_states = None
+    for node in graph.nodes:
+        if isinstance(node, ops.Embed):
+            ids[node.column] %= len(node.table)
+        elif isinstance(node, ops.HiddenStates):
+            hidden_states = _noise(lengths.sum(), node.width)
+    return EncoderInputs(lengths, ids, hidden_states)
+
+
+def _noise(rows: int, width: int) -> Floats:
+    """Return values between -1 and 1 that are the same with every version of numpy."""
+    return (np.arange(rows * width).reshape(rows, width) ** 2 % 1009 / 504 - 1).astype(np.float32)
 
 
 class _ExactWeights(reference.Weights):
@@ -69,25 +91,49 @@ def _needs_other_ranks(node: Node) -> bool:
 
 
 class SelfTest:
-    def __init__(self, fused: Graph, shape: CacheShape) -> None:
+    def __init__(self, fused: Graph, shape: CacheShape | None = None) -> None:
+        self._graph = fused
         firsts = {_kind(node): node for node in reversed(fused.nodes) if not _needs_other_ranks(node)}
         self._checked = {*firsts.values()} | {n.kv for n in firsts.values() if isinstance(n, ops.Attention)}
         self._weights = _ExactWeights()
-        pool = torch.empty(shape.max_blocks(_TOKENS, _TOKENS), shape.block_bytes, dtype=torch.uint8)
-        self._layers, self._states = layers_in(pool, fused, shape)
+        self._layers: dict[Node, KVLayerView] = {}
+        self._states: dict[Node, StateLayerView] = {}
+        if shape:
+            pool = torch.empty(shape.max_blocks(_TOKENS, _TOKENS), shape.block_bytes, dtype=torch.uint8)
+            self._layers, self._states = layers_in(pool, fused, shape)
+        # A LoRA adapter for the checked ops, which the chunks of slot 1 use.
+        self.adapter = {
+            node.target: LowRank(
+                _noise(node.rank, node.x.width) / node.x.width**0.5,
+                _noise(node.first_output + node.width, node.rank) / node.rank**0.5,
+            )
+            for node in fused.nodes
+            if node in self._checked and isinstance(node, ops.Lora)
+        }
 
     def checked(self, compute: Compute, chunk: Chunk) -> Compute:
         """Wrap `compute`, which runs one of the `trial_steps`, so that it raises on a wrong result."""
-        step = reference.StepEvaluator(self._weights, self._layers, self._states, [chunk])
-        rows = len(chunk.tokens)
+        adapters = {1: self.adapter}
+        step = reference.StepEvaluator(self._weights, self._layers, self._states, [chunk], adapters=adapters)
+        return self._checking(compute, step, len(chunk.tokens), chunk.outputs)
+
+    def checked_encoder(self, compute: Compute, inputs: EncoderInputs) -> Compute:
+        """Do the same for a `compute` that runs the `trial_sequences`."""
+        step = reference.StepEvaluator.for_encoder(self._weights, inputs, "float32")
+        rows = int(inputs.lengths.sum())
+        return self._checking(compute, step, rows, self._graph.output_rows(rows, len(inputs.lengths)))
+
+    def _checking(self, compute: Compute, step: reference.StepEvaluator, rows: int, outputs: int) -> Compute:
+        def on_host(node: Node, value: Tensor, first: int) -> Tensor:
+            return value[first : outputs if node in self._graph.per_output else rows].float().cpu()
 
         def compute_and_check(node: Node, values: Mapping[Node, Tensor]) -> Tensor:
             result = compute(node, values)
             if node in self._checked:
                 # Check only one row of experts, since each row reads different weights.
                 first = rows - 1 if isinstance(node, ops.Experts) else 0
-                inputs = {source: values[source][first:rows].float().cpu() for source in node.inputs.values()}
-                self._check(step, node, inputs, result[first:rows].float().cpu())
+                inputs = {source: on_host(source, values[source], first) for source in node.inputs.values()}
+                self._check(step, node, inputs, on_host(node, result, first))
             return result
 
         return compute_and_check
@@ -123,7 +169,7 @@ def _affordable_part(node: Node, values: Mapping[Node, Tensor], found: Tensor) -
     """Cut a node and its result down to few weights, and remove any residual, which would hide an error."""
     match node:
         case ops.Embed(table):
-            return ops.Embed(table[:_TOKENS]), found
+            return replace(node, table=table[:_TOKENS]), found
         case ops.Linear(projection=projection, up=up, residual=residual):
             last = slice(-_OUTPUTS, None)
             part = replace(node, projection=projection[last], up=up and up[last], residual=None)

@@ -85,6 +85,11 @@ def packing_of(weights: Sequence[Weight], itemsize: int) -> WeightPacking | None
     return WeightPacking.of(None, inputs, itemsize, is_fp8) if is_fp8 or encoding == "int8" else None
 
 
+def padded_rank(node: ops.Lora) -> int:
+    """Round a rank up to the terms that one tensor-core instruction adds."""
+    return -(-node.rank // 16) * 16
+
+
 def weight_bytes(graph: Graph, dtype: Dtype) -> int:
     """Count the bytes that an encoded graph's weights take on a GPU. A shared weight counts once."""
 

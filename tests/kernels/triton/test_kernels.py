@@ -13,7 +13,7 @@ from baton_kernels.step import BlocksAt, Chunk
 from baton_kernels.triton import matrices, sizes
 from baton_kernels.triton.device import DTYPES, Device
 from baton_kernels.triton.embedding import embed
-from tests.kernels import models, toys
+from tests.kernels import adapters, models, toys
 from tests.kernels.models import GROUPED, GROUPINGS, Heads
 from tests.kernels.toys import EIGHT_BIT
 from tests.kernels.triton.card import HALF, INTERPRETED, every_dtype, swept
@@ -67,6 +67,11 @@ def test_matmuls_match_the_reference_with_the_same_bits_among_any_rows(name, mat
         toys.runner(MODELS[name], each, matrices=matrices) for each in ("triton", "reference")
     )
     check_rows(runner, toys.outputs(reference, ROWS), partial(toys.assert_close_in, matrices))
+
+
+@pytest.mark.parametrize("dtype", swept(["float32", HALF], [HALF]))
+def test_adapters_match_the_reference_and_keep_their_bits_in_any_slot_and_company(dtype):
+    adapters.check("triton", dtype)
 
 
 def unpacked(weight, dtype):

@@ -61,7 +61,7 @@ def test_a_kernel_that_is_compiled_wrongly_stops_the_start(hybrid, monkeypatch, 
 
 def test_cards_share_a_fingerprint_exactly_when_they_compute_the_same_bits(tmp_path, monkeypatch):
     def round_otherwise(name, arguments):
-        if name == "_rms_norm":
+        if name == "_normalize":
             arguments["out"].mul_(1 + 2**-20)
 
     folder = checkpoints.write(tmp_path, "llama")

@@ -1,0 +1,62 @@
+"""A small model with LoRA ops, and the checks that every back end is put through on it."""
+
+from dataclasses import replace
+
+from baton_kernels import ops
+from baton_kernels.backend import LowRank
+from baton_kernels.build import build
+from baton_kernels.step import Chunk
+from tests.kernels import models, toys
+
+INPUTS, OUTPUTS = 75, 150
+
+
+def model(rank=None):
+    """A gated layer. With a `rank`, its gate and up each have a LoRA op."""
+    x = ops.Embed(toys.inputs(models.ROWS, INPUTS))
+    halves = [ops.Linear(x, models.projection(OUTPUTS, INPUTS, seed, bias=True)) for seed in (0, 1)]
+    if rank:
+        halves = [ops.Lora(x, half, target, rank) for target, half in enumerate(halves)]
+    return ops.Glu(*halves, models.SILU)
+
+
+def adapter(rank, targets=(0, 1)):
+    def low_rank(seed):
+        return LowRank(
+            toys.random(rank, INPUTS, seed=seed).read(), toys.random(OUTPUTS, rank, seed=seed).read()
+        )
+
+    return {target: low_rank(f"adapter {target}") for target in targets}
+
+
+ADAPTERS = adapter(8), adapter(3, targets=[1]), adapter(20)
+
+
+def runner(isa, dtype, adapters, rank=20):
+    """`isa` may also be another back end. The adapters go into slots 1 and up."""
+    blueprint = toys.blueprint(model(rank), dtype, isa=isa)
+    blueprint = replace(blueprint, max_rows=256, max_outputs=256, adapter_slots=len(adapters))
+    built = build(isa if isa in ("reference", "triton") else "cpu", blueprint)
+    for slot, each in enumerate(adapters, 1):
+        built.load_adapter(slot, each)
+    return built
+
+
+def outputs(runner, slots, length=20):
+    """Run the same tokens once for each slot, in one step. Only a chunk's last 17 get logits."""
+    runner.run([Chunk(list(range(length)), 0, [0, 1], 0, 17, adapter=slot) for slot in slots], [])
+    return runner.logits(17 * len(slots)).reshape(len(slots), 17, -1)
+
+
+def check(isa, dtype):
+    own, slots = runner(isa, dtype, ADAPTERS), [2, 0, 1, 3, 1]
+    together = outputs(own, slots)
+    toys.assert_close_in(dtype, together, outputs(runner("reference", dtype, ADAPTERS), slots))
+    assert len({each.tobytes() for each in together}) == 4
+    for slot, expected in zip(slots[:4], together, strict=False):
+        toys.assert_same_bits(outputs(own, [slot])[0], expected)
+    toys.assert_same_bits(outputs(toys.runner(model(), isa, dtype), [0])[0], together[1])
+    # Neither the slot, nor what it held before, nor the room for higher ranks changes a bit.
+    own.load_adapter(3, ADAPTERS[1])
+    toys.assert_same_bits(outputs(own, [3])[0], together[0])
+    toys.assert_same_bits(outputs(runner(isa, dtype, ADAPTERS[:1], rank=8), [1])[0], together[2])
