@@ -39,4 +39,6 @@ def build_encoder(backend: str, blueprint: EncoderBlueprint) -> Encoder:
         from baton_kernels.triton.encoder import TritonEncoder
 
         return TritonEncoder(blueprint)
-    raise BackendError("The CPU back end does not run encoders.")
+    from baton_kernels.cpu.encoder import CpuEncoder
+
+    return CpuEncoder(blueprint)

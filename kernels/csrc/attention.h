@@ -1,4 +1,5 @@
-// Causal attention over the paged KV cache (layout in ops.h, `Cache`). Prefill and decode share this kernel.
+// Attention over the paged KV cache (layout in ops.h, `Cache`). Prefill and decode share this kernel, and so do
+// encoders, whose cache holds one layer for one step.
 //
 // Reduction order: keys are cut into segments of 256 at absolute positions. Each segment gives a query an independent
 // partial result (maximum score, sum of weights, weighted values; see attention_segment.h), and online softmax folds the
@@ -32,6 +33,13 @@ class AttentionKernel {
   std::vector<Task> tasks;
 
   int first_key(int position) const { return op.window ? std::max(0, position - op.window + 1) : 0; }
+  // Returns the position after the last key that a query sees.
+  int end_of_keys(const Span& span, int position) const {
+    if (op.causal) return position + 1;
+    const int length = int(span.chunk->tokens.size());
+    return op.window ? position + std::min(op.window, length - position) : length;
+  }
+  int end_of_keys(const Span& span) const { return end_of_keys(span, span.position + span.count - 1); }
   int query_head(const Task& task, int row) const { return task.head * gqa + row % gqa; }
 
   const float* query_of(const Task& task, int row) const {
@@ -47,7 +55,7 @@ class AttentionKernel {
   }
 
   void locate_slabs(const Task& task, int index, Segment& segment) const {
-    int last = (task.span.position + task.span.count - 1) / kPanel;
+    int last = (end_of_keys(task.span) - 1) / kPanel;
     last = std::min(last, (index + 1) * kSegmentSlabs - 1);
     for (int at = 0; at < Segment::kPointers; at++) {
       int slab = index * kSegmentSlabs + at;
@@ -77,16 +85,19 @@ class AttentionKernel {
   void attend_rows(const Task& task, int index, const Act* queries, const Segment& segment, const Segment& next,
                    float* folded, float* partials) const {
     const int width = this->width, partial_floats = this->partial_floats;  // copies, which no store can alias
+    const Rows table = op.distance_bias;
     int rows = task.span.count * gqa, tiles = ceil_div(rows, kTileRows);
     const char* idle[Segment::kPointers];
     std::fill_n(idle, tiles > 2 ? Segment::kPointers : 0, reinterpret_cast<const char*>(queries));
     for (int tile = 0; tile < tiles; tile++) {
       int row = rows * tile / tiles, count = rows * (tile + 1) / tiles - row;
       int from[kTileRows] = {}, to[kTileRows] = {};
+      DistanceBias biases[kTileRows];
       for (int at = 0, position = task.span.position + row / gqa, head = row % gqa; at < count; at++, head++) {
         if (head == gqa) position++, head = 0;
         from[at] = std::clamp(first_key(position) - index * kSegment, 0, kSegment);
-        to[at] = std::clamp(position + 1 - index * kSegment, 0, kSegment);
+        to[at] = std::clamp(end_of_keys(task.span, position) - index * kSegment, 0, kSegment);
+        if (table.data) biases[at] = {table[task.head * gqa + head], table.width, table.width / 2 + index * kSegment - position};
       }
       float* results = task.partials ? task.partials + row * partial_floats : partials;
       // The first two tiles prefetch this segment's values and the whole next segment. Later tiles aim their
@@ -94,7 +105,8 @@ class AttentionKernel {
       const char* const* soon = tile == 0 ? segment.values : tile == 1 ? next.values : idle;
       with_rows(count, [&]<int R>() {
         SegmentAttention<Stored, kScaled, R>(segment, from, to)
-            .run(queries + row * kQueryStride, soon, tile < 2 ? next.keys : idle, key_width, width, results);
+            .run(queries + row * kQueryStride, table.data ? biases : nullptr, soon, tile < 2 ? next.keys : idle, key_width,
+                 width, results);
       });
       for (int at = 0; !task.partials && at < count; at++) {
         if (index + 1 == task.last) prefetch(output_of(task, row + at), cache.value_size);
@@ -181,7 +193,7 @@ class AttentionKernel {
       for (int head = 0; head < cache.heads; head++) {
         for (int done = 0; done < span.count; done += task_tokens) {
           Span part{span.row + done, std::min(task_tokens, span.count - done), span.position + done, span.chunk};
-          int first = first_key(part.position) / kSegment, last = ceil_div(part.position + part.count, kSegment);
+          int first = first_key(part.position) / kSegment, last = ceil_div(end_of_keys(part), kSegment);
           tasks.push_back({part, head, first, last, nullptr});
         }
       }

@@ -42,6 +42,20 @@ struct Segment {
   const float* scales[kPointers];
 };
 
+// What a query adds to its scores: a row of `Attention::distance_bias`, and the column for the segment's first key.
+struct DistanceBias {
+  const float* row;
+  int width, column;
+};
+
+// Adds the bias to the scores of slabs [first, last). Beyond the table's reach, a load takes one of its repeated ends.
+[[gnu::noinline]] inline void add_distance_bias(const DistanceBias& bias, int first, int last, float* scores) {
+  for (int key = first * kPanel; key < last * kPanel; key += kLanes) {
+    const Vec added = load(bias.row + std::clamp(bias.column + key, 0, bias.width - kLanes));
+    store(scores + key, fma(added, splat(kLog2E), load(scores + key)));
+  }
+}
+
 // Follows the codes of a query that is rounded to int8.
 struct QueryScale {
   float scale;
@@ -188,10 +202,11 @@ class SegmentAttention {
  public:
   SegmentAttention(const Segment& segment, const int* from, const int* to) : segment(segment), from(from), to(to) {}
 
-  // Writes the partials. The Q.K pass prefetches the slabs in `soon`, and the P.V pass those in `later`.
-  [[gnu::noinline]] void run(const Act* queries, const char* const* soon, const char* const* later, int key_width,
-                             int width, float* partials) {
+  // Writes the partials. `biases` may be null. The Q.K pass prefetches the slabs in `soon`, and the P.V pass those in `later`.
+  [[gnu::noinline]] void run(const Act* queries, const DistanceBias* biases, const char* const* soon,
+                             const char* const* later, int key_width, int width, float* partials) {
     multiply_keys(queries, key_width, soon);
+    for (int row = 0; biases && row < R; row++) add_distance_bias(biases[row], first, last, scores + row * kStride);
     mask_and_find_peaks();
     exponentiate(width, partials);
     if constexpr (kInteger) round_weights();

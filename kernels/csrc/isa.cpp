@@ -7,7 +7,10 @@
 #include "elementwise.h"
 #include "embed.h"
 #include "experts.h"
+#include "layer_norm.h"
 #include "linear.h"
+#include "lora.h"
+#include "pooling.h"
 #include "recurrent.h"
 #include "sampler.h"
 #include "search.h"
@@ -19,8 +22,8 @@ namespace baton {
 
 namespace BATON_ISA {
 constexpr Kernels table(const char* name, bool has_matrix_unit) {
-  return {name, has_dot_product, has_matrix_unit, look_up, linear, elementwise, norm_rope, write_cache,
-          attend, conv, scan, route, experts, sample, search};
+  return {name, has_dot_product, has_matrix_unit, look_up, linear, lora, layer_norm, elementwise, norm_rope,
+          write_cache, attend, conv, scan, route, experts, pool_spans, sample, search};
 }
 extern const Kernels kernels = table(BATON_NAME(BATON_ISA), false);
 }

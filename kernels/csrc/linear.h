@@ -42,6 +42,7 @@ class LinearKernel {
     const Linear op = this->op;  // a copy, which no store can alias
     int interleave = op.matrix.gated ? 2 : 1;
     int begin = first_panel / interleave * kPanel, columns = panels / interleave * kPanel;
+    const bool activates = op.matrix.gated || op.gate_is_up || op.activation.kind != Activation::Kind::identity;
     auto target_of = [&](int row) { return op.out_rows ? op.out_rows[row] : row; };
     for (int row = first; row < first + count; row++, sums += kTaskColumns) {
       if (row + kRowsAhead < first + count) {  // a task's share of each row is too short for the hardware to foresee
@@ -57,8 +58,9 @@ class LinearKernel {
           return bias.data ? value + load_first(bias.data + begin + at, bias.size - begin - at) : value;
         };
         Vec value = biased(sum, op.bias);
-        if (op.matrix.gated) value = glu(op.activation, value, biased(sum + kPanel, op.up_bias));
-        if (!op.matrix.gated && op.activation.kind == Activation::Kind::relu) value = glu(op.activation, value, value);
+        if (activates) {
+          value = glu(op.activation, value, op.matrix.gated ? biased(sum + kPanel, op.up_bias) : op.gate_is_up ? value : splat(1));
+        }
         if (op.row_scales) value *= op.row_scales[row];
         if (op.residual.data) value += load(op.residual[target] + begin + at);
         store_first(out + at, value, op.matrix.outputs - begin - at);

@@ -15,6 +15,7 @@ using namespace baton;
 namespace {
 
 using Floats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig>;
+using Ints = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig>;
 using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig>;
 template <class T>
 using Table = nb::ndarray<T, nb::ndim<2>, nb::c_contig>;
@@ -45,7 +46,7 @@ std::vector<Chunk> read_chunks(nb::iterable chunks) {
   for (nb::handle chunk : chunks) {
     read.push_back({items<int>(chunk, "tokens"), field<int>(chunk, "position"), items<int>(chunk, "blocks"),
                     field<int>(chunk, "rotation"), field<int>(chunk, "outputs"), read_blocks(chunk, "windows"),
-                    items<int>(chunk, "state"), read_blocks(chunk, "saves")});
+                    items<int>(chunk, "state"), read_blocks(chunk, "saves"), field<int>(chunk, "adapter")});
   }
   return read;
 }
@@ -128,6 +129,7 @@ NB_MODULE(_native, module) {
 
   nb::enum_<Activation::Kind>(module, "ActivationKind")
       .value("silu", Activation::Kind::silu)
+      .value("gelu", Activation::Kind::gelu)
       .value("gelu_tanh", Activation::Kind::gelu_tanh)
       .value("clamped", Activation::Kind::clamped)
       .value("relu", Activation::Kind::relu)
@@ -139,7 +141,16 @@ NB_MODULE(_native, module) {
       .value("mul", Elementwise::Kind::mul)
       .value("mul_by_position", Elementwise::Kind::mul_by_position)
       .value("glu", Elementwise::Kind::glu)
-      .value("softcap", Elementwise::Kind::softcap);
+      .value("activate", Elementwise::Kind::activate)
+      .value("softcap", Elementwise::Kind::softcap)
+      .value("clamp", Elementwise::Kind::clamp);
+
+  nb::enum_<Pool::Kind>(module, "PoolKind")
+      .value("first", Pool::Kind::first)
+      .value("last", Pool::Kind::last)
+      .value("mean", Pool::Kind::mean)
+      .value("max", Pool::Kind::max)
+      .value("concat", Pool::Kind::concat);
 
   bind<Rows>(module, "Rows").def("__init__", [](Rows* self, nb::ndarray<float, nb::ndim<2>> array) {
     new (self) Rows{array.data(), int(array.shape(1)), int(array.stride(0))};
@@ -175,26 +186,35 @@ NB_MODULE(_native, module) {
         if (pool.shape(1) < floats * sizeof(float) * per_block) throw std::invalid_argument("wrong block size");
       });
 
+  nb::class_<Lora>(module, "Lora")
+      .def("__init__", [](Lora* self, nb::ndarray<uint8_t, nb::ndim<2>> slots, Type type, int rank, Rows in, Rows out) {
+        new (self) Lora{reinterpret_cast<char*>(slots.data()), size_t(slots.stride(0)), type, rank, in, out};
+      });
+
   bind<Norm, Vector, float, int>(module, "Norm");
   bind<Activation, Activation::Kind, float, float>(module, "Activation");
   bind<Rotation, std::vector<float>, float>(module, "Rotation");
   bind<Heads, Rows, Norm, Rows, int, bool>(module, "Heads");
-  bind<Bounds, int, int, int, int, int, int, std::vector<int>, int>(module, "Bounds");
+  bind<EncoderBounds, std::vector<int>, int, int>(module, "EncoderBounds");
+  bind<Bounds, int, int, int, int, int, int, std::vector<int>, int, int, EncoderBounds>(module, "Bounds");
 
-  bind<Embed, Matrix, Rows>(module, "Embed");
-  bind<Angles, std::vector<Rotation>, Rows>(module, "Angles");
-  bind<Linear, Rows, Norm, Matrix, Vector, Vector, Activation, Rows, Rows>(module, "Linear");
-  bind<Elementwise, Elementwise::Kind, Rows, Rows, float, int, Activation, Rows>(module, "Elementwise");
+  bind<Embed, Matrix, int, Rows>(module, "Embed");
+  bind<Angles, std::vector<Rotation>, std::vector<int>, Rows>(module, "Angles");
+  bind<Linear, Rows, Norm, Matrix, Vector, Vector, Activation, bool, Rows, Rows>(module, "Linear");
+  bind<LayerNorm, Rows, Vector, Vector, float, Rows>(module, "LayerNorm");
+  bind<Elementwise, Elementwise::Kind, Rows, Rows, float, float, int, Activation, Rows>(module, "Elementwise");
   bind<NormRope, Heads, Rows>(module, "NormRope");
   bind<CacheWrite, Heads, Rows, Cache>(module, "CacheWrite");
-  bind<Attention, Rows, Cache, float, int, Vector, Rows, bool>(module, "Attention");
+  bind<Attention, Rows, Cache, float, int, Vector, Rows, bool, bool, Rows>(module, "Attention");
   bind<Concat, Rows, Rows, int, Rows>(module, "Concat");
   bind<Conv, Rows, Vector, Vector, bool, State, Rows>(module, "Conv");
   bind<Scan, Rows, Rows, Rows, Rows, Rows, Vector, Vector, Vector, bool, State, Rows>(module, "Scan");
   bind<Route, Rows, bool, bool, Vector, Vector, int, int, Rows>(module, "Route");
   bind<Experts, Rows, std::vector<Linear>, bool, Rows>(module, "Experts");
   bind<AllGather, int>(module, "AllGather");
+  bind<UseRows, bool>(module, "UseRows");
   bind<Outputs, Rows, Rows>(module, "Outputs");
+  bind<Pool, Pool::Kind, Rows, Rows>(module, "Pool");
 
   nb::class_<Program>(module, "Program")
       .def("__init__",
@@ -218,6 +238,11 @@ NB_MODULE(_native, module) {
                result = self.run(chunks, sampling);
              }
              return nb::make_tuple(to_python(result.sampled), result.broken);
+           })
+      .def("encode",
+           [](Program& self, Ints lengths, Ints ids) {
+             nb::gil_scoped_release released;
+             self.encode({lengths.data(), lengths.data() + lengths.size()}, {ids.data(), ids.data() + ids.size()});
            })
       .def("sample", [](Program& self, Rows logits, nb::iterable sampling) {
         return to_python(self.sample(logits, read_sampling_rows(sampling)));

@@ -104,7 +104,7 @@ struct Norm {
 };
 
 struct Activation {
-  enum class Kind { silu, gelu_tanh, clamped, relu, sigmoid, identity } kind = Kind::silu;
+  enum class Kind { silu, gelu, gelu_tanh, clamped, relu, sigmoid, identity } kind = Kind::silu;
   float alpha = 1, limit = 0;
 };
 
@@ -123,6 +123,7 @@ struct Chunk {
   std::vector<BlocksAt> windows;
   std::vector<int> state;
   std::vector<BlocksAt> saves;
+  int adapter;
 };
 
 // A range of a step's rows that holds consecutive tokens of one chunk.
@@ -131,6 +132,12 @@ struct Span {
   int count;
   int position;
   const Chunk* chunk;
+};
+
+// The rows of a step that use the LoRA adapter in one slot. Slots count from 1.
+struct AdapterRows {
+  int slot;
+  std::vector<int> rows;
 };
 
 // One layer of the paged KV cache. Its part of a block is [head][slab]. A slab holds 16 tokens: one panel of keys, a
@@ -177,6 +184,7 @@ struct State {
 
 struct Embed {
   Matrix table;
+  int column;  // of the step's ids
   Rows out;
 };
 
@@ -188,6 +196,7 @@ struct Rotation {
 // Computes RoPE's factors once for all layers. A row of `out` holds a token's cosines, then its sines.
 struct Angles {
   std::vector<Rotation> rotations;  // one for each regime
+  std::vector<int> axes;  // if not empty, the column of the step's ids that each pair takes as its position
   Rows out;
 };
 
@@ -196,17 +205,44 @@ struct Linear {
   Norm norm;
   Matrix matrix;
   Vector bias, up_bias;
-  Activation activation;  // combines gate and up; on an ungated matrix, relu means squared ReLU
+  Activation activation;  // combines gate and up. On an ungated matrix, up is 1
+  bool gate_is_up;  // or else up is the gate again, as in squared ReLU
   Rows residual, out;
   const int* in_rows = nullptr;  // if set, row `r` reads `in[in_rows[r]]`
   const int* out_rows = nullptr;  // likewise for `out` and `residual`
   const float* row_scales = nullptr;
 };
 
+// Adds each row's own LoRA adapter to `out`, in place.
+//
+// This op's part of a slot begins with a `Product` for A, and one for each strip of 64 outputs of B. The panels of those
+// matrices follow. A strip leaves out its leading and trailing columns of zeros, so a block-diagonal B costs only its blocks.
+struct Lora {
+  static constexpr int kStrip = 4 * kPanel;
+  struct Product {
+    int offset;  // of its panels, in bytes from the start of the part
+    int first, rank;  // the range of A's rows that it covers. `first` is even, and a `rank` of 0 adds nothing
+  };
+
+  const char* adapters;  // this op's part of slot 1
+  size_t slot_stride;
+  Type type;
+  int rank;  // the largest
+  Rows in, out;
+};
+
+struct LayerNorm {
+  Rows in;
+  Vector weight, bias;
+  float eps;
+  Rows out;
+};
+
 struct Elementwise {
-  enum class Kind { add, mul, mul_by_position, glu, softcap } kind;
+  enum class Kind { add, mul, mul_by_position, glu, activate, softcap, clamp } kind;
   Rows x, y;  // an `x` of width 1 is broadcast
-  float constant;  // the factor, beta or cap
+  float constant;  // the factor, beta, cap or lower bound
+  float upper_bound;
   int period;
   Activation activation;
   Rows out;
@@ -240,6 +276,9 @@ struct Attention {
   Vector sinks;
   Rows out;
   bool dot_product;  // as in `Matrix`
+  bool causal;  // or else a query also sees the later keys of its chunk, which is then a whole sequence
+  // For each query head, the bias of every distance from -reach to reach, with each end repeated for one more panel.
+  Rows distance_bias;
 };
 
 struct Concat {
@@ -287,8 +326,19 @@ struct AllGather {
   int index;
 };
 
-// Gathers the rows that need logits. Later ops see only those rows.
+// Says whether the ops that follow have a row for each of the step's outputs, or for each of its tokens.
+struct UseRows {
+  bool outputs;
+};
+
+// Gathers the rows that need logits.
 struct Outputs {
+  Rows in, out;
+};
+
+// Turns each sequence of an encoder's step, or each run of rows, into one output row.
+struct Pool {
+  enum class Kind { first, last, mean, max, concat } kind;
   Rows in, out;
 };
 
@@ -335,6 +385,8 @@ struct Kernels {
   bool has_matrix_unit;
   void (*look_up)(const Matrix&, int token, float* out);
   void (*linear)(ThreadPool&, const Linear&, int rows);
+  void (*lora)(ThreadPool&, const Lora&, std::span<const AdapterRows>);
+  void (*layer_norm)(ThreadPool&, const LayerNorm&, int rows);
   void (*elementwise)(ThreadPool&, const Elementwise&, const int* positions, int rows);
   void (*norm_rope)(ThreadPool&, const NormRope&, int rows);
   void (*write_cache)(ThreadPool&, const CacheWrite&, std::span<const Span>, char* row_broken);
@@ -343,6 +395,7 @@ struct Kernels {
   void (*scan)(ThreadPool&, const Scan&, std::span<const Span>);
   void (*route)(ThreadPool&, const Route&, int rows);
   void (*experts)(ThreadPool&, const Experts&, int rows);
+  void (*pool_spans)(ThreadPool&, const Pool&, std::span<const Span>);
   void (*sample)(ThreadPool&, Rows logits, std::span<const SamplingRow>, SampledToken*);
   void (*search)(const Search&);
 };

@@ -13,15 +13,15 @@ void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
 }
 
-bool all_below(const std::vector<int>& values, int limit) {
-  return std::all_of(values.begin(), values.end(), [&](int value) { return value >= 0 && value < limit; });
+bool all_below(const auto& values, int limit) {
+  return std::all_of(values.begin(), values.end(), [&](auto value) { return value >= 0 && value < limit; });
 }
 
 // The angle is a float32 product, as in transformers. Its cosine and sine are rounded from float64.
-void write_angles(const Rotation& rotation, int position, float* out) {
+void write_angles(const Rotation& rotation, auto position_of_pair, float* out) {
   const auto& [frequencies, factor] = rotation;
   for (size_t pair = 0; pair < frequencies.size(); pair++) {
-    auto [cos, sin] = cos_sin(float(position) * frequencies[pair]);
+    auto [cos, sin] = cos_sin(float(position_of_pair(pair)) * frequencies[pair]);
     out[pair] = float(cos) * factor;
     out[frequencies.size() + pair] = float(sin) * factor;
   }
@@ -78,29 +78,56 @@ void Program::take_cores() {
   pool.set_width(contenders ? cores / (contenders + 1) : pool.threads());
 }
 
+void Program::RowSet::add(int rows, int slot) {
+  if (slot && rows) {
+    auto own = std::find_if(adapters.begin(), adapters.end(), [&](const AdapterRows& each) { return each.slot == slot; });
+    if (own == adapters.end()) own = adapters.insert(own, AdapterRows{slot, {}});
+    for (int row = count; row < count + rows; row++) own->rows.push_back(row);
+  }
+  count += rows;
+}
+
+void Program::run_ops(size_t count, Step& step) {
+  FlushDenormals mode;
+  for (size_t at = 0; at < count && (step.on_outputs ? step.output_rows : step.token_rows).count; at++) {
+    take_cores();
+    run_op(ops[at], step);
+  }
+}
+
 void Program::run_op(const Op& any, Step& step) {
-  auto each_row = [&](auto body) { pool.run_rows(step.rows, 0, [&](int row, Scratch&) { body(row); }); };
+  const RowSet& used = step.on_outputs ? step.output_rows : step.token_rows;
+  const int rows = used.count;
+  auto each_row = [&](auto body) { pool.run_rows(rows, 0, [&](int row, Scratch&) { body(row); }); };
   std::visit(
       Overloaded{
-          [&](const Embed& op) { each_row([&](int row) { kernels.look_up(op.table, step.tokens[row], op.out[row]); }); },
-          [&](const Angles& op) {
-            each_row([&](int row) { write_angles(op.rotations[step.rotations[row]], step.positions[row], op.out[row]); });
+          [&](const Embed& op) {
+            each_row([&](int row) { kernels.look_up(op.table, step.id(op.column, row), op.out[row]); });
           },
-          [&](const Linear& op) { kernels.linear(pool, op, step.rows); },
-          [&](const Elementwise& op) { kernels.elementwise(pool, op, step.positions.data(), step.rows); },
-          [&](const NormRope& op) { kernels.norm_rope(pool, op, step.rows); },
+          [&](const Angles& op) {
+            each_row([&](int row) {
+              auto position = [&](size_t pair) { return op.axes.empty() ? step.positions[row] : step.id(op.axes[pair], row); };
+              write_angles(op.rotations[step.rotations[row]], position, op.out[row]);
+            });
+          },
+          [&](const Linear& op) { kernels.linear(pool, op, rows); },
+          [&](const Lora& op) { kernels.lora(pool, op, used.adapters); },
+          [&](const LayerNorm& op) { kernels.layer_norm(pool, op, rows); },
+          [&](const Elementwise& op) { kernels.elementwise(pool, op, step.positions.data(), rows); },
+          [&](const NormRope& op) { kernels.norm_rope(pool, op, rows); },
           [&](const CacheWrite& op) { kernels.write_cache(pool, op, step.spans, step.broken.data()); },
           [&](const Attention& op) { kernels.attend(pool, op, step.spans); },
           [&](const Concat& op) { each_row([&](int row) { concatenate(op, row); }); },
           [&](const Conv& op) { kernels.conv(pool, op, step.spans); },
           [&](const Scan& op) { kernels.scan(pool, op, step.spans); },
-          [&](const AllGather& op) { all_gather(op.index, step.rows); },
-          [&](const Route& op) { kernels.route(pool, op, step.rows); },
-          [&](const Experts& op) { kernels.experts(pool, op, step.rows); },
+          [&](const AllGather& op) { all_gather(op.index, rows); },
+          [&](const Route& op) { kernels.route(pool, op, rows); },
+          [&](const Experts& op) { kernels.experts(pool, op, rows); },
+          [&](const UseRows& op) { step.on_outputs = op.outputs; },
           [&](const Outputs& op) {
-            step.rows = int(step.outputs.size());
             each_row([&](int row) { std::memcpy(op.out[row], op.in[step.outputs[row]], op.in.width * sizeof(float)); });
           },
+          [&](const Pool& op) { kernels.pool_spans(pool, op, step.pooled); },
       },
       any);
 }
@@ -131,35 +158,68 @@ Program::Step Program::prepare_step(const std::vector<Chunk>& chunks) const {
     require(chunk.outputs >= 0 && chunk.outputs <= count, "a chunk has more outputs than tokens");
     require(chunk.rotation >= 0 && chunk.rotation < bounds.rotations, "no such rotation");
     require(all_below(chunk.tokens, bounds.vocabulary), "a token is outside the vocabulary");
+    require(chunk.adapter >= 0 && chunk.adapter <= bounds.adapter_slots, "no such adapter slot");
     check_blocks(chunk);
-    step.spans.push_back({step.rows, count, chunk.position, &chunk});
+    const int first = step.token_rows.count;
+    step.spans.push_back({first, count, chunk.position, &chunk});
     for (int at = 0; at < count; at++) {
-      if (at >= count - chunk.outputs) step.outputs.push_back(step.rows);
-      step.tokens.push_back(chunk.tokens[at]);
+      if (at >= count - chunk.outputs) step.outputs.push_back(first + at);
+      step.ids.push_back(chunk.tokens[at]);
       step.positions.push_back(chunk.position + at);
       step.rotations.push_back(chunk.rotation);
-      step.rows++;
     }
+    step.token_rows.add(count, chunk.adapter);
+    step.output_rows.add(chunk.outputs, chunk.adapter);
   }
-  require(step.rows <= bounds.rows && int(step.outputs.size()) <= bounds.outputs, "the step is too large");
-  step.broken.resize(step.rows);
+  require(step.token_rows.count <= bounds.rows && step.output_rows.count <= bounds.outputs, "the step is too large");
+  step.broken.resize(step.token_rows.count);
   return step;
 }
 
 StepResult Program::run(const std::vector<Chunk>& chunks, const std::vector<SamplingRow>& sampling) {
   Step step = prepare_step(chunks);
   require(sampling.empty() || sampling.size() == step.outputs.size(), "every output needs a sampling row");
-  FlushDenormals mode;
-  for (size_t at = 0; step.rows && at < (step.outputs.empty() ? ops_for_cache : ops.size()); at++) {
-    take_cores();
-    run_op(ops[at], step);
-  }
+  run_ops(step.outputs.empty() ? ops_for_cache : ops.size(), step);
   StepResult result{sample(logits, sampling), {}};
   for (const Span& span : step.spans) {
     auto first = step.broken.begin() + span.row;
     result.broken.push_back(std::find(first, first + span.count, 1) != first + span.count);
   }
   return result;
+}
+
+// Makes each sequence a chunk with blocks of its own, in the cache that an encoder's attention layers take turns with.
+std::vector<Chunk> Program::encoder_chunks(const std::vector<int64_t>& lengths) const {
+  require(lengths.size() <= size_t(bounds.encoder.sequences), "the step has too many sequences");
+  std::vector<Chunk> chunks(lengths.size());
+  int rows = 0, blocks = 0;
+  for (size_t at = 0; at < lengths.size(); at++) {
+    require(lengths[at] > 0, "a sequence is empty");
+    require(lengths[at] <= bounds.rows - rows, "the step is too large");
+    const int length = int(lengths[at]), pool_size = bounds.encoder.pool_size;
+    require(!pool_size || length % pool_size == 0, "a sequence is not a whole number of pooled runs");
+    rows += length;
+    chunks[at].tokens.resize(length);
+    for (int left = ceil_div(length, bounds.block_size); left > 0; left--) chunks[at].blocks.push_back(blocks++);
+  }
+  return chunks;
+}
+
+void Program::encode(const std::vector<int64_t>& lengths, const std::vector<int64_t>& ids) {
+  const std::vector<Chunk> chunks = encoder_chunks(lengths);
+  Step step = prepare_step(chunks);
+  const size_t rows = step.token_rows.count, columns = bounds.encoder.ids.size();
+  require(ids.size() == columns * rows, "every row needs an id in each column");
+  for (size_t column = 0; column < columns; column++) {
+    require(all_below(std::span(ids.data() + column * rows, rows), bounds.encoder.ids[column]), "an id is outside its table");
+  }
+  step.ids.assign(ids.begin(), ids.end());
+  for (const Span& span : step.spans) {
+    const int size = bounds.encoder.pool_size ? bounds.encoder.pool_size : span.count;
+    for (int done = 0; done < span.count; done += size) step.pooled.push_back({span.row + done, size, done, span.chunk});
+  }
+  step.output_rows.count = int(step.pooled.size());
+  run_ops(ops.size(), step);
 }
 
 std::vector<SampledToken> Program::sample(Rows rows, const std::vector<SamplingRow>& sampling) {

@@ -10,14 +10,21 @@
 
 namespace baton {
 
-using Op = std::variant<Embed, Angles, Linear, Elementwise, NormRope, CacheWrite, Attention, Concat, Conv, Scan, Route,
-                        Experts, AllGather, Outputs>;
+using Op = std::variant<Embed, Angles, Linear, Lora, LayerNorm, Elementwise, NormRope, CacheWrite, Attention, Concat,
+                        Conv, Scan, Route, Experts, AllGather, UseRows, Outputs, Pool>;
+
+struct EncoderBounds {
+  std::vector<int> ids;  // for each column, what its ids stay below
+  int sequences;
+  int pool_size;  // the rows that become one output, or 0 for whole sequences
+};
 
 // The limits that a step is validated against before any op runs, since the kernels check no bounds.
 struct Bounds {
   int rows, outputs, vocabulary, rotations, blocks, block_size;
   std::vector<int> window_columns;
-  int state_blocks;
+  int state_blocks, adapter_slots;
+  EncoderBounds encoder;
 };
 
 struct StepResult {
@@ -40,17 +47,30 @@ class Program {
   // Runs one step. If `sampling` is empty, it leaves the logits in their buffer and samples nothing.
   StepResult run(const std::vector<Chunk>& chunks, const std::vector<SamplingRow>& sampling);
   std::vector<SampledToken> sample(Rows logits, const std::vector<SamplingRow>& sampling);
+  // Runs an encoder's step on sequences of these lengths. `ids` is [column][row]. The result stays in its buffer.
+  void encode(const std::vector<int64_t>& lengths, const std::vector<int64_t>& ids);
 
  private:
+  struct RowSet {
+    int count = 0;
+    std::vector<AdapterRows> adapters;
+    void add(int rows, int slot);
+  };
+
   struct Step {
-    std::vector<Span> spans;
-    std::vector<int> tokens, positions, rotations, outputs;
+    std::vector<Span> spans, pooled;
+    std::vector<int> ids;  // [column][row]. A language model's one column is its tokens
+    std::vector<int> positions, rotations, outputs;
     std::vector<char> broken;
-    int rows = 0;  // one for each token, and after `Outputs` one for each output
+    RowSet token_rows, output_rows;
+    bool on_outputs = false;  // see `UseRows`
+    int id(int column, int row) const { return ids[size_t(column) * token_rows.count + row]; }
   };
 
   void check_blocks(const Chunk& chunk) const;
   Step prepare_step(const std::vector<Chunk>& chunks) const;
+  std::vector<Chunk> encoder_chunks(const std::vector<int64_t>& lengths) const;
+  void run_ops(size_t count, Step& step);
   void run_op(const Op& op, Step& step);
   void take_cores();
 

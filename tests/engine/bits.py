@@ -13,7 +13,7 @@ from baton_kernels.cpu import self_test
 from benchmarks.testbed import checkpoints
 from tests.engine import driving
 from tests.engine.families import CASES
-from tests.kernels import toys
+from tests.kernels import adapters, encoders, toys
 from tests.kernels.models import EDGES
 
 PINNED = Path(__file__).with_suffix(".json")
@@ -51,12 +51,21 @@ def of_edges(isa):
     for name, (model, rows, settings) in EDGES.items():
         runner = toys.runner(model, isa, **settings)
         assert runner.device == isa
-        found[name] = hashlib.sha256(toys.outputs(runner, rows, steps=(1, 2, 200)).tobytes()).hexdigest()[:16]
-    return found
+        found[name] = toys.outputs(runner, rows, steps=(1, 2, 200))
+    for dtype in ("float32", "bfloat16"):
+        found[f"adapters, {dtype}"] = adapters.outputs(
+            adapters.runner(isa, dtype, adapters.ADAPTERS), [2, 0, 3]
+        )
+        for name, model in encoders.ENCODERS.items():
+            encoder = encoders.encoder(model, isa, dtype)
+            assert (encoder.device, encoder.arithmetic) == (isa, self_test.ARITHMETIC)
+            found[f"encoder: {name}, {dtype}"] = encoder.encode(encoders.inputs(model, (4, 36)))
+    return {name: hashlib.sha256(outputs.tobytes()).hexdigest()[:16] for name, outputs in found.items()}
 
 
 def main():
-    known = {" ".join(types): self_test.answer("portable", *types) for types in toys.CACHES}
+    tested = [*toys.CACHES, ("float32", None), ("bfloat16", None)]
+    known = {self_test.name_of(*types): self_test.answer("portable", *types) for types in tested}
     self_test.KNOWN_ANSWERS.write_text(json.dumps(known, indent=1) + "\n")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["BATON_CACHE_DIR"] = scratch

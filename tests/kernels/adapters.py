@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from baton_kernels import ops
 from baton_kernels.backend import LowRank
 from baton_kernels.build import build
@@ -29,14 +31,24 @@ def adapter(rank, targets=(0, 1)):
     return {target: low_rank(f"adapter {target}") for target in targets}
 
 
+def block_diagonal(outputs, ranks):
+    """The matrices of several projections that are joined into one, as Q, K and V are."""
+    inside = np.repeat(range(len(outputs)), outputs)[:, None] == np.repeat(range(len(ranks)), ranks)
+    return LowRank(toys.random(sum(ranks), INPUTS).read(), toys.random(*inside.shape).read() * inside)
+
+
 ADAPTERS = adapter(8), adapter(3, targets=[1]), adapter(20)
 
 
 def runner(isa, dtype, adapters, rank=20):
     """`isa` may also be another back end. The adapters go into slots 1 and up."""
-    blueprint = toys.blueprint(model(rank), dtype, isa=isa)
+    backend = isa if isa in ("reference", "triton") else "cpu"
+    return loaded(backend, toys.blueprint(model(rank), dtype, isa=isa), adapters)
+
+
+def loaded(backend, blueprint, adapters):
     blueprint = replace(blueprint, max_rows=256, max_outputs=256, adapter_slots=len(adapters))
-    built = build(isa if isa in ("reference", "triton") else "cpu", blueprint)
+    built = build(backend, blueprint)
     for slot, each in enumerate(adapters, 1):
         built.load_adapter(slot, each)
     return built

@@ -2,7 +2,7 @@
 // Usage: driver MEMORY_FILE, with the program and then its steps on standard input.
 //
 // Every value is decimal words. A struct or a vector is a count and then its parts; a pointer is an offset into
-// the file, or -1.
+// the file, or -1. A step begins with 1 if it is an encoder's, and otherwise with 0.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -82,6 +82,12 @@ int main(int, char** arguments) {
   const Kernels& kernels = find_kernels(read<std::string>());
   Program program{kernels, read<std::vector<Op>>(), read<int>(), read<Rows>(), read<Bounds>(), read<int>()};
   for (;;) {
+    if (read<bool>()) {
+      auto lengths = read<std::vector<int64_t>>();
+      program.encode(lengths, read<std::vector<int64_t>>());
+      std::cout << "encoded" << std::endl;
+      continue;
+    }
     auto chunks = read<std::vector<Chunk>>();
     StepResult result = program.run(chunks, read<std::vector<SamplingRow>>());
     for (const SampledToken& sampled : result.sampled) {

@@ -1,9 +1,10 @@
 """Stands in for the native module, and runs its programs in driver.cpp as another compiler built it.
 
-A struct is the tuple of its fields in kernels/csrc/ops.h. Arrays are copied to a file that both sides map.
+A struct is the tuple of its fields in kernels/csrc/ops.h. Arrays lie in a file that both sides map.
 """
 
 import enum
+import mmap
 import platform
 import shutil
 import subprocess
@@ -13,7 +14,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from baton_kernels.cpu import _native, grouped_panels, lowering, runner
+from baton_kernels.cpu import (
+    _native,
+    decoder_lowering,
+    encoder_lowering,
+    grouped_panels,
+    lowering,
+    memory,
+    self_test,
+)
 from tests.paths import ROOT
 
 SOURCES = ROOT / "kernels" / "csrc"
@@ -21,6 +30,8 @@ OPS = [
     "Embed",
     "Angles",
     "Linear",
+    "Lora",
+    "LayerNorm",
     "Elementwise",
     "NormRope",
     "CacheWrite",
@@ -31,9 +42,11 @@ OPS = [
     "Route",
     "Experts",
     "AllGather",
+    "UseRows",
     "Outputs",
+    "Pool",
 ]
-STRUCTS = ["Norm", "Activation", "Rotation", "Heads", "Bounds", "Matrix", "Grouping"]
+STRUCTS = ["Norm", "Activation", "Rotation", "Heads", "Bounds", "EncoderBounds", "Matrix", "Grouping"]
 
 
 class Toolchain(NamedTuple):
@@ -78,34 +91,49 @@ def _root(array):
     return _root(array.base) if isinstance(array.base, np.ndarray) else array
 
 
+class SharedMemory:
+    """The file that a driver maps. What Python or the driver may write later is allocated in it."""
+
+    def __init__(self):
+        self.file = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self._places, self._size = {}, 0
+
+    def zeros(self, size):
+        place, pages = self._size, size // mmap.ALLOCATIONGRANULARITY + 1
+        self._size += pages * mmap.ALLOCATIONGRANULARITY
+        self.file.truncate(self._size)
+        root = np.frombuffer(mmap.mmap(self.file.fileno(), self._size - place, offset=place), np.uint8)
+        self._places[id(root)] = root, place
+        return root[:size]
+
+    def offset(self, array):
+        """An array that lies elsewhere is a constant, and is copied."""
+        root = _root(array)
+        if id(root) not in self._places:
+            self._places[id(root)] = root, self._size
+            self.zeros(root.nbytes)[:] = root.view(np.uint8).ravel()
+        return self._places[id(root)][1] + array.ctypes.data - root.ctypes.data
+
+
 class Program:
-    def __init__(self, command, isa, ops, ops_for_cache, logits, bounds, threads):
-        self._places, self._size, self._logits = {}, 0, logits[0]
+    def __init__(self, command, shared, isa, ops, *rest):
+        self._shared = shared
         words = list(self._words(isa.encode()))
         words += [
             len(ops),
             *(word for op in ops for word in (OPS.index(type(op).__name__), *self._words(op))),
         ]
-        words += [word for value in (ops_for_cache, logits, bounds, threads) for word in self._words(value)]
-        self._file = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        self._memory = np.memmap(self._file.name, np.uint8, "w+", shape=self._size)
-        for root, place in self._places.values():
-            if root.view(np.uint8).any():
-                self._memory[place : place + root.nbytes] = root.view(np.uint8).ravel()
+        words += [word for value in rest for word in self._words(value)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._driver = subprocess.Popen([*command, self._file.name], text=True, **pipes)
-        print(*words, file=self._driver.stdin, flush=True)
+        self._driver = subprocess.Popen([*command, shared.file.name], text=True, **pipes)
+        self._send(*words)
 
-    def _offset(self, array):
-        root = _root(array)
-        if id(root) not in self._places:
-            self._places[id(root)] = root, self._size
-            self._size += -(-root.nbytes // 4096) * 4096
-        return self._places[id(root)][1] + array.ctypes.data - root.ctypes.data
+    def _send(self, *words):
+        print(*words, file=self._driver.stdin, flush=True)
 
     def _words(self, value):
         if isinstance(value, np.ndarray):
-            yield self._offset(value)
+            yield self._shared.offset(value)
         elif value is None or isinstance(value, bool | enum.Enum):
             yield -1 if value is None else int(getattr(value, "value", value))
         elif isinstance(value, int | float):
@@ -116,7 +144,7 @@ class Program:
                 yield from self._words(part)
 
     def run(self, chunks, sampling):
-        print(*self._words(chunks), *self._words(sampling), file=self._driver.stdin, flush=True)
+        self._send(0, *self._words(chunks), *self._words(sampling))
         results = []
         for _ in sampling:
             token, logprob, rank, *top = self._driver.stdout.readline().split()
@@ -124,11 +152,14 @@ class Program:
             results.append((int(token), float(logprob), pairs, int(rank)))
         broken = [word == "1" for word in self._driver.stdout.readline().split()]
         assert len(broken) == len(chunks), "the driver has ended"
-        logits, rows = self._logits, sum(chunk.outputs for chunk in chunks)
-        logits[:rows] = np.ndarray(
-            logits.shape, np.float32, self._memory, self._offset(logits), logits.strides
-        )[:rows]
         return results, broken
+
+    def encode(self, lengths, ids):
+        self._send(1, *self._words(lengths.tolist()), *self._words(ids.tolist()))
+        assert self._driver.stdout.readline() == "encoded\n", "the driver has ended"
+
+    def release_cores(self):
+        """It claims none."""
 
     def share_cores(self, *claim):
         """It takes what it gets."""
@@ -144,21 +175,31 @@ def use(command, isa, monkeypatch, *, dot_product=False):
     """From now on the cpu back end runs in the driver."""
 
     class Native:
-        Type, Number, ActivationKind = _native.Type, _native.Number, _native.ActivationKind
+        Type, Number = _native.Type, _native.Number
+        ActivationKind, PoolKind = _native.ActivationKind, _native.PoolKind
+
+    shared = SharedMemory()
+
+    def program(*arguments):
+        nonlocal shared
+        own, shared = shared, SharedMemory()
+        return Program(command, own, *arguments)
 
     replaced = {name: _struct(name) for name in OPS + STRUCTS} | {
         "Rows": _rows,
         "Vector": lambda values=None: () if values is None else (values, len(values)),
         "Cache": lambda layer, *rest: (layer, layer.strides[0], *rest),
         "State": lambda pool, *rest: (pool, pool.strides[0], *rest),
-        "Program": lambda *arguments: Program(command, *arguments),
+        "Program": program,
+        "Lora": lambda slots, *rest: _struct("Lora")(slots, slots.strides[0], *rest),
         "instruction_sets": lambda: [isa],
         "search": lambda isa, *arguments: _native.search("portable", *arguments),
         "has_dot_product": lambda isa: dot_product,
     }
     for name, value in replaced.items():
         setattr(Native, name, value)
-    for module in (grouped_panels, lowering, runner):
+    monkeypatch.setattr(memory, "zeros", lambda size: shared.zeros(size))
+    for module in (decoder_lowering, encoder_lowering, grouped_panels, lowering, self_test):
         monkeypatch.setattr(module, "_native", Native)
     for name in ("Rows", "Vector"):
         monkeypatch.setattr(lowering, name, replaced[name])

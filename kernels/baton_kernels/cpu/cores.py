@@ -40,7 +40,14 @@ class ClaimSlot:
     lock: BinaryIO  # the slot is free again when this closes, however the process ends
 
 
-def take_slot(folder: Path) -> ClaimSlot | None:
+def share(program: _native.Program, folder: Path) -> ClaimSlot | None:
+    """Make a program share its cores with the host's other workers. The result must outlive it."""
+    if slot := _take_slot(folder):
+        program.share_cores(slot.table, slot.index, list(allowed_cores()))
+    return slot
+
+
+def _take_slot(folder: Path) -> ClaimSlot | None:
     """Lock a free slot in the table of core claims. Returns None on failure, which only costs speed."""
     size = _SLOTS * _native.CLAIM_BYTES
     with contextlib.suppress(OSError):

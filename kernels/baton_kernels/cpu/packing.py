@@ -12,7 +12,7 @@ from baton_kernels.cache import Bytes
 from baton_kernels.cpu import grouped_panels
 from baton_kernels.cpu.grouped_panels import PANEL
 from baton_kernels.groups import Grouping
-from baton_kernels.weights import INT8_GROUP, Encoding, Floats, Weight, bits
+from baton_kernels.weights import INT8_GROUP, Dtype, Encoding, Floats, Weight, bits
 
 SMALLEST_BFLOAT16 = 2.0**-63  # as in kernels/csrc/simd.h
 _SLICE_VALUES = 1 << 19  # packed at a time, so that memory stays small whatever the model
@@ -50,15 +50,10 @@ class Packing:
         return -(-self.outputs // unit) * unit
 
     @property
-    def _padded_inputs(self) -> int:
-        unit = INT8_GROUP if self.encoding == "int8" else 2 if self.encoding == "bfloat16" else 1
-        return -(-self.inputs // unit) * unit
-
-    @property
     def _panel_bytes(self) -> int:
         if isinstance(self.encoding, Grouping):
             return grouped_panels.panel_bytes(self.encoding, self.inputs)
-        return round(PANEL * self._padded_inputs * bits(self.encoding) / 8)
+        return round(PANEL * _padded_inputs(self.inputs, self.encoding) * bits(self.encoding) / 8)
 
     def pieces(self) -> Iterator[Callable[[], Bytes]]:
         """Yield independent jobs, each of which packs the next few panels."""
@@ -73,14 +68,28 @@ class Packing:
         """Pack the outputs from `start` to `stop` as [panel, byte]."""
         if isinstance(self.encoding, Grouping):
             return grouped_panels.panels(weight.groups(start, stop), self.encoding, stop - start)
-        values = np.zeros((stop - start, self._padded_inputs), np.float32)
-        values[: self.outputs - start, : self.inputs] = weight.read(start, stop)
-        if self.encoding == "int8":
-            words = _int8(values)
-        else:
-            words = (_bfloat16(values) if self.encoding == "bfloat16" else values).view(np.uint32)
-        by_step = np.ascontiguousarray(words.reshape(-1, PANEL, words.shape[1]).swapaxes(1, 2))
-        return by_step.reshape(len(by_step), -1).view(np.uint8)
+        values = np.zeros((stop - start, self.inputs), np.float32)
+        values[: self.outputs - start] = weight.read(start, stop)
+        return dense_panels(values, self.encoding)
+
+
+def _padded_inputs(inputs: int, dtype: Dtype) -> int:
+    unit = INT8_GROUP if dtype == "int8" else 2 if dtype == "bfloat16" else 1
+    return -(-inputs // unit) * unit
+
+
+def dense_panels(values: Floats, dtype: Dtype) -> Bytes:
+    """Pack a matrix as [panel, byte]. Zeros fill its last panel, and each panel's last step."""
+    outputs, inputs = values.shape
+    if (shape := (outputs + -outputs % PANEL, _padded_inputs(inputs, dtype))) != values.shape:
+        values = np.pad(values, ((0, shape[0] - outputs), (0, shape[1] - inputs)))
+    values = np.ascontiguousarray(values, np.float32)
+    if dtype == "int8":
+        words = _int8(values)
+    else:
+        words = (_bfloat16(values) if dtype == "bfloat16" else values).view(np.uint32)
+    by_step = np.ascontiguousarray(words.reshape(-1, PANEL, words.shape[1]).swapaxes(1, 2))
+    return by_step.reshape(len(by_step), -1).view(np.uint8)
 
 
 def _int8(values: Floats) -> NDArray[np.uint32]:

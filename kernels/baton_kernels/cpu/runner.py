@@ -5,9 +5,10 @@ from functools import partial
 from types import MappingProxyType
 
 from baton_kernels import fusion
-from baton_kernels.backend import BackendError, Blueprint, HostRunner, LowRank, Ranks
+from baton_kernels.backend import Blueprint, HostRunner, LowRank, Ranks
 from baton_kernels.cpu import _native, cores, memory, self_test
-from baton_kernels.cpu.lowering import Gather, Lowering
+from baton_kernels.cpu.decoder_lowering import DecoderLowering
+from baton_kernels.cpu.lowering import Gather
 from baton_kernels.cpu.weight_file import map_packed
 from baton_kernels.step import Chunk, SampledToken, SamplingRow, StepResult
 from baton_kernels.weights import Floats
@@ -19,14 +20,6 @@ _PREFAULT_BYTES_PER_CALL = 2 << 20
 _BALANCED_ROWS = MappingProxyType(
     {"avx512_bf16": 16, "avx512_amx": 10, "avx512": 10, "avx2": 5, "neon_i8mm": 4, "neon": 4}
 )
-
-
-def _instruction_sets(wanted: str | None) -> list[str]:
-    """List the instruction sets to try: the wanted one, or else the fastest, and then the slower ones."""
-    available = _native.instruction_sets()
-    if wanted is not None and wanted not in available:
-        raise BackendError(f"This processor cannot run --cpu-isa {wanted}. It has: {', '.join(available)}.")
-    return available[available.index(wanted) if wanted else 0 :]
 
 
 def _to_sampled(native: Sequence["_native._Sampled"]) -> list[SampledToken | None]:
@@ -42,20 +35,19 @@ class CpuRunner(HostRunner):
     layout = "panels-3"
 
     def __init__(self, blueprint: Blueprint) -> None:
-        isas = _instruction_sets(blueprint.isa)
-        self.device, self.arithmetic = self_test.choose(isas, blueprint.dtype, blueprint.cache.dtype)
+        self.device, self.arithmetic = self_test.choose(blueprint.isa, blueprint.dtype, blueprint.cache.dtype)
         self.balanced_rows = _BALANCED_ROWS.get(self.device, 2)
         self._pool = memory.block_pool(blueprint.blocks, blueprint.cache.block_bytes)
         self._prepared = 0  # blocks below this id have been pre-faulted
         self._prompt_blocks = _PREFAULT_TOKENS // blueprint.cache.block_size
         pack = partial(map_packed, folder=blueprint.folder)
-        self._lowered = Lowering(fusion.fuse(blueprint.graph), blueprint, self._pool, self.device, pack)
+        self._lowered = DecoderLowering(
+            fusion.fuse(blueprint.graph), blueprint, self._pool, self.device, pack
+        )
         self._program = self._lowered.program
         if blueprint.ranks:
             self._program.all_gather = partial(_all_gather, blueprint.ranks, self._lowered.gathers)
-        self._slot = cores.take_slot(blueprint.folder)
-        if self._slot is not None:
-            self._program.share_cores(self._slot.table, self._slot.index, list(cores.allowed_cores()))
+        self._slot = cores.share(self._program, blueprint.folder)
 
     def run(self, chunks: Sequence[Chunk], sampling: Sequence[SamplingRow]) -> StepResult:
         hidden_input, hidden_output = self._lowered.hidden_input, self._lowered.hidden_output
@@ -74,7 +66,7 @@ class CpuRunner(HostRunner):
         return self._lowered.logits[:rows].copy()
 
     def load_adapter(self, slot: int, matrices: Mapping[int, LowRank]) -> None:
-        raise BackendError("The CPU back end does not run LoRA adapters.")
+        self._lowered.adapters.load(slot, matrices)
 
     def prepare_blocks(self, unused: int) -> bool:
         block_bytes, first = self._pool.shape[1], max(self._prepared, unused)
