@@ -24,9 +24,9 @@ class Module:
         """Override config values, for a family that names them otherwise than the shared blocks do."""
         return replace(self, config=Config({**self.config.values, **values}))
 
-    def layers(self) -> list["Module"]:
+    def layers(self, name: str = "model.layers") -> list["Module"]:
         return [
-            replace(self["model.layers"][index], config=self.config.for_layer(index), index=index)
+            replace(self[name][index], config=self.config.for_layer(index), index=index)
             for index in range(self.config.layers)
         ]
 

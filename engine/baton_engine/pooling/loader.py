@@ -1,0 +1,90 @@
+"""Loads a pooling model: traces its graph, chooses the back end, and computes the fingerprint."""
+
+import logging
+from collections import deque
+from contextlib import ExitStack
+from dataclasses import astuple
+from pathlib import Path
+
+from baton_config.settings import StartupError
+from baton_engine.loading import devices, kernel_cache
+from baton_engine.pooling.engine import EncoderEngine, EncoderFingerprint, EncoderLimits
+from baton_engine.pooling.spec import EncoderSpec
+from baton_engine.pooling.task import TaskOptions
+from baton_engine.settings import EngineSettings
+from baton_kernels import backend
+from baton_kernels.build import build_encoder
+from baton_kernels.encoder import EncoderBlueprint
+from baton_wire import metadata
+
+logger = logging.getLogger(__name__)
+
+_CPU_STEP_TOKENS = 1024
+_GPU_STEP_TOKENS = 8192
+
+
+def load(folder: Path, settings: EngineSettings, options: TaskOptions | None = None) -> EncoderEngine:
+    with ExitStack() as files:
+        spec = EncoderSpec.read(folder, settings, options or TaskOptions())
+        return start(spec.with_files(folder, settings, files), settings)
+
+
+def start(spec: EncoderSpec, settings: EngineSettings) -> EncoderEngine:
+    """Put a traced model on its device."""
+    if is_on_gpu := _runs_on_gpu(spec, settings):
+        kernel_cache.use(settings.cache_folder)
+    name = settings.backend if settings.backend != "auto" else "triton" if is_on_gpu else "cpu"
+    budget = settings.max_num_batched_tokens or (_GPU_STEP_TOKENS if is_on_gpu else _CPU_STEP_TOKENS)
+    limits = EncoderLimits(budget, settings.max_num_seqs)
+    blueprint = EncoderBlueprint(
+        graph=spec.traced_graph.encoded(
+            spec.dtype if settings.quantization == "none" else "int8", spec.dtype
+        ),
+        dtype=spec.dtype,
+        max_rows=max(limits.max_tokens, spec.max_length),
+        max_sequences=limits.max_sequences,
+        folder=settings.cache_folder,
+        threads=settings.threads,
+        isa=None if settings.cpu_isa == "auto" else settings.cpu_isa,
+        eager=settings.enforce_eager,
+    )
+    try:
+        encoder = build_encoder(name, blueprint)
+    except backend.BackendError as error:
+        raise StartupError(str(error)) from None
+    except (OSError, MemoryError) as error:
+        raise StartupError(
+            f"Cannot allocate a step's buffers: {error}. Lower --max-model-len or --max-num-batched-tokens."
+        ) from None
+    numerics = metadata.Numerics(
+        spec.dtype, settings.quantization, name, encoder.arithmetic, backend.REVISION
+    )
+    engine = EncoderEngine(spec, encoder, _fingerprint(spec, numerics), limits)
+    engine.step(deque([spec.sequence([0])]))  # a back end may read a weight's file only on first use
+    logger.info(
+        f"A {spec.config.get('model_type')} {'reranker' if spec.pipeline.is_cross_encoder else 'embedder'} "
+        f"in {spec.dtype}, for up to {spec.max_length:,} tokens; {name} back end on {encoder.device}; "
+        f"fingerprint {engine.fingerprint.digest}"
+    )
+    return engine
+
+
+def _runs_on_gpu(spec: EncoderSpec, settings: EngineSettings) -> bool:
+    cards = devices.worker_cards(settings)
+    if cards and spec.dtype == "bfloat16" and not cards[0].has_bfloat16:
+        devices.fall_back(settings, f"The {cards[0].name} cannot multiply bfloat16. Use --dtype float32.")
+        return False
+    return bool(cards)
+
+
+def _fingerprint(spec: EncoderSpec, numerics: metadata.Numerics) -> EncoderFingerprint:
+    graph, pipeline = spec.traced_graph, spec.pipeline
+    inputs = astuple(pipeline.head), spec.padding_position, spec.config.get("pad_token_id")
+    return EncoderFingerprint(
+        model=graph.digest(),
+        rope=metadata.digest([astuple(table) for table in graph.rope_tables]),
+        pooling=metadata.digest(
+            [*inputs, pipeline.use_activation, pipeline.truncate_dim, pipeline.similarity]
+        ),
+        numerics=numerics,
+    )
