@@ -1,0 +1,41 @@
+"""The supported vision towers. Each family's file has a `forward`, and an `inputs` that prepares an image."""
+
+from types import MappingProxyType
+from typing import NamedTuple, Protocol
+
+from baton_engine.checkpoint.config import Config
+from baton_engine.models.module import Module
+from baton_engine.vision import gemma3, gemma4, idefics3, mistral3, qwen3_5
+from baton_engine.vision.patches import Pixels, PixelScale
+from baton_kernels.encoder import EncoderInputs
+from baton_kernels.ops import Node
+
+
+class Architecture(Protocol):
+    """A family's file. Its config is the whole model's, with a `vision_config` and a `text_config`."""
+
+    def forward(self, model: Module) -> Node:
+        """Trace the tower and its projector: [image tokens, the language model's hidden size]."""
+
+    def inputs(self, pixels: Pixels, scale: PixelScale, config: Config) -> EncoderInputs:
+        """Turn one resized image into a sequence of patches."""
+
+
+class Family(NamedTuple):
+    architecture: Architecture
+    vision_type: str  # the `model_type` under which transformers knows its `vision_config`
+    normalizes: bool = True  # the default of its image processor's `do_normalize`
+
+
+# By the `model_type` at the top of config.json.
+FAMILIES = MappingProxyType(
+    {
+        "gemma3": Family(gemma3, "siglip_vision_model"),
+        "gemma4": Family(gemma4, "gemma4_vision", normalizes=False),
+        "idefics3": Family(idefics3, "idefics3_vision"),
+        "mistral3": Family(mistral3, "pixtral"),
+        "qwen3_5": Family(qwen3_5, "qwen3_5_vision"),
+        "qwen3_5_moe": Family(qwen3_5, "qwen3_5_moe_vision"),
+        "smolvlm": Family(idefics3, "smolvlm_vision"),
+    }
+)
