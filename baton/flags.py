@@ -128,7 +128,8 @@ def split_multiple_values(words: Sequence[str], flags: Iterable[Flag]) -> list[s
 def flags_of(*groups: type[Any]) -> Iterator[Flag]:
     for group in groups:
         for field in dataclasses.fields(group):
-            yield Flag(field.name, field.default, field.metadata["setting"])
+            if declaration := field.metadata.get("setting"):
+                yield Flag(field.name, field.default, declaration)
 
 
 def add_flags(parser: argparse.ArgumentParser, title: str, *groups: type[Any]) -> None:

@@ -43,6 +43,7 @@ class Batch:
         self.last_token = _column()
         self.last_output_row = _column()  # where the step in flight samples the token after that
         self.rotation = _column()  # the rope regime, as an index into the model's rope tables
+        self.adapter_slot = _column()  # the runner's slot with its LoRA adapter, while it holds blocks
         self.next_event = _column()  # a chunk that ends before this position needs no Python call
 
         self.capacity = _column()  # the position up to which the sequence has the blocks to compute

@@ -11,15 +11,18 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
+from baton_engine.adapters.layout import AdapterLayout
 from baton_engine.batch import Batch, Status
 from baton_engine.kv.block_pool import BlockPool
 from baton_engine.kv.block_tables import BlockTables
 from baton_engine.kv.transfer import KVCache
 from baton_engine.loading.model_spec import ModelSpec
 from baton_engine.sampling import Sampler, SamplingRules
+from baton_engine.scheduler.adapter_slots import AdapterSlots
 from baton_engine.scheduler.budget import StepLimits
 from baton_engine.scheduler.cost_model import CostModel
 from baton_engine.scheduler.scheduler import Scheduler
@@ -43,6 +46,8 @@ class LoadedModel(NamedTuple):
     runner: Runner
     fingerprint: Fingerprint
     limits: StepLimits
+    adapter_layout: AdapterLayout | None = None  # set if LoRA is enabled
+    num_adapter_slots: int = 0
 
 
 class EngineStats(NamedTuple):
@@ -85,6 +90,10 @@ def _running_model(hooks: StepHooks) -> Iterator[None]:
         raise _ModelRaised from error
 
 
+def _adapter_slots_of(launched: Iterable[tuple[ScheduledStep, Launch]]) -> set[int]:
+    return {slot for step, _ in launched for slot in step.adapter_slots.tolist()}
+
+
 class Engine:
     def __init__(
         self,
@@ -95,7 +104,7 @@ class Engine:
         proposer: Proposer | None = None,
         open_disk: "Callable[[KVCache, Counter[str]], DiskCache] | None" = None,
     ) -> None:
-        self.spec, self.runner, self.fingerprint, self.limits = model
+        self.spec, self.runner, self.fingerprint, self.limits, self.adapter_layout, num_slots = model
         self.fingerprint_digest = model.fingerprint.digest
         self.prefix_caching = prefix_caching
         self.counters: Counter[str] = Counter(computed_tokens=0, cached_tokens=0)
@@ -104,10 +113,16 @@ class Engine:
         self._batch = Batch()
         self._pool = BlockPool(self.spec.blocks, prefix_caching)
         self._cost_model = CostModel(model.runner.balanced_rows)
-        self._scheduler = Scheduler(
-            self._batch, self._pool, model.limits, self._cost_model, self.spec.cache.block_size
-        )
         self._in_flight: deque[tuple[ScheduledStep, Launch]] = deque()
+        self._adapters = AdapterSlots(num_slots, partial(_adapter_slots_of, self._in_flight))
+        self._scheduler = Scheduler(
+            self._batch,
+            self._pool,
+            self._adapters,
+            model.limits,
+            self._cost_model,
+            self.spec.cache.block_size,
+        )
         self.kv_cache = KVCache(self.spec.cache, model.fingerprint, self._pool, model.runner)
         self._disk = open_disk(self.kv_cache, self.counters) if open_disk else None
 
@@ -231,6 +246,8 @@ class Engine:
         sampler: Sampler | None,
         is_background: bool = False,
     ) -> Sequence:
+        if tokens.prompt.adapter and not self.adapter_layout:
+            raise ValueError("This engine has no room for an adapter. Start it with --enable-lora.")
         tables = self._new_tables(tokens)
         sequence = Sequence(self._batch, tokens, tables, self.spec.rope, reported, sampler, is_background)
         self._scheduler.add(sequence)
@@ -292,6 +309,8 @@ class Engine:
         inputs = step.prepare_inputs()
         if self.spec.is_mtp_head:
             inputs = inputs._replace(hidden_states=step.hidden_states())
+        if self.adapter_layout:
+            inputs = inputs._replace(adapters=step.adapter_slots)
         for sequence in step.sequences_at_events:
             if not sequence.has_run:
                 sequence.has_run = True
@@ -299,6 +318,8 @@ class Engine:
         earlier = self._in_flight[-1][1] if self._in_flight else None
         self.counters["overlapped_steps"] += earlier is not None
         with _running_model(hooks):
+            if inputs.adapters is not None:
+                self._adapters.load(inputs.adapters, self.runner)
             launch = self.runner.launch(inputs, earlier)
         self._in_flight.append((step, launch))
 

@@ -24,6 +24,7 @@ class Sequence:
     max_computed_tokens = Column()
     next_output_index = Column()
     rotation = Column()
+    adapter_slot = Column()
     next_event = Column()
     capacity = Column()
     headroom = Column()

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ class Speculation:
         return cls(num_speculative_tokens=None if limit is None else whole_number(1)(str(limit)), **texts)
 
     def applied_to(self, target: "EngineSettings") -> "EngineSettings":
-        """Derive the draft model's settings. It runs unsharded on rank 0, with a quarter-size KV pool."""
+        """Derive the draft model's settings. It runs on rank 0, with no adapter and a quarter of the KV."""
         settings = replace(
             target,
             revision=self.revision if self.model else self.revision or target.revision,
@@ -63,10 +63,27 @@ class Speculation:
             kv_cache_memory=target.pool_bytes // 4,
             max_model_len=None,
             tensor_parallel_size=1,
+            lora=LoraSettings(),
         )
         if self.method == "mtp":  # the head is a layer of the target, so it takes such overrides as rope's
             return MtpHeadSettings(**vars(settings))
         return replace(settings, hf_overrides=None)
+
+
+@dataclass(frozen=True)
+class LoraSettings:
+    """The room for LoRA adapters. Only `baton.LLM` takes these, since no HTTP request can name an adapter."""
+
+    enable_lora: bool = setting(False, "let requests use LoRA adapters; it changes no answer without one")
+    max_loras: int = setting(1, "adapters that one step can use", parse=whole_number(1, 256))
+    max_lora_rank: int = setting(16, "highest rank that an adapter may have", parse=whole_number(1, 512))
+    max_cpu_loras: int = setting(
+        4, "adapters that stay in host memory between calls, at least --max-loras", parse=whole_number(1)
+    )
+
+    @property
+    def num_slots(self) -> int:
+        return self.max_loras if self.enable_lora else 0
 
 
 @dataclass(frozen=True)
@@ -168,6 +185,7 @@ class EngineSettings(SourceSettings):
         "its port, with several machines; `serve` counts up for each worker",
         parse=whole_number(1, 65535),
     )
+    lora: LoraSettings = field(default_factory=LoraSettings)  # a group of its own, and not a flag
 
     @property
     def pool_bytes(self) -> int:

@@ -137,6 +137,11 @@ class ScheduledStep:
         blocks = [sequence.chunk_blocks for sequence in self.sequences]
         return StepInputs(tokens, self.lengths, self.starts, batch.rotation[slots], self.num_outputs, blocks)
 
+    @cached_property
+    def adapter_slots(self) -> Ints:
+        """For each chunk, the slot of its LoRA adapter when the step was launched."""
+        return self._batch.adapter_slot[self.slots]
+
     def hidden_states(self) -> list[Floats]:
         """For an MTP head, gather the hidden state from which each of the step's tokens was sampled."""
         chunks = zip(self.sequences, self.starts.tolist(), self.ends.tolist(), strict=True)

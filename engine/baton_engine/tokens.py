@@ -4,8 +4,10 @@ import hashlib
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 
+from baton_engine.adapters.adapter import Adapter
 from baton_wire.cache_key import CacheKey
 from baton_wire.metadata import Regime
 from baton_wire.scheduling import DEFAULT_CLASS, SchedulingClass
@@ -21,11 +23,16 @@ class Prompt:
         cache_key: CacheKey,
         ordinal: int = 0,
         scheduling: SchedulingClass = DEFAULT_CLASS,
+        adapter: Adapter | None = None,
     ) -> None:
-        """`ordinal` counts the equal prompts that come before this one in the request."""
+        """`ordinal` counts the equal prompts that come before this one in the request.
+
+        The cache key gets its adapter from `adapter`, so KV is always cached under the one that computed it.
+        """
         self.tokens = array("i", tokens)
         self.request = request
-        self.cache_key = cache_key
+        self.adapter = adapter
+        self.cache_key = replace(cache_key, adapter=adapter.digest if adapter else "")
         self.ordinal = ordinal
         self.scheduling = scheduling
         self.block_hashes: defaultdict[Regime, list[bytes]] = defaultdict(list)  # filled on demand

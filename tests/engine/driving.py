@@ -37,9 +37,9 @@ def fixed_costs(balanced_rows=64):
     return mock.patch("baton_engine.engine.CostModel", cost_model)
 
 
-def add(engine, tokens, reported, request="", salt="", **settings):
+def add(engine, tokens, reported, request="", salt="", adapter=None, **settings):
     rules = SamplingRules(replace(GREEDY, **settings))
-    return engine.add_choice(Prompt(tokens, request, CacheKey(salt)), rules, reported)
+    return engine.add_choice(Prompt(tokens, request, CacheKey(salt), adapter=adapter), rules, reported)
 
 
 def generate(engine, prompts, *, scored=False, max_tokens=12, **settings):

@@ -87,6 +87,7 @@ class BlockMetadata:
     regime: Regime
     position: Position
     checksum: str  # of the payload, data and scales; empty in an offer
+    adapter: str = ""  # the digest of the LoRA adapter that computed the blocks, if any
 
 
 @dataclass(frozen=True, slots=True)

@@ -32,6 +32,7 @@ def judge(offered: BlockMetadata, expected: BlockMetadata, policy: MismatchPolic
     foreign = chain(
         differences(offered.protocol, expected.protocol, "protocol"),
         differences(offered.fingerprint, expected.fingerprint),
+        differences(offered.adapter or "none", expected.adapter or "none", "adapter"),
     )
     if mismatch := next(foreign, None):
         return Reject(mismatch) if policy == "reject" else Recompute(mismatch)

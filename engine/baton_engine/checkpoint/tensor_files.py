@@ -47,7 +47,7 @@ def open_all(folder: Path, cache_folder: Path, files: contextlib.ExitStack) -> M
     tensors: dict[str, Stored] = {}
     for path in _paths(folder):
         try:
-            in_file = _tensors(OpenFile(path, cache_folder, files))
+            in_file = tensors_in(OpenFile(path, cache_folder, files))
         except (OSError, safetensors.SafetensorError) as error:
             raise StartupError(
                 f"Cannot read the weights in {path}: {error}. Download the file again."
@@ -80,7 +80,8 @@ def outline(file_name: str, read: Callable[[int, int], bytes]) -> dict[str, Stor
         raise StartupError(f"Cannot read the header of {file_name}: {error}.") from None
 
 
-def _tensors(file: OpenFile) -> dict[str, Stored]:
+def tensors_in(file: OpenFile) -> dict[str, Stored]:
+    """List the tensors of a safetensors file. Raises `SafetensorError` if it is damaged or cut short."""
     with safetensors.safe_open(f"/dev/fd/{file.fileno()}", "numpy"):
         header, data = _read_header(file.read)
     sources = file.sources(

@@ -17,7 +17,7 @@ from baton_kernels.weights import BlockScaled, Source, Stored, Weight
 _TEXT_PREFIX = re.compile(
     r"^((model\.)?language_model\.(model\.)?|backbone\.|(?=(embed_tokens|layers|norm)\.))"
 )
-_EMBEDDINGS = ("model.embed_tokens.weight", "model.embeddings.weight")
+EMBEDDINGS = ("model.embed_tokens.weight", "model.embeddings.weight")
 _TEXT_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "backbone.")
 _IGNORED_TENSORS = re.compile(
     r"""(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.
@@ -37,6 +37,35 @@ class Tensors(Protocol):
         """Return a weight. With three or more axes, the first two are merged into the rows."""
 
     def ignore(self, prefix: str) -> None: ...
+
+
+class TracedTensors:
+    """Passes a model's tensors on to its `forward`, and notes which weight each name stood for."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self.weights: dict[str, Weight] = {}
+        self._tensors = tensors
+        self._ignored_prefixes: tuple[str, ...] = ()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def weight(self, name: str, shape: tuple[int, ...]) -> Weight:
+        self.weights[name] = self._tensors.weight(name, shape)
+        return self.weights[name]
+
+    def ignore(self, prefix: str) -> None:
+        self._ignored_prefixes += (prefix,)
+        self._tensors.ignore(prefix)
+
+    def is_ignored(self, name: str) -> bool:
+        """Whether no answer depends on a tensor of this name, as on one of a vision tower."""
+        return name.startswith(self._ignored_prefixes) or bool(_IGNORED_TENSORS.match(name))
+
+
+def text_model_name(stored: str) -> str:
+    """Return the name that a tensor has in a text-only model, whatever wraps that model in the checkpoint."""
+    return re.sub(r"model\.(?=lm_head\b)", "", _TEXT_PREFIX.sub("model.", stored))
 
 
 def _stacked(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -87,7 +116,7 @@ class Checkpoint:
         self._scheme = quantization.read_scheme(config)
         self._stored_names: dict[str, str] = {}
         for stored in tensors:
-            name = _TEXT_PREFIX.sub("model.", stored).replace("model.lm_head.", "lm_head.")
+            name = text_model_name(stored)
             if (other := self._stored_names.setdefault(name, stored)) != stored:
                 raise StartupError(
                     f"The weights in {folder} have both {other} and {stored}, which are two names for one "
@@ -104,7 +133,7 @@ class Checkpoint:
         return any(spelling in self._tensors for spelling in spellings)
 
     def weight(self, name: str, shape: tuple[int, ...]) -> Weight:
-        if name in _EMBEDDINGS and self._is_tied and name not in self and "lm_head.weight" in self:
+        if name in EMBEDDINGS and self._is_tied and name not in self and "lm_head.weight" in self:
             name = "lm_head.weight"  # `safetensors.torch.save_model` keeps only this one of the two names
         if isinstance(ready := self._tensors.get(name), Weight):
             self._mark_read(name, ready.shape, _stacked(shape))

@@ -65,7 +65,8 @@ class KVCache:
     ) -> BlockMetadata:
         start, end = (index * self.shape.block_size for index in (part.entries.start, part.entries.stop))
         position = Position(transfer, start, end, tokens.prefix_hash(end), self.shape.tables[part.table].name)
-        return BlockMetadata(PROTOCOL, self.fingerprint, tokens.regime, position, checksum)
+        adapter = tokens.prompt.cache_key.adapter
+        return BlockMetadata(PROTOCOL, self.fingerprint, tokens.regime, position, checksum, adapter)
 
     def entry_bytes(self, table: int) -> int:
         return self.shape.tables[table].columns * self.shape.block_bytes

@@ -129,7 +129,7 @@ def start_runner(
         max_tokens=settings.step_rows,
         max_outputs=max(settings.max_num_seqs, _MIN_LOGIT_ROWS),
     )
-    graph = unsized.encoded_graph  # cached on `unsized`, where placement has already computed it
+    graph, layout = unsized.graph_with(settings.lora)  # placement has cached the encoded graph on `unsized`
     blueprint = backend.Blueprint(
         graph=sharding.shard(graph, group.rank, group.size) if group else graph,
         dtype=spec.dtype,
@@ -142,6 +142,7 @@ def start_runner(
         isa=None if settings.cpu_isa == "auto" else settings.cpu_isa,
         ranks=group,
         eager=settings.enforce_eager,
+        adapter_slots=settings.lora.num_slots,
     )
     try:
         runner = build(settings.backend, blueprint)
@@ -152,7 +153,9 @@ def start_runner(
             f"Cannot allocate the KV pool and buffers: {error}. "
             "Lower --kv-cache-memory or --max-num-batched-tokens."
         ) from None
-    return LoadedModel(spec, runner, _fingerprint(spec, settings, runner), limits)
+    return LoadedModel(
+        spec, runner, _fingerprint(spec, settings, runner), limits, layout, blueprint.adapter_slots
+    )
 
 
 def _group_metadata(group: GroupSpec) -> metadata.GroupFormat:

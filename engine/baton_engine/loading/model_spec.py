@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from baton_config.settings import StartupError
 from baton_engine import models
+from baton_engine.adapters.layout import AdapterLayout, add_lora_ops
 from baton_engine.checkpoint import quantization, tensor_files
 from baton_engine.checkpoint.config import Config, read_config
-from baton_engine.checkpoint.weights import Checkpoint, Placeholders
+from baton_engine.checkpoint.weights import Checkpoint, Placeholders, Tensors, TracedTensors
 from baton_engine.models import mtp, rope
-from baton_engine.settings import EngineSettings, MtpHeadSettings, Speculation
+from baton_engine.settings import EngineSettings, LoraSettings, MtpHeadSettings, Speculation
 from baton_kernels import int4, ops
 from baton_kernels.cache import CacheShape
 from baton_kernels.graph import Graph
@@ -36,6 +37,7 @@ class ModelSpec:
     dtype: Dtype
     quantization: str
     traced_graph: Graph  # with the weights as the checkpoint stores them, or with placeholders
+    tensors: TracedTensors  # those weights by name
     cache: CacheShape
     ranks: int
     blocks: int = 0  # in the KV pool. `with_pool` sets this and the context limit
@@ -58,14 +60,14 @@ class ModelSpec:
         wanted_dtype = config.get("dtype") if settings.dtype == "auto" else settings.dtype
         dtype: Dtype = "float32" if wanted_dtype == "float32" else "bfloat16"
         if files is None:
-            trace = mtp.trace_head if isinstance(settings, MtpHeadSettings) else models.trace
-            graph = trace(config, Placeholders(scheme))
+            graph, traced = _trace(Placeholders(scheme), config, settings)
         else:
             tensors = tensor_files.open_all(folder, settings.cache_folder, files)
-            graph = _trace_checkpoint(Checkpoint(folder, tensors, config), config, settings)
+            graph, traced = _trace_checkpoint(Checkpoint(folder, tensors, config), config, settings)
         regimes = rope.regimes(config, settings.rope_policy)
         cache = graph.cache_shape(_kv_dtype(settings, scheme, dtype), settings.block_size)
-        spec = cls(config, regimes, dtype, settings.quantization, graph, cache, settings.tensor_parallel_size)
+        ranks = settings.tensor_parallel_size
+        spec = cls(config, regimes, dtype, settings.quantization, graph, traced, cache, ranks)
         return spec.with_pool(settings)
 
     @classmethod
@@ -102,6 +104,12 @@ class ModelSpec:
         """The graph with each weight's runtime format. A matrix that does not fit int4's groups gets int8."""
         graph = int4.quantize(self.traced_graph) if self.quantization == "int4" else self.traced_graph
         return graph.encoded(self.dtype if self.quantization == "none" else "int8", self.dtype)
+
+    def graph_with(self, lora: LoraSettings) -> tuple[Graph, AdapterLayout | None]:
+        """Return the encoded graph with any LoRA ops that the settings call for, and where adapters go."""
+        if not lora.enable_lora:
+            return self.encoded_graph, None
+        return add_lora_ops(self.encoded_graph, self.tensors, self.config, lora.max_lora_rank)
 
 
 class Draft(NamedTuple):
@@ -160,14 +168,21 @@ def _mebibytes(size: int) -> str:
     return f"{-(-size // 2**20)}MiB"
 
 
-def _trace_checkpoint(checkpoint: Checkpoint, config: Config, settings: EngineSettings) -> Graph:
+def _trace(tensors: Tensors, config: Config, settings: EngineSettings) -> tuple[Graph, TracedTensors]:
+    trace = mtp.trace_head if isinstance(settings, MtpHeadSettings) else models.trace
+    return trace(config, traced := TracedTensors(tensors)), traced
+
+
+def _trace_checkpoint(
+    checkpoint: Checkpoint, config: Config, settings: EngineSettings
+) -> tuple[Graph, TracedTensors]:
+    traced = _trace(checkpoint, config, settings)
     if isinstance(settings, MtpHeadSettings):
-        return mtp.trace_head(config, checkpoint)
-    graph = models.trace(config, checkpoint)
+        return traced
     if "num_hidden_layers" in (settings.hf_overrides or {}):  # the user asked for only the first layers
         checkpoint.ignore_layers_from(config.layers)
     checkpoint.check_all_read()
-    return graph
+    return traced
 
 
 def _context_limit(settings: EngineSettings, positions: int, cache: CacheShape, blocks: int) -> int:

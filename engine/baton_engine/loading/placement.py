@@ -9,9 +9,11 @@ from baton_config.settings import StartupError
 from baton_engine.loading import devices
 from baton_engine.loading.devices import Card
 from baton_engine.loading.model_spec import ModelSpec
-from baton_engine.settings import EngineSettings
-from baton_kernels import sharding
+from baton_engine.settings import EngineSettings, LoraSettings
+from baton_kernels import ops, sharding
+from baton_kernels.graph import Graph
 from baton_kernels.triton import sizes
+from baton_kernels.weights import Dtype, bits
 
 SMALLER_WEIGHTS = MappingProxyType(
     {"float32": "--dtype bfloat16", "bfloat16": "--quantization int8", "int8": "--quantization int4"}
@@ -28,22 +30,32 @@ class GPUFootprint(NamedTuple):
     weights: int
     buffers: int
     block: int  # this rank's part of one KV block
+    adapters: int
 
     @classmethod
     def of(cls, spec: ModelSpec, settings: EngineSettings) -> "GPUFootprint":
-        graph = sharding.shard(spec.encoded_graph, 0, spec.ranks) if spec.ranks > 1 else spec.encoded_graph
+        whole, _ = spec.graph_with(settings.lora)
+        graph = sharding.shard(whole, 0, spec.ranks) if spec.ranks > 1 else whole
         outputs = max(settings.max_num_seqs, 256)
         # Activations count twice, for the allocator's slack. The sampler needs room for the logits twice.
-        activations = spec.encoded_graph.activation_bytes(settings.step_rows, outputs)
+        activations = whole.activation_bytes(settings.step_rows, outputs)
         logits = 4 * outputs * spec.config.vocabulary
         return cls(
             weights=sizes.weight_bytes(graph, spec.dtype),
             buffers=2 * activations + 2 * logits + sizes.scratch_bytes(graph, spec.dtype),
             block=sharding.cache_shape(spec.cache, 0, spec.ranks).block_bytes,
+            adapters=_adapter_bytes(graph, spec.dtype, 1 + settings.lora.num_slots),  # slot 0 holds zeros
         )
 
     def total(self, blocks: int) -> int:
-        return self.weights + self.buffers + blocks * self.block
+        return self.weights + self.buffers + self.adapters + blocks * self.block
+
+
+def _adapter_bytes(graph: Graph, dtype: Dtype, slots: int) -> int:
+    """Count the bytes of so many slots, each with an A and a B of the highest rank for every `Lora` op."""
+    loras = (node for node in graph.nodes if isinstance(node, ops.Lora))
+    num_values = sum(sizes.padded_rank(node) * (node.x.width + node.width) for node in loras)
+    return slots * num_values * int(bits(dtype)) // 8
 
 
 def resolve_settings(
@@ -132,10 +144,13 @@ def _pool_on_card(
     if draft and (reason := _lack_of_bfloat16(draft, cards)):
         raise StartupError(f"The draft model cannot run here. {reason}")
     card = _smallest(cards)
-    draft_bytes = GPUFootprint.of(draft, settings).total(draft.blocks) if draft else 0
+    without_lora = replace(settings, lora=LoraSettings())
+    draft_bytes = GPUFootprint.of(draft, without_lora).total(draft.blocks) if draft else 0
     share = int(settings.gpu_memory_utilization * card.total_bytes)
     fixed = _GPU_RESERVE + draft_bytes + footprint.total(0)
     needs = f"This model{' with its draft' if draft_bytes else ''} needs {_gigabytes(fixed)} before any KV"
+    if footprint.adapters:
+        needs += f", of which --max-loras and --max-lora-rank take {_gigabytes(footprint.adapters)}"
 
     def for_context(tokens: int) -> int:
         return spec.cache.max_blocks(tokens, settings.step_rows) * footprint.block
@@ -184,7 +199,8 @@ def _pool_on_host(spec: ModelSpec, settings: EngineSettings, draft: ModelSpec | 
 
     weights = spec.encoded_graph.weight_bytes() // settings.nnodes
     spare = int(_HOST_UTILIZATION * devices.host_bytes()) - _HOST_RESERVE - weights
-    share = spare // settings.host_workers
+    adapters = _adapter_bytes(spec.graph_with(settings.lora)[0], spec.dtype, settings.lora.num_slots)
+    share = spare // settings.host_workers - adapters
     if draft:  # whose own pool is a quarter of this one
         share = (share - draft.encoded_graph.weight_bytes()) * 4 // 5
     context = for_context(min(settings.max_model_len or spec.rope.positions, spec.rope.positions))

@@ -1,28 +1,31 @@
 """Checks that all ranks have the same settings before they load, and the same fingerprint after."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import msgspec
 
 from baton_config.settings import StartupError
 from baton_engine.ranks.group import RankGroup
-from baton_engine.settings import EngineSettings
+from baton_engine.settings import EngineSettings, LoraSettings
 from baton_wire.metadata import Fingerprint, differences
 
 _MUST_MATCH = ("tensor_parallel_size", "nnodes", "max_num_seqs", "step_rows")
 
 
 def agree_on_settings(group: RankGroup, settings: EngineSettings) -> EngineSettings:
-    """Refuse settings that differ between ranks. Return this rank's, with the smallest rank's KV pool."""
-    all_ranks = group.exchange(
-        "settings", {name: getattr(settings, name) for name in (*_MUST_MATCH, "pool_bytes")}
-    )
+    """Refuse settings that differ between ranks. Return this rank's, with the smallest rank's KV pool.
+
+    Every rank takes rank 0's room for adapters, since the others run a command that has no flags for it.
+    """
+    own = {name: getattr(settings, name) for name in (*_MUST_MATCH, "pool_bytes")}
+    all_ranks = group.exchange("settings", own | {"lora": asdict(settings.lora)})
     for name in _MUST_MATCH:
         for rank, other in enumerate(all_ranks):
             if other[name] != all_ranks[0][name]:
                 field = name.replace("step_rows", "max_num_batched_tokens")
                 _refuse(group, field, all_ranks[0][name], rank, other[name])
-    return replace(settings, kv_cache_memory=min(values["pool_bytes"] for values in all_ranks))
+    pool_bytes = min(values["pool_bytes"] for values in all_ranks)
+    return replace(settings, kv_cache_memory=pool_bytes, lora=LoraSettings(**all_ranks[0]["lora"]))
 
 
 def check_fingerprints(group: RankGroup, fingerprint: Fingerprint) -> None:

@@ -20,7 +20,7 @@ import numpy as np
 from baton_engine.ranks.group import OtherRankRaised, RankGroup, RankLost
 from baton_engine.ranks.kv_shards import KVShards
 from baton_kernels import sharding
-from baton_kernels.backend import BackendError, Launch, LowRank, Runner, run_at_once
+from baton_kernels.backend import Launch, LowRank, Runner, run_at_once
 from baton_kernels.cache import Bytes, CacheShape
 from baton_kernels.step import BlocksAt, Chunk, ChunkBlocks, SamplingRow, StepInputs, StepResult
 from baton_kernels.weights import Floats
@@ -74,10 +74,12 @@ class GroupRunner:
             while True:
                 outcome: object = None
                 match msgpack.unpackb(self._group.broadcast()):
-                    case "launch", columns, blocks:
-                        outcome = self._launch(_unpack_inputs(columns, blocks), None)
+                    case "launch", columns, blocks, adapters:
+                        outcome = self._launch(_unpack_inputs(columns, blocks, adapters), None)
                     case "result", number:
                         outcome = self._result(number)
+                    case "adapter", slot, packed:
+                        outcome = self._load_adapter(slot, _unpack_adapter(packed))
                     case "read", blocks, table:
                         self._read(blocks, table)
                     case "write", blocks, table:
@@ -109,7 +111,8 @@ class GroupRunner:
         blocks = [(own.full, own.windows, own.state, own.saves) for own in inputs.blocks]
         columns = inputs.tokens, inputs.lengths, inputs.positions, inputs.rotations, inputs.outputs
         own = self._on_all_ranks(
-            ("launch", columns, blocks), partial(self._launch, inputs, earlier and earlier.own)
+            ("launch", columns, blocks, inputs.adapters),
+            partial(self._launch, inputs, earlier and earlier.own),
         )
         number = self._num_launches
         return _GroupLaunch(
@@ -154,7 +157,15 @@ class GroupRunner:
         return self._own.logits(rows)
 
     def load_adapter(self, slot: int, matrices: Mapping[int, LowRank]) -> None:
-        raise BackendError("Tensor parallelism does not run LoRA adapters.")
+        packed = [(target, len(own.a), *own) for target, own in matrices.items()]
+        self._on_all_ranks(("adapter", slot, packed), partial(self._load_adapter, slot, matrices))
+
+    def _load_adapter(self, slot: int, matrices: Mapping[int, LowRank]) -> Exception | None:
+        def load() -> None:
+            self._own.load_adapter(slot, matrices)
+            self._group.end_step([])
+
+        return self._in_step(load, 0)
 
     def read_blocks(self, blocks: Sequence[int], table: int = 0) -> Bytes:
         parts = self._on_all_ranks(("read", list(blocks), table), partial(self._read, blocks, table))
@@ -192,7 +203,7 @@ class GroupRunner:
         return self._own.is_contended()
 
 
-def _unpack_inputs(columns: list[bytes], blocks: list[Any]) -> StepInputs:
+def _unpack_inputs(columns: list[bytes], blocks: list[Any], adapters: bytes | None) -> StepInputs:
     def unpacked(lists: list[Any]) -> list[BlocksAt]:
         return [BlocksAt(at, array("i", ids)) for at, ids in lists]
 
@@ -201,4 +212,14 @@ def _unpack_inputs(columns: list[bytes], blocks: list[Any]) -> StepInputs:
         ChunkBlocks(array("i", full), unpacked(windows), array("i", state), unpacked(saves))
         for full, windows, state, saves in blocks
     ]
-    return StepInputs(tokens, lengths, positions, rotations, outputs, chunk_blocks)
+    slots = None if adapters is None else np.frombuffer(adapters, np.int64)
+    return StepInputs(tokens, lengths, positions, rotations, outputs, chunk_blocks, adapters=slots)
+
+
+def _unpack_adapter(packed: list[Any]) -> dict[int, LowRank]:
+    return {
+        target: LowRank(
+            np.frombuffer(a, np.float32).reshape(rank, -1), np.frombuffer(b, np.float32).reshape(-1, rank)
+        )
+        for target, rank, a, b in packed
+    }

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from baton_engine.batch import Batch, Status
 from baton_engine.kv.block_pool import BlockPool
 from baton_engine.kv.block_tables import CacheHit
+from baton_engine.scheduler.adapter_slots import AdapterSlots
 from baton_engine.scheduler.queue import RequestQueue, SequenceGroup, Tenant
 from baton_engine.scheduler.turns import Turns
 from baton_engine.sequence import HEADROOM_BLOCKS, Sequence
@@ -70,11 +71,18 @@ class RunningStats:
 
 class Admission:
     def __init__(
-        self, batch: Batch, queue: RequestQueue, pool: BlockPool, max_sequences: int, block_size: int
+        self,
+        batch: Batch,
+        queue: RequestQueue,
+        pool: BlockPool,
+        adapters: AdapterSlots,
+        max_sequences: int,
+        block_size: int,
     ) -> None:
         self._batch = batch
         self._queue = queue
         self._pool = pool
+        self._adapters = adapters
         self._max_sequences = max_sequences
         self._block_size = block_size
         self._max_small_blocks = int(pool.size * _SMALL_POOL_SHARE)
@@ -85,6 +93,7 @@ class Admission:
         self._awaited.pop(sequence, None)
         if sequence.holds_blocks:
             sequence.release_blocks()
+            self._adapters.release(sequence)
             self._queue.preempt(sequence)
 
     def run(self, growing: list[Sequence]) -> Admissions:
@@ -146,6 +155,7 @@ class Admission:
                 continue
             if self._fits(sequence, hit, stats):
                 sequence.resume(hit)
+                self._adapters.take(sequence)
                 self._queue.admit(sequence)
                 stats.add(sequence, group)
                 changes.admitted.append(sequence)
@@ -162,9 +172,14 @@ class Admission:
                 turns.skip_request()
 
     def _candidates(self, group: SequenceGroup) -> Iterator[Sequence]:
-        """Yield each prompt's choices in order, until one must wait for KV that another one computes."""
+        """Yield each prompt's choices in order, until one must wait for another's KV or an adapter slot."""
         for choices in list(group.waiting.values()):
-            while choices and not _waits_for_sibling(choices[0], group) and not self._still_waits(choices[0]):
+            while (
+                choices
+                and not _waits_for_sibling(choices[0], group)
+                and not self._still_waits(choices[0])
+                and self._adapters.can_take(choices[0])
+            ):
                 yield choices[0]
 
     def _still_waits(self, sequence: Sequence) -> bool:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from baton_engine.batch import Batch, Status
 from baton_engine.kv.block_pool import BlockPool
 from baton_engine.kv.groups import Span
+from baton_engine.scheduler.adapter_slots import AdapterSlots
 from baton_engine.scheduler.admission import Admission, Admissions
 from baton_engine.scheduler.budget import Demand, StepLimits, share_budget
 from baton_engine.scheduler.cost_model import CostModel
@@ -27,16 +28,23 @@ MAX_PACED_STEPS = 64  # for one transfer, so that a very long prompt does not sl
 
 class Scheduler:
     def __init__(
-        self, batch: Batch, pool: BlockPool, limits: StepLimits, cost_model: CostModel, block_size: int
+        self,
+        batch: Batch,
+        pool: BlockPool,
+        adapters: AdapterSlots,
+        limits: StepLimits,
+        cost_model: CostModel,
+        block_size: int,
     ) -> None:
         self.num_steps = 0
         self.isolation = FaultIsolation()
         self._batch = batch
         self._pool = pool
+        self._adapters = adapters
         self._limits = limits
         self._cost_model = cost_model
         self._queue = RequestQueue()
-        self._admission = Admission(batch, self._queue, pool, limits.max_sequences, block_size)
+        self._admission = Admission(batch, self._queue, pool, adapters, limits.max_sequences, block_size)
         self._paced_until: dict[Sequence, int] = {}  # the step up to which streams yield to its prefill
         self._last_step_time = 0.0
 
@@ -52,6 +60,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         assert 0 < sequence.max_blocks() <= self._pool.size
         self._queue.add(sequence)
+        self._adapters.on_added(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self.preempt(sequence)

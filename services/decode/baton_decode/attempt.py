@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from baton_decode.grammar import Grammar
 from baton_decode.scores import ScoreCursor
+from baton_engine.adapters.adapter import Adapter
 from baton_engine.engine import Engine
 from baton_engine.sampling import SamplingRules, invalid_settings
 from baton_engine.sequence import Sequence
@@ -20,6 +21,7 @@ class Request:
     gateway: bytes
     rules: SamplingRules
     pending_grammar: Future[Grammar] | None
+    adapter: Adapter | None
     queued: list[messages.Generate] = field(default_factory=list)  # until the grammar has compiled
     attempts: set[str] = field(default_factory=set)  # with those that are queued
 

@@ -8,6 +8,7 @@ from baton_decode.grammar import GrammarCompiler, GrammarError
 from baton_decode.scores import ScoreCache, ScoreCursor
 from baton_decode.settings import DecodeSettings
 from baton_decode.transfers import IncomingTransfers
+from baton_engine.adapters.adapter import Adapter
 from baton_engine.engine import Engine
 from baton_engine.sampling import SamplingRules
 from baton_engine.sequence import Sequence
@@ -63,7 +64,7 @@ class DecodeWorker(BaseWorker):
     def receive(self, peer: bytes, message: Message, payload: memoryview) -> None:
         match message:
             case Generate():
-                self._on_generate(message, peer)
+                self.generate(message, peer)
             case messages.Cancel(attempt):
                 self._cancel(attempt)
             case messages.Offer() | messages.Blocks() | messages.Pending():
@@ -108,7 +109,8 @@ class DecodeWorker(BaseWorker):
 
     # Starting attempts
 
-    def _on_generate(self, message: Generate, gateway: bytes) -> None:
+    def generate(self, message: Generate, gateway: bytes, adapter: Adapter | None = None) -> None:
+        """Start a message's attempts. A request's adapter is the one that comes with its first message."""
         names = [choice.attempt for prompt in message.prompts for choice in prompt.choices]
         if not names or len(set(names)) < len(names) or any(name in self._request_of for name in names):
             return
@@ -120,7 +122,7 @@ class DecodeWorker(BaseWorker):
             grammar = None if message.sampling.grammar is None else self._grammars.compile(message.sampling)
             if grammar:
                 grammar.add_done_callback(self._host.wake)
-            request = Request(message.request, gateway, SamplingRules(message.sampling), grammar)
+            request = Request(message.request, gateway, SamplingRules(message.sampling), grammar, adapter)
             self._requests[gateway, request.id] = request
         request.attempts.update(names)
         self._request_of |= dict.fromkeys(names, request)
@@ -146,9 +148,8 @@ class DecodeWorker(BaseWorker):
 
     def _start(self, message: Generate, request: Request) -> None:
         for given in message.prompts:
-            prompt = Prompt(
-                given.tokens, request.id, CacheKey(message.salt), given.ordinal, message.scheduling
-            )
+            key = CacheKey(message.salt)
+            prompt = Prompt(given.tokens, request.id, key, given.ordinal, message.scheduling, request.adapter)
             for choice in given.choices:
                 if choice.attempt not in request.attempts or choice.attempt in self._attempts:
                     continue  # it was cancelled while the grammar compiled
