@@ -45,7 +45,9 @@ def test_every_field_is_judged_and_only_a_foreign_worker_is_rejected(path):
     assert isinstance(lenient, Recompute)
     assert lenient.mismatch.field.endswith(path[-1])
     assert lenient.mismatch.offered != lenient.mismatch.expected
-    assert strict == (Reject(lenient.mismatch) if path[0] in ("protocol", "fingerprint") else lenient)
+    assert strict == (
+        Reject(lenient.mismatch) if path[0] in ("protocol", "fingerprint", "adapter") else lenient
+    )
 
 
 def test_a_mismatch_names_the_field_and_both_values():
