@@ -1,20 +1,25 @@
 """One call of `generate` or `chat` on the engine's thread, where it does what a gateway does for a worker."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache
 from queue import SimpleQueue
+from typing import Protocol
 
 from baton.llm.planning import PlannedPrompt
 from baton.llm.running_prompt import RunningPrompt
 from baton.outputs import RequestOutput
+from baton_engine.adapters.adapter import Adapter
 from baton_gateway.fleet.generation import SequenceState
 from baton_gateway.text.tokenizer import Tokenizer
 from baton_wire.codec import Message
 from baton_wire.messages import Cancel, Failed
 from baton_wire.tokens import Token, Tokens
 
-Send = Callable[[Message], None]
+
+class Send(Protocol):
+    def __call__(self, message: Message, adapter: Adapter | None = None) -> None:
+        """Hand the worker a message. A `Generate` may come with its request's adapter."""
 
 
 class OfflineCall:
@@ -69,7 +74,7 @@ class OfflineCall:
         if message := prompt.start_choices():
             for choice in message.prompts[0].choices:
                 self._attempts[choice.attempt] = prompt, prompt.sequences[choice.number]
-            send(message)
+            send(message, prompt.adapter)
         elif prompt.is_finished:
             prompt.close()
             self.results.put(prompt.output)

@@ -12,9 +12,11 @@ from baton.llm.validation import with_keywords
 from baton.serve.command import SERVE_GROUPS
 from baton.vllm.command_line import translate
 from baton.vllm.tables import IGNORED_SWITCHES
+from baton_engine.settings import LoraSettings
 
 logger = logging.getLogger(__name__)
 
+_GROUPS = (*SERVE_GROUPS, LoraSettings)
 # Settings of the HTTP server, its several workers and its log. None of them can change an answer.
 _SERVER_ONLY = frozenset({
     "allowed_hosts", "allowed_origins", "api_key", "decode_workers", "drain_timeout", "host",
@@ -24,7 +26,7 @@ _SERVER_ONLY = frozenset({
 })  # fmt: skip
 # vLLM's keywords for what Baton lacks, each with the value that asks for nothing.
 _SWITCHED_OFF = MappingProxyType({
-    "cpu_offload_gb": 0, "enable_lora": False, "enable_prompt_embeds": False, "enable_sleep_mode": False,
+    "cpu_offload_gb": 0, "enable_prompt_embeds": False, "enable_sleep_mode": False,
     "skip_tokenizer_init": False,
 })  # fmt: skip
 
@@ -37,7 +39,7 @@ class EngineArgs(argparse.Namespace):
         parser.add_argument("--model", help="a hub id, a folder or a GGUF file")
         parser.add_argument("--seed", type=int, help="makes the whole script repeatable")
         parser.add_argument("--trust-remote-code", action="store_true", help="has no effect")
-        for flag in flags_of(*SERVE_GROUPS):
+        for flag in flags_of(*_GROUPS):
             if flag.field not in _SERVER_ONLY:
                 action: Any = argparse.BooleanOptionalAction if flag.is_switch else "store"
                 parser.add_argument(flag.name, action=action, help=flag.help.replace("%", "%%"))
@@ -52,7 +54,7 @@ class EngineArgs(argparse.Namespace):
 
 def parse_keywords(model: str, keywords: Mapping[str, Any]) -> argparse.Namespace:
     """Return the keywords as parsed flags, and warn of each that has no effect."""
-    flags = list(flags_of(*SERVE_GROUPS))
+    flags = list(flags_of(*_GROUPS))
     switches = {flag.name for flag in flags if flag.is_switch}
     neutral = {**_SWITCHED_OFF, "tokenizer": model, "tokenizer_revision": keywords.get("revision")}
     words = []
@@ -70,7 +72,7 @@ def parse_keywords(model: str, keywords: Mapping[str, Any]) -> argparse.Namespac
             words.append(f"{flag}={_as_text(name, value)}")
     words, notices = translate(words, flags, ())
     parser = argparse.ArgumentParser()
-    add_flags(parser, "settings", *SERVE_GROUPS)
+    add_flags(parser, "settings", *_GROUPS)
     arguments = parser.parse_args(words)
     unused = sorted(name for name in _SERVER_ONLY if getattr(arguments, name) is not None)
     for notice in (*notices, *(f"{name} has no effect: LLM runs no server." for name in unused)):

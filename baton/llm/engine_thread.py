@@ -21,10 +21,12 @@ from baton.llm.call import OfflineCall, Send
 from baton_decode.grammar import GrammarCompiler
 from baton_decode.settings import DecodeSettings
 from baton_decode.worker import DecodeWorker
+from baton_engine.adapters.adapter import Adapter
+from baton_engine.adapters.layout import AdapterLayout
 from baton_engine.engine import Engine
 from baton_gateway.fleet.dispatcher import Capacity
 from baton_wire.codec import Message
-from baton_wire.messages import HEARTBEAT_SECONDS, Reset
+from baton_wire.messages import HEARTBEAT_SECONDS, Generate, Reset
 
 _CLOSING_SECONDS = 15  # which is more than the KV disk may take to finish its writes
 
@@ -34,6 +36,7 @@ Load = Callable[[ExitStack], Engine]  # the stack is unwound when the engine is 
 class EngineFacts(NamedTuple):
     fingerprint: str
     capacity: Capacity
+    adapter_layout: AdapterLayout | None
 
 
 class EngineThread:
@@ -95,6 +98,7 @@ class EngineThread:
             EngineFacts(
                 engine.fingerprint_digest,
                 Capacity(engine.spec.context_limit, vocabulary, engine.spec.context_bound),
+                engine.adapter_layout,
             )
         )
         idle_seconds = 0.0
@@ -135,7 +139,13 @@ class EngineThread:
 
 
 def _sender(worker: DecodeWorker, gateway: bytes) -> Send:
-    return lambda message: worker.receive(gateway, message, memoryview(b""))
+    def send(message: Message, adapter: Adapter | None = None) -> None:
+        if isinstance(message, Generate):
+            worker.generate(message, gateway, adapter)
+        else:
+            worker.receive(gateway, message, memoryview(b""))
+
+    return send
 
 
 def release_memory() -> None:

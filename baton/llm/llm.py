@@ -19,11 +19,13 @@ from tqdm.auto import tqdm
 
 from baton.flags import forward_flags, read
 from baton.inputs import PromptType
+from baton.llm.adapter_cache import AdapterCache
 from baton.llm.call import OfflineCall
 from baton.llm.engine_args import EngineArgs, parse_keywords
 from baton.llm.engine_thread import EngineThread, release_memory
 from baton.llm.planning import CallPlanner, PlannedPrompt, PlannedRequest
 from baton.llm.validation import as_value_error
+from baton.lora.request import LoRARequest
 from baton.outputs import RequestOutput
 from baton.sampling_params import SamplingParams
 from baton.serve import ranks, services
@@ -32,7 +34,7 @@ from baton_config.settings import TransportSettings
 from baton_decode.settings import DecodeSettings
 from baton_engine.engine import Engine
 from baton_engine.loading import devices, loader, preflight
-from baton_engine.settings import EngineSettings
+from baton_engine.settings import EngineSettings, LoraSettings
 from baton_gateway.api.fingerprints import without_date
 from baton_gateway.model import ServedModel, load_model
 from baton_gateway.settings import GatewaySettings
@@ -48,6 +50,7 @@ _MODEL_DEFAULTS = (
 
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 ProgressBar = bool | Callable[..., Any]  # or what makes one, given tqdm's arguments
 
 
@@ -89,7 +92,8 @@ class LLM:
                 raise ValueError("nnodes must be 1: LLM runs on one machine. `baton serve` can use several.")
             ranks.check(engine, read(TransportSettings, arguments))
             arguments.workers_per_host = engine.workers_per_host or 1  # the other ranks read it there
-            engine = replace(engine, workers_per_host=arguments.workers_per_host)
+            lora = read(LoraSettings, arguments)
+            engine = replace(engine, workers_per_host=arguments.workers_per_host, lora=lora)
             cards = devices.worker_cards(engine)
             folder, draft = services.download(
                 name, engine, cards, read(DecodeSettings, arguments).speculation, gateway
@@ -109,6 +113,7 @@ class LLM:
             close = weakref.finalize(self, self._thread.close)
             try:
                 self._facts = self._thread.facts.result()
+                self._adapters = AdapterCache(self._facts.adapter_layout, engine)
                 own = self._model.system_fingerprint(self._facts.fingerprint)
                 if (required := without_date(gateway.require_fingerprint)) not in (None, own):
                     raise ValueError(f"require_fingerprint is {required}, but this LLM gives {own}.")
@@ -127,16 +132,15 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: ProgressBar = True,
-        lora_request: object = None,
+        lora_request: LoRARequests = None,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Continue each prompt, and return the results in the prompts' order.
 
-        `sampling_params` is one for all the prompts, or one for each. Prompts start in the order of their
-        `priority`, lowest first.
+        `sampling_params` and `lora_request` are one for all the prompts, or one for each. Prompts start in
+        the order of their `priority`, lowest first.
         """
-        _refuse(lora_request=lora_request)
         listed = [prompts] if isinstance(prompts, str | Mapping) else _listed(prompts, "prompts")
         if listed and isinstance(listed[0], numbers.Integral):
             listed = [listed]
@@ -146,7 +150,7 @@ class LLM:
             )
         planner = self._planner(self._model, tokenization_kwargs)
         planned = []
-        for index, request in enumerate(self._requests(planner, sampling_params, len(listed))):
+        for index, request in enumerate(self._requests(planner, sampling_params, lora_request, len(listed))):
             with as_value_error(f"prompts[{index}]"):
                 planned.append(planner.completion(listed[index], request))
         return self._run(planned, use_tqdm, priority)
@@ -157,7 +161,7 @@ class LLM:
         messages: Messages | Sequence[Messages],
         sampling_params: Params = None,
         use_tqdm: ProgressBar = True,
-        lora_request: object = None,
+        lora_request: LoRARequests = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
@@ -168,7 +172,7 @@ class LLM:
         mm_processor_kwargs: object = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list. Tool calls and reasoning stay in the text."""
-        _refuse(lora_request=lora_request, mm_processor_kwargs=mm_processor_kwargs)
+        _refuse(mm_processor_kwargs=mm_processor_kwargs)
         if chat_template_content_format not in ("auto", "string"):
             raise ValueError("chat_template_content_format must be auto or string: Baton takes text only.")
         conversations = _listed(messages, "messages")
@@ -187,7 +191,8 @@ class LLM:
             model = self._model if chat_template is None else self._model_with(chat_template)
         planner = self._planner(model, tokenization_kwargs)
         planned = []
-        for index, request in enumerate(self._requests(planner, sampling_params, len(conversations))):
+        requests = self._requests(planner, sampling_params, lora_request, len(conversations))
+        for index, request in enumerate(requests):
             with as_value_error(f"Conversation {index}" if is_batch else ""):
                 planned.append(planner.chat(fields | {"messages": conversations[index]}, request))
         return self._run(planned, use_tqdm)
@@ -216,20 +221,23 @@ class LLM:
             model, self._facts.capacity, self._facts.fingerprint, draw_seed, tokenization or {}
         )
 
-    def _requests(self, planner: CallPlanner, params: Params, num_prompts: int) -> list[PlannedRequest]:
+    def _requests(
+        self, planner: CallPlanner, params: Params, lora_request: LoRARequests, num_prompts: int
+    ) -> list[PlannedRequest]:
         """Return the request of each prompt."""
-        if not isinstance(params, list | tuple):
-            with as_value_error("sampling_params"):
-                shared: Any = self.get_default_sampling_params() if params is None else params
-                return [planner.request(shared)] * num_prompts
-        if len(params) != num_prompts:
-            raise ValueError(f"sampling_params has {len(params):,} entries for {num_prompts:,} prompts.")
+        is_shared = not isinstance(params, list | tuple)
+        given: Any = self.get_default_sampling_params() if params is None else params
+        listed = [given] * num_prompts if is_shared else given
+        if len(listed) != num_prompts:
+            raise ValueError(f"sampling_params has {len(listed):,} entries for {num_prompts:,} prompts.")
+        with as_value_error("lora_request"):
+            adapters = self._adapters.for_prompts(lora_request, num_prompts)
         requests = {}  # by identity, since a list often repeats a few objects
-        for index, own in enumerate(params):
-            if id(own) not in requests:
-                with as_value_error(f"sampling_params[{index}]"):
-                    requests[id(own)] = planner.request(own)
-        return [requests[id(own)] for own in params]
+        for index, (own, adapter) in enumerate(zip(listed, adapters, strict=True)):
+            if (id(own), adapter) not in requests:
+                with as_value_error("sampling_params" if is_shared else f"sampling_params[{index}]"):
+                    requests[id(own), adapter] = planner.request(own, adapter)
+        return [requests[id(own), adapter] for own, adapter in zip(listed, adapters, strict=True)]
 
     def _run(
         self, prompts: list[PlannedPrompt], use_tqdm: ProgressBar, priority: Sequence[int] | None = None

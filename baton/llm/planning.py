@@ -1,7 +1,7 @@
 """Turns the arguments of one call into checked, tokenized prompts, before the engine hears of any of them.
 
-The prompts of a call that have equal `SamplingParams` form one request, like a list of prompts sent to the
-server. So they share a seed, and equal prompts among them still get different samples.
+The prompts of a call that have equal `SamplingParams` and one adapter form one request, like a list of
+prompts sent to the server. So they share a seed, and equal prompts among them still get different samples.
 """
 
 import json
@@ -17,6 +17,7 @@ import msgspec
 
 from baton.llm.validation import read_body, sampling_body
 from baton.sampling_params import SamplingParams
+from baton_engine.adapters.adapter import Adapter
 from baton_gateway.api.conversation import Conversation
 from baton_gateway.api.fingerprints import date_of, with_date, without_date
 from baton_gateway.api.openai.chat import ChatBody
@@ -29,18 +30,21 @@ from baton_gateway.model import ServedModel
 from baton_gateway.parsers.grammar import ReplyShape, build_grammar
 from baton_wire.cache_key import CacheKey
 from baton_wire.messages import Sampling
+from baton_wire.metadata import digest
 
 _TENANT = json.dumps([None])  # that of a server without API keys, so that the two can share a KV disk
 
 
 @dataclass(eq=False, slots=True)
 class PlannedRequest:
-    """What the prompts with equal `SamplingParams` have in common."""
+    """What the prompts with equal `SamplingParams` and one adapter have in common."""
 
     context: RequestContext
     body: CompletionBody  # always has a seed
     n: int
     detokenize: bool
+    adapter: Adapter | None
+    fingerprint: str  # which covers the adapter
 
 
 @dataclass(slots=True)
@@ -70,7 +74,7 @@ class CallPlanner:
             raise ValueError(f"Baton does not support {min(unknown)} in tokenization_kwargs. Leave it out.")
         self._model = model
         self._capacity = capacity
-        self._fingerprint = model.system_fingerprint(engine_fingerprint)
+        self._engine_fingerprint = engine_fingerprint
         self._draw_seed = draw_seed
         self._tokenization = {name: value for name, value in tokenization.items() if value is not None}
         self._today = model.template.now()
@@ -79,20 +83,23 @@ class CallPlanner:
         self._samplings: dict[tuple[PlannedRequest, str | None], tuple[Sampling, str]] = {}  # with its id
         self._num_seen: Counter[tuple[PlannedRequest, bytes]] = Counter()
 
-    def request(self, params: SamplingParams) -> PlannedRequest:
+    def request(self, params: SamplingParams, adapter: Adapter | None) -> PlannedRequest:
         if not isinstance(params, SamplingParams):
             raise ValueError(f"Expected SamplingParams, but got {type(params).__name__}.")
         body = sampling_body(params, **self._tokenization)
-        if without_date(body.system_fingerprint) not in (None, self._fingerprint):
+        weights = digest([self._engine_fingerprint, adapter.digest]) if adapter else self._engine_fingerprint
+        fingerprint = self._model.system_fingerprint(weights)
+        if without_date(body.system_fingerprint) not in (None, fingerprint):
             raise ValueError(
-                f"system_fingerprint is {body.system_fingerprint}, but this LLM gives {self._fingerprint}."
+                f"system_fingerprint is {body.system_fingerprint}, but this LLM gives {fingerprint}"
+                f"{' with that adapter' if adapter else ''}."
             )
         n, detokenize = int(params.n), bool(params.detokenize)
-        if (key := msgspec.json.encode([body, n, detokenize])) not in self._requests:
+        if (key := msgspec.json.encode([body, n, detokenize, fingerprint])) not in self._requests:
             if body.seed in NO_SEED:
                 body.seed = self._draw_seed()
             context = RequestContext("", _TENANT, self._model, self._capacity, None)
-            self._requests[key] = PlannedRequest(context, body, n, detokenize)
+            self._requests[key] = PlannedRequest(context, body, n, detokenize, adapter, fingerprint)
         return self._requests[key]
 
     def completion(self, prompt: Any, request: PlannedRequest) -> PlannedPrompt:
@@ -130,7 +137,7 @@ class CallPlanner:
         tokens = request.context.encode_prompt(turn.text, request.body, "messages", add_special_tokens)
         planned = self._plan(request, turn.text, tokens, turn.grammar, "messages")
         planned.starts_text = not turn.is_continuation
-        planned.fingerprint = with_date(self._fingerprint, conversation.date)
+        planned.fingerprint = with_date(request.fingerprint, conversation.date)
         return planned
 
     def _plan(
@@ -170,7 +177,7 @@ class CallPlanner:
             *shared,
             generation.cache_key,
             starts_text=False,
-            fingerprint=self._fingerprint,
+            fingerprint=request.fingerprint,
         )
 
 

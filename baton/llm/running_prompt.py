@@ -31,6 +31,7 @@ class RunningPrompt:
         self._pieces: list[list[str]] = [[] for _ in range(request.n)]  # of each choice's text
         self._prompt_logprobs: PromptLogprobs = [None]
         (self._group,) = generation.groups
+        self.adapter = request.adapter
         self.sequences = generation.sequences
         self.output = RequestOutput(
             request_id=request_id,

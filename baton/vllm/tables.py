@@ -96,6 +96,10 @@ REFUSED: MappingProxyType[str, tuple[tuple[str, ...], str]] = MappingProxyType({
     "--kv-transfer-config": ((), "Remove the flag: prefill and decode are always separate here"),
 })  # fmt: skip
 
+# Flags for adapters, which only `baton.LLM` takes.
+LORA_FLAGS = ("--enable-lora", "--max-cpu-loras", "--max-lora-rank", "--max-loras")
+LORA_ADVICE = "Remove it: adapters run in Python, with LLM(enable_lora=True), and not over HTTP"
+
 RENAMED = MappingProxyType({
     "-tp": "--tensor-parallel-size",
     "-n": "--nnodes",

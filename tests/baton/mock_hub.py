@@ -79,8 +79,8 @@ class Hub:
 
         return json_server(self, before_content=note, ranges=self.ranges)
 
-    def download(self, cache, *words, token=None):
-        """Do what `baton serve` does before it starts anything. Return the model's folder, or the refusal."""
+    @contextlib.contextmanager
+    def in_this_process(self, cache, token=None):
         with self.serving() as url, pytest.MonkeyPatch.context() as patch:
             for name, value in {
                 "ENDPOINT": url,
@@ -92,6 +92,11 @@ class Hub:
             }.items():
                 patch.setattr(constants, name, value)
             patch.setenv("HF_TOKEN", token or "")
+            yield
+
+    def download(self, cache, *words, token=None):
+        """Do what `baton serve` does before it starts anything. Return the model's folder, or the refusal."""
+        with self.in_this_process(cache, token):
             arguments, _ = cli.parse(["serve", *(words or ["owner/name"])])
             engine, gateway = (flags.read(group, arguments) for group in (EngineSettings, GatewaySettings))
             try:

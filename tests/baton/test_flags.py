@@ -74,7 +74,7 @@ def test_a_misspelt_variable_gets_a_warning(monkeypatch, caplog):
         ("""serve m --speculative-config '{"method": "eagle3"}' """, "no 'eagle3'"),
         ("""serve m --speculative-config '{"model": "d", "tree": 1}' """, "no tree"),
         ("serve m --max-model-length 9", "Did you mean --max-model-len?"),
-        ("serve m --enable-lora", "Baton has no --enable-lora. Remove it"),
+        ("serve m --enable-lora", "server has no --enable-lora. Remove it: adapters run in Python"),
         ("serve m --download-dir /models", "HF_HUB_CACHE"),
         ("serve m -q bitsandbytes", "comes quantized loads without the flag"),
         ("serve m --revision a b", "Remove b. A flag takes one value"),

@@ -127,7 +127,7 @@ def test_bad_calls_are_refused_by_name_before_any_work(llm, monkeypatch):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"dtype": "float16"}, {"max_model_length": 9}, {"enable_lora": True}, {"tokenizer": "another/one"},
+        {"dtype": "float16"}, {"max_model_length": 9}, {"max_loras": 0}, {"tokenizer": "another/one"},
         {"enable_prefix_caching": "maybe"}, {"pipeline_parallel_size": 2}, {"hf_overrides": len},
         {"seed": "1"}, {"nnodes": 2}, {"max_model_len": 10**8}, {"require_fingerprint": "fp_0"},
     ],

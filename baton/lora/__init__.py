@@ -1,0 +1,1 @@
+"""vLLM's path to `LoRARequest`: `from baton.lora.request import LoRARequest`."""
