@@ -20,7 +20,7 @@ def test_smolvlm_is_within_a_thousandth_of_transformers():
     oracle = towers.Oracle(folder)
     tiles = oracle.resized([banner])
     assert len(tiles) == 5  # four side by side, and the thumbnail
-    ours = np.concatenate(towers.load(folder, "reference", max_patches=2048).encode(tiles))
+    ours = np.concatenate(towers.load(folder, max_patches=2048).encode(tiles))
     theirs = oracle.embeddings([banner])
     print(f"largest error: {np.abs(ours - theirs).max():.6f}, in values up to {np.abs(theirs).max():.1f}")
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=0.001)

@@ -3,24 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod, sqrt
-from types import MappingProxyType
 
 from baton_config.settings import StartupError
 from baton_engine.checkpoint.config import Config
 from baton_engine.models import rope
 from baton_engine.models.module import Module
-from baton_kernels.ops import Activation, Node, Projection, RopeTable, Rotation, SelfAttention
+from baton_kernels.ops import Node, Projection, Rope, RopeTable, Rotation, SelfAttention
 from baton_kernels.weights import Stored, Weight
-
-_GELU_TANH = Activation("gelu_tanh")
-_ACTIVATIONS = MappingProxyType(
-    {
-        "gelu_pytorch_tanh": _GELU_TANH,
-        "gelu_new": _GELU_TANH,
-        "gelu": Activation("gelu"),
-        "silu": Activation("silu"),
-    }
-)
 
 
 def vision_config(config: Config) -> Config:
@@ -34,14 +23,6 @@ def text_config(config: Config) -> Config:
 def vision_module(model: Module, name: str) -> Module:
     """Return a submodule whose config is the model's `vision_config`."""
     return replace(model[name], config=vision_config(model.config))
-
-
-def layers(stack: Module) -> list[Module]:
-    return [stack[index] for index in range(stack.config.layers)]
-
-
-def activation(config: Config, key: str = "hidden_act", default: str = "gelu_pytorch_tanh") -> Activation:
-    return _ACTIVATIONS[config.choice(key, dict.fromkeys([default, *_ACTIVATIONS]))]
 
 
 def reshaped(weight: Weight, *shape: int) -> Weight:
@@ -63,9 +44,10 @@ def even_head_size(config: Config, heads_key: str = "num_attention_heads") -> in
     return Config({"hidden_size": width, "num_attention_heads": heads}).head_size
 
 
-def attention(q: Node, k: Node, v: Node, head_size: int) -> Node:
-    """Let every patch attend to all the patches of its image."""
-    return SelfAttention(q, k, v, head_size, 1 / sqrt(head_size))
+def rotary_attention(q: Node, k: Node, v: Node, table: RopeTable) -> Node:
+    """Rotate whole heads of the queries and keys, and let every patch attend to all of its image."""
+    size = 2 * table.pairs
+    return SelfAttention(Rope(q, table, size), Rope(k, table, size), v, size, 1 / sqrt(size))
 
 
 def frequencies(config: Config, head_size: int) -> tuple[float, ...]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from baton_engine.checkpoint.config import Config
 from baton_engine.models.blocks import head_rows, linear, projection, rms_norm
+from baton_engine.models.encoders.blocks import activation
 from baton_engine.models.module import Module
 from baton_engine.vision import blocks
 from baton_engine.vision.patches import CHANNELS, ImageError, Pixels, PixelScale, cut
@@ -23,7 +24,7 @@ def forward(model: Module) -> Node:
     tower = blocks.vision_module(model, "vision_tower")
     config = tower.config
     x = _embed(tower["patch_embedder"])
-    for layer in blocks.layers(tower["encoder.layers"]):
+    for layer in tower.layers("encoder.layers"):
         attended = _attention(rms_norm(x, layer["input_layernorm"]), layer["self_attn"])
         x = x + rms_norm(attended, layer["post_attention_layernorm"])
         mlp_out = _mlp(rms_norm(x, layer["pre_feedforward_layernorm"]), layer["mlp"])
@@ -73,7 +74,7 @@ def _rotated(x: Node, module: Module, name: str) -> Node:
 def _mlp(x: Node, module: Module) -> Node:
     hidden = module.config.count("intermediate_size")
     gate, up = (_linear(x, module[name], hidden) for name in ("gate_proj", "up_proj"))
-    gated = Glu(gate, up, blocks.activation(module.config, "hidden_activation"))
+    gated = Glu(gate, up, activation(module.config, "hidden_activation"))
     return _linear(gated, module["down_proj"], x.width)
 
 

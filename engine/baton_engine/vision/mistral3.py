@@ -5,11 +5,12 @@ The ids are a patch's row and column. The [IMG_BREAK] and [IMG_END] tokens betwe
 
 from baton_engine.checkpoint.config import Config
 from baton_engine.models.blocks import linear, project, projection, rms_norm, split
+from baton_engine.models.encoders.blocks import activation
 from baton_engine.models.module import Module
 from baton_engine.vision import blocks
 from baton_engine.vision.patches import CHANNELS, Pixels, PixelScale, cut
 from baton_kernels.encoder import EncoderInputs
-from baton_kernels.ops import Activate, Concat, Glu, HiddenStates, Linear, Node, Pool, Rope
+from baton_kernels.ops import Activate, Concat, Glu, HiddenStates, Linear, Node, Pool
 
 
 def forward(model: Module) -> Node:
@@ -22,7 +23,7 @@ def forward(model: Module) -> Node:
     x = linear(merged, projector["patch_merger.merging_layer"], x.width)
     bias = config.flag("multimodal_projector_bias")
     x = linear(x, projector["linear_1"], text.count("hidden_size"), bias=bias)
-    x = Activate(x, blocks.activation(config, "projector_hidden_act", default="gelu"))
+    x = Activate(x, activation(config, "projector_hidden_act"))
     return linear(x, projector["linear_2"], x.width, bias=bias)
 
 
@@ -31,25 +32,23 @@ def _pixtral(tower: Module) -> Node:
     width, size = tower.config.count("hidden_size"), tower.config.count("patch_size")
     embed = blocks.convolution(tower["patch_conv"], width, CHANNELS, size, size, bias=False)
     x = rms_norm(Linear(HiddenStates(CHANNELS * size**2), embed), tower["ln_pre"])
-    for layer in blocks.layers(tower["transformer.layers"]):
+    for layer in tower.layers("transformer.layers"):
         x = x + _attention(rms_norm(x, layer["attention_norm"]), layer["attention"])
         x = x + _mlp(rms_norm(x, layer["ffn_norm"]), layer["feed_forward"])
     return x
 
 
 def _attention(x: Node, module: Module) -> Node:
-    head_size = blocks.even_head_size(module.config)
-    frequencies = blocks.frequencies(module.config, head_size)
+    frequencies = blocks.frequencies(module.config, blocks.even_head_size(module.config))
     table = blocks.axial_rope(frequencies[::2], frequencies[1::2])
     q, k, v = project(x, *(projection(module[f"{name}_proj"], x.width, x.width) for name in "qkv"))
-    attended = blocks.attention(Rope(q, table, head_size), Rope(k, table, head_size), v, head_size)
-    return linear(attended, module["o_proj"], x.width)
+    return linear(blocks.rotary_attention(q, k, v, table), module["o_proj"], x.width)
 
 
 def _mlp(x: Node, module: Module) -> Node:
     hidden = module.config.count("intermediate_size")
     gate, up = (linear(x, module[name], hidden) for name in ("gate_proj", "up_proj"))
-    return linear(Glu(gate, up, blocks.activation(module.config)), module["down_proj"], x.width)
+    return linear(Glu(gate, up, activation(module.config, "hidden_act")), module["down_proj"], x.width)
 
 
 def _unfold(x: Node, count: int) -> Node:

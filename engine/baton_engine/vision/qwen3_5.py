@@ -11,22 +11,12 @@ import numpy as np
 
 from baton_engine.checkpoint.config import Config
 from baton_engine.models.blocks import layer_norm, linear, split
+from baton_engine.models.encoders.blocks import activation
 from baton_engine.models.module import Module
 from baton_engine.vision import blocks
 from baton_engine.vision.patches import CHANNELS, Pixels, PixelScale, cut
 from baton_kernels.encoder import EncoderInputs
-from baton_kernels.ops import (
-    Activate,
-    Activation,
-    Concat,
-    Embed,
-    Glu,
-    HiddenStates,
-    Linear,
-    Node,
-    Pool,
-    Rope,
-)
+from baton_kernels.ops import Activate, Activation, Concat, Embed, Glu, HiddenStates, Linear, Node, Pool
 from baton_kernels.step import Ints
 from baton_kernels.weights import Floats
 
@@ -39,10 +29,10 @@ def forward(model: Module) -> Node:
     config = tower.config
     config.choice("out_hidden_size", [blocks.text_config(model.config).count("hidden_size")])
     x = _embed(tower)
-    for layer in blocks.layers(tower["blocks"]):
+    for layer in tower.layers("blocks"):
         x = x + _attention(layer_norm(x, layer["norm1"], _EPS), layer["attn"])
         normed, hidden = layer_norm(x, layer["norm2"], _EPS), config.count("intermediate_size")
-        x = x + _mlp(normed, layer["mlp"], hidden, blocks.activation(config), x.width)
+        x = x + _mlp(normed, layer["mlp"], hidden, activation(config, "hidden_act"), x.width)
     x = Pool(layer_norm(x, tower["merger.norm"], _EPS), "concat", config.count("spatial_merge_size") ** 2)
     return _mlp(x, tower["merger"], x.width, Activation("gelu"), config.count("out_hidden_size"))
 
@@ -70,12 +60,11 @@ def _attention(x: Node, module: Module) -> Node:
     frequencies = blocks.frequencies(module.config, head_size)[::2]
     table = blocks.axial_rope(frequencies, frequencies)
     q, k, v = split(linear(x, module["qkv"], 3 * x.width, bias=True), *[x.width] * 3)
-    attended = blocks.attention(Rope(q, table, head_size), Rope(k, table, head_size), v, head_size)
-    return linear(attended, module["proj"], x.width, bias=True)
+    return linear(blocks.rotary_attention(q, k, v, table), module["proj"], x.width, bias=True)
 
 
-def _mlp(x: Node, module: Module, hidden: int, activation: Activation, outputs: int) -> Node:
-    x = Activate(linear(x, module["linear_fc1"], hidden, bias=True), activation)
+def _mlp(x: Node, module: Module, hidden: int, nonlinearity: Activation, outputs: int) -> Node:
+    x = Activate(linear(x, module["linear_fc1"], hidden, bias=True), nonlinearity)
     return linear(x, module["linear_fc2"], outputs, bias=True)
 
 

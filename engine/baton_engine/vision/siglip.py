@@ -1,7 +1,8 @@
 """SigLIP's vision transformer, used by Idefics3 and Gemma 3: a pre-norm ViT for one size of image."""
 
 from baton_engine.checkpoint.config import Config
-from baton_engine.models.blocks import layer_norm, linear, project, projection
+from baton_engine.models.blocks import layer_norm, linear
+from baton_engine.models.encoders.blocks import activation, multi_head_attention
 from baton_engine.models.module import Module
 from baton_engine.vision import blocks
 from baton_engine.vision.patches import CHANNELS, ImageError, Pixels, PixelScale, cut
@@ -24,21 +25,23 @@ def forward(tower: Module) -> Node:
     embed = blocks.convolution(tower["embeddings.patch_embedding"], width, CHANNELS, size, size, bias=True)
     positions = Embed(tower["embeddings.position_embedding"].weight(patches_per_side(config) ** 2, width))
     x = positions + Linear(HiddenStates(CHANNELS * size**2), embed)
-    for layer in blocks.layers(tower["encoder.layers"]):
+    for layer in tower.layers("encoder.layers"):
         x = x + _attention(layer_norm(x, layer["layer_norm1"], eps), layer["self_attn"])
         x = x + _mlp(layer_norm(x, layer["layer_norm2"], eps), layer["mlp"])
     return layer_norm(x, tower["post_layernorm"], eps)
 
 
 def _attention(x: Node, module: Module) -> Node:
-    q, k, v = project(x, *(projection(module[f"{name}_proj"], x.width, x.width, bias=True) for name in "qkv"))
-    attended = blocks.attention(q, k, v, blocks.even_head_size(module.config))
+    module = module.with_config(head_dim=blocks.even_head_size(module.config))
+    attended = multi_head_attention(x, module["q_proj"], module["k_proj"], module["v_proj"])
     return linear(attended, module["out_proj"], x.width, bias=True)
 
 
 def _mlp(x: Node, module: Module) -> Node:
     hidden = linear(x, module["fc1"], module.config.count("intermediate_size"), bias=True)
-    return linear(Activate(hidden, blocks.activation(module.config)), module["fc2"], x.width, bias=True)
+    return linear(
+        Activate(hidden, activation(module.config, "hidden_act")), module["fc2"], x.width, bias=True
+    )
 
 
 def inputs(pixels: Pixels, scale: PixelScale, config: Config, merge: int) -> EncoderInputs:

@@ -91,6 +91,10 @@ class VisionTower:
             self._encoder = build_encoder(settings.backend, blueprint)
         except BackendError as error:
             raise StartupError(str(error)) from None
+        except (OSError, MemoryError) as error:
+            raise StartupError(
+                f"Cannot allocate the vision tower's buffers for {max_patches:,} patches: {error}."
+            ) from None
 
     @classmethod
     def load(cls, folder: Path, settings: EngineSettings, dtype: Dtype, max_patches: int) -> Self:
@@ -103,7 +107,8 @@ class VisionTower:
         for step in list(self._steps(images)):  # listed first, so that an image too large is refused at once
             inputs = self._spec.inputs(step)
             ends = [self._spec.graph.output_rows(end, 1) for end in inputs.lengths.cumsum().tolist()]
-            embeddings += np.split(self._encoder.encode(inputs), ends[:-1])
+            # Copied, because a back end may reuse its buffer.
+            embeddings += [rows.copy() for rows in np.split(self._encoder.encode(inputs), ends[:-1])]
         return embeddings
 
     def _steps(self, images: Sequence[Pixels]) -> Iterator[list[Pixels]]:

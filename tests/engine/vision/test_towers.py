@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from baton_config.settings import StartupError
@@ -11,8 +12,6 @@ from baton_engine.vision.patches import ImageError
 from tests.engine.vision import towers
 from tests.engine.vision.towers import PICTURES
 from tests.kernels import toys
-
-BACKEND = "reference"
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +41,7 @@ def blank(height, width):
 
 def assert_matches_transformers(folder):
     oracle = towers.Oracle(folder)
-    ours = np.concatenate(towers.load(folder, BACKEND).encode(oracle.resized(PICTURES)))
+    ours = np.concatenate(towers.load(folder).encode(oracle.resized(PICTURES)))
     np.testing.assert_allclose(ours, oracle.embeddings(PICTURES), rtol=0, atol=0.001)
 
 
@@ -51,12 +50,30 @@ def test_it_is_within_a_thousandth_of_transformers(written, case):
     assert_matches_transformers(written(case))
 
 
+@pytest.mark.parametrize("case", towers.MAIN_CASES)
+def test_bfloat16_is_no_further_from_float32_than_that_of_transformers(written, case):
+    oracle, tower = towers.Oracle(written(case)), towers.load(written(case), "bfloat16")
+    ours = np.concatenate(tower.encode(oracle.resized(PICTURES)))
+    theirs = towers.Oracle(written(case), torch.bfloat16).embeddings(PICTURES)
+    towers.assert_no_further(ours, theirs, oracle.embeddings(PICTURES))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("case", towers.MAIN_CASES)
+def test_an_image_has_the_same_bits_alone_as_beside_others_on_any_cpu(written, case, dtype):
+    images = towers.Oracle(written(case)).resized(PICTURES)
+    together = towers.load(written(case), dtype, threads=2).encode(images)
+    alone = towers.load(written(case), dtype, threads=1, cpu_isa="portable")
+    for expected, image in zip(together, images, strict=True):
+        toys.assert_same_bits(alone.encode([image])[0], expected)
+
+
 def test_more_images_than_a_step_holds_keep_their_order(written):
-    tower = towers.load(written("qwen3.5"), BACKEND, max_patches=80)
+    tower = towers.load(written("qwen3.5"), max_patches=80)
     images = [np.asarray(towers.picture(8, 8)) + at for at in range(20)]
     images += [np.asarray(towers.picture(*size)) for size in ((32, 40), (8, 16), (32, 32), (16, 24))]
     for together, image in zip(tower.encode(images), images, strict=True):
-        np.testing.assert_allclose(together, tower.encode([image])[0], rtol=0, atol=0.001)
+        toys.assert_same_bits(together, tower.encode([image])[0])
     assert tower.encode([]) == []
 
 
@@ -86,8 +103,8 @@ def test_overrides_reach_the_vision_config(written, copied):
     edit(
         (folder := copied("gemma 3")) / "config.json", lambda config: config["vision_config"].update(changed)
     )
-    overridden = towers.load(written("gemma 3"), BACKEND, hf_overrides={"vision_config": changed})
-    toys.assert_same_bits(overridden.encode([image])[0], towers.load(folder, BACKEND).encode([image])[0])
+    overridden = towers.load(written("gemma 3"), hf_overrides={"vision_config": changed})
+    toys.assert_same_bits(overridden.encode([image])[0], towers.load(folder).encode([image])[0])
 
 
 @pytest.mark.parametrize("prefix", ["vision_tower.vision_model.", "model.vision_tower."])
@@ -98,7 +115,7 @@ def test_tensors_load_under_the_names_of_other_releases_of_transformers(written,
 
     folder, image = copied("gemma 3"), np.asarray(towers.picture(24, 24))
     rewrite_tensors(folder, lambda tensors: {renamed(name): tensor for name, tensor in tensors.items()})
-    ours, expected = (towers.load(each, BACKEND).encode([image])[0] for each in (folder, written("gemma 3")))
+    ours, expected = (towers.load(each).encode([image])[0] for each in (folder, written("gemma 3")))
     toys.assert_same_bits(ours, expected)
 
 
@@ -135,14 +152,28 @@ def test_a_config_that_it_cannot_honour_is_refused_by_name(copied, case, outer, 
         folder / "config.json", lambda config: config["vision_config"].update(vision) or config.update(outer)
     )
     with pytest.raises(StartupError, match=message):
-        towers.load(folder, BACKEND)
+        towers.load(folder)
+
+
+def test_a_tower_whose_matrices_come_quantized_is_read_with_their_scales(written, copied):
+    def to_fp8(tensors):
+        for name in [name for name in tensors if name.endswith(("q_proj.weight", "merging_layer.weight"))]:
+            codes = (tensors[name] * 64).to(torch.float8_e4m3fn)
+            tensors |= {name: codes, f"{name}_scale_inv": torch.tensor(1 / 64)}
+        return tensors
+
+    rewrite_tensors(folder := copied("mistral 3"), to_fp8)
+    edit(folder / "config.json", lambda config: config.update(quantization_config={"quant_method": "fp8"}))
+    ours = towers.load(folder).encode([image := np.asarray(towers.picture(16, 24))])[0]
+    expected = towers.load(written("mistral 3")).encode([image])[0]
+    assert 0 < np.linalg.norm(ours - expected) < np.linalg.norm(expected) / 8  # fp8 keeps four bits
 
 
 def test_a_tensor_under_two_names_is_refused(copied):
     folder, name = copied("idefics3"), "connector.modality_projection.proj.weight"
     rewrite_tensors(folder, lambda tensors: tensors | {name: tensors[f"model.{name}"]})
     with pytest.raises(StartupError, match=f"both .*{name} and .*{name}"):
-        towers.load(folder, BACKEND)
+        towers.load(folder)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +187,7 @@ def test_a_tensor_under_two_names_is_refused(copied):
 def test_an_image_processor_that_gives_no_scale_is_refused(copied, settings, message):
     ((folder := copied("idefics3")) / "preprocessor_config.json").write_text(json.dumps(settings))
     with pytest.raises(StartupError, match=message):
-        towers.load(folder, BACKEND)
+        towers.load(folder)
 
 
 @pytest.mark.parametrize(
@@ -173,4 +204,4 @@ def test_an_image_processor_that_gives_no_scale_is_refused(copied, settings, mes
 )
 def test_an_image_that_does_not_fit_is_refused(written, case, image, message):
     with pytest.raises(ImageError, match=message):
-        towers.load(written(case), BACKEND).encode([image])
+        towers.load(written(case)).encode([image])

@@ -121,8 +121,15 @@ def write(folder, case):
     return folder
 
 
-def load(folder, backend, dtype="float32", max_patches=MAX_PATCHES, **settings):
-    return VisionTower.load(folder, EngineSettings(backend=backend, **settings), dtype, max_patches)
+def load(folder, dtype="float32", max_patches=MAX_PATCHES, **settings):
+    return VisionTower.load(folder, EngineSettings(backend="cpu", **settings), dtype, max_patches)
+
+
+def assert_no_further(ours, theirs, truth):
+    """Compare the distances from `truth`, for the mean row and for the worst."""
+    our_errors, their_errors = (np.abs(each - truth).mean(1) for each in (ours, theirs))
+    np.testing.assert_array_less(our_errors.mean(), their_errors.mean())
+    np.testing.assert_array_less(our_errors.max(), their_errors.max())
 
 
 class Oracle:

@@ -39,4 +39,4 @@ def test_half_precision_is_no_further_from_float32_than_that_of_transformers(fol
     oracle = towers.Oracle(folder)
     truth, ours = oracle.embeddings(PICTURES), encode_together_and_alone(folder, HALF, oracle)
     theirs = towers.Oracle(folder, getattr(torch, HALF)).embeddings(PICTURES)
-    assert np.abs(ours - truth).mean() <= np.abs(theirs - truth).mean()
+    towers.assert_no_further(ours, theirs, truth)
