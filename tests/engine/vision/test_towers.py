@@ -40,9 +40,10 @@ def blank(height, width):
 
 
 def assert_matches_transformers(folder):
+    """The bound is a tenth of the promised one, which would let GELU pass for its approximation."""
     oracle = towers.Oracle(folder)
     ours = np.concatenate(towers.load(folder).encode(oracle.resized(PICTURES)))
-    np.testing.assert_allclose(ours, oracle.embeddings(PICTURES), rtol=0, atol=0.001)
+    np.testing.assert_allclose(ours, oracle.embeddings(PICTURES), rtol=0, atol=0.0001)
 
 
 @pytest.mark.parametrize("case", towers.CASES)
