@@ -16,7 +16,6 @@ class DenseMatmul {
   static constexpr bool kQuantized = kIsInteger<Format>;
   // Not a power of two, which would crowd a few cache sets. An int8 row ends with an int32 for each group.
   static constexpr int kStride = kChunk + (kQuantized ? 64 : 32);
-  static constexpr int kNearBytes = 1024;  // a single tile only streams, and prefetches just ahead of itself
 
   // Without a bfloat16 instruction, each weight is first converted to float32 by the units that also multiply.
   // A taller tile shares that conversion among more rows.
@@ -27,6 +26,7 @@ class DenseMatmul {
 
   const Matrix& matrix;
   const int block_rows;
+  const int near_bytes;  // a single tile only streams, and prefetches this far ahead of itself
   const int chunks = ceil_div(matrix.inputs, kChunk);
   const int chunk_terms = round_up(ceil_div(matrix.inputs, chunks), kQuantized ? kGroupTerms : kPanel);
   const int padded_inputs = round_up(matrix.inputs, kGroupTerms);
@@ -98,7 +98,8 @@ class DenseMatmul {
 #endif
 
  public:
-  DenseMatmul(const Matrix& matrix, int block_rows) : matrix(matrix), block_rows(block_rows) {}
+  DenseMatmul(const Matrix& matrix, int block_rows, int near_bytes = 1024)
+      : matrix(matrix), block_rows(block_rows), near_bytes(near_bytes) {}
 
   // Packed activations are laid out as [chunk][row][kStride], followed by a scale for each row.
   size_t left_bytes() const { return chunks_bytes + block_rows * sizeof(float); }
@@ -147,7 +148,7 @@ class DenseMatmul {
       }
 #endif
       const int tiles = ceil_div(count - done, kRows);
-      if (tiles == 1) next = right + kNearBytes;
+      if (tiles == 1) next = right + near_bytes;
       size_t next_bytes = ceil_div(kStepBytes<Format> + (kQuantized ? 4 : 0), tiles);  // each tile fetches its share
       for (int tile = 0; tile < tiles; tile++) {
         int row = done + (count - done) * tile / tiles;

@@ -10,8 +10,11 @@ inline void look_up(const Matrix& table, int token, float* out) {
   const int output = token % kPanel;
   if (table.type != Type::grouped) {
     auto words = reinterpret_cast<const uint32_t*>(panel) + output;
-    for (int at = 0; at < table.inputs; at++) {
-      store(out + at, table.type == Type::float32 ? words[at * kPanel] : words[at / 2 * kPanel] >> at % 2 * 16 << 16);
+    const int inputs = table.inputs;
+    if (table.type == Type::float32) {
+      for (int at = 0; at < inputs; at++, words += kPanel) store(out + at, *words);
+    } else {  // an odd row's last store lands in its padding
+      for (int at = 0; at < inputs; at += 2, words += kPanel) store(out + at, *words << 16), store(out + at + 1, *words & 0xffff0000);
     }
     return;
   }

@@ -38,12 +38,21 @@ class LinearKernel {
     matmul.prepare(left, row % block_rows, normalized, row_buffer);
   }
 
-  void epilogue(const float* sums, const char* left, int first, int count, int first_panel, int panels) const {
+  // Finishes a task's sums and writes them. `activate(gate, up)` may call `up()` for the values of a gated matrix's up panel.
+  template <class Activate>
+  BATON_INLINE void write_rows(const float* sums, const char* left, int first, int count, int first_panel, int panels,
+                               Activate activate) const {
     const Linear op = this->op;  // a copy, which no store can alias
-    int interleave = op.matrix.gated ? 2 : 1;
-    int begin = first_panel / interleave * kPanel, columns = panels / interleave * kPanel;
-    const bool activates = op.matrix.gated || op.gate_is_up || op.activation.kind != Activation::Kind::identity;
+    const int interleave = op.matrix.gated ? 2 : 1;
+    const int begin = first_panel / interleave * kPanel, columns = std::min(panels / interleave * kPanel, op.matrix.outputs - begin);
     auto target_of = [&](int row) { return op.out_rows ? op.out_rows[row] : row; };
+    Vec biases[2][kTaskColumns / kLanes];
+    for (int at = 0; at < columns; at += kLanes) {
+      auto own = [&](Vector bias) {  // adding -0 changes no bit
+        return bias.data ? load_first(bias.data + begin + at, columns - at) : -Vec{};
+      };
+      biases[0][at / kLanes] = own(op.bias), biases[1][at / kLanes] = own(op.up_bias);
+    }
     for (int row = first; row < first + count; row++, sums += kTaskColumns) {
       if (row + kRowsAhead < first + count) {  // a task's share of each row is too short for the hardware to foresee
         prefetch(op.out[target_of(row + kRowsAhead)] + begin, columns);
@@ -51,21 +60,28 @@ class LinearKernel {
       }
       const int target = target_of(row);
       float* out = op.out[target] + begin;
-      for (int at = 0; at < columns; at += kLanes) {
+      const float* residual = op.residual.data ? op.residual[target] + begin : nullptr;
+      for (unsigned at = 0; at < unsigned(columns); at += kLanes) {
         const float* sum = sums + at / kPanel * kPanel * interleave + at % kPanel;
-        auto biased = [&](const float* from, Vector bias) __attribute__((always_inline)) {
-          Vec value = matmul.scaled(load(from), left, row - first);
-          return bias.data ? value + load_first(bias.data + begin + at, bias.size - begin - at) : value;
+        auto biased = [&](int up) __attribute__((always_inline)) {
+          return matmul.scaled(load(sum + up * kPanel), left, row - first) + biases[up][at / kLanes];
         };
-        Vec value = biased(sum, op.bias);
-        if (activates) {
-          value = glu(op.activation, value, op.matrix.gated ? biased(sum + kPanel, op.up_bias) : op.gate_is_up ? value : splat(1));
-        }
+        Vec value = activate(biased(0), [&]() __attribute__((always_inline)) { return biased(1); });
         if (op.row_scales) value *= op.row_scales[row];
-        if (op.residual.data) value += load(op.residual[target] + begin + at);
-        store_first(out + at, value, op.matrix.outputs - begin - at);
+        if (residual) value += load(residual + at);
+        store_first(out + at, value, columns - at);
       }
     }
+  }
+
+  // The common cases get loops of their own, with no branch on the activation inside.
+  void epilogue(const float* sums, const char* left, int first, int count, int first_panel, int panels) const {
+    auto write = [&](auto activate) __attribute__((always_inline)) { write_rows(sums, left, first, count, first_panel, panels, activate); };
+    const Activation activation = op.activation;
+    const bool gated = op.matrix.gated, gate_is_up = op.gate_is_up, has_up = gated || gate_is_up;
+    if (!has_up && activation.kind == Activation::Kind::identity) return write([](Vec value, auto) { return value; });
+    if (!has_up && activation.kind == Activation::Kind::gelu) return write([](Vec value, auto) { return gelu(value); });
+    write([=](Vec gate, auto up) __attribute__((always_inline)) { return glu(activation, gate, gated ? up() : gate_is_up ? gate : splat(1)); });
   }
 
  public:

@@ -11,6 +11,7 @@ namespace baton::BATON_ISA {
 template <class Format>
 class LoraKernel {
   static constexpr int kMaxRows = 48;
+  static constexpr int kAheadBytes = 8192;  // so far that prefetching runs on from A into B, and from strip to strip
   static_assert(Lora::kStrip == kTaskColumns);
 
   // A block of one adapter's rows.
@@ -33,7 +34,7 @@ class LoraKernel {
   // low = in @ A.T
   void shrink(const Block& block, Lora::Product product, float* low, float* sums, char* left) const {
     const Matrix a = matrix(block.adapter + product.offset, product.rank, op.in.width);
-    const DenseMatmul<Format> matmul(a, block.count);
+    const DenseMatmul<Format> matmul(a, block.count, kAheadBytes);
     for (int row = 0; row < block.count; row++) prepare(matmul, left, row, op.in[block.rows[row]], a.inputs);
     for (int first = 0, all = ceil_div(product.rank, kPanel); first < all; first += kTaskPanels) {
       const int panels = std::min(kTaskPanels, all - first);
@@ -54,7 +55,7 @@ class LoraKernel {
       if (!product.rank) continue;
       const int begin = strip * Lora::kStrip, columns = std::min(Lora::kStrip, op.out.width - begin);
       const Matrix b = matrix(block.adapter + product.offset, columns, product.rank);
-      const DenseMatmul<Format> matmul(b, block.count);
+      const DenseMatmul<Format> matmul(b, block.count, kAheadBytes);
       if (product.first != prepared.first || product.rank != prepared.rank) {
         for (int row = 0; row < block.count; row++) prepare(matmul, left, row, low + row * low_stride + product.first, b.inputs);
         prepared = product;
@@ -62,6 +63,7 @@ class LoraKernel {
       matmul.multiply(left, block.count, 0, ceil_div(columns, kPanel), kTaskPanels, sums);
       for (int row = 0; row < block.count; row++) {
         float* out = op.out[block.rows[row]] + begin;
+        if (strip + 1 < last) prefetch(out + Lora::kStrip, Lora::kStrip);
         for (int at = 0; at < columns; at += kLanes) store(out + at, load(out + at) + load(sums + row * kTaskColumns + at));
       }
     }

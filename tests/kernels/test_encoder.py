@@ -64,6 +64,13 @@ def test_attention_reaches_across_segments_of_keys(dtype, settings):
     toys.assert_same_bits(outputs("cpu", (555,), threads=7), together[:555])
 
 
+@pytest.mark.parametrize("name", ["72 wide, turned by two axes", "pooled sequences", "pooled runs"])
+def test_a_step_that_runs_in_parts_keeps_its_bits(name, monkeypatch):
+    whole = encode(ENCODERS[name])
+    monkeypatch.setattr("baton_kernels.cpu.encoder._ROWS_PER_THREAD", 20)
+    toys.assert_same_bits(encode(ENCODERS[name]), whole)
+
+
 def test_ops_on_every_row_may_follow_a_pool():
     x = ops.HiddenStates(40)
     model = ops.Pool(x, "mean") + ops.Pool(ops.Linear(x, models.projection(40, 40)), "max")

@@ -106,6 +106,7 @@ class Lowering:
     ) -> None:
         self._graph = graph
         self._blueprint = blueprint
+        self.threads = blueprint.threads or cores.default_threads()
         self._isa = isa
         self._type = _native.Type[blueprint.dtype]
         self._dot_product = _native.has_dot_product(isa)
@@ -150,8 +151,9 @@ class Lowering:
                 self._buffers.give_back(self._values[read])
 
     def _program(self, output: Node, bounds: _native.Bounds) -> _native.Program:
-        threads = self._blueprint.threads or cores.default_threads()
-        return _native.Program(self._isa, self._ops, self._ops_for_cache, self._rows(output), bounds, threads)
+        return _native.Program(
+            self._isa, self._ops, self._ops_for_cache, self._rows(output), bounds, self.threads
+        )
 
     def _lower(self, node: Node) -> Iterator[object]:
         out = self._rows(node)
