@@ -12,16 +12,30 @@ if TYPE_CHECKING:
     from baton.inputs import TextPrompt, TokensPrompt
     from baton.llm.engine_args import EngineArgs
     from baton.llm.llm import LLM
-    from baton.outputs import CompletionOutput, RequestOutput
+    from baton.outputs import (
+        CompletionOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        PoolingRequestOutput,
+        RequestOutput,
+        ScoringOutput,
+        ScoringRequestOutput,
+    )
+    from baton.pooling_params import PoolingParams
     from baton.sampling_params import SamplingParams
 
 __all__ = [
-    "LLM", "CompletionOutput", "EngineArgs", "RequestOutput", "SamplingParams", "TextPrompt", "TokensPrompt",
+    "LLM", "CompletionOutput", "EmbeddingOutput", "EmbeddingRequestOutput", "EngineArgs", "PoolingParams",
+    "PoolingRequestOutput", "RequestOutput", "SamplingParams", "ScoringOutput", "ScoringRequestOutput",
+    "TextPrompt", "TokensPrompt",
 ]  # fmt: skip
 
 _MODULE_OF = MappingProxyType({
     "LLM": "llm.llm", "EngineArgs": "llm.engine_args", "SamplingParams": "sampling_params",
     "CompletionOutput": "outputs", "RequestOutput": "outputs",
+    "PoolingParams": "pooling_params", "PoolingRequestOutput": "outputs",
+    "EmbeddingOutput": "outputs", "EmbeddingRequestOutput": "outputs",
+    "ScoringOutput": "outputs", "ScoringRequestOutput": "outputs",
     "TextPrompt": "inputs", "TokensPrompt": "inputs",
 })  # fmt: skip
 

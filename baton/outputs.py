@@ -1,6 +1,7 @@
-"""What `LLM.generate` and `LLM.chat` return."""
+"""What the methods of `LLM` return."""
 
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from baton.logprobs import PromptLogprobs, SampleLogprobs
 
@@ -36,3 +37,43 @@ class RequestOutput:
     system_fingerprint: str
     finished: bool = True
     metrics: None = None  # as in vLLM, unless its statistics are switched on
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+    def __repr__(self) -> str:
+        return f"EmbeddingOutput(hidden_size={self.hidden_size})"
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+_Output = TypeVar("_Output")
+
+
+@dataclass
+class PoolingRequestOutput(Generic[_Output]):
+    """The result for one text, or for one pair of texts."""
+
+    request_id: str
+    outputs: _Output
+    prompt_token_ids: list[int]  # as the model read them: with its prompt, and after truncation
+    system_fingerprint: str
+    num_cached_tokens: int = 0  # an encoder has no cache
+    finished: bool = True
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    """A result of `LLM.embed`."""
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    """A result of `LLM.score`."""

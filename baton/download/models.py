@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING
 
 from baton.download import gguf_tags
 from baton_config.settings import StartupError
-from baton_engine.checkpoint import tekken, tensor_files, unapplied_files
+from baton_engine.checkpoint import sentence_transformers, tekken, tensor_files, unapplied_files
 from baton_engine.checkpoint.gguf import folder as gguf_folder
 from baton_engine.loading import devices
 from baton_engine.settings import EngineSettings, SourceSettings
+from baton_kernels.weights import Stored
 
 if TYPE_CHECKING:
     from baton.download.hub import Repository
@@ -30,13 +31,13 @@ _TEXT_FILES = (
     "config.json", "generation_config.json", "hf_quant_config.json", "tokenizer.json", "tokenizer.model",
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt",
     "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", tensor_files.INDEX,
-    unapplied_files.ADAPTER_CONFIG,
+    unapplied_files.ADAPTER_CONFIG, sentence_transformers.MODULES,
 )  # fmt: skip
 
 
 def fetch_config(model: str, source: SourceSettings = _DEFAULT_SOURCE) -> Path:
     """Fetch the config, tokenizer and chat template. A GGUF file is fetched whole, since it holds them."""
-    folder, _ = _resolve(model, source, lambda _: None)
+    folder, _ = resolve(model, source, lambda _: None)
     return tekken.with_tokenizer(folder, source.cache_folder)
 
 
@@ -48,10 +49,13 @@ def fetch_weights(
     The default check is that one worker with these settings could run the model.
     """
     check = check or partial(_check_one_worker, settings=settings)
-    folder, repository = _resolve(model, settings, check)
+    folder, repository = resolve(model, settings, check)
     if repository and _missing_weights(folder):
+        from baton_engine.loading import model_spec
+
         check(tekken.with_tokenizer(folder, settings.cache_folder))
-        names = _check_weight_files(repository, folder, settings)
+        names = weight_files(repository, folder)
+        model_spec.check_tensors(folder, settings, outline(repository, names), repository.name)
         log.info("Downloading the weights of %s", model)
         repository.download(names)
     return tekken.with_tokenizer(folder, settings.cache_folder)
@@ -67,23 +71,24 @@ def _missing_weights(folder: Path) -> list[str]:
     return [name for name in tensor_files.names(folder) if not (folder / name).is_file()]
 
 
-def _check_weight_files(repository: "Repository", folder: Path, settings: EngineSettings) -> list[str]:
-    """Read the headers of the safetensors files by range, and check them. Return the files' names."""
-    from baton_engine.loading import model_spec
-
+def weight_files(repository: "Repository", folder: Path, others: Iterable[str] = ()) -> list[str]:
+    """Return the names of a model's safetensors files. Refuse a repository that lacks one, or of `others`."""
     listed = repository.files()
     # An index beside a single file is stale.
     names = [tensor_files.SINGLE] if tensor_files.SINGLE in listed else tensor_files.names(folder)
-    if missing := [name for name in names if name not in listed]:
+    if missing := [name for name in (*names, *others) if name not in listed]:
         raise StartupError(
             f"{repository.name} has no {missing[0]}. Baton reads weights as safetensors or GGUF."
             + _gguf_advice(repository.name, listed)
         )
+    return names
+
+
+def outline(repository: "Repository", names: Sequence[str]) -> dict[str, Stored]:
+    """List the tensors of safetensors files, whose headers are read by range."""
     with ThreadPoolExecutor(_PARALLEL_READS) as threads:
         outlines = threads.map(lambda name: tensor_files.outline(name, partial(repository.read, name)), names)
-        tensors = {name: tensor for outline in outlines for name, tensor in outline.items()}
-    model_spec.check_tensors(folder, settings, tensors, repository.name)
-    return names
+        return {name: tensor for of_file in outlines for name, tensor in of_file.items()}
 
 
 def _gguf_advice(name: str, files: Iterable[str]) -> str:
@@ -91,7 +96,13 @@ def _gguf_advice(name: str, files: Iterable[str]) -> str:
     return f" To serve one of its GGUF files, give {name}:TAG, with one of: {choices}." if choices else ""
 
 
-def _resolve(
+def names_gguf(model: str) -> bool:
+    """Whether MODEL is a file or a hub id with a tag, and not a folder of either kind."""
+    path = Path(model).expanduser()
+    return path.is_file() or (":" in model and not path.is_dir())
+
+
+def resolve(
     model: str, source: SourceSettings, check_gguf: Callable[[Path], object]
 ) -> tuple[Path, "Repository | None"]:
     """Return the model's folder, and the hub repository if its weights may still have to be downloaded."""
@@ -115,7 +126,7 @@ def _resolve(
         file = gguf_files.fetch(repository, parts["tag"], check_gguf)
         return gguf_folder.of(file, source.cache_folder), None
     # transformers caches only what its caller used, such as a tokenizer alone or a model without one.
-    folder = _text_files(
+    folder = text_files(
         repository, _TEXT_FILES, ("config.json", "generation_config.json", "tokenizer_config.json")
     )
     unapplied_files.check(folder)
@@ -124,11 +135,11 @@ def _resolve(
     # Pin the snapshot's commit, or an upload in between would pair new weights with an old config.
     pinned = Repository(repository.name, folder.name)
     if not (folder / "tokenizer.json").exists():
-        _text_files(pinned, [tekken.FILE], [tekken.FILE])
+        text_files(pinned, [tekken.FILE], [tekken.FILE])
     return folder, pinned
 
 
-def _text_files(repository: "Repository", patterns: Sequence[str], needed: Sequence[str]) -> Path:
+def text_files(repository: "Repository", patterns: Sequence[str], needed: Sequence[str]) -> Path:
     """Return the snapshot with these files. The cache wins, so that a restart never changes the model."""
     folder = repository.cached(patterns)
     if folder is None or not repository.has_looked_up(folder, needed):

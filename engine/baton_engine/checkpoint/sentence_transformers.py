@@ -60,7 +60,8 @@ def listed_modules(folder: Path) -> list[ListedModule]:
 
 def read_pipeline(folder: Path, config: Config) -> Pipeline:
     """Read the pipeline of a folder that has modules.json."""
-    first, *rest = (module for module in listed_modules(folder) if module.kind != "Dropout")
+    first, *rest = listed_modules(folder)
+    rest = [module for module in rest if module.kind != "Dropout"]  # it acts only in training
     if first != ("Transformer", ""):
         raise StartupError(
             f"{folder / MODULES} begins with {first.kind} in {first.path or '.'!r}, but Baton runs only "
@@ -89,10 +90,9 @@ def read_pipeline(folder: Path, config: Config) -> Pipeline:
 
 def has_sigmoid(folder: Path, config: Config) -> bool:
     """Whether a cross-encoder's activation is the sigmoid. Three versions save it in three places."""
-    nested = config.get("sentence_transformers")
     name = (
         read_object(folder / MODEL_CONFIG).get("activation_fn")
-        or (isinstance(nested, dict) and nested.get("activation_fn"))
+        or _object(config, "sentence_transformers").get("activation_fn")
         or config.get("sbert_ce_default_activation_function")
     )
     return _torch_class("activation_fn", name or None, ["Sigmoid", "Identity"]) == "Sigmoid"
@@ -173,20 +173,29 @@ def _layer(folder: Path, module: ListedModule) -> Layer:
     return layer
 
 
+def _object(config: Config, key: str) -> Config:
+    if not isinstance(value := config.get(key, {}), dict):
+        raise StartupError(f"The model's files need an object for {key!r}, but have {value!r}.")
+    return Config(value)
+
+
 def _text_format(folder: Path, model: Config, transformer: Config) -> TextFormat:
-    prompts, default = model.get("prompts", {}), model.get("default_prompt_name")
-    if not isinstance(prompts, dict) or not all(isinstance(text, str | None) for text in prompts.values()):
-        raise StartupError(f"The prompts in {folder / MODEL_CONFIG} should be an object of texts.")
+    prompts, default = _object(model, "prompts").values, model.get("default_prompt_name")
+    if not all(isinstance(text, str | None) for text in prompts.values()):
+        raise StartupError(f"The prompts in {folder / MODEL_CONFIG} should be texts.")
     if default not in (None, *prompts):
         raise StartupError(f"{folder / MODEL_CONFIG} has the default_prompt_name {default!r}, but no prompt.")
-    path, messages = folder / TRANSFORMER_CONFIGS[0], transformer.get("modality_config", {}).get("message")
-    Config(messages or {}).choice("format", ["flat"])
-    processing = _checked(path, transformer.get("processing_kwargs", {}), ["chat_template"])
+    modalities, processing = (
+        _object(transformer, "modality_config"),
+        _object(transformer, "processing_kwargs"),
+    )
+    _object(modalities, "message").choice("format", ["flat"])
+    _checked(folder / TRANSFORMER_CONFIGS[0], processing.values, ["chat_template"])
     return TextFormat(
         prompts={name: text or "" for name, text in prompts.items()},
         default_prompt_name=default,
         do_lower_case=transformer.flag("do_lower_case"),
         max_length=transformer.count("max_seq_length") if transformer.get("max_seq_length") else None,
-        uses_chat_template=messages is not None,
-        chat_template_kwargs=processing.get("chat_template", {}),
+        uses_chat_template="message" in modalities.values,
+        chat_template_kwargs=_object(processing, "chat_template").values,
     )
