@@ -12,6 +12,7 @@ from baton.llm.engine_thread import release_memory
 from baton.llm.pooling.pooler import Pooler
 from baton.llm.pooling.text import PoolingTokenizer
 from baton.pooling_params import PoolingParams
+from baton_engine.loading import devices
 from baton_engine.pooling import loader
 from baton_engine.pooling.task import TaskOptions
 from baton_engine.settings import EngineSettings
@@ -60,7 +61,8 @@ def load_pooler(model: str, arguments: argparse.Namespace, keywords: PoolingKeyw
     for name, value in vars(arguments).items():
         if value is not None and name not in _EFFECTIVE_SETTINGS:
             logger.warning("%s has no effect on an embedder or a reranker.", name)
-    release_memory()  # an earlier LLM may be garbage that still holds the GPU
+    if devices.worker_cards(settings):
+        release_memory()  # an earlier LLM may be garbage that still holds the GPU
     engine = loader.load(folder, settings, keywords.task)
     tokenizer = PoolingTokenizer(folder, engine.spec.pipeline.text, gateway.chat_template)
     pooler = Pooler(model, engine, tokenizer, keywords.defaults)

@@ -2,9 +2,11 @@
 
 import json
 import math
+import string
 from collections import deque
 
 import numpy as np
+import tokenizers
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
@@ -56,6 +58,25 @@ def write(folder, case, kind="embedder", **fields):
         )
     model.save_pretrained(folder)
     return model.requires_grad_(False)
+
+
+def write_tokenizer(folder, **config):
+    """Write a cased tokenizer in BERT's form, with a token for each letter."""
+    special, letters = ["[CLS]", "[PAD]", "[SEP]", "[UNK]"], string.ascii_letters + string.digits + ":<>"
+    tokens = [*special, "yes", "no", *letters, *(f"##{letter}" for letter in letters)]
+    pieces = tokenizers.models.WordPiece({token: at for at, token in enumerate(tokens)})
+    tokenizer = tokenizers.Tokenizer(pieces)
+    tokenizer.add_special_tokens(special)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.decoder = tokenizers.decoders.WordPiece()
+    tokenizer.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 2), ("[CLS]", 0))
+    tokenizer.enable_truncation(8)  # published files keep such settings from training
+    tokenizer.enable_padding(length=8)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    names = {"cls_token": "[CLS]", "pad_token": "[PAD]", "sep_token": "[SEP]", "unk_token": "[UNK]"}
+    write_json(
+        folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"} | names | config
+    )
 
 
 def write_json(path, value):
