@@ -65,7 +65,7 @@ class Events:
         """Record a request's time to first token (TTFT). `sequence` is the choice that produced it."""
         phases = sequence.generation.ttft_phases = sequence.stopwatch.read()
         for phase, seconds in phases.items():
-            self._traffic.phase.labels(phase).observe(seconds)
+            self._traffic.phases[phase].observe(seconds)
         self._traffic.first_token.observe(ttft := sum(phases.values()))
         log.debug("%s: first token after %.3f s", sequence.generation.request_id, ttft)
 
@@ -102,7 +102,6 @@ class Events:
         is_done = all(sequence.is_done for sequence in generation.sequences)
         outcome = "failed" if generation.error else "finished" if is_done else "cancelled"
         prompt_tokens, seconds = generation.num_prompt_tokens, time.monotonic() - generation.arrival_time
-        cached_tokens = sum(generation.cached_tokens.values())
         self._traffic.in_flight.dec()
         if generation.trace:
             error = generation.error.code if generation.error else None
@@ -112,7 +111,7 @@ class Events:
             self._traffic.duration.observe(seconds)
         if generation.has_first_token:
             self._traffic.prompt_tokens.inc(prompt_tokens)
-            self._traffic.cached_tokens.inc(cached_tokens)
+            self._traffic.cached_tokens.inc(generation.num_cached_tokens)
         phases = generation.ttft_phases or generation.sequences[0].stopwatch.read()
         log.info(
             "%s%s %s: %d tokens in (%d cached), %d out; queued %.3f s, %s, %.2f s in all; on %s",
@@ -120,7 +119,7 @@ class Events:
             _client_suffix(generation.client_id),
             f"failed ({generation.error.code})" if generation.error else outcome,
             prompt_tokens,
-            cached_tokens,
+            generation.num_cached_tokens,
             sum(len(sequence.output) for sequence in generation.sequences),
             phases["queue"],
             f"first token after {sum(phases.values()):.3f} s" if generation.ttft_phases else "no token",
@@ -147,7 +146,7 @@ def _span_attributes(generation: Generation, outcome: str) -> dict[str, str | in
     attributes: dict[str, str | int | float] = {
         "gen_ai.usage.input_tokens": generation.num_prompt_tokens,
         "gen_ai.usage.output_tokens": sum(len(sequence.output) for sequence in generation.sequences),
-        "baton.cached_tokens": sum(generation.cached_tokens.values()),
+        "baton.cached_tokens": generation.num_cached_tokens,
         "baton.outcome": outcome,
     }
     if phases := generation.ttft_phases:

@@ -5,11 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+from msgspec.json import encode
 
 from baton_gateway.api import event_stream
+from baton_gateway.api.event_template import INTEGER_SLOT, JSON_SLOT, as_template
 from baton_gateway.api.openai.completions import CompletionReply
 from baton_wire.messages import Cancel, Failed, Generate
-from baton_wire.tokens import Tokens
+from baton_wire.tokens import Token, Tokens
 from tests.services.gateway.scripted import (
     ScriptedWorker,
     events_of,
@@ -67,6 +69,37 @@ def test_a_reply_is_the_same_whether_its_tokens_come_together_or_in_steps(
                 pass
             send_in_steps(gateway, decode, tokens_for(asked, ids, "stop"))
         assert without_what_varies(reply.result().text) == without_what_varies(together)
+
+
+def test_a_template_keeps_values_that_look_like_its_slots():
+    awkward = '100% %b %d \x00 \x01 "é"'
+    template = as_template(encode({"model": awkward, "number": INTEGER_SLOT, "text": JSON_SLOT}))
+    assert template % (7, encode(awkward)) == encode({"model": awkward, "number": 7, "text": awkward})
+
+
+@pytest.mark.parametrize("options", [{}, {"stream_options": {"include_usage": True}}, USAGE])
+def test_chunks_from_a_template_are_those_that_are_encoded_whole(model, gateway, decode, options):
+    decode.says = model.tokenizer.encode('5%d of "😀"\n<|im_end|>', add_special_tokens=False)
+    for path, body in [("/v1/completions", {"prompt": "Hi"}), ("/v1/chat/completions", {"messages": HI})]:
+        body |= {"stream": True, **options}
+        from_template = gateway.http.post(path, json=body).raise_for_status().text
+        whole = gateway.http.post(path, json=body | {"return_token_ids": True}).text
+        without_ids = re.sub(r',"(prompt_)?token_ids":\[[\d,]*\]', "", whole)
+        assert without_ids != whole
+        assert without_what_varies(from_template) == without_what_varies(without_ids)
+
+
+def test_streamed_usage_counts_the_cache_hit_of_a_prompt_that_starts_later(gateway, decode):
+    with ThreadPoolExecutor() as pool:
+        fields = {"prompt": [[5, 6, 7], [8, 9]], "stream": True, "return_token_ids": False, **USAGE}
+        reply = pool.submit(gateway.complete, **fields)
+        early, late = decode.expect(Generate), decode.expect(Generate)
+        *start, middle, end = tokens_for(early, [100, 101, 102, 103], "length")
+        hit = Token(late.attempt, 2, 100, finish="length", cached_tokens=1)
+        send_in_steps(gateway, decode, [*start, hit, middle, end])
+    usages = [chunk["usage"] for chunk in events_of(reply.result())]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 0, 1, 1, 1, 1]
+    assert [usage["total_tokens"] for usage in usages] == [6, 7, 8, 9, 10, 10]
 
 
 def test_a_failure_comes_after_the_tokens_that_were_before_it(gateway, decode):

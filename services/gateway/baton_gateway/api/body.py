@@ -32,16 +32,18 @@ class Body(msgspec.Struct, kw_only=True):
 B = TypeVar("B", bound=Body)
 
 
-def _has_too_many_containers(text: str) -> bool:
-    if text.count("[") + text.count("{") <= MAX_CONTAINERS:
-        return False
-    outside_strings = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
-    return outside_strings.count("[") + outside_strings.count("{") > MAX_CONTAINERS
+def _count_brackets(text: str) -> int:
+    return text.count("[") + text.count("{")
+
+
+def _outside_strings(text: str) -> str:
+    return "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
 
 
 def parse_object(text: str, param: str | None) -> dict[str, Any]:
     subject = param or "The request body"
-    if _has_too_many_containers(text):
+    num_brackets = _count_brackets(text)  # a quick bound on both the number of containers and their depth
+    if num_brackets > MAX_CONTAINERS and _count_brackets(_outside_strings(text)) > MAX_CONTAINERS:
         raise invalid(param, f"{subject} has more than {MAX_CONTAINERS:,} objects and lists.", "invalid_json")
     too_deep = invalid(param, f"{subject} is nested more than {MAX_NESTING} levels deep.", "invalid_json")
     try:
@@ -52,6 +54,8 @@ def parse_object(text: str, param: str | None) -> dict[str, Any]:
         raise invalid(param, f"{subject} is not valid JSON: {error}.", "invalid_json") from None
     if not isinstance(value, dict):
         raise invalid(param, f"{subject} must be a JSON object.", "invalid_json")
+    if num_brackets <= MAX_NESTING:
+        return value
     level: list[Any] = [value]
     for _ in range(MAX_NESTING):
         level = [

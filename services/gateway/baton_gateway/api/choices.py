@@ -36,6 +36,11 @@ class _StopTable:
 class ChoiceOutput:
     """The detokenizer and the stop-string matcher of one choice."""
 
+    __slots__ = (
+        "_detokenizer", "_hidden_stop_tokens", "_min_tokens", "_stop_table", "_stops", "_text_length",
+        "finished", "index", "num_tokens", "prompt", "scores", "stop_string",
+    )  # fmt: skip
+
     def __init__(self, sequence: SequenceState, detokenizer: IncrementalDetokenizer, table: _StopTable):
         self.index = sequence.index
         self.prompt = sequence.prompt
@@ -93,6 +98,8 @@ class Usage(msgspec.Struct, gc=False):
 
 
 class Choices:
+    __slots__ = ("_choices", "generation", "num_generated", "num_unfinished")
+
     def __init__(
         self,
         generation: Generation,
@@ -106,7 +113,7 @@ class Choices:
 
         `starts_text` is false if the output continues given text, and so keeps its leading space.
         """
-        hidden = model.tokenizer.special - markers if body.skip_special_tokens else frozenset()
+        hidden = model.tokenizer.special_except(markers) if body.skip_special_tokens else frozenset()
         # Like EOS, the model's own stop strings are off under `ignore_eos`. They never cut a grammar short.
         model_stops = [] if body.ignore_eos or generation.sampling.grammar else model.defaults.stops
         stops = [*body.stops, *model_stops]
@@ -152,5 +159,5 @@ class Choices:
     def usage(self, num_generated: int) -> Usage:
         """Count each prompt once, however many choices it has."""
         num_prompt_tokens = self.generation.num_prompt_tokens
-        details = PromptDetails(sum(self.generation.cached_tokens.values()))
+        details = PromptDetails(self.generation.num_cached_tokens)
         return Usage(num_prompt_tokens, num_generated, num_prompt_tokens + num_generated, details)

@@ -23,8 +23,13 @@ def named_event(event: dict[str, Any]) -> bytes:
 class EventStream:
     """Writes events straight to the transport, because aiohttp's `write` is a coroutine."""
 
+    __slots__ = ("_chunked", "_protocol", "_transport", "_writer", "_written_at", "response")
+
     def __init__(self, request: web.Request, response: web.StreamResponse, silent_since: float):
+        if request.transport is None:
+            raise ConnectionResetError("The client has gone.")
         self.response = response
+        self._transport = request.transport
         self._protocol = request.protocol
         self._writer = request.writer
         self._chunked = "Transfer-Encoding" in response.headers  # HTTP/1.0 has no chunks
@@ -36,17 +41,15 @@ class EventStream:
         await response.prepare(request)
         return cls(request, response, silent_since)
 
-    @property
     def is_full(self) -> bool:
         """Whether the client has fallen behind, so that the writer should `drain` before it writes more."""
-        return self._protocol.writing_paused
+        return self._transport.get_write_buffer_size() > 0 and self._protocol.writing_paused
 
     def write(self, events: bytes) -> None:
-        transport = self._protocol.transport
-        if transport is None or transport.is_closing():
+        if self._transport.is_closing():
             raise ConnectionResetError("The client has gone.")
         if events:  # an empty chunk would end the response
-            transport.write(b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events)
+            self._transport.write(b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events)
             self._written_at = time.monotonic()
 
     async def drain(self) -> None:

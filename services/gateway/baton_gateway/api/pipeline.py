@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -26,7 +27,7 @@ from baton_gateway.api.sampling import RequestContext, SamplingBody
 from baton_gateway.api.transcript import Transcript
 from baton_gateway.errors import ApiError, invalid
 from baton_gateway.fleet.dispatcher import Capacity, Dispatcher
-from baton_gateway.fleet.generation import TokenArrivals
+from baton_gateway.fleet.generation import SequenceState, TokenArrivals
 from baton_gateway.model import ServedModel
 
 T = TypeVar("T")
@@ -60,6 +61,27 @@ def _next_part(pieces: Iterator[bytes]) -> list[bytes]:
         if (size := size + len(piece)) >= _PART_BYTES:
             break
     return part
+
+
+@dataclass(slots=True)
+class _TokenWriter:
+    choices: Choices
+    reply: Reply
+    stream: EventStream
+    reservation: MemoryReservation
+    stop: Callable[[SequenceState], None]
+
+    def write(self, tokens: TokenArrivals) -> list[TokenDelta] | None:
+        """Write new tokens at once, or return their deltas to the task if writing them has to wait."""
+        choices, reply, stream = self.choices, self.reply, self.stream
+        deltas = choices.read(tokens, self.stop)
+        if stream.is_full() or not choices.num_unfinished or reply.weight(deltas) > _INLINE_TOKENS:
+            return deltas
+        if deltas:
+            stream.write(reply.events(deltas))
+        if choices.num_generated > self.reservation.num_reserved_tokens:
+            self.reservation.grow()
+        return None
 
 
 class RequestPipeline:
@@ -159,18 +181,7 @@ class RequestPipeline:
                 break
         stream = await EventStream.open(request, headers, silent_since=generation.arrival_time)
         stream.write(reply.opening_events())
-
-        def write(tokens: TokenArrivals) -> list[TokenDelta] | None:
-            """Write new tokens at once, or return their deltas to the task if writing them has to wait."""
-            deltas = choices.read(tokens, stop)
-            if stream.is_full or not choices.num_unfinished or reply.weight(deltas) > _INLINE_TOKENS:
-                return deltas
-            if deltas:
-                stream.write(reply.events(deltas))
-            if choices.num_generated > reservation.num_reserved_tokens:
-                reservation.grow()
-            return None
-
+        write = _TokenWriter(choices, reply, stream, reservation, stop).write
         try:
             while True:
                 events = b""
@@ -196,12 +207,13 @@ class RequestPipeline:
     async def _read_body(self, request: web.Request, ticket: Ticket, body_type: type[B]) -> B:
         """Read and parse the body. Content-Type is ignored, because curl labels JSON as a form by default."""
         self._admission.check_body_size(request.content_length or 0)
-        chunks, started = [], time.monotonic()
+        content, chunks, started = request.content, [], time.monotonic()
         try:
-            while not request.content.at_eof():
+            while not content.at_eof():
                 remaining = started + _BODY_SECONDS + ticket.body_size / _MIN_BODY_RATE - time.monotonic()
-                async with asyncio.timeout(min(remaining, _BODY_SECONDS)):
-                    chunks.append(await request.content.readany())
+                # Most bodies arrive whole with their headers, and need no timer.
+                async with asyncio.timeout(None if content.is_eof() else min(remaining, _BODY_SECONDS)):
+                    chunks.append(await content.readany())
                 self._admission.hold_body(ticket, len(chunks[-1]))
         except TimeoutError:
             raise ApiError(408, "The request body stopped arriving.", code="body_timeout") from None

@@ -7,8 +7,9 @@ from typing import Any
 
 from msgspec.json import encode
 
-from baton_gateway.api.choices import Choices, TokenDelta
+from baton_gateway.api.choices import Choices, PromptDetails, TokenDelta, Usage
 from baton_gateway.api.event_stream import named_event
+from baton_gateway.api.event_template import INTEGER_SLOT, JSON_SLOT, as_template
 from baton_gateway.api.fingerprints import with_date
 from baton_gateway.api.logprobs import LogprobFormatter
 from baton_gateway.api.sampling import NO_SEED, SamplingBody
@@ -18,6 +19,7 @@ from baton_gateway.errors import ApiError
 from baton_gateway.model import ServedModel
 
 _DONE = b"data: [DONE]\n\n"
+_USAGE_SLOTS = Usage(INTEGER_SLOT, INTEGER_SLOT, INTEGER_SLOT, PromptDetails(INTEGER_SLOT))
 
 
 class Reply(ABC):
@@ -126,18 +128,24 @@ class ChoicesReply(Reply):
         self._returns_token_ids = body.return_token_ids
         self._include_usage = bool(body.stream_options.include_usage)
         self._continuous_usage = self._include_usage and bool(body.stream_options.continuous_usage_stats)
-        self._started_choices: set[int] = set()  # the indexes of those that have had a chunk
+        # If so, a choice's chunks between its first and its last need nothing but their text and usage.
+        self._is_text_only = not body.return_token_ids and self.generation.sampling.logprobs is None
+        self._started_choices: dict[int, bytes] = {}  # by index, the template of each one's text chunks
         self._chunk_head = b""  # the start of every chunk; its fingerprint is known only at the first token
 
     @abstractmethod
     def _whole_choice(self, deltas: list[TokenDelta]) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _chunk_choice(self, delta: TokenDelta) -> dict[str, Any]: ...
+    def _text_choice(self, index: int, text: str) -> dict[str, Any]:
+        """Build the choice of a chunk that only adds text."""
 
     @abstractmethod
     def _first_chunks(self, delta: TokenDelta) -> bytes:
         """Encode a choice's first delta, with the fields that are sent only once for each choice."""
+
+    @abstractmethod
+    def _next_chunk(self, delta: TokenDelta) -> bytes: ...
 
     def _prompt_fields(self) -> dict[str, Any]:
         """Return the top-level fields of the response that describe the prompt."""
@@ -162,20 +170,31 @@ class ChoicesReply(Reply):
             self._chunk_head = b'data: %b,"choices":[' % encode(self._envelope(self.CHUNK_OBJECT))[:-1]
         chunks = []
         for delta in deltas:
-            if delta.choice.index in self._started_choices:
-                chunks.append(self._chunk(self._chunk_choice(delta), delta))
+            if (index := delta.choice.index) in self._started_choices:
+                chunks.append(self._next_chunk(delta))
             else:
+                text_chunk = self._encode_chunk(self._text_choice(index, JSON_SLOT), _USAGE_SLOTS)
+                self._started_choices[index] = as_template(text_chunk)
                 chunks.append(self._first_chunks(delta))
-                self._started_choices.add(delta.choice.index)
         return b"".join(chunks)
+
+    def _text_chunk(self, delta: TokenDelta, text: str) -> bytes:
+        """Encode a chunk that only adds text, as nearly all do."""
+        template = self._started_choices[delta.choice.index]
+        if not self._continuous_usage:
+            return template % encode(text)
+        prompt, output = self.generation.num_prompt_tokens, delta.num_generated
+        return template % (encode(text), prompt, output, prompt + output, self.generation.num_cached_tokens)
 
     def _chunk(self, choice: dict[str, Any], delta: TokenDelta, extra: bytes = b"") -> bytes:
         """Encode one chunk. `extra` is further top-level JSON members, each preceded by a comma."""
         if self._returns_token_ids:
             choice["token_ids"] = [delta.token.id] if delta.token else []
+        return self._encode_chunk(choice, self.choices.usage(delta.num_generated), extra)
+
+    def _encode_chunk(self, choice: dict[str, Any], usage: Usage, extra: bytes = b"") -> bytes:
         if self._include_usage:
-            usage = self.choices.usage(delta.num_generated) if self._continuous_usage else None
-            extra += b',"usage":' + encode(usage)
+            extra += b',"usage":' + encode(usage if self._continuous_usage else None)
         return b"".join((self._chunk_head, encode(choice), b"]", extra, b"}\n\n"))
 
     def last_events(self, error: ApiError | None) -> bytes:

@@ -7,6 +7,8 @@ from baton_wire.messages import Abandon, Cancel, Nearing, Need, Phase, Prefill, 
 
 
 class RemoteAttempt:
+    __slots__ = ("_trace", "_transfers", "_warmed", "decode", "generation", "id", "sequence")
+
     def __init__(self, attempt_id: str, sequence: SequenceState, decode: RemoteWorker):
         self.id = attempt_id
         self.sequence = sequence

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from baton_gateway.errors import ApiError
 from baton_gateway.events import Events
 from baton_gateway.fleet.attempt import RemoteAttempt
-from baton_gateway.fleet.generation import Generation, ReadTokens, SequenceState, T
+from baton_gateway.fleet.generation import Generation, ReadTokens, SequenceState, T, wake_readers
 from baton_gateway.fleet.placement import Placement
 from baton_gateway.fleet.poison import PoisonRequestDetector
 from baton_gateway.fleet.roster import Roster
@@ -164,7 +164,7 @@ class Dispatcher:
         return [attempt.sequence for attempt in self._attempts.values() if attempt.decode is decode]
 
     def _on_tokens(self, worker: RemoteWorker, tokens: list[Token]) -> None:
-        generating = []
+        generating, advanced = [], []
         for token in tokens:
             attempt = self._attempts.get(token.attempt)
             if attempt is None or attempt.decode is not worker:
@@ -179,6 +179,8 @@ class Dispatcher:
                 elif token.logprob is not None:
                     sequence.scores.append(token)
                 self._advance(sequence, token)
+                advanced.append(sequence.generation)
+        wake_readers(advanced)
         self._events.on_tokens(generating)
 
     def _advance(self, sequence: SequenceState, token: Token) -> None:
@@ -186,11 +188,11 @@ class Dispatcher:
         sequence.next_index += 1
         sequence.num_resends = 0
         if token.cached_tokens > 0 and sequence.num_attempts == 1 and sequence.index % generation.n == 0:
-            generation.cached_tokens[sequence] = token.cached_tokens
+            generation.record_cache_hit(sequence, token.cached_tokens)
         if not generation.has_first_token:
             generation.has_first_token = generation.is_accepted = True
             self._events.on_first_token(sequence)
-        generation.deliver(sequence, token)
+        generation.unread_tokens.append((sequence, token))
         if token.finish:
             sequence.is_done = True
             self._placement.end_attempt(sequence, cancel=False)
@@ -198,7 +200,7 @@ class Dispatcher:
             self._record_progress(sequence)
         if generation.n > 1 and sequence.next_index == len(sequence.prompt):
             self._placement.place(generation)  # the other choices were waiting for the prompt's scores
-        if not generation.wake_reader and len(generation.unread_tokens) > MAX_UNREAD_TOKENS:
+        if not generation.reader and len(generation.unread_tokens) > MAX_UNREAD_TOKENS:
             generation.is_paused = True
             self._placement.withdraw(generation)
 

@@ -1,12 +1,16 @@
-"""The gateway's state of one request, and the hand-over of its tokens to the HTTP handler."""
+"""The gateway's state of one request, and the hand-over of its tokens to the HTTP handler.
+
+The classes that every token passes through have slots, here and in `api/`. Hundreds of streams do not fit in
+a core's cache, so a token costs more in cache misses than in instructions, and slots save one per object.
+"""
 
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import count
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from baton_gateway.errors import ApiError
 from baton_gateway.fleet.routing import prefix_keys
@@ -22,6 +26,14 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 TokenArrivals = list[tuple["SequenceState", Token]]
 ReadTokens = Callable[[TokenArrivals], T | None]
+
+
+@dataclass(slots=True)
+class _Reader:
+    """A handler that waits in `Generation.read_tokens`."""
+
+    read: ReadTokens[Any]
+    future: asyncio.Future[Any]
 
 
 class PromptGroup:
@@ -50,6 +62,11 @@ class PromptGroup:
 
 class SequenceState:
     """One choice of one prompt, with everything that a new attempt needs to resume it."""
+
+    __slots__ = (
+        "attempt_id", "generation", "group", "index", "is_done", "is_interrupted", "last_token_at",
+        "next_index", "num_attempts", "num_resends", "output", "prompt", "sampling", "scores", "stopwatch",
+    )  # fmt: skip
 
     def __init__(self, generation: "Generation", group: PromptGroup, index: int):
         self.generation = generation
@@ -82,6 +99,14 @@ class SequenceState:
 
 class Generation:
     """One request as the workers run it: its prompts, a `max_tokens` for each, and their choices."""
+
+    __slots__ = (
+        "_cached_tokens", "arrival_time", "cache_key", "client_id", "error", "fingerprint", "groups",
+        "has_first_token", "has_lost_worker", "is_accepted", "is_paused", "n", "num_cached_tokens",
+        "num_prompt_tokens", "pinned_fingerprint", "prompts", "reader", "request_id", "sampling",
+        "scheduling", "score_prompts", "sequences", "trace", "ttft_phases", "unread_tokens",
+        "worker_addresses",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -118,9 +143,10 @@ class Generation:
         self.is_paused = False
         self.has_lost_worker = False  # at any time, so the poison detector follows its progress
         self.error: ApiError | None = None
-        self.cached_tokens: dict[SequenceState, int] = {}  # prefix-cache hits, by each prompt's first choice
+        self._cached_tokens: dict[SequenceState, int] = {}  # prefix-cache hits, by each prompt's first choice
+        self.num_cached_tokens = 0  # their sum
         self.unread_tokens: TokenArrivals = []
-        self.wake_reader: Callable[[], object] | None = None  # set only while `read_tokens` waits
+        self.reader: _Reader | None = None  # set only while `read_tokens` waits
 
         # These are for the request's trace, and its line in the log.
         self.trace: RequestTrace | None = None
@@ -137,15 +163,13 @@ class Generation:
     def num_context_tokens(self) -> int:
         return sum(len(each.prompt) + len(each.output) for each in self.sequences if not each.is_done)
 
-    def deliver(self, sequence: SequenceState, token: Token) -> None:
-        if self.wake_reader and not self.unread_tokens:
-            self.wake_reader()
-        self.unread_tokens.append((sequence, token))
+    def record_cache_hit(self, sequence: SequenceState, num_tokens: int) -> None:
+        self.num_cached_tokens += num_tokens - self._cached_tokens.get(sequence, 0)
+        self._cached_tokens[sequence] = num_tokens
 
     def fail(self, error: ApiError) -> None:
         self.error = self.error or error
-        if self.wake_reader:
-            self.wake_reader()
+        wake_readers([self])
 
     async def read_tokens(self, read: ReadTokens[T], max_wait: float | None) -> T | None:
         """Pass the unread tokens to `read`, and return its result. An error is raised only after the tokens.
@@ -161,27 +185,35 @@ class Generation:
         loop = asyncio.get_running_loop()
         future: asyncio.Future[T | None] = loop.create_future()
 
-        def read_now() -> None:
-            if future.done():
-                return
-            tokens, self.unread_tokens = self.unread_tokens, []
-            try:
-                if tokens and (result := read(tokens)) is not None:
-                    future.set_result(result)
-                elif self.error:
-                    raise self.error
-            except Exception as error:
-                future.set_exception(error)
-
         def time_out() -> None:
             if not future.done():
                 future.set_result(None)
 
-        self.wake_reader = partial(loop.call_soon, read_now)
+        self.reader = _Reader(read, future)
         timer = None if max_wait is None else loop.call_later(max_wait, time_out)
         try:
             return await future
         finally:
-            self.wake_reader = None
+            self.reader = None
             if timer:
                 timer.cancel()
+
+
+def wake_readers(generations: Iterable[Generation]) -> None:
+    """Have the waiting readers take their unread tokens or their error, all in one event-loop callback."""
+    asyncio.get_running_loop().call_soon(_run_readers, generations)
+
+
+def _run_readers(generations: Iterable[Generation]) -> None:
+    for generation in generations:
+        reader = generation.reader
+        if reader is None or reader.future.done():
+            continue
+        tokens, generation.unread_tokens = generation.unread_tokens, []
+        try:
+            if tokens and (result := reader.read(tokens)) is not None:
+                reader.future.set_result(result)
+            elif generation.error:
+                raise generation.error
+        except Exception as error:
+            reader.future.set_exception(error)

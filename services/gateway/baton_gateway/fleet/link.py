@@ -14,6 +14,7 @@ from baton_wire.codec import Message
 from baton_wire.messages import Ping
 
 _RECEIVE_BATCH = 256  # messages that are read before the HTTP handlers get to run
+_MORE_FOLLOWS = zmq.NOBLOCK | zmq.SNDMORE  # `send_multipart` would combine these slow enums for each frame
 
 
 class WorkerLink:
@@ -48,8 +49,11 @@ class WorkerLink:
         """Queue a message. This never blocks, and reports a full queue only later, from the event loop."""
         if self._closed or self._queue_full:
             return
+        *frames, last = self.numbering.seal(message)
         try:
-            self._socket.send_multipart(self.numbering.seal(message), zmq.NOBLOCK)
+            for frame in frames:
+                self._socket.send(frame, _MORE_FOLLOWS)
+            self._socket.send(last, zmq.NOBLOCK)
         except zmq.Again:
             self._queue_full = True
             self._loop.call_soon(self._report_broken, "it does not read its messages")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from baton_gateway.errors import ApiError
 from baton_gateway.events import Events
 from baton_gateway.fleet.attempt import RemoteAttempt
-from baton_gateway.fleet.generation import Generation, PromptGroup, SequenceState
+from baton_gateway.fleet.generation import Generation, PromptGroup, SequenceState, wake_readers
 from baton_gateway.fleet.poison import PoisonRequestDetector
 from baton_gateway.fleet.roster import Roster
 from baton_gateway.fleet.worker import RemoteWorker, choose_worker
@@ -161,7 +161,8 @@ class Placement:
         if sequence.next_index == sequence.group.max_length:  # an echo with nothing to score or generate
             sequence.is_done = sequence.generation.has_first_token = True
             last = Token("", len(sequence.prompt) - 1, sequence.prompt[-1], finish="length")
-            sequence.generation.deliver(sequence, last)
+            sequence.generation.unread_tokens.append((sequence, last))
+            wake_readers([sequence.generation])
             return None
         choice = sequence.begin_attempt()
         self.attempts[choice.attempt] = RemoteAttempt(choice.attempt, sequence, decode)

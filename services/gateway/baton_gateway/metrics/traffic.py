@@ -38,7 +38,8 @@ class Traffic:
         self.malformed = counter("malformed_messages", "Messages from workers that the gateway dropped")
         self.duration = seconds("request_duration", "Time from a request's tokenization to its end")
         self.first_token = seconds("time_to_first_token", "Time from tokenization to the first token")
-        self.phase = seconds("first_token_phase", "Time to the first token, by phase", "phase")
+        by_phase = seconds("first_token_phase", "Time to the first token, by phase", "phase")
+        self.phases = {phase: by_phase.labels(phase) for phase in get_args(Phase)}
         self.token_gap = WeightedHistogram(
             "baton_token_gap_seconds", "Time between two generated tokens of one choice", _BUCKETS
         )
@@ -52,8 +53,6 @@ class Traffic:
         for role in get_args(Role):
             self.lost_workers.labels(role)
             self.restarts.labels(role)
-        for phase in get_args(Phase):
-            self.phase.labels(phase)
         self.transfers.labels("accepted", "")
         for verdict, reasons in (("recomputed", _REASONS), ("rejected", _MISMATCHES)):
             for reason in reasons:

@@ -221,15 +221,14 @@ class ReplyReader:
 class ReplyParser:
     """Runs a format's coroutine over one reply, and returns the pieces that it emits, never empty ones."""
 
+    __slots__ = ("_coroutine", "_has_returned", "_reader", "thinking")
+
     def __init__(self, read: Callable[[ReplyReader], Reading], *, parallel_calls: bool = True):
         self._reader = ReplyReader(parallel_calls=parallel_calls)
         self._coroutine = read(self._reader)
         self._has_returned = False
+        self.thinking = False  # whether the text so far ends inside the reasoning
         self._resume()
-
-    @property
-    def thinking(self) -> bool:
-        return self._reader.thinking
 
     def push(self, text: str, finish: FinishReason | None = None) -> list[Piece]:
         """Parse more text. Pass `finish` with the last of it."""
@@ -249,3 +248,4 @@ class ReplyParser:
         except StopIteration:
             self._has_returned = True
             self._reader.emit_content(self._reader.read_remaining())
+        self.thinking = self._reader.thinking

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 import tokenizers
@@ -65,6 +66,7 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
         self.special = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.special_except = cache(self.special.difference)  # so that requests share one set
         self.size: int = self._backend.get_vocab_size()
         self.longest_token: int = max(map(len, self._backend.get_vocab()))
         self._bytes = {token_id: content.encode() for content, token_id in self.added.items()}

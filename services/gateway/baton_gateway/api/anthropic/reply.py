@@ -2,7 +2,11 @@
 
 from typing import Any
 
+from msgspec.json import encode
+
 from baton_gateway.api.choices import TokenDelta
+from baton_gateway.api.event_stream import named_event
+from baton_gateway.api.event_template import JSON_SLOT, as_template
 from baton_gateway.api.reply import EventsReply
 from baton_gateway.api.tools import parse_arguments
 from baton_gateway.api.turn import PlannedTurn
@@ -17,6 +21,12 @@ _ERROR_TYPES = {
     503: "overloaded_error",
 }
 _SIGNATURE = "unsigned"  # clients send a thinking block back only if it has a signature
+# For each type of block, the type of the deltas that extend it, and their field.
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "thinking": ("thinking_delta", "thinking"),
+    "tool_use": ("input_json_delta", "partial_json"),
+}
 
 
 def anthropic_error(error: ApiError) -> dict[str, Any]:
@@ -32,6 +42,7 @@ class MessagesReply(EventsReply):
         self._blocks: list[dict[str, Any]] = []
         self._current: dict[str, Any] | None = None
         self._texts: list[str] = []  # of the current block
+        self._delta_template = b""  # of the events that extend it
         self._stop: dict[str, str | None] = {"stop_reason": None, "stop_sequence": None}
 
     def opening_events(self) -> bytes:
@@ -68,31 +79,35 @@ class MessagesReply(EventsReply):
 
     def _add_piece(self, piece: Piece) -> None:
         match piece:
+            case str():
+                if self._current is None or self._current["type"] != "text":
+                    self._open_block({"type": "text", "text": ""})
+                self._extend_block(piece)
             case Call(name):
                 self._close_block()  # first, because the id counts the finished blocks
                 call_id = self._call_id(0, len(self._blocks), "toolu_")
                 self._open_block({"type": "tool_use", "id": call_id, "name": name, "input": {}})
             case Arguments(text):
-                self._extend_block("input_json_delta", "partial_json", text)
+                self._extend_block(text)
             case Reasoning(text):
                 if self._current is None or self._current["type"] != "thinking":
                     self._open_block({"type": "thinking", "thinking": "", "signature": ""})
                 if self._shows_thinking:
-                    self._extend_block("thinking_delta", "thinking", text)
-            case str():
-                if self._current is None or self._current["type"] != "text":
-                    self._open_block({"type": "text", "text": ""})
-                self._extend_block("text_delta", "text", piece)
+                    self._extend_block(text)
 
     def _open_block(self, block: dict[str, Any]) -> None:
         self._close_block()
         self._current, self._texts = block, []
+        self._delta_template = as_template(named_event(self._delta(*_DELTAS[block["type"]], JSON_SLOT)))
         self._send({"type": "content_block_start", "index": len(self._blocks), "content_block": block})
 
-    def _extend_block(self, kind: str, key: str, text: str) -> None:
+    def _extend_block(self, text: str) -> None:
         self._texts.append(text)
-        delta = {"type": kind, key: text}
-        self._send({"type": "content_block_delta", "index": len(self._blocks), "delta": delta})
+        if self.streamed:
+            self._pending_events.append(self._delta_template % encode(text))
+
+    def _delta(self, kind: str, key: str, text: str) -> dict[str, Any]:
+        return {"type": "content_block_delta", "index": len(self._blocks), "delta": {"type": kind, key: text}}
 
     def _close_block(self) -> None:
         block, text, self._current = self._current, "".join(self._texts), None
@@ -104,7 +119,7 @@ class MessagesReply(EventsReply):
             block[block["type"]] = text
         if block["type"] == "thinking":
             block["signature"] = _SIGNATURE
-            self._extend_block("signature_delta", "signature", _SIGNATURE)
+            self._send(self._delta("signature_delta", "signature", _SIGNATURE))
         self._send({"type": "content_block_stop", "index": len(self._blocks)})
         self._blocks.append(block)
 

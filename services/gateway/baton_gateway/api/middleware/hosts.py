@@ -8,6 +8,7 @@ import ipaddress
 import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -18,7 +19,8 @@ from baton_gateway.errors import ApiError, quoted
 _LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.containers.internal")
 
 
-def _is_allowed(host: str, patterns: Collection[str]) -> bool:
+@lru_cache(maxsize=64)
+def _is_allowed(host: str, patterns: tuple[str, ...]) -> bool:
     name = re.sub(r":[0-9]*\Z", "", host).lower().removesuffix(".")
     try:
         ipaddress.ip_address(name.removeprefix("[").removesuffix("]"))

@@ -33,7 +33,9 @@ def _given_digests(request: web.Request) -> list[str]:
 
 def _valid_key_digest(request: web.Request) -> str | None:
     """Return the digest of the request's API key, or None if it has no valid one."""
-    return next((key for key in _given_digests(request) if key in request.app.get(_KEY_DIGESTS, ())), None)
+    if not (valid := request.app.get(_KEY_DIGESTS)):
+        return None
+    return next((key for key in _given_digests(request) if key in valid), None)
 
 
 def require_key(app: web.Application, keys: Sequence[str], metrics_keys: Sequence[str], page: Page) -> None:

@@ -14,7 +14,7 @@ from baton_gateway.api.sampling import ChoicesBody, MaxTokens, RequestContext, T
 from baton_gateway.api.tools import ToolMode, custom_input
 from baton_gateway.api.turn import PlannedTurn, plan_turn
 from baton_gateway.errors import invalid
-from baton_gateway.parsers.pieces import Arguments, Call, Reasoning
+from baton_gateway.parsers.pieces import Arguments, Call, Piece, Reasoning
 
 
 class ChatBody(ChoicesBody, kw_only=True):
@@ -96,7 +96,8 @@ class ChatReply(ChoicesReply):
         return fields
 
     def _whole_choice(self, deltas: list[TokenDelta]) -> dict[str, Any]:
-        fields = self._parse(deltas[-1], "".join([delta.text for delta in deltas]))
+        last, text = deltas[-1], "".join([delta.text for delta in deltas])
+        fields = self._message_fields(self._parsers[last.choice.index].push(text, last.finish), last)
         for call in fields.get("tool_calls", ()):
             del call["index"]
         defaults = {"role": "assistant", "content": None if "tool_calls" in fields else "", "refusal": None}
@@ -104,20 +105,26 @@ class ChatReply(ChoicesReply):
 
     def _first_chunks(self, delta: TokenDelta) -> bytes:
         """Send the role alone, because the openai package counts anything else in a first chunk twice."""
-        fields = {} if self._started_choices else self._prompt_fields()
+        fields = self._prompt_fields() if len(self._started_choices) == 1 else {}
         role = {"role": "assistant", "content": ""}
         choice = {"index": delta.choice.index, "delta": role, "logprobs": None, "finish_reason": None}
         extra = b"," + msgspec.json.encode(fields)[1:-1] if fields else b""
         no_token = TokenDelta(delta.choice, None, "", 0, None, delta.num_generated - 1)
-        return self._chunk(choice, no_token, extra) + self._chunk(self._chunk_choice(delta), delta)
+        return self._chunk(choice, no_token, extra) + self._next_chunk(delta)
 
-    def _chunk_choice(self, delta: TokenDelta) -> dict[str, Any]:
-        return self._choice([delta], "delta", self._parse(delta, delta.text))
+    def _text_choice(self, index: int, text: str) -> dict[str, Any]:
+        return {"index": index, "delta": {"content": text}, "logprobs": None, "finish_reason": None}
 
-    def _parse(self, last: TokenDelta, text: str) -> dict[str, Any]:
+    def _next_chunk(self, delta: TokenDelta) -> bytes:
+        pieces = self._parsers[delta.choice.index].push(delta.text, delta.finish)
+        if len(pieces) == 1 and isinstance(pieces[0], str) and self._is_text_only and not delta.finish:
+            return self._text_chunk(delta, pieces[0])
+        return self._chunk(self._choice([delta], "delta", self._message_fields(pieces, delta)), delta)
+
+    def _message_fields(self, pieces: list[Piece], last: TokenDelta) -> dict[str, Any]:
         index = last.choice.index
         fields: dict[str, Any] = {}
-        for piece in self._parsers[index].push(text, last.finish):
+        for piece in pieces:
             match piece:
                 case str():
                     fields["content"] = fields.get("content", "") + piece

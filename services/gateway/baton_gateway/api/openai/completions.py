@@ -102,21 +102,27 @@ class CompletionReply(ChoicesReply):
         self.num_score_lists = (body.echo and self._logprobs is not None) + (prompt_logprobs is not None)
 
     def weight(self, deltas: list[TokenDelta]) -> int:
-        weight = super().weight(deltas)
+        weight = len(deltas) * self._delta_weight
         if self._repeats_prompts:
             starting = {delta.choice for delta in deltas if delta.choice.index not in self._started_choices}
             per_token = 1 + self.generation.sampling.prompt_logprobs
             weight += per_token * sum(len(choice.prompt) for choice in starting)
         return weight
 
+    def _text_choice(self, index: int, text: str) -> dict[str, Any]:
+        return {"index": index, "text": text, "logprobs": None, "finish_reason": None}
+
     def _chunk_choice(self, delta: TokenDelta) -> dict[str, Any]:
-        logprobs = None if self._logprobs is None else self._columns([delta], self._logprobs)
-        return {
-            "index": delta.choice.index,
-            "text": delta.text,
-            "logprobs": logprobs,
-            "finish_reason": delta.finish,
-        }
+        choice = self._text_choice(delta.choice.index, delta.text)
+        choice["finish_reason"] = delta.finish
+        if self._logprobs is not None:
+            choice["logprobs"] = self._columns([delta], self._logprobs)
+        return choice
+
+    def _next_chunk(self, delta: TokenDelta) -> bytes:
+        if self._is_text_only and not delta.finish:
+            return self._text_chunk(delta, delta.text)
+        return self._chunk(self._chunk_choice(delta), delta)
 
     def _first_chunks(self, delta: TokenDelta) -> bytes:
         return self._chunk(self._whole_choice([delta]), delta)

@@ -5,17 +5,20 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.json import encode
+
 from baton_gateway.api.choices import TokenDelta
 from baton_gateway.api.event_stream import named_event
+from baton_gateway.api.event_template import INTEGER_SLOT, JSON_SLOT, as_template
 from baton_gateway.api.openai.responses_tools import ClientTool
 from baton_gateway.api.reply import EventsReply
 from baton_gateway.api.tools import custom_input
 from baton_gateway.api.turn import PlannedTurn
 from baton_gateway.errors import ApiError, StreamedRefusal
-from baton_gateway.parsers.pieces import Arguments, Call, Piece, Reasoning
+from baton_gateway.parsers.pieces import Call, Piece, Reasoning
 
 
-@dataclass
+@dataclass(slots=True)
 class _TextItem:
     """A message item or a reasoning item that is still being generated."""
 
@@ -42,7 +45,7 @@ class _TextItem:
         return self.item("in_progress", [self.part()])
 
 
-@dataclass
+@dataclass(slots=True)
 class _CallItem:
     tool: ClientTool
     id: str
@@ -68,13 +71,17 @@ class _CallItem:
         return self.item("in_progress") | ({"input": ""} if self.tool.is_custom else {})
 
 
+def _event(kind: str, number: int, **fields: Any) -> dict[str, Any]:
+    return {"type": f"response.{kind}", "sequence_number": number, **fields}
+
+
 def failed_stream(error: ApiError, response_id: str, model: str, echoed: dict[str, Any]) -> StreamedRefusal:
     """Refuse a request with the events of a response that has failed before its first token."""
     identity = {"id": response_id, "object": "response", "created_at": int(time.time()), "model": model}
     created = echoed | identity | {"status": "in_progress", "output": [], "error": None}
     failed = created | {"status": "failed", "error": {"code": error.code, "message": error.message}}
     events = (
-        named_event({"type": f"response.{kind}", "sequence_number": number, "response": response})
+        named_event(_event(kind, number, response=response))
         for number, (kind, response) in enumerate([("created", created), ("failed", failed)])
     )
     return StreamedRefusal(error, b"".join(events))
@@ -90,6 +97,7 @@ class ResponsesReply(EventsReply):
         self._output: list[dict[str, Any]] = []
         self._current: _TextItem | _CallItem | None = None
         self._address: dict[str, Any] = {}  # the fields by which events refer to the current item
+        self._delta_template = b""  # of the events that add text to it
         self._pending_logprobs: list[dict[str, Any]] = []  # of tokens whose text the parser still holds
         self._reasoning_tokens = 0
         self._num_events = 0
@@ -131,42 +139,46 @@ class ResponsesReply(EventsReply):
             self._close_item(self._status)
 
     def _add_piece(self, piece: Piece) -> None:
-        if isinstance(piece, Call):
+        if isinstance(piece, str):
+            self._add_text(piece, is_reasoning=False)
+        elif isinstance(piece, Reasoning):
+            self._add_text(piece.text, is_reasoning=True)
+        elif isinstance(piece, Call):
             self._close_item("completed")
             tool = self._client_tools.get(piece.name, ClientTool(piece.name))
             item_id = f"{'ctc' if tool.is_custom else 'fc'}_{secrets.token_hex(12)}"
             self._current = _CallItem(tool, item_id, self._call_id(0, len(self._output)))
             self._announce(self._current.item("in_progress"))
-        elif isinstance(piece, Arguments):
+        else:
             call = self._current
             assert isinstance(call, _CallItem)
             call.texts.append(piece.text)
             self._pending_logprobs = []
             if not call.tool.is_custom:
                 self._emit("function_call_arguments.delta", **self._address, delta=piece.text)
-        else:
-            self._add_text(piece)
 
-    def _add_text(self, piece: str | Reasoning) -> None:
-        is_reasoning = isinstance(piece, Reasoning)
+    def _add_text(self, text: str, is_reasoning: bool) -> None:
         item = self._current
         if not isinstance(item, _TextItem) or item.is_reasoning != is_reasoning:
             self._close_item("completed")
             item = self._open_text(is_reasoning)
-        text = piece if isinstance(piece, str) else piece.text
         item.texts.append(text)
-        if is_reasoning:
-            self._emit("reasoning_text.delta", **self._address, delta=text)
-        else:
+        if self._pending_logprobs and not is_reasoning:
             self._emit("output_text.delta", **self._address, delta=text, logprobs=self._pending_logprobs)
             item.logprobs += self._pending_logprobs
             self._pending_logprobs = []
+        elif self.streamed:
+            self._pending_events.append(self._delta_template % (self._num_events, encode(text)))
+            self._num_events += 1
 
     def _open_text(self, is_reasoning: bool) -> _TextItem:
         item_id = f"{'rs' if is_reasoning else 'msg'}_{secrets.token_hex(12)}"
         item = self._current = _TextItem(is_reasoning, item_id)
         self._announce(item.item("in_progress", []), content_index=0)
         self._emit("content_part.added", **self._address, part=item.part())
+        fields = {"delta": JSON_SLOT} if is_reasoning else {"delta": JSON_SLOT, "logprobs": []}
+        delta = _event(f"{item.kind}.delta", INTEGER_SLOT, **self._address, **fields)
+        self._delta_template = as_template(named_event(delta))
         return item
 
     def _announce(self, item: dict[str, Any], **extra: int) -> None:
@@ -195,7 +207,7 @@ class ResponsesReply(EventsReply):
         self._output.append(finished)
 
     def _emit(self, kind: str, **fields: Any) -> None:
-        self._send({"type": f"response.{kind}", "sequence_number": self._num_events, **fields})
+        self._send(_event(kind, self._num_events, **fields))
         self._num_events += 1
 
     def _response(self) -> dict[str, Any]:
