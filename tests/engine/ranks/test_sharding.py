@@ -9,11 +9,12 @@ import pytest
 from baton_engine.loading import loader
 from baton_engine.loading.model_spec import ModelSpec
 from baton_engine.ranks.kv_shards import KVShards
-from baton_engine.settings import EngineSettings
+from baton_engine.settings import EngineSettings, LoraSettings
 from baton_kernels import sharding
 from baton_kernels.step import BlocksAt, Chunk, SamplingRow
 from benchmarks.testbed.answers import at_once
 from benchmarks.testbed.prompts import random_prompt
+from tests.engine import lora
 from tests.engine.families import deferring_relatives
 from tests.engine.speculation.test_draft_model import written
 
@@ -38,7 +39,9 @@ def load(folder, settings, group=None):
 
 
 def two_steps(loaded):
-    """The picks, and each table's blocks."""
+    """The picks, and each table's blocks. If LoRA is enabled, the sequence has an adapter."""
+    if slot := loaded.num_adapter_slots:
+        loaded.runner.load_adapter(slot, lora.seeded(loaded.adapter_layout, 1).matrices)
     tables, ids = loaded.spec.cache.tables, iter(range(loaded.spec.blocks))
     held = [[next(ids) for _ in range(table.columns * (1 if table.is_state else 4))] for table in tables]
     windows = [
@@ -46,16 +49,23 @@ def two_steps(loaded):
     ]
     state = held[-1] if tables[-1].is_state else []
     loaded.runner.run(
-        [Chunk(PROMPT[:48], 0, held[0], 0, 0, windows, [], [BlocksAt(48, state)] * bool(state))], []
+        [Chunk(PROMPT[:48], 0, held[0], 0, 0, windows, [], [BlocksAt(48, state)] * bool(state), slot)], []
     )
     result = loaded.runner.run(
-        [Chunk(PROMPT[48:], 48, held[0], 0, 1, windows, state)], [SamplingRow(logprobs=1000)]
+        [Chunk(PROMPT[48:], 48, held[0], 0, 1, windows, state, adapter=slot)], [SamplingRow(logprobs=1000)]
     )
     return result, [loaded.runner.read_blocks(own, table) for table, own in enumerate(held)]
 
 
+@pytest.mark.parametrize(
+    "adapters",
+    [
+        pytest.param(LoraSettings(), id="base"),
+        pytest.param(LoraSettings(True), id="lora", marks=pytest.mark.ranks),
+    ],
+)
 @pytest.mark.parametrize("case", deferring_relatives(pytest.mark.ranks))
-def test_its_bits_and_blocks_do_not_depend_on_the_size(case, tmp_path, cache_folder, monkeypatch):
+def test_its_bits_and_blocks_do_not_depend_on_the_size(case, adapters, tmp_path, cache_folder, monkeypatch):
     monkeypatch.setattr(sharding, "_SMALLEST_DIVIDED", 0)
     folder = written(tmp_path, case)
     for size, numerics in (
@@ -64,7 +74,7 @@ def test_its_bits_and_blocks_do_not_depend_on_the_size(case, tmp_path, cache_fol
         (5, {"quantization": "int8"}),
     ):
         settings = EngineSettings(
-            cache_dir=cache_folder, backend="cpu", kv_cache_memory=2**24, threads=1, **numerics
+            cache_dir=cache_folder, backend="cpu", kv_cache_memory=2**24, threads=1, lora=adapters, **numerics
         )
         whole = load(folder, settings)
         shared = [None] * size, threading.Barrier(size, timeout=20)
