@@ -57,13 +57,12 @@ class Speculation:
     def applied_to(self, target: "EngineSettings") -> "EngineSettings":
         """Derive the draft model's settings. It runs on rank 0, with no adapter and a quarter of the KV."""
         settings = replace(
-            target,
+            target.without_lora(),
             revision=self.revision if self.model else self.revision or target.revision,
             quantization=self.quantization or "none",
             kv_cache_memory=target.pool_bytes // 4,
             max_model_len=None,
             tensor_parallel_size=1,
-            lora=LoraSettings(),
         )
         if self.method == "mtp":  # the head is a layer of the target, so it takes such overrides as rope's
             return MtpHeadSettings(**vars(settings))
@@ -186,6 +185,9 @@ class EngineSettings(SourceSettings):
         parse=whole_number(1, 65535),
     )
     lora: LoraSettings = field(default_factory=LoraSettings)  # a group of its own, and not a flag
+
+    def without_lora(self) -> "EngineSettings":
+        return replace(self, lora=LoraSettings())
 
     @property
     def pool_bytes(self) -> int:

@@ -9,7 +9,7 @@ from baton_config.settings import StartupError
 from baton_engine.loading import devices
 from baton_engine.loading.devices import Card
 from baton_engine.loading.model_spec import ModelSpec
-from baton_engine.settings import EngineSettings, LoraSettings
+from baton_engine.settings import EngineSettings
 from baton_kernels import ops, sharding
 from baton_kernels.graph import Graph
 from baton_kernels.triton import sizes
@@ -67,8 +67,8 @@ def resolve_settings(
 ) -> EngineSettings:
     """Fill in the back end, the KV pool's size and, on a GPU, the token budget of a step.
 
-    `cards` are the GPUs that the worker would use. The back end depends on neither the draft model nor the
-    free memory, so every worker of a model chooses the same one, whatever its role and whenever it starts.
+    `cards` are the GPUs that the worker would use. The back end does not depend on the draft model, the
+    adapters or the free memory, so every worker of a model chooses the same one, whenever it starts.
     """
     if 0 < len(cards) < settings.local_ranks:
         raise StartupError(
@@ -78,11 +78,13 @@ def resolve_settings(
     if cards:
         rows = settings.max_num_batched_tokens or _GPU_STEP_TOKENS
         on_gpu = replace(settings, backend="triton", max_num_batched_tokens=rows)
-        footprint = GPUFootprint.of(spec, on_gpu)
+        footprint = GPUFootprint.of(spec, on_gpu.without_lora())
         reason = _lack_of_bfloat16(spec, cards)
         if not reason and settings.backend == "auto":
             reason = _lack_of_room(spec, footprint, on_gpu, cards)
         if not reason:
+            if settings.lora.enable_lora:
+                footprint = GPUFootprint.of(spec, on_gpu)
             pool = _pool_on_card(spec, footprint, on_gpu, cards, draft, free_bytes)
             return replace(on_gpu, kv_cache_memory=pool)
         devices.fall_back(settings, reason)
@@ -144,8 +146,7 @@ def _pool_on_card(
     if draft and (reason := _lack_of_bfloat16(draft, cards)):
         raise StartupError(f"The draft model cannot run here. {reason}")
     card = _smallest(cards)
-    without_lora = replace(settings, lora=LoraSettings())
-    draft_bytes = GPUFootprint.of(draft, without_lora).total(draft.blocks) if draft else 0
+    draft_bytes = GPUFootprint.of(draft, settings.without_lora()).total(draft.blocks) if draft else 0
     share = int(settings.gpu_memory_utilization * card.total_bytes)
     fixed = _GPU_RESERVE + draft_bytes + footprint.total(0)
     needs = f"This model{' with its draft' if draft_bytes else ''} needs {_gigabytes(fixed)} before any KV"

@@ -35,7 +35,7 @@ def assert_as_peft(engine, folder, base):
     assert peft.error(PROMPT, plain) > 0.1
 
 
-@pytest.mark.parametrize("case", deferring(CASES, ["phi-4-mini", "qwen3.5 in qwen3_5", "deepseek-v3"]))
+@pytest.mark.parametrize("case", deferring(CASES, ["phi-4-mini", "qwen3.5 in qwen3_5"]))
 def test_it_is_within_a_thousandth_of_peft(case, tmp_path):
     base = written(tmp_path / "base", case)
     assert_as_peft(lora.load(base, dtype="float32"), lora.write(tmp_path / "adapter", base), base)

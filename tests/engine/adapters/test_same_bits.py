@@ -2,6 +2,7 @@
 
 import pytest
 
+from baton_config.settings import StartupError
 from baton_engine.engine import Engine, LoadedModel, StepHooks
 from baton_engine.kv.transfer import KVReceiver
 from baton_engine.loading import placement
@@ -65,16 +66,20 @@ def test_beside_others_chunked_and_cached(base, requests, alone):
     assert engine.counters["cached_tokens"] >= 4 * 64
 
 
-def test_preempted_and_overlapped(base, cold, requests):
-    long = SAMPLED | {"max_tokens": 150}  # so that the sequences outgrow their headroom
-    blocks = cold.spec.cache.max_blocks(220, 256) * 3 // 2
-    own = lora.load(base, kv_cache_memory=blocks * cold.spec.cache.block_bytes)
-    engine = Engine(
-        LoadedModel(own.spec, Late(own.runner), own.fingerprint, own.limits, own.adapter_layout, 2)
-    )
-    assert lora.generate(engine, requests[3:], **long) == lora.generate(cold, requests[3:], **long)
+def test_overlapped(base, requests, alone):
+    own = lora.load(base)
+    model = LoadedModel(own.spec, Late(own.runner), own.fingerprint, own.limits, own.adapter_layout, 2)
+    assert lora.generate(engine := Engine(model), requests, **SAMPLED) == alone
     assert engine.counters["overlapped_steps"]
-    assert engine.counters["preemptions"] or len(engine.spec.cache.tables) > 1
+
+
+def test_preempted(base, cold, requests):
+    long = SAMPLED | {"max_tokens": 200}  # so that the sequences outgrow their headroom
+    blocks = cold.spec.cache.max_blocks(205, 8) * 3 // 2
+    sizes = {"kv_cache_memory": blocks * cold.spec.cache.block_bytes, "max_num_batched_tokens": 8}
+    engine = lora.load(base, 3, **sizes)
+    assert lora.generate(engine, requests[5:], **long) == lora.generate(cold, requests[5:], **long)
+    assert engine.counters["preemptions"]
 
 
 def test_from_the_disk(base, requests, alone, tmp_path, monkeypatch):
@@ -117,7 +122,7 @@ def test_through_a_transfer_that_is_judged_by_its_adapter(base, cold, requests, 
     assert set(offer(adapter)) == {Accept()}
     sequence.end_receiving()
     assert driving.finish(decode, {sequence: []}) == [alone[1]]
-    assert decode.counters["computed_tokens"] == 99 - 64 or decode.spec.rope.boundary
+    assert decode.counters["computed_tokens"] == 99 - 64
 
 
 def test_with_a_draft_model_that_has_no_adapter(base, requests, alone):
@@ -139,9 +144,11 @@ def test_with_an_mtp_head(tmp_path):
 def test_a_cards_pool_leaves_room_for_the_slots(smollm, cache_folder):
     def pool_bytes(slots):
         settings = EngineSettings(cache_dir=cache_folder, lora=LoraSettings(True, slots, 8))
-        return placement.resolve_settings(spec, settings, [Card("Stand-in", 2**34, True)]).kv_cache_memory
+        return placement.resolve_settings(spec, settings, [Card("Stand-in", 2**32, True)]).kv_cache_memory
 
     spec = ModelSpec.read(smollm, EngineSettings(cache_dir=cache_folder))
     # In bfloat16, with ranks padded to 16: q, k and v as one op; o; gate, up and down; the head.
     slot_bytes = 2 * (30 * (32 * (576 + 960) + 16 * 2 * 576 + 3 * 16 * (576 + 1536)) + 16 * (576 + 49152))
     assert abs(pool_bytes(1) - pool_bytes(9) - 8 * slot_bytes) < spec.cache.block_bytes
+    with pytest.raises(StartupError, match="--max-loras"):  # a fall back to the CPU would change the bits
+        pool_bytes(256)
