@@ -45,14 +45,15 @@ def inner_loops(kernel):
     }
     jumps = ((re.search(back, text), at) for at, text in pairs.items())
     loops = sorted((range(int(jump[1], 16), at + 16, 16) for jump, at in jumps if jump), key=len)
-    multiplies = r"MMA" if any("MMA" in text for text in code.values()) else r"FFMA"
+    on_tensor_cores = r"(?<!\.)MMA"  # HFMA2.MMA only loads a constant
+    multiplies = on_tensor_cores if any(re.search(on_tensor_cores, text) for text in code.values()) else "FFMA"
     counts = {loop: sum(bool(re.search(multiplies, code[at])) for at in loop) for loop in loops}
     inner = []
     for loop in loops:
         nested = [other for other in inner if other.start in loop]
         # Attention's loop over keys has one inside it only where a head is multiplied in parts.
         if (
-            counts[loop] >= (1 if multiplies == "MMA" else 64)
+            counts[loop] >= (64 if multiplies == "FFMA" else 1)
             and not any("EX2" in code[at] for other in nested for at in other)
             and (not nested or kernel.name == "_attend")
         ):
@@ -72,6 +73,9 @@ def _loop_faults(kernel, named, device):
         yield f"spills {spills} times in its loop"
     if device.capability != 90:  # only there has the speed been tuned
         return
+    # The assembler serializes `wgmma` if other instructions write its accumulator, as by zeroing it in a branch.
+    if (products := _count("HGMMA", loops)) > 4 and _count("DEPBAR.LE gsb0, 0x0", loops) >= products:
+        yield "waits for each of its wgmma instructions in turn"
     # Attention reads the next tile's block ids, and a persistent loop holds its epilogue.
     is_pipelined = kernel.name == "_matmul" or (
         named.get("STAGES", 1) > 1 and named["DIMS"] >= named["S"].key_row
@@ -97,6 +101,6 @@ def faults(kernel, named, device):
         yield "starts its sums from the residual, where other tiles add that last"
     if device.vendor == "cuda" and (widths := set(re.findall(r"kWidth = ([48])", kernel.asm["ttgir"]))):
         yield f"takes its terms in runs of {widths}, and so in another order than other tiles do"
-    multiplies = kernel.name == "_attend" or ("matmul" in kernel.name and named["INPUTS"] == 4096)
+    multiplies = "attend" in kernel.name or ("matmul" in kernel.name and named["INPUTS"] == 4096)
     if multiplies and device.vendor == "cuda":  # shorter sums get unrolled
         yield from _loop_faults(kernel, named, device)

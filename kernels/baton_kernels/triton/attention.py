@@ -43,11 +43,10 @@ def _fold(
 ) -> tl.tuple:  # fmt: skip
     """Combine two partial results of the online softmax. An empty partial is the identity."""
     higher = tl.maximum(row_max, new_max)
-    old_scale = tl.where(row_max == higher, 1.0, tl.exp2(row_max - higher))
-    new_scale = tl.where(new_max == higher, 1.0, tl.exp2(new_max - higher))
+    old_scale, new_scale = tl.exp2(row_max - higher), tl.exp2(new_max - higher)
     folded: tl.tuple = ()
     for part in tl.static_range(len(acc)):
-        folded += (acc[part] * old_scale[:, None] + new_acc[part] * new_scale[:, None],)
+        folded += (tl.fma(new_acc[part], new_scale[:, None], acc[part] * old_scale[:, None]),)
     return higher, row_sum * old_scale + new_sum * new_scale, folded
 
 
@@ -91,13 +90,14 @@ def _read(
     dtype: tl.constexpr, S: tl.constexpr, PTX: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Load `DIMS` dimensions of each key or value, unscaled. 8-bit KV comes in two parts: even and odd."""
+    held = True if held is None else held[:, None]
     if S.scaled:
         at = first // 2 + tl.arange(0, DIMS // 2)[None, :]
-        words = tl.load(rows.to(tl.pointer_type(tl.int16))[:, None] + at, held[:, None] & (at < SIZE // 2), 0)
+        words = tl.load(rows.to(tl.pointer_type(tl.int16))[:, None] + at, (at < SIZE // 2) & held, 0)
         parts = codes_to_floats(words, tl.constexpr(S.dtype), dtype, PTX)
     else:
         at = first + tl.arange(0, DIMS)[None, :]
-        parts = (tl.load(rows[:, None] + at, held[:, None] & (at < SIZE), 0.0),)
+        parts = (tl.load(rows[:, None] + at, (at < SIZE) & held, 0.0),)
     return parts
 
 
@@ -176,18 +176,18 @@ def _attend(
         row_max, row_sum, acc = _empty(ROWS, VALUE_DIMS, PARTS)
         seg_max, seg_sum, seg_acc = _empty(ROWS, VALUE_DIMS, PARTS)  # the current segment's
         for start in tl.range(first, end, KEYS, num_stages=STAGES):
-            # Slots outside [begin, end) are masked: their block may be freed, or hold stale NaNs.
+            # Slots outside [begin, end) may hold stale NaNs. Their scores are replaced, and their values masked.
             key, slot = start + tl.arange(0, KEYS), tl.arange(0, KEYS) % _SLAB
-            held = (key >= begin) & (key < end)
+            held = (key - begin).to(tl.uint32) < (end - begin).to(tl.uint32)
             slab = data + _slab_offsets(blocks, start, kv_head, S, KEYS)
             blocks = _block_ids(table, start + KEYS, begin, end, S, KEYS)  # prefetch the next tile's ids
             keys, scores = slab + slot * S.key_row, tl.zeros((ROWS, KEYS), tl.float32)
             if S.key_row <= DIMS:
-                scores = _add_scores(scores, q, _read(keys, held, 0, KEY_ROW, DIMS, dtype, S, PTX))
+                scores = _add_scores(scores, q, _read(keys, None, 0, KEY_ROW, DIMS, dtype, S, PTX))
             else:
                 for at in range(0, S.key_row, DIMS):
                     q_part = _read_queries(q_rows, present, at, DIMS, S)
-                    scores = _add_scores(scores, q_part, _read(keys, held, at, KEY_ROW, DIMS, dtype, S, PTX))
+                    scores = _add_scores(scores, q_part, _read(keys, None, at, KEY_ROW, DIMS, dtype, S, PTX))
             if S.scaled:
                 scales = (slab + S.scales_at).to(tl.pointer_type(tl.float32)) + slot
                 both = tl.load(scales[:, None] + _SLAB * tl.arange(0, 2)[None, :], held[:, None], 0.0)
@@ -195,9 +195,12 @@ def _attend(
                 scores *= key_scales[None, :]
             if (start + KEYS > position) | (start < position + count - window):
                 age = (position - start + token)[:, None] - tl.arange(0, KEYS)[None, :]
-                scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
+                scores = tl.where(age.to(tl.uint32) < window.to(tl.uint32), scores, float("-inf"))
+            if (start > first) & (start & (_SEGMENT.value - 1) == 0):
+                row_max, row_sum, acc = _fold(row_max, row_sum, acc, seg_max, seg_sum, seg_acc)
+                seg_max = tl.full((ROWS,), _NO_MAX, tl.float32)
             higher = tl.maximum(seg_max, tl.max(scores, 1))
-            rescale = tl.where(seg_max == higher, 1.0, tl.exp2(seg_max - higher))
+            rescale = tl.exp2(seg_max - higher)
             weights = tl.exp2(scores - higher[:, None])
             seg_max, seg_sum = higher, seg_sum * rescale + _row_sums(weights)
             if S.scaled:
@@ -208,9 +211,6 @@ def _attend(
             for part in tl.static_range(PARTS):
                 new_acc += (dot(weights.to(dtype), v[part], seg_acc[part] * rescale[:, None]),)
             seg_acc = new_acc
-            if (start + KEYS) // _SEGMENT > start // _SEGMENT:
-                row_max, row_sum, acc = _fold(row_max, row_sum, acc, seg_max, seg_sum, seg_acc)
-                seg_max, seg_sum, seg_acc = _empty(ROWS, VALUE_DIMS, PARTS)
         row_max, row_sum, acc = _fold(row_max, row_sum, acc, seg_max, seg_sum, seg_acc)
 
         joined = tl.interleave(acc[0], acc[1]) if S.scaled else acc[0]
