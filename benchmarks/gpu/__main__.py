@@ -28,9 +28,11 @@ from benchmarks.gpu.setting import Setting
 # Each stage's module, and the seconds after which it is stopped.
 STAGES = MappingProxyType({
     "rates": ("kernels", 60), "dense": ("model", 180), "int4": ("model", 180), "experts": ("model", 180),
-    "hybrid": ("model", 180), "http": ("serving", 240), "products": ("kernels", 120),
-    "attention": ("kernels", 120), "layers": ("kernels", 120), "sampling": ("kernels", 60),
-    "chunks": ("model", 120), "copies": ("model", 120), "failover": ("serving", 240), "step": ("model", 120),
+    "hybrid": ("model", 180), "int8_kv": ("model", 180), "adapters": ("model", 180),
+    "embedder": ("encoders", 120), "tower": ("encoders", 120), "http": ("serving", 240),
+    "products": ("kernels", 120), "attention": ("kernels", 120), "layers": ("kernels", 120),
+    "sampling": ("kernels", 60), "chunks": ("model", 120), "copies": ("model", 120),
+    "failover": ("serving", 240), "step": ("model", 120),
 })  # fmt: skip
 _TABLE_HEAD = "| Seeded model | Workload | Tokens a second |", "|---|---|---|"
 _ROOT = Path(__file__).parents[2]

@@ -4,21 +4,26 @@ import importlib.util
 import random
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 import torch
 
+from baton_engine.adapters.adapter import Adapter
 from baton_engine.engine import Engine
 from baton_engine.loading import devices, loader, placement
 from baton_engine.sampling import SamplingRules
 from baton_engine.sequence import Sequence
-from baton_engine.settings import EngineSettings
+from baton_engine.settings import LoraSettings
 from baton_engine.tokens import Prompt
+from baton_kernels.backend import LowRank
 from baton_kernels.step import Chunk, SampledToken
 from baton_kernels.triton.device import await_event
+from baton_kernels.weights import Floats
 from baton_wire.cache_key import CacheKey
 from baton_wire.messages import Sampling
 from baton_worker.watchdog import Watchdog
@@ -26,12 +31,12 @@ from benchmarks.gpu import shapes
 from benchmarks.gpu.setting import Setting, table_row, verdict
 
 _SAMPLING = Sampling(seed=1, temperature=0.8, logprobs=1)
+_NUM_ADAPTERS = 8
 
 
 def _load(setting: Setting, config: dict[str, Any], **changes: Any) -> Engine:
     torch.cuda.empty_cache()
-    usual = EngineSettings(backend="triton", dtype=setting.dtype, cache_dir=setting.scratch)
-    spec = setting.spec(config, settings := replace(usual, **changes))
+    spec = setting.spec(config, settings := replace(setting.engine_settings(), **changes))
     settled = placement.resolve_settings(
         spec, settings, devices.worker_cards(settings), None, devices.free_gpu_bytes
     )
@@ -43,15 +48,21 @@ def _prompts(count: int, length: int) -> list[list[int]]:
 
 
 def _answer(
-    engine: Engine, prompts: list[list[int]], tokens: int, salt: str
+    engine: Engine,
+    prompts: list[list[int]],
+    tokens: int,
+    salt: str,
+    adapters: Iterable[Adapter | None] = (None,),
 ) -> tuple[list[SampledToken], float]:
     """Generate for all prompts. Return the first one's sampled tokens, and the median step time."""
     rules, moments = SamplingRules(_SAMPLING), [time.perf_counter()]
     picks: dict[Sequence, list[SampledToken]] = {
         engine.add_choice(
-            Prompt(each, str(at), CacheKey(salt)), rules, range(len(each), len(each) + tokens)
+            Prompt(each, str(at), CacheKey(salt), adapter=adapter),
+            rules,
+            range(len(each), len(each) + tokens),
         ): []
-        for at, each in enumerate(prompts)
+        for at, (each, adapter) in enumerate(zip(prompts, cycle(adapters)))
     }
     steps_before = engine.stats().num_steps
     while (stats := engine.stats()).num_running or stats.num_waiting:
@@ -64,24 +75,43 @@ def _answer(
     return next(iter(picks.values())), float(np.median(np.diff(moments)))
 
 
-def _workloads(setting: Setting, name: str, quantization: str = "none") -> Iterator[str]:
+def _seeded_adapters(engine: Engine) -> list[Adapter]:
+    """Make an adapter of the highest rank on every layer's projections, for each of `_NUM_ADAPTERS`."""
+    if (layout := engine.adapter_layout) is None:
+        return []
+
+    def noise(*shape: int) -> Floats:
+        return (generator.random(shape, np.float32) - np.float32(0.5)) / np.float32(shape[1] ** 0.5)
+
+    generator, rank = np.random.default_rng(0), layout.max_rank
+    modules = {name: shape for name, shape in layout.shapes.items() if name != "lm_head"}
+    return [
+        layout.fit(
+            {name: LowRank(noise(rank, ins), noise(outs, rank)) for name, (outs, ins) in modules.items()}
+        )
+        for _ in range(_NUM_ADAPTERS)
+    ]
+
+
+def _workloads(setting: Setting, name: str, variant: str = "", **changes: Any) -> Iterator[str]:
     config, began = setting.config(name), time.perf_counter()
-    engine = _load(setting, config, quantization=quantization)
+    engine = _load(setting, config, **changes)
     spec, seconds = engine.spec, time.perf_counter() - began
+    answer = partial(_answer, engine, adapters=_seeded_adapters(engine) or [None])
     yield f"It is ready in {seconds:.0f} s, with {spec.blocks * spec.cache.block_bytes / 1e9:.0f} GB of KV"
     is_whole = spec.config.layers == shapes.CONFIGS[name]["num_hidden_layers"]
-    name += f", {quantization}" * (quantization != "none") + f", {spec.config.layers} layers" * (not is_whole)
+    name += f", {variant}" * bool(variant) + f", {spec.config.layers} layers" * (not is_whole)
 
     prompts, tokens = _prompts(setting.size(256, 3), setting.size(200, 20)), setting.size(200, 3)
     answers = []
     for streams in 1, setting.size(16, 2), len(prompts):
-        picks, step = _answer(engine, prompts[:streams], tokens, str(streams))
+        picks, step = answer(prompts[:streams], tokens, str(streams))
         answers.append(picks)
         yield table_row(name, "One stream" if streams == 1 else f"{streams} streams", streams / step)
-    answers.append(_answer(engine, prompts[:1], tokens, "1")[0])
+    answers.append(answer(prompts[:1], tokens, "1")[0])
     yield verdict("Same bits alone, among others and from the cache", answers[1:] == answers[:-1])
     length = setting.size(2048, 16)
-    step = _answer(engine, _prompts(setting.size(16, 1), length), 1, "prefill")[1]
+    step = answer(_prompts(setting.size(16, 1), length), 1, "prefill")[1]
     yield table_row(name, f"Prefill, {length:,} tokens a step", length / step)
 
 
@@ -92,7 +122,16 @@ def dense(setting: Setting) -> Iterator[str]:
 def int4(setting: Setting) -> Iterator[str]:
     if importlib.util.find_spec("baton_kernels.cpu._native") is None:
         return iter(["Skipped: quantizing to int4 needs the compiled CPU kernels of `pip install .`"])
-    return _workloads(setting, shapes.LLAMA, "int4")
+    return _workloads(setting, shapes.LLAMA, "int4", quantization="int4")
+
+
+def int8_kv(setting: Setting) -> Iterator[str]:
+    return _workloads(setting, shapes.LLAMA, "int8 KV", kv_cache_dtype="int8")
+
+
+def adapters(setting: Setting) -> Iterator[str]:
+    lora = LoraSettings(enable_lora=True, max_loras=_NUM_ADAPTERS, max_lora_rank=16)
+    return _workloads(setting, shapes.LLAMA, f"{_NUM_ADAPTERS} adapters of rank 16", lora=lora)
 
 
 def experts(setting: Setting) -> Iterator[str]:

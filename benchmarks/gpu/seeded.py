@@ -19,7 +19,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from baton_engine import models
 from baton_engine.checkpoint import quantization
-from baton_engine.checkpoint.weights import Placeholders
+from baton_engine.checkpoint.weights import Placeholders, TracedTensors
 from baton_engine.loading.model_spec import ModelSpec
 from baton_engine.settings import EngineSettings
 from baton_kernels.weights import Source, Stored, Weight
@@ -28,7 +28,7 @@ _TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content
 _PERIOD = 2_000_006  # bytes, after which a tensor repeats. Half of it is prime, so no two rows are equal
 
 
-class _Seeded(Placeholders):
+class SeededTensors(Placeholders):
     """Tensors that are slices of one noise buffer, at offsets hashed from their names. Vectors are near 1."""
 
     def __init__(self, hidden_size: int) -> None:
@@ -59,10 +59,11 @@ def write_config(folder: Path, config: Mapping[str, Any]) -> Path:
     return folder
 
 
-def _traced(folder: Path, settings: EngineSettings) -> tuple[ModelSpec, _Seeded]:
+def _traced(folder: Path, settings: EngineSettings) -> tuple[ModelSpec, SeededTensors]:
     sized = ModelSpec.read_unsized(folder, settings)
-    tensors = _Seeded(sized.config.count("hidden_size"))
-    return replace(sized, traced_graph=models.trace(sized.config, tensors)), tensors
+    tensors = SeededTensors(sized.config.count("hidden_size"))
+    traced = TracedTensors(tensors)
+    return replace(sized, traced_graph=models.trace(sized.config, traced), tensors=traced), tensors
 
 
 def spec(folder: Path, settings: EngineSettings) -> ModelSpec:

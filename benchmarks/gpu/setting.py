@@ -13,6 +13,7 @@ import torch
 from baton_engine.loading.model_spec import ModelSpec
 from baton_engine.settings import EngineSettings
 from baton_kernels.triton.device import Device
+from baton_kernels.weights import Dtype
 from benchmarks.gpu import seeded, shapes
 
 _WEIGHTS_SHARE = 0.75  # of a card. A model that needs more loses layers
@@ -23,10 +24,13 @@ class Setting:
         self.device, self.scratch = Device.find(), scratch
         self.is_card = self.device.is_card
         self.half = torch.bfloat16 if self.is_card else torch.float16  # the interpreter has no bfloat16
-        self.dtype = "bfloat16" if self.is_card else "float32"  # of an engine
+        self.dtype: Dtype = "bfloat16" if self.is_card else "float32"  # of an engine
 
     def size(self, on_card: int, interpreted: int) -> int:
         return on_card if self.is_card else interpreted
+
+    def engine_settings(self) -> EngineSettings:
+        return EngineSettings(backend="triton", dtype=self.dtype, cache_dir=self.scratch)
 
     def config(self, name: str = shapes.LLAMA, layers: int | None = None) -> dict[str, Any]:
         """Return a model's config with `layers` layers, or else with as many as fit the GPU."""

@@ -18,9 +18,24 @@ _HYBRID = _LLAMA | {
     "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256, "linear_num_value_heads": 32,
     "linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
 }  # fmt: skip
+_EMBEDDER = {
+    "model_type": "bert", "vocab_size": 30_522, "hidden_size": 768, "intermediate_size": 3072,
+    "num_hidden_layers": 12, "num_attention_heads": 12, "max_position_embeddings": 512,
+}  # fmt: skip
 
-LLAMA, EXPERTS, HYBRID = "Llama-3.1-8B", "Qwen3-30B-A3B", "Qwen3.5-9B"
-CONFIGS = MappingProxyType[str, dict[str, Any]]({LLAMA: _LLAMA, EXPERTS: _EXPERTS, HYBRID: _HYBRID})
+LLAMA, EXPERTS, HYBRID, EMBEDDER = "Llama-3.1-8B", "Qwen3-30B-A3B", "Qwen3.5-9B", "BERT-base"
+CONFIGS = MappingProxyType[str, dict[str, Any]](
+    {LLAMA: _LLAMA, EXPERTS: _EXPERTS, HYBRID: _HYBRID, EMBEDDER: _EMBEDDER}
+)
+
+
+def _tower(**vision: int) -> MappingProxyType[str, Any]:
+    text = {"hidden_size": vision["out_hidden_size"]}
+    return MappingProxyType({"model_type": "qwen3_5", "text_config": text, "vision_config": vision})
+
+
+TOWER = _tower(depth=27, hidden_size=1152, intermediate_size=4304, num_heads=16, out_hidden_size=4096)
+SMALL_TOWER = _tower(depth=1, hidden_size=32, intermediate_size=32, num_heads=2, out_hidden_size=32)
 
 # What replaces their sizes under the interpreter.
 SMALL = MappingProxyType({

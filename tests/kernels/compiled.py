@@ -46,7 +46,9 @@ def inner_loops(kernel):
     jumps = ((re.search(back, text), at) for at, text in pairs.items())
     loops = sorted((range(int(jump[1], 16), at + 16, 16) for jump, at in jumps if jump), key=len)
     on_tensor_cores = r"(?<!\.)MMA"  # HFMA2.MMA only loads a constant
-    multiplies = on_tensor_cores if any(re.search(on_tensor_cores, text) for text in code.values()) else "FFMA"
+    multiplies = (
+        on_tensor_cores if any(re.search(on_tensor_cores, text) for text in code.values()) else "FFMA"
+    )
     counts = {loop: sum(bool(re.search(multiplies, code[at])) for at in loop) for loop in loops}
     inner = []
     for loop in loops:
@@ -73,7 +75,7 @@ def _loop_faults(kernel, named, device):
         yield f"spills {spills} times in its loop"
     if device.capability != 90:  # only there has the speed been tuned
         return
-    # The assembler serializes `wgmma` if other instructions write its accumulator, as by zeroing it in a branch.
+    # The assembler serializes `wgmma` if, for example, a branch of the loop zeroes an accumulator.
     if (products := _count("HGMMA", loops)) > 4 and _count("DEPBAR.LE gsb0, 0x0", loops) >= products:
         yield "waits for each of its wgmma instructions in turn"
     # Attention reads the next tile's block ids, and a persistent loop holds its epilogue.

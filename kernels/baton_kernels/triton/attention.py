@@ -176,7 +176,7 @@ def _attend(
         row_max, row_sum, acc = _empty(ROWS, VALUE_DIMS, PARTS)
         seg_max, seg_sum, seg_acc = _empty(ROWS, VALUE_DIMS, PARTS)  # the current segment's
         for start in tl.range(first, end, KEYS, num_stages=STAGES):
-            # Slots outside [begin, end) may hold stale NaNs. Their scores are replaced, and their values masked.
+            # Slots outside [begin, end) may hold stale NaNs, so their scores and values are masked.
             key, slot = start + tl.arange(0, KEYS), tl.arange(0, KEYS) % _SLAB
             held = (key - begin).to(tl.uint32) < (end - begin).to(tl.uint32)
             slab = data + _slab_offsets(blocks, start, kv_head, S, KEYS)
@@ -198,6 +198,7 @@ def _attend(
                 scores = tl.where(age.to(tl.uint32) < window.to(tl.uint32), scores, float("-inf"))
             if (start > first) & (start & (_SEGMENT.value - 1) == 0):
                 row_max, row_sum, acc = _fold(row_max, row_sum, acc, seg_max, seg_sum, seg_acc)
+                # The rescaling below then clears the rest. Zeroing it here would serialize the `wgmma`s.
                 seg_max = tl.full((ROWS,), _NO_MAX, tl.float32)
             higher = tl.maximum(seg_max, tl.max(scores, 1))
             rescale = tl.exp2(seg_max - higher)

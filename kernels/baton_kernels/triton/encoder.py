@@ -150,6 +150,7 @@ class TritonEncoder:
             compute = SelfTest(graph).checked_encoder(launcher(self._size(trial_rows)).compute, trial)
             results.append(graph.evaluate(compute, "embeddings")[:trial_outputs].cpu().numpy().tobytes())
         self.arithmetic = startup.arithmetic(device, results)
+        self.encode(trial)  # under the interpreter, this is what reads the weights
         if device.vendor == "interpreter" and not device.captures:
             return
         self.one_tile = not startup.tiles_agree(rows, checksums, lambda _: trial_rows)
