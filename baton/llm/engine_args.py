@@ -38,6 +38,8 @@ class EngineArgs(argparse.Namespace):
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         parser.add_argument("--model", help="a hub id, a folder or a GGUF file")
         parser.add_argument("--seed", type=int, help="makes the whole script repeatable")
+        parser.add_argument("--runner", help="pooling to embed or score with a language model, or generate")
+        parser.add_argument("--convert", help="embed or classify, for a model whose files say neither")
         parser.add_argument("--trust-remote-code", action="store_true", help="has no effect")
         for flag in flags_of(*_GROUPS):
             if flag.field not in _SERVER_ONLY:

@@ -13,7 +13,7 @@ from functools import cache, lru_cache, partial, wraps
 from itertools import count
 from pathlib import Path
 from queue import Empty
-from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -24,9 +24,12 @@ from baton.llm.call import OfflineCall
 from baton.llm.engine_args import EngineArgs, parse_keywords
 from baton.llm.engine_thread import EngineThread, release_memory
 from baton.llm.planning import CallPlanner, PlannedPrompt, PlannedRequest
+from baton.llm.pooling.loading import PoolingKeywords, load_pooler
+from baton.llm.pooling.pooler import Pooler, PoolingCall
 from baton.llm.validation import as_value_error
 from baton.lora.request import LoRARequest
-from baton.outputs import RequestOutput
+from baton.outputs import EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
+from baton.pooling_params import PoolingParams
 from baton.sampling_params import SamplingParams
 from baton.serve import ranks, services
 from baton.serve.command import DEFAULT_MODEL
@@ -55,13 +58,14 @@ ProgressBar = bool | Callable[..., Any]  # or what makes one, given tqdm's argum
 
 
 _P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
-def _clearing_traceback(method: Callable[_P, list[RequestOutput]]) -> Callable[_P, list[RequestOutput]]:
+def _clearing_traceback(method: Callable[_P, _R]) -> Callable[_P, _R]:
     """Keep the `LLM` out of tracebacks. A notebook keeps the last one, so `del llm` would free nothing."""
 
     @wraps(method)
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> list[RequestOutput]:
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         try:
             return method(*args, **kwargs)
         except BaseException as error:
@@ -86,7 +90,12 @@ class LLM:
         self._seeds = random.Random(None if seed is None else int(seed))
         self._request_ids = map(str, count())
         with as_value_error():
+            pooling = PoolingKeywords.pop_from(settings)
             arguments = parse_keywords(name, settings)
+            self._pooler = load_pooler(name, arguments, pooling)
+            if self._pooler:
+                self._tokenizer = cache(partial(_transformers_tokenizer, self._pooler.folder))
+                return
             engine, gateway = read(EngineSettings, arguments), read(GatewaySettings, arguments)
             if engine.nnodes > 1:
                 raise ValueError("nnodes must be 1: LLM runs on one machine. `baton serve` can use several.")
@@ -141,9 +150,8 @@ class LLM:
         `sampling_params` and `lora_request` are one for all the prompts, or one for each. Prompts start in
         the order of their `priority`, lowest first.
         """
-        listed = [prompts] if isinstance(prompts, str | Mapping) else _listed(prompts, "prompts")
-        if listed and isinstance(listed[0], numbers.Integral):
-            listed = [listed]
+        self._check_generates("generate")
+        listed = _listed_prompts(prompts, "prompts")
         if priority is not None and len(priority) != len(listed):
             raise ValueError(
                 f"priority has {len(priority):,} entries, but there are {len(listed):,} prompts."
@@ -172,6 +180,7 @@ class LLM:
         mm_processor_kwargs: object = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list. Tool calls and reasoning stay in the text."""
+        self._check_generates("chat")
         _refuse(mm_processor_kwargs=mm_processor_kwargs)
         if chat_template_content_format not in ("auto", "string"):
             raise ValueError("chat_template_content_format must be auto or string: Baton takes text only.")
@@ -197,6 +206,44 @@ class LLM:
                 planned.append(planner.chat(fields | {"messages": conversations[index]}, request))
         return self._run(planned, use_tqdm)
 
+    @_clearing_traceback
+    def embed(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        truncate_prompt_tokens: int | None = None,
+        prompt_name: str | None = None,
+        use_tqdm: ProgressBar = True,
+        lora_request: object = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Embed each prompt. `prompt_name` picks one of the model's own prefixes, such as "query"."""
+        _refuse(lora_request=lora_request)
+        bar = partial(_progress_bar, use_tqdm)
+        call = PoolingCall(pooling_params, truncate_prompt_tokens, tokenization_kwargs, bar)
+        return self._pooler_for("embed").embed(_listed_prompts(prompts, "prompts"), call, prompt_name)
+
+    @_clearing_traceback
+    def score(
+        self,
+        queries: PromptType | Sequence[PromptType],
+        documents: PromptType | Sequence[PromptType],
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        truncate_prompt_tokens: int | None = None,
+        chat_template: str | None = None,
+        use_tqdm: ProgressBar = True,
+        lora_request: object = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Score each document against its query, or against the only one. An embedder compares vectors."""
+        _refuse(lora_request=lora_request)
+        bar = partial(_progress_bar, use_tqdm)
+        call = PoolingCall(pooling_params, truncate_prompt_tokens, tokenization_kwargs, bar)
+        sides = _listed_prompts(queries, "queries"), _listed_prompts(documents, "documents")
+        return self._pooler_for("score").score(*sides, call, chat_template)
+
     def beam_search(self, *_: object, **__: object) -> NoReturn:
         raise NotImplementedError(
             "Baton does not support beam_search. SamplingParams(n=...) samples several."
@@ -204,6 +251,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Return the defaults of the model's generation_config.json, which a call without any uses."""
+        self._check_generates("sample")
         return SamplingParams(**{name: getattr(self._model.defaults, name) for name in _MODEL_DEFAULTS})
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
@@ -212,8 +260,21 @@ class LLM:
 
     def reset_prefix_cache(self) -> bool:
         """Empty the prefix cache, on disk too, before any later call starts."""
-        self._thread.submit(Reset())
+        if not self._pooler:  # which has no cache
+            self._thread.submit(Reset())
         return True
+
+    def _check_generates(self, action: str) -> None:
+        if self._pooler:
+            raise self._pooler.wrong_method_error(action)
+
+    def _pooler_for(self, action: str) -> Pooler:
+        if not self._pooler:
+            raise ValueError(
+                f"{self._model.name} is loaded to generate, so it cannot {action}. Load an embedder or a "
+                "reranker, or pass runner='pooling' to LLM."
+            )
+        return self._pooler
 
     def _planner(self, model: ServedModel, tokenization: Mapping[str, Any] | None) -> CallPlanner:
         draw_seed = partial(self._seeds.getrandbits, 53)  # as the server draws one
@@ -283,6 +344,12 @@ def _listed(given: object, name: str) -> list[Any]:
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
         raise ValueError(f"{name} must be a list, but it is of type {type(given).__name__}.")
     return list(given)
+
+
+def _listed_prompts(given: object, name: str) -> list[Any]:
+    """Return one prompt or several as a list. A list of integers is one prompt."""
+    listed = [given] if isinstance(given, str | Mapping) else _listed(given, name)
+    return [listed] if listed and isinstance(listed[0], numbers.Integral) else listed
 
 
 def _model_with_template(

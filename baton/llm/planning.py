@@ -103,10 +103,10 @@ class CallPlanner:
         return self._requests[key]
 
     def completion(self, prompt: Any, request: PlannedRequest) -> PlannedPrompt:
-        fields, body = _prompt_fields(prompt), request.body
+        fields, body = prompt_fields(prompt), request.body
         text = fields.get("prompt")
         if "prompt_token_ids" in fields:
-            tokens = _token_ids(fields["prompt_token_ids"])
+            tokens = read_token_ids(fields["prompt_token_ids"])
         else:
             tokens = request.context.encode_prompt(fields["prompt"], body, "prompt", body.add_special_tokens)
         if (key := msgspec.json.encode(body.structured_outputs)) not in self._grammars:
@@ -181,7 +181,7 @@ class CallPlanner:
         )
 
 
-def _prompt_fields(prompt: Any) -> dict[str, Any]:
+def prompt_fields(prompt: Any) -> dict[str, Any]:
     """Return any form of a prompt as a `TextPrompt` or a `TokensPrompt`."""
     if not isinstance(prompt, Mapping):
         prompt = {"prompt" if isinstance(prompt, str | bytes) else "prompt_token_ids": prompt}
@@ -197,7 +197,7 @@ def _prompt_fields(prompt: Any) -> dict[str, Any]:
     return fields
 
 
-def _token_ids(given: Any) -> list[int]:
+def read_token_ids(given: Any) -> list[int]:
     try:
         tokens = list(map(operator.index, given))
     except TypeError:

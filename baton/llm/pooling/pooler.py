@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from baton.llm.planning import _prompt_fields, _token_ids
+from baton.llm.planning import prompt_fields, read_token_ids
 from baton.llm.pooling.text import PoolingTokenizer, TextOptions, Texts, Tokenized
 from baton.llm.validation import as_value_error
 from baton.outputs import EmbeddingOutput, EmbeddingRequestOutput, ScoringOutput, ScoringRequestOutput
@@ -65,7 +65,9 @@ class Pooler:
         self._tokenizer = tokenizer
         self._defaults = defaults
         self._default_plan = self._plan(defaults)
-        self._digest = digest([tokenizer.digest, engine.fingerprint.digest, self._default_plan])
+        self._digest = digest(
+            [tokenizer.digest, engine.fingerprint.digest, engine.spec.max_length, self._default_plan]
+        )
         self._load_template = lru_cache(4)(tokenizer.load_template)
         self._request_ids = map(str, count())
         self._thread = ThreadPoolExecutor(1, "engine")
@@ -274,8 +276,10 @@ def _inputs(prompts: Sequence[Any], argument: str) -> list[Input]:
     inputs: list[Input] = []
     for index, prompt in enumerate(prompts):
         with as_value_error(f"{argument}[{index}]"):
-            fields = _prompt_fields(prompt)
+            fields = prompt_fields(prompt)
             inputs.append(
-                _token_ids(fields["prompt_token_ids"]) if "prompt_token_ids" in fields else fields["prompt"]
+                read_token_ids(fields["prompt_token_ids"])
+                if "prompt_token_ids" in fields
+                else fields["prompt"]
             )
     return inputs
