@@ -106,7 +106,7 @@ def read_config(
     unapplied_files.check(folder)
     if not (path := folder / "config.json").is_file():
         raise StartupError(f"{folder} has no config.json.")
-    raw = _apply_overrides(read_object(path), overrides)
+    raw = apply_overrides(read_object(path), overrides)
     _check_type(raw.get("model_type"), [*families, *_MULTIMODAL_TYPES])
     Config(raw).flag("tie_word_embeddings")  # transformers validates it only in some families
     values = auto_config.complete(raw, cache_folder)
@@ -126,13 +126,13 @@ def _check_type(model_type: object, known: Collection[str]) -> None:
         )
 
 
-def _apply_overrides(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+def apply_overrides(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Apply `--hf-overrides`. In a multimodal config they go to the text model, nested or not."""
     if isinstance(text := config.get("text_config"), dict):
         top_level = {key: value for key, value in overrides.items() if key != "text_config"}
         nested = overrides.get("text_config")
         flat = {key: value for key, value in top_level.items() if key != "model_type"}
-        text = _apply_overrides(text, flat | (nested if isinstance(nested, dict) else {}))
+        text = apply_overrides(text, flat | (nested if isinstance(nested, dict) else {}))
         return config | top_level | {"text_config": text}
 
     # Rope's settings have a legacy key and a current one. Overriding either replaces both in the file.

@@ -1,7 +1,6 @@
 """Loads a pooling model: traces its graph, chooses the back end, and computes the fingerprint."""
 
 import logging
-from collections import deque
 from contextlib import ExitStack
 from dataclasses import astuple
 from pathlib import Path
@@ -60,7 +59,6 @@ def start(spec: EncoderSpec, settings: EngineSettings) -> EncoderEngine:
         spec.dtype, settings.quantization, name, encoder.arithmetic, backend.REVISION
     )
     engine = EncoderEngine(spec, encoder, _fingerprint(spec, numerics), limits)
-    engine.step(deque([spec.sequence([0])]))  # a back end may read a weight's file only on first use
     logger.info(
         f"A {spec.config.get('model_type')} {'reranker' if spec.pipeline.is_cross_encoder else 'embedder'} "
         f"in {spec.dtype}, for up to {spec.max_length:,} tokens; {name} back end on {encoder.device}; "

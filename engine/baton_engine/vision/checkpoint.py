@@ -8,7 +8,7 @@ from typing import Any
 from baton_config.model_files import read_object
 from baton_config.settings import StartupError
 from baton_engine.checkpoint import auto_config, unapplied_files
-from baton_engine.checkpoint.config import Config, _apply_overrides
+from baton_engine.checkpoint.config import Config, apply_overrides
 from baton_engine.checkpoint.weights import Checkpoint
 from baton_engine.vision.patches import PixelScale
 from baton_engine.vision.registry import FAMILIES
@@ -27,7 +27,7 @@ def read_config(folder: Path, overrides: dict[str, Any], cache_folder: Path) -> 
     if not (path := folder / "config.json").is_file():
         raise StartupError(f"{folder} has no config.json.")
     stored = read_object(path)
-    raw = _apply_overrides(stored, overrides)
+    raw = apply_overrides(stored, overrides)
     if (model_type := raw.get("model_type")) not in tuple(FAMILIES):
         raise StartupError(
             f"Baton has no vision tower for models of type {model_type!r}, only for {', '.join(FAMILIES)}."

@@ -1,13 +1,11 @@
 """Vision towers on the Triton kernels: accuracy against transformers, and the promise."""
 
-from contextlib import ExitStack
-
 import numpy as np
 import pytest
 import torch
 
 from baton_engine.settings import EngineSettings
-from baton_engine.vision.tower import TowerSpec, VisionTower
+from baton_engine.vision.tower import VisionTower
 from tests.engine.vision import towers
 from tests.kernels import toys
 from tests.kernels.triton.card import HALF, INTERPRETED, swept
@@ -22,9 +20,8 @@ def folder(request, tmp_path_factory):
 
 def encode_together_and_alone(folder, dtype, oracle):
     settings, images = EngineSettings(backend="triton"), oracle.resized(PICTURES)
-    with ExitStack() as files:  # under the interpreter, the weights are first read by a step
-        tower = VisionTower(TowerSpec.read(folder, settings, files), settings, dtype, towers.MAX_PATCHES)
-        together = np.concatenate(tower.encode(images))
+    tower = VisionTower.load(folder, settings, dtype, towers.MAX_PATCHES)
+    together = np.concatenate(tower.encode(images))
     toys.assert_same_bits(np.concatenate([tower.encode([image])[0] for image in images]), together)
     return together
 
