@@ -47,6 +47,11 @@ class MemoryReservation:
     been generated, because clients ask for far more than they use: often the whole remaining context.
     """
 
+    __slots__ = (
+        "_admission", "_choices", "_fixed_bytes", "_max_tokens", "_reply", "_stride", "_ticket",
+        "num_reserved_tokens",
+    )  # fmt: skip
+
     def __init__(self, reply: Reply, admission: AdmissionControl, ticket: Ticket, has_max_tokens: bool):
         generation = reply.generation
         self._reply = reply

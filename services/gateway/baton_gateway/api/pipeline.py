@@ -64,6 +64,20 @@ def _next_part(pieces: Iterator[bytes]) -> list[bytes]:
 
 
 @dataclass(slots=True)
+class _TokenRecorder:
+    choices: Choices
+    transcript: Transcript
+    reservation: MemoryReservation
+    stop: Callable[[SequenceState], None]
+
+    def record(self, tokens: TokenArrivals) -> Transcript | None:
+        """Add new tokens to the transcript, and return it once it is complete."""
+        self.transcript.extend(self.choices.read(tokens, self.stop))
+        self.reservation.grow()
+        return None if self.choices.num_unfinished else self.transcript
+
+
+@dataclass(slots=True)
 class _TokenWriter:
     choices: Choices
     reply: Reply
@@ -140,12 +154,7 @@ class RequestPipeline:
 
     async def _collect(self, choices: Choices, reservation: MemoryReservation) -> Transcript:
         transcript = Transcript(choices.num_unfinished)
-
-        def record(tokens: TokenArrivals) -> Transcript | None:
-            transcript.extend(choices.read(tokens, self._dispatcher.stop))
-            reservation.grow()
-            return None if choices.num_unfinished else transcript
-
+        record = _TokenRecorder(choices, transcript, reservation, self._dispatcher.stop).record
         while choices.num_unfinished:
             await self._dispatcher.read_tokens(choices.generation, record)
         return transcript

@@ -26,6 +26,11 @@ class Reply(ABC):
     LOGPROB_BYTES: int  # memory that one logprob of an output token takes while it is being encoded
     HAS_OPENING_EVENTS = False
 
+    __slots__ = (
+        "_created", "_date", "_delta_weight", "_formatter", "_model", "_repeats_prompts", "_seed", "choices",
+        "generation", "keeps_output", "num_score_lists", "streamed",
+    )  # fmt: skip
+
     def __init__(self, body: SamplingBody, model: ServedModel, choices: Choices, date: str | None):
         self._date = date
         self.choices = choices
@@ -88,6 +93,8 @@ class EventsReply(Reply):
     LOGPROB_BYTES = 1400  # the closing events repeat every logprob several times
     HAS_OPENING_EVENTS = True
 
+    __slots__ = ("_call_id", "_parser", "_pending_events")
+
     def __init__(self, turn: PlannedTurn):
         super().__init__(turn.body, turn.model, turn.choices, turn.date)
         self._parser = turn.new_parser()
@@ -122,6 +129,11 @@ class ChoicesReply(Reply):
 
     OBJECT: str
     CHUNK_OBJECT: str
+
+    __slots__ = (
+        "_chunk_head", "_continuous_usage", "_include_usage", "_is_text_only", "_returns_token_ids",
+        "_started_choices",
+    )  # fmt: skip
 
     def __init__(self, body: SamplingBody, model: ServedModel, choices: Choices, date: str | None = None):
         super().__init__(body, model, choices, date)

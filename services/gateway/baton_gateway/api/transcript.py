@@ -16,6 +16,8 @@ _ARRAY_TAG = b"\xdd"  # msgpack's array32 tag, which a four-byte length follows
 class Transcript:
     """Keeps deltas packed with msgpack, because Python objects would take ten times the memory."""
 
+    __slots__ = ("_last", "_rows")
+
     def __init__(self, num_choices: int):
         self._rows = [bytearray() for _ in range(num_choices)]  # for each choice, all its deltas but the last
         self._last: dict[int, TokenDelta] = {}

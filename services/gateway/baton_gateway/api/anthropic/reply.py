@@ -35,6 +35,10 @@ def anthropic_error(error: ApiError) -> dict[str, Any]:
 
 
 class MessagesReply(EventsReply):
+    __slots__ = (
+        "_blocks", "_current", "_delta_template", "_max_tokens", "_shows_thinking", "_stop", "_texts",
+    )  # fmt: skip
+
     def __init__(self, turn: PlannedTurn, max_tokens: int | None, shows_thinking: bool):
         super().__init__(turn)
         self._max_tokens = max_tokens

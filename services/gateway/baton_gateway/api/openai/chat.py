@@ -78,6 +78,8 @@ class ChatReply(ChoicesReply):
     CHUNK_OBJECT = "chat.completion.chunk"
     LOGPROB_BYTES = 550
 
+    __slots__ = ("_call_id", "_custom_tools", "_has_logprobs", "_held_calls", "_num_calls", "_parsers")
+
     def __init__(self, turn: PlannedTurn, custom_tools: set[str]):
         super().__init__(turn.body, turn.model, turn.choices, turn.date)
         self._call_id = turn.call_id

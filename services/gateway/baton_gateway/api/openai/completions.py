@@ -92,6 +92,8 @@ class CompletionReply(ChoicesReply):
     OBJECT = CHUNK_OBJECT = "text_completion"
     LOGPROB_BYTES = 200
 
+    __slots__ = ("_echoed_prompts", "_echoes", "_logprobs", "_prompt_logprobs")
+
     def __init__(self, body: CompletionBody, context: RequestContext, choices: Choices, prompts: Prompts):
         super().__init__(body, context.model, choices)
         self._echoed_prompts = prompts if body.echo else None

@@ -88,6 +88,11 @@ def failed_stream(error: ApiError, response_id: str, model: str, echoed: dict[st
 
 
 class ResponsesReply(EventsReply):
+    __slots__ = (
+        "_address", "_client_tools", "_current", "_delta_template", "_echoed", "_num_events", "_output",
+        "_pending_logprobs", "_reasoning_tokens", "_status",
+    )  # fmt: skip
+
     def __init__(self, turn: PlannedTurn, client_tools: dict[str, ClientTool], echoed: dict[str, Any]):
         super().__init__(turn)
         self._client_tools = client_tools
