@@ -45,8 +45,8 @@ class MessagesReply(EventsReply):
         self._shows_thinking = shows_thinking
         self._blocks: list[dict[str, Any]] = []
         self._current: dict[str, Any] | None = None
-        self._texts: list[str] = []  # of the current block
-        self._delta_template = b""  # of the events that extend it
+        self._texts: list[str] = []  # of the current block, unless streamed: no event repeats them
+        self._delta_template = b""  # of the events that extend the current block
         self._stop: dict[str, str | None] = {"stop_reason": None, "stop_sequence": None}
 
     def opening_events(self) -> bytes:
@@ -106,9 +106,10 @@ class MessagesReply(EventsReply):
         self._send({"type": "content_block_start", "index": len(self._blocks), "content_block": block})
 
     def _extend_block(self, text: str) -> None:
-        self._texts.append(text)
         if self.streamed:
             self._pending_events.append(self._delta_template % encode(text))
+        else:
+            self._texts.append(text)
 
     def _delta(self, kind: str, key: str, text: str) -> dict[str, Any]:
         return {"type": "content_block_delta", "index": len(self._blocks), "delta": {"type": kind, key: text}}
