@@ -24,7 +24,8 @@ class Rotation:
 @dataclass(frozen=True)
 class RopeTable:
     rotations: tuple[Rotation, ...]  # one for each regime
-    # For an image's patches: the column of `EncoderInputs.ids` that each pair takes as its position.
+    # The axis that each pair takes its position from: in an encoder a column of `EncoderInputs.ids`, and in a
+    # language model (M-RoPE) one of the three in `Chunk.rope_positions`.
     axes: tuple[int, ...] = ()
 
     @property
@@ -128,6 +129,10 @@ class HiddenStates(Node):
 
     def _width(self) -> int:
         return self.size
+
+
+class Splice(Unary):
+    """The rows of `x`, except where the step brings an image's embeddings in `Chunk.images`."""
 
 
 class Norm(Unary):
@@ -276,6 +281,8 @@ class Attention(Unary):
     scale: float
     window: int | None = None  # keys that a query sees, its own included
     sinks: Weight | None = None  # for each query head, a logit that joins the softmax but has no value
+    # A query in one of `Chunk.images` also sees that run's later keys. The window limits only earlier keys.
+    sees_whole_images: bool = False
     # Fused: the queries are rope(norm(x))
     norm: RMSNorm | None = None
     rope: RopeTable | None = None

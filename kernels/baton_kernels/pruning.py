@@ -9,7 +9,9 @@ from baton_kernels.graph import Graph
 from baton_kernels.ops import Node
 
 # These ops depend on a row's token or position, or on other rows.
-_NEED_EVERY_ROW = (ops.Embed, ops.Rope, ops.MulByPosition, ops.CacheWrite, ops.Attention, ops.Conv, ops.Scan)
+_NEED_EVERY_ROW = (
+    ops.Embed, ops.Splice, ops.Rope, ops.MulByPosition, ops.CacheWrite, ops.Attention, ops.Conv, ops.Scan,
+)  # fmt: skip
 
 
 def select_outputs_early(graph: Graph) -> Graph:

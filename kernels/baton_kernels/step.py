@@ -1,8 +1,9 @@
 """What goes into one step of a model, and what comes out."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +14,21 @@ from baton_kernels.weights import Floats
 
 Ints = NDArray[np.int64]
 
+ROPE_AXES = 3  # of M-RoPE: time, height and width
+
 _SPLITMIX_INCREMENT = np.uint64(0x9E3779B97F4A7C15)
 
 
 class BlocksAt(NamedTuple):
     at: int  # in `Chunk.windows`, the first entry's index; in `Chunk.saves`, a number of the chunk's tokens
     ids: Sequence[int]
+
+
+class ImageRows(NamedTuple):
+    """A run of an image's embeddings, for `Splice`. It is the whole image if attention sees whole images."""
+
+    at: int  # the offset in its chunk
+    rows: Floats  # [tokens, width]
 
 
 class Chunk(NamedTuple):
@@ -33,6 +43,11 @@ class Chunk(NamedTuple):
     state: Sequence[int] = ()  # the blocks that hold the initial recurrent state; unread at position 0
     saves: Sequence[BlocksAt] = ()  # blocks that receive the recurrent state after `at` tokens
     adapter: int = 0  # the slot of its LoRA adapter. Slots count from 1, and 0 is the base model
+    images: Sequence[ImageRows] = ()  # in ascending order, with no overlap
+    # For a `RopeTable` with axes, a token's position is on every axis its index in the sequence plus
+    # `rope_shift`, unless `rope_positions` gives them all, as [axis, token].
+    rope_shift: int = 0
+    rope_positions: Ints | None = None
 
 
 @dataclass(slots=True)
@@ -56,6 +71,10 @@ class StepInputs(NamedTuple):
     blocks: Sequence[ChunkBlocks]
     hidden_states: Sequence[Floats] = ()  # a row for each token, if the graph takes them
     adapters: Ints | None = None  # each chunk's slot, as in `Chunk`. None stands for all zeros
+    rope_shifts: Ints | None = None  # likewise
+    # These two are keyed by a chunk's index, and hold only the chunks that have any.
+    images: Mapping[int, Sequence[ImageRows]] = MappingProxyType({})
+    rope_positions: Mapping[int, Ints] = MappingProxyType({})
 
     @classmethod
     def from_chunks(cls, chunks: Sequence[Chunk]) -> "StepInputs":
@@ -69,18 +88,31 @@ class StepInputs(NamedTuple):
         rows = [(len(own.tokens), own.position, own.rotation, own.outputs, own.adapter) for own in chunks]
         lengths, positions, rotations, outputs, adapters = np.array(rows).T
         tokens = np.array([token for each in chunks for token in each.tokens])
-        return cls(tokens, lengths, positions, rotations, outputs, list(map(blocks_of, chunks)), (), adapters)
+        return cls(
+            tokens, lengths, positions, rotations, outputs, list(map(blocks_of, chunks)),
+            adapters=adapters,
+            rope_shifts=np.array([own.rope_shift for own in chunks]),
+            images={at: own.images for at, own in enumerate(chunks) if own.images},
+            rope_positions={
+                at: own.rope_positions for at, own in enumerate(chunks) if own.rope_positions is not None
+            },
+        )  # fmt: skip
 
     def chunks(self) -> list[Chunk]:
         chunks, tokens, end = [], self.tokens.tolist(), 0
         columns = (each.tolist() for each in (self.lengths, self.positions, self.rotations, self.outputs))
-        adapters = [0] * len(self.blocks) if self.adapters is None else self.adapters.tolist()
-        for length, position, rotation, outputs, own, slot in zip(
-            *columns, self.blocks, adapters, strict=True
+        zeros = [0] * len(self.blocks)
+        adapters = zeros if self.adapters is None else self.adapters.tolist()
+        shifts = zeros if self.rope_shifts is None else self.rope_shifts.tolist()
+        for length, position, rotation, outputs, own, slot, shift in zip(
+            *columns, self.blocks, adapters, shifts, strict=True
         ):
             start, end = end, end + length
-            hybrid = own.windows, own.state or (), own.saves
-            chunks.append(Chunk(tokens[start:end], position, own.full, rotation, outputs, *hybrid, slot))
+            rest = own.windows, own.state or (), own.saves, slot, (), shift
+            chunks.append(Chunk(tokens[start:end], position, own.full, rotation, outputs, *rest))
+        for at in (*self.images, *self.rope_positions):
+            images, rope_positions = self.images.get(at, ()), self.rope_positions.get(at)
+            chunks[at] = chunks[at]._replace(images=images, rope_positions=rope_positions)
         return chunks
 
 

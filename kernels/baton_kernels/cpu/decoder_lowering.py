@@ -42,7 +42,7 @@ class DecoderLowering(Lowering):
             case ops.CacheWrite(k, v, head_size, norm, rope):
                 keys = self._heads(k, norm, rope, head_size, hadamard=self._shape.scaled)
                 yield _native.CacheWrite(keys, self._rows(v), self._cache(node))
-            case ops.Attention(x, kv, scale, window, sinks, norm, rope):
+            case ops.Attention(x, kv, scale, window, sinks, _, norm, rope):
                 heads = self._heads(x, norm, rope, kv.head_size, hadamard=self._shape.scaled)
                 with self._scratch(x.width) as scratch:
                     queries, softmax = _native.Rows(scratch), (1 / scale, window or 0, self._vector(sinks))

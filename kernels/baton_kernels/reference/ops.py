@@ -15,7 +15,7 @@ from baton_kernels.graph import Graph, find_fields
 from baton_kernels.groups import Grouping
 from baton_kernels.ops import Activation, Node, Projection
 from baton_kernels.reference.cache import DTYPES, KVLayerView, StateLayerView, hadamard, quantize
-from baton_kernels.step import Chunk
+from baton_kernels.step import ROPE_AXES, Chunk
 from baton_kernels.weights import INT8_GROUP, Dtype, Floats, Weight
 
 _GATES: Mapping[str, Callable[[Tensor], Tensor]] = MappingProxyType(
@@ -109,6 +109,7 @@ class StepEvaluator:
         self._dtype = DTYPES[dtype]
         self._adapters = adapters
         self._ids = torch.tensor([[token for own in chunks for token in own.tokens]]) if ids is None else ids
+        self._axis_positions = torch.cat(list(map(_axis_positions, chunks)), 1) if ids is None else ids
         self._hidden_states = hidden_states
         self._has_int8_queries = has_int8_queries
         self._states = states
@@ -139,6 +140,8 @@ class StepEvaluator:
                 return weights[table][self._ids[column]]
             case ops.HiddenStates():
                 return torch.stack([torch.tensor(row) for row in self._hidden_states])
+            case ops.Splice(x):
+                return torch.cat([_spliced(chunk, rows) for chunk, _, rows in self._by_chunk(values[x])])
             case ops.Norm(x, norm):
                 runs = torch.unflatten(values[x], 1, (-1, norm.size))
                 squares = runs.square().sum(-1, keepdim=True) / norm.size + norm.eps
@@ -181,7 +184,7 @@ class StepEvaluator:
                 return values[x][:, start:stop]
             case ops.Rope(x):
                 axes = list(node.table.axes)
-                positions = self._ids[axes].T if axes else torch.cat(self._positions)[:, None]
+                positions = self._axis_positions[axes].T if axes else torch.cat(self._positions)[:, None]
                 chunks = zip(self._by_chunk(positions), self._by_chunk(values[x]), strict=True)
                 return torch.cat([_rope(node, chunk, own, rows) for (chunk, _, own), (_, _, rows) in chunks])
             case ops.CacheWrite(k, v):
@@ -269,8 +272,10 @@ class StepEvaluator:
         q = torch.unflatten(q, 1, (node.kv.heads, node.gqa, -1))
         q = hadamard(q) if layer.shape.scaled else q
         scores = torch.einsum("qhgd,khd->hgqk", _as_int8(q) if self._has_int8_queries else q, k) * node.scale
-        age = positions[:, None] - keys
-        scores.masked_fill_((age < 0) | (age >= (node.window or len(keys))), -torch.inf)
+        age, last_seen = positions[:, None] - keys, positions.clone()
+        for at, rows in chunk.images if node.sees_whole_images else ():
+            last_seen[at : at + len(rows)] = positions[at + len(rows) - 1]
+        scores.masked_fill_((keys > last_seen[:, None]) | (age >= (node.window or len(keys))), -torch.inf)
         if node.sinks is not None:
             sinks = self._weights[node.sinks].view(-1, node.gqa, 1, 1).expand(-1, -1, len(q), 1)
             scores = torch.cat([scores, sinks], dim=-1)
@@ -299,6 +304,19 @@ class StepEvaluator:
             gate, up = project(x[rows], expert.gate), project(x[rows], expert.up or expert.gate)
             out[rows] += project(_glu(gate, up, node.activation), expert.down) * shares[rows, slots, None]
         return out
+
+
+def _spliced(chunk: Chunk, x: Tensor) -> Tensor:
+    x = x.clone()
+    for at, rows in chunk.images:
+        x[at : at + len(rows)] = torch.tensor(rows)
+    return x
+
+
+def _axis_positions(chunk: Chunk) -> Tensor:
+    if chunk.rope_positions is not None:
+        return torch.tensor(chunk.rope_positions)
+    return (chunk.position + chunk.rope_shift + torch.arange(len(chunk.tokens))).expand(ROPE_AXES, -1)
 
 
 def _rope(node: ops.Rope, chunk: Chunk, positions: Tensor, x: Tensor) -> Tensor:

@@ -81,7 +81,7 @@ class DecoderLauncher(Launcher):
                 layer, keys = model.pool.layer(*place[node]), self._normed(values[k], norm)
                 cache_write.write(device, layer, batch, keys, values[v], self._angles_of(rope))
                 return batch.broken  # a placeholder, since attention finds the cache by the node
-            case ops.Attention(x, kv, scale, window, sinks, norm, rope):
+            case ops.Attention(x, kv, scale, window, sinks, _, norm, rope):
                 layer = model.pool.layer(*place[kv])
                 queries = cache_write.rope(
                     device, self._normed(values[x], norm), self._angles_of(rope), kv.head_size, model.dtype,
