@@ -1,6 +1,7 @@
 """A sequence's tokens, and the hashes under which the prefix cache knows their KV blocks."""
 
 import hashlib
+import struct
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ from functools import cached_property
 
 from baton_engine.adapters.adapter import Adapter
 from baton_wire.cache_key import CacheKey
+from baton_wire.images import PromptImage, rows_between
 from baton_wire.metadata import Regime
 from baton_wire.scheduling import DEFAULT_CLASS, SchedulingClass
 
@@ -24,12 +26,15 @@ class Prompt:
         ordinal: int = 0,
         scheduling: SchedulingClass = DEFAULT_CLASS,
         adapter: Adapter | None = None,
+        images: Iterable[PromptImage] = (),
     ) -> None:
         """`ordinal` counts the equal prompts that come before this one in the request.
 
         The cache key gets its adapter from `adapter`, so KV is always cached under the one that computed it.
+        `images` are in the prompt's order. The tokens may be a prefix that ends before or inside one of them.
         """
         self.tokens = array("i", tokens)
+        self.images = tuple(each for each in images if each.start < len(self.tokens))
         self.request = request
         self.adapter = adapter
         self.cache_key = replace(cache_key, adapter=adapter.digest if adapter else "")
@@ -43,7 +48,19 @@ class Prompt:
 
     @cached_property
     def token_digest(self) -> bytes:
-        return hashlib.sha256(self.tokens).digest()
+        """The digest of the tokens, and of the images that some of them stand for."""
+        return hashlib.sha256(self.tokens.tobytes() + self.image_key(0, len(self.tokens))).digest()
+
+    def image_key(self, start: int, end: int) -> bytes:
+        """Return what to hash beside the tokens from `start` to `end`. For text it is empty."""
+        return b"".join(
+            rows.image.digest.encode() + struct.pack("<3q", rows.start, rows.first_row, rows.length)
+            for rows in rows_between(self.images, start, end)
+        )
+
+    def image_digests(self, start: int, end: int) -> tuple[str, ...]:
+        """List the images that have tokens from `start` to `end`."""
+        return tuple(each.image.digest for each in self.images if each.start < end and start < each.end)
 
 
 class TokenHistory:
@@ -77,9 +94,12 @@ class TokenHistory:
             else:
                 root = self.prompt.cache_key.digest(fingerprint=self._fingerprint, regime=self.regime)
                 parent = b"first:" + root
-            tokens = array("i", self.between(num_hashed * size, (num_hashed + 1) * size))
+            start = num_hashed * size
+            content = array("i", self.between(start, start + size)).tobytes()
+            if self.prompt.images:
+                content += self.prompt.image_key(start, start + size)
             hashes = prompt_hashes if num_hashed < num_prompt_blocks else self._output_hashes
-            hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+            hashes.append(hashlib.sha256(parent + content).digest())
         return (
             prompt_hashes[index]
             if index < num_prompt_blocks

@@ -88,6 +88,7 @@ class BlockMetadata:
     position: Position
     checksum: str  # of the payload, data and scales; empty in an offer
     adapter: str = ""  # the digest of the LoRA adapter that computed the blocks, if any
+    images: tuple[str, ...] = ()  # the digests of the images that have tokens in these blocks
 
 
 @dataclass(frozen=True, slots=True)

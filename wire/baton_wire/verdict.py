@@ -39,6 +39,7 @@ def judge(offered: BlockMetadata, expected: BlockMetadata, policy: MismatchPolic
     # Any other difference is damage, not misconfiguration, so it never fails the request.
     damaged = chain(
         differences(offered.regime, expected.regime, "rope.regime"),
+        differences(offered.images, expected.images, "images"),
         differences(offered.position, expected.position, "position"),
         differences(offered.checksum, expected.checksum, "checksum"),
     )

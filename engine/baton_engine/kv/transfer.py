@@ -66,7 +66,8 @@ class KVCache:
         start, end = (index * self.shape.block_size for index in (part.entries.start, part.entries.stop))
         position = Position(transfer, start, end, tokens.prefix_hash(end), self.shape.tables[part.table].name)
         adapter = tokens.prompt.cache_key.adapter
-        return BlockMetadata(PROTOCOL, self.fingerprint, tokens.regime, position, checksum, adapter)
+        images = tokens.prompt.image_digests(start, end)
+        return BlockMetadata(PROTOCOL, self.fingerprint, tokens.regime, position, checksum, adapter, images)
 
     def entry_bytes(self, table: int) -> int:
         return self.shape.tables[table].columns * self.shape.block_bytes
