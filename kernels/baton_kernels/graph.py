@@ -112,6 +112,11 @@ class Graph:
         return 1 + max([-1, *embedded, *(axis for table in self.rope_tables for axis in table.axes)])
 
     @cached_property
+    def image_width(self) -> int:
+        """The width of the image rows that a language model takes, or 0 if it takes none."""
+        return next((node.width for node in self.nodes if isinstance(node, ops.Splice)), 0)
+
+    @cached_property
     def pool_size(self) -> int | None:
         """The rows that an encoder pools into one: 1 if it has no pool, and None for whole sequences."""
         return next((node.size for node in self.nodes if isinstance(node, ops.Pool)), 1)

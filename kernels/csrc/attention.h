@@ -33,9 +33,17 @@ class AttentionKernel {
   std::vector<Task> tasks;
 
   int first_key(int position) const { return op.window ? std::max(0, position - op.window + 1) : 0; }
+  // Returns the position after the run of image rows that holds this one. A text token is a run by itself.
+  static int end_of_image(const Chunk& chunk, int position) {
+    for (const ImageRows& image : chunk.images) {
+      const int first = chunk.position + image.at;
+      if (position >= first && position < first + image.count) return first + image.count;
+    }
+    return position + 1;
+  }
   // Returns the position after the last key that a query sees.
   int end_of_keys(const Span& span, int position) const {
-    if (op.causal) return position + 1;
+    if (op.causal) return op.sees_whole_images ? end_of_image(*span.chunk, position) : position + 1;
     const int length = int(span.chunk->tokens.size());
     return op.window ? position + std::min(op.window, length - position) : length;
   }

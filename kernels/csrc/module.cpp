@@ -41,12 +41,27 @@ std::vector<BlocksAt> read_blocks(nb::handle chunk, const char* name) {
   return read;
 }
 
+std::vector<ImageRows> read_images(nb::handle chunk) {
+  std::vector<ImageRows> read;
+  for (nb::handle image : chunk.attr("images")) {
+    auto rows = field<Table<const float>>(image, "rows");
+    read.push_back({field<int>(image, "at"), int(rows.shape(0)), {rows.data(), rows.data() + rows.size()}});
+  }
+  return read;
+}
+
+std::vector<int> read_rope_positions(nb::handle chunk) {
+  auto given = field<std::optional<Table<const int64_t>>>(chunk, "rope_positions");
+  return given ? std::vector<int>(given->data(), given->data() + given->size()) : std::vector<int>();
+}
+
 std::vector<Chunk> read_chunks(nb::iterable chunks) {
   std::vector<Chunk> read;
   for (nb::handle chunk : chunks) {
     read.push_back({items<int>(chunk, "tokens"), field<int>(chunk, "position"), items<int>(chunk, "blocks"),
                     field<int>(chunk, "rotation"), field<int>(chunk, "outputs"), read_blocks(chunk, "windows"),
-                    items<int>(chunk, "state"), read_blocks(chunk, "saves"), field<int>(chunk, "adapter")});
+                    items<int>(chunk, "state"), read_blocks(chunk, "saves"), field<int>(chunk, "adapter"),
+                    read_images(chunk), field<int>(chunk, "rope_shift"), read_rope_positions(chunk)});
   }
   return read;
 }
@@ -196,7 +211,7 @@ NB_MODULE(_native, module) {
   bind<Rotation, std::vector<float>, float>(module, "Rotation");
   bind<Heads, Rows, Norm, Rows, int, bool>(module, "Heads");
   bind<EncoderBounds, std::vector<int>, int, int>(module, "EncoderBounds");
-  bind<Bounds, int, int, int, int, int, int, std::vector<int>, int, int, EncoderBounds>(module, "Bounds");
+  bind<Bounds, int, int, int, int, int, int, std::vector<int>, int, int, EncoderBounds, int>(module, "Bounds");
 
   bind<Embed, Matrix, int, Rows>(module, "Embed");
   bind<Angles, std::vector<Rotation>, std::vector<int>, Rows>(module, "Angles");
@@ -205,7 +220,7 @@ NB_MODULE(_native, module) {
   bind<Elementwise, Elementwise::Kind, Rows, Rows, float, float, int, Activation, Rows>(module, "Elementwise");
   bind<NormRope, Heads, Rows>(module, "NormRope");
   bind<CacheWrite, Heads, Rows, Cache>(module, "CacheWrite");
-  bind<Attention, Rows, Cache, float, int, Vector, Rows, bool, bool, Rows>(module, "Attention");
+  bind<Attention, Rows, Cache, float, int, Vector, Rows, bool, bool, Rows, bool>(module, "Attention");
   bind<Concat, Rows, Rows, int, Rows>(module, "Concat");
   bind<Conv, Rows, Vector, Vector, bool, State, Rows>(module, "Conv");
   bind<Scan, Rows, Rows, Rows, Rows, Rows, Vector, Vector, Vector, bool, State, Rows>(module, "Scan");
@@ -215,6 +230,7 @@ NB_MODULE(_native, module) {
   bind<UseRows, bool>(module, "UseRows");
   bind<Outputs, Rows, Rows>(module, "Outputs");
   bind<Pool, Pool::Kind, Rows, Rows>(module, "Pool");
+  bind<Splice, Rows>(module, "Splice");
 
   nb::class_<Program>(module, "Program")
       .def("__init__",

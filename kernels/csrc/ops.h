@@ -108,11 +108,18 @@ struct Activation {
   float alpha = 1, limit = 0;
 };
 
-// BlocksAt and Chunk mirror the types in baton_kernels/step.py.
+// BlocksAt, ImageRows and Chunk mirror the types in baton_kernels/step.py.
 struct BlocksAt {
   int at;
   std::vector<int> ids;
 };
+
+struct ImageRows {
+  int at, count;
+  std::vector<float> values;  // [row][width]
+};
+
+constexpr int kRopeAxes = 3;
 
 struct Chunk {
   std::vector<int> tokens;
@@ -124,6 +131,9 @@ struct Chunk {
   std::vector<int> state;
   std::vector<BlocksAt> saves;
   int adapter;
+  std::vector<ImageRows> images;
+  int rope_shift;
+  std::vector<int> rope_positions;  // [axis][token], or empty
 };
 
 // A range of a step's rows that holds consecutive tokens of one chunk.
@@ -188,6 +198,11 @@ struct Embed {
   Rows out;
 };
 
+// Overwrites the rows of `out` for which the step brings an image's embeddings.
+struct Splice {
+  Rows out;
+};
+
 struct Rotation {
   std::vector<float> frequencies;
   float factor;
@@ -196,7 +211,7 @@ struct Rotation {
 // Computes RoPE's factors once for all layers. A row of `out` holds a token's cosines, then its sines.
 struct Angles {
   std::vector<Rotation> rotations;  // one for each regime
-  std::vector<int> axes;  // if not empty, the column of the step's ids that each pair takes as its position
+  std::vector<int> axes;  // if not empty, the axis that each pair takes its position from
   Rows out;
 };
 
@@ -279,6 +294,7 @@ struct Attention {
   bool causal;  // or else a query also sees the later keys of its chunk, which is then a whole sequence
   // For each query head, the bias of every distance from -reach to reach, with each end repeated for one more panel.
   Rows distance_bias;
+  bool sees_whole_images;  // if so, a causal query in a run of image rows also sees that run's later keys
 };
 
 struct Concat {

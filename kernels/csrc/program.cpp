@@ -37,6 +37,26 @@ void concatenate(const Concat& op, int row) {
   }
 }
 
+void splice(const Splice& op, const Span& span) {
+  for (const auto& [at, count, values] : span.chunk->images) {
+    const float* from = values.data();
+    for (int row = 0; row < count; row++, from += op.out.width) std::copy_n(from, op.out.width, op.out[span.row + at + row]);
+  }
+}
+
+std::vector<int> axis_positions(const std::vector<Chunk>& chunks) {
+  std::vector<int> positions;
+  for (int axis = 0; axis < kRopeAxes; axis++) {
+    for (const Chunk& chunk : chunks) {
+      const std::vector<int>& given = chunk.rope_positions;
+      for (int at = 0, count = int(chunk.tokens.size()); at < count; at++) {
+        positions.push_back(given.empty() ? chunk.position + chunk.rope_shift + at : given[axis * count + at]);
+      }
+    }
+  }
+  return positions;
+}
+
 std::vector<Op> on_matrix_unit(std::vector<Op> ops) {
   for (Op& op : ops) {
     if (auto* linear = std::get_if<Linear>(&op)) linear->matrix.matrix_unit = true;
@@ -106,7 +126,7 @@ void Program::run_op(const Op& any, Step& step) {
           },
           [&](const Angles& op) {
             each_row([&](int row) {
-              auto position = [&](size_t pair) { return op.axes.empty() ? step.positions[row] : step.id(op.axes[pair], row); };
+              auto position = [&](size_t pair) { return op.axes.empty() ? step.positions[row] : step.axis_position(op.axes[pair], row); };
               write_angles(op.rotations[step.rotations[row]], position, op.out[row]);
             });
           },
@@ -128,6 +148,9 @@ void Program::run_op(const Op& any, Step& step) {
             each_row([&](int row) { std::memcpy(op.out[row], op.in[step.outputs[row]], op.in.width * sizeof(float)); });
           },
           [&](const Pool& op) { kernels.pool_spans(pool, op, step.pooled); },
+          [&](const Splice& op) {
+            for (const Span& span : step.spans) splice(op, span);
+          },
       },
       any);
 }
@@ -150,6 +173,19 @@ void Program::check_blocks(const Chunk& chunk) const {
   }
 }
 
+void Program::check_images(const Chunk& chunk) const {
+  const int count = int(chunk.tokens.size());
+  int end = 0;
+  for (const ImageRows& image : chunk.images) {
+    require(bounds.image_width, "this model takes no images");
+    require(image.at >= end && image.count <= count - image.at, "image rows overlap, or lie outside their chunk");
+    require(image.values.size() == size_t(image.count) * bounds.image_width, "image rows have the wrong width");
+    end = image.at + image.count;
+  }
+  const size_t positions = chunk.rope_positions.size();
+  require(!positions || positions == size_t(kRopeAxes) * count, "every token needs a position on each axis");
+}
+
 Program::Step Program::prepare_step(const std::vector<Chunk>& chunks) const {
   Step step;
   for (const Chunk& chunk : chunks) {
@@ -160,6 +196,7 @@ Program::Step Program::prepare_step(const std::vector<Chunk>& chunks) const {
     require(all_below(chunk.tokens, bounds.vocabulary), "a token is outside the vocabulary");
     require(chunk.adapter >= 0 && chunk.adapter <= bounds.adapter_slots, "no such adapter slot");
     check_blocks(chunk);
+    check_images(chunk);
     const int first = step.token_rows.count;
     step.spans.push_back({first, count, chunk.position, &chunk});
     for (int at = 0; at < count; at++) {
@@ -179,6 +216,7 @@ Program::Step Program::prepare_step(const std::vector<Chunk>& chunks) const {
 StepResult Program::run(const std::vector<Chunk>& chunks, const std::vector<SamplingRow>& sampling) {
   Step step = prepare_step(chunks);
   require(sampling.empty() || sampling.size() == step.outputs.size(), "every output needs a sampling row");
+  step.axis_positions = axis_positions(chunks);
   run_ops(step.outputs.empty() ? ops_for_cache : ops.size(), step);
   StepResult result{sample(logits, sampling), {}};
   for (const Span& span : step.spans) {
@@ -214,6 +252,7 @@ void Program::encode(const std::vector<int64_t>& lengths, const std::vector<int6
     require(all_below(std::span(ids.data() + column * rows, rows), bounds.encoder.ids[column]), "an id is outside its table");
   }
   step.ids.assign(ids.begin(), ids.end());
+  step.axis_positions = step.ids;
   for (const Span& span : step.spans) {
     const int size = bounds.encoder.pool_size ? bounds.encoder.pool_size : span.count;
     for (int done = 0; done < span.count; done += size) step.pooled.push_back({span.row + done, size, done, span.chunk});

@@ -11,7 +11,7 @@
 namespace baton {
 
 using Op = std::variant<Embed, Angles, Linear, Lora, LayerNorm, Elementwise, NormRope, CacheWrite, Attention, Concat,
-                        Conv, Scan, Route, Experts, AllGather, UseRows, Outputs, Pool>;
+                        Conv, Scan, Route, Experts, AllGather, UseRows, Outputs, Pool, Splice>;
 
 struct EncoderBounds {
   std::vector<int> ids;  // for each column, what its ids stay below
@@ -25,6 +25,7 @@ struct Bounds {
   std::vector<int> window_columns;
   int state_blocks, adapter_slots;
   EncoderBounds encoder;
+  int image_width;  // 0 if the model takes no images
 };
 
 struct StepResult {
@@ -60,14 +61,17 @@ class Program {
   struct Step {
     std::vector<Span> spans, pooled;
     std::vector<int> ids;  // [column][row]. A language model's one column is its tokens
+    std::vector<int> axis_positions;  // [axis][row]. An encoder's are its ids
     std::vector<int> positions, rotations, outputs;
     std::vector<char> broken;
     RowSet token_rows, output_rows;
     bool on_outputs = false;  // see `UseRows`
     int id(int column, int row) const { return ids[size_t(column) * token_rows.count + row]; }
+    int axis_position(int axis, int row) const { return axis_positions[size_t(axis) * token_rows.count + row]; }
   };
 
   void check_blocks(const Chunk& chunk) const;
+  void check_images(const Chunk& chunk) const;
   Step prepare_step(const std::vector<Chunk>& chunks) const;
   std::vector<Chunk> encoder_chunks(const std::vector<int64_t>& lengths) const;
   void run_ops(size_t count, Step& step);

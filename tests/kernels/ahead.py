@@ -5,6 +5,7 @@
 The launches are those of real runners as they warm up, specialized by Triton as they would be on the card.
 """
 
+import itertools
 import logging
 import sys
 from dataclasses import replace
@@ -59,12 +60,13 @@ def norm(x, width=HIDDEN):
     return ops.Norm(x, ops.RMSNorm(zeros(width), 1e-5))
 
 
-def attention(head_size, value_size, gqa, sinks=False):
+def attention(head_size, value_size, gqa, sinks=False, images=False):
     x = ops.Embed(zeros(HIDDEN, (gqa + 2) * 2 * head_size))
+    x = ops.Splice(x) if images else x
     q, k = ops.Slice(x, 0, 2 * gqa * head_size), ops.Slice(x, 0, 2 * head_size)
     q, k = (ops.Rope(norm(each, head_size), toys.rope(32), head_size) for each in (q, k))
     kv = ops.CacheWrite(k, ops.Slice(x, 0, 2 * value_size), head_size)
-    return linear(ops.Attention(q, kv, 1.0, 100, zeros(2 * gqa) if sinks else None), HIDDEN)
+    return linear(ops.Attention(q, kv, 1.0, 100, zeros(2 * gqa) if sinks else None, images), HIDDEN)
 
 
 def others():
@@ -93,6 +95,8 @@ def runners(everything):
             yield attention(*shape), {}
         for kv in toys.EIGHT_BIT:
             yield attention(128, 128, 4), {"dtype": "bfloat16", "kv": kv}
+        for shape, kv in itertools.product([(128, 128, 2), (256, 256, 2)], ["bfloat16", "fp8_e4m3"]):
+            yield attention(*shape, images=True), {"dtype": "bfloat16", "kv": kv}
         for shape in (64, 64, 8, True), (96, 96, 1), (256, 256, 2), (576, 512, 128):
             yield attention(*shape), {"dtype": "bfloat16"}
 

@@ -45,6 +45,7 @@ OPS = [
     "UseRows",
     "Outputs",
     "Pool",
+    "Splice",
 ]
 STRUCTS = ["Norm", "Activation", "Rotation", "Heads", "Bounds", "EncoderBounds", "Matrix", "Grouping"]
 
@@ -85,6 +86,12 @@ def _struct(name):
 
 def _rows(array=None):
     return () if array is None else (array, array.shape[1], array.strides[0] // 4)
+
+
+def _chunk(chunk):
+    images = [(at, len(rows), rows.ravel().tolist()) for at, rows in chunk.images]
+    positions = [] if chunk.rope_positions is None else chunk.rope_positions.ravel().tolist()
+    return chunk._replace(images=images, rope_positions=positions)
 
 
 def _root(array):
@@ -144,7 +151,7 @@ class Program:
                 yield from self._words(part)
 
     def run(self, chunks, sampling):
-        self._send(0, *self._words(chunks), *self._words(sampling))
+        self._send(0, *self._words(list(map(_chunk, chunks))), *self._words(sampling))
         results = []
         for _ in sampling:
             token, logprob, rank, *top = self._driver.stdout.readline().split()

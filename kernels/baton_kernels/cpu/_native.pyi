@@ -113,7 +113,8 @@ class EncoderBounds:
 class Bounds:
     def __init__(
         self, rows: int, outputs: int, vocabulary: int, rotations: int, blocks: int, block_size: int,
-        window_columns: Sequence[int], state_blocks: int, adapter_slots: int, encoder: EncoderBounds, /,
+        window_columns: Sequence[int], state_blocks: int, adapter_slots: int, encoder: EncoderBounds,
+        image_width: int, /,
     ) -> None: ...  # fmt: skip
 
 class Embed:
@@ -158,6 +159,7 @@ class Attention:
         dot_product: bool,
         causal: bool,
         distance_bias: Rows,
+        sees_whole_images: bool,
         /,
     ) -> None: ...
 
@@ -195,6 +197,9 @@ class Outputs:
 
 class Pool:
     def __init__(self, kind: PoolKind, x: Rows, out: Rows, /) -> None: ...
+
+class Splice:
+    def __init__(self, out: Rows, /) -> None: ...
 
 class Program:
     all_gather: Callable[[int, int], None]

@@ -18,7 +18,8 @@ def _bounds(graph: Graph, blueprint: Blueprint) -> _native.Bounds:
     step, shape = (blueprint.max_rows, blueprint.max_outputs, vocabulary, regimes), blueprint.cache
     windows = [table.columns for table in shape.tables[1:] if not table.is_state]
     blocks = blueprint.blocks, shape.block_size, windows, shape.state_blocks
-    return _native.Bounds(*step, *blocks, blueprint.adapter_slots, _native.EncoderBounds([], 0, 0))
+    no_encoder = _native.EncoderBounds([], 0, 0)
+    return _native.Bounds(*step, *blocks, blueprint.adapter_slots, no_encoder, graph.image_width)
 
 
 class DecoderLowering(Lowering):
@@ -36,20 +37,21 @@ class DecoderLowering(Lowering):
         out = self._rows(node)
         match node:
             case ops.Lora(x, onto, _, rank):
-                if self._values[node] is not self._values[onto]:  # joined with nothing, `onto` is copied
-                    yield _native.Concat(self._rows(onto), self._rows(None), 1, out)
+                yield from self._start_from(onto, node)
                 yield _native.Lora(self.adapters.parts[node], self._type, rank, self._rows(x), out)
+            case ops.Splice(x):
+                yield from self._start_from(x, node)
+                yield _native.Splice(out)
             case ops.CacheWrite(k, v, head_size, norm, rope):
                 keys = self._heads(k, norm, rope, head_size, hadamard=self._shape.scaled)
                 yield _native.CacheWrite(keys, self._rows(v), self._cache(node))
-            case ops.Attention(x, kv, scale, window, sinks, _, norm, rope):
+            case ops.Attention(x, kv, scale, window, sinks, sees_whole_images, norm, rope):
                 heads = self._heads(x, norm, rope, kv.head_size, hadamard=self._shape.scaled)
                 with self._scratch(x.width) as scratch:
                     queries, softmax = _native.Rows(scratch), (1 / scale, window or 0, self._vector(sinks))
                     yield _native.NormRope(heads, queries)
-                    yield _native.Attention(
-                        queries, self._cache(kv), *softmax, out, self._dot_product, True, _native.Rows()
-                    )
+                    mask = True, _native.Rows(), sees_whole_images
+                    yield _native.Attention(queries, self._cache(kv), *softmax, out, self._dot_product, *mask)
             case ops.Conv(x, weight, bias, silu):
                 vectors = self._vector(weight.transposed()), self._vector(bias)
                 yield _native.Conv(self._rows(x), *vectors, silu, self._state(node), out)
@@ -61,6 +63,11 @@ class DecoderLowering(Lowering):
                 yield _native.Outputs(self._rows(x), out)
             case _:
                 yield from super()._lower(node)
+
+    def _start_from(self, source: Node, node: Node) -> Iterator[object]:
+        """Copy `source` for a node that works in place, unless the node has taken over its buffer."""
+        if self._values[node] is not self._values[source]:
+            yield _native.Concat(self._rows(source), self._rows(None), 1, self._rows(node))
 
     def _cache(self, write: ops.CacheWrite) -> _native.Cache:
         layer = self._shape.layers[self._graph.cache_layers[write]]

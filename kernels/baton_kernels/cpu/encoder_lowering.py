@@ -42,7 +42,8 @@ class EncoderLowering(Lowering):
         super().__init__(graph, blueprint, outputs, isa, pack)
         self._embeddings = self._values[output]
         own = _native.EncoderBounds(_id_limits(graph), sequences, graph.pool_size or 0)
-        self.program = self._program(output, _native.Bounds(rows, outputs, 1, 1, blocks, SLAB, [], 0, 0, own))
+        bounds = _native.Bounds(rows, outputs, 1, 1, blocks, SLAB, [], 0, 0, own, 0)
+        self.program = self._program(output, bounds)
 
     def encode(self, inputs: EncoderInputs) -> Floats:
         """Run one step. One that does not fit the graph or the blueprint raises a ValueError."""
@@ -63,7 +64,9 @@ class EncoderLowering(Lowering):
                 cache = native_cache(self._pool, self._layers[node], self._type)
                 yield _native.CacheWrite(self._heads(k, None, None, head_size), self._rows(v), cache)
                 softmax, bias = (1 / scale, window or 0, self._vector(None)), self._bias_table(distance_bias)
-                yield _native.Attention(self._rows(x), cache, *softmax, out, self._dot_product, causal, bias)
+                yield _native.Attention(
+                    self._rows(x), cache, *softmax, out, self._dot_product, causal, bias, False
+                )
             case ops.Pool(x, kind):
                 yield _native.Pool(_native.PoolKind[kind], self._rows(x), out)
             case _:

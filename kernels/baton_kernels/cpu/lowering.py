@@ -62,9 +62,10 @@ def native_cache(pool: Bytes, layer: LayerShape, compute: _native.Type, columns:
 
 
 def _overwritten_input(graph: Graph, node: Node) -> Node | None:
-    """Return the input whose buffer a node takes over: LoRA adds to a projection's result in place."""
-    if isinstance(node, ops.Lora) and graph.readers[node.onto] == 1:
-        return None if isinstance(node.onto, ops.Slice) or node.onto in graph.outputs.values() else node.onto
+    """Return the input whose buffer a node takes over, because it changes only some rows, in place."""
+    match node:
+        case ops.Lora(onto=source) | ops.Splice(source) if graph.readers[source] == 1:
+            return None if isinstance(source, ops.Slice) or source in graph.outputs.values() else source
     return None
 
 

@@ -19,7 +19,7 @@ from baton_kernels.cpu.encoder_lowering import EncoderLowering
 from baton_kernels.cpu.packing import Packing
 from baton_kernels.encoder import EncoderBlueprint, EncoderInputs
 from baton_kernels.graph import Graph
-from baton_kernels.step import BlocksAt, Chunk, SamplingRow
+from baton_kernels.step import BlocksAt, Chunk, ImageRows, SamplingRow
 from baton_kernels.weights import Dtype, Weight, constant, quantized
 
 logger = logging.getLogger(__name__)
@@ -85,6 +85,11 @@ def _decoder_results(isa: str, dtype: Dtype, kv_dtype: str) -> bytes:
         tokens = range(start, stop)
         sampling = [SamplingRow(logprobs=2, temperature=0.9, top_p=0.9, key=token) for token in tokens]
         chunk = Chunk(tokens, start, [0], 0, len(tokens), (), state, [BlocksAt(len(tokens), state)], 1)
+        if not start:
+            image = ImageRows(9, _noise("image", 11, _WIDTH).read())
+            chunk = chunk._replace(
+                images=[image], rope_positions=np.arange(stop) // np.array([[1], [2], [3]])
+            )
         sampled, _ = lowered.program.run([chunk], sampling)
         results += repr(sampled).encode() + lowered.logits[: len(tokens)].tobytes()
     return results
@@ -104,7 +109,7 @@ def _projection(name: str, outputs: int, inputs: int) -> ops.Projection:
     return ops.Projection(_noise(name, outputs, inputs), _noise(name, outputs))
 
 
-def _queries_keys_values(qkv: ops.Node, axes: tuple[int, ...] = ()) -> tuple[ops.Node, ops.Node, ops.Node]:
+def _queries_keys_values(qkv: ops.Node, axes: tuple[int, ...]) -> tuple[ops.Node, ops.Node, ops.Node]:
     q, k, v = (ops.Slice(qkv, start * _HEAD, stop * _HEAD) for start, stop in ((0, 2), (2, 3), (3, 4)))
     table = ops.RopeTable((ops.Rotation(tuple(1 / (1 << pair) for pair in range(_HEAD // 2))),), axes)
     return ops.Rope(q, table, _HEAD), ops.Rope(k, table, _HEAD), v
@@ -128,11 +133,12 @@ def _encoder() -> ops.Node:
 
 def _decoder() -> ops.Node:
     """Build a tiny language model that exercises every kernel of language models."""
-    x: ops.Node = ops.Embed(_noise("table", _TOKENS, _WIDTH))
+    x: ops.Node = ops.Splice(ops.Embed(_noise("table", _TOKENS, _WIDTH)))
     normed = ops.Norm(x, ops.RMSNorm(_noise("norm", _WIDTH, size=2), 1e-5))
     qkv = ops.Lora(normed, ops.Linear(normed, _projection("qkv", 4 * _HEAD, _WIDTH)), 0, 5)
-    q, k, v = _queries_keys_values(qkv)
-    attended = ops.Attention(ops.MulByPosition(q, 0.1, 5), ops.CacheWrite(k, v, _HEAD), 0.5)
+    q, k, v = _queries_keys_values(qkv, (0, 1, 2) * (_HEAD // 6))
+    kv = ops.CacheWrite(k, v, _HEAD)
+    attended = ops.Attention(ops.MulByPosition(q, 0.1, 5), kv, 0.5, sees_whole_images=True)
     x = x + ops.Linear(attended, ops.Projection(_noise("out", _WIDTH, 2 * _HEAD).encoded("int8")))
     searched = int4.Searched(_noise("int4", _WIDTH, 64).view, int4.FOUR_BITS, None)
     x = x + ops.Linear(ops.Slice(x, 0, 64), ops.Projection(quantized(searched)))

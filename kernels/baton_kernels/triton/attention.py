@@ -139,15 +139,24 @@ def _empty(ROWS: tl.constexpr, DIMS: tl.constexpr, PARTS: tl.constexpr) -> tl.tu
     return tl.full((ROWS,), _NO_MAX, tl.float32), tl.zeros((ROWS,), tl.float32), values
 
 
+@triton.jit
+def _keys_ahead(image_rows_left: tl.tensor) -> tl.tensor:
+    """Load how many later keys a query sees, which are the rest of its image."""
+    return tl.maximum(tl.load(image_rows_left) - 1, 0)
+
+
 @triton.jit(do_not_specialize=["column", "window"])
 def _attend(
     queries: tl.tensor, items: tl.tensor, tables: tl.tensor, heap: tl.tensor, data: tl.tensor,
     sinks: tl.tensor, partials: tl.tensor, stats: tl.tensor, out: tl.tensor, column: tl.tensor,
-    window: tl.tensor, S: tl.constexpr, GQA: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    DIMS: tl.constexpr, VALUE_DIMS: tl.constexpr, LARGE_CODE: tl.constexpr, STAGES: tl.constexpr,
-    PTX: tl.constexpr, PDL: tl.constexpr,
+    window: tl.tensor, image_rows_left: tl.tensor, S: tl.constexpr, GQA: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr, DIMS: tl.constexpr, VALUE_DIMS: tl.constexpr, LARGE_CODE: tl.constexpr,
+    STAGES: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Attend for each work item of this program: a tile of queries on one KV head, and a slice of V."""
+    """Attend for each work item of this program: a tile of queries on one KV head, and a slice of V.
+
+    If `image_rows_left` is None, whole-image attention is compiled out.
+    """
     SHARE: tl.constexpr = min(GQA, ROWS)  # query heads in a tile
     SHARES: tl.constexpr = (GQA + SHARE - 1) // SHARE
     PARTS: tl.constexpr = 1 + S.scaled
@@ -165,7 +174,10 @@ def _attend(
         present = (token < count) & (member < GQA)
         query = (tl.load(item) + token) * (S.heads * GQA) + head
         begin = tl.maximum(tl.load(item + 4), position - window + 1)
-        end = tl.minimum(tl.load(item + 5), position + count)
+        end = position + count
+        if image_rows_left is not None:
+            end += _keys_ahead(image_rows_left + tl.load(item) + count - 1)
+        end = tl.minimum(tl.load(item + 5), end)
         first = begin // KEYS * KEYS
         blocks = _block_ids(table, first, begin, end, S, KEYS)
         await_inputs(PDL)  # everything read above was written by the host, not by a kernel
@@ -195,7 +207,11 @@ def _attend(
                 scores *= key_scales[None, :]
             if (start + KEYS > position) | (start < position + count - window):
                 age = (position - start + token)[:, None] - tl.arange(0, KEYS)[None, :]
-                scores = tl.where(age.to(tl.uint32) < window.to(tl.uint32), scores, float("-inf"))
+                seen = window
+                if image_rows_left is not None:  # ages then count back from the image's last key
+                    ahead = _keys_ahead(image_rows_left + tl.load(item) + tl.minimum(token, count - 1))
+                    age, seen = age + ahead[:, None], window + ahead[:, None]
+                scores = tl.where(age.to(tl.uint32) < seen.to(tl.uint32), scores, float("-inf"))
             if (start > first) & (start & (_SEGMENT.value - 1) == 0):
                 row_max, row_sum, acc = _fold(row_max, row_sum, acc, seg_max, seg_sum, seg_acc)
                 # The rescaling below then clears the rest. Zeroing it here would serialize the `wgmma`s.
@@ -300,7 +316,7 @@ def tiling(device: Device, nodes: Sequence[Attention], dtype: torch.dtype) -> Ti
 
 def attend(
     device: Device, layer: KVLayer, batch: DeviceBatch, tiling: Tiling, queries: Tensor, window: int | None,
-    sinks: Tensor | None, dtype: torch.dtype,
+    sinks: Tensor | None, dtype: torch.dtype, sees_whole_images: bool = False,
 ) -> Tensor:  # fmt: skip
     slabs, rows = layer.slabs, len(queries)
     heads, large_code = queries.shape[1] // slabs.key_size, _LARGE_CODE.get(slabs.dtype, 1.0)
@@ -322,9 +338,10 @@ def attend(
         )
         device.launch(
             _attend, grid, queries, items, batch.tables[layer.table], batch.heap, layer.data, sinks, partials,
-            stats, out, layer.column, window or 2**30, S=slabs, GQA=gqa, ROWS=tile.queries,
-            KEYS=tile.keys, DIMS=tile.key_dims, VALUE_DIMS=tile.value_dims, LARGE_CODE=large_code,
-            STAGES=tile.stages, warps=tile.warps, stages=tile.stages,
+            stats, out, layer.column, window or 2**30, batch.image_rows_left if sees_whole_images else None,
+            S=slabs, GQA=gqa, ROWS=tile.queries, KEYS=tile.keys, DIMS=tile.key_dims,
+            VALUE_DIMS=tile.value_dims, LARGE_CODE=large_code, STAGES=tile.stages, warps=tile.warps,
+            stages=tile.stages,
         )  # fmt: skip
     device.launch(
         _merge, (min(rows, fewest), triton.cdiv(heads, _MERGED)), batch.merges, batch.heap, sinks, partials,

@@ -4,7 +4,7 @@ The arrays that kernels take as arguments have lengths that depend only on the `
 The rest (block tables, saves, attention's work items) is in a heap after them, and is found by offsets.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -13,7 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton_kernels.step import StepInputs
+from baton_kernels.graph import Graph
+from baton_kernels.ops import Attention
+from baton_kernels.step import ROPE_AXES, StepInputs
+from baton_kernels.weights import Floats
 
 Words = NDArray[np.int32]
 
@@ -40,6 +43,8 @@ class DeviceBatch(NamedTuple):
     owners: Tensor  # each row's sequence, or -1 for a padding row
     broken: Tensor  # the step sets this for each row whose KV is not finite
     adapters: Tensor  # each row's slot
+    image_rows_left: Tensor  # how many rows of its image begin with each row, which for text is 0
+    axis_positions: Tensor  # [axis, row], flattened
     outputs: Tensor  # the rows that get logits
     sequences: Tensor
     narrow: Tensor  # offset and count of items: row, tokens, position, sequence, first key, end key, slot
@@ -63,6 +68,13 @@ def runs(counts: Words) -> tuple[Words, Words]:
     """Lay runs of these lengths end to end, and return each element's run and its index in the run."""
     run = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
     return run, np.arange(len(run), dtype=np.int32) - (counts.cumsum(dtype=np.int32) - counts)[run]
+
+
+def image_runs(inputs: StepInputs) -> Iterator[tuple[int, Floats]]:
+    """Yield each run of image rows, and the row of the step at which it begins."""
+    for chunk, images in inputs.images.items():
+        first = int(inputs.lengths[:chunk].sum())
+        yield from ((first + at, rows) for at, rows in images)
 
 
 class _Heap:
@@ -92,8 +104,13 @@ class Tiling:
     def has_wide(self, size: Size) -> bool:
         return self.wide > 0 and size.rows >= 64 and not size.one_tile
 
-    def work(self, size: Size, firsts: Words, counts: Words, positions: Words) -> tuple[Words, Words, Words]:
-        """Return the narrow items, the wide items and the merges. Only straggling tiles are split."""
+    def work(
+        self, size: Size, firsts: Words, counts: Words, positions: Words, image_rows_left: Words | None = None
+    ) -> tuple[Words, Words, Words]:
+        """Return the narrow items, the wide items and the merges. Only straggling tiles are split.
+
+        With `image_rows_left`, a tile that ends inside an image also gets that image's later keys.
+        """
         is_wide = (counts > self.narrow) & self.has_wide(size)
         tile_size = np.where(is_wide, self.wide, self.narrow).astype(np.int32)
         sequence, index = runs(-(-counts // tile_size))
@@ -104,7 +121,8 @@ class Tiling:
         tiles = tiles[np.argsort(-position, kind="stable")]  # so that the longest start first
         row, tokens, position, _ = tiles.T
 
-        segments = -(-(position + tokens) // SEGMENT)
+        ahead = 0 if image_rows_left is None else np.maximum(image_rows_left[row + tokens - 1] - 1, 0)
+        segments = -(-(position + tokens + ahead) // SEGMENT)
         fair = np.maximum(tokens // 4, max(1, segments.sum() // _ENOUGH_ITEMS))  # splitting costs per token
         split = (segments > fair) & (tokens * segments <= self.slots)
         ends = (split * tokens * segments).cumsum()
@@ -124,18 +142,24 @@ class Tiling:
 class Layout:
     """Packs a step into int32 words on the host, and views those words as a `DeviceBatch` on the GPU."""
 
-    def __init__(self, tiling: Tiling, window_columns: Sequence[int]) -> None:
+    def __init__(self, tiling: Tiling, window_columns: Sequence[int], graph: Graph | None = None) -> None:
+        """Without a `graph`, steps hold only text."""
+        graph = graph or Graph({})
+        self._takes_images = graph.image_width > 0
+        self._sees_whole_images = any(isinstance(n, Attention) and n.sees_whole_images for n in graph.nodes)
+        self._axes = ROPE_AXES if any(table.axes for table in graph.rope_tables) else 0
         self.tiling = tiling
         self._window_columns = window_columns
 
     def _starts(self, size: Size) -> list[int]:
-        lengths = [*[size.rows] * 6, size.sequences, size.sequences * SEQUENCE_FIELDS, 2, 2, 2]
+        lengths = [*[size.rows] * 7, self._axes * size.rows]
+        lengths += [size.sequences, size.sequences * SEQUENCE_FIELDS, 2, 2, 2]
         lengths += [size.sequences] * (1 + len(self._window_columns))
         return [0, *accumulate(map(aligned, lengths))]
 
     def view(self, size: Size, words: Tensor) -> DeviceBatch:
         parts = words.tensor_split(self._starts(size)[1:])
-        return DeviceBatch(size, *parts[:11], tuple(parts[11:-1]), parts[-1])  # type: ignore[call-arg, arg-type]
+        return DeviceBatch(size, *parts[:13], tuple(parts[13:-1]), parts[-1])  # type: ignore[call-arg, arg-type]
 
     def broken(self, size: Size) -> slice:
         return slice(*self._starts(size)[4:6])
@@ -144,7 +168,8 @@ class Layout:
         starts, heap = self._starts(size), _Heap()
         fixed = np.zeros(starts[-1], np.int32)
         arrays = [fixed[start:end] for start, end in pairwise(starts)]
-        tokens, positions, rotations, owners, _, adapters, outputs, sequences, *rest = arrays
+        tokens, positions, rotations, owners, _, adapters, image_rows_left, axis_positions = arrays[:8]
+        outputs, sequences, *rest = arrays[8:]
         work_lists, full, windows = rest[:3], rest[3], rest[4:]
         counts, position, rotation, output = np.array(inputs[1:5], np.int32)
         ends, (owner, index) = counts.cumsum(dtype=np.int32), runs(counts)
@@ -154,6 +179,16 @@ class Layout:
         owners[:rows], owners[rows:] = owner, -1
         if inputs.adapters is not None:
             adapters[:rows] = inputs.adapters[owner]
+        if inputs.images and not self._takes_images:
+            raise ValueError("this model takes no images")
+        for row, image in image_runs(inputs):
+            image_rows_left[row : row + len(image)] = np.arange(len(image), 0, -1)
+        if self._axes:
+            by_axis = axis_positions.reshape(self._axes, -1)
+            shifts = 0 if inputs.rope_shifts is None else inputs.rope_shifts[owner]
+            by_axis[:, :rows] = positions[:rows] + shifts
+            for chunk, given in inputs.rope_positions.items():
+                by_axis[:, ends[chunk] - counts[chunk] : ends[chunk]] = given
         owner, index = runs(output)
         outputs[: len(owner)] = (ends - output)[owner] + index
 
@@ -170,7 +205,8 @@ class Layout:
             records = np.column_stack([np.array(offsets, np.int32), blocks])
             fields[5] = [len(chunk.saves) for chunk in inputs.blocks]
             fields[4] = heap.add_records(records)[0] + (fields[5].cumsum() - fields[5]) * records.shape[1]
-        work = self.tiling.work(size, ends - counts, counts, position)
+        seen_ahead = image_rows_left if inputs.images and self._sees_whole_images else None
+        work = self.tiling.work(size, ends - counts, counts, position, seen_ahead)
         for where, records in zip(work_lists, work, strict=True):
             where[:2] = heap.add_records(records)
         return np.frombuffer(bytearray().join([fixed.data, *heap.parts]), np.int32)

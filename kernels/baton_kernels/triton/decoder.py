@@ -11,7 +11,7 @@ from baton_kernels.backend import Ranks
 from baton_kernels.graph import Graph
 from baton_kernels.ops import Node, RopeTable
 from baton_kernels.triton import attention, cache_write, experts, lora, recurrent
-from baton_kernels.triton.batch import DeviceBatch
+from baton_kernels.triton.batch import DeviceBatch, padded
 from baton_kernels.triton.cache import DevicePool
 from baton_kernels.triton.device import Device
 from baton_kernels.triton.elementwise import LOG2E, contiguous
@@ -27,12 +27,14 @@ class DecoderModel(DeviceModel):
 
     def __init__(
         self, device: Device, graph: Graph, dtype: torch.dtype, pool: DevicePool, ranks: Ranks | None = None,
-        adapter_slots: int = 0,
+        adapter_slots: int = 0, max_rows: int = 0,
     ) -> None:  # fmt: skip
         super().__init__(device, graph, dtype)
         self.pool = pool
         self.ranks = ranks
         self.adapters = lora.AdapterSlots(device, graph, dtype, adapter_slots)
+        # An image's embeddings wait here, each in its row of the step, where a CUDA graph can find them.
+        self.image_rows = torch.zeros((padded(max_rows), graph.image_width), device=device.place)
         self.tiling = attention.tiling(
             device, [node for node in graph.nodes if isinstance(node, ops.Attention)], dtype
         )
@@ -40,7 +42,7 @@ class DecoderModel(DeviceModel):
 
 class DecoderLauncher(Launcher):
     def __init__(self, device: Device, model: DecoderModel, batch: DeviceBatch) -> None:
-        rows = batch.positions, batch.rotations, batch.owners
+        rows = batch.positions, batch.rotations, batch.owners, batch.axis_positions
         super().__init__(device, model, batch.size, batch.tokens[None], *rows)
         self._model = model
         self._batch = batch
@@ -77,19 +79,23 @@ class DecoderLauncher(Launcher):
         model, device, batch = self._model, self._device, self._batch
         dtype, place = model.output_types[node], model.graph.cache_layers
         match node:
+            case ops.Splice(x):
+                is_image = batch.image_rows_left[:, None] > 0
+                return torch.where(is_image, model.image_rows[: batch.size.rows], values[x])
             case ops.CacheWrite(k, v, _, norm, rope):
                 layer, keys = model.pool.layer(*place[node]), self._normed(values[k], norm)
                 cache_write.write(device, layer, batch, keys, values[v], self._angles_of(rope))
                 return batch.broken  # a placeholder, since attention finds the cache by the node
-            case ops.Attention(x, kv, scale, window, sinks, _, norm, rope):
+            case ops.Attention(x, kv, scale, window, sinks, sees_whole_images, norm, rope):
                 layer = model.pool.layer(*place[kv])
                 queries = cache_write.rope(
                     device, self._normed(values[x], norm), self._angles_of(rope), kv.head_size, model.dtype,
                     hadamard=layer.slabs.scaled, scale=scale * LOG2E,
                 )  # fmt: skip
                 return attention.attend(
-                    device, layer, batch, model.tiling, queries, window, model.optional(sinks), dtype
-                )
+                    device, layer, batch, model.tiling, queries, window, model.optional(sinks), dtype,
+                    sees_whole_images,
+                )  # fmt: skip
             case ops.Conv(x, weight, bias, silu):
                 state = model.pool.state_layer(*place[node])
                 return recurrent.conv(

@@ -28,9 +28,10 @@ class Launcher:
 
     def __init__(
         self, device: Device, model: DeviceModel, size: Size, ids: Tensor, positions: Tensor,
-        rotations: Tensor, owners: Tensor,
+        rotations: Tensor, owners: Tensor, axis_positions: Tensor | None = None,
     ) -> None:  # fmt: skip
-        """`ids` is [column, row], and the rest have one entry for each row, as in `DeviceBatch`."""
+        """`ids` is [column, row], and the rest are as in `DeviceBatch`. An encoder's axes are its `ids`."""
+        by_axis = ids if axis_positions is None else axis_positions
         self._device = device.for_step(size.rows)
         self._weights = model
         self._size = size
@@ -39,7 +40,7 @@ class Launcher:
         self._owners = owners
         self._angles = {
             table: cache_write.angles(
-                self._device, positions if axes is None else ids, axes, rotations, regimes
+                self._device, positions if axes is None else by_axis, axes, rotations, regimes
             )
             for table, (regimes, axes) in model.rope_tables.items()
         }

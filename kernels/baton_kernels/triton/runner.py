@@ -12,12 +12,12 @@ from baton_kernels.backend import Blueprint, LowRank, run_at_once
 from baton_kernels.cache import Bytes
 from baton_kernels.step import BlocksAt, Chunk, SampledToken, SamplingRow, StepInputs, StepResult
 from baton_kernels.triton import sampler, startup
-from baton_kernels.triton.batch import Layout, Size, padded
+from baton_kernels.triton.batch import Layout, Size, image_runs, padded
 from baton_kernels.triton.cache import LAYOUT, DevicePool
 from baton_kernels.triton.decoder import DecoderLauncher, DecoderModel
 from baton_kernels.triton.device import DTYPES, Device
 from baton_kernels.triton.launch import TritonLaunch, carry_tokens
-from baton_kernels.triton.self_test import SelfTest, trial_steps
+from baton_kernels.triton.self_test import SelfTest, trial_steps, with_trial_image
 from baton_kernels.weights import Floats
 
 _GRAPH_WORDS = 1 << 22  # the CUDA graphs' input buffer. A step with longer block tables runs eagerly
@@ -45,9 +45,10 @@ class TritonRunner:
         ):
             self._pool = DevicePool(self._device, blueprint.cache, blueprint.blocks)
             self._model = DecoderModel(
-                self._device, graph, dtype, self._pool, blueprint.ranks, blueprint.adapter_slots
-            )
-            self._layout = Layout(self._model.tiling, self._windows)
+                self._device, graph, dtype, self._pool, blueprint.ranks, blueprint.adapter_slots,
+                blueprint.max_rows,
+            )  # fmt: skip
+            self._layout = Layout(self._model.tiling, self._windows, graph)
             if self._device.is_card:
                 self._compile()
             self.arithmetic = startup.arithmetic(self._device, self._self_test())
@@ -68,8 +69,16 @@ class TritonRunner:
         return Chunk(ids, 0, blocks, 0, min(tokens, 16), windows, adapter=slot)
 
     def _chunk_step(self, device: Device, size: Size, chunk: Chunk) -> DecoderLauncher:
-        words = device.send(self._layout.words(size, StepInputs.from_chunks([chunk])))
+        inputs = StepInputs.from_chunks([chunk])
+        words = device.send(self._layout.words(size, inputs))
+        self._send_images(inputs)
         return DecoderLauncher(device, self._model, self._layout.view(size, words))
+
+    def _send_images(self, inputs: StepInputs) -> None:
+        """Queue the copies of a step's image rows, behind the steps that still read the earlier ones."""
+        for row, image in image_runs(inputs):
+            staged = self._device.staged(np.array(image))
+            self._model.image_rows[row : row + len(image)].copy_(staged, non_blocking=True)
 
     def _compile(self) -> None:
         """Walk through a step of each size without running it, to load weights and compile kernels."""
@@ -82,7 +91,7 @@ class TritonRunner:
     def _self_test(self) -> list[bytes]:
         """Check the kernels against the reference, and return their results.
 
-        Those of the trial adapter are left out, so that slots for adapters do not change the fingerprint.
+        Those of the trial adapter and image are left out, so that room for them moves no fingerprint.
         """
         if not self._device.runs_self_test:
             return []
@@ -96,9 +105,12 @@ class TritonRunner:
         for chunk in trial_steps(shape, graph.logits.width):
             own = logits(chunk)
             results.append(own.tobytes() + repr(self.sample(own[:1], [sampler.EVERY_KERNEL])).encode())
+        prefill = trial_steps(shape, graph.logits.width)[0]
+        if graph.image_width:
+            logits(with_trial_image(prefill, graph.image_width))
         if test.adapter:  # it stays in its slot, where the check of the tiles uses it too
             self.load_adapter(1, test.adapter)
-            logits(trial_steps(shape, graph.logits.width)[0]._replace(adapter=1))
+            logits(prefill._replace(adapter=1))
         return results
 
     def _warm_up(self) -> None:
@@ -136,6 +148,7 @@ class TritonRunner:
         size = self._size(rows, max(outputs, len(inputs.lengths)))
         host = self._layout.words(size, inputs)
         self._pool.begin_step(inputs)
+        self._send_images(inputs)
         graph = self._graphs.get(size) if outputs and len(host) <= _GRAPH_WORDS else None
         if graph:
             words = self._graph_words

@@ -20,7 +20,7 @@ from baton_kernels.graph import Graph, find_fields
 from baton_kernels.ops import Node, Projection
 from baton_kernels.reference import ops as reference
 from baton_kernels.reference.cache import KVLayerView, StateLayerView, layers_in
-from baton_kernels.step import BlocksAt, Chunk
+from baton_kernels.step import ROPE_AXES, BlocksAt, Chunk, ImageRows
 from baton_kernels.weights import Floats, Weight
 
 Compute = Callable[[Node, Mapping[Node, Tensor]], Tensor]
@@ -40,6 +40,13 @@ def trial_steps(shape: CacheShape, vocabulary: int) -> list[Chunk]:
         Chunk(tokens[:_FIRST_STEP], 0, [0], 0, _FIRST_STEP, windows, (), saves),
         Chunk(tokens[_FIRST_STEP:], _FIRST_STEP, [0], 0, _TOKENS - _FIRST_STEP, windows, state),
     ]
+
+
+def with_trial_image(chunk: Chunk, width: int) -> Chunk:
+    """Put an image in the middle of a chunk, and give each RoPE axis positions of its own."""
+    length = len(chunk.tokens)
+    positions = np.arange(length) * np.arange(1, 1 + ROPE_AXES)[:, None]
+    return chunk._replace(images=[ImageRows(1, _noise(length - 2, width))], rope_positions=positions)
 
 
 def trial_sequences(graph: Graph, max_rows: int, max_sequences: int) -> EncoderInputs:
@@ -83,6 +90,7 @@ def _kind(node: Node) -> tuple[object, ...]:
         frozenset((weight.shape, weight.encoding) for weight in find_fields(Weight, node)),
         frozenset(find_fields(ops.Activation, node)),
         getattr(node, "window", None),
+        getattr(node, "sees_whole_images", False),
     )
 
 

@@ -15,7 +15,7 @@ from baton_kernels.triton import device, matmul, matrices, tiles
 from baton_kernels.triton.batch import Size, Tiling
 from baton_kernels.triton.device import DTYPES, Device
 from baton_kernels.triton.runner import TritonRunner
-from tests.kernels import models, toys
+from tests.kernels import images, models, toys
 from tests.kernels.triton.card import HALF, INTERPRETED, swept
 
 interpreted = pytest.mark.skipif(not INTERPRETED, reason="not applicable: it stands in for the card")
@@ -74,6 +74,19 @@ def test_graphs_from_the_start_serve_mixed_steps_with_the_bits_of_eager_ones():
     runner = built(graphed)
     assert picks(runner) == picks(built(eager, eager=True))
     assert (graphed.replays, eager.replays, runner.one_tile) == ([True] * 3, [], False)
+
+
+@interpreted
+@pytest.mark.sweep
+def test_a_graph_serves_steps_with_and_without_images():
+    blueprint, taped = replace(toys.blueprint(images.model(), HALF), max_rows=16, max_outputs=16), Taped()
+    runners = TritonRunner(blueprint, taped), TritonRunner(blueprint)
+    for chunk in images.chunk(0, 12), Chunk([4], 12, [0], 1, 1, rope_shift=-3):
+        graphed, eager = (
+            runner.run([chunk], [SamplingRow(logprobs=2)] * chunk.outputs) for runner in runners
+        )
+        assert graphed == eager
+    assert taped.replays == [True] * 2
 
 
 @interpreted
