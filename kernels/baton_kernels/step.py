@@ -25,7 +25,7 @@ class BlocksAt(NamedTuple):
 
 
 class ImageRows(NamedTuple):
-    """A run of an image's embeddings, for `Splice`. It is the whole image if attention sees whole images."""
+    """A run of an image's embeddings, for `Splice`. If attention sees whole images, it reaches the end."""
 
     at: int  # the offset in its chunk
     rows: Floats  # [tokens, width]

@@ -5,7 +5,6 @@
 The launches are those of real runners as they warm up, specialized by Triton as they would be on the card.
 """
 
-import itertools
 import logging
 import sys
 from dataclasses import replace
@@ -95,8 +94,8 @@ def runners(everything):
             yield attention(*shape), {}
         for kv in toys.EIGHT_BIT:
             yield attention(128, 128, 4), {"dtype": "bfloat16", "kv": kv}
-        for shape, kv in itertools.product([(128, 128, 2), (256, 256, 2)], ["bfloat16", "fp8_e4m3"]):
-            yield attention(*shape, images=True), {"dtype": "bfloat16", "kv": kv}
+        for size, kv in (128, "bfloat16"), (128, "fp8_e4m3"), (256, "bfloat16"):
+            yield attention(size, size, 2, images=True), {"dtype": "bfloat16", "kv": kv}
         for shape in (64, 64, 8, True), (96, 96, 1), (256, 256, 2), (576, 512, 128):
             yield attention(*shape), {"dtype": "bfloat16"}
 

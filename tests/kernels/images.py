@@ -66,5 +66,8 @@ def check(isa, dtype, window, sees_whole_images, kv=None):
     toys.assert_close_in(dtype, whole, outputs(runner(graph, "reference", dtype, kv=kv)))
     cuts = (8, 235, 285, 299) if sees_whole_images else (5, 250, 285, 299)
     toys.assert_same_bits(outputs(own, cuts, [Chunk([1, 2, 3], 0, [30], rope_shift=9)]), whole)
+    if sees_whole_images:  # as after a cache hit that ends inside an image
+        own.run([chunk(240, LENGTH)], [])
+        toys.assert_same_bits(own.logits(LENGTH - 240), whole[240:])
     text_only = runner(model(window, images=False), isa, dtype, kv=kv)
     toys.assert_same_bits(toys.outputs(own, 20), toys.outputs(text_only, 20))

@@ -19,3 +19,4 @@ class Adapter:
 
     digest: str  # of its matrices and scaling. Caches know it by this, and never by a name or a path
     matrices: Mapping[int, LowRank]  # by `Lora.target`
+    adapts_tower: bool = False  # its file also has tensors for a vision tower, which are not applied

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,7 @@ FILES = (ADAPTER_CONFIG, WEIGHTS)
 
 _PICKLED_WEIGHTS = "adapter_model.bin"
 _MATRIX = re.compile(r"(?P<module>.+)\.(?P<half>lora_[AB])\.weight")
+_TOWER = re.compile(r"\b(vision_tower|vision_model|visual|multi_modal_projector|connector|embed_vision)\.")
 _LAYER_NUMBER = re.compile(r"(?<=\.layers\.)\d+")
 _COMPARED_ROWS = 1024
 
@@ -39,11 +41,12 @@ _COMPARED_ROWS = 1024
 def read_adapter(folder: Path, layout: AdapterLayout, cache_folder: Path) -> Adapter:
     """Copy an adapter into memory, fitted to a model. Raises `AdapterError` if it cannot be applied whole."""
     try:
-        _check_files(folder)
+        check_files(folder)
         config = PeftConfig(read_object(folder / ADAPTER_CONFIG))
         with ExitStack() as files:
             tensors = tensor_files.tensors_in(OpenFile(folder / WEIGHTS, cache_folder, files))
-            return layout.fit(_read_modules(tensors, config, layout))
+            adapter = layout.fit(_read_modules(tensors, config, layout))
+            return replace(adapter, adapts_tower=any(map(_TOWER.search, tensors)))
     except (OSError, safetensors.SafetensorError) as error:
         reason = f"Cannot read {WEIGHTS}: {error}. Wait until it is written whole, or save it again."
     except StartupError as error:
@@ -51,7 +54,8 @@ def read_adapter(folder: Path, layout: AdapterLayout, cache_folder: Path) -> Ada
     raise AdapterError(f"The adapter in {folder} cannot be used. {reason}")
 
 
-def _check_files(folder: Path) -> None:
+def check_files(folder: Path) -> None:
+    """Refuse a folder that lacks one of an adapter's files."""
     if (folder / _PICKLED_WEIGHTS).exists() and not (folder / WEIGHTS).exists():
         raise AdapterError(
             f"Its weights are pickled ({_PICKLED_WEIGHTS}), and Baton reads only {WEIGHTS}. "

@@ -177,6 +177,7 @@ def _attend(
         end = position + count
         if image_rows_left is not None:
             end += _keys_ahead(image_rows_left + tl.load(item) + count - 1)
+            ahead = _keys_ahead(image_rows_left + tl.load(item) + tl.minimum(token, count - 1))
         end = tl.minimum(tl.load(item + 5), end)
         first = begin // KEYS * KEYS
         blocks = _block_ids(table, first, begin, end, S, KEYS)
@@ -209,7 +210,6 @@ def _attend(
                 age = (position - start + token)[:, None] - tl.arange(0, KEYS)[None, :]
                 seen = window
                 if image_rows_left is not None:  # ages then count back from the image's last key
-                    ahead = _keys_ahead(image_rows_left + tl.load(item) + tl.minimum(token, count - 1))
                     age, seen = age + ahead[:, None], window + ahead[:, None]
                 scores = tl.where(age.to(tl.uint32) < seen.to(tl.uint32), scores, float("-inf"))
             if (start > first) & (start & (_SEGMENT.value - 1) == 0):

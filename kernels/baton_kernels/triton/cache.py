@@ -76,9 +76,10 @@ class _StepWrites:
     def blocks(self) -> set[int]:
         """The blocks that the step may write. For a sliding window, this counts all of its blocks."""
         written: set[int] = set()
-        for tokens, first, blocks, _, _, windows, _, saves, _ in self.inputs.chunks() if self.inputs else ():
-            written.update(blocks[first // self.size : (first + len(tokens) - 1) // self.size + 1])
-            written.update(*(ids for _, ids in (*windows, *saves)))
+        for chunk in self.inputs.chunks() if self.inputs else ():
+            first, last = chunk.position, chunk.position + len(chunk.tokens) - 1
+            written.update(chunk.blocks[first // self.size : last // self.size + 1])
+            written.update(*(ids for _, ids in (*chunk.windows, *chunk.saves)))
         return written
 
 

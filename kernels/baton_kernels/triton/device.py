@@ -4,9 +4,9 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any
 
@@ -141,6 +141,12 @@ class Device:
         """Yield a copy of this device whose launches only compile their kernels, in parallel."""
         with ThreadPoolExecutor(os.cpu_count()) as threads, triton.AsyncCompileMode(threads):
             yield replace(self, compiles_only=True)
+
+    def own_stream(self) -> Callable[[], AbstractContextManager[object]]:
+        """Make a CUDA stream. Return a function whose context queues the calling thread's work on it."""
+        if not self.is_card:
+            return nullcontext
+        return partial(torch.cuda.stream, torch.cuda.Stream(self.place))  # type: ignore[no-untyped-call]
 
     def staged(self, values: NDArray[Any]) -> Tensor:
         """Put values in pinned host memory, from which a copy to the GPU is asynchronous."""

@@ -109,7 +109,11 @@ class TritonEncoder:
         rows = startup.step_sizes(blueprint.max_rows, self._padded)
         largest, place = self._size(rows[0]), self._device.place
         given = max((node.width for node in graph.nodes if isinstance(node, ops.HiddenStates)), default=0)
-        with startup.explaining_a_full_card(self._device, "Lower --max-num-batched-tokens."):
+        self._on_stream = self._device.own_stream()  # so that no step of a language model waits for a tower
+        with (
+            self._on_stream(),
+            startup.explaining_a_full_card(self._device, "Lower --max-num-batched-tokens."),
+        ):
             self._model = DeviceModel(self._device, graph, DTYPES[blueprint.dtype])
             # Every step reads and writes these three, so that a CUDA graph can be replayed.
             self._words = torch.zeros(self._layout.count(largest), dtype=torch.int32, device=place)
@@ -173,9 +177,10 @@ class TritonEncoder:
 
     def encode(self, inputs: EncoderInputs) -> Floats:
         rows = int(inputs.lengths.sum())
-        self._send(size := self._size(rows), inputs)
-        self._graphs.get(size, partial(self._forward, size))()
-        embeddings = self._embeddings[: self._graph.output_rows(rows, len(inputs.lengths))]
-        return self._device.fetch([embeddings]).wait(self._timeouts.seconds(rows, int(inputs.lengths.max())))[
-            0
-        ]
+        with self._on_stream():
+            self._send(size := self._size(rows), inputs)
+            self._graphs.get(size, partial(self._forward, size))()
+            copies = self._device.fetch(
+                [self._embeddings[: self._graph.output_rows(rows, len(inputs.lengths))]]
+            )
+        return copies.wait(self._timeouts.seconds(rows, int(inputs.lengths.max())))[0]

@@ -86,6 +86,7 @@ def test_its_digest_follows_its_numbers_and_not_how_they_were_saved(engine, save
     assert digest(renamed("model.layers.", "model.language_model.layers.")) == first
     assert digest(renamed("base_model.model.model.language_model.", "language_model.model.")) == first
     assert digest(lambda tensors: tensors | {"vision_tower.q_proj.lora_A.weight": torch.ones(4, 9)}) == first
+    assert lora.read(folder, engine).adapts_tower and not lora.read(saved, engine).adapts_tower
     rescaled = digest(lora_alpha=7)
     rounded = digest(lambda tensors: {name: each.bfloat16() for name, each in tensors.items()})
     assert len({first, rescaled, rounded}) == 3
