@@ -44,6 +44,8 @@ class Batch:
         self.last_output_row = _column()  # where the step in flight samples the token after that
         self.rotation = _column()  # the rope regime, as an index into the model's rope tables
         self.adapter_slot = _column()  # the runner's slot with its LoRA adapter, while it holds blocks
+        self.images_end = _column()  # where the tokens of its last image end, or 0
+        self.rope_shift = _column()  # M-RoPE's position of a token after that, less the token's index
         self.next_event = _column()  # a chunk that ends before this position needs no Python call
 
         self.capacity = _column()  # the position up to which the sequence has the blocks to compute

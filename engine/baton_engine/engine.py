@@ -8,13 +8,14 @@ the call that launched it.
 import logging
 import math
 import time
-from collections import Counter, deque
+from collections import Counter, abc, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
+from baton_engine.adapters.adapter import MERGE_ADVICE
 from baton_engine.adapters.layout import AdapterLayout
 from baton_engine.batch import Batch, Status
 from baton_engine.kv.block_pool import BlockPool
@@ -31,8 +32,11 @@ from baton_engine.speculation.policy import DRAIN_FACTOR, choose_draft_lengths
 from baton_engine.speculation.proposer import Proposer, StepCost
 from baton_engine.step import Failure, ScheduledStep, StepOutput
 from baton_engine.tokens import Prompt, TokenHistory
+from baton_engine.vision.encoder_cache import EncoderCache
+from baton_engine.vision.tower import LazyTower
 from baton_kernels.backend import Launch, Runner
 from baton_kernels.step import SamplingRow, dummy_chunk
+from baton_wire.images import ImageError, PromptImage
 from baton_wire.metadata import Fingerprint, Regime
 
 if TYPE_CHECKING:
@@ -48,6 +52,7 @@ class LoadedModel(NamedTuple):
     limits: StepLimits
     adapter_layout: AdapterLayout | None = None  # set if LoRA is enabled
     num_adapter_slots: int = 0
+    tower: LazyTower | None = None  # set if the model takes images
 
 
 class EngineStats(NamedTuple):
@@ -104,7 +109,7 @@ class Engine:
         proposer: Proposer | None = None,
         open_disk: "Callable[[KVCache, Counter[str]], DiskCache] | None" = None,
     ) -> None:
-        self.spec, self.runner, self.fingerprint, self.limits, self.adapter_layout, num_slots = model
+        self.spec, self.runner, self.fingerprint, self.limits, self.adapter_layout, num_slots, tower = model
         self.fingerprint_digest = model.fingerprint.digest
         self.prefix_caching = prefix_caching
         self.counters: Counter[str] = Counter(computed_tokens=0, cached_tokens=0)
@@ -115,6 +120,10 @@ class Engine:
         self._cost_model = CostModel(model.runner.balanced_rows)
         self._in_flight: deque[tuple[ScheduledStep, Launch]] = deque()
         self._adapters = AdapterSlots(num_slots, partial(_adapter_slots_of, self._in_flight))
+        self._splicing = self.spec.splicing if tower else None
+        is_thread_safe = tower is not None and model.runner.device != "interpreter"  # Triton's is not
+        self._images = EncoderCache(tower, self.counters, prefix_caching, is_thread_safe) if tower else None
+        self._refused: list[Failure] = []  # which the next step reports
         self._scheduler = Scheduler(
             self._batch,
             self._pool,
@@ -122,6 +131,7 @@ class Engine:
             model.limits,
             self._cost_model,
             self.spec.cache.block_size,
+            sees_whole_images=bool(self._splicing and self._splicing.sees_whole_images),
         )
         self.kv_cache = KVCache(self.spec.cache, model.fingerprint, self._pool, model.runner)
         self._disk = open_disk(self.kv_cache, self.counters) if open_disk else None
@@ -132,15 +142,20 @@ class Engine:
         On a CPU that is the step just launched. On a GPU it is the one before, and the new one stays queued.
         The output may name sequences that another thread has removed in the meantime.
         """
+        output = StepOutput()
+        while self._refused:
+            self._fail(self._refused.pop(), output)
         has_admitted = self._admit(hooks)
-        step = self._scheduler.schedule()
+        step = self._scheduler.schedule(self._encode_images(output))
         if not (step or self._in_flight):
-            return StepOutput(idle_seconds=0 if self._use_idle_time() or has_admitted else math.inf)
+            output.idle_seconds = 0 if self._use_idle_time() or has_admitted or output.failures else math.inf
+            return output
         if step and (pause := self._scheduler.seconds_to_pause(step)) > 0 and self.runner.is_contended():
             self.runner.on_idle()
-            return StepOutput(idle_seconds=pause)
+            output.idle_seconds = pause
+            return output
 
-        output, has_earlier, planned_at = StepOutput(), bool(self._in_flight), time.perf_counter()
+        has_earlier, planned_at = bool(self._in_flight), time.perf_counter()
         step = step and self._add_drafts(step, hooks)
         launched_at, is_contended = time.perf_counter(), self.runner.is_contended()
         try:
@@ -161,6 +176,14 @@ class Engine:
 
     def in_vocabulary(self, tokens: Collection[int]) -> bool:
         return min(tokens, default=0) >= 0 and max(tokens, default=0) < self.spec.config.vocabulary
+
+    def check_images(self, tokens: abc.Sequence[int], images: abc.Sequence[PromptImage]) -> None:
+        """Raise an `ImageError` unless the model can take these images, in the place of these tokens."""
+        if self._splicing:
+            self._splicing.check(tokens, images)
+            self._splicing.check_steps(images, len(tokens), len(tokens), self.limits)
+        elif images:
+            raise ImageError(f"This model takes no images. {self.spec.vision.refusal}")
 
     def add_choice(
         self,
@@ -212,6 +235,16 @@ class Engine:
         """Count the tokens that `add_prefill` would find in the prefix cache."""
         return self._new_tables(self.token_history(prompt, regime)).find_cached(len(prompt.tokens)).num_tokens
 
+    def transfer_end(self, sequence: Sequence) -> int:
+        """Return up to where another worker should compute a sequence's KV: whole blocks without logits."""
+        size, start = sequence.block_size, sequence.num_computed_tokens
+        end = sequence.num_cacheable_tokens // size * size
+        return self._splicing.transfer_end(sequence.prompt, start, end, size) if self._splicing else end
+
+    def lacks_embeddings(self, sequence: Sequence, end: int) -> bool:
+        """Whether this engine would have to run its tower in order to compute the sequence up to `end`."""
+        return self._images is not None and self._images.lacks_any(sequence, end)
+
     def yield_to_prefill_of(self, sequence: Sequence) -> None:
         """Slow the streams for a while, since the KV that this sequence awaits is computed on our cores."""
         self._scheduler.yield_to_prefill_of(sequence)
@@ -223,6 +256,8 @@ class Engine:
             sequence.blocks.stop_publishing()
         if self._proposer:
             self._proposer.reset_prefix_cache()
+        if self._images:
+            self._images.reset()
         if self._disk:
             self._disk.reset()
 
@@ -233,6 +268,8 @@ class Engine:
         )
 
     def close(self) -> None:
+        if self._images:
+            self._images.close()
         if self._disk:
             self._disk.flush()
 
@@ -251,7 +288,22 @@ class Engine:
         tables = self._new_tables(tokens)
         sequence = Sequence(self._batch, tokens, tables, self.spec.rope, reported, sampler, is_background)
         self._scheduler.add(sequence)
+        if tokens.prompt.images:
+            try:
+                self._place_images(sequence)
+            except ImageError as error:
+                self._refused.append(Failure(sequence, "invalid_request", str(error)))
         return sequence
+
+    def _place_images(self, sequence: Sequence) -> None:
+        prompt = sequence.prompt
+        self.check_images(prompt.tokens, prompt.images)
+        assert self._splicing
+        if prompt.adapter and prompt.adapter.adapts_tower:
+            raise ImageError(f"This adapter adapts the vision tower, and Baton cannot. {MERGE_ADVICE}")
+        first_output, end = sequence.num_cacheable_tokens, sequence.num_target_tokens
+        self._splicing.check_steps(prompt.images, first_output, end, self.limits)
+        sequence.rope_shift = self._splicing.rope_shift(prompt, sequence.images_end)
 
     # The stages of a step
 
@@ -267,6 +319,19 @@ class Engine:
             hooks.on_admitted(sequence)
         return bool(admitted)
 
+    def _encode_images(self, output: StepOutput) -> dict[int, int]:
+        """Keep the tower busy. Return the position at which each slot that waits for it must stop."""
+        if self._images is None:
+            return {}
+        batch = self._batch
+        has_images_ahead = (batch.status == Status.RUNNING.value) & (
+            batch.num_scheduled_tokens < batch.images_end
+        )
+        waits_at, failures = self._images.update(batch.sequences[has_images_ahead].tolist())
+        for failure in failures:
+            self._fail(failure, output)
+        return waits_at
+
     def _may_stay_in_flight(self, step: ScheduledStep) -> bool:
         return self._overlaps and not step.drafts and not self._scheduler.isolation.is_active
 
@@ -275,7 +340,7 @@ class Engine:
         self.runner.on_idle()
         if self._proposer:
             self._proposer.on_idle()
-        if self._disk and self._disk.wait():
+        if (self._disk and self._disk.wait()) or (self._images and self._images.wait()):
             return True
         is_host_idle = not (self._scheduler.running or self.runner.is_contended())
         return is_host_idle and self.runner.prepare_blocks(self._pool.num_touched)
@@ -311,6 +376,8 @@ class Engine:
             inputs = inputs._replace(hidden_states=step.hidden_states())
         if self.adapter_layout:
             inputs = inputs._replace(adapters=step.adapter_slots)
+        if self._splicing and self._images:
+            inputs = step.with_images(inputs, self._splicing, self._images.embeddings)
         for sequence in step.sequences_at_events:
             if not sequence.has_run:
                 sequence.has_run = True

@@ -25,6 +25,8 @@ class Sequence:
     next_output_index = Column()
     rotation = Column()
     adapter_slot = Column()
+    images_end = Column()
+    rope_shift = Column()
     next_event = Column()
     capacity = Column()
     headroom = Column()
@@ -65,6 +67,7 @@ class Sequence:
         self._rope = rope
 
         self.status, self.last_step = Status.WAITING, 0
+        self.images_end, self.rope_shift = self.prompt.images[-1].end if self.prompt.images else 0, 0
         self.num_tokens = len(tokens)
         self.next_output_index = reported.start if reported else len(tokens) + 1
         self._reset_progress(0)

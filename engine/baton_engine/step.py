@@ -5,9 +5,9 @@ prompt, has a draft, or begins or fills a block. Only such a chunk costs calls t
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import compress
 from typing import NamedTuple, cast
 
@@ -17,8 +17,10 @@ from numpy.typing import NDArray
 from baton_engine.batch import Batch
 from baton_engine.kv.groups import Span
 from baton_engine.sequence import Sequence
+from baton_engine.vision.splicing import Splicing
 from baton_kernels.step import Ints, SampledToken, SamplingRow, StepInputs, StepResult
 from baton_kernels.weights import Floats
+from baton_wire.images import Image
 from baton_wire.messages import FailureCode, FinishReason
 
 logger = logging.getLogger(__name__)
@@ -141,6 +143,24 @@ class ScheduledStep:
     def adapter_slots(self) -> Ints:
         """For each chunk, the slot of its LoRA adapter when the step was launched."""
         return self._batch.adapter_slot[self.slots]
+
+    def with_images(
+        self, inputs: StepInputs, splicing: Splicing, embeddings: Callable[[Sequence, Image], Floats]
+    ) -> StepInputs:
+        """Add the rows of the images in the step's chunks, and the rope positions that follow from images."""
+        shifts, images, positions = self._batch.rope_shift[self.slots], {}, {}
+        for chunk in (self.starts < self._batch.images_end[self.slots]).nonzero()[0].tolist():
+            sequence, start = self.sequences[chunk], self.starts.item(chunk)
+            end, first_row = start + self.lengths.item(chunk), self.lengths[:chunk].sum()
+            own = splicing.chunk(sequence.prompt, start, end, partial(embeddings, sequence))
+            shifts[chunk] = own.rope_shift
+            if own.rows:
+                images[chunk] = own.rows
+            if own.rope_positions is not None:
+                positions[chunk] = own.rope_positions
+            for at, rows in own.rows:
+                inputs.tokens[first_row + at : first_row + at + len(rows)] = splicing.stand_in_token
+        return inputs._replace(rope_shifts=shifts, images=images, rope_positions=positions)
 
     def hidden_states(self) -> list[Floats]:
         """For an MTP head, gather the hidden state from which each of the step's tokens was sampled."""

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from baton_engine.adapters.adapter import Adapter
 from baton_wire.cache_key import CacheKey
-from baton_wire.images import PromptImage, rows_between
+from baton_wire.images import PromptImage, runs_between
 from baton_wire.metadata import Regime
 from baton_wire.scheduling import DEFAULT_CLASS, SchedulingClass
 
@@ -54,9 +54,13 @@ class Prompt:
     def image_key(self, start: int, end: int) -> bytes:
         """Return what to hash beside the tokens from `start` to `end`. For text it is empty."""
         return b"".join(
-            rows.image.digest.encode() + struct.pack("<3q", rows.start, rows.first_row, rows.length)
-            for rows in rows_between(self.images, start, end)
+            run.image.digest.encode() + struct.pack("<3q", run.start, run.first_row, run.length)
+            for run in runs_between(self.images, start, end)
         )
+
+    def image_cut_at(self, position: int) -> PromptImage | None:
+        """Return the image that has tokens on both sides of this position, if there is one."""
+        return next((each for each in self.images if each.start < position < each.end), None)
 
     def image_digests(self, start: int, end: int) -> tuple[str, ...]:
         """List the images that have tokens from `start` to `end`."""

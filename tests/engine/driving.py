@@ -21,6 +21,14 @@ from baton_wire.messages import Sampling
 GREEDY = Sampling(temperature=0, logprobs=5)
 
 
+class WithImages(list):
+    """A prompt's tokens, some of which stand for `images`."""
+
+    def __init__(self, tokens, images):
+        super().__init__(tokens)
+        self.images = images
+
+
 def load(folder, draft=None, **settings):
     usual = {"cache_dir": Path(os.environ["BATON_CACHE_DIR"]), "kv_cache_memory": 2**29}
     return loader.load(folder, EngineSettings(**usual | settings), draft=draft)
@@ -38,8 +46,9 @@ def fixed_costs(balanced_rows=64):
 
 
 def add(engine, tokens, reported, request="", salt="", adapter=None, **settings):
-    rules = SamplingRules(replace(GREEDY, **settings))
-    return engine.add_choice(Prompt(tokens, request, CacheKey(salt), adapter=adapter), rules, reported)
+    rules, images = SamplingRules(replace(GREEDY, **settings)), getattr(tokens, "images", ())
+    prompt = Prompt(tokens, request, CacheKey(salt), adapter=adapter, images=images)
+    return engine.add_choice(prompt, rules, reported)
 
 
 def generate(engine, prompts, *, scored=False, max_tokens=12, **settings):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 CHANNELS = 3
+MAX_PATCHES = 16_384  # of one image, which sizes the buffers of a tower that takes any shape
 
 
 class ImageError(ValueError):
@@ -29,7 +30,7 @@ class Image:
         return cls(height, width, content.hexdigest(), pixels)
 
 
-class ImageRows(NamedTuple):
+class ImageRun(NamedTuple):
     """Consecutive tokens of a prompt that stand for consecutive rows of an image's embeddings."""
 
     image: Image
@@ -55,14 +56,14 @@ class PromptImage:
         return self.runs[-1][1]
 
 
-def rows_between(images: Iterable[PromptImage], start: int, end: int) -> Iterator[ImageRows]:
+def runs_between(images: Iterable[PromptImage], start: int, end: int) -> Iterator[ImageRun]:
     """List what the tokens from `start` to `end` hold of these images."""
     for placed in images:
         if placed.start < end and start < placed.end:
             first_row = 0
             for run_start, run_end in placed.runs:
                 if (first := max(start, run_start)) < (last := min(end, run_end)):
-                    yield ImageRows(placed.image, first, first_row + first - run_start, last - first)
+                    yield ImageRun(placed.image, first, first_row + first - run_start, last - first)
                 first_row += run_end - run_start
 
 

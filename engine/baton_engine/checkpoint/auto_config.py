@@ -39,7 +39,7 @@ def _normalize_in_child(raw: dict[str, Any]) -> str:
 
 
 def _normalize(raw: dict[str, Any]) -> str:
-    """Return JSON: the text model's config as an object, or transformers' error as a string."""
+    """Return JSON: the text model's config with any `vision_config`, or transformers' error as a string."""
     from transformers import AutoConfig
 
     try:
@@ -49,11 +49,18 @@ def _normalize(raw: dict[str, Any]) -> str:
     except Exception as error:  # transformers' validation errors share no base class
         return json.dumps(" ".join(str(error).split()))
     text = outer.get_text_config()
-    values = json.loads(text.to_json_string(use_diff=False))
-    values |= {key: getattr(text, key, None) for key in _ALIASED}
-    values.pop("_name_or_path", None)
+    values = _values_of(text)
+    if vision := getattr(outer, "vision_config", None):
+        values["vision_config"] = _values_of(vision)
+        values["image_token_id"] = getattr(outer, "image_token_id", None)
     values["tie_word_embeddings"] = any(getattr(part, "tie_word_embeddings", False) for part in (outer, text))
     return json.dumps(values)
+
+
+def _values_of(config: Any) -> dict[str, Any]:
+    values: dict[str, Any] = json.loads(config.to_json_string(use_diff=False))
+    values.pop("_name_or_path", None)
+    return values | {key: getattr(config, key, None) for key in _ALIASED}
 
 
 if __name__ == "__main__":

@@ -10,7 +10,9 @@ from baton_config.settings import StartupError
 from baton_engine.checkpoint import auto_config, unapplied_files
 from baton_kernels.cache import LARGEST_HEAD
 
-_MULTIMODAL_TYPES = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")
+_MULTIMODAL_TYPES = (
+    "gemma3", "gemma4", "gemma4_unified", "idefics3", "mistral3", "qwen3_5", "qwen3_5_moe", "smolvlm",
+)  # fmt: skip
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
@@ -131,8 +133,11 @@ def apply_overrides(config: dict[str, Any], overrides: dict[str, Any]) -> dict[s
     if isinstance(text := config.get("text_config"), dict):
         top_level = {key: value for key, value in overrides.items() if key != "text_config"}
         nested = overrides.get("text_config")
-        flat = {key: value for key, value in top_level.items() if key != "model_type"}
+        flat = {key: value for key, value in top_level.items() if key not in ("model_type", "vision_config")}
         text = apply_overrides(text, flat | (nested if isinstance(nested, dict) else {}))
+        vision = [each.get("vision_config") for each in (config, overrides)]
+        if all(isinstance(each, dict) for each in vision):
+            top_level["vision_config"] = config["vision_config"] | overrides["vision_config"]
         return config | top_level | {"text_config": text}
 
     # Rope's settings have a legacy key and a current one. Overriding either replaces both in the file.

@@ -41,13 +41,20 @@ def _paths(folder: Path) -> list[Path]:
     raise StartupError(f"{folder} has no .safetensors file. Convert the weights, or give a GGUF file.")
 
 
-def open_all(folder: Path, cache_folder: Path, files: contextlib.ExitStack) -> Mapping[str, Stored | Weight]:
+def open_all(
+    folder: Path, cache_folder: Path, files: contextlib.ExitStack, wanted: Callable[[str], object] = bool
+) -> Mapping[str, Stored | Weight]:
+    """List the tensors of the files that have any whose name is `wanted`. Those files stay open."""
     if (folder / gguf_tensors.LISTING).exists():
         return gguf_tensors.open_all(folder, cache_folder, files)
     tensors: dict[str, Stored] = {}
     for path in _paths(folder):
         try:
-            in_file = tensors_in(OpenFile(path, cache_folder, files))
+            with contextlib.ExitStack() as file:
+                in_file = tensors_in(OpenFile(path, cache_folder, file))
+                if not any(map(wanted, in_file)):
+                    continue
+                files.push(file.pop_all())
         except (OSError, safetensors.SafetensorError) as error:
             raise StartupError(
                 f"Cannot read the weights in {path}: {error}. Download the file again."

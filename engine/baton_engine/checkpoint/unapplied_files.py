@@ -18,9 +18,9 @@ _REDIRECTIONS = (
 def check(folder: Path) -> None:
     if (folder / ADAPTER_CONFIG).exists():
         raise StartupError(
-            f"{folder} has an adapter ({ADAPTER_CONFIG}), and Baton cannot apply adapters. Merge it into its "
-            "base model with PEFT's merge_and_unload(), and save the result in a new folder. To serve the "
-            f"base model alone, give a folder without {ADAPTER_CONFIG}."
+            f"{folder} has an adapter ({ADAPTER_CONFIG}), but a whole model is needed here. Give its base "
+            "model, and pass the adapter with --lora-modules, /v1/load_lora_adapter or lora_request. Or "
+            "merge it with PEFT's merge_and_unload(), and save the result in a new folder."
         )
     for name, key, defaults in _REDIRECTIONS:
         if (value := read_object(folder / name).get(key)) and value not in defaults:

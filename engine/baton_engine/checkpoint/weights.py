@@ -15,12 +15,19 @@ from baton_engine.checkpoint.quantized_tensors import FLOATS, find_quantized
 from baton_kernels.weights import BlockScaled, Source, Stored, Weight
 
 _TEXT_PREFIX = re.compile(
-    r"^((model\.)?language_model\.(model\.)?|backbone\.|(?=(embed_tokens|layers|norm)\.))"
+    r"^((model\.)?language_model\.(model\.)?|model\.text_model\.|backbone\.|(?=(embed_tokens|layers|norm)\.))"
 )
 EMBEDDINGS = ("model.embed_tokens.weight", "model.embeddings.weight")
-_TEXT_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "backbone.")
+_TEXT_PREFIXES = (
+    "model.",
+    "model.language_model.",
+    "language_model.model.",
+    "model.text_model.",
+    "backbone.",
+)
 _IGNORED_TENSORS = re.compile(
     r"""(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.
+    | model\.(vision_model|connector)\.                    # Idefics3's tower
     | mtp\.                                                # a multi-token prediction head
     | (v_head|score)\.                                     # a value or reward head that a trainer left
     | .*\.rotary_emb\.(original_)?(inv_freq|cos_cached|sin_cached)$

@@ -1,5 +1,7 @@
 """What a model's config and a worker's settings determine: the graph, the dtype and the KV cache's shape."""
 
+import logging
+import weakref
 from bisect import bisect_right
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -16,18 +18,49 @@ from baton_engine.checkpoint.config import Config, read_config
 from baton_engine.checkpoint.weights import Checkpoint, Placeholders, Tensors, TracedTensors
 from baton_engine.models import mtp, rope
 from baton_engine.settings import EngineSettings, LoraSettings, MtpHeadSettings, Speculation
+from baton_engine.vision.splicing import Splicing
+from baton_engine.vision.tower import LazyTower, TowerSpec
 from baton_kernels import int4, ops
 from baton_kernels.cache import CacheShape
 from baton_kernels.graph import Graph
 from baton_kernels.groups import Grouping
 from baton_kernels.weights import Dtype, Stored
+from baton_wire import metadata
+from baton_wire.images import ImageFormat
 from baton_wire.messages import ContextBound
+
+logger = logging.getLogger(__name__)
 
 
 class _PoolTooSmallError(StartupError):
     def __init__(self, message: str, needed_bytes: int) -> None:
         super().__init__(message)
         self.needed_bytes = needed_bytes
+
+
+class Vision(NamedTuple):
+    """A model's vision tower, or why there is none. A model whose tower cannot run still serves text."""
+
+    tower: TowerSpec | None
+    files: ExitStack  # the tower's, which outlive the language model's until the first image
+    refusal: str = "Baton has no vision tower for it."
+
+    @classmethod
+    def read(cls, folder: Path, config: Config, settings: EngineSettings, has_weights: bool) -> "Vision":
+        files = ExitStack()
+        if not config.get("vision_config"):
+            return cls(None, files, "It is a text-only model.")
+        try:
+            tower = TowerSpec.read(folder, settings, files if has_weights else None)
+            if tower.format.token_id not in range(config.vocabulary):
+                raise StartupError(f"Its image token, {tower.format.token_id}, is not in its vocabulary.")
+        except StartupError as error:
+            files.close()
+            if has_weights:
+                logger.warning("This model will refuse images. %s", error)
+            return cls(None, files, str(error))
+        weakref.finalize(tower, files.close)
+        return cls(tower, files)
 
 
 @dataclass(frozen=True)
@@ -40,6 +73,7 @@ class ModelSpec:
     tensors: TracedTensors  # those weights by name
     cache: CacheShape
     ranks: int
+    vision: Vision
     blocks: int = 0  # in the KV pool. `with_pool` sets this and the context limit
     context_limit: int = 0
     context_bound: ContextBound = "model"
@@ -59,6 +93,8 @@ class ModelSpec:
             )
         wanted_dtype = config.get("dtype") if settings.dtype == "auto" else settings.dtype
         dtype: Dtype = "float32" if wanted_dtype == "float32" else "bfloat16"
+        vision = Vision.read(folder, config, settings, has_weights=files is not None)
+        config = Config({**config.values, "takes_images": vision.tower is not None})
         if files is None:
             graph, traced = _trace(Placeholders(scheme), config, settings)
         else:
@@ -67,7 +103,7 @@ class ModelSpec:
         regimes = rope.regimes(config, settings.rope_policy)
         cache = graph.cache_shape(_kv_dtype(settings, scheme, dtype), settings.block_size)
         ranks = settings.tensor_parallel_size
-        spec = cls(config, regimes, dtype, settings.quantization, graph, traced, cache, ranks)
+        spec = cls(config, regimes, dtype, settings.quantization, graph, traced, cache, ranks, vision)
         return spec.with_pool(settings)
 
     @classmethod
@@ -98,6 +134,39 @@ class ModelSpec:
     def is_mtp_head(self) -> bool:
         """Whether the graph is that of the checkpoint's multi-token prediction head, and not its model's."""
         return any(isinstance(node, ops.HiddenStates) for node in self.traced_graph.nodes)
+
+    @cached_property
+    def splicing(self) -> Splicing | None:
+        """How the language model takes images, if it does."""
+        nodes = self.traced_graph.nodes
+        if not (self.vision.tower and any(isinstance(node, ops.Splice) for node in nodes)):
+            return None
+        is_gemma4 = self.config.get("hidden_size_per_layer_input")
+        return Splicing(
+            self.vision.tower.format,
+            stand_in_token=self.config.get("pad_token_id", 0) if is_gemma4 else 0,
+            separates_rows=self.vision.tower.family.separates_rows,
+            has_mrope=any(table.axes for table in self.traced_graph.rope_tables),
+            sees_whole_images=any(
+                isinstance(node, ops.Attention) and node.sees_whole_images for node in nodes
+            ),
+        )
+
+    @property
+    def image_format(self) -> ImageFormat | None:
+        return self.splicing.format if self.splicing else None
+
+    def lazy_tower(self, settings: EngineSettings) -> LazyTower | None:
+        """Return the tower for an engine with these settings, which must name a back end."""
+        tower, files, _ = self.vision
+        return LazyTower(tower, files, settings, self.dtype) if tower and self.splicing else None
+
+    def digest(self) -> str:
+        """Hash every op and weight, those of a vision tower too."""
+        text, tower = self.traced_graph.digest(), self.vision.tower
+        if not (tower and self.splicing):
+            return text
+        return metadata.digest([text, tower.digest(), self.splicing.stand_in_token])
 
     @cached_property
     def encoded_graph(self) -> Graph:

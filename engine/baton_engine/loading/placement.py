@@ -10,6 +10,7 @@ from baton_engine.loading import devices
 from baton_engine.loading.devices import Card
 from baton_engine.loading.model_spec import ModelSpec
 from baton_engine.settings import EngineSettings
+from baton_engine.vision.tower import CACHE_BYTES
 from baton_kernels import ops, sharding
 from baton_kernels.graph import Graph
 from baton_kernels.triton import sizes
@@ -65,7 +66,7 @@ def resolve_settings(
     draft: ModelSpec | None = None,
     free_bytes: Callable[[], int] | None = None,
 ) -> EngineSettings:
-    """Fill in the back end, the KV pool's size and, on a GPU, the token budget of a step.
+    """Fill in the back end, the KV pool's size and, where the default differs, the token budget of a step.
 
     `cards` are the GPUs that the worker would use. The back end does not depend on the draft model, the
     adapters or the free memory, so every worker of a model chooses the same one, whenever it starts.
@@ -76,7 +77,7 @@ def resolve_settings(
             "visible. Lower --tensor-parallel-size, raise --nnodes, or pass --backend cpu."
         )
     if cards:
-        rows = settings.max_num_batched_tokens or _GPU_STEP_TOKENS
+        rows = settings.max_num_batched_tokens or max(_GPU_STEP_TOKENS, _whole_image_tokens(spec))
         on_gpu = replace(settings, backend="triton", max_num_batched_tokens=rows)
         footprint = GPUFootprint.of(spec, on_gpu.without_lora())
         reason = _lack_of_bfloat16(spec, cards)
@@ -89,7 +90,25 @@ def resolve_settings(
             return replace(on_gpu, kv_cache_memory=pool)
         devices.fall_back(settings, reason)
     backend = "cpu" if settings.backend == "auto" else settings.backend
+    if settings.max_num_batched_tokens is None and (rows := _whole_image_tokens(spec)) > settings.step_rows:
+        settings = replace(settings, max_num_batched_tokens=rows)
     return replace(settings, backend=backend, kv_cache_memory=_pool_on_host(spec, settings, draft))
+
+
+def _whole_image_tokens(spec: ModelSpec) -> int:
+    """Count the tokens that a step needs for an image, in a model that computes each image in one step."""
+    if not (spec.vision.tower and spec.splicing and spec.splicing.sees_whole_images):
+        return 0
+    return spec.vision.tower.max_soft_tokens or spec.splicing.format.max_tokens
+
+
+def _tower_bytes_on_card(spec: ModelSpec) -> int:
+    """Count the memory that is set aside for a vision tower, which takes it at the first image."""
+    if (tower := spec.vision.tower) is None:
+        return 0
+    graph = tower.graph.encoded(spec.dtype, spec.dtype)
+    activations = graph.activation_bytes(tower.max_patches, tower.format.max_tokens)
+    return sizes.weight_bytes(graph, spec.dtype) + 2 * activations + sizes.scratch_bytes(graph, spec.dtype)
 
 
 def _smallest(cards: Sequence[Card]) -> Card:
@@ -148,10 +167,13 @@ def _pool_on_card(
     card = _smallest(cards)
     draft_bytes = GPUFootprint.of(draft, settings.without_lora()).total(draft.blocks) if draft else 0
     share = int(settings.gpu_memory_utilization * card.total_bytes)
-    fixed = _GPU_RESERVE + draft_bytes + footprint.total(0)
+    tower_bytes = _tower_bytes_on_card(spec)
+    fixed = _GPU_RESERVE + draft_bytes + tower_bytes + footprint.total(0)
     needs = f"This model{' with its draft' if draft_bytes else ''} needs {_gigabytes(fixed)} before any KV"
     if footprint.adapters:
         needs += f", of which --max-loras and --max-lora-rank take {_gigabytes(footprint.adapters)}"
+    if tower_bytes:
+        needs += f" ({_gigabytes(tower_bytes)} less with --language-model-only)"
 
     def for_context(tokens: int) -> int:
         return spec.cache.max_blocks(tokens, settings.step_rows) * footprint.block
@@ -202,6 +224,9 @@ def _pool_on_host(spec: ModelSpec, settings: EngineSettings, draft: ModelSpec | 
     spare = int(_HOST_UTILIZATION * devices.host_bytes()) - _HOST_RESERVE - weights
     adapters = _adapter_bytes(spec.graph_with(settings.lora)[0], spec.dtype, settings.lora.num_slots)
     share = spare // settings.host_workers - adapters
+    if tower := spec.vision.tower:
+        weights = tower.graph.encoded(spec.dtype, spec.dtype).weight_bytes() // settings.host_workers
+        share -= weights + tower.graph.activation_bytes(tower.max_patches, 0) + CACHE_BYTES
     if draft:  # whose own pool is a quarter of this one
         share = (share - draft.encoded_graph.weight_bytes()) * 4 // 5
     context = for_context(min(settings.max_model_len or spec.rope.positions, spec.rope.positions))

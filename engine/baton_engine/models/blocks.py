@@ -27,6 +27,11 @@ def embed(model: Module, table: str = "embed_tokens") -> Node:
     return ops.Embed(_embedding(model, table))
 
 
+def with_images(x: Node, model: Module) -> Node:
+    """Put images' embeddings in place of their tokens', if the model is loaded with a vision tower."""
+    return ops.Splice(x) if model.config.flag("takes_images") else x
+
+
 def logits(
     x: Node, model: Module, *, shift: float = 0.0, norm: str = "norm", table: str = "embed_tokens"
 ) -> Node:
@@ -107,10 +112,12 @@ def attention(
     scale: float | None = None,
     window: int | None = None,
     sinks: Weight | None = None,
+    sees_whole_images: bool = False,
 ) -> Node:
     """Append the keys and values to the KV cache, and attend over it: [tokens, heads * head size]."""
     head_size = layer.config.head_size
-    return ops.Attention(q, ops.CacheWrite(k, v, head_size), scale or 1 / sqrt(head_size), window, sinks)
+    kv = ops.CacheWrite(k, v, head_size)
+    return ops.Attention(q, kv, scale or 1 / sqrt(head_size), window, sinks, sees_whole_images)
 
 
 def activation(config: Config) -> Activation:

@@ -21,7 +21,7 @@ def forward(model: Module) -> Node:
     config = model.config
     config.choice("use_bidirectional_attention", [None, "vision"])
     model["model.vision_embedder"].ignore()
-    x = embed(model) * sqrt(config.count("hidden_size"))
+    x = blocks.with_images(embed(model) * sqrt(config.count("hidden_size")), model)
     layer_inputs = _per_layer_inputs(x, model["model"]) if config.get("hidden_size_per_layer_input") else []
     last_kv: dict[str, CacheWrite] = {}
     for layer in model.layers():
@@ -73,7 +73,10 @@ def _attention(x: Node, module: Module, last_kv: dict[str, CacheWrite], shares_k
         unit_norm = RMSNorm(constant(np.ones(head_size, np.float32)), config.number("rms_norm_eps"))
         last_kv[kind] = CacheWrite(k, Norm(kv[-1], unit_norm), head_size)
     q = rope(rms_norm(q, module["q_norm"], head_size), module)
-    return linear(Attention(q, last_kv[kind], 1.0, config.layer_window), module["o_proj"], x.width, bias=bias)
+    is_bidirectional = config.flag("takes_images") and config.get("use_bidirectional_attention") == "vision"
+    window = config.layer_window
+    attended = Attention(q, last_kv[kind], 1.0, window, sees_whole_images=is_bidirectional and bool(window))
+    return linear(attended, module["o_proj"], x.width, bias=bias)
 
 
 def _experts(x: Node, layer: Module) -> Node:

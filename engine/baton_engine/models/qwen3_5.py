@@ -1,14 +1,16 @@
 """Qwen3.5, dense or MoE: Gated DeltaNet layers, with a gated attention layer after every few."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from math import sqrt
 from typing import NamedTuple
 
 import numpy as np
 
+from baton_config.settings import StartupError
 from baton_engine.checkpoint.config import Config
-from baton_engine.models import blocks
+from baton_engine.models import blocks, rope
 from baton_engine.models.blocks import (
     attention,
     embed,
@@ -18,13 +20,13 @@ from baton_engine.models.blocks import (
     mlp,
     project,
     projection,
-    rope,
     split,
 )
 from baton_engine.models.module import Module
 from baton_engine.models.moe import experts, router, top_k
 from baton_engine.models.recurrent import checked_key_heads, conv, decay_rates
-from baton_kernels.ops import Activation, Glu, Node, Norm, Projection, RMSNorm, Route, Scan
+from baton_kernels.ops import Activation, Glu, Node, Norm, Projection, RMSNorm, Rope, Route, Scan
+from baton_kernels.step import ROPE_AXES
 from baton_kernels.weights import constant
 
 rms_norm = partial(blocks.rms_norm, shift=1.0)
@@ -51,7 +53,7 @@ def decoder(
 ) -> Node:
     """Compute the logits of Qwen3.5 or Qwen3-Next, which differ only in the two functions."""
     model["model.layers"][model.config.layers].ignore()  # GGUF keeps the multi-token prediction head here
-    x = embed(model)
+    x = blocks.with_images(embed(model), model)
     for layer in model.layers():
         normed = rms_norm(x, layer["input_layernorm"])
         if layer.config.choice("layer_type", ["full_attention", "linear_attention"]) == "full_attention":
@@ -72,10 +74,25 @@ def _attention(x: Node, module: Module) -> Node:
         *(head_rows(both, config.heads, rows) for rows in (slice(size), slice(size, None))),
         *(projection(module[name], keys, x.width, bias=bias) for name in ("k_proj", "v_proj")),
     )
-    q = rope(rms_norm(q, module["q_norm"], size), module, partial=True)
-    k = rope(rms_norm(k, module["k_norm"], size), module, partial=True)
+    q = _mrope(rms_norm(q, module["q_norm"], size), module)
+    k = _mrope(rms_norm(k, module["k_norm"], size), module)
     gated = Glu(gate, attention(q, k, v, module), Activation("sigmoid"))
     return linear(gated, module["o_proj"], x.width, bias=bias)
+
+
+def _mrope(x: Node, module: Module) -> Node:
+    """Apply M-RoPE, whose pairs take turns among time, height and width. For text, those three are equal."""
+    config = module.config
+    table = rope.table(config, partial=True)
+    if config.flag("takes_images"):
+        given = Config(config.get("rope_parameters"))
+        given.choice("mrope_interleaved", [True])
+        sections = given.get("mrope_section", [11, 11, 10])
+        if not (isinstance(sections, list) and [type(each) for each in sections] == [int] * ROPE_AXES):
+            raise StartupError(f"The model's mrope_section must be three whole numbers, not {sections!r}.")
+        turns = (divmod(pair, ROPE_AXES) for pair in range(table.pairs))
+        table = replace(table, axes=tuple(axis if turn < sections[axis] else 0 for turn, axis in turns))
+    return Rope(x, table, config.head_size)
 
 
 def delta_net_widths(config: Config) -> tuple[int, int, int]:

@@ -22,7 +22,16 @@ from baton_engine.ranks.kv_shards import KVShards
 from baton_kernels import sharding
 from baton_kernels.backend import Launch, LowRank, Runner, run_at_once
 from baton_kernels.cache import Bytes, CacheShape
-from baton_kernels.step import BlocksAt, Chunk, ChunkBlocks, SamplingRow, StepInputs, StepResult
+from baton_kernels.step import (
+    ROPE_AXES,
+    BlocksAt,
+    Chunk,
+    ChunkBlocks,
+    ImageRows,
+    SamplingRow,
+    StepInputs,
+    StepResult,
+)
 from baton_kernels.weights import Floats
 
 logger = logging.getLogger(__name__)
@@ -74,8 +83,8 @@ class GroupRunner:
             while True:
                 outcome: object = None
                 match msgpack.unpackb(self._group.broadcast()):
-                    case "launch", columns, blocks, adapters:
-                        outcome = self._launch(_unpack_inputs(columns, blocks, adapters), None)
+                    case "launch", packed:
+                        outcome = self._launch(_unpack_inputs(*packed), None)
                     case "result", number:
                         outcome = self._result(number)
                     case "adapter", slot, packed:
@@ -108,10 +117,8 @@ class GroupRunner:
 
     def launch(self, inputs: StepInputs, earlier: _GroupLaunch | None = None) -> _GroupLaunch:
         self._idle_check_time = 0.0
-        blocks = [(own.full, own.windows, own.state, own.saves) for own in inputs.blocks]
-        columns = inputs.tokens, inputs.lengths, inputs.positions, inputs.rotations, inputs.outputs
         own = self._on_all_ranks(
-            ("launch", columns, blocks, inputs.adapters),
+            ("launch", _pack_inputs(inputs)),
             partial(self._launch, inputs, earlier and earlier.own),
         )
         number = self._num_launches
@@ -203,7 +210,22 @@ class GroupRunner:
         return self._own.is_contended()
 
 
-def _unpack_inputs(columns: list[bytes], blocks: list[Any], adapters: bytes | None) -> StepInputs:
+def _pack_inputs(inputs: StepInputs) -> tuple[object, ...]:
+    return (
+        (inputs.tokens, inputs.lengths, inputs.positions, inputs.rotations, inputs.outputs),
+        [(own.full, own.windows, own.state, own.saves) for own in inputs.blocks],
+        (inputs.adapters, inputs.rope_shifts),
+        [(chunk, [(at, len(rows), rows) for at, rows in runs]) for chunk, runs in inputs.images.items()],
+        list(inputs.rope_positions.items()),
+    )
+
+
+def _unpack_inputs(
+    columns: list[bytes], blocks: list[Any], optional: list[bytes | None], images: list[Any], axes: list[Any]
+) -> StepInputs:
+    def image_rows(at: int, count: int, rows: bytes) -> ImageRows:
+        return ImageRows(at, np.frombuffer(rows, np.float32).reshape(count, -1))
+
     def unpacked(lists: list[Any]) -> list[BlocksAt]:
         return [BlocksAt(at, array("i", ids)) for at, ids in lists]
 
@@ -212,8 +234,14 @@ def _unpack_inputs(columns: list[bytes], blocks: list[Any], adapters: bytes | No
         ChunkBlocks(array("i", full), unpacked(windows), array("i", state), unpacked(saves))
         for full, windows, state, saves in blocks
     ]
-    slots = None if adapters is None else np.frombuffer(adapters, np.int64)
-    return StepInputs(tokens, lengths, positions, rotations, outputs, chunk_blocks, adapters=slots)
+    slots, shifts = (None if column is None else np.frombuffer(column, np.int64) for column in optional)
+    return StepInputs(
+        tokens, lengths, positions, rotations, outputs, chunk_blocks,
+        adapters=slots,
+        rope_shifts=shifts,
+        images={chunk: [image_rows(*run) for run in runs] for chunk, runs in images},
+        rope_positions={chunk: np.frombuffer(own, np.int64).reshape(ROPE_AXES, -1) for chunk, own in axes},
+    )  # fmt: skip
 
 
 def _unpack_adapter(packed: list[Any]) -> dict[int, LowRank]:

@@ -4,7 +4,7 @@ Another thread may add and remove sequences while a step computes. It never hand
 """
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from baton_engine.scheduler.budget import Demand, StepLimits, share_budget
 from baton_engine.scheduler.cost_model import CostModel
 from baton_engine.scheduler.isolation import FaultIsolation
 from baton_engine.scheduler.queue import RequestQueue
+from baton_engine.scheduler.whole_images import WholeImageBudget
 from baton_engine.sequence import Sequence
 from baton_engine.step import ScheduledStep
 from baton_kernels.step import Ints
@@ -35,6 +36,7 @@ class Scheduler:
         limits: StepLimits,
         cost_model: CostModel,
         block_size: int,
+        sees_whole_images: bool = False,
     ) -> None:
         self.num_steps = 0
         self.isolation = FaultIsolation()
@@ -45,6 +47,7 @@ class Scheduler:
         self._cost_model = cost_model
         self._queue = RequestQueue()
         self._admission = Admission(batch, self._queue, pool, adapters, limits.max_sequences, block_size)
+        self._whole_images = WholeImageBudget() if sees_whole_images else None
         self._paced_until: dict[Sequence, int] = {}  # the step up to which streams yield to its prefill
         self._last_step_time = 0.0
 
@@ -81,10 +84,16 @@ class Scheduler:
         is_unfinished, has_blocks, _ = self._readiness()
         return self._admission.run(self._batch.sequences[is_unfinished & ~has_blocks].tolist())
 
-    def schedule(self) -> ScheduledStep | None:
-        """Plan the next step, as if every stream of the step in flight went on."""
+    def schedule(self, waits_at: Mapping[int, int]) -> ScheduledStep | None:
+        """Plan the next step, as if every stream of the step in flight went on.
+
+        `waits_at` has, for some slots, the position of an image that the vision tower has yet to encode.
+        """
         batch, limits = self._batch, self._limits
         is_unfinished, has_blocks, targets = self._readiness()
+        for slot, position in waits_at.items():
+            targets[slot] = min(targets[slot], position)
+            is_unfinished[slot] &= batch.num_scheduled_tokens[slot] < position
         slots = self._select(is_unfinished & has_blocks)
         if not len(slots):
             return None
@@ -98,7 +107,12 @@ class Scheduler:
         groups = map(self._queue.running.__getitem__, step.sequences)
         positions = (step.starts, step.ends - step.num_outputs, step.ends, batch.last_step[slots])
         demands = list(map(Demand, slots.tolist(), groups, *(column.tolist() for column in positions)))
-        ends = share_budget(demands, limits)
+        if self._whole_images:
+            ends = self._whole_images.share(
+                demands, {each.slot: each.prompt for each in step.sequences}, limits
+            )
+        else:
+            ends = share_budget(demands, limits)
         return ScheduledStep(batch, np.array([*ends]), np.array([*ends.values()]))
 
     def _readiness(self) -> tuple[NDArray[np.bool_], NDArray[np.bool_], Ints]:

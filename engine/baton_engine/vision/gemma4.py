@@ -13,11 +13,12 @@ from baton_engine.models.blocks import head_rows, linear, projection, rms_norm
 from baton_engine.models.encoders.blocks import activation
 from baton_engine.models.module import Module
 from baton_engine.vision import blocks
-from baton_engine.vision.patches import CHANNELS, ImageError, Pixels, PixelScale, cut
+from baton_engine.vision.patches import Pixels, PixelScale, cut
 from baton_kernels import ops
 from baton_kernels.encoder import EncoderInputs
 from baton_kernels.ops import Activation, Embed, Glu, Node, Pool, Projection, RMSNorm
 from baton_kernels.weights import constant
+from baton_wire.images import CHANNELS, ImageError
 
 
 def forward(model: Module) -> Node:

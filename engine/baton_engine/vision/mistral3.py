@@ -8,9 +8,10 @@ from baton_engine.models.blocks import linear, project, projection, rms_norm, sp
 from baton_engine.models.encoders.blocks import activation
 from baton_engine.models.module import Module
 from baton_engine.vision import blocks
-from baton_engine.vision.patches import CHANNELS, Pixels, PixelScale, cut
+from baton_engine.vision.patches import Pixels, PixelScale, cut
 from baton_kernels.encoder import EncoderInputs
 from baton_kernels.ops import Activate, Concat, Glu, HiddenStates, Linear, Node, Pool
+from baton_wire.images import CHANNELS
 
 
 def forward(model: Module) -> Node:

@@ -14,13 +14,9 @@ from baton_engine.checkpoint.config import Config
 from baton_kernels.encoder import EncoderInputs
 from baton_kernels.step import Ints
 from baton_kernels.weights import Floats
+from baton_wire.images import CHANNELS, ImageError
 
 Pixels = NDArray[np.uint8]  # [height, width, 3] in RGB, as `np.asarray` gives for a PIL image
-CHANNELS = 3
-
-
-class ImageError(ValueError):
-    """A vision tower cannot encode an image. The message is for the user."""
 
 
 class PixelScale(NamedTuple):

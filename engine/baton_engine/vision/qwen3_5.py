@@ -14,11 +14,12 @@ from baton_engine.models.blocks import layer_norm, linear, split
 from baton_engine.models.encoders.blocks import activation
 from baton_engine.models.module import Module
 from baton_engine.vision import blocks
-from baton_engine.vision.patches import CHANNELS, Pixels, PixelScale, cut
+from baton_engine.vision.patches import Pixels, PixelScale, cut
 from baton_kernels.encoder import EncoderInputs
 from baton_kernels.ops import Activate, Activation, Concat, Embed, Glu, HiddenStates, Linear, Node, Pool
 from baton_kernels.step import Ints
 from baton_kernels.weights import Floats
+from baton_wire.images import CHANNELS
 
 _EPS = 1e-6
 _CORNERS = 4

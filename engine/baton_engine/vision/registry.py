@@ -25,17 +25,20 @@ class Family(NamedTuple):
     architecture: Architecture
     vision_type: str  # the `model_type` under which transformers knows its `vision_config`
     normalizes: bool = True  # the default of its image processor's `do_normalize`
+    has_fixed_size: bool = False  # whether every image is a square of its `image_size`
+    max_tokens: int | None = None  # the most that its image processor can be set to give
+    separates_rows: bool = False  # whether text tokens lie between the rows of an image's tokens
 
 
 # By the `model_type` at the top of config.json.
 FAMILIES = MappingProxyType(
     {
-        "gemma3": Family(gemma3, "siglip_vision_model"),
-        "gemma4": Family(gemma4, "gemma4_vision", normalizes=False),
-        "idefics3": Family(idefics3, "idefics3_vision"),
-        "mistral3": Family(mistral3, "pixtral"),
+        "gemma3": Family(gemma3, "siglip_vision_model", has_fixed_size=True),
+        "gemma4": Family(gemma4, "gemma4_vision", normalizes=False, max_tokens=1120),
+        "idefics3": Family(idefics3, "idefics3_vision", has_fixed_size=True),
+        "mistral3": Family(mistral3, "pixtral", separates_rows=True),
         "qwen3_5": Family(qwen3_5, "qwen3_5_vision"),
         "qwen3_5_moe": Family(qwen3_5, "qwen3_5_moe_vision"),
-        "smolvlm": Family(idefics3, "smolvlm_vision"),
+        "smolvlm": Family(idefics3, "smolvlm_vision", has_fixed_size=True),
     }
 )

@@ -5,9 +5,10 @@ from baton_engine.models.blocks import layer_norm, linear
 from baton_engine.models.encoders.blocks import activation, multi_head_attention
 from baton_engine.models.module import Module
 from baton_engine.vision import blocks
-from baton_engine.vision.patches import CHANNELS, ImageError, Pixels, PixelScale, cut
+from baton_engine.vision.patches import Pixels, PixelScale, cut
 from baton_kernels.encoder import EncoderInputs
 from baton_kernels.ops import Activate, Embed, HiddenStates, Linear, Node
+from baton_wire.images import CHANNELS, ImageError
 
 
 def patches_per_side(config: Config) -> int:

@@ -1,29 +1,35 @@
 """Loads a checkpoint's vision tower on a back end, and encodes images with it."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
+from math import isqrt, prod
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from baton_config.settings import StartupError
-from baton_engine.checkpoint import tensor_files
+from baton_engine.checkpoint import quantization
 from baton_engine.checkpoint.config import Config
-from baton_engine.checkpoint.weights import Tensors
+from baton_engine.checkpoint.weights import Placeholders, Tensors
+from baton_engine.loading.encoders import start_encoder
 from baton_engine.models.module import Module
 from baton_engine.settings import EngineSettings
 from baton_engine.vision import checkpoint
 from baton_engine.vision.blocks import vision_config
-from baton_engine.vision.patches import CHANNELS, ImageError, Pixels, PixelScale
-from baton_engine.vision.registry import FAMILIES
-from baton_kernels.backend import BackendError
-from baton_kernels.build import build_encoder
-from baton_kernels.encoder import EncoderBlueprint, EncoderInputs
+from baton_engine.vision.patches import Pixels, PixelScale
+from baton_engine.vision.registry import FAMILIES, Family
+from baton_kernels.encoder import EncoderInputs
 from baton_kernels.graph import Graph
 from baton_kernels.weights import Dtype, Floats
+from baton_wire import metadata
+from baton_wire.images import CHANNELS, MAX_PATCHES, Image, ImageError, ImageFormat
 
+logger = logging.getLogger(__name__)
+
+CACHE_BYTES = 256 << 20  # of host memory, for the embeddings that an engine keeps
 _MAX_IMAGES = 16  # in a step. On a GPU, every step pays a little for each that it could hold
 
 
@@ -33,7 +39,8 @@ class TowerSpec:
 
     config: Config
     scale: PixelScale
-    graph: Graph  # with the weights as the checkpoint stores them
+    graph: Graph  # with the weights as the checkpoint stores them, or with placeholders
+    max_soft_tokens: int | None = None  # Gemma 4's image processor gives an image up to this many tokens
 
     @classmethod
     def trace(cls, config: Config, scale: PixelScale, tensors: Tensors) -> Self:
@@ -41,15 +48,50 @@ class TowerSpec:
         return cls(config, scale, Graph({"embeddings": embeddings}))
 
     @classmethod
-    def read(cls, folder: Path, settings: EngineSettings, files: ExitStack) -> Self:
-        """Trace a checkpoint's tower. Its weights can be read until `files` is closed."""
+    def read(cls, folder: Path, settings: EngineSettings, files: ExitStack | None) -> Self:
+        """Trace a checkpoint's tower, whose weights can be read until `files` is closed, or placeholders."""
         config = checkpoint.read_config(folder, settings.hf_overrides or {}, settings.cache_folder)
-        scale = checkpoint.read_pixel_scale(folder, config)
-        stored = tensor_files.open_all(folder, settings.cache_folder, files)
-        tensors = checkpoint.TowerCheckpoint(folder, stored, config)
-        spec = cls.trace(config, scale, tensors)
-        tensors.check_all_read()
-        return spec
+        processor = checkpoint.read_processor(folder, config)
+        scale = PixelScale.of(processor)
+        if files is None:
+            spec = cls.trace(config, scale, Placeholders(quantization.read_scheme(Config({}))))
+        else:
+            tensors = checkpoint.open_tensors(folder, config, settings.cache_folder, files)
+            spec = cls.trace(config, scale, tensors)
+            tensors.check_all_read()
+        has_choice = spec.family.max_tokens is not None
+        return replace(spec, max_soft_tokens=processor.count("max_soft_tokens", 280)) if has_choice else spec
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.config.get("model_type")]
+
+    @cached_property
+    def format(self) -> ImageFormat:
+        vision, patches_per_token = vision_config(self.config), self.graph.pool_size
+        assert patches_per_token
+        token_id, side = (
+            self.config.get("image_token_id"),
+            vision.count("patch_size") * isqrt(patches_per_token),
+        )
+        if self.family.has_fixed_size:
+            size = vision.count("image_size")
+            return ImageFormat(token_id, side, (size // side) ** 2, size)
+        return ImageFormat(
+            token_id, side, min(MAX_PATCHES // patches_per_token, self.family.max_tokens or MAX_PATCHES)
+        )
+
+    @property
+    def max_patches(self) -> int:
+        """The most that one image has."""
+        return self.format.max_tokens * (self.graph.pool_size or 1)
+
+    def digest(self) -> str:
+        rope = [astuple(table) for table in self.graph.rope_tables]
+        return metadata.digest([self.graph.digest(), rope, self.scale])
+
+    def embedding_bytes(self, image: Image) -> int:
+        return 4 * prod(self.format.grid(image.height, image.width)) * self.graph.outputs["embeddings"].width
 
     def count_patches(self, pixels: Pixels) -> int:
         if pixels.dtype != np.uint8 or pixels.shape[2:] != (CHANNELS,) or not pixels.size:
@@ -62,8 +104,7 @@ class TowerSpec:
 
     def inputs(self, images: Sequence[Pixels]) -> EncoderInputs:
         """Lay the patches of these images end to end, as one step."""
-        architecture = FAMILIES[self.config.get("model_type")].architecture
-        sequences = [architecture.inputs(pixels, self.scale, self.config) for pixels in images]
+        sequences = [self.family.architecture.inputs(pixels, self.scale, self.config) for pixels in images]
         if len(sequences) == 1:
             return sequences[0]
         lengths, ids, patches = zip(*sequences, strict=True)
@@ -77,24 +118,8 @@ class VisionTower:
         """`settings` must name a back end. `max_patches` limits a step, and so the size of an image."""
         self._spec = spec
         self._max_patches = max_patches
-        blueprint = EncoderBlueprint(
-            graph=spec.graph.encoded(dtype, dtype),
-            dtype=dtype,
-            max_rows=max_patches,
-            max_sequences=_MAX_IMAGES,
-            folder=settings.cache_folder,
-            threads=settings.threads,
-            isa=None if settings.cpu_isa == "auto" else settings.cpu_isa,
-            eager=settings.enforce_eager,
-        )
-        try:
-            self._encoder = build_encoder(settings.backend, blueprint)
-        except BackendError as error:
-            raise StartupError(str(error)) from None
-        except (OSError, MemoryError) as error:
-            raise StartupError(
-                f"Cannot allocate the vision tower's buffers for {max_patches:,} patches: {error}."
-            ) from None
+        graph, advice = spec.graph.encoded(dtype, dtype), "Lower --kv-cache-memory."
+        self._encoder = start_encoder(graph, dtype, settings, max_patches, _MAX_IMAGES, advice)
 
     @classmethod
     def load(cls, folder: Path, settings: EngineSettings, dtype: Dtype, max_patches: int) -> Self:
@@ -128,3 +153,30 @@ class VisionTower:
             rows += patches
         if step:
             yield step
+
+
+class LazyTower:
+    """A model's tower, which is put on the device at the first image."""
+
+    def __init__(self, spec: TowerSpec, files: ExitStack, settings: EngineSettings, dtype: Dtype) -> None:
+        """`files` holds the weights open, so those that are loaded are those that the fingerprint names."""
+        self.spec = spec
+        self._files = files
+        # Capturing CUDA graphs would halt the steps, and gains nothing for so many rows.
+        self._settings = replace(settings, enforce_eager=True)
+        self._dtype = dtype
+        self._loaded: VisionTower | None = None
+
+    def encode(self, image: Image) -> Floats:
+        if Image.of(image.height, image.width, image.pixels) != image:
+            raise ImageError("An image's pixels do not match their digest. Send the request again.")
+        if self._loaded is None:
+            logger.info("Loading the vision tower")
+            self._loaded = VisionTower(self.spec, self._settings, self._dtype, self.spec.max_patches)
+            self._files.close()
+        pixels = np.frombuffer(image.pixels, np.uint8).reshape(image.height, image.width, CHANNELS)
+        return self._loaded.encode([pixels])[0]
+
+    def close(self) -> None:
+        self._loaded = None
+        self._files.close()

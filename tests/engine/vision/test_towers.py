@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton_config.settings import StartupError
-from baton_engine.vision.patches import ImageError
+from baton_wire.images import ImageError
 from tests.engine.vision import towers
 from tests.engine.vision.towers import PICTURES
 from tests.kernels import toys

@@ -110,9 +110,11 @@ def _seeded(name, shape):
     return 0.2 * values + (not name.endswith("bias"))
 
 
-def write(folder, case):
+def write(folder, case, text=None, **outer):
+    """`text` replaces the least language model that a tower needs, and `outer` adds to the config's top."""
     model_type, vision, fields, processor = CASES[case]
-    fields = fields | {"vision_config": vision, "text_config": _TEXT | fields.get("text_config", {})}
+    text = text or _TEXT | fields.get("text_config", {})
+    fields = fields | outer | {"vision_config": vision, "text_config": text}
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(model_type, **copy.deepcopy(fields)))
     for name, tensor in model.state_dict().items():
         tensor.copy_(_seeded(name, tensor.shape))
@@ -136,7 +138,7 @@ class Oracle:
     """transformers' model and PIL image processor."""
 
     def __init__(self, folder, dtype=torch.float32):
-        self._model = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
+        self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
         self._processor = AutoImageProcessor.from_pretrained(folder, backend="pil")
 
     def resized(self, pictures):
@@ -159,8 +161,9 @@ class Oracle:
 
     @torch.no_grad()
     def _embeddings(self, picture):
-        given = dict(self._processor([picture], return_tensors="pt"))
-        for count in ("num_crops", "num_soft_tokens_per_image"):
-            given.pop(count, None)
-        features = self._model.model.get_image_features(**given, return_dict=True).pooler_output
-        return torch.cat([each.flatten(0, -2) for each in features]).float().numpy()
+        features = self.model.model.get_image_features(**self.processed([picture]), return_dict=True)
+        return torch.cat([each.flatten(0, -2) for each in features.pooler_output]).float().numpy()
+
+    def processed(self, pictures):
+        given = self._processor(pictures, return_tensors="pt")
+        return {key: value for key, value in given.items() if not key.startswith("num_")}
