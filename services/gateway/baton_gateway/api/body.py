@@ -11,6 +11,7 @@ import msgspec
 
 from baton_gateway.api.foreign_fields import REPLACEMENTS, NeutralValues
 from baton_gateway.errors import ApiError, invalid, quoted
+from baton_gateway.images.collector import ImageCollector
 from baton_gateway.limits import MAX_CONTAINERS, MAX_NESTING
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,9 @@ class Body(msgspec.Struct, kw_only=True):
     IGNORED: ClassVar[frozenset[str]] = frozenset()
 
     model: str | None = None
+
+    def find_images(self, images: ImageCollector) -> None:
+        """Add the images of the body's conversation, if it has one, in the order of their marks."""
 
 
 B = TypeVar("B", bound=Body)

@@ -16,7 +16,7 @@ _WAYS_TO_FIT = {
 }
 
 
-def _too_long_error(param: str, size: str, capacity: Capacity) -> ApiError:
+def too_long_error(param: str, size: str, capacity: Capacity) -> ApiError:
     # Agents compact when they read Anthropic's "prompt is too long: N tokens > M", and some parse N and M.
     return invalid(
         param,
@@ -43,7 +43,7 @@ def encode_prompt(
     text: str, tokenizer: Tokenizer, capacity: Capacity | None, param: str, *, add_special_tokens: bool
 ) -> list[int]:
     if capacity and (least := len(text) // tokenizer.longest_token) > capacity.context_limit:
-        raise _too_long_error(param, f"at least {least}", capacity)  # it is not worth tokenizing
+        raise too_long_error(param, f"at least {least}", capacity)  # it is not worth tokenizing
     check_text_length(text, param)
     ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
     if tokenizer.special.issuperset(ids):
@@ -62,5 +62,5 @@ def fit_output(limit: int | None, prompt_length: int, capacity: Capacity, prompt
     """Return how many tokens may follow a prompt. Agents ask for more than fits, so `limit` gives way."""
     room = capacity.context_limit - prompt_length
     if room < (0 if limit == 0 else 1):
-        raise _too_long_error(prompt_param, str(prompt_length), capacity)
+        raise too_long_error(prompt_param, str(prompt_length), capacity)
     return room if limit is None else min(room, limit)

@@ -1,5 +1,6 @@
 """The `/tokenize` and `/detokenize` routes."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import msgspec
@@ -12,6 +13,7 @@ from baton_gateway.api.openai.chat_tools import ChatTools, as_tools
 from baton_gateway.api.prompts import check_text_length, check_token_ids
 from baton_gateway.errors import invalid
 from baton_gateway.fleet.dispatcher import Capacity
+from baton_gateway.images.pictures import Picture
 from baton_gateway.model import ServedModel
 
 
@@ -32,7 +34,9 @@ class DetokenizeBody(Body, kw_only=True):
     tokens: list[int]
 
 
-def tokenize(body: TokenizeBody, model: ServedModel, capacity: Capacity | None) -> dict[str, Any]:
+def tokenize(
+    body: TokenizeBody, model: ServedModel, capacity: Capacity | None, pictures: Sequence[Picture] = ()
+) -> dict[str, Any]:
     if body.messages is not None and body.prompt is None:
         text = Conversation(
             messages=body.messages,
@@ -53,6 +57,8 @@ def tokenize(body: TokenizeBody, model: ServedModel, capacity: Capacity | None) 
     return {"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens}
 
 
-def detokenize(body: DetokenizeBody, model: ServedModel, capacity: Capacity | None) -> dict[str, Any]:
+def detokenize(
+    body: DetokenizeBody, model: ServedModel, capacity: Capacity | None, pictures: Sequence[Picture] = ()
+) -> dict[str, Any]:
     check_token_ids(body.tokens, max(model.tokenizer.size, capacity.vocab_size if capacity else 0), "tokens")
     return {"prompt": model.tokenizer.decode(body.tokens)}

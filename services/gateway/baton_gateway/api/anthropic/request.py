@@ -1,6 +1,6 @@
 """The requests of Anthropic's `/v1/messages` and `/v1/messages/count_tokens` routes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -18,6 +18,7 @@ from baton_gateway.api.tools import Function, Name, NamedTool, Tool, ToolMode, o
 from baton_gateway.api.turn import plan_turn
 from baton_gateway.errors import quoted, required
 from baton_gateway.fleet.dispatcher import Capacity
+from baton_gateway.images.pictures import Picture
 from baton_gateway.limits import MAX_MESSAGES, MAX_TOOLS
 from baton_gateway.model import ServedModel
 from baton_gateway.notices import warn_once
@@ -155,7 +156,9 @@ def prepare_message(body: MessagesBody, context: RequestContext) -> MessagesRepl
     return MessagesReply(turn, body.output_limit, shows_thinking)
 
 
-def count_tokens(body: CountTokensBody, model: ServedModel, capacity: Capacity | None) -> dict[str, Any]:
+def count_tokens(
+    body: CountTokensBody, model: ServedModel, capacity: Capacity | None, pictures: Sequence[Picture] = ()
+) -> dict[str, Any]:
     text = _conversation(body).render(model)
     token_ids = encode_prompt(text, model.tokenizer, None, "messages", add_special_tokens=False)
     return {"input_tokens": len(token_ids)}

@@ -1,0 +1,1 @@
+"""Turns the images of a request into the pixels that workers take, and into tokens of its prompt."""
