@@ -126,16 +126,17 @@ def split_multiple_values(words: Sequence[str], flags: Iterable[Flag]) -> list[s
 
 
 def flags_of(*groups: type[Any]) -> Iterator[Flag]:
-    for group in groups:
-        for field in dataclasses.fields(group):
-            if declaration := field.metadata.get("setting"):
-                yield Flag(field.name, field.default, declaration)
+    """Yield each flag once, though two services may both declare it."""
+    fields = {field.name: field for group in groups for field in dataclasses.fields(group)}
+    for field in fields.values():
+        if declaration := field.metadata.get("setting"):
+            yield Flag(field.name, field.default, declaration)
 
 
 def add_flags(parser: argparse.ArgumentParser, title: str, *groups: type[Any]) -> None:
     """Add a section of flags. Values stay text until `read`, so that `forward_flags` can pass them on."""
-    section = parser.add_argument_group(title)
-    for flag in flags_of(*groups):
+    section, earlier = parser.add_argument_group(title), {action.dest for action in parser._actions}
+    for flag in (flag for flag in flags_of(*groups) if flag.field not in earlier):
         text, noun = flag.help.replace("%", "%%"), flag.field.rpartition("_")[2].upper()
         if flag.is_switch:
             section.add_argument(*flag.spellings, action=LastValueWins, nargs=0, help=text)

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import signal
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -94,14 +95,13 @@ class Repository:
             return bytes(data[:size])
 
     def download(self, patterns: Sequence[str]) -> Path:
-        with self._as_startup_errors():
+        with self._as_startup_errors(), contextlib.ExitStack() as restore:
             self._remove_stale_partials()
-            previous = signal.signal(signal.SIGTERM, self._exit_on_signal)
-            try:
-                revision = self._commit_of(patterns[0])
-                return Path(snapshot_download(self.name, revision=revision, allow_patterns=list(patterns)))
-            finally:
-                signal.signal(signal.SIGTERM, previous)
+            if threading.current_thread() is threading.main_thread():  # no other may set a signal's handler
+                previous = signal.signal(signal.SIGTERM, self._exit_on_signal)
+                restore.callback(signal.signal, signal.SIGTERM, previous)
+            revision = self._commit_of(patterns[0])
+            return Path(snapshot_download(self.name, revision=revision, allow_patterns=list(patterns)))
 
     def _commit_of(self, name: str) -> str | None:
         """Resolve the revision by fetching one file. A mirror may map a branch to a commit it cannot list."""

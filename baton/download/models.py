@@ -31,7 +31,8 @@ _TEXT_FILES = (
     "config.json", "generation_config.json", "hf_quant_config.json", "tokenizer.json", "tokenizer.model",
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt",
     "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", tensor_files.INDEX,
-    unapplied_files.ADAPTER_CONFIG, sentence_transformers.MODULES,
+    unapplied_files.ADAPTER_CONFIG, sentence_transformers.MODULES, "preprocessor_config.json",
+    "processor_config.json",
 )  # fmt: skip
 
 
@@ -125,10 +126,7 @@ def resolve(
     if parts["tag"]:
         file = gguf_files.fetch(repository, parts["tag"], check_gguf)
         return gguf_folder.of(file, source.cache_folder), None
-    # transformers caches only what its caller used, such as a tokenizer alone or a model without one.
-    folder = text_files(
-        repository, _TEXT_FILES, ("config.json", "generation_config.json", "tokenizer_config.json")
-    )
+    folder = _model_text_files(repository)
     unapplied_files.check(folder)
     if not (folder / "config.json").is_file():
         raise StartupError(f"{model} has no config.json.{_gguf_advice(model, repository.files())}")
@@ -137,6 +135,24 @@ def resolve(
     if not (folder / "tokenizer.json").exists():
         text_files(pinned, [tekken.FILE], [tekken.FILE])
     return folder, pinned
+
+
+def peek(model: str, revision: str | None) -> Path | None:
+    """Return the folder with MODEL's small files, unchecked, or None if MODEL names no folder of any kind."""
+    if (path := Path(model).expanduser()).is_dir():
+        return path
+    if names_gguf(model) or path.suffix.lower() == ".gguf" or not _HUB_ID.fullmatch(model):
+        return None
+
+    from baton.download.hub import Repository
+
+    return _model_text_files(Repository(model, revision))
+
+
+def _model_text_files(repository: "Repository") -> Path:
+    # transformers caches only what its caller used, such as a tokenizer alone or a model without one.
+    needed = ("config.json", "generation_config.json", "tokenizer_config.json")
+    return text_files(repository, _TEXT_FILES, needed)
 
 
 def text_files(repository: "Repository", patterns: Sequence[str], needed: Sequence[str]) -> Path:

@@ -5,7 +5,6 @@ from types import MappingProxyType
 _NO_GRAPHS = "Baton decides by itself which steps to capture"
 _NO_CHOICE = "Baton has nothing to choose there"
 _LOGGING = "--log-level sets what Baton logs"
-_TEXT_ONLY = "Baton takes text only"
 _EXPERTS = "every rank has a part of each expert"
 _ONE_LAYOUT = "Baton reads the model's config.json, tokenizer.json and weights in its own way"
 
@@ -24,9 +23,8 @@ IGNORED_SWITCHES = MappingProxyType({
     "--disable-frontend-multiprocessing": _NO_CHOICE,
     "--enable-eplb": _EXPERTS,
     "--enable-reasoning": "reasoning is always parsed",
-    "--language-model-only": _TEXT_ONLY,
-    "--skip-mm-profiling": _TEXT_ONLY,
-    "--disable-mm-preprocessor-cache": _TEXT_ONLY,
+    "--skip-mm-profiling": _NO_CHOICE,
+    "--disable-mm-preprocessor-cache": _NO_CHOICE,
     "--disable-log-requests": _LOGGING,
     "--enable-log-requests": _LOGGING,
     "--disable-log-stats": _LOGGING,
@@ -52,13 +50,11 @@ IGNORED_OPTIONS = MappingProxyType({
     "--stream-interval": "every token is sent as it comes",
     "--config-format": _ONE_LAYOUT,
     "--safetensors-load-strategy": _ONE_LAYOUT,
-    "--limit-mm-per-prompt": _TEXT_ONLY,
-    "--allowed-local-media-path": _TEXT_ONLY,
-    "--media-io-kwargs": _TEXT_ONLY,
-    "--mm-encoder-tp-mode": _TEXT_ONLY,
-    "--mm-processor-cache-gb": _TEXT_ONLY,
-    "--mm-processor-cache-type": _TEXT_ONLY,
-    "--mm-processor-kwargs": _TEXT_ONLY,
+    "--allowed-local-media-path": "no request makes Baton open an image's path",
+    "--media-io-kwargs": _NO_CHOICE,
+    "--mm-encoder-tp-mode": _NO_CHOICE,
+    "--mm-processor-cache-gb": _NO_CHOICE,
+    "--mm-processor-cache-type": _NO_CHOICE,
     "--tool-server": "Baton runs no tools itself, and skips hosted ones in a request",
     "--device": "--backend chooses the kernels",
     "--uvicorn-log-level": _LOGGING,

@@ -72,6 +72,15 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
+class UpdateSettings:
+    """The gateway and the workers each take this flag, and each must allow an update."""
+
+    allow_runtime_updates: bool = setting(
+        False, "let the operator load adapters and new weights over HTTP, from the gateway's disk"
+    )
+
+
+@dataclass(frozen=True)
 class TransportSettings:
     """How the sockets between the gateway and the workers are secured."""
 

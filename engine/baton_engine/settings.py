@@ -63,6 +63,7 @@ class Speculation:
             kv_cache_memory=target.pool_bytes // 4,
             max_model_len=None,
             tensor_parallel_size=1,
+            language_model_only=True,  # it sees only the placeholder tokens
         )
         if self.method == "mtp":  # the head is a layer of the target, so it takes such overrides as rope's
             return MtpHeadSettings(**vars(settings))
@@ -71,13 +72,13 @@ class Speculation:
 
 @dataclass(frozen=True)
 class LoraSettings:
-    """The room for LoRA adapters. Only `baton.LLM` takes these, since no HTTP request can name an adapter."""
+    """The room for LoRA adapters."""
 
     enable_lora: bool = setting(False, "let requests use LoRA adapters; it changes no answer without one")
     max_loras: int = setting(1, "adapters that one step can use", parse=whole_number(1, 256))
     max_lora_rank: int = setting(16, "highest rank that an adapter may have", parse=whole_number(1, 512))
     max_cpu_loras: int = setting(
-        4, "adapters that stay in host memory between calls, at least --max-loras", parse=whole_number(1)
+        4, "adapters that LLM keeps in host memory; a server keeps all that are loaded", parse=whole_number(1)
     )
 
     @property
@@ -146,6 +147,7 @@ class EngineSettings(SourceSettings):
     kv_disk_size: int = setting(20 * 1024**3, "most that the KV in that folder takes", parse=byte_size)
     block_size: int = setting(16, "tokens in a KV block, a multiple of 16", parse=_block_size)
     enable_prefix_caching: bool = setting(True, "reuse the KV of prefixes that were seen before")
+    language_model_only: bool = setting(False, "refuse images, and set no memory aside for a vision tower")
     speculation: bool = setting(True, "guess tokens from the text so far, which changes no answer")
     rope_policy: str = setting(
         "exact",

@@ -12,10 +12,11 @@ from typing import get_args
 
 import msgspec
 
+from baton_wire.encoding import Encode, Encoded
 from baton_wire.messages import ControlMessage
 from baton_wire.tokens import Tokens
 
-Message = ControlMessage | Tokens
+Message = ControlMessage | Tokens | Encode | Encoded
 
 _TYPES_BY_NAME = MappingProxyType({kind.__name__.encode(): kind for kind in get_args(Message)})
 _SEAL = struct.Struct("<QI")

@@ -10,6 +10,7 @@ from typing import Literal
 from baton_wire.identity import Identity
 from baton_wire.metadata import BlockMetadata, Fingerprint, Regime
 from baton_wire.scheduling import DEFAULT_CLASS, SchedulingClass
+from baton_wire.versions.messages import Fetch, Holdings, Piece, Wants
 
 HEARTBEAT_SECONDS = 0.2
 SILENCE_SECONDS = 6.0  # a peer that sends nothing for this long counts as frozen
@@ -20,7 +21,7 @@ Phase = Literal["queue", "prefill", "transfer"]
 FinishReason = Literal["stop", "length"]
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 ContextBound = Literal["model", "max_model_len", "kv_cache_memory"]  # what sets a context limit
-FailureCode = Literal["invalid_request", "kv_mismatch", "not_finite", "step_failed"]
+FailureCode = Literal["invalid_request", "kv_mismatch", "not_finite", "step_failed", "version_unavailable"]
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -37,6 +38,7 @@ class Ping:
     """Gateway to worker, every heartbeat. A worker drops the requests of a gateway that falls silent."""
 
     served: Served = Served()
+    wants: Wants | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +69,7 @@ class Heartbeat:
     gaps: int = 0  # messages lost in this session; at each loss, the worker dropped the gateway's requests
     resets: int = 0  # `Reset` messages received in this session
     context_bound: ContextBound = "model"
+    holdings: Holdings | None = None  # None from a worker that runs only its original weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +120,8 @@ class Generate:
     sampling: Sampling
     salt: str = ""
     scheduling: SchedulingClass = DEFAULT_CLASS
+    fingerprint: str = ""  # of the weights to run it on; empty for the worker's current ones
+    adapter: str = ""  # the digest of its LoRA adapter, if it has one
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,6 +177,7 @@ class Prefill:
     address: str
     fingerprint: str  # decode's digest; a prefill worker with another one sends only the `Offer`
     scheduling: SchedulingClass = DEFAULT_CLASS
+    adapter: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,6 +189,8 @@ class Warm:
     tokens: list[int]
     regime: Regime
     salt: str
+    fingerprint: str = ""
+    adapter: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -248,7 +256,7 @@ class Entered:
 
 @dataclass(frozen=True, slots=True)
 class Failed:
-    """Decode to gateway: the attempt has failed, and a retry would fail the same way."""
+    """Decode to gateway: the attempt has failed. Only after `version_unavailable` could a retry succeed."""
 
     attempt: str
     code: FailureCode
@@ -257,5 +265,5 @@ class Failed:
 
 ControlMessage = (
     Ping | Heartbeat | Generate | Accepted | Cancel | Need | Nearing | Prefill | Warm | Abandon
-    | Offer | Blocks | Pending | Receipt | Judged | Entered | Failed | Reset
+    | Offer | Blocks | Pending | Receipt | Judged | Entered | Failed | Reset | Fetch | Piece
 )  # fmt: skip

@@ -1,5 +1,6 @@
 """Detects this machine's GPUs and memory."""
 
+import gc
 import importlib.util
 import json
 import logging
@@ -122,6 +123,13 @@ def free_gpu_bytes() -> int:
         return torch.cuda.mem_get_info()[0]
     except RuntimeError as error:
         raise _unavailable(f"{_first_line(error)}.") from None
+
+
+def release_memory() -> None:
+    """Free the engines that are no longer used. Their parts refer to each other, so it takes a collection."""
+    gc.collect()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
 
 
 def host_bytes() -> int:

@@ -34,15 +34,27 @@ _MIN_LOGIT_ROWS = 64  # per step, so that a small --max-num-seqs does not slow p
 
 
 def load(
-    folder: Path, settings: EngineSettings, group: "RankGroup | None" = None, draft: Draft | None = None
+    folder: Path,
+    settings: EngineSettings,
+    group: "RankGroup | None" = None,
+    draft: Draft | None = None,
+    own_cache: Path | None = None,
 ) -> Engine:
-    """Build an engine. With tensor parallelism only rank 0 returns, and the rest enter the follower loop."""
+    """Build an engine. With tensor parallelism only rank 0 returns, and the rest enter the follower loop.
+
+    `own_cache` takes the place of `--cache-dir` for what is derived from the weights in `folder`.
+    """
+
+    def cached_for(source: Path, settings: EngineSettings) -> EngineSettings:
+        return replace(settings, cache_dir=own_cache) if own_cache and source == folder else settings
+
     open_disk = _disk_opener(settings)
     with contextlib.ExitStack() as files:
-        target, draft_spec = _announced(ModelSpec.read_unsized(folder, settings, files)), None
+        target = _announced(ModelSpec.read_unsized(folder, cached_for(folder, settings), files))
+        draft_spec = None
         if draft:
             preflight.check_draft(folder, draft.folder, settings)
-            draft_spec = _announced(draft.read(settings, files))
+            draft_spec = _announced(draft.read(cached_for(draft.folder, settings), files))
             draft_settings = draft.settings(settings)
             if draft_spec.is_mtp_head:
                 target = _feeding(target, draft_spec)
@@ -56,7 +68,8 @@ def load(
                 draft_settings = draft.settings(settings)
             rows = settings.max_num_batched_tokens
             draft_settings = replace(draft_settings, backend=settings.backend, max_num_batched_tokens=rows)
-            draft_model = start_runner(draft_spec, draft_settings)
+            draft_model = start_runner(draft_spec, cached_for(draft.folder, draft_settings))
+        settings = cached_for(folder, settings)
         model = _load_rank(target, settings, group) if group else start_runner(target, settings)
     restart.check(folder, model.fingerprint.digest)
     spec = model.spec
@@ -153,9 +166,8 @@ def start_runner(
             f"Cannot allocate the KV pool and buffers: {error}. "
             "Lower --kv-cache-memory or --max-num-batched-tokens."
         ) from None
-    return LoadedModel(
-        spec, runner, _fingerprint(spec, settings, runner), limits, layout, blueprint.adapter_slots
-    )
+    fingerprint, tower = _fingerprint(spec, settings, runner), spec.lazy_tower(settings)
+    return LoadedModel(spec, runner, fingerprint, limits, layout, blueprint.adapter_slots, tower=tower)
 
 
 def _group_metadata(group: GroupSpec) -> metadata.GroupFormat:
@@ -169,7 +181,7 @@ def _fingerprint(spec: ModelSpec, settings: EngineSettings, runner: backend.Runn
     graph, cache, groups = spec.traced_graph, spec.cache, tuple(map(_group_metadata, spec.cache.groups))
     first = groups[0]
     return metadata.Fingerprint(
-        model=graph.digest(),
+        model=spec.digest(),
         rope=metadata.RopeFormat(
             policy="none" if "fixed" in spec.rope.rotations else settings.rope_policy,
             boundary=spec.rope.boundary,

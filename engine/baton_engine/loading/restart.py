@@ -1,11 +1,13 @@
-"""Makes sure that a worker restarted by `baton serve` loads the same model that the server began with."""
+"""Makes sure that a worker restarted by `baton serve` loads the model that the server was serving."""
 
 import os
 from pathlib import Path
 
 from baton_config.settings import StartupError
 
-FINGERPRINT = "_BATON_FINGERPRINT"  # an internal environment variable: the digest before the restart
+# Internal environment variables. A restarted worker gets one of them.
+FINGERPRINT = "_BATON_FINGERPRINT"  # the digest before the restart
+WEIGHTS = "_BATON_WEIGHTS"  # after an update, the copy to start on, since MODEL may be overwritten or gone
 
 
 class ModelChangedError(StartupError):

@@ -55,6 +55,9 @@ class IncomingTransfers:
         self._queued: deque[tuple[bytes, Offer | Blocks | Pending, Future[StagedPayload] | None]] = deque()
         self._staging_threads = ThreadPoolExecutor(_STAGING_THREADS, "kv staging")
 
+    def __contains__(self, transfer: str) -> bool:
+        return transfer in self._open
+
     def ask(self, attempt: Attempt, end: int) -> None:
         """Reserve blocks for the attempt's KV up to `end`, and ask its gateway for a prefill worker."""
         sequence, now = attempt.sequence, time.monotonic()

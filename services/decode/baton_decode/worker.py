@@ -61,10 +61,15 @@ class DecodeWorker(BaseWorker):
     def check_timeouts(self) -> None:
         self._transfers.give_up_on_stalled()
 
-    def receive(self, peer: bytes, message: Message, payload: memoryview) -> None:
+    def awaits(self, transfer: str) -> bool:
+        return transfer in self._transfers
+
+    def receive(
+        self, peer: bytes, message: Message, payload: memoryview, adapter: Adapter | None = None
+    ) -> None:
         match message:
             case Generate():
-                self.generate(message, peer)
+                self.generate(message, peer, adapter)
             case messages.Cancel(attempt):
                 self._cancel(attempt)
             case messages.Offer() | messages.Blocks() | messages.Pending():

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from baton_gateway.errors import ApiError, quoted
 from baton_gateway.generation_config import GenerationConfig, read_generation_config
+from baton_gateway.images.vision import Vision, read_vision
 from baton_gateway.parsers.formats import DEFAULT_TOOL_FORMAT, REASONING_FORMATS, TOOL_FORMATS, pick_format
 from baton_gateway.parsers.reasoning import ReasoningFormat
 from baton_gateway.parsers.tools import ToolFormat
@@ -38,6 +39,7 @@ class ServedModel:
     markers: frozenset[int]  # special tokens that the parsers need to see
     tool_format: ToolFormat | None  # None if the template uses a format that Baton does not know
     reasoning: ReasoningFormat | None
+    vision: Vision | None
     digest: str  # of everything in the gateway that can change an answer
 
     @property
@@ -80,6 +82,11 @@ def load_model(folder: Path, name: str, settings: GatewaySettings) -> ServedMode
     reasoning = pick_format(REASONING_FORMATS, settings.reasoning_parser, template.source)
     markers = " ".join(each.markers for each in (tool_format, reasoning) if each)
     tags = _structure_tokens(tokenizer, template.source + markers) if settings.split_special_tokens else set()
+    max_images = 0 if settings.language_model_only else settings.limit_mm_per_prompt
+    vision = read_vision(
+        folder, tokenizer, max_images, settings.allowed_media_domains, settings.mm_processor_kwargs
+    )
+    tags |= vision.placeholder_tokens if vision else set()
     # Where reasoning is a message of its own, as in Harmony, its tags would begin a new turn.
     reply_tags = "" if reasoning and reasoning.after else markers
     end_of_calls = tokenizer.added.get(tool_format.end_of_turn or "") if tool_format else None
@@ -103,6 +110,7 @@ def load_model(folder: Path, name: str, settings: GatewaySettings) -> ServedMode
         markers=frozenset(tokenizer.specials_in(markers)),
         tool_format=tool_format,
         reasoning=reasoning,
+        vision=vision,
         digest=digest(
             [
                 tokenizer.digest,
@@ -114,6 +122,7 @@ def load_model(folder: Path, name: str, settings: GatewaySettings) -> ServedMode
                 settings.logprobs_mode,
                 settings.default_chat_template_kwargs,
                 settings.split_special_tokens,
+                *(vision.describe() if vision else ()),
             ]
         ),
     )

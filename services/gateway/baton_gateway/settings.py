@@ -8,7 +8,10 @@ from urllib.parse import urlsplit
 
 from baton_config.settings import byte_size, json_object, setting, whole_number
 from baton_gateway.parsers.formats import REASONING_FORMATS, TOOL_FORMATS, names_of
+from baton_gateway.text.image_marks import MAX_MARKS
 from baton_wire.messages import LogprobsMode
+
+_DEFAULT_MAX_IMAGES = 256
 
 
 def _json_strings(text: str) -> list[str] | None:
@@ -67,6 +70,23 @@ def _traces_url(text: str) -> str:
     return text if url.path.strip("/") else url._replace(path="/v1/traces").geturl()
 
 
+def _media_domains(text: str) -> tuple[str, ...]:
+    domains = tuple(domain.lower().removesuffix(".") for domain in _parse_list(text))
+    for domain in domains:
+        if not re.fullmatch(r"((\*\.)?[a-z0-9_][a-z0-9_.-]*|\[[0-9a-f:]+\])(:[0-9]+)?", domain):
+            raise ValueError(f"expected a host such as images.example.com or *.example.com, got {domain!r}")
+    return domains
+
+
+def _image_limit(text: str) -> int:
+    """Read a number, or vLLM's `{"image": 4}` or `image=4`. Baton meets any limit on video and audio."""
+    is_json = text.lstrip().startswith("{")
+    limits = json_object(text) if is_json else dict(re.findall(r"(\w+)=([^,]*)", text)) or {"image": text}
+    if unknown := limits.keys() - {"image", "video", "audio"}:
+        raise ValueError(f'expected a limit such as {{"image": 4}}, got one for {min(unknown)!r}')
+    return whole_number(0, MAX_MARKS)(str(limits.get("image", _DEFAULT_MAX_IMAGES)))
+
+
 def _count_or_all(text: str) -> int:
     return -1 if text.strip() == "-1" else whole_number(0)(text)
 
@@ -122,6 +142,18 @@ class GatewaySettings:
         4096, "choices running or queued at once; further requests get a 429", parse=whole_number(1)
     )
     max_body_size: int = setting(16 * 2**20, "largest request body, such as 16MiB", parse=byte_size)
+    allowed_media_domains: tuple[str, ...] = setting(
+        (), "hosts from which the URLs of images are fetched (default: none)", parse=_media_domains
+    )
+    limit_mm_per_prompt: int = setting(
+        _DEFAULT_MAX_IMAGES, 'most images in one prompt, as 4 or {"image": 4}', parse=_image_limit
+    )
+    language_model_only: bool = setting(False, "take no images, even if the model can see them")
+    mm_processor_kwargs: dict[str, Any] | None = setting(
+        None,
+        "a JSON object that overrides the image processor's settings, such as max_pixels",
+        parse=json_object,
+    )
     worker_wait: int = setting(
         30, "seconds that a request waits for a decode worker before a 503", parse=whole_number(0, 86_400)
     )

@@ -1,5 +1,6 @@
 """One KV transfer, from the side that computes and sends it."""
 
+from baton_engine.adapters.adapter import Adapter
 from baton_engine.engine import Engine
 from baton_engine.kv.transfer import TransferPart, checksum
 from baton_engine.sequence import Sequence
@@ -15,7 +16,9 @@ _MAX_COMPUTED_PER_SENT_TOKEN = 4
 
 
 class KVSender:
-    def __init__(self, order: Prefill, gateway: bytes, link: DecodeLink, engine: Engine) -> None:
+    def __init__(
+        self, order: Prefill, gateway: bytes, link: DecodeLink, engine: Engine, adapter: Adapter | None
+    ) -> None:
         self.order = order
         self.gateway = gateway
         self.link = link
@@ -28,7 +31,7 @@ class KVSender:
         # Decode is the judge, but KV that it is sure to turn down is only offered, and not computed.
         if order.fingerprint == engine.fingerprint_digest:
             self._prompt = Prompt(
-                order.tokens, order.request, CacheKey(order.salt), scheduling=order.scheduling
+                order.tokens, order.request, CacheKey(order.salt), 0, order.scheduling, adapter
             )
             self._unsent += engine.kv_cache.parts(order.start, len(order.tokens))
 
@@ -59,7 +62,8 @@ class KVSender:
         if not self._has_offered:
             prefix_hash = self.sequence.tokens.prefix_hash(len(order.tokens)) if self.sequence else ""
             position = Position(order.transfer, order.start, len(order.tokens), prefix_hash)
-            metadata = BlockMetadata(PROTOCOL, self._engine.fingerprint, order.regime, position, "")
+            adapter = self._prompt.cache_key.adapter
+            metadata = BlockMetadata(PROTOCOL, self._engine.fingerprint, order.regime, position, "", adapter)
             self._has_offered = self.link.send(Offer(metadata, host_id()))
         while self._has_offered and self._unsent and self.link.writable() and self._send_blocks():
             pass

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import zmq
 
 from baton_config.settings import TransportSettings
+from baton_engine.adapters.adapter import Adapter
 from baton_engine.engine import Engine
 from baton_engine.sequence import Sequence
 from baton_engine.step import Failure
@@ -53,13 +54,16 @@ class PrefillWorker(BaseWorker):
     def unreachable_workers(self) -> tuple[str, ...]:
         return tuple(address for address, link in self._links.items() if link.is_down)
 
-    def receive(self, peer: bytes, message: Message, payload: memoryview) -> None:
+    def receive(
+        self, peer: bytes, message: Message, payload: memoryview, adapter: Adapter | None = None
+    ) -> None:
         match message:
             case Prefill() if message.transfer not in self._senders:
-                self._start_transfer(message, peer)
+                self._start_transfer(message, peer, adapter)
             case Warm() if message.attempt not in self._warmings:
-                if self.engine.prefix_caching and self._can_compute(message):
-                    prompt = Prompt(message.tokens, message.request, CacheKey(message.salt))
+                is_own = message.fingerprint in ("", self.engine.fingerprint_digest)
+                if is_own and self.engine.prefix_caching and self._can_compute(message):
+                    prompt = Prompt(message.tokens, message.request, CacheKey(message.salt), adapter=adapter)
                     sequence = self.engine.add_prefill(prompt, message.regime, is_background=True)
                     self._warmings[message.attempt] = _Warming(peer, sequence)
             case Abandon():
@@ -106,10 +110,9 @@ class PrefillWorker(BaseWorker):
         is_waiting = self._senders or self._warmings
         return min(output.idle_seconds, _RETRY_SECONDS) if is_waiting else output.idle_seconds
 
-    def close(self) -> None:
+    def close_sockets(self) -> None:
         for link in self._links.values():
             link.close(linger_ms=1000)
-        super().close()
 
     # What the engine calls during a step
 
@@ -129,7 +132,7 @@ class PrefillWorker(BaseWorker):
             and order.regime in spec.rope.rotations
         )
 
-    def _start_transfer(self, order: Prefill, gateway: bytes) -> None:
+    def _start_transfer(self, order: Prefill, gateway: bytes, adapter: Adapter | None) -> None:
         block_starts = range(0, len(order.tokens), self.engine.spec.cache.block_size)
         is_only_offered = order.fingerprint != self.engine.fingerprint_digest
         is_valid = is_only_offered or (self._can_compute(order) and order.start in block_starts)
@@ -137,7 +140,7 @@ class PrefillWorker(BaseWorker):
             limit = self.engine.spec.context_limit
             self._give_up(order, gateway, "refused", f"the context limit here is {limit:,}")
             return
-        sender = KVSender(order, gateway, link, self.engine)
+        sender = KVSender(order, gateway, link, self.engine, adapter)
         if sender.is_wasteful():
             logger.info("%s: leaving it to decode, which has %d of its tokens", order.request, order.start)
             self._endpoint.send(gateway, Abandon(order.attempt, order.transfer))

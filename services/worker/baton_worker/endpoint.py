@@ -16,7 +16,7 @@ from baton_wire import codec, messages, sockets
 from baton_wire.codec import Message
 from baton_wire.identity import Identity
 from baton_wire.metadata import PROTOCOL
-from baton_worker.worker import BaseWorker
+from baton_worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 
@@ -75,13 +75,16 @@ class Endpoint:
         except zmq.ZMQError:
             session.is_reachable = False
 
-    def serve(self, worker: BaseWorker) -> bool:
+    def serve(self, worker: Worker) -> bool:
         """Pass on the messages that have arrived. If heartbeats are due, send them and return True."""
         deadline = time.monotonic() + _MAX_RECEIVE_SECONDS
         while sockets.is_ready(self._socket, zmq.POLLIN) and time.monotonic() < deadline:
             sender, *frames = self._socket.recv_multipart(copy=False)
             self._dispatch(worker, sender.bytes, [frame.buffer for frame in frames])
+        has_news = worker.poll()
         if (now := time.monotonic()) < self._next_heartbeat_time:
+            for gateway, session in self._sessions.items() if has_news else ():
+                self.send(gateway, self._heartbeat(worker, session))
             return False
         self._next_heartbeat_time = now + messages.HEARTBEAT_SECONDS
         worker.check_timeouts()
@@ -93,12 +96,13 @@ class Endpoint:
                     logger.info("Lost a gateway; dropping its requests")
                 del self._sessions[gateway]
                 worker.drop_requests_of(gateway)
+                worker.on_session_end(gateway)
         return True
 
     def close(self) -> None:
         self._socket.close(linger=1000)
 
-    def _dispatch(self, worker: BaseWorker, peer: bytes, frames: list[memoryview]) -> None:
+    def _dispatch(self, worker: Worker, peer: bytes, frames: list[memoryview]) -> None:
         try:
             message = codec.decode(frames)
         except codec.MalformedMessage as error:
@@ -114,7 +118,7 @@ class Endpoint:
         worker.receive(peer, message, frames[2] if len(frames) == 3 else memoryview(b""))
 
     def _update_session(
-        self, worker: BaseWorker, gateway: bytes, message: Message, frames: list[memoryview]
+        self, worker: Worker, gateway: bytes, message: Message, frames: list[memoryview]
     ) -> None:
         if (session := self._sessions.get(gateway)) is None:
             session = self._sessions[gateway] = _Session(uuid.uuid4().hex)
@@ -131,30 +135,18 @@ class Endpoint:
             session.has_sent_work = True
             session.num_resets += isinstance(message, messages.Reset)
 
-    def _heartbeat(self, worker: BaseWorker, session: _Session) -> messages.Heartbeat:
-        engine, stats = worker.engine, worker.engine.stats()
+    def _heartbeat(self, worker: Worker, session: _Session) -> messages.Heartbeat:
+        state = worker.state()
         return messages.Heartbeat(
             protocol=PROTOCOL,
             role=worker.role,
             session=session.id,
             pid=os.getpid(),
             state="draining" if self.is_draining else "ready",
-            fingerprint=engine.fingerprint,
-            context_limit=engine.spec.context_limit,
-            context_bound=engine.spec.context_bound,
-            vocab_size=engine.spec.config.vocabulary,
-            steps=stats.num_steps,
-            running=stats.num_running,
-            waiting=stats.num_waiting,
-            blocks_in_use=stats.num_blocks_in_use,
-            blocks_total=engine.spec.blocks,
-            counters={**engine.counters, **self._counters},
-            device=engine.runner.device,
             identity=self._identity,
             boot=self._boot_id,
-            unreachable=worker.unreachable_workers(),
-            ranks=engine.spec.ranks,
             served=self._served,
             gaps=session.num_gaps,
             resets=session.num_resets,
+            **state._replace(counters={**state.counters, **self._counters})._asdict(),
         )

@@ -13,7 +13,7 @@ import time
 
 from baton_worker.endpoint import Endpoint
 from baton_worker.watchdog import Watchdog
-from baton_worker.worker import BaseWorker
+from baton_worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _HUNG_CHECKS = round(2.5 / _SOCKET_THREAD_SECONDS)  # with `SILENCE_SECONDS`, a 
 _GC_THRESHOLD = 50_000  # more objects than a step makes, so that those die before any collection sees them
 
 
-def run_worker(worker: BaseWorker, endpoint: Endpoint) -> None:
+def run_worker(worker: Worker, endpoint: Endpoint) -> None:
     """Serve until SIGTERM, and then until the requests in hand have finished."""
     signal.signal(signal.SIGTERM, lambda *_: setattr(endpoint, "is_draining", True))
     watchdog = Watchdog(_HUNG_CHECKS)
@@ -42,7 +42,7 @@ def run_worker(worker: BaseWorker, endpoint: Endpoint) -> None:
     worker.close()
 
 
-def _serve_during_steps(worker: BaseWorker, endpoint: Endpoint, watchdog: Watchdog) -> None:
+def _serve_during_steps(worker: Worker, endpoint: Endpoint, watchdog: Watchdog) -> None:
     """Run the second thread. It sends nothing while a step hangs, so that gateways fail over."""
     is_hung = False
     try:

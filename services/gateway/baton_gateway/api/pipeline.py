@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -23,17 +23,19 @@ from baton_gateway.api.memory import PARSING_BYTES_PER_BYTE, MemoryReservation
 from baton_gateway.api.middleware.tenants import tenant_of
 from baton_gateway.api.openapi import HttpRoute
 from baton_gateway.api.reply import Reply
+from baton_gateway.api.request_images import RequestImages
 from baton_gateway.api.sampling import RequestContext, SamplingBody
 from baton_gateway.api.transcript import Transcript
 from baton_gateway.errors import ApiError, invalid
 from baton_gateway.fleet.dispatcher import Capacity, Dispatcher
 from baton_gateway.fleet.generation import SequenceState, TokenArrivals
+from baton_gateway.images.pictures import Picture
 from baton_gateway.model import ServedModel
 
 T = TypeVar("T")
 S = TypeVar("S", bound=SamplingBody)
 Prepare = Callable[[S, RequestContext], Reply]
-Compute = Callable[[B, ServedModel, Capacity | None], Any]
+Compute = Callable[[B, ServedModel, Capacity | None, Sequence[Picture]], Any]
 
 # Up to these sizes, doing the work on the event loop is faster than handing it to a thread.
 _INLINE_BODY_BYTES = 4096
@@ -107,9 +109,11 @@ class RequestPipeline:
         self._admission = admission
         self._pins = pins
         self._bodies = BodyReader()
+        self._images = RequestImages(admission)
         self._executors = {name: ThreadPoolExecutor(size, name) for name, size in _NUM_THREADS.items()}
 
     async def close(self, app: web.Application) -> None:
+        self._images.close()
         for executor in self._executors.values():
             executor.shutdown(wait=False, cancel_futures=True)
 
@@ -119,8 +123,10 @@ class RequestPipeline:
         async def handler(request: web.Request) -> web.Response:
             with self._admission.admit() as ticket:
                 body = await self._read_body(request, ticket, body_type)
-                result = partial(compute, body, self._model, self._dispatcher.capacity)
-                return await _run(self._executor_for(ticket), lambda: json_response(result()))
+                tenant, executor = tenant_of(request), self._executor_for(ticket)
+                pictures = await self._images.load(body, self._model.vision, ticket, tenant, executor)
+                result = partial(compute, body, self._model, self._dispatcher.capacity, pictures)
+                return await _run(executor, lambda: json_response(result()))
 
         return HttpRoute(path, summary, handler, "POST", body_type)
 
@@ -136,9 +142,11 @@ class RequestPipeline:
         with self._admission.admit() as ticket:
             body = await self._read_body(request, ticket, body_type)
             capacity = await self._dispatcher.wait_for_capacity()
+            tenant, executor = tenant_of(request), self._executor_for(ticket)
+            pictures = await self._images.load(body, self._model.vision, ticket, tenant, executor, capacity)
             fingerprint = self._pins.worker_fingerprint(body.system_fingerprint)
             request_id = id_prefix + secrets.token_hex(12)
-            context = RequestContext(request_id, tenant_of(request), self._model, capacity, fingerprint)
+            context = RequestContext(request_id, tenant, self._model, capacity, fingerprint, pictures)
             executor = self._executor_for(ticket, compiles=body.needs_grammar)
             reply = await _run(executor, lambda: prepare(body, context))
             generation = reply.generation

@@ -1,7 +1,7 @@
 """The request fields that all generation routes share, and their conversion to a `Generation`."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -23,9 +23,11 @@ from baton_gateway.errors import invalid
 from baton_gateway.fleet.dispatcher import Capacity
 from baton_gateway.fleet.generation import Generation
 from baton_gateway.generation_config import Penalty, Probability, RepetitionPenalty, Temperature, TopK
+from baton_gateway.images.pictures import Picture
 from baton_gateway.model import ServedModel
 from baton_gateway.parsers.grammar import OutputConstraint
 from baton_wire.cache_key import CacheKey
+from baton_wire.images import PromptImage
 from baton_wire.messages import Sampling
 from baton_wire.metadata import digest
 from baton_wire.scheduling import SchedulingClass
@@ -173,6 +175,7 @@ class RequestContext(msgspec.Struct, frozen=True):
     model: ServedModel
     capacity: Capacity
     pinned_fingerprint: str | None  # if set, only workers with this fingerprint may serve the request
+    pictures: Sequence[Picture] = ()
 
     def encode_prompt(self, text: str, body: SamplingBody, param: str, add_special_tokens: bool) -> list[int]:
         capacity = self.capacity if body.truncate_prompt_tokens is None else None
@@ -264,11 +267,16 @@ def plan_generation(
     grammar: str | None,
     logprobs: int | None,
     prompt_logprobs: int | None,
+    images: tuple[PromptImage, ...] = (),
 ) -> Generation:
     """Truncate and check the prompts, and fill in the model's sampling defaults."""
     capacity, limit = context.capacity, body.output_limit
     room = capacity.context_limit - (1 if limit is None else limit)
+    whole_length = len(prompts[0])
     prompts = [_truncate(prompt, body, room) for prompt in prompts]
+    if images and len(prompts[0]) < whole_length:
+        message = "A prompt with images cannot be truncated. Leave earlier images out."
+        raise invalid("truncate_prompt_tokens", message)
     lengths = [fit_output(limit, len(prompt), capacity, prompt_param) for prompt in prompts]
     for prompt in prompts:
         check_token_ids(prompt, capacity.vocab_size, prompt_param)
@@ -293,4 +301,5 @@ def plan_generation(
         scheduling=SchedulingClass(digest(context.tenant), body.priority),
         score_prompts=prompt_logprobs is not None,
         pinned_fingerprint=context.pinned_fingerprint,
+        images=images,
     )

@@ -16,6 +16,7 @@ from baton_gateway.errors import ApiError
 from baton_gateway.fleet.routing import prefix_keys
 from baton_gateway.fleet.stopwatch import Stopwatch
 from baton_wire.cache_key import CacheKey
+from baton_wire.images import PromptImage
 from baton_wire.messages import Choice, Phase, Sampling
 from baton_wire.scheduling import DEFAULT_CLASS, SchedulingClass
 from baton_wire.tokens import Token
@@ -102,7 +103,7 @@ class Generation:
 
     __slots__ = (
         "_cached_tokens", "arrival_time", "cache_key", "client_id", "error", "fingerprint", "groups",
-        "has_first_token", "has_lost_worker", "is_accepted", "is_paused", "n", "num_cached_tokens",
+        "has_first_token", "has_lost_worker", "images", "is_accepted", "is_paused", "n", "num_cached_tokens",
         "num_prompt_tokens", "pinned_fingerprint", "prompts", "reader", "request_id", "sampling",
         "scheduling", "score_prompts", "sequences", "trace", "ttft_phases", "unread_tokens",
         "worker_addresses",
@@ -120,9 +121,11 @@ class Generation:
         scheduling: SchedulingClass = DEFAULT_CLASS,
         score_prompts: bool = False,
         pinned_fingerprint: str | None = None,
+        images: tuple[PromptImage, ...] = (),
     ):
         self.request_id = request_id
         self.prompts = prompts
+        self.images = images  # of its only prompt
         self.num_prompt_tokens = sum(map(len, prompts))
         self.sampling = sampling
         self.n = n

@@ -52,8 +52,8 @@ class WorkerLink:
         *frames, last = self.numbering.seal(message)
         try:
             for frame in frames:
-                self._socket.send(frame, _MORE_FOLLOWS)
-            self._socket.send(last, zmq.NOBLOCK)
+                self._socket.send(frame, _MORE_FOLLOWS, copy=False)
+            self._socket.send(last, zmq.NOBLOCK, copy=False)
         except zmq.Again:
             self._queue_full = True
             self._loop.call_soon(self._report_broken, "it does not read its messages")

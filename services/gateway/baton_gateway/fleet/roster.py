@@ -47,6 +47,8 @@ class Roster:
         rollout: Rollout,
         resolver: Resolver = resolve,
     ):
+        # The workers that answer requests, and so choose the fingerprint.
+        self.serving_role: Role = "decode" if "decode" in names else "prefill"
         self._identity = identity
         self._open_link = open_link
         self._rollout = rollout
@@ -66,7 +68,7 @@ class Roster:
 
     def fingerprints(self) -> list[str]:
         """Return the fingerprints of the ready decode workers. A request may pin any of them."""
-        return sorted({worker.fingerprint or "" for worker in self.ready("decode")})
+        return sorted({worker.fingerprint or "" for worker in self.ready(self.serving_role)})
 
     @property
     def served_fingerprint(self) -> str | None:
@@ -74,16 +76,18 @@ class Roster:
         return self._rollout.served.fingerprint or None
 
     def choose_fingerprint(self) -> None:
-        decodes = [worker for worker in self if worker.role == "decode"]
+        decodes = [worker for worker in self if worker.role == self.serving_role]
         is_incomplete = any(worker.state == "connecting" for worker in decodes) or any(
-            role == "decode" and not (addresses and all((role, each) in self._workers for each in addresses))
+            role == self.serving_role
+            and not (addresses and all((role, each) in self._workers for each in addresses))
             for (role, _), addresses in self._resolved.items()
         )
         all_heard = not is_incomplete or time.monotonic() - self._started > _GREETING_SECONDS
         self._rollout.update(decodes, all_heard=all_heard)
 
     def is_standby(self, worker: RemoteWorker) -> bool:
-        return worker.role == "decode" and worker.is_ready and worker.fingerprint != self.served_fingerprint
+        is_candidate = worker.role == self.serving_role and worker.is_ready
+        return is_candidate and worker.fingerprint != self.served_fingerprint
 
     def status(self) -> dict[str, Any]:
         workers = [

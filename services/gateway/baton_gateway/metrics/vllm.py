@@ -38,7 +38,8 @@ class VllmCollector(Collector):
 
     def _load(self) -> Iterator[Metric]:
         """Describe the decode workers that take new requests, as if they were one engine."""
-        serving = [worker for worker in self._roster.ready("decode") if not self._roster.is_standby(worker)]
+        roster = self._roster
+        serving = [worker for worker in roster.ready(roster.serving_role) if not roster.is_standby(worker)]
         beats = [worker.heartbeat for worker in serving if worker.heartbeat]
         num_blocks = sum(beat.blocks_total for beat in beats)
         usage = sum(beat.blocks_in_use for beat in beats) / max(1, num_blocks)
