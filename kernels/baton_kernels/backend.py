@@ -58,6 +58,16 @@ class LowRank(NamedTuple):
     b: Floats  # [outputs, rank]
 
 
+class Replacement(NamedTuple):
+    """The rows of a weight that an adapter brings for one `Replaced` op, whole on every rank."""
+
+    ids: Ints  # ascending. A vector is row 0
+    rows: Floats
+
+
+AdapterPart = LowRank | Replacement
+
+
 class Launch(Protocol):
     """A step that has been handed to a runner."""
 
@@ -86,8 +96,8 @@ class Runner(Protocol):
     def logits(self, rows: int) -> Floats:
         """Return the logits of the last step's first output rows."""
 
-    def load_adapter(self, slot: int, matrices: Mapping[int, LowRank]) -> None:
-        """Replace a slot's adapter, for the steps launched from now on. The keys are `Lora.target`s.
+    def load_adapter(self, slot: int, matrices: Mapping[int, Any]) -> None:
+        """Replace a slot's adapter, for the steps launched from now on. The keys are the ops' targets.
 
         An op whose target is missing leaves this slot's rows as they are.
         """

@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from baton_config.settings import StartupError
-from baton_kernels.backend import LowRank
+from baton_kernels.backend import AdapterPart, LowRank, Replacement
 
 MERGE_ADVICE = "Merge it into its base model with PEFT's merge_and_unload(), and load the result."
 
@@ -18,5 +21,24 @@ class Adapter:
     """An adapter that has been fitted to one model's graph. It is in memory, and needs no file."""
 
     digest: str  # of its matrices and scaling. Caches know it by this, and never by a name or a path
-    matrices: Mapping[int, LowRank]  # by `Lora.target`
+    matrices: Mapping[int, AdapterPart]  # by the ops' targets
     adapts_tower: bool = False  # its file also has tensors for a vision tower, which are not applied
+
+
+def flatten(parts: Mapping[int, AdapterPart]) -> list[tuple[Any, ...]]:
+    """Turn an adapter's parts into numbers and arrays, for a message to the other ranks."""
+    return [(target, isinstance(own, LowRank), len(own[0]), *own) for target, own in parts.items()]
+
+
+def unflatten(message: list[Any]) -> dict[int, AdapterPart]:
+    """Undo `flatten`, whose arrays have arrived as bytes."""
+    parts: dict[int, AdapterPart] = {}
+    for target, is_low_rank, count, first, second in message:
+        values = np.frombuffer(second, np.float32)
+        if is_low_rank:
+            parts[target] = LowRank(
+                np.frombuffer(first, np.float32).reshape(count, -1), values.reshape(-1, count)
+            )
+        else:
+            parts[target] = Replacement(np.frombuffer(first, np.int64), values.reshape(count, -1))
+    return parts

@@ -90,6 +90,13 @@ def padded_rank(node: ops.Lora) -> int:
     return -(-node.rank // 16) * 16
 
 
+def adapter_bytes(graph: Graph, dtype: Dtype, slots: int) -> int:
+    """Count the bytes of so many slots for adapters, each of which has room for the largest."""
+    loras = (node for node in graph.nodes if isinstance(node, ops.Lora))
+    values = sum(padded_rank(node) * (node.x.width + node.width) for node in loras)
+    return slots * values * int(bits(dtype)) // 8
+
+
 def weight_bytes(graph: Graph, dtype: Dtype) -> int:
     """Count the bytes that an encoded graph's weights take on a GPU. A shared weight counts once."""
 
