@@ -80,6 +80,14 @@ class LoraSettings:
     max_cpu_loras: int = setting(
         4, "adapters that LLM keeps in host memory; a server keeps all that are loaded", parse=whole_number(1)
     )
+    enable_lora_experts: bool = setting(False, "make room for adapters on routed experts")
+    enable_lora_embeddings: bool = setting(False, "make room for LoRA matrices on the embeddings")
+    enable_lora_norms: bool = setting(False, "make room for adapters that replace norms (modules_to_save)")
+    max_lora_trained_tokens: int = setting(
+        0,
+        "tokens whose embeddings and rows of the LM head an adapter may replace; modules_to_save takes all",
+        parse=whole_number(0),
+    )
 
     @property
     def num_slots(self) -> int:

@@ -85,11 +85,8 @@ def _is_finite(tensor: Stored) -> bool:
     stride = max(1, _SCANNED_VALUES // max(1, math.prod(tensor.shape[1:])))
     for start in range(0, num_rows, stride):
         raw = tensor.raw(range(start, min(start + stride, num_rows)))
-        if (
-            (raw & 0x7FFF).max() >= _BFLOAT16_INFINITY
-            if tensor.dtype == "BF16"
-            else not np.isfinite(raw).all()
-        ):
+        is_finite = raw & 0x7FFF < _BFLOAT16_INFINITY if tensor.dtype == "BF16" else np.isfinite(raw)
+        if not is_finite.all():
             return False
     return True
 
