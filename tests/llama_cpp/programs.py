@@ -50,7 +50,13 @@ def convert(*jobs):
 
     def words(folder, file, *flags):
         lacks_mtp_head = folder.name.startswith(("qwen3_5", "qwen3_next", "glm4_moe_lite"))  # when seeded
-        return [str(folder), "--outfile", str(file), *flags, *["--no-mtp"] * lacks_mtp_head]
+        return [
+            str(folder),
+            "--outfile",
+            str(file),
+            *flags,
+            *["--no-mtp"] * (lacks_mtp_head and "--mmproj" not in flags),
+        ]
 
     run(sys.executable, "-c", _CONVERT, source(), json.dumps([words(*job) for job in jobs]))
 

@@ -15,6 +15,7 @@ from baton_engine import models
 from baton_engine.adapters.layout import AdapterLayout, add_lora_ops
 from baton_engine.checkpoint import quantization, tensor_files
 from baton_engine.checkpoint.config import Config, read_config
+from baton_engine.checkpoint.gguf.tensors import LISTING
 from baton_engine.checkpoint.weights import Checkpoint, Placeholders, Tensors, TracedTensors
 from baton_engine.models import mtp, rope
 from baton_engine.settings import EngineSettings, LoraSettings, MtpHeadSettings, Speculation
@@ -49,7 +50,12 @@ class Vision(NamedTuple):
     def read(cls, folder: Path, config: Config, settings: EngineSettings, has_weights: bool) -> "Vision":
         files = ExitStack()
         if not config.get("vision_config"):
-            return cls(None, files, "It is a text-only model.")
+            is_gguf = (folder / LISTING).exists()
+            return cls(
+                None, files, "No mmproj file beside it fits." if is_gguf else "It is a text-only model."
+            )
+        if settings.language_model_only:
+            return cls(None, files, "It was loaded with --language-model-only.")
         try:
             tower = TowerSpec.read(folder, settings, files if has_weights else None)
             if tower.format.token_id not in range(config.vocabulary):

@@ -10,6 +10,8 @@ from baton_config.model_files import read_object
 from baton_config.settings import StartupError
 from baton_engine.checkpoint import auto_config, tensor_files, unapplied_files
 from baton_engine.checkpoint.config import Config, apply_overrides
+from baton_engine.checkpoint.gguf import mmproj_tensors
+from baton_engine.checkpoint.gguf.tensors import LISTING
 from baton_engine.checkpoint.weights import Checkpoint
 from baton_engine.vision.registry import FAMILIES
 from baton_kernels.weights import Stored, Weight
@@ -57,7 +59,12 @@ def read_processor(folder: Path, config: Config) -> Config:
 
 
 def open_tensors(folder: Path, config: Config, cache_folder: Path, files: ExitStack) -> "TowerCheckpoint":
-    stored = tensor_files.open_all(folder, cache_folder, files, _TOWER_TENSOR.fullmatch)
+    if (folder / LISTING).exists():
+        stored = mmproj_tensors.open_all(folder, config, cache_folder, files)
+        if unknown := [name for name in stored if not _TOWER_TENSOR.fullmatch(name)]:
+            raise StartupError(f"The mmproj file has {unknown[0]}, for which its vision tower has no place.")
+    else:
+        stored = dict(tensor_files.open_all(folder, cache_folder, files, _TOWER_TENSOR.fullmatch))
     return TowerCheckpoint("the model's folder", stored, config)
 
 

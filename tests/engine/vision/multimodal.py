@@ -13,7 +13,7 @@ PLACEHOLDER, BREAK = 9, 8
 
 _TEXT = checkpoints.SMALL | {"head_dim": 32, "pad_token_id": 3}
 _GEMMA = _TEXT | {"sliding_window": 21, "layer_types": [SLIDING, FULL]}  # less than the largest image
-_GEMMA4 = _GEMMA | {"global_head_dim": 32, "vocab_size_per_layer_input": _TEXT["vocab_size"]}
+_GEMMA4 = _GEMMA | {"global_head_dim": 64, "vocab_size_per_layer_input": _TEXT["vocab_size"]}
 _QWEN = _TEXT | rope("default", partial_rotary_factor=0.5, mrope_section=[4, 3, 1])
 _QWEN |= {"layer_types": [LINEAR, FULL], "linear_num_key_heads": 2, "linear_num_value_heads": 2}
 _QWEN |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
@@ -41,10 +41,12 @@ CASES = {
 WIDE, TALL = towers.picture(48, 84), towers.picture(48, 24)
 
 
-def write(folder, case):
-    tower, text, outer = CASES[case]
+def write(folder, case, text=(), tower=(), top=()):
+    """The last three change the parts of the case's config."""
+    tower_case, language_model, outer = CASES[case]
     key = "image_token_index" if case in ("gemma 3", "mistral 3") else "image_token_id"
-    return towers.write(folder, tower, text, **outer, **{key: PLACEHOLDER})
+    outer = outer | dict(top) | {key: PLACEHOLDER}
+    return towers.write(folder, tower_case, language_model | dict(text), tower, **outer)
 
 
 def text(length, seed=0):

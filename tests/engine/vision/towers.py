@@ -110,11 +110,11 @@ def _seeded(name, shape):
     return 0.2 * values + (not name.endswith("bias"))
 
 
-def write(folder, case, text=None, **outer):
-    """`text` replaces the least language model that a tower needs, and `outer` adds to the config's top."""
+def write(folder, case, text=None, tower=(), **outer):
+    """`text` replaces the language model's config. `tower` adds to the tower's, and `outer` to the top."""
     model_type, vision, fields, processor = CASES[case]
     text = text or _TEXT | fields.get("text_config", {})
-    fields = fields | outer | {"vision_config": vision, "text_config": text}
+    fields = fields | outer | {"vision_config": vision | dict(tower), "text_config": text}
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(model_type, **copy.deepcopy(fields)))
     for name, tensor in model.state_dict().items():
         tensor.copy_(_seeded(name, tensor.shape))

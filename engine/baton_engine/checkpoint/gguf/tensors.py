@@ -15,7 +15,7 @@ from baton_engine.loading.restart import ModelChangedError
 from baton_kernels import ggml
 from baton_kernels.weights import Source, Stored, Weight, constant, join, quantized
 
-LISTING = "gguf.json"  # in the model's folder. It lists the shards and their tensors
+LISTING = "gguf.json"  # in the model's folder. It lists the shards, any `mmproj` file, and their tensors
 
 
 class Entry(NamedTuple):
@@ -48,20 +48,30 @@ def weight(entry: Entry, source: Source, *, vector: bool = False) -> Weight:
     return constant(matrix.read().ravel()) if vector else matrix
 
 
+def open_part(
+    part: list[Any], cache_folder: Path, files: contextlib.ExitStack
+) -> tuple[dict[str, Entry], dict[str, Source]]:
+    """Open a `FilePart`, as the listing stores it."""
+    path, stamp, listed = part
+    entries = {name: Entry(*entry) for name, entry in listed.items()}
+    if stamp is None:
+        return entries, {name: blank_source(name) for name in listed}
+    try:
+        file = OpenFile(Path(path), cache_folder, files)
+    except OSError as error:
+        raise StartupError(f"Cannot read the weights in {path}: {error.strerror}.") from None
+    if file.identity != stamp:
+        raise ModelChangedError(f"{path} was changed after the start. Start again to serve it.")
+    return entries, file.sources({name: (own.start, own.start + own.size) for name, own in entries.items()})
+
+
 def open_all(folder: Path, cache_folder: Path, files: contextlib.ExitStack) -> dict[str, Weight]:
     config, entries, sources = read_object(folder / "config.json"), dict[str, Entry](), dict[str, Source]()
-    for path, stamp, listed in read_object(folder / LISTING)["parts"]:
-        entries |= {name: Entry(*entry) for name, entry in listed.items()}
-        if stamp is None:
-            sources |= {name: blank_source(name) for name in listed}
-            continue
-        try:
-            file = OpenFile(Path(path), cache_folder, files)
-        except OSError as error:
-            raise StartupError(f"Cannot read the weights in {path}: {error.strerror}.") from None
-        if file.identity != stamp:
-            raise ModelChangedError(f"{path} was changed after the start. Start again to serve it.")
-        sources |= file.sources({name: (start, start + size) for name, (*_, start, size) in listed.items()})
+    config = config.get("text_config", config)
+    for shard in read_object(folder / LISTING)["parts"]:
+        own_entries, own_sources = open_part(shard, cache_folder, files)
+        entries |= own_entries
+        sources |= own_sources
 
     family = config["model_type"]
     names = MODEL_NAMES | LAYER_NAMES | FAMILY_NAMES.get(family, {})
@@ -79,7 +89,7 @@ def open_all(folder: Path, cache_folder: Path, files: contextlib.ExitStack) -> d
             is_vector = suffix == ".bias" or stem.endswith("_norm") or stem in _VECTORS
             tensor = weight(entry, sources[name], vector=is_vector)
             if family in _INTERLEAVED and stem in heads:
-                tensor = _deinterleave(tensor, heads[stem])
+                tensor = deinterleave(tensor, heads[stem])
             if family in _SHIFTED_NORMS and stem.endswith("norm") and stem != "ssm_norm":
                 tensor = tensor + -1.0  # GGUF has already added the 1 that the model adds
             for part, rows in _split_fused(stem, tensor, config):
@@ -116,7 +126,7 @@ def _parse_name(name: str) -> tuple[str | None, str, str]:
     return parts[1], parts[2], parts[3] or ""
 
 
-def _deinterleave(rows: Weight, heads: int) -> Weight:
+def deinterleave(rows: Weight, heads: int) -> Weight:
     """Reorder each head's rows: the even ones first, and then the odd ones."""
     size = max(1, len(rows) // heads)
     return join(
