@@ -74,7 +74,9 @@ class Sequence:
         self._apply_regime()
         # From here the same prompt, or the next turn of its chat, can resume.
         resumable = len(self.prompt.tokens) - (reported is not None)
-        blocks.checkpoint_positions.add(resumable - resumable % self.block_size)
+        # Likewise another question about the same images, and the same question about others.
+        images = [self.prompt.images[0].start, self.images_end] if self.prompt.images else []
+        blocks.checkpoint_positions.update(at - at % self.block_size for at in (resumable, *images))
 
     @property
     def holds_blocks(self) -> bool:
