@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from baton_config.settings import StartupError
 from baton_engine import models
-from baton_engine.adapters.layout import AdapterLayout, add_lora_ops
+from baton_engine.adapters.graph_pass import add_adapter_ops
+from baton_engine.adapters.layout import AdapterLayout
 from baton_engine.checkpoint import quantization, tensor_files
 from baton_engine.checkpoint.config import Config, read_config
 from baton_engine.checkpoint.gguf.tensors import LISTING
@@ -184,7 +185,7 @@ class ModelSpec:
         """Return the encoded graph with any LoRA ops that the settings call for, and where adapters go."""
         if not lora.enable_lora:
             return self.encoded_graph, None
-        return add_lora_ops(self.encoded_graph, self.tensors, self.config, lora.max_lora_rank)
+        return add_adapter_ops(self.encoded_graph, self.tensors, self.config, lora)
 
 
 class Draft(NamedTuple):

@@ -11,10 +11,8 @@ from baton_engine.loading.devices import Card
 from baton_engine.loading.model_spec import ModelSpec
 from baton_engine.settings import EngineSettings
 from baton_engine.vision.tower import CACHE_BYTES
-from baton_kernels import ops, sharding
-from baton_kernels.graph import Graph
+from baton_kernels import sharding
 from baton_kernels.triton import sizes
-from baton_kernels.weights import Dtype, bits
 
 SMALLER_WEIGHTS = MappingProxyType(
     {"float32": "--dtype bfloat16", "bfloat16": "--quantization int8", "int8": "--quantization int4"}
@@ -45,18 +43,13 @@ class GPUFootprint(NamedTuple):
             weights=sizes.weight_bytes(graph, spec.dtype),
             buffers=2 * activations + 2 * logits + sizes.scratch_bytes(graph, spec.dtype),
             block=sharding.cache_shape(spec.cache, 0, spec.ranks).block_bytes,
-            adapters=_adapter_bytes(graph, spec.dtype, 1 + settings.lora.num_slots),  # slot 0 holds zeros
+            adapters=sizes.adapter_bytes(
+                graph, spec.dtype, 1 + settings.lora.num_slots
+            ),  # slot 0 holds zeros
         )
 
     def total(self, blocks: int) -> int:
         return self.weights + self.buffers + self.adapters + blocks * self.block
-
-
-def _adapter_bytes(graph: Graph, dtype: Dtype, slots: int) -> int:
-    """Count the bytes of so many slots, each with an A and a B of the highest rank for every `Lora` op."""
-    loras = (node for node in graph.nodes if isinstance(node, ops.Lora))
-    num_values = sum(sizes.padded_rank(node) * (node.x.width + node.width) for node in loras)
-    return slots * num_values * int(bits(dtype)) // 8
 
 
 def resolve_settings(
@@ -222,7 +215,7 @@ def _pool_on_host(spec: ModelSpec, settings: EngineSettings, draft: ModelSpec | 
 
     weights = spec.encoded_graph.weight_bytes() // settings.nnodes
     spare = int(_HOST_UTILIZATION * devices.host_bytes()) - _HOST_RESERVE - weights
-    adapters = _adapter_bytes(spec.graph_with(settings.lora)[0], spec.dtype, settings.lora.num_slots)
+    adapters = sizes.adapter_bytes(spec.graph_with(settings.lora)[0], spec.dtype, settings.lora.num_slots)
     share = spare // settings.host_workers - adapters
     if tower := spec.vision.tower:
         weights = tower.graph.encoded(spec.dtype, spec.dtype).weight_bytes() // settings.host_workers

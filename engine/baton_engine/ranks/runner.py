@@ -17,10 +17,11 @@ from typing import Any, NoReturn, TypeVar
 import msgpack
 import numpy as np
 
+from baton_engine.adapters.adapter import flatten, unflatten
 from baton_engine.ranks.group import OtherRankRaised, RankGroup, RankLost
 from baton_engine.ranks.kv_shards import KVShards
 from baton_kernels import sharding
-from baton_kernels.backend import Launch, LowRank, Runner, run_at_once
+from baton_kernels.backend import AdapterPart, Launch, Runner, run_at_once
 from baton_kernels.cache import Bytes, CacheShape
 from baton_kernels.step import (
     ROPE_AXES,
@@ -88,7 +89,7 @@ class GroupRunner:
                     case "result", number:
                         outcome = self._result(number)
                     case "adapter", slot, packed:
-                        outcome = self._load_adapter(slot, _unpack_adapter(packed))
+                        outcome = self._load_adapter(slot, unflatten(packed))
                     case "read", blocks, table:
                         self._read(blocks, table)
                     case "write", blocks, table:
@@ -163,11 +164,10 @@ class GroupRunner:
     def logits(self, rows: int) -> Floats:
         return self._own.logits(rows)
 
-    def load_adapter(self, slot: int, matrices: Mapping[int, LowRank]) -> None:
-        packed = [(target, len(own.a), *own) for target, own in matrices.items()]
-        self._on_all_ranks(("adapter", slot, packed), partial(self._load_adapter, slot, matrices))
+    def load_adapter(self, slot: int, matrices: Mapping[int, AdapterPart]) -> None:
+        self._on_all_ranks(("adapter", slot, flatten(matrices)), partial(self._load_adapter, slot, matrices))
 
-    def _load_adapter(self, slot: int, matrices: Mapping[int, LowRank]) -> Exception | None:
+    def _load_adapter(self, slot: int, matrices: Mapping[int, AdapterPart]) -> Exception | None:
         def load() -> None:
             self._own.load_adapter(slot, matrices)
             self._group.end_step([])
@@ -242,12 +242,3 @@ def _unpack_inputs(
         images={chunk: [image_rows(*run) for run in runs] for chunk, runs in images},
         rope_positions={chunk: np.frombuffer(own, np.int64).reshape(ROPE_AXES, -1) for chunk, own in axes},
     )  # fmt: skip
-
-
-def _unpack_adapter(packed: list[Any]) -> dict[int, LowRank]:
-    return {
-        target: LowRank(
-            np.frombuffer(a, np.float32).reshape(rank, -1), np.frombuffer(b, np.float32).reshape(-1, rank)
-        )
-        for target, rank, a, b in packed
-    }
