@@ -5,11 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 from transformers import AutoModel, AutoTokenizer
 
 from baton import LLM, EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput
+from baton_engine.checkpoint.pipeline import TextFormat
 from baton_engine.pooling.engine import EncoderEngine
+from baton_gateway.pooling.text import PoolingTokenizer, TextOptions
 from benchmarks.testbed.fleet import wait_until
 from tests.engine.pooling import seeded
 
@@ -119,6 +122,23 @@ def test_a_long_text_is_refused_unless_truncation_is_asked_for(embedder, reranke
         assert ids.prompt_token_ids == list(range(length))
     (pair,) = reranker.score("query", LONG, truncate_prompt_tokens=-1, **QUIET)
     assert pair.prompt_token_ids == reranker.get_tokenizer()("query", LONG, truncation=True).input_ids
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("limit", [4, 9, 10])
+def test_truncation_keeps_the_tokens_that_the_tokenizers_library_keeps(side, limit, tmp_path):
+    seeded.write_tokenizer(tmp_path, truncation_side=side)
+    ours = PoolingTokenizer(tmp_path, TextFormat(), None)
+    theirs = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    theirs.no_padding()
+    theirs.enable_truncation(limit, direction=side)
+    texts = ["abcdefghijkl"[:length] for length in range(12)] + ["a [SEP] bcdefghij"]
+    for inputs in (texts, [(query, document.upper()) for query in texts for document in texts]):
+        for given, (tokens, types, _) in zip(
+            inputs, ours.encode(inputs, TextOptions(None), limit), strict=True
+        ):
+            (expected,) = theirs.encode_batch([given])
+            assert (tokens, types or expected.type_ids) == (expected.ids, expected.type_ids), given
 
 
 def test_a_cross_encoder_reads_each_pair_with_its_token_types(reranker, reranker_files):

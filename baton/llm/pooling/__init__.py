@@ -1,1 +1,1 @@
-"""`LLM.embed` and `LLM.score`: `loading` reads the keywords, `text` tokenizes, and `pooler` runs calls."""
+"""`LLM.embed` and `LLM.score`: `loading` reads the keywords, and `pooler` runs the calls."""

@@ -10,12 +10,15 @@ from baton.download import encoders
 from baton.flags import read
 from baton.llm.engine_thread import release_memory
 from baton.llm.pooling.pooler import Pooler
-from baton.llm.pooling.text import PoolingTokenizer
-from baton.pooling_params import PoolingParams
+from baton.llm.validation import as_value_error
+from baton_config.settings import json_object
 from baton_engine.loading import devices
 from baton_engine.pooling import loader
+from baton_engine.pooling.settings import ENCODER_SETTINGS, PoolerConfig
 from baton_engine.pooling.task import TaskOptions
 from baton_engine.settings import EngineSettings
+from baton_gateway.pooling.processor import PoolingProcessor
+from baton_gateway.pooling.text import PoolingTokenizer
 from baton_gateway.settings import GatewaySettings
 
 logger = logging.getLogger(__name__)
@@ -25,16 +28,11 @@ _TASKS = MappingProxyType({
     "auto": {}, "generate": {"runner": "generate"}, "embed": {"convert": "embed"},
     "embedding": {"convert": "embed"}, "score": {"runner": "pooling"},
 })  # fmt: skip
-_EFFECTIVE_SETTINGS = frozenset({
-    "backend", "cache_dir", "chat_template", "cpu_isa", "dtype", "enforce_eager", "hf_overrides",
-    "max_model_len", "max_num_batched_tokens", "max_num_seqs", "quantization", "require_fingerprint",
-    "revision", "tensor_parallel_size", "threads",
-})  # fmt: skip
 
 
 class PoolingKeywords(NamedTuple):
     task: TaskOptions
-    defaults: PoolingParams  # for the fields that a call leaves unset
+    defaults: PoolerConfig  # for the fields that a call leaves unset
 
     @classmethod
     def pop_from(cls, keywords: dict[str, Any]) -> "PoolingKeywords":
@@ -43,13 +41,11 @@ class PoolingKeywords(NamedTuple):
             raise ValueError(f"task must be one of {', '.join(_TASKS)}, but it is {task!r}.")
         given = {name: keywords.pop(name, None) for name in ("runner", "convert")}
         options = _TASKS[task] | {name: value for name, value in given.items() if value not in (None, "auto")}
-        if not isinstance(config := keywords.pop("pooler_config", None) or {}, Mapping):
+        if not isinstance(config := keywords.pop("pooler_config", None) or {}, Mapping | str):
             raise ValueError('pooler_config must be a dict, such as {"pooling_type": "MEAN"}.')
-        fields = {name: value for name, value in config.items() if value is not None}
-        pooling_type = fields.pop("seq_pooling_type", None) or fields.pop("pooling_type", None)
-        if unknown := fields.keys() - {"dimensions", "normalize", "use_activation"}:
-            raise ValueError(f"Baton does not support {min(unknown)} in pooler_config. Leave it out.")
-        return cls(TaskOptions(**options, pooling_type=pooling_type), PoolingParams(**fields))
+        with as_value_error("pooler_config"):
+            defaults = PoolerConfig.read(json_object(config) if isinstance(config, str) else config)
+        return cls(TaskOptions(**options, pooling_type=defaults.pooling_type), defaults)
 
 
 def load_pooler(model: str, arguments: argparse.Namespace, keywords: PoolingKeywords) -> Pooler | None:
@@ -59,13 +55,13 @@ def load_pooler(model: str, arguments: argparse.Namespace, keywords: PoolingKeyw
     if folder is None:
         return None
     for name, value in vars(arguments).items():
-        if value is not None and name not in _EFFECTIVE_SETTINGS:
+        if value is not None and name not in ENCODER_SETTINGS:
             logger.warning("%s has no effect on an embedder or a reranker.", name)
     if devices.worker_cards(settings):
         release_memory()  # an earlier LLM may be garbage that still holds the GPU
     engine = loader.load(folder, settings, keywords.task)
     tokenizer = PoolingTokenizer(folder, engine.spec.pipeline.text, gateway.chat_template)
-    pooler = Pooler(model, engine, tokenizer, keywords.defaults)
+    pooler = Pooler(model, engine, PoolingProcessor(engine.spec, tokenizer, keywords.defaults))
     if gateway.require_fingerprint not in (None, own := pooler.system_fingerprint(tokenizer.template)):
         raise ValueError(f"require_fingerprint is {gateway.require_fingerprint}, but this LLM gives {own}.")
     return pooler

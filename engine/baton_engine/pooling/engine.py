@@ -1,6 +1,5 @@
 """Runs a pooling model's steps: whole sequences, packed end to end with no padding and no KV cache."""
 
-import dataclasses
 from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,21 +9,7 @@ import numpy as np
 from baton_engine.pooling.spec import EncoderSequence, EncoderSpec
 from baton_kernels.encoder import Encoder, EncoderInputs
 from baton_kernels.weights import Floats
-from baton_wire import metadata
-
-
-@dataclass(frozen=True, slots=True)
-class EncoderFingerprint:
-    """Everything that the bits of a sequence's result depend on, apart from its tokens."""
-
-    model: str
-    rope: str
-    pooling: str  # what the host adds to the graph: positions, the tokens' weights and the activation
-    numerics: metadata.Numerics
-
-    @property
-    def digest(self) -> str:
-        return metadata.digest(dataclasses.asdict(self))
+from baton_wire.metadata import Fingerprint
 
 
 class EncoderLimits(NamedTuple):
@@ -38,7 +23,7 @@ class EncoderEngine:
 
     spec: EncoderSpec
     encoder: Encoder
-    fingerprint: EncoderFingerprint
+    fingerprint: Fingerprint
     limits: EncoderLimits
 
     def step(self, waiting: deque[EncoderSequence]) -> Floats:

@@ -24,6 +24,7 @@ from baton_engine.settings import EngineSettings
 from baton_kernels.graph import Graph
 from baton_kernels.step import Ints
 from baton_kernels.weights import Dtype, Floats, Stored, Weight
+from baton_wire.identity import Identity
 
 _OLD_NORM_NAMES = ((r"LayerNorm\.gamma$", "LayerNorm.weight"), (r"LayerNorm\.beta$", "LayerNorm.bias"))
 
@@ -83,6 +84,15 @@ class EncoderSpec:
         return spec
 
     @property
+    def task(self) -> str:
+        return "rerank" if self.pipeline.is_cross_encoder else "embed"
+
+    def identity(self, folder: Path) -> Identity:
+        """Add to the folder's identity what a gateway and its workers could be given other flags for."""
+        plain = Identity.read(folder)
+        return replace(plain, shape=plain.shape | {"task": self.task, "width": str(self.width)})
+
+    @property
     def width(self) -> int:
         """The size of a sequence's result."""
         return self.traced_graph.outputs["embeddings"].width
@@ -103,25 +113,36 @@ class EncoderSpec:
     def _id_limits(self) -> tuple[int, int]:
         return self.config.vocabulary, self.config.count("type_vocab_size", 1)
 
-    def sequence(
+    def check(
         self, tokens: Sequence[int], token_types: Sequence[int] | None = None, prompt_length: int = 0
-    ) -> EncoderSequence:
-        """Check a sequence, or raise `ValueError`. `prompt_length` counts the tokens of a prefixed prompt."""
+    ) -> None:
+        """Raise `ValueError` unless the model can run a sequence. Its prompt comes first in `tokens`."""
         vocabulary, num_types = self._id_limits
         if not 0 < len(tokens) <= self.max_length:
             raise ValueError(f"It has {len(tokens):,} tokens, but the model takes 1 to {self.max_length:,}.")
         if min(tokens) < 0 or max(tokens) >= vocabulary:
             token = next(token for token in tokens if not 0 <= token < vocabulary)
             raise ValueError(f"The token id {token} is not among the model's {vocabulary:,} tokens.")
+        if token_types and num_types > 1 and (min(token_types) < 0 or max(token_types) >= num_types):
+            raise ValueError(f"Its token types must be below the model's type_vocab_size, {num_types}.")
+        if self.weighted_modes and self._num_unpooled_tokens(prompt_length) >= len(tokens):
+            raise ValueError("It has no tokens after the model's prompt, so there is nothing to pool.")
+
+    def sequence(
+        self, tokens: Sequence[int], token_types: Sequence[int] | None = None, prompt_length: int = 0
+    ) -> EncoderSequence:
+        """Lay out for a step a sequence that `check` has passed."""
         ids = np.zeros((3, len(tokens)), np.int64)
         ids[blocks.TOKENS] = tokens
         ids[blocks.POSITIONS] = self._positions(ids[blocks.TOKENS])
-        if token_types and num_types > 1:
-            if min(token_types) < 0 or max(token_types) >= num_types:
-                raise ValueError(f"Its token types must be below the model's type_vocab_size, {num_types}.")
+        if token_types and self._id_limits[1] > 1:
             ids[blocks.TOKEN_TYPES] = token_types
         weights = self._pooling_weights(ids[blocks.TOKENS], prompt_length)
         return EncoderSequence(ids[: self.traced_graph.id_columns], weights)
+
+    def _num_unpooled_tokens(self, prompt_length: int) -> int:
+        head = self.pipeline.head
+        return prompt_length if isinstance(head, Pooling) and not head.include_prompt else 0
 
     def _positions(self, tokens: Ints) -> Ints:
         if self.padding_position is None:
@@ -133,10 +154,7 @@ class EncoderSpec:
     def _pooling_weights(self, tokens: Ints, prompt_length: int) -> Floats | None:
         if not self.weighted_modes:
             return None
-        head, padding = self.pipeline.head, self.config.get("pad_token_id")
-        skipped = prompt_length if isinstance(head, Pooling) and not head.include_prompt else 0
-        if skipped >= len(tokens):
-            raise ValueError("It has no tokens after the model's prompt, so there is nothing to pool.")
+        skipped, padding = self._num_unpooled_tokens(prompt_length), self.config.get("pad_token_id")
         columns = [pooling.token_weights(mode, tokens, skipped, padding) for mode in self.weighted_modes]
         return np.stack(columns, 1)
 

@@ -3,7 +3,6 @@
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import MappingProxyType
 
 from baton_config.model_files import read_object
 from baton_config.settings import StartupError
@@ -12,11 +11,10 @@ from baton_engine.checkpoint.config import Config
 from baton_engine.checkpoint.pipeline import Classifier, Pipeline, Pooling, TokenLogits
 from baton_engine.models import encoders
 from baton_engine.models.encoders import decoders
+from baton_engine.pooling.settings import CONVERSIONS, POOLING_TYPES, RUNNERS, PoolingSettings
 from baton_engine.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
-
-_POOLING_TYPES = MappingProxyType({"CLS": "cls", "MEAN": "mean", "LAST": "lasttoken"})
 
 
 @dataclass(frozen=True)
@@ -29,15 +27,19 @@ class TaskOptions:
 
     def __post_init__(self) -> None:
         for name, choices in (
-            ("runner", ("auto", "generate", "pooling")),
-            ("convert", ("auto", "none", "embed", "classify")),
-            ("pooling_type", (None, *_POOLING_TYPES)),
+            ("runner", RUNNERS),
+            ("convert", CONVERSIONS),
+            ("pooling_type", (None, *POOLING_TYPES)),
         ):
             if (value := getattr(self, name)) not in choices:
                 listed = ", ".join(filter(None, choices))
                 raise StartupError(f"{name} must be one of {listed}, but it is {value!r}.")
         if self.runner == "generate" and self.asks_for_pooling:
             raise StartupError("convert and pooling_type are for pooling, but runner is 'generate'.")
+
+    @classmethod
+    def of(cls, settings: PoolingSettings) -> "TaskOptions":
+        return cls(settings.runner, settings.convert, settings.pooler.pooling_type)
 
     @property
     def asks_for_pooling(self) -> bool:
@@ -74,7 +76,7 @@ def read_pipeline(folder: Path, config: Config, options: TaskOptions) -> Pipelin
             )
     _check(pipeline, config, options)
     if options.pooling_type and isinstance(pipeline.head, Pooling):
-        return replace(pipeline, head=replace(pipeline.head, modes=(_POOLING_TYPES[options.pooling_type],)))
+        return replace(pipeline, head=replace(pipeline.head, modes=(POOLING_TYPES[options.pooling_type],)))
     return pipeline
 
 

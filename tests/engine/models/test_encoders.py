@@ -150,4 +150,4 @@ def test_ids_outside_the_models_tables_never_reach_a_kernel(tmp_path, load):
         ([[-1]], "token id -1"), ([[5, 5], [0, 2]], "type_vocab_size"),
     ]:  # fmt: skip
         with pytest.raises(ValueError, match=message):
-            spec.sequence(*arguments)
+            spec.check(*arguments)

@@ -1,7 +1,6 @@
 """Turns texts and pairs of texts into an encoder's tokens, as sentence-transformers does."""
 
 import hashlib
-import threading
 from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import takewhile
@@ -15,6 +14,7 @@ from baton_config.model_files import read_object
 from baton_config.settings import StartupError
 from baton_config.vocabulary import Vocabulary
 from baton_engine.checkpoint.pipeline import TextFormat
+from baton_gateway.errors import invalid, quoted
 from baton_gateway.text.template import ChatTemplate, find_sources
 from baton_wire.metadata import digest
 
@@ -28,9 +28,9 @@ class Tokenized(NamedTuple):
 
 
 class TextOptions(NamedTuple):
-    prompt: str  # goes before the text, or in a chat template's system message
     template: ChatTemplate | None
-    add_special_tokens: bool
+    add_special_tokens: bool = True
+    prompt: str = ""  # goes before the text, or in a chat template's system message
 
 
 class PoolingTokenizer:
@@ -44,10 +44,10 @@ class PoolingTokenizer:
         except Exception as error:  # the library raises nothing narrower
             raise StartupError(f"The tokenizer.json in {folder} cannot be loaded: {error}.") from None
         self._backend.no_padding()
+        self._backend.no_truncation()
         if text_format.do_lower_case:
             stages = normalizers.Lowercase(), self._backend.normalizer
             self._backend.normalizer = normalizers.Sequence(list(filter(None, stages)))
-        self._lock = threading.Lock()  # truncation is a setting of the backend, and not of a call
         self._special = {token.id for token in vocabulary.added if token.special}
         self._named_tokens = vocabulary.named_tokens
         self._side = "left" if config.get("truncation_side") == "left" else "right"
@@ -71,7 +71,8 @@ class PoolingTokenizer:
         """Return the model's prompt of this name, or with None its default one."""
         prompts, name = self._format.prompts, self._format.default_prompt_name if name is None else name
         if name is not None and name not in tuple(prompts):
-            raise ValueError(f"The model has no prompt {name!r}. It has: {', '.join(prompts) or 'none'}.")
+            known = ", ".join(prompts) or "none"
+            raise invalid("prompt_name", f"The model has no prompt {quoted(str(name))}. It has: {known}.")
         return "" if name is None else prompts[name]
 
     def first_prompt(self, *names: str) -> str:
@@ -81,9 +82,8 @@ class PoolingTokenizer:
     def decode(self, tokens: list[int]) -> str:
         size = self._backend.get_vocab_size()
         if unknown := [token for token in tokens if not 0 <= token < size]:
-            raise ValueError(f"The token id {unknown[0]} is not among the model's {size:,} tokens.")
-        with self._lock:
-            return str(self._backend.decode(tokens))
+            raise invalid(None, f"The token id {unknown[0]} is not among the model's {size:,} tokens.")
+        return str(self._backend.decode(tokens))
 
     def encode(self, inputs: Sequence[Texts], options: TextOptions, limit: int | None) -> list[Tokenized]:
         """Tokenize inputs of one kind. With `limit`, a longer one loses text, but none of its markup."""
@@ -95,20 +95,17 @@ class PoolingTokenizer:
             prompt + each if isinstance(each, str) else (prompt + each[0], each[1]) for each in inputs
         ]
         prompt_length = self._prompt_length(options) if prompt else 0
-        return [
-            Tokenized(each.ids, each.type_ids if is_pair and self._gives_types else None, prompt_length)
-            for each in self._encode(prompted, options.add_special_tokens, limit)
-        ]
+        tokenized = []
+        for encoding in self._encode(prompted, options.add_special_tokens):
+            tokens, types = encoding.ids, encoding.type_ids if is_pair and self._gives_types else None
+            if limit and len(tokens) > limit:
+                kept = _kept_positions(encoding, limit, self._side)
+                tokens, types = [tokens[at] for at in kept], types and [types[at] for at in kept]
+            tokenized.append(Tokenized(tokens, types, prompt_length))
+        return tokenized
 
-    def _encode(
-        self, inputs: Sequence[Texts], add_special_tokens: bool, limit: int | None = None
-    ) -> list[tokenizers.Encoding]:
-        with self._lock:
-            if limit is None:
-                self._backend.no_truncation()
-            else:
-                self._backend.enable_truncation(limit, direction=self._side)
-            return list(self._backend.encode_batch_fast(inputs, add_special_tokens=add_special_tokens))
+    def _encode(self, inputs: Sequence[Texts], add_special_tokens: bool) -> list[tokenizers.Encoding]:
+        return list(self._backend.encode_batch_fast(inputs, add_special_tokens=add_special_tokens))
 
     def _prompt_length(self, options: TextOptions) -> int:
         """Count the prompt's tokens, with a special token before them but not the one after them."""
@@ -136,13 +133,29 @@ class PoolingTokenizer:
             each.ids for each in self._encode(list(map(render, [*probes, *inputs])), False)
         )
         if one == other:
-            raise ValueError("The chat template prints no text. A pair's roles are `query` and `document`.")
+            raise invalid(None, "The chat template prints no text. A pair's roles are query and document.")
         ending = _shared_ending(one, other)
         _check_limit(limit, len(ending))
         return [
             Tokenized(tokens[: limit - len(ending)] + ending if limit and len(tokens) > limit else tokens)
             for tokens in encoded
         ]
+
+
+def _kept_positions(encoding: tokenizers.Encoding, limit: int, side: str) -> list[int]:
+    """Choose the tokens that the library's `longest_first` truncation would keep.
+
+    Its own truncation is a setting of the whole tokenizer, so requests would have to take turns with it.
+    """
+    sources = encoding.sequence_ids  # 0 or 1 for a text's token, and None for the markup around them
+    kept = [at for at, source in enumerate(sources) if source is None]
+    texts = ([at for at, source in enumerate(sources) if source == index] for index in (0, 1))
+    shorter, longer = sorted(texts, key=len)
+    room = limit - len(kept)
+    share = min(len(shorter), room // 2)
+    for positions, count in ((shorter, share), (longer, room - share)):
+        kept += positions[len(positions) - count :] if side == "left" else positions[:count]
+    return sorted(kept)
 
 
 def _shared_ending(one: list[int], other: list[int]) -> list[int]:
@@ -152,7 +165,8 @@ def _shared_ending(one: list[int], other: list[int]) -> list[int]:
 
 def _check_limit(limit: int | None, num_markup_tokens: int) -> None:
     if limit is not None and limit <= num_markup_tokens:
-        raise ValueError(
+        raise invalid(
+            "truncate_prompt_tokens",
             f"truncate_prompt_tokens is {limit}, which leaves no room beside the {num_markup_tokens} tokens "
-            "that the model adds to a text. Raise it."
+            "that the model adds to a text. Raise it.",
         )
