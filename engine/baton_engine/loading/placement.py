@@ -99,7 +99,7 @@ def _tower_bytes_on_card(spec: ModelSpec) -> int:
     """Count the memory that is set aside for a vision tower, which takes it at the first image."""
     if (tower := spec.vision.tower) is None:
         return 0
-    graph = tower.graph.encoded(spec.dtype, spec.dtype)
+    graph = tower.encoded(spec.dtype, spec.quantization)
     activations = graph.activation_bytes(tower.max_patches, tower.format.max_tokens)
     return sizes.weight_bytes(graph, spec.dtype) + 2 * activations + sizes.scratch_bytes(graph, spec.dtype)
 
@@ -218,7 +218,7 @@ def _pool_on_host(spec: ModelSpec, settings: EngineSettings, draft: ModelSpec | 
     adapters = sizes.adapter_bytes(spec.graph_with(settings.lora)[0], spec.dtype, settings.lora.num_slots)
     share = spare // settings.host_workers - adapters
     if tower := spec.vision.tower:
-        weights = tower.graph.encoded(spec.dtype, spec.dtype).weight_bytes() // settings.host_workers
+        weights = tower.encoded(spec.dtype, spec.quantization).weight_bytes() // settings.host_workers
         share -= weights + tower.graph.activation_bytes(tower.max_patches, 0) + CACHE_BYTES
     if draft:  # whose own pool is a quarter of this one
         share = (share - draft.encoded_graph.weight_bytes()) * 4 // 5

@@ -91,6 +91,7 @@ class EncoderCache:
                     waiting.append(sequence)
                 break
         self._evict_all_but(in_use)
+        self._cancel_all_but(waiting)
         self._submit(waiting, sum(self._entries[key].nbytes for key in in_use))
         return readiness
 
@@ -128,6 +129,13 @@ class EncoderCache:
         self._is_reset_due = False
         while self._num_bytes > max_bytes and (oldest := next(iter(self._entries))) not in in_use:
             self._num_bytes -= self._entries.pop(oldest).nbytes
+
+    def _cancel_all_but(self, waiting: list[Sequence]) -> None:
+        """Drop a queued image whose request has left. One that has begun cannot be stopped."""
+        for key, job in list(self._jobs.items()):
+            wanted = (_key(each, placed.image) for each in waiting for placed in _images_ahead(each))
+            if key not in wanted and job.embeddings.cancel():
+                del self._jobs[key]
 
     def _submit(self, waiting: list[Sequence], bytes_in_use: int) -> None:
         """Tenants take turns, and each one's most urgent and then oldest sequence goes first."""

@@ -86,6 +86,10 @@ class TowerSpec:
         """The most that one image has."""
         return self.format.max_tokens * (self.graph.pool_size or 1)
 
+    def encoded(self, dtype: Dtype, quantization: str) -> Graph:
+        """Give each weight its runtime format. Even under int4, a tower goes no lower than int8."""
+        return self.graph.encoded(dtype if quantization == "none" else "int8", dtype)
+
     def digest(self) -> str:
         rope = [astuple(table) for table in self.graph.rope_tables]
         return metadata.digest([self.graph.digest(), rope, self.scale])
@@ -118,7 +122,7 @@ class VisionTower:
         """`settings` must name a back end. `max_patches` limits a step, and so the size of an image."""
         self._spec = spec
         self._max_patches = max_patches
-        graph, advice = spec.graph.encoded(dtype, dtype), "Lower --kv-cache-memory."
+        graph, advice = spec.encoded(dtype, settings.quantization), "Lower --kv-cache-memory."
         self._encoder = start_encoder(graph, dtype, settings, max_patches, _MAX_IMAGES, advice)
 
     @classmethod

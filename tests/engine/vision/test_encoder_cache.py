@@ -75,6 +75,27 @@ def test_streams_go_on_while_the_tower_loads(engine, monkeypatch):
     assert driving.finish(engine, results) == [*driving.generate(engine, [prompt], max_tokens=1), expected]
 
 
+def test_the_queued_image_of_a_cancelled_request_is_not_encoded(engine, monkeypatch):
+    has_begun, may_end, encode = threading.Event(), threading.Event(), LazyTower.encode
+
+    def slow_encode(tower, image):
+        has_begun.set()
+        assert may_end.wait(60)
+        return encode(tower, image)
+
+    monkeypatch.setattr(LazyTower, "encode", slow_encode)
+    prompt = about(engine, *TILES)
+    sequence = driving.add(engine, prompt, range(len(prompt), len(prompt) + 1))
+    engine.step()
+    assert has_begun.wait(60)
+    engine.remove(sequence)
+    engine.step()
+    may_end.set()
+    while engine.step().idle_seconds == 0:
+        pass
+    assert engine.counters["tower_runs"] == 1
+
+
 def test_a_tenant_reuses_embeddings_until_a_reset_and_no_other_tenant_does(engine):
     def tower_runs(seed, salt):
         driving.generate(engine, [about(engine, TILES[0], TILES[0], seed=seed)], salt=salt, max_tokens=1)

@@ -1,21 +1,31 @@
 """An answer depends on its images, and on nothing that the engine does around them."""
 
+import random
+import threading
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
 
+import msgpack
+import numpy as np
 import pytest
 
 from baton_engine.engine import Engine, LoadedModel, StepHooks
 from baton_engine.kv.transfer import KVReceiver
+from baton_engine.ranks.runner import _pack_inputs, _unpack_inputs
 from baton_engine.settings import EngineSettings, LoraSettings
 from baton_engine.tokens import Prompt
+from baton_kernels import sharding
 from baton_kernels.cpu import _native
 from baton_wire.cache_key import CacheKey
 from baton_wire.verdict import Accept, Recompute
+from benchmarks.testbed.answers import at_once
 from tests.engine import driving, lora
 from tests.engine.ledger import Late
+from tests.engine.ranks import test_sharding
 from tests.engine.speculation.test_draft_model import acceptance, with_draft
 from tests.engine.vision import multimodal
-from tests.engine.vision.multimodal import WIDE, prompt_of, text
+from tests.engine.vision.multimodal import TALL, WIDE, prompt_of, text
 
 SAMPLED = {"max_tokens": 20, "temperature": 0.7, "seed": 3}
 USUAL = ("gemma 3", "qwen3.5")
@@ -130,6 +140,63 @@ def test_preempted(folder, oracle, cold):
     engine = driving.load(folder, **sizes, enable_prefix_caching=False)
     assert driving.generate(engine, prompts, **long) == driving.generate(cold, prompts, **long)
     assert engine.counters["preemptions"]
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.bits) for seed in (1, 2, 3))])
+def test_under_random_arrivals_cancellations_resets_and_exceptions(folder, oracle, cold, seed, monkeypatch):
+    def random_prompt():
+        parts = [(text(draw.choice([1, 14, 30])), draw.choice(images)) for _ in range(draw.randrange(4))]
+        return prompt_of(cold, *(each for part in parts for each in part), text(draw.randrange(1, 20)))
+
+    def sometimes_raising(*arguments):
+        if engine.stats().num_steps in raising_steps and len(arguments[0].lengths) > 1:
+            raising_steps.remove(engine.stats().num_steps)
+            raise RuntimeError("planted")
+        return launch(*arguments)
+
+    draw, images = random.Random(seed), oracle.resized([WIDE, TALL])[-3:]
+    prompts = [random_prompt() for _ in range(14)]
+    rows, raising_steps = 36 + draw.randrange(12), set(draw.sample(range(60), 4))
+    pool = cold.spec.cache.max_blocks(400, rows) * cold.spec.cache.block_bytes * 2
+    monkeypatch.setattr("baton_engine.vision.encoder_cache.CACHE_BYTES", draw.choice([0, 10_000]))
+    engine = driving.load(folder, max_num_batched_tokens=rows, max_num_seqs=5, kv_cache_memory=pool)
+    launch, results = engine.runner.launch, {}
+    monkeypatch.setattr(engine.runner, "launch", sometimes_raising)
+    for number, prompt in enumerate(prompts):
+        reported = range(len(prompt), len(prompt) + 12)
+        results[sequence := driving.add(engine, prompt, reported, str(number), draw.choice("ab"))] = []
+        for _ in range(draw.randrange(5)):
+            driving.step(engine, results)
+        if number % 5 == 2:
+            engine.remove(sequence)
+        if number == 8:
+            engine.reset_prefix_cache()
+    for number, picks in enumerate(driving.finish(engine, results)):
+        (expected,) = driving.generate(cold, [prompts[number]])
+        assert picks == expected[: len(picks) if number % 5 == 2 else None]
+
+
+def test_on_two_ranks(folder, prompts, alone, cache_folder, monkeypatch):
+    """The second rank gets its inputs as bytes, as it does from a broadcast."""
+
+    def run_on_both(inputs, _):
+        def run(rank):
+            own = ranks[rank].runner.launch(sent if rank else inputs)
+            own.sample(*(sampling[0] if rank == 0 else ([], np.empty(0, np.int64))))
+            return own.result()
+
+        message = msgpack.packb(_pack_inputs(inputs), default=lambda array: array.tobytes())
+        sent, sampling = _unpack_inputs(*msgpack.unpackb(message)), []
+        return SimpleNamespace(
+            sample=lambda *rows: sampling.append(rows), result=lambda: at_once(run, [0, 1])[0]
+        )
+
+    monkeypatch.setattr(sharding, "_SMALLEST_DIVIDED", 0)
+    settings = EngineSettings(cache_dir=cache_folder, backend="cpu", kv_cache_memory=2**24, threads=1)
+    shared = [None] * 2, threading.Barrier(2, timeout=20)
+    ranks = [test_sharding.load(folder, settings, test_sharding.Threads(rank, *shared)) for rank in (0, 1)]
+    runner = mock.Mock(wraps=ranks[0].runner, launch=run_on_both, is_asynchronous=False, balanced_rows=8)
+    assert driving.generate(Engine(ranks[0]._replace(runner=runner)), prompts, **SAMPLED) == alone
 
 
 def test_from_the_disk_which_spares_the_tower(folder, cold, twins, tmp_path, monkeypatch):

@@ -69,6 +69,18 @@ def test_an_image_has_the_same_bits_alone_as_beside_others_on_any_cpu(written, c
         toys.assert_same_bits(alone.encode([image])[0], expected)
 
 
+@pytest.mark.parametrize("case", towers.MAIN_CASES)
+def test_a_quantized_tower_stays_near_the_plain_one_and_has_the_same_bits_on_any_cpu(written, case):
+    """Each of up to 18 products rounds both of its sides, by up to one part in 254 of a group's largest."""
+    images = towers.Oracle(written(case)).resized(PICTURES)
+    plain, ours, portable = (
+        np.concatenate(towers.load(written(case), **settings).encode(images))
+        for settings in ({}, {"quantization": "int8"}, {"quantization": "int4", "cpu_isa": "portable"})
+    )
+    assert 0 < np.linalg.norm(ours - plain) < np.linalg.norm(plain) * 2 * 18 / 254
+    toys.assert_same_bits(portable, ours)
+
+
 def test_more_images_than_a_step_holds_keep_their_order(written):
     tower = towers.load(written("qwen3.5"), max_patches=80)
     images = [np.asarray(towers.picture(8, 8)) + at for at in range(20)]
