@@ -96,7 +96,7 @@ class Runner(Protocol):
     def logits(self, rows: int) -> Floats:
         """Return the logits of the last step's first output rows."""
 
-    def load_adapter(self, slot: int, matrices: Mapping[int, Any]) -> None:
+    def load_adapter(self, slot: int, matrices: Mapping[int, AdapterPart]) -> None:
         """Replace a slot's adapter, for the steps launched from now on. The keys are the ops' targets.
 
         An op whose target is missing leaves this slot's rows as they are.

@@ -10,6 +10,7 @@ from baton_kernels.ops import (
     CacheWrite,
     Glu,
     Linear,
+    Lora,
     Node,
     Norm,
     RMSNorm,
@@ -21,6 +22,18 @@ from baton_kernels.ops import (
 def fuse(graph: Graph) -> Graph:
     # Gate and up go first: they read one norm, which then has a single reader.
     return _absorb_neighbours(_pair_gate_and_up(graph))
+
+
+def fuse_lora(graph: Graph) -> Graph:
+    """Move each `Lora` op into its projection, for a back end that can run that. It goes before `fuse`."""
+
+    def rewrite(old: Node, node: Node) -> Node:
+        match old, node:
+            case Lora(), Lora(x, Linear() as linear) if linear.x is x and graph.readers[old.onto] == 1:
+                return replace(linear, projection=replace(linear.projection, lora=old.lora))
+        return node
+
+    return graph.rewritten(rewrite)
 
 
 def unfused(node: Node) -> Node:

@@ -7,7 +7,7 @@ Only fusion.py sets the fields below a `# Fused:` line. A node then also does th
 absorbed, with the same bits. Class names and the order of fields enter the fingerprint (see `Graph.digest`).
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, dataclass_transform
 
 from baton_kernels.weights import Weight
@@ -62,12 +62,26 @@ class Activation:
 
 
 @dataclass(frozen=True)
+class LoraTarget:
+    """The place of a pair of LoRA matrices in an adapter. The fields are those of the `Lora` op."""
+
+    target: int
+    rank: int
+    first_output: int = 0
+
+
+@dataclass(frozen=True)
 class Projection:
     weight: Weight
     bias: Weight | None = None
+    # Does the work of a `Lora` op after the bias. All of an op's experts have it, or none.
+    # A `Linear` gets it only by fusion.
+    lora: LoraTarget | None = None
 
     def __getitem__(self, outputs: slice) -> "Projection":
-        return Projection(self.weight[outputs], self.bias and self.bias[outputs])
+        first = range(len(self.weight))[outputs].start
+        lora = self.lora and replace(self.lora, first_output=self.lora.first_output + first)
+        return Projection(self.weight[outputs], self.bias and self.bias[outputs], lora)
 
 
 @dataclass(frozen=True)
@@ -173,8 +187,42 @@ class Lora(Unary):
     rank: int  # the most rows that A may have
     first_output: int = 0  # set by sharding.py: the first row of B that this rank uses
 
+    @property
+    def lora(self) -> LoraTarget:
+        return LoraTarget(self.target, self.rank, self.first_output)
+
     def _width(self) -> int:
         return self.onto.width
+
+
+class Replaced(Unary):
+    """The base of the ops for which each row's adapter may bring a `Replacement`: some rows of a weight."""
+
+    target: int  # names that replacement in an adapter
+
+
+class ReplacedEmbeddings(Replaced):
+    """The rows of `x`, except where the adapter has its own for the token, which are in the model's dtype."""
+
+    capacity: int  # the most tokens that an adapter may replace
+    vocabulary: int
+
+
+class ReplacedLogits(Replaced):
+    """`onto`, except that the logits of the adapter's own tokens are x @ rows.T, in the model's dtype."""
+
+    onto: Node
+    capacity: int
+    first_output: int = 0  # set by sharding.py: the token of this rank's first column
+
+    def _width(self) -> int:
+        return self.onto.width
+
+
+class ReplacedScale(Replaced):
+    """x * weight, or times the adapter's one row. Both repeat along `x`, like the weights of a norm."""
+
+    weight: Weight
 
 
 class HeadLinear(Unary):

@@ -10,7 +10,8 @@ from baton_kernels.ops import Node
 
 # These ops depend on a row's token or position, or on other rows.
 _NEED_EVERY_ROW = (
-    ops.Embed, ops.Splice, ops.Rope, ops.MulByPosition, ops.CacheWrite, ops.Attention, ops.Conv, ops.Scan,
+    ops.Embed, ops.ReplacedEmbeddings, ops.Splice, ops.Rope, ops.MulByPosition, ops.CacheWrite, ops.Attention,
+    ops.Conv, ops.Scan,
 )  # fmt: skip
 
 

@@ -100,7 +100,9 @@ class _Sharder:
                 return _scaled(_query_heads(node, self._ranks), kv.value_size), kv.value_size
             case ops.HeadLinear(x, weights) if found := self._division(x):
                 return _scaled(found[0], node.width, x.width), len(weights[0])
-            case ops.Glu(up=inner) | ops.Lora(onto=inner) if inner not in self._wholes:
+            case ops.Glu(up=inner) | ops.Lora(onto=inner) | ops.ReplacedLogits(onto=inner) if (
+                inner not in self._wholes
+            ):
                 return self._division(inner)
             case ops.Linear(x) | ops.Slice(ops.Linear(x) | ops.Lora(x)) if (
                 x.width * node.width >= _SMALLEST_DIVIDED
@@ -130,7 +132,7 @@ class _Sharder:
         match node:
             case ops.Linear(x, projection):
                 return ops.Linear(self.whole(x), projection[own])
-            case ops.Lora(x, onto):
+            case ops.Lora(x, onto) | ops.ReplacedLogits(x, onto=onto):
                 return replace(node, x=self.whole(x), onto=part_of(onto), first_output=own.start)
             case ops.Slice(x, start) if isinstance(x, ops.Linear | ops.Lora):
                 return self._part(x, tuple(range(start + each.start, start + each.stop) for each in cuts))
@@ -140,6 +142,8 @@ class _Sharder:
             case ops.Mul(x) | ops.MulByPosition(x):
                 return replace(node, x=part_of(x))
             case ops.Norm(x, norm) if norm.groups == 1 and aligned_to(norm.size):
+                return replace(node, x=part_of(x))
+            case ops.ReplacedScale(x, _, weight) if aligned_to(len(weight)):
                 return replace(node, x=part_of(x))
             case ops.Rope(x, _, head_size) if aligned_to(head_size):
                 return replace(node, x=part_of(x))

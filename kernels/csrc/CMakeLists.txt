@@ -11,7 +11,7 @@ add_compile_options(-ffp-contract=off -fno-math-errno -fno-strict-aliasing)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")  # the kernels unroll by hand, so -O3 only slows the build
 
 find_package(Threads REQUIRED)
-add_library(baton_core STATIC core_claims.cpp dispatch.cpp elementary.cpp program.cpp thread_pool.cpp)
+add_library(baton_core STATIC core_claims.cpp dispatch.cpp elementary.cpp program.cpp replaced.cpp thread_pool.cpp)
 target_link_libraries(baton_core PUBLIC Threads::Threads)
 
 # isa.cpp holds every kernel, and is compiled once for each instruction set.

@@ -68,9 +68,9 @@ inline void route(ThreadPool& pool, const Route& op, int rows) {
   });
 }
 
-inline void experts(ThreadPool& pool, const Experts& op, int rows) {
+inline void experts(ThreadPool& pool, const Experts& op, const int* slots, int rows) {
   struct Assigned {
-    std::vector<IsaLocal<int>> rows, hidden_rows;
+    std::vector<IsaLocal<int>> rows, hidden_rows, slots;
     std::vector<IsaLocal<float>> weights;
   };
   const int count = int(op.linears.size()), top_k = op.route.width / 2;
@@ -83,14 +83,16 @@ inline void experts(ThreadPool& pool, const Experts& op, int rows) {
       Assigned& expert = assigned[int(op.route[row][at])];
       expert.rows.push_back({row});
       expert.hidden_rows.push_back({row * top_k + at});
+      if (slots) expert.slots.push_back({slots[row]});
       expert.weights.push_back({op.route[row][top_k + at]});
     }
   }
   for (int expert = 0; expert < count; expert++) {
-    const auto& [token_rows, hidden_rows, weights] = assigned[expert];
+    const auto& [token_rows, hidden_rows, own_slots, weights] = assigned[expert];
     if (token_rows.empty()) continue;
     Linear own = op.linears[expert];
     own.in_rows = &token_rows[0].value, own.out_rows = &hidden_rows[0].value;
+    if (slots) own.slots = &own_slots[0].value;
     if (op.down) std::swap(own.in_rows, own.out_rows), own.row_scales = &weights[0].value;
     linear(pool, own, int(token_rows.size()));
   }

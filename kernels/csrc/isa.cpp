@@ -22,7 +22,7 @@ namespace baton {
 
 namespace BATON_ISA {
 constexpr Kernels table(const char* name, bool has_matrix_unit) {
-  return {name, has_dot_product, has_matrix_unit, look_up, linear, lora, layer_norm, elementwise, norm_rope,
+  return {name, has_dot_product, has_matrix_unit, look_up, linear, add_lora, layer_norm, elementwise, norm_rope,
           write_cache, attend, conv, scan, route, experts, pool_spans, sample, search};
 }
 extern const Kernels kernels = table(BATON_NAME(BATON_ISA), false);

@@ -1,4 +1,4 @@
-// The fused linear op: out = residual + row_scale * activation(rms_norm(in) @ matrix + bias).
+// The fused linear op: out = residual + row_scale * activation(rms_norm(in) @ matrix + bias + lora).
 //
 // A task is a block of rows times four panels, so threads divide the outputs and never a sum. The reduction order is
 // that of the `Matmul` class, from dense.h or grouped.h, which provides:
@@ -10,6 +10,7 @@
 #include "dense.h"
 #include "elementwise.h"
 #include "grouped.h"
+#include "lora.h"
 
 namespace baton::BATON_ISA {
 
@@ -28,20 +29,14 @@ class LinearKernel {
   const Matmul matmul{op.matrix, block_rows};
 
   void prepare(char* left, int row, float* row_buffer) const {
-    const int width = op.matrix.inputs;
-    const float *x = op.in[op.in_rows ? op.in_rows[row] : row], *weight = op.norm.weight.data;
-    float scale = weight ? inverse_rms(x, width, op.norm.eps) : 1;
-    auto normalized = [=](int at) __attribute__((always_inline)) {
-      Vec value = load_first(x + at, width - at);
-      return weight ? value * scale * load_first(weight + at, width - at) : value;
-    };
-    matmul.prepare(left, row % block_rows, normalized, row_buffer);
+    const float* x = op.in[op.in_rows ? op.in_rows[row] : row];
+    matmul.prepare(left, row % block_rows, normalized(x, op.matrix.inputs, op.norm), row_buffer);
   }
 
   // Finishes a task's sums and writes them. `activate(gate, up)` may call `up()` for the values of a gated matrix's up panel.
   template <class Activate>
-  BATON_INLINE void write_rows(const float* sums, const char* left, int first, int count, int first_panel, int panels,
-                               Activate activate) const {
+  BATON_INLINE void write_rows(const float* sums, const float* deltas, const char* left, int first, int count,
+                               int first_panel, int panels, Activate activate) const {
     const Linear op = this->op;  // a copy, which no store can alias
     const int interleave = op.matrix.gated ? 2 : 1;
     const int begin = first_panel / interleave * kPanel, columns = std::min(panels / interleave * kPanel, op.matrix.outputs - begin);
@@ -53,7 +48,7 @@ class LinearKernel {
       };
       biases[0][at / kLanes] = own(op.bias), biases[1][at / kLanes] = own(op.up_bias);
     }
-    for (int row = first; row < first + count; row++, sums += kTaskColumns) {
+    for (int row = first; row < first + count; row++) {
       if (row + kRowsAhead < first + count) {  // a task's share of each row is too short for the hardware to foresee
         prefetch(op.out[target_of(row + kRowsAhead)] + begin, columns);
         if (op.residual.data) prefetch(op.residual[target_of(row + kRowsAhead)] + begin, columns);
@@ -62,9 +57,10 @@ class LinearKernel {
       float* out = op.out[target] + begin;
       const float* residual = op.residual.data ? op.residual[target] + begin : nullptr;
       for (unsigned at = 0; at < unsigned(columns); at += kLanes) {
-        const float* sum = sums + at / kPanel * kPanel * interleave + at % kPanel;
+        const size_t place = (row - first) * kTaskColumns + at / kPanel * kPanel * interleave + at % kPanel;
         auto biased = [&](int up) __attribute__((always_inline)) {
-          return matmul.scaled(load(sum + up * kPanel), left, row - first) + biases[up][at / kLanes];
+          const Vec value = matmul.scaled(load(sums + place + up * kPanel), left, row - first) + biases[up][at / kLanes];
+          return deltas ? value + load(deltas + place + up * kPanel) : value;
         };
         Vec value = activate(biased(0), [&]() __attribute__((always_inline)) { return biased(1); });
         if (op.row_scales) value *= op.row_scales[row];
@@ -75,8 +71,10 @@ class LinearKernel {
   }
 
   // The common cases get loops of their own, with no branch on the activation inside.
-  void epilogue(const float* sums, const char* left, int first, int count, int first_panel, int panels) const {
-    auto write = [&](auto activate) __attribute__((always_inline)) { write_rows(sums, left, first, count, first_panel, panels, activate); };
+  void epilogue(const float* sums, const float* deltas, const char* left, int first, int count, int first_panel, int panels) const {
+    auto write = [&](auto activate) __attribute__((always_inline)) {
+      write_rows(sums, deltas, left, first, count, first_panel, panels, activate);
+    };
     const Activation activation = op.activation;
     const bool gated = op.matrix.gated, gate_is_up = op.gate_is_up, has_up = gated || gate_is_up;
     if (!has_up && activation.kind == Activation::Kind::identity) return write([](Vec value, auto) { return value; });
@@ -90,7 +88,9 @@ class LinearKernel {
   void run(ThreadPool& pool) const {
     const int parts = ceil_div(threads, blocks), pairs = op.matrix.panels() / 2;
     const int tasks_per_part = ceil_div(2 * ceil_div(pairs, parts), kTaskPanels);
-    const size_t sums_bytes = size_t(block_rows) * kTaskColumns * sizeof(float);
+    LoraKernel lora(op.lora, op.slots, rows, block_rows);
+    lora.shrink(pool, op.in, op.in_rows, op.norm);
+    const size_t sums_bytes = size_t(1 + lora.is_used()) * block_rows * kTaskColumns * sizeof(float);
     const size_t row_bytes = round_up(op.matrix.inputs, kGroupTerms) * sizeof(float);
     const size_t left_bytes = (matmul.left_bytes() + 63) / 64 * 64;
 
@@ -115,7 +115,9 @@ class LinearKernel {
         for (int row = first; row < first + count; row++) prepare(left, row, row_buffer);
       }
       matmul.multiply(left, count, begin, panels, begin + kTaskPanels < end ? begin + kTaskPanels : begin, sums);
-      epilogue(sums, left, first, count, begin, panels);
+      float* deltas = lora.is_used() ? sums + block_rows * kTaskColumns : nullptr;
+      if (deltas) lora.expand(block, count, begin, panels, deltas);
+      epilogue(sums, deltas, left, first, count, begin, panels);
     });
   }
 };

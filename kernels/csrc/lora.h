@@ -1,106 +1,163 @@
-// LoRA: out += (in @ A.T) @ B.T, with each row's own adapter (layout in ops.h, `Lora`). Other rows are not touched.
+// LoRA: (x @ A.T) @ B.T, with each row's own adapter (layout in ops.h, `Lora`). A linear op adds it in its epilogue.
 //
-// Reduction order: both products are those of dense.h. A task takes some rows of one adapter through both of them, so
-// it reads that adapter's memory once, in ascending order.
+// Reduction order: both products are those of tile.h, and the first is rounded to the adapter's type before the second.
 #pragma once
 
 #include "dense.h"
 
 namespace baton::BATON_ISA {
 
-template <class Format>
-class LoraKernel {
-  static constexpr int kMaxRows = 48;
-  static constexpr int kAheadBytes = 8192;  // so far that prefetching runs on from A into B, and from strip to strip
-  static_assert(Lora::kStrip == kTaskColumns);
+// Returns a function that loads the values of a row from some offset, after its RMSNorm if there is one.
+BATON_INLINE auto normalized(const float* x, int width, const Norm& norm) {
+  const float* weight = norm.weight.data;
+  const float scale = weight ? inverse_rms(x, width, norm.eps) : 1;
+  return [=](int at) __attribute__((always_inline)) {
+    Vec value = load_first(x + at, width - at);
+    return weight ? value * scale * load_first(weight + at, width - at) : value;
+  };
+}
 
-  // A block of one adapter's rows.
-  struct Block {
-    const char* adapter;
-    const int* rows;
-    int count;
+class LoraKernel {
+  static constexpr int kMaxRows = 48;  // in a group
+  static constexpr int kAheadBytes = 2048;
+
+  // A row that has an adapter, and its block of rows in the linear op.
+  struct Member {
+    int block, slot, row;
+    auto operator<=>(const Member&) const = default;
   };
 
-  const Lora& op;
-  const int strips = ceil_div(op.out.width, Lora::kStrip);
-  const int low_stride = round_up(op.rank, kTaskColumns);
+  // Consecutive members that share a block and an adapter.
+  struct Group {
+    const char* part;
+    int block, first, count;
+    const Lora::Product& product(int index) const { return reinterpret_cast<const Lora::Product*>(part)[index]; }
+  };
 
-  Matrix matrix(const char* data, int outputs, int inputs) const { return {data, op.type, outputs, inputs, false, false, {}}; }
+  const Lora& lora;
+  const int block_rows, low_stride = round_up(lora.rank, kPanel);
+  std::vector<Member> members;
+  std::vector<Group> groups;
+  std::vector<IsaLocal<float>> low;  // x @ A.T for each member, as a left operand
 
-  static void prepare(const DenseMatmul<Format>& matmul, char* left, int row, const float* x, int width) {
-    matmul.prepare(left, row, [=](int at) __attribute__((always_inline)) { return load_first(x + at, width - at); }, nullptr);
+  template <class Format>
+  void shrink_as(ThreadPool& pool, Rows in, const int* in_rows, const Norm& norm) {
+    const Matrix shape{nullptr, lora.type, 0, in.width, false, false, {}};
+    const size_t sums_bytes = kMaxRows * kTaskColumns * sizeof(float);
+    const size_t bytes = sums_bytes + DenseMatmul<Format>(shape, kMaxRows).left_bytes();
+    pool.run(int(groups.size()), bytes, [&](int task, Scratch& scratch) {
+      const Group& group = groups[task];
+      Matrix a = shape;
+      a.data = group.part + group.product(0).offset;
+      const DenseMatmul<Format> matmul(a, group.count, kAheadBytes);
+      float* sums = reinterpret_cast<float*>(scratch.data);
+      char* left = scratch.data + sums_bytes;
+      for (int at = 0; at < group.count; at++) {
+        const int row = members[group.first + at].row;
+        matmul.prepare(left, at, normalized(in[in_rows ? in_rows[row] : row], in.width, norm), nullptr);
+      }
+      for (int first = 0, all = ceil_div(group.product(0).rank, kPanel); first < all; first += kTaskPanels) {
+        const int panels = std::min(kTaskPanels, all - first);
+        matmul.multiply(left, group.count, first, panels, first + panels, sums);
+        for (int row = 0; row < group.count; row++) {
+          auto* to = reinterpret_cast<typename Format::Act*>(&low[(group.first + row) * low_stride]) + first * kPanel;
+          for (int at = 0; at < panels * kPanel; at += kLanes) Format::narrow(to + at, load(sums + row * kTaskColumns + at));
+        }
+      }
+    });
   }
 
-  // low = in @ A.T
-  void shrink(const Block& block, Lora::Product product, float* low, float* sums, char* left) const {
-    const Matrix a = matrix(block.adapter + product.offset, product.rank, op.in.width);
-    const DenseMatmul<Format> matmul(a, block.count, kAheadBytes);
-    for (int row = 0; row < block.count; row++) prepare(matmul, left, row, op.in[block.rows[row]], a.inputs);
-    for (int first = 0, all = ceil_div(product.rank, kPanel); first < all; first += kTaskPanels) {
-      const int panels = std::min(kTaskPanels, all - first);
-      matmul.multiply(left, block.count, first, panels, first + panels, sums);
-      for (int row = 0; row < block.count; row++) {
-        float* to = low + row * low_stride + first * kPanel;
-        for (int at = 0; at < panels * kPanel; at += kLanes) store(to + at, load(sums + row * kTaskColumns + at));
+  // Multiplies R members by P panels of B that cover the same rows of A.
+  template <class Format, int R, int P>
+  BATON_INLINE void expand_tile(const char* right, Lora::Product product, int member, float* deltas) const {
+    constexpr int kVecBytes = kStepBytes<Format> / kVecsPerPanel;
+    const int steps = ceil_div(product.rank, Format::kDepth), first_row = members[member].block * block_rows;
+    Tile<Format, R, P> tile;
+    tile.clear();
+    for (int step = 0; step < steps; step++, right += kStepBytes<Format>) {
+      BATON_UNROLL for (int panel = 0; panel < P; panel++) __builtin_prefetch(right + panel * steps * kStepBytes<Format> + kAheadBytes, 0, 2);
+      BATON_UNROLL for (int pass = 0; pass < Format::kPasses; pass++) {
+        tile.each([&](Vec& sum, int row, int column) __attribute__((always_inline)) {
+          const auto* left = reinterpret_cast<const typename Format::Act*>(&low[(member + row) * low_stride]);
+          const char* own = right + column / kPanel * steps * kStepBytes<Format> + column % kPanel / kLanes * kVecBytes;
+          sum = Format::multiply_add(Format::left(left + product.first + step * Format::kDepth, pass), Format().right(own, pass), sum);
+        });
       }
     }
+    tile.each([&](Vec& sum, int row, int column) { store(deltas + (members[member + row].row - first_row) * kTaskColumns + column, sum); });
   }
 
-  // out += low @ B.T, for strips [first, last)
-  void expand(const Block& block, const Lora::Product* products, int first, int last, const float* low, float* sums,
-              char* left) const {
-    Lora::Product prepared{};
-    for (int strip = first; strip < last; strip++) {
-      const Lora::Product product = products[strip];
-      if (!product.rank) continue;
-      const int begin = strip * Lora::kStrip, columns = std::min(Lora::kStrip, op.out.width - begin);
-      const Matrix b = matrix(block.adapter + product.offset, columns, product.rank);
-      const DenseMatmul<Format> matmul(b, block.count, kAheadBytes);
-      if (product.first != prepared.first || product.rank != prepared.rank) {
-        for (int row = 0; row < block.count; row++) prepare(matmul, left, row, low + row * low_stride + product.first, b.inputs);
-        prepared = product;
-      }
-      matmul.multiply(left, block.count, 0, ceil_div(columns, kPanel), kTaskPanels, sums);
-      for (int row = 0; row < block.count; row++) {
-        float* out = op.out[block.rows[row]] + begin;
-        if (strip + 1 < last) prefetch(out + Lora::kStrip, Lora::kStrip);
-        for (int at = 0; at < columns; at += kLanes) store(out + at, load(out + at) + load(sums + row * kTaskColumns + at));
+  template <class Format>
+  [[gnu::noinline]] void expand_as(const Group& group, int first_panel, int panels, float* deltas) const {
+    constexpr int kRows = std::min(4, kTileRows);
+    for (int panel = 0, alike; panel < panels; panel += alike) {
+      const Lora::Product product = group.product(1 + first_panel + panel);
+      auto is_alike = [&](const Lora::Product& next) { return next.first == product.first && next.rank == product.rank; };
+      for (alike = 1; panel + alike < panels && is_alike(group.product(1 + first_panel + panel + alike));) alike++;
+      const int panel_bytes = ceil_div(product.rank, Format::kDepth) * kStepBytes<Format>;
+      for (int done = 0; product.rank && done < group.count; done += kRows) {
+        with_rows<kRows>(group.count - done, [&]<int R>() {
+          cover_panels<tile_panels(kRows)>(0, alike, [&]<int P>(int at) {
+            const char* right = group.part + product.offset + at * panel_bytes;
+            expand_tile<Format, R, P>(right, product, group.first + done, deltas + (panel + at) * kPanel);
+          });
+        });
       }
     }
   }
 
  public:
-  explicit LoraKernel(const Lora& op) : op(op) {}
-
-  void run(ThreadPool& pool, std::span<const AdapterRows> adapters) const {
-    std::vector<Block> blocks;
-    for (const auto& [slot, rows] : adapters) {
-      const char* adapter = op.adapters + (slot - 1) * op.slot_stride;
-      const int count = int(rows.size()), cuts = ceil_div(count, kMaxRows);
-      for (int cut = 0; cut < cuts; cut++) {
-        const int first = count * cut / cuts;
-        blocks.push_back({adapter, rows.data() + first, count * (cut + 1) / cuts - first});
-      }
+  // `slots` has each row's adapter, and may be null.
+  LoraKernel(const Lora& lora, const int* slots, int rows, int block_rows) : lora(lora), block_rows(block_rows) {
+    if (!slots || !lora.parts.data) return;
+    members.reserve(rows);
+    for (int row = 0; row < rows; row++) {
+      if (slots[row] && load<Lora::Product>(lora.parts[slots[row]]).rank) members.push_back({row / block_rows, slots[row], row});
     }
-    // With fewer blocks than threads, the threads divide B's strips, and each computes all of `low`.
-    const int parts = std::clamp(pool.width() / int(blocks.size()), 1, strips);
-    const Matrix widest = matrix(nullptr, 0, std::max(op.in.width, op.rank));
-    const size_t bytes = kMaxRows * (kTaskColumns + low_stride) * sizeof(float) + DenseMatmul<Format>(widest, kMaxRows).left_bytes();
-    pool.run(int(blocks.size()) * parts, bytes, [&](int task, Scratch& scratch) {
-      const Block& block = blocks[task / parts];
-      const auto* products = reinterpret_cast<const Lora::Product*>(block.adapter);
-      if (!products[0].rank) return;
-      float *sums = reinterpret_cast<float*>(scratch.data), *low = sums + kMaxRows * kTaskColumns;
-      char* left = reinterpret_cast<char*>(low + kMaxRows * low_stride);
-      shrink(block, products[0], low, sums, left);
-      expand(block, products + 1, strips * (task % parts) / parts, strips * (task % parts + 1) / parts, low, sums, left);
-    });
+    std::sort(members.begin(), members.end());
+    for (int at = 0; at < int(members.size()); at++) {
+      const char* part = lora.parts[members[at].slot];
+      const bool joins = at && groups.back().part == part && groups.back().block == members[at].block;
+      if (!joins || groups.back().count == kMaxRows) groups.push_back({part, members[at].block, at, 0});
+      groups.back().count++;
+    }
+    low.resize(members.size() * low_stride);
+  }
+
+  bool is_used() const { return !groups.empty(); }
+
+  // Multiplies by A. Row `r` reads `in[in_rows[r]]`, if those are given.
+  void shrink(ThreadPool& pool, Rows in, const int* in_rows, const Norm& norm) {
+    if (!is_used()) return;
+    lora.type == Type::float32 ? shrink_as<Float32>(pool, in, in_rows, norm) : shrink_as<Bfloat16>(pool, in, in_rows, norm);
+  }
+
+  // Multiplies by some panels of B, into deltas[row of the block][kTaskColumns]. The rest becomes -0, which adds nothing.
+  void expand(int block, int rows, int first_panel, int panels, float* deltas) const {
+    for (int at = 0; at < rows * kTaskColumns; at += kLanes) store(deltas + at, -Vec{});
+    for (const Group& group : groups) {
+      if (group.block != block) continue;
+      lora.type == Type::float32 ? expand_as<Float32>(group, first_panel, panels, deltas) : expand_as<Bfloat16>(group, first_panel, panels, deltas);
+    }
   }
 };
 
-inline void lora(ThreadPool& pool, const Lora& op, std::span<const AdapterRows> adapters) {
-  if (adapters.empty()) return;
-  op.type == Type::float32 ? LoraKernel<Float32>(op).run(pool, adapters) : LoraKernel<Bfloat16>(op).run(pool, adapters);
+inline void add_lora(ThreadPool& pool, const AddLora& op, const int* slots, int rows) {
+  constexpr int kBlockRows = 48;
+  LoraKernel lora(op.lora, slots, rows, kBlockRows);
+  if (!lora.is_used()) return;
+  lora.shrink(pool, op.in, nullptr, Norm{});
+  const int strips = ceil_div(op.out.width, kTaskColumns);
+  pool.run(ceil_div(rows, kBlockRows) * strips, kBlockRows * kTaskColumns * sizeof(float), [&](int task, Scratch& scratch) {
+    const int first = task / strips * kBlockRows, count = std::min(kBlockRows, rows - first);
+    const int begin = task % strips * kTaskColumns, columns = std::min(kTaskColumns, op.out.width - begin);
+    float* deltas = reinterpret_cast<float*>(scratch.data);
+    lora.expand(task / strips, count, begin / kPanel, ceil_div(columns, kPanel), deltas);
+    for (int row = 0; row < count; row++) {
+      float* out = op.out[first + row] + begin;
+      for (int at = 0; at < columns; at += kLanes) store(out + at, load(out + at) + load(deltas + row * kTaskColumns + at));
+    }
+  });
 }
 
 }  // namespace baton::BATON_ISA

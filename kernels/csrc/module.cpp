@@ -167,6 +167,11 @@ NB_MODULE(_native, module) {
       .value("max", Pool::Kind::max)
       .value("concat", Pool::Kind::concat);
 
+  nb::enum_<Replaced::Kind>(module, "ReplacedKind")
+      .value("embeddings", Replaced::Kind::embeddings)
+      .value("logits", Replaced::Kind::logits)
+      .value("scale", Replaced::Kind::scale);
+
   bind<Rows>(module, "Rows").def("__init__", [](Rows* self, nb::ndarray<float, nb::ndim<2>> array) {
     new (self) Rows{array.data(), int(array.shape(1)), int(array.stride(0))};
   });
@@ -201,11 +206,11 @@ NB_MODULE(_native, module) {
         if (pool.shape(1) < floats * sizeof(float) * per_block) throw std::invalid_argument("wrong block size");
       });
 
-  nb::class_<Lora>(module, "Lora")
-      .def("__init__", [](Lora* self, nb::ndarray<uint8_t, nb::ndim<2>> slots, Type type, int rank, Rows in, Rows out) {
-        new (self) Lora{reinterpret_cast<char*>(slots.data()), size_t(slots.stride(0)), type, rank, in, out};
-      });
+  bind<AdapterParts>(module, "AdapterParts").def("__init__", [](AdapterParts* self, nb::ndarray<uint8_t, nb::ndim<2>> slots) {
+    new (self) AdapterParts{reinterpret_cast<char*>(slots.data()), size_t(slots.stride(0))};
+  });
 
+  bind<Lora, AdapterParts, Type, int>(module, "Lora");
   bind<Norm, Vector, float, int>(module, "Norm");
   bind<Activation, Activation::Kind, float, float>(module, "Activation");
   bind<Rotation, std::vector<float>, float>(module, "Rotation");
@@ -215,7 +220,9 @@ NB_MODULE(_native, module) {
 
   bind<Embed, Matrix, int, Rows>(module, "Embed");
   bind<Angles, std::vector<Rotation>, std::vector<int>, Rows>(module, "Angles");
-  bind<Linear, Rows, Norm, Matrix, Vector, Vector, Activation, bool, Rows, Rows>(module, "Linear");
+  bind<Linear, Rows, Norm, Matrix, Vector, Vector, Activation, bool, Rows, Rows, Lora>(module, "Linear");
+  bind<AddLora, Lora, Rows, Rows>(module, "AddLora");
+  bind<Replaced, Replaced::Kind, AdapterParts, int, Type, Vector, Rows, Rows, Rows>(module, "Replaced");
   bind<LayerNorm, Rows, Vector, Vector, float, Rows>(module, "LayerNorm");
   bind<Elementwise, Elementwise::Kind, Rows, Rows, float, float, int, Activation, Rows>(module, "Elementwise");
   bind<NormRope, Heads, Rows>(module, "NormRope");

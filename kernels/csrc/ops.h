@@ -144,12 +144,6 @@ struct Span {
   const Chunk* chunk;
 };
 
-// The rows of a step that use the LoRA adapter in one slot. Slots count from 1.
-struct AdapterRows {
-  int slot;
-  std::vector<int> rows;
-};
-
 // One layer of the paged KV cache. Its part of a block is [head][slab]. A slab holds 16 tokens: one panel of keys, a
 // panel of values for every 16 dimensions, and for 8-bit types 16 key scales and 16 value scales.
 struct Cache {
@@ -215,6 +209,28 @@ struct Angles {
   Rows out;
 };
 
+// One op's part of each adapter's slot. Slots count from 1.
+struct AdapterParts {
+  const char* data = nullptr;
+  size_t stride = 0;
+  const char* operator[](int slot) const { return data + (slot - 1) * stride; }
+};
+
+// The LoRA matrices of a `Matrix`. A gated one has the gate's A above the up projection's, and B's panels interleaved.
+//
+// A part begins with a `Product` for A, and one for each panel of B. The panels of both follow. A panel of B leaves out its
+// leading and trailing columns of zeros, so a block-diagonal B costs only its blocks.
+struct Lora {
+  struct Product {
+    int offset;  // of its panels, in bytes from the start of the part
+    int first, rank;  // the range of A's rows that it covers. `first` is even, and a `rank` of 0 adds nothing
+  };
+
+  AdapterParts parts;
+  Type type = Type::float32;
+  int rank = 0;  // the largest
+};
+
 struct Linear {
   Rows in;
   Norm norm;
@@ -223,27 +239,28 @@ struct Linear {
   Activation activation;  // combines gate and up. On an ungated matrix, up is 1
   bool gate_is_up;  // or else up is the gate again, as in squared ReLU
   Rows residual, out;
+  Lora lora;  // is added after the bias
+  const int* slots = nullptr;  // each row's adapter, if any row has one
   const int* in_rows = nullptr;  // if set, row `r` reads `in[in_rows[r]]`
   const int* out_rows = nullptr;  // likewise for `out` and `residual`
   const float* row_scales = nullptr;
 };
 
-// Adds each row's own LoRA adapter to `out`, in place.
-//
-// This op's part of a slot begins with a `Product` for A, and one for each strip of 64 outputs of B. The panels of those
-// matrices follow. A strip leaves out its leading and trailing columns of zeros, so a block-diagonal B costs only its blocks.
-struct Lora {
-  static constexpr int kStrip = 4 * kPanel;
-  struct Product {
-    int offset;  // of its panels, in bytes from the start of the part
-    int first, rank;  // the range of A's rows that it covers. `first` is even, and a `rank` of 0 adds nothing
-  };
-
-  const char* adapters;  // this op's part of slot 1
-  size_t slot_stride;
-  Type type;
-  int rank;  // the largest
+// Adds each row's own LoRA adapter to `out`, in place, where no `Linear` does that.
+struct AddLora {
+  Lora lora;
   Rows in, out;
+};
+
+// The ops for which an adapter brings some rows of a weight. A part holds their count as an int, and then their ascending
+// ids. The rows follow at `rows_offset`, packed as a `Matrix`, or for a scale as plain floats.
+struct Replaced {
+  enum class Kind { embeddings, logits, scale } kind;
+  AdapterParts parts;
+  int rows_offset;
+  Type type;
+  Vector weight;  // the model's own scale
+  Rows in, own_logits, out;  // embeddings and logits change `out` in place
 };
 
 struct LayerNorm {
@@ -401,7 +418,7 @@ struct Kernels {
   bool has_matrix_unit;
   void (*look_up)(const Matrix&, int token, float* out);
   void (*linear)(ThreadPool&, const Linear&, int rows);
-  void (*lora)(ThreadPool&, const Lora&, std::span<const AdapterRows>);
+  void (*add_lora)(ThreadPool&, const AddLora&, const int* slots, int rows);
   void (*layer_norm)(ThreadPool&, const LayerNorm&, int rows);
   void (*elementwise)(ThreadPool&, const Elementwise&, const int* positions, int rows);
   void (*norm_rope)(ThreadPool&, const NormRope&, int rows);
@@ -410,7 +427,7 @@ struct Kernels {
   void (*conv)(ThreadPool&, const Conv&, std::span<const Span>);
   void (*scan)(ThreadPool&, const Scan&, std::span<const Span>);
   void (*route)(ThreadPool&, const Route&, int rows);
-  void (*experts)(ThreadPool&, const Experts&, int rows);
+  void (*experts)(ThreadPool&, const Experts&, const int* slots, int rows);
   void (*pool_spans)(ThreadPool&, const Pool&, std::span<const Span>);
   void (*sample)(ThreadPool&, Rows logits, std::span<const SamplingRow>, SampledToken*);
   void (*search)(const Search&);

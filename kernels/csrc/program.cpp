@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "elementary.h"
+#include "replaced.h"
 
 namespace baton {
 namespace {
@@ -99,11 +100,8 @@ void Program::take_cores() {
 }
 
 void Program::RowSet::add(int rows, int slot) {
-  if (slot && rows) {
-    auto own = std::find_if(adapters.begin(), adapters.end(), [&](const AdapterRows& each) { return each.slot == slot; });
-    if (own == adapters.end()) own = adapters.insert(own, AdapterRows{slot, {}});
-    for (int row = count; row < count + rows; row++) own->rows.push_back(row);
-  }
+  slots.insert(slots.end(), rows, slot);
+  has_adapters |= slot && rows;
   count += rows;
 }
 
@@ -118,6 +116,7 @@ void Program::run_ops(size_t count, Step& step) {
 void Program::run_op(const Op& any, Step& step) {
   const RowSet& used = step.on_outputs ? step.output_rows : step.token_rows;
   const int rows = used.count;
+  const int* slots = used.has_adapters ? used.slots.data() : nullptr;
   auto each_row = [&](auto body) { pool.run_rows(rows, 0, [&](int row, Scratch&) { body(row); }); };
   std::visit(
       Overloaded{
@@ -130,8 +129,9 @@ void Program::run_op(const Op& any, Step& step) {
               write_angles(op.rotations[step.rotations[row]], position, op.out[row]);
             });
           },
-          [&](const Linear& op) { kernels.linear(pool, op, rows); },
-          [&](const Lora& op) { kernels.lora(pool, op, used.adapters); },
+          [&](Linear op) { op.slots = slots, kernels.linear(pool, op, rows); },
+          [&](const AddLora& op) { kernels.add_lora(pool, op, slots, rows); },
+          [&](const Replaced& op) { run_replaced(kernels, pool, op, used.slots, step.ids); },
           [&](const LayerNorm& op) { kernels.layer_norm(pool, op, rows); },
           [&](const Elementwise& op) { kernels.elementwise(pool, op, step.positions.data(), rows); },
           [&](const NormRope& op) { kernels.norm_rope(pool, op, rows); },
@@ -142,7 +142,7 @@ void Program::run_op(const Op& any, Step& step) {
           [&](const Scan& op) { kernels.scan(pool, op, step.spans); },
           [&](const AllGather& op) { all_gather(op.index, rows); },
           [&](const Route& op) { kernels.route(pool, op, rows); },
-          [&](const Experts& op) { kernels.experts(pool, op, rows); },
+          [&](const Experts& op) { kernels.experts(pool, op, slots, rows); },
           [&](const UseRows& op) { step.on_outputs = op.outputs; },
           [&](const Outputs& op) {
             each_row([&](int row) { std::memcpy(op.out[row], op.in[step.outputs[row]], op.in.width * sizeof(float)); });

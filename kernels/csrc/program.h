@@ -10,8 +10,8 @@
 
 namespace baton {
 
-using Op = std::variant<Embed, Angles, Linear, Lora, LayerNorm, Elementwise, NormRope, CacheWrite, Attention, Concat,
-                        Conv, Scan, Route, Experts, AllGather, UseRows, Outputs, Pool, Splice>;
+using Op = std::variant<Embed, Angles, Linear, AddLora, LayerNorm, Elementwise, NormRope, CacheWrite, Attention, Concat,
+                        Conv, Scan, Route, Experts, AllGather, UseRows, Outputs, Pool, Splice, Replaced>;
 
 struct EncoderBounds {
   std::vector<int> ids;  // for each column, what its ids stay below
@@ -54,7 +54,8 @@ class Program {
  private:
   struct RowSet {
     int count = 0;
-    std::vector<AdapterRows> adapters;
+    std::vector<int> slots;  // each row's adapter
+    bool has_adapters = false;
     void add(int rows, int slot);
   };
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from baton_kernels import ops
-from baton_kernels.backend import LowRank
+from baton_kernels.backend import LowRank, Replacement
 from baton_kernels.build import build
+from baton_kernels.graph import Graph
 from baton_kernels.step import Chunk
 from tests.kernels import models, toys
 
@@ -72,3 +73,76 @@ def check(isa, dtype):
     own.load_adapter(3, ADAPTERS[1])
     toys.assert_same_bits(outputs(own, [3])[0], together[0])
     toys.assert_same_bits(outputs(runner(isa, dtype, ADAPTERS[:1], rank=8), [1])[0], together[2])
+
+
+HIDDEN, EXPERTS, TOKENS = 40, 3, 70
+_FIRST_OF_EXPERTS = 10
+
+
+def rarer_kinds(dtype, *, room=True, gated=True):
+    """A graph with room for an adapter's own embeddings, norm and logits, and for its matrices on experts."""
+
+    def projection(outputs, inputs, target):
+        lora = ops.LoraTarget(target, 5) if room else None
+        return replace(models.projection(outputs, inputs, target, bias=True), lora=lora)
+
+    x, norm = ops.Embed(toys.inputs(TOKENS, INPUTS)), toys.norm(INPUTS // 3)
+    if room:
+        x = ops.ReplacedEmbeddings(x, 0, 40, TOKENS)
+        x = ops.ReplacedScale(ops.Norm(x, replace(norm, weight=toys.given(np.ones(25)))), 1, norm.weight)
+    else:
+        x = ops.Norm(x, norm)
+    experts = (
+        ops.Expert(
+            projection(HIDDEN, INPUTS, first),
+            projection(HIDDEN, INPUTS, first + 1) if gated else None,
+            projection(INPUTS, HIDDEN, first + 2),
+        )
+        for first in range(_FIRST_OF_EXPERTS, _FIRST_OF_EXPERTS + 3 * EXPERTS, 3)
+    )
+    router = ops.Linear(x, ops.Projection(toys.random(EXPERTS, INPUTS).encoded("float32")))
+    x = ops.Outputs(ops.Experts(x, ops.Route(router, 2, "softmax"), tuple(experts), models.SILU, x))
+    logits = ops.Linear(x, models.projection(TOKENS, INPUTS))
+    graph = Graph({"logits": ops.ReplacedLogits(x, 2, logits, 40) if room else logits}).encoded(dtype, dtype)
+    return replace(toys.blueprint(ops.Embed(toys.inputs(TOKENS, INPUTS)), dtype), graph=graph)
+
+
+def _rarer_adapters():
+    """One adapter for each kind, and one that has them all."""
+
+    def rows(ids, width):
+        return Replacement(np.array(ids), toys.inputs(len(ids), width).read()[::-1].copy())
+
+    def low_rank(target):
+        rank, (inputs, outputs) = 3 + target % 3, (HIDDEN, INPUTS) if target % 3 == 0 else (INPUTS, HIDDEN)
+        return LowRank(
+            *(toys.random(*shape, seed=target).read() for shape in ((rank, inputs), (outputs, rank)))
+        )
+
+    on_experts = {target: low_rank(target) for target in range(_FIRST_OF_EXPERTS + 1, _FIRST_OF_EXPERTS + 9)}
+    kinds = [
+        {0: rows([4, 5, 19, 60], INPUTS)},
+        {1: rows([0], 25)},
+        {2: rows(range(1, 70, 2), INPUTS)},
+        on_experts,
+    ]
+    return [*kinds, {target: part for kind in kinds for target, part in kind.items()}]
+
+
+def check_rarer_kinds(isa, dtype, *, gated=True):
+    def built(backend, adapters, room=True):
+        return loaded(backend, replace(rarer_kinds(dtype, room=room, gated=gated), isa=isa), adapters)
+
+    backend, adapters, slots = (
+        "triton" if isa == "triton" else "cpu",
+        _rarer_adapters(),
+        [5, 0, 1, 2, 3, 4, 5],
+    )
+    own = built(backend, adapters)
+    together = outputs(own, slots)
+    toys.assert_close_in(dtype, together, outputs(built("reference", adapters), slots))
+    assert len({each.tobytes() for each in together}) == 6
+    toys.assert_same_bits(outputs(built(backend, [], room=False), [0])[0], together[1])
+    toys.assert_same_bits(outputs(own, [5])[0], together[0])
+    own.load_adapter(5, adapters[2])  # which must leave nothing of the slot's last adapter
+    toys.assert_same_bits(outputs(own, [5])[0], together[4])

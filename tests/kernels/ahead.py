@@ -74,6 +74,7 @@ def others():
         ops.Embed(zeros(HIDDEN, HIDDEN)) * 2.0, zeros(HIDDEN, 4).encoded("float32"), zeros(HIDDEN), True
     )
     keys, dt = ops.Slice(x, 0, 256), ops.Slice(x, 0, 4)
+    x = ops.ReplacedEmbeddings(x, 0, 16, HIDDEN)
     x = ops.Scan(x, keys, keys, 128, dt, zeros(4), zeros(4), beta=dt, skip=zeros(4))
     x = ops.HeadLinear(ops.Concat(x, ops.MulByPosition(x, 0.1, 64), 2), (zeros(256, HIDDEN),) * 2)
     expert = ops.Expert(*[ops.Projection(zeros(HIDDEN, HIDDEN), zeros(HIDDEN))] * 3)
@@ -146,6 +147,9 @@ def main(card, scope="usual"):
     if scope == "all":
         lora = toys.blueprint(adapters.model(rank=16), "bfloat16")
         TritonRunner(replace(lora, blocks=4, max_rows=256, adapter_slots=2), device)
+        TritonRunner(
+            replace(adapters.rarer_kinds("bfloat16"), blocks=4, max_rows=64, adapter_slots=2), device
+        )
     products(device, scope == "all")
     for kernel, named in device.kernels.values():
         print(kernel.name, f"{kernel.metadata.shared:,} bytes shared")

@@ -30,7 +30,7 @@ OPS = [
     "Embed",
     "Angles",
     "Linear",
-    "Lora",
+    "AddLora",
     "LayerNorm",
     "Elementwise",
     "NormRope",
@@ -46,8 +46,9 @@ OPS = [
     "Outputs",
     "Pool",
     "Splice",
+    "Replaced",
 ]
-STRUCTS = ["Norm", "Activation", "Rotation", "Heads", "Bounds", "EncoderBounds", "Matrix", "Grouping"]
+STRUCTS = ["Norm", "Activation", "Rotation", "Heads", "Bounds", "EncoderBounds", "Matrix", "Grouping", "Lora"]
 
 
 class Toolchain(NamedTuple):
@@ -184,6 +185,7 @@ def use(command, isa, monkeypatch, *, dot_product=False):
     class Native:
         Type, Number = _native.Type, _native.Number
         ActivationKind, PoolKind = _native.ActivationKind, _native.PoolKind
+        ReplacedKind = _native.ReplacedKind
 
     shared = SharedMemory()
 
@@ -198,7 +200,7 @@ def use(command, isa, monkeypatch, *, dot_product=False):
         "Cache": lambda layer, *rest: (layer, layer.strides[0], *rest),
         "State": lambda pool, *rest: (pool, pool.strides[0], *rest),
         "Program": program,
-        "Lora": lambda slots, *rest: _struct("Lora")(slots, slots.strides[0], *rest),
+        "AdapterParts": lambda slots=None: () if slots is None else (slots, slots.strides[0]),
         "instruction_sets": lambda: [isa],
         "search": lambda isa, *arguments: _native.search("portable", *arguments),
         "has_dot_product": lambda isa: dot_product,

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from baton_kernels import ops
-from baton_kernels.backend import LowRank
+from baton_kernels import fusion, ops
+from baton_kernels.backend import LowRank, Replacement
 from baton_kernels.cpu import _native
 from baton_kernels.graph import Graph
 from baton_kernels.step import Chunk
@@ -28,6 +28,27 @@ def with_adapters(blueprint, loaded=ADAPTERS):
 @toys.every_dtype
 def test_each_row_gets_its_own_adapter(isa, dtype):
     adapters.check(isa, dtype)
+
+
+@every_isa
+@toys.every_dtype
+@pytest.mark.parametrize("gated", [True, False])
+def test_each_row_gets_its_own_embeddings_norm_experts_and_logits(isa, dtype, gated):
+    adapters.check_rarer_kinds(isa, dtype, gated=gated)
+
+
+@pytest.mark.parametrize(("ids", "width"), [(range(41), INPUTS), ([3, 2], INPUTS), ([2], 74), ([-1], INPUTS)])
+def test_replaced_rows_that_do_not_fit_are_refused(ids, width):
+    own = Replacement(np.array(ids), np.ones((len(ids), width), np.float32))
+    with pytest.raises(ValueError, match="up to 40 rows of 75 values"):
+        adapters.loaded("cpu", adapters.rarer_kinds("float32"), [{0: own}])
+
+
+@toys.every_dtype
+def test_fusing_an_adapter_into_its_projection_changes_no_bit(dtype, monkeypatch):
+    fused = adapters.outputs(adapters.runner(BEST, dtype, ADAPTERS), [1, 2, 0, 3] * 3)
+    monkeypatch.setattr(fusion, "fuse_lora", lambda graph: graph)
+    toys.assert_same_bits(adapters.outputs(adapters.runner(BEST, dtype, ADAPTERS), [1, 2, 0, 3] * 3), fused)
 
 
 @toys.every_dtype

@@ -19,6 +19,9 @@ _RENAMED = (
     (re.compile(r"\.block_sparse_moe\."), ".mlp."),
     (re.compile(r"\.router\.layer\b"), ".router"),
     (re.compile(r"\.self_attn\.gate_proj\b"), ".self_attn.g_proj"),
+    (re.compile(r"(\.experts\.\d+)\.w1\b"), r"\1.gate_proj"),
+    (re.compile(r"(\.experts\.\d+)\.w3\b"), r"\1.up_proj"),
+    (re.compile(r"(\.experts\.\d+)\.w2\b"), r"\1.down_proj"),
 )
 
 

@@ -28,16 +28,27 @@ def _is_number_by_pattern(value: Any) -> bool:
     return isinstance(value, dict) and all(map(_is_number, value.values()))
 
 
+def _is_token(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**31
+
+
+def _is_token_list(value: Any) -> bool:
+    lists = value.values() if isinstance(value, dict) else [value]
+    return all(isinstance(each, list) and all(map(_is_token, each)) for each in lists)
+
+
 # Each key that is applied, and the test of its value.
 _APPLIED: Mapping[str, Callable[[Any], bool]] = MappingProxyType({
     "r": _is_number, "lora_alpha": _is_number, "use_rslora": lambda value: isinstance(value, bool),
     "rank_pattern": _is_number_by_pattern, "alpha_pattern": _is_number_by_pattern,
     "target_modules": _one_or_list(str), "exclude_modules": _one_or_list(str),
     "layers_to_transform": _one_or_list(int), "layers_pattern": _one_or_list(str),
+    "target_parameters": _one_or_list(str), "modules_to_save": _one_or_list(str),
+    "trainable_token_indices": _is_token_list, "ensure_weight_tying": lambda value: isinstance(value, bool),
 })  # fmt: skip
 # These describe the adapter or its training, and change no answer of a linear layer.
 _WITHOUT_EFFECT = frozenset({
-    "astra_config", "auto_mapping", "base_model_name_or_path", "corda_config", "ensure_weight_tying",
+    "astra_config", "auto_mapping", "base_model_name_or_path", "corda_config",
     "eva_config", "fan_in_fan_out", "inference_mode", "loftq_config", "lora_dropout", "lora_ga_config",
     "megatron_core", "peft_version", "qalora_group_size", "revision", "runtime_config",
 })  # fmt: skip
@@ -51,11 +62,8 @@ _FEATURES = MappingProxyType({
     "bias": "trained biases",
     "init_lora_weights": "adapters whose initialization changed the base model's weights",
     "lora_bias": "trained biases",
-    "modules_to_save": "replaced modules",
     "peft_type": "other kinds of adapter than LoRA",
-    "target_parameters": "adapters on experts or other bare parameters",
     "task_type": "adapters for other tasks than generation",
-    "trainable_token_indices": "trained tokens",
     "use_dora": "DoRA",
 })  # fmt: skip
 _DEFAULT_RANK = _DEFAULT_ALPHA = 8
@@ -63,7 +71,7 @@ _DEFAULT_RANK = _DEFAULT_ALPHA = 8
 
 class PeftConfig:
     def __init__(self, values: Mapping[str, Any]) -> None:
-        """Refuse a config that is malformed, or that asks for more than plain LoRA."""
+        """Refuse a config that is malformed, or that asks for what Baton does not apply."""
         self._values = {key: value for key, value in values.items() if value is not None}
         if "peft_type" not in self._values:
             raise AdapterError("Its config has no peft_type. Save it again with PEFT's save_pretrained().")
@@ -78,6 +86,29 @@ class PeftConfig:
                     f"{_FEATURES.get(key, 'that')}. {MERGE_ADVICE}"
                 )
 
+    @property
+    def ties_weights(self) -> bool:
+        """Whether a tied head gets whatever the adapter does to the embedding."""
+        return bool(self._values.get("ensure_weight_tying"))
+
+    def saves(self, module: str, *, loosely: bool = False) -> bool:
+        """Whether the adapter has its own copy of this module, or of one around it.
+
+        Older versions of PEFT match names `loosely`, so that "norm" also stands for `input_layernorm`.
+        """
+        names = _listed(self._values.get("modules_to_save"))
+        return any((f"{name}." if loosely else f".{name}.") in f".{module}." for name in names)
+
+    def trained_tokens(self, module: str, *, is_embedding: bool) -> list[int] | None:
+        """Return the tokens whose rows of this module were trained. A plain list is the embedding's."""
+        given: list[int] | dict[str, list[int]] | None = self._values.get("trainable_token_indices")
+        if isinstance(given, dict):
+            return next((tokens for ending, tokens in given.items() if module.endswith(ending)), None)
+        return given if is_embedding else None
+
+    def targets_parameter(self, parameter: str) -> bool:
+        return _is_among(parameter, _listed(self._values.get("target_parameters")))
+
     def rank(self, module: str) -> float:
         return self._by_pattern("rank_pattern", module, self._values.get("r", _DEFAULT_RANK))
 
@@ -86,10 +117,14 @@ class PeftConfig:
         return alpha / (math.sqrt(self.rank(module)) if self._values.get("use_rslora") else self.rank(module))
 
     def targets(self, module: str) -> bool | None:
-        """Whether PEFT gives this module an adapter, or None if the config leaves the choice to PEFT."""
-        if _is_among(module, self._values.get("exclude_modules", [])):
+        """Whether PEFT adapts this module or parameter, or None if the config leaves the choice to PEFT."""
+        if self.targets_parameter(module):
+            return True
+        if _is_among(module, self._values.get("exclude_modules", [])) or self.saves(module):
             return False
-        targets = self._values.get("target_modules", "all-linear")
+        targets = self._values.get(
+            "target_modules", [] if "target_parameters" in self._values else "all-linear"
+        )
         if targets == "all-linear":
             return None
         if isinstance(targets, str) or module in targets:  # which the choice of layers does not narrow

@@ -60,6 +60,11 @@ class PoolKind(enum.Enum):
     max = ...
     concat = ...
 
+class ReplacedKind(enum.Enum):
+    embeddings = ...
+    logits = ...
+    scale = ...
+
 class Rows:
     def __init__(self, array: Floats = ..., /) -> None: ...
 
@@ -126,11 +131,23 @@ class Angles:
 class Linear:
     def __init__(
         self, x: Rows, norm: Norm, matrix: Matrix, bias: Vector, up_bias: Vector, activation: Activation,
-        gate_is_up: bool, residual: Rows, out: Rows, /,
+        gate_is_up: bool, residual: Rows, out: Rows, lora: Lora, /,
     ) -> None: ...  # fmt: skip
 
+class AdapterParts:
+    def __init__(self, slots: Bytes = ..., /) -> None: ...
+
 class Lora:
-    def __init__(self, slots: Bytes, type: Type, rank: int, x: Rows, out: Rows, /) -> None: ...
+    def __init__(self, parts: AdapterParts, type: Type, rank: int, /) -> None: ...
+
+class AddLora:
+    def __init__(self, lora: Lora, x: Rows, out: Rows, /) -> None: ...
+
+class Replaced:
+    def __init__(
+        self, kind: ReplacedKind, parts: AdapterParts, rows_offset: int, type: Type, weight: Vector, x: Rows,
+        own_logits: Rows, out: Rows, /,
+    ) -> None: ...  # fmt: skip
 
 class LayerNorm:
     def __init__(self, x: Rows, weight: Vector, bias: Vector, eps: float, out: Rows, /) -> None: ...

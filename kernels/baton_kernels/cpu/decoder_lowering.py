@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 
 from baton_kernels import ops
+from baton_kernels.adapter_parts import lora_sites, room_of
 from baton_kernels.backend import Blueprint
 from baton_kernels.cache import Bytes, RecurrentStateSpec
 from baton_kernels.cpu import _native
-from baton_kernels.cpu.adapters import AdapterSlots
+from baton_kernels.cpu.adapters import rows_offset
 from baton_kernels.cpu.lowering import Lowering, Packer, native_cache
 from baton_kernels.graph import Graph
 from baton_kernels.ops import Node
+from baton_kernels.weights import Floats, Weight
 
 
 def _bounds(graph: Graph, blueprint: Blueprint) -> _native.Bounds:
@@ -26,7 +28,7 @@ class DecoderLowering(Lowering):
     def __init__(self, graph: Graph, blueprint: Blueprint, pool: Bytes, isa: str, pack: Packer) -> None:
         self._shape = blueprint.cache
         self._pool = pool
-        self.adapters = AdapterSlots(graph, blueprint.dtype, blueprint.adapter_slots)
+        self._max_outputs = blueprint.max_outputs
         super().__init__(graph, blueprint, blueprint.max_outputs, isa, pack)
         self.logits = self._values[graph.logits]
         hidden_output = graph.outputs.get("hidden_states")
@@ -36,9 +38,19 @@ class DecoderLowering(Lowering):
     def _lower(self, node: Node) -> Iterator[object]:
         out = self._rows(node)
         match node:
-            case ops.Lora(x, onto, _, rank):
+            case ops.Lora(x, onto):
                 yield from self._start_from(onto, node)
-                yield _native.Lora(self.adapters.parts[node], self._type, rank, self._rows(x), out)
+                yield _native.AddLora(self._lora(*lora_sites(node)), self._rows(x), out)
+            case ops.ReplacedEmbeddings(x):
+                yield from self._start_from(x, node)
+                yield self._replaced(node, _native.ReplacedKind.embeddings)
+            case ops.ReplacedLogits(onto=onto):
+                yield from self._start_from(onto, node)
+                own_logits = self._buffers.take(self._max_outputs, room_of(node)[0])
+                yield self._replaced(node, _native.ReplacedKind.logits, own_logits=own_logits)
+                self._buffers.give_back(own_logits)
+            case ops.ReplacedScale(weight=weight):
+                yield self._replaced(node, _native.ReplacedKind.scale, weight)
             case ops.Splice(x):
                 yield from self._start_from(x, node)
                 yield _native.Splice(out)
@@ -68,6 +80,16 @@ class DecoderLowering(Lowering):
         """Copy `source` for a node that works in place, unless the node has taken over its buffer."""
         if self._values[node] is not self._values[source]:
             yield _native.Concat(self._rows(source), self._rows(None), 1, self._rows(node))
+
+    def _replaced(
+        self, node: ops.Replaced, kind: _native.ReplacedKind, weight: Weight | None = None,
+        own_logits: Floats | None = None,
+    ) -> _native.Replaced:  # fmt: skip
+        stored = _native.AdapterParts(self.adapters.parts[node]), rows_offset(node), self._type
+        scratch = _native.Rows() if own_logits is None else _native.Rows(own_logits)
+        return _native.Replaced(
+            kind, *stored, self._vector(weight), self._rows(node.x), scratch, self._rows(node)
+        )
 
     def _cache(self, write: ops.CacheWrite) -> _native.Cache:
         layer = self._shape.layers[self._graph.cache_layers[write]]

@@ -8,10 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from baton_kernels import ops
+from baton_kernels.adapter_parts import LoraSite
 from baton_kernels.backend import BackendError, Blueprint
 from baton_kernels.cache import Bytes, LayerShape
 from baton_kernels.cpu import _native, cores, grouped_panels, memory
 from baton_kernels.cpu._native import Rows, Vector
+from baton_kernels.cpu.adapters import AdapterSlots, LoraPart
 from baton_kernels.cpu.grouped_panels import PANEL
 from baton_kernels.cpu.packing import Packing
 from baton_kernels.encoder import EncoderBlueprint
@@ -64,7 +66,12 @@ def native_cache(pool: Bytes, layer: LayerShape, compute: _native.Type, columns:
 def _overwritten_input(graph: Graph, node: Node) -> Node | None:
     """Return the input whose buffer a node takes over, because it changes only some rows, in place."""
     match node:
-        case ops.Lora(onto=source) | ops.Splice(source) if graph.readers[source] == 1:
+        case (
+            ops.Lora(onto=source)
+            | ops.ReplacedLogits(onto=source)
+            | ops.ReplacedEmbeddings(source)
+            | ops.Splice(source)
+        ) if graph.readers[source] == 1:
             return None if isinstance(source, ops.Slice) or source in graph.outputs.values() else source
     return None
 
@@ -113,6 +120,8 @@ class Lowering:
         self._dot_product = _native.has_dot_product(isa)
         packings = list(dict.fromkeys(_packings(graph)))
         self._packed = pack(packings) if packings else {}
+        slots = blueprint.adapter_slots if isinstance(blueprint, Blueprint) else 0
+        self.adapters = AdapterSlots(graph, blueprint.dtype, slots)
         self._buffers = _Buffers()
         self._values: dict[Node | RopeTable, Floats] = {}
         self._constants: list[Floats] = []
@@ -237,9 +246,15 @@ class Lowering:
     ) -> _native.Linear:
         matrix, gating = self._matrix(_packing(projection, up)), _activation(activation or _IDENTITY)
         biases = self._vector(projection.bias), self._vector(up.bias if up else None)
+        lora = self._lora(LoraSite.of(projection, up))
         return _native.Linear(
-            x, self._norm(norm), matrix, *biases, gating, gate_is_up, self._rows(residual), out
+            x, self._norm(norm), matrix, *biases, gating, gate_is_up, self._rows(residual), out, lora
         )
+
+    def _lora(self, site: LoraSite) -> _native.Lora:
+        part = LoraPart(site)
+        parts = _native.AdapterParts(self.adapters.parts[part]) if part.rank else _native.AdapterParts()
+        return _native.Lora(parts, self._type, part.rank)
 
     def _heads(
         self, x: Node, norm: RMSNorm | None, rope: RopeTable | None, head_size: int, *, hadamard: bool = False

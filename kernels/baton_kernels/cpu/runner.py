@@ -5,7 +5,7 @@ from functools import partial
 from types import MappingProxyType
 
 from baton_kernels import fusion
-from baton_kernels.backend import Blueprint, HostRunner, LowRank, Ranks
+from baton_kernels.backend import AdapterPart, Blueprint, HostRunner, Ranks
 from baton_kernels.cpu import _native, cores, memory, self_test
 from baton_kernels.cpu.decoder_lowering import DecoderLowering
 from baton_kernels.cpu.lowering import Gather
@@ -42,7 +42,7 @@ class CpuRunner(HostRunner):
         self._prompt_blocks = _PREFAULT_TOKENS // blueprint.cache.block_size
         pack = partial(map_packed, folder=blueprint.folder)
         self._lowered = DecoderLowering(
-            fusion.fuse(blueprint.graph), blueprint, self._pool, self.device, pack
+            fusion.fuse(fusion.fuse_lora(blueprint.graph)), blueprint, self._pool, self.device, pack
         )
         self._program = self._lowered.program
         if blueprint.ranks:
@@ -65,7 +65,7 @@ class CpuRunner(HostRunner):
     def logits(self, rows: int) -> Floats:
         return self._lowered.logits[:rows].copy()
 
-    def load_adapter(self, slot: int, matrices: Mapping[int, LowRank]) -> None:
+    def load_adapter(self, slot: int, matrices: Mapping[int, AdapterPart]) -> None:
         self._lowered.adapters.load(slot, matrices)
 
     def prepare_blocks(self, unused: int) -> bool:

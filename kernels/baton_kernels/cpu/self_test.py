@@ -72,7 +72,7 @@ def _encoder_results(isa: str, dtype: Dtype) -> bytes:
 
 
 def _decoder_results(isa: str, dtype: Dtype, kv_dtype: str) -> bytes:
-    graph = fusion.fuse(Graph({"logits": _decoder()}).encoded(dtype, dtype))
+    graph = fusion.fuse(fusion.fuse_lora(Graph({"logits": _decoder()}).encoded(dtype, dtype)))
     shape = graph.cache_shape(kv_dtype, 48)
     state = range(1, 1 + shape.state_blocks)
     blueprint = Blueprint(

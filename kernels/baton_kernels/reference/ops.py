@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import gelu, layer_norm, pad, silu, softplus
 
 from baton_kernels import ops
-from baton_kernels.backend import LowRank
+from baton_kernels.adapter_parts import low_rank_for, replacement_for
+from baton_kernels.backend import AdapterPart
 from baton_kernels.encoder import EncoderInputs
 from baton_kernels.graph import Graph, find_fields
 from baton_kernels.groups import Grouping
@@ -102,7 +103,7 @@ class StepEvaluator:
         hidden_states: Sequence[Floats] = (),
         *,
         dtype: Dtype = "float32",
-        adapters: Mapping[int, Mapping[int, LowRank]] = MappingProxyType({}),
+        adapters: Mapping[int, Mapping[int, AdapterPart]] = MappingProxyType({}),
         ids: Tensor | None = None,
     ) -> None:
         """`adapters` has each slot's matrices. `ids` is [column, row], and by default only the tokens."""
@@ -154,7 +155,9 @@ class StepEvaluator:
             case ops.Linear(x, projection):
                 return weights.project(values[x], projection)
             case ops.Lora(x, onto):
-                return self._lora(node, values[x], values[onto])
+                return self._lora(node.lora, values[x], values[onto], self._slots(len(values[x])))
+            case ops.Replaced():
+                return self._replaced(node, values)
             case ops.HeadLinear(x, matrices):
                 heads = zip(values[x].chunk(len(matrices), 1), matrices, strict=True)
                 return torch.cat([weights.project(head, Projection(own)) for head, own in heads], 1)
@@ -206,17 +209,39 @@ class StepEvaluator:
                 return torch.stack([_POOLS[kind](span) for span in spans])
         raise NotImplementedError(type(node))
 
-    def _lora(self, node: ops.Lora, x: Tensor, onto: Tensor) -> Tensor:
+    def _slots(self, rows: int) -> Tensor:
+        """Return the adapter's slot for each of a value's rows."""
         counts = [len(chunk.tokens) for chunk in self._chunks]
-        if len(x) < sum(counts):  # only the rows that need logits are left
+        if rows < sum(counts):  # only rows that need logits are left
             counts = [chunk.outputs for chunk in self._chunks]
-        results = list(torch.split(onto, counts))
-        for index, (chunk, rows) in enumerate(zip(self._chunks, torch.split(x, counts), strict=True)):
-            if matrices := self._adapters.get(chunk.adapter, {}).get(node.target):
+        slots = torch.tensor([chunk.adapter for chunk in self._chunks])
+        return slots.repeat_interleave(torch.tensor(counts))[:rows]
+
+    def _lora(self, lora: ops.LoraTarget | None, x: Tensor, onto: Tensor, slots: Tensor) -> Tensor:
+        out = onto.clone()
+        for slot, adapter in self._adapters.items():
+            if matrices := low_rank_for(adapter, lora, x.shape[1], onto.shape[1]):
                 a, b = (self._rounded(torch.tensor(each)) for each in matrices)
-                low = self._rounded(self._rounded(rows) @ a.T)
-                results[index] = results[index] + low @ b[node.first_output :][: node.width].T
-        return torch.cat(results)
+                out[slots == slot] += self._rounded(self._rounded(x[slots == slot]) @ a.T) @ b.T
+        return out
+
+    def _replaced(self, node: ops.Replaced, values: Mapping[Node, Tensor]) -> Tensor:
+        x = values[node.x]
+        out, slots = values[node.inputs.get("onto", node.x)].clone(), self._slots(len(x))
+        if isinstance(node, ops.ReplacedScale):
+            out *= self._weights[node.weight].repeat(node.width // len(node.weight))
+        for slot, adapter in self._adapters.items():
+            if not (own := replacement_for(adapter, node)):
+                continue
+            (ids, table), (rows,) = map(torch.tensor, own), torch.where(slots == slot)
+            if isinstance(node, ops.ReplacedScale):
+                out[rows] = x[rows] * table.repeat(1, node.width // len(node.weight))
+            elif isinstance(node, ops.ReplacedLogits):
+                out[rows[:, None], ids] = self._rounded(x[rows]) @ self._rounded(table).T
+            else:
+                found, at = torch.where(self._ids[0, rows, None] == ids)
+                out[rows[found]] = self._rounded(table[at])
+        return out
 
     def _self_attend(self, node: ops.SelfAttention, qkv: Tensor) -> Tensor:
         heads = torch.unflatten(qkv, 1, (-1, node.head_size))
@@ -297,12 +322,17 @@ class StepEvaluator:
         return torch.cat([chosen.float(), shares], dim=1)
 
     def _experts(self, node: ops.Experts, x: Tensor, route: Tensor, onto: Tensor | None) -> Tensor:
-        out, project = torch.zeros_like(x) if onto is None else onto.clone(), self._weights.project
-        chosen, shares = route.chunk(2, dim=1)
+        out = torch.zeros_like(x) if onto is None else onto.clone()
+        (chosen, shares), slots = route.chunk(2, dim=1), self._slots(len(x))
+
+        def project(inputs: Tensor, projection: Projection, rows: Tensor) -> Tensor:
+            return self._lora(projection.lora, inputs, self._weights.project(inputs, projection), slots[rows])
+
         for index in sorted(set(chosen.int().flatten().tolist())):
-            expert, (rows, slots) = node.experts[index], torch.where(chosen == index)
-            gate, up = project(x[rows], expert.gate), project(x[rows], expert.up or expert.gate)
-            out[rows] += project(_glu(gate, up, node.activation), expert.down) * shares[rows, slots, None]
+            expert, (rows, choices) = node.experts[index], torch.where(chosen == index)
+            gate, up = project(x[rows], expert.gate, rows), project(x[rows], expert.up or expert.gate, rows)
+            hidden = _glu(gate, up, node.activation)
+            out[rows] += project(hidden, expert.down, rows) * shares[rows, choices, None]
         return out
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from baton_kernels.backend import Blueprint, HostRunner, LowRank
+from baton_kernels.backend import AdapterPart, Blueprint, HostRunner
 from baton_kernels.reference import sampler
 from baton_kernels.reference.cache import layers_in
 from baton_kernels.reference.ops import StepEvaluator, Weights
@@ -25,7 +25,7 @@ class ReferenceRunner(HostRunner):
         self._layers, self._states = layers_in(pool, self._graph, shape)
         self._logits = torch.empty(0)
         self._dtype = blueprint.dtype
-        self._adapters: dict[int, Mapping[int, LowRank]] = {}
+        self._adapters: dict[int, Mapping[int, AdapterPart]] = {}
         self._has_int8_queries = shape.dtype == "int8" and blueprint.dtype != "float32"  # as on a CPU
         if blueprint.threads:
             torch.set_num_threads(blueprint.threads)
@@ -43,7 +43,7 @@ class ReferenceRunner(HostRunner):
     def logits(self, rows: int) -> Floats:
         return self._logits[:rows].numpy()
 
-    def load_adapter(self, slot: int, matrices: Mapping[int, LowRank]) -> None:
+    def load_adapter(self, slot: int, matrices: Mapping[int, AdapterPart]) -> None:
         self._adapters[slot] = matrices
 
     def prepare_blocks(self, unused: int) -> bool:

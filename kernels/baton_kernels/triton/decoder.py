@@ -14,9 +14,9 @@ from baton_kernels.triton import attention, cache_write, experts, lora, recurren
 from baton_kernels.triton.batch import DeviceBatch, padded
 from baton_kernels.triton.cache import DevicePool
 from baton_kernels.triton.device import Device
-from baton_kernels.triton.elementwise import LOG2E, contiguous
+from baton_kernels.triton.elementwise import LOG2E, contiguous, elementwise
 from baton_kernels.triton.embedding import embed
-from baton_kernels.triton.matmul import Routing
+from baton_kernels.triton.matmul import Projections, Routing
 from baton_kernels.triton.matrices import Stack
 from baton_kernels.triton.model import DeviceModel
 from baton_kernels.triton.ops import Launcher, given
@@ -56,24 +56,59 @@ class DecoderLauncher(Launcher):
         parts = self._model.ranks.stack(pad(shard, (0, max(shares) - shard.shape[1])).contiguous())
         return torch.cat([part[:, :share] for part, share in zip(parts, shares, strict=True)], 1)
 
+    def _slots(self, node: Node) -> Tensor:
+        """Return the adapter's slot for each of a node's rows."""
+        batch = self._batch
+        return batch.adapters[batch.outputs] if node in self._model.graph.per_output else batch.adapters
+
     def _experts(self, node: ops.Experts, x: Tensor, routes: Tensor, onto: Tensor | None) -> Tensor:
         device, (gate_up, down) = self._device, self._model.projections(node)
         owners = None if node in self._model.graph.per_output else self._batch.owners
         routing, dtype = experts.gather(device, routes, owners, len(node.experts)), down.stack.dtype
-        hidden = self._matmul(x, gate_up, dtype, node.activation, routing=routing)
+        if loras := self._model.adapters.stacks.get(node):
+            slots, count = self._slots(node), len(node.experts)
+            by_slot = self._model.adapters.expert_routing(device, slots, routes, owners, count)
+            # The adapter comes before the activation, which therefore cannot be fused.
+            ungated = gate_up._replace(stack=gate_up.stack._replace(gated=False))
+            both = self._add_lora(
+                x, loras[0], by_slot, self._matmul(x, ungated, torch.float32, routing=routing)
+            )
+            gate, up = (both[:, at::2].contiguous() if gate_up.stack.gated else both for at in (0, 1))
+            hidden = elementwise(device, "glu", gate, up, setting=node.activation, dtype=torch.float32)
+        else:
+            hidden = self._matmul(x, gate_up, dtype, node.activation, routing=routing)
         if node.hidden_shares:
             hidden = self._all_gather(hidden, node.hidden_shares)
         outputs = self._matmul(hidden, down, torch.float32, routing=routing._replace(slots_per_input=1))
+        if loras:
+            outputs = self._add_lora(hidden, loras[1], by_slot._replace(slots_per_input=1), outputs)
         return experts.combine(device, outputs, routes, None if onto is None else contiguous(device, onto))
 
+    def _add_lora(
+        self, x: Tensor, stacks: lora.LoraStacks, routing: Routing, onto: Tensor,
+        dtype: torch.dtype = torch.float32,
+    ) -> Tensor:  # fmt: skip
+        low = self._matmul(x, stacks.a, self._model.dtype, routing=routing)
+        return self._matmul(low, stacks.b, dtype, residual=onto, routing=routing._replace(slots_per_input=1))
+
     def _lora(self, node: ops.Lora, x: Tensor, onto: Tensor) -> Tensor:
-        adapters, batch, per_output = self._model.adapters, self._batch, node in self._model.graph.per_output
+        adapters, per_output = self._model.adapters, node in self._model.graph.per_output
         if per_output not in self._adapter_routings:
-            slots = batch.adapters[batch.outputs] if per_output else batch.adapters
-            self._adapter_routings[per_output] = adapters.routing(self._device, slots)
-        routing, (a, b) = self._adapter_routings[per_output], adapters.matrices[node]
-        low = self._matmul(x, a, self._model.dtype, routing=routing)
-        return self._matmul(low, b, self._model.output_types[node], residual=onto, routing=routing)
+            self._adapter_routings[per_output] = adapters.routing(self._device, self._slots(node))
+        (stacks,), routing = adapters.stacks[node], self._adapter_routings[per_output]
+        return self._add_lora(x, stacks, routing, onto, self._model.output_types[node])
+
+    def _replaced(self, node: ops.Replaced, values: Mapping[Node, Tensor]) -> Tensor:
+        device, adapters, x, slots = self._device, self._model.adapters, values[node.x], self._slots(node)
+        rows = adapters.replaced[node]
+        match node:
+            case ops.ReplacedScale(weight=weight):
+                return rows.scale(x, slots, self._model.tensor(weight))
+            case ops.ReplacedLogits(onto=onto):
+                routing = adapters.routing(device, rows.used_slots[slots])
+                own_logits = self._matmul(x, Projections(rows.stack), torch.float32, routing=routing)
+                return rows.logits(device, values[onto], slots, own_logits)
+        return rows.embeddings(device, x, slots, self._batch.tokens)
 
     def compute(self, node: Node, values: Mapping[Node, Tensor]) -> Tensor:
         model, device, batch = self._model, self._device, self._batch
@@ -114,6 +149,8 @@ class DecoderLauncher(Launcher):
                 return self._experts(node, values[x], values[route], given(values, onto))
             case ops.Lora(x, onto):
                 return self._lora(node, values[x], values[onto])
+            case ops.Replaced():
+                return self._replaced(node, values)
             case ops.AllGather(x, shares):
                 return self._all_gather(values[x], shares)
             case ops.Outputs(x):

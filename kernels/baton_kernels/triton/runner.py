@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from baton_kernels import fusion, pruning
-from baton_kernels.backend import Blueprint, LowRank, run_at_once
+from baton_kernels.backend import AdapterPart, Blueprint, run_at_once
 from baton_kernels.cache import Bytes
 from baton_kernels.step import BlocksAt, Chunk, SampledToken, SamplingRow, StepInputs, StepResult
 from baton_kernels.triton import sampler, startup
@@ -184,7 +184,7 @@ class TritonRunner:
     def logits(self, rows: int) -> Floats:
         return self._logits[:rows].cpu().numpy().copy()
 
-    def load_adapter(self, slot: int, matrices: Mapping[int, LowRank]) -> None:
+    def load_adapter(self, slot: int, matrices: Mapping[int, AdapterPart]) -> None:
         self._model.adapters.load(slot, matrices)
 
     def read_blocks(self, blocks: Sequence[int], table: int = 0) -> Bytes:

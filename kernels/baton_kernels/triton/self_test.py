@@ -4,7 +4,7 @@ Short steps run on the GPU. The first node of each kind is recomputed on the hos
 inputs, so errors do not accumulate and few weights are read.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import count, islice
 
@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from baton_kernels import fusion, ops
-from baton_kernels.backend import BackendError, LowRank
+from baton_kernels.adapter_parts import lora_sites, room_of
+from baton_kernels.backend import AdapterPart, BackendError, LowRank, Replacement
 from baton_kernels.cache import CacheShape
 from baton_kernels.encoder import EncoderInputs
 from baton_kernels.graph import Graph, find_fields
@@ -69,6 +70,18 @@ def _noise(rows: int, width: int) -> Floats:
     return (np.arange(rows * width).reshape(rows, width) ** 2 % 1009 / 504 - 1).astype(np.float32)
 
 
+def _trial_parts(node: Node) -> Iterator[tuple[int, AdapterPart]]:
+    """Yield the targets of a node, each with something that an adapter could bring for it."""
+    for targets, inputs, outputs in lora_sites(node):
+        for own in filter(None, targets):
+            a, b = _noise(own.rank, inputs), _noise(own.first_output + outputs, own.rank)
+            yield own.target, LowRank(a / inputs**0.5, b / own.rank**0.5)
+    if isinstance(node, ops.Replaced):
+        capacity, width = room_of(node)
+        ids = np.arange(min(capacity, _TOKENS // 2)) + getattr(node, "first_output", 0)
+        yield node.target, Replacement(ids, _noise(len(ids), width))
+
+
 class _ExactWeights(reference.Weights):
     """Weights that are read on first use, and multiplied without rounding."""
 
@@ -109,15 +122,8 @@ class SelfTest:
         if shape:
             pool = torch.empty(shape.max_blocks(_TOKENS, _TOKENS), shape.block_bytes, dtype=torch.uint8)
             self._layers, self._states = layers_in(pool, fused, shape)
-        # A LoRA adapter for the checked ops, which the chunks of slot 1 use.
-        self.adapter = {
-            node.target: LowRank(
-                _noise(node.rank, node.x.width) / node.x.width**0.5,
-                _noise(node.first_output + node.width, node.rank) / node.rank**0.5,
-            )
-            for node in fused.nodes
-            if node in self._checked and isinstance(node, ops.Lora)
-        }
+        # An adapter for the checked ops, which the chunks of slot 1 use.
+        self.adapter = {target: part for node in self._checked for target, part in _trial_parts(node)}
 
     def checked(self, compute: Compute, chunk: Chunk) -> Compute:
         """Wrap `compute`, which runs one of the `trial_steps`, so that it raises on a wrong result."""

@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from baton_kernels import ops
+from baton_kernels.adapter_parts import LoraSite, lora_sites, room_of
 from baton_kernels.graph import Graph, find_fields
 from baton_kernels.groups import Grouping
 from baton_kernels.weights import BlockScaled, Dtype, Joined, Sliced, View, Weight, bits
@@ -85,15 +86,16 @@ def packing_of(weights: Sequence[Weight], itemsize: int) -> WeightPacking | None
     return WeightPacking.of(None, inputs, itemsize, is_fp8) if is_fp8 or encoding == "int8" else None
 
 
-def padded_rank(node: ops.Lora) -> int:
-    """Round a rank up to the terms that one tensor-core instruction adds."""
-    return -(-node.rank // 16) * 16
+def padded_rank(site: LoraSite) -> int:
+    """Round a matmul's rank up to the terms that one tensor-core instruction adds."""
+    return -(-sum(each.rank for each in site.targets if each) // 16) * 16
 
 
 def adapter_bytes(graph: Graph, dtype: Dtype, slots: int) -> int:
     """Count the bytes of so many slots for adapters, each of which has room for the largest."""
-    loras = (node for node in graph.nodes if isinstance(node, ops.Lora))
-    values = sum(padded_rank(node) * (node.x.width + node.width) for node in loras)
+    sites = (site for node in graph.nodes for site in lora_sites(node))
+    values = sum(padded_rank(site) * (site.inputs + len(site.targets) * site.outputs) for site in sites)
+    values += sum(math.prod(room_of(node)) for node in graph.nodes if isinstance(node, ops.Replaced))
     return slots * values * int(bits(dtype)) // 8
 
 

@@ -98,9 +98,9 @@ def test_its_digest_follows_its_numbers_and_not_how_they_were_saved(engine, save
         ({"use_dora": True}, "use_dora to True, and Baton does not apply DoRA"),
         ({"bias": "all"}, "trained biases"),
         ({"lora_bias": True}, "trained biases"),
-        ({"modules_to_save": ["norm"]}, "replaced modules"),
-        ({"trainable_token_indices": [0]}, "trained tokens"),
-        ({"target_parameters": ["mlp.experts.down_proj"]}, "experts"),
+        ({"modules_to_save": ["norm"]}, "no weights for .*norm, which its config replaces"),
+        ({"trainable_token_indices": [0]}, "no weights for model.embed_tokens"),
+        ({"trainable_token_indices": [-1]}, "damaged: trainable_token_indices"),
         ({"init_lora_weights": "pissa_niter_4"}, "changed the base model"),
         ({"alora_invocation_tokens": [1]}, "activated LoRA"),
         ({"layer_replication": [[0, 2]]}, "layer_replication"),
@@ -140,9 +140,9 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(engine, folder, fie
         ),
         (
             {f"model.layers.0.mlp.experts.1.w1.lora_{half}.weight": torch.ones(4, 4) for half in "AB"},
-            "experts",
+            "experts.1.gate_proj, which this model does not have",
         ),
-        ({"base_model.model.model.embed_tokens.lora_embedding_A": torch.ones(4, 1000)}, "to embeddings"),
+        ({"base_model.model.model.embed_tokens.lora_embedding_A": torch.ones(4, 1000)}, "lacks .*lora_B"),
         ({HEAD_COPY: torch.ones(1000, 64)}, "lm_head.base_layer.weight, which differs"),
         ({HEAD_COPY: torch.ones(1001, 64)}, "lm_head.base_layer.weight, which differs"),
     ],
@@ -182,10 +182,12 @@ def test_files_that_are_cut_missing_or_pickled_are_refused(engine, saved, folder
     ("case", "config", "message"),
     [
         ("deepseek-v3", {"target_modules": ["kv_b_proj"]}, "kv_b_proj, .* latent attention absorbs"),
-        ("qwen3 with experts", {"target_modules": "all-linear"}, "experts"),
+        ("qwen3 with experts", {"target_modules": "all-linear"}, "--enable-lora-experts"),
     ],
 )
-def test_what_peft_puts_on_experts_and_absorbed_matrices_is_refused(tmp_path, case, config, message):
+def test_what_peft_puts_on_absorbed_matrices_or_on_experts_without_room_is_refused(
+    tmp_path, case, config, message
+):
     base = written(tmp_path / "base", case)
     with pytest.raises(AdapterError, match=message):
         lora.read(lora.write(tmp_path / "adapter", base, **config), lora.load(base))

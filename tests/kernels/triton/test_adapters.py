@@ -6,7 +6,8 @@ from benchmarks.testbed import checkpoints
 from benchmarks.testbed.prompts import random_prompt
 from tests.engine import driving, lora
 from tests.engine.families import CASES
-from tests.kernels.triton.card import INTERPRETED
+from tests.kernels import adapters
+from tests.kernels.triton.card import HALF, INTERPRETED
 
 pytestmark = [pytest.mark.sweep] if INTERPRETED else []
 
@@ -30,6 +31,20 @@ def test_it_is_within_a_thousandth_of_peft(base, tmp_path):
     assert peft.error(LONG, plain) > 0.1
 
 
+@pytest.mark.parametrize(("dtype", "gated"), [(HALF, True), ("float32", False)])
+def test_each_row_gets_its_own_embeddings_norm_experts_and_logits(dtype, gated):
+    adapters.check_rarer_kinds("triton", dtype, gated=gated)
+
+
+def test_every_rarer_kind_is_within_a_thousandth_of_peft(tmp_path):
+    family, fields = CASES["qwen3 with experts"]
+    base = checkpoints.write(tmp_path / "base", family, **fields)
+    engine = lora.load(base, dtype="float32", room=lora.EVERY_KIND, **SIZES)
+    folder = lora.write_every_kind(tmp_path / "adapter", base)
+    (adapted,) = lora.generate(engine, [(LONG, lora.read(folder, engine))], **OUTPUT)
+    assert lora.oracle(folder, base).error(LONG, adapted) < 0.001
+
+
 def test_its_bits_depend_on_its_own_adapter_alone(base):
     """Three adapters share two slots, and rows without one get the bits of an engine without slots."""
     sampled = {"temperature": 0.5, "seed": 5, **OUTPUT}
@@ -37,8 +52,8 @@ def test_its_bits_depend_on_its_own_adapter_alone(base):
     engine, without_slots = lora.load(base, **settings), driving.load(base, **settings)
     assert engine.fingerprint == without_slots.fingerprint
     layout = engine.adapter_layout
-    adapters = lora.seeded(layout, 1, rank=8), lora.seeded(layout, 2, only="v_proj"), lora.seeded(layout, 3)
-    requests = [(LONG, adapters[0]), (LONG, adapters[1]), (SHORT, adapters[2]), (SHORT, adapters[0])]
+    own = lora.seeded(layout, 1, rank=8), lora.seeded(layout, 2, only="v_proj"), lora.seeded(layout, 3)
+    requests = [(LONG, own[0]), (LONG, own[1]), (SHORT, own[2]), (SHORT, own[0])]
     alone = [lora.generate(engine, [request], **sampled)[0] for request in requests]
     alone += lora.generate(without_slots, [(LONG, None)], **sampled)
     assert len({tuple(picks) for picks in alone}) == len(alone)
