@@ -13,6 +13,7 @@ from baton.table import table
 from baton_config.settings import StartupError
 from baton_engine.loading import kernel_cache
 from baton_engine.settings import EngineSettings
+from baton_wire.versions.store import Store
 
 _NOTE_FOLDERS = ("digests", "configs")  # small files that save a worker from reading a checkpoint again
 _OWN_FILE = re.compile(r"[0-9a-f]{32,64}(\.\w+)*")  # nothing else is touched, in case --cache-dir is wrong
@@ -41,10 +42,12 @@ def _describe(folder: Path) -> str:
         if path.suffix != ".lock"
     ]
     kernels = sum(_kernel_sizes(folder).values())
-    total = _megabytes(kernels + _size(weights | notes))
+    total = _megabytes(kernels + _size(weights | notes) + _copies_size(folder))
     summary = f"{folder} holds {total}. Files of packed weights: {len(rows)}. Notes: {len(notes)}."
     if kernels:
         summary += f" Compiled GPU kernels: {_megabytes(kernels)}."
+    if copies := _copies_size(folder):
+        summary += f" Copies of adapters and updated weights: {_megabytes(copies)}."
     header = ["PACKED WEIGHTS", "SIZE", "LAST USED", "STATE"]
     return f"{table([header, *rows])}\n\n{summary}" if rows else summary
 
@@ -63,10 +66,20 @@ def _prune(folder: Path) -> str:
             for path in (*files, lock):
                 path.unlink(missing_ok=True)
             removed |= files
-    freed = _size(removed) + _prune_kernels(folder)
-    kept = _size(_files(folder, "weights")) + sum(_kernel_sizes(folder).values())
+    copies = _copies_size(folder)
+    Store(folder).sweep()
+    freed = _size(removed) + _prune_kernels(folder) + copies - _copies_size(folder)
+    kept = _copies_size(folder) + _size(_files(folder, "weights")) + sum(_kernel_sizes(folder).values())
     in_use = f" Running workers use {_megabytes(kept)}." if kept else ""
     return f"Freed {_megabytes(freed)} in {folder}.{in_use}"
+
+
+def _copies_size(folder: Path) -> int:
+    size = 0
+    for parent, _, names in os.walk(Store(folder).folder):
+        with contextlib.suppress(FileNotFoundError):  # a service has just removed it
+            size += sum(Path(parent, name).stat().st_size for name in names)
+    return size
 
 
 def _prune_kernels(folder: Path) -> int:

@@ -22,11 +22,11 @@ from baton.serve.command import DEFAULT_MODEL, SERVE_GROUPS, ServeSettings, serv
 from baton.status import run_status
 from baton.verify.command import run_verify
 from baton.vllm import command_line
-from baton_config.settings import StartupError, TransportSettings, whole_number
+from baton_config.settings import StartupError, TransportSettings, UpdateSettings, whole_number
 from baton_config.version import VERSION
 from baton_decode.settings import DecodeSettings
 from baton_engine.loading.restart import ModelChangedError
-from baton_engine.settings import EngineSettings, SourceSettings
+from baton_engine.settings import EngineSettings, LoraSettings, SourceSettings
 from baton_gateway.settings import GatewaySettings
 from baton_wire.sockets import Address
 
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 _BATCH_FLAGS = ("-i", "--input-file", "-o", "--output-file", "--keep-fingerprint")
 _DEFAULT_URL = "http://127.0.0.1:8000"
-_MODEL_HELP = "a hub id, a folder, FILE.gguf, or owner/name:Q4_K_M"
+_MODEL_HELP = "a hub id or a folder of a model or a LoRA adapter, FILE.gguf, or owner/name:Q4_K_M"
 _EPILOG = "Each flag under a heading is also a variable: --log-level is BATON_LOG_LEVEL."
 
 
@@ -77,6 +77,7 @@ def build_parser() -> argparse.ArgumentParser:
         add_flags(each, "workers", ServeSettings)
         add_flags(each, "gateway", GatewaySettings)
         add_flags(each, "engine", EngineSettings)
+        add_flags(each, "adapters and updates", LoraSettings, UpdateSettings)
         add_flags(each, "decode", DecodeSettings)
 
     gateway = command(
@@ -88,7 +89,7 @@ def build_parser() -> argparse.ArgumentParser:
             f"--{role}", metavar="ADDRESS", type=address, nargs="+", action="extend", default=[],
             required=role == "decode", help=f"{role} workers; a name stands for every address behind it",
         )  # fmt: skip
-    add_flags(gateway, "gateway", GatewaySettings, SourceSettings)
+    add_flags(gateway, "gateway", GatewaySettings, SourceSettings, UpdateSettings)
 
     prefill = command("prefill", services.prefill, "MODEL", "run a worker that turns prompts into KV blocks")
     decode = command("decode", services.decode, "MODEL", "run a worker that generates tokens")
@@ -98,6 +99,7 @@ def build_parser() -> argparse.ArgumentParser:
             "--listen", metavar="ADDRESS", type=address, default=default, help=f"(default: {default})"
         )
         add_flags(worker, "engine", EngineSettings)
+        add_flags(worker, "adapters and updates", LoraSettings, UpdateSettings)
     add_flags(decode, "decode", DecodeSettings)
 
     for service in (server, batch, gateway, prefill, decode):

@@ -113,7 +113,8 @@ def split_multiple_values(words: Sequence[str], flags: Iterable[Flag]) -> list[s
             rewritten.append(word)
             continue
         values = [rest[0], *takewhile(lambda value: not value.startswith("-"), rest[1:])]
-        if len(values) > 1 and not has_model:
+        ends_in_adapter = name == "--lora-modules" and ("=" in values[-1] or values[-1].startswith("{"))
+        if len(values) > 1 and not (has_model or ends_in_adapter):
             if "/" not in values[-1] and not Path(values[-1]).exists():
                 raise StartupError(
                     f"The last word after {name} could be a value or MODEL. "

@@ -59,6 +59,10 @@ def _fingerprint_lines(fleet: Json) -> Iterator[str]:
         yield f"New requests get the fingerprint {served[:12]}."
     if pinned := fleet.get("system_fingerprint"):
         yield f"Answers carry the system_fingerprint {pinned}, which --require-fingerprint takes."
+    for name, fingerprint in fleet.get("adapters", {}).items():
+        yield f"The adapter {name} " + (f"gives {fingerprint}." if fingerprint else "is loading.")
+    if fleet.get("paused"):
+        yield "New requests are held back until POST /resume."
     if standby := [worker["address"] for worker in fleet["workers"] if worker.get("standby")]:
         yield f"Standing by with another fingerprint: {', '.join(standby)}."
 

@@ -8,12 +8,11 @@ import sys
 from baton import cli
 from baton.flags import read
 from baton.logs import LogSettings, start_logging
-from baton.serve import services
+from baton.serve import fine_tune, services
 from baton_config.settings import StartupError
 from baton_decode.settings import DecodeSettings
 from baton_engine.loading import devices
 from baton_engine.loading.preflight import check
-from baton_engine.settings import EngineSettings
 from baton_gateway.model import load_model
 from baton_gateway.settings import GatewaySettings
 
@@ -22,7 +21,8 @@ def main() -> None:
     try:
         arguments, _ = cli.parse(["serve", *sys.argv[1:]])
         start_logging("prepare", read(LogSettings, arguments))
-        engine = read(EngineSettings, arguments)
+        fine_tune.replace_by_base(arguments)
+        engine = fine_tune.engine_settings(arguments)
         cards = devices.worker_cards(engine)
         speculation = read(DecodeSettings, arguments).speculation
         gateway = read(GatewaySettings, arguments)

@@ -7,17 +7,18 @@ import socket
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from baton.download.adapters import fetch_adapter
 from baton.flags import forward_flags, read
 from baton.logs import LogSettings
 from baton.remote import Remote
-from baton.serve import gpus, ranks, services
+from baton.serve import fine_tune, gpus, ranks, services
 from baton.serve.children import Child
 from baton.serve.ports import free_ports
 from baton.serve.supervisor import SupervisedWorker, Supervisor, keep_ranks_running
-from baton_config.settings import StartupError, TransportSettings, setting, whole_number
+from baton_config.settings import StartupError, TransportSettings, UpdateSettings, setting, whole_number
 from baton_decode.settings import DecodeSettings
 from baton_engine.loading import devices
-from baton_engine.settings import EngineSettings, Speculation
+from baton_engine.settings import EngineSettings, LoraSettings, SourceSettings, Speculation
 from baton_gateway.settings import GatewaySettings
 from baton_wire.messages import Heartbeat
 from baton_wire.sockets import Address
@@ -41,8 +42,8 @@ class ServeSettings:
         return ["prefill"] * prefills + ["decode"] * self.decode_workers
 
 
-_SHARED_GROUPS = (TransportSettings, LogSettings)  # which every child gets
-SERVE_GROUPS = (ServeSettings, GatewaySettings, EngineSettings, DecodeSettings, *_SHARED_GROUPS)
+_SHARED_GROUPS = (UpdateSettings, TransportSettings, LogSettings)  # which every child gets
+SERVE_GROUPS = (ServeSettings, GatewaySettings, EngineSettings, LoraSettings, DecodeSettings, *_SHARED_GROUPS)
 
 
 def serve(arguments: argparse.Namespace) -> None:
@@ -52,10 +53,16 @@ def serve(arguments: argparse.Namespace) -> None:
     ranks.check(engine, transport)
     if not engine.node_rank:
         _check_port(settings)
-    model = DEFAULT_MODEL if arguments.model is None else arguments.model
-    names = settings.served_model_name or (model,)
+    arguments.model = DEFAULT_MODEL if arguments.model is None else arguments.model
+    names = settings.served_model_name or (arguments.model,)
+    adapter = fine_tune.replace_by_base(arguments)
+    if settings.lora_modules:
+        arguments.enable_lora = True
+        for path in () if engine.node_rank else settings.adapter_paths.values():
+            fetch_adapter(path)  # so that a wrong one fails before the model is downloaded
+    engine = fine_tune.engine_settings(arguments)
     speculation = None if engine.node_rank else speculation
-    folder, backend, cards = _prepare(model, engine, counts, speculation, settings)
+    folder, backend, cards = _prepare(arguments.model, engine, counts, speculation, settings)
     arguments.backend = backend  # forwarded, so that no worker chooses for itself, even after a restart
     roles = counts.roles(cards, engine.local_ranks)
     arguments.workers_per_host = engine.workers_per_host or len(roles)
@@ -66,7 +73,8 @@ def serve(arguments: argparse.Namespace) -> None:
         replaced = {flag.partition("=")[0] for flag in own.flags}
         flags = [flag for flag in flags if flag.partition("=")[0] not in replaced]
         name = role if role == "gateway" else f"{role} worker"
-        return Child(name, [role, str(folder), *words, *flags, *own.flags], secrets | own.variables)
+        model = adapter.folder if adapter and role == "gateway" else folder
+        return Child(name, [role, str(model), *words, *flags, *own.flags], secrets | own.variables)
 
     ports = [port for port in free_ports(len(roles) + 1) if port != settings.port]
     assignments = gpus.assign_gpus(len(roles), cards, engine.gpu_memory_utilization, engine.local_ranks)
@@ -74,18 +82,24 @@ def serve(arguments: argparse.Namespace) -> None:
     children, gateway_words = {}, []
     for number, (role, assignment) in enumerate(zip(roles, assignments, strict=True)):
         address = Address("127.0.0.1", ports[number])
-        groups = (EngineSettings, DecodeSettings) if role == "decode" else (EngineSettings,)
+        groups = (EngineSettings, LoraSettings, *((DecodeSettings,) if role == "decode" else ()))
         if engine.nnodes > 1:
             assignment.flags.append(f"--master-port={engine.master_port + number}")
         children[address] = start(role, [f"--listen={address}"], assignment, *groups)
         gateway_words.append(f"--{role}={address}")
     if engine.node_rank:
         keep_ranks_running(list(children.values()))
-    gateway = start("gateway", gateway_words, gpus.GpuAssignment([], {}), GatewaySettings)
+    gateway = start("gateway", gateway_words, gpus.GpuAssignment([], {}), GatewaySettings, SourceSettings)
     workers = [SupervisedWorker(child, address, transport) for address, child in children.items()]
     remote = Remote(_url(settings), next(iter(settings.api_key), None), timeout=2)
+
+    def is_serving() -> bool:
+        status = remote.status()
+        num_ready = sum(each["state"] == "ready" for each in status.get("workers", ()))
+        return num_ready == len(workers) and all(status["adapters"].values())
+
     Supervisor(gateway, workers, settings.drain_timeout).run(
-        lambda: sum(each["state"] == "ready" for each in remote.status().get("workers", ())) == len(workers),
+        is_serving,
         lambda heartbeat: print(_welcome(names[0], settings, heartbeat), flush=True),
     )
 

@@ -17,7 +17,7 @@ from baton_engine.adapters.adapter import Adapter
 from baton_engine.engine import Engine
 from baton_engine.loading import loader, restart, updates
 from baton_engine.loading.model_spec import Draft
-from baton_engine.settings import EngineSettings
+from baton_engine.settings import EngineSettings, LoraSettings
 from baton_kernels.cpu import cores
 from baton_wire.metadata import Fingerprint
 from baton_wire.versions.messages import Room
@@ -58,7 +58,9 @@ class WorkerModel:
             draft = draft._replace(folder=folder)
         command: Sequence[str] = ()
         if copy:
-            flags, _ = forward_flags(self._arguments, EngineSettings, TransportSettings, LogSettings)
+            flags, _ = forward_flags(
+                self._arguments, EngineSettings, LoraSettings, TransportSettings, LogSettings
+            )
             own_flags = [flag for flag in flags if not flag.startswith("--cache-dir=")]
             command = [self._arguments.command, str(folder), *own_flags, f"--cache-dir={cache}"]
         if self._settings.tensor_parallel_size > 1 and hasattr(os, "sched_setaffinity"):

@@ -1,22 +1,26 @@
 """`baton gateway`, `baton prefill` and `baton decode`. Each imports only the service that it runs."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from baton.download import models
+from baton.download import adapters, models
 from baton.flags import read
-from baton.serve import ranks
-from baton_config.settings import TransportSettings
+from baton.serve import fine_tune, ranks
+from baton_config.settings import TransportSettings, UpdateSettings
 from baton_decode.settings import DecodeSettings
-from baton_engine.loading import devices
+from baton_engine.loading import devices, restart
 from baton_engine.settings import EngineSettings, SourceSettings, Speculation
 from baton_gateway.settings import GatewaySettings
 from baton_wire.identity import Identity
+from baton_wire.versions.store import Store
 
 if TYPE_CHECKING:
+    from baton.serve.model_source import WorkerModel
     from baton_engine.engine import Engine
     from baton_engine.loading.model_spec import Draft
     from baton_worker.endpoint import Endpoint
@@ -24,11 +28,24 @@ if TYPE_CHECKING:
 
 def gateway(arguments: argparse.Namespace) -> None:
     settings, transport = read(GatewaySettings, arguments), read(TransportSettings, arguments)
-    folder = models.fetch_config(arguments.model, read(SourceSettings, arguments))
+    paths, default_adapter = settings.adapter_paths, None
+    names = settings.served_model_name or (arguments.model,)
+    if adapter := fine_tune.replace_by_base(arguments):
+        paths, default_adapter = dict.fromkeys(names, str(adapter.folder)) | paths, names[0]
+        own_template = adapter.folder / "chat_template.jinja"  # the one that it was trained with
+        template = settings.chat_template or (str(own_template) if own_template.is_file() else None)
+        settings = replace(settings, served_model_name=(), chat_template=template)
+    source = read(SourceSettings, arguments)
+    folder = models.fetch_config(arguments.model, source)
 
     from baton_gateway.main import run
+    from baton_gateway.versions.sources import VersionSetup
 
-    run(folder, arguments.model, arguments.prefill, arguments.decode, settings, transport)
+    allows_updates = read(UpdateSettings, arguments).allow_runtime_updates
+    setup = VersionSetup(
+        source.cache_folder, folder, allows_updates, adapters.fetch_adapter, paths, default_adapter
+    )
+    run(setup, arguments.model, arguments.prefill, arguments.decode, settings, transport)
 
 
 def download(
@@ -70,38 +87,50 @@ def download(
 
 def _start_worker(
     arguments: argparse.Namespace, speculation: Speculation | None = None
-) -> tuple[Path, "Engine", "Endpoint"]:
-    """Load the model and bind the socket. Returns only on rank 0: the other ranks enter the follower loop."""
+) -> tuple[Path, "WorkerModel", "Endpoint"]:
+    """Find the model and bind the socket. Returns only on rank 0: the other ranks enter the follower loop."""
+    from baton.serve.model_source import WorkerModel
     from baton_engine.loading import loader
     from baton_engine.loading.preflight import check
     from baton_worker.endpoint import Endpoint
 
-    settings, transport = read(EngineSettings, arguments), read(TransportSettings, arguments)
+    copy = Store(read(SourceSettings, arguments).cache_folder).hold(os.environ.pop(restart.WEIGHTS, ""))
+    if copy is None:
+        fine_tune.replace_by_base(arguments)
+    settings, transport = fine_tune.engine_settings(arguments), read(TransportSettings, arguments)
     ranks.check(settings, transport)
     cards, is_follower = devices.worker_cards(settings), ranks.own_rank(settings) > 0
-    folder, draft = download(arguments.model, settings, cards, None if is_follower else speculation)
+    model = str(copy.folder) if copy else arguments.model
+    folder, draft = download(model, settings, cards, None if is_follower else speculation)
     # Weights that are on disk already can be too large as well, and packing them would take minutes.
     settings = replace(settings, backend=check(folder, settings, cards, draft))
     if is_follower:
         loader.load(folder, *ranks.join(settings))
     endpoint = Endpoint(arguments.listen, transport, Identity.read(folder))
-    return folder, loader.load(folder, *ranks.join(settings), draft=draft), endpoint
+    return folder, WorkerModel(arguments, settings, copy or folder, draft), endpoint
 
 
 def prefill(arguments: argparse.Namespace) -> None:
     from baton_prefill.worker import PrefillWorker
     from baton_worker.main_loop import run_worker
+    from baton_worker.versions.worker import VersionedWorker
 
-    _, engine, endpoint = _start_worker(arguments)
-    run_worker(PrefillWorker(engine, endpoint, read(TransportSettings, arguments)), endpoint)
+    _, model, endpoint = _start_worker(arguments)
+    new_worker = partial(PrefillWorker, endpoint=endpoint, transport=read(TransportSettings, arguments))
+    run_worker(VersionedWorker("prefill", model, endpoint, new_worker), endpoint)
 
 
 def decode(arguments: argparse.Namespace) -> None:
     from baton_decode.grammar import GrammarCompiler
     from baton_decode.worker import DecodeWorker
     from baton_worker.main_loop import run_worker
+    from baton_worker.versions.worker import VersionedWorker
 
     settings = read(DecodeSettings, arguments)
-    folder, engine, endpoint = _start_worker(arguments, settings.speculation)
-    grammars = GrammarCompiler(folder, engine.spec.config.vocabulary)
-    run_worker(DecodeWorker(engine, endpoint, settings, grammars), endpoint)
+    folder, model, endpoint = _start_worker(arguments, settings.speculation)
+    grammars = cache(partial(GrammarCompiler, folder))  # one for all the versions
+
+    def new_worker(engine: "Engine") -> DecodeWorker:
+        return DecodeWorker(engine, endpoint, settings, grammars(engine.spec.config.vocabulary))
+
+    run_worker(VersionedWorker("decode", model, endpoint, new_worker), endpoint)

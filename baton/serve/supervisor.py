@@ -15,6 +15,7 @@ from baton_config.settings import StartupError, TransportSettings
 from baton_engine.loading import restart
 from baton_wire import codec, sockets
 from baton_wire.messages import SILENCE_SECONDS, Heartbeat, Ping
+from baton_wire.versions.messages import Catalog
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,8 @@ class SupervisedWorker:
         self.heartbeat: Heartbeat | None = None  # the latest from the current process
         self._connect = partial(sockets.connect, zmq.Context.instance(), address, transport, backlog=1)
         self._socket = self._connect()
-        self._restart_variables: dict[str, str] = {}  # hold a restarted worker to the first fingerprint
+        self.catalog = Catalog()  # the latest from any of its processes
+        self._first_fingerprint = ""
         self._silent_ticks = 0
         self._failed_starts = 0
         self._ticks_to_restart: int | None = None
@@ -44,12 +46,16 @@ class SupervisedWorker:
         while self._socket.poll(0):
             if isinstance(message := codec.decode(self._socket.recv_multipart()), Heartbeat):
                 self.heartbeat, self._silent_ticks, self._failed_starts = message, 0, 0
-                self._restart_variables.setdefault(restart.FINGERPRINT, message.fingerprint.digest)
+                self._first_fingerprint = self._first_fingerprint or message.fingerprint.digest
+                self.catalog = max(self.catalog, message.holdings.catalog if message.holdings else Catalog())
         if self._socket.poll(0, zmq.POLLOUT):
             self._socket.send_multipart(codec.encode(Ping()), zmq.NOBLOCK)
 
-    def keep_alive(self) -> None:
-        """Ping the worker, kill it if it is frozen, and restart it with backoff. Call this once a tick."""
+    def keep_alive(self, weights: str) -> None:
+        """Ping the worker, kill it if it is frozen, and restart it with backoff. Call this once a tick.
+
+        `weights` is the copy that an update has brought, if any. Otherwise it must find the same model again.
+        """
         if self.child.is_running:
             self.ping()
             if self.heartbeat is None or self._silent_ticks < _FROZEN_TICKS:
@@ -57,6 +63,7 @@ class SupervisedWorker:
             self.child.kill()
             self._plan_restart(f"The {self.child.name} is frozen.")
         elif self._ticks_to_restart is None:
+            self.ping()  # its last heartbeats may tell of an update
             self._plan_restart(self.child.cause_of_death())
         elif self._ticks_to_restart:
             self._ticks_to_restart -= 1
@@ -64,7 +71,9 @@ class SupervisedWorker:
             self._ticks_to_restart = None
             self._socket.close()  # drops the dead process's queued heartbeats
             self._socket = self._connect()
-            self.child.start(self._restart_variables)
+            self.child.start(
+                {restart.WEIGHTS: weights} if weights else {restart.FINGERPRINT: self._first_fingerprint}
+            )
 
     def _plan_restart(self, cause: str) -> None:
         self._failed_starts += self.heartbeat is None
@@ -129,7 +138,7 @@ class Supervisor:
                 if worker.child.found_another_model:
                     self._finish_requests()
                     raise StartupError(worker.child.cause_of_death())
-                worker.keep_alive()
+                worker.keep_alive(max(each.catalog for each in self._workers).weights)
             time.sleep(_TICK_SECONDS)
 
     def _drain(self) -> None:

@@ -86,8 +86,6 @@ class _Translation:
     def _read_option(self, flag: str, key: str | None, value: str | None) -> None:
         known = (self._flags, tables.IGNORED_OPTIONS, tables.REFUSED, _CONFIG_KEYS, ("--model", "--config"))
         if not any(flag in names for names in known):
-            if flag in tables.LORA_FLAGS:
-                raise StartupError(f"Baton's server has no {flag}. {tables.LORA_ADVICE}.")
             if near := difflib.get_close_matches(flag, self._flags, 1, 0.8):
                 raise StartupError(f"Baton has no {flag}. Did you mean {near[0]}?")
             raise StartupError(f"Baton has no {flag}. Remove it; `baton serve --help` lists the flags.")

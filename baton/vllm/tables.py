@@ -25,6 +25,7 @@ IGNORED_SWITCHES = MappingProxyType({
     "--enable-reasoning": "reasoning is always parsed",
     "--skip-mm-profiling": _NO_CHOICE,
     "--disable-mm-preprocessor-cache": _NO_CHOICE,
+    "--fully-sharded-loras": _NO_CHOICE,
     "--disable-log-requests": _LOGGING,
     "--enable-log-requests": _LOGGING,
     "--disable-log-stats": _LOGGING,
@@ -88,13 +89,9 @@ REFUSED: MappingProxyType[str, tuple[tuple[str, ...], str]] = MappingProxyType({
     "--hf-token": ((), "Set the variable HF_TOKEN instead"),
     "--runner": (("auto", "generate"), "Baton only generates"),
     "--task": (("auto", "generate"), "Baton only generates"),
-    "--weight-transfer-config": ((), "Remove the flag: Baton never updates the weights of a running server"),
+    "--weight-transfer-config": ((), "Remove it: weights come from disk, with --allow-runtime-updates"),
     "--kv-transfer-config": ((), "Remove the flag: prefill and decode are always separate here"),
 })  # fmt: skip
-
-# Flags for adapters, which only `baton.LLM` takes.
-LORA_FLAGS = ("--enable-lora", "--max-cpu-loras", "--max-lora-rank", "--max-loras")
-LORA_ADVICE = "Remove it: adapters run in Python, with LLM(enable_lora=True), and not over HTTP"
 
 RENAMED = MappingProxyType({
     "-tp": "--tensor-parallel-size",

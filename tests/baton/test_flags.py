@@ -74,7 +74,7 @@ def test_a_misspelt_variable_gets_a_warning(monkeypatch, caplog):
         ("""serve m --speculative-config '{"method": "eagle3"}' """, "no 'eagle3'"),
         ("""serve m --speculative-config '{"model": "d", "tree": 1}' """, "no tree"),
         ("serve m --max-model-length 9", "Did you mean --max-model-len?"),
-        ("serve m --enable-lora", "server has no --enable-lora. Remove it: adapters run in Python"),
+        ("serve m --lora-modules sql", "--lora-modules: expected NAME=PATH, got 'sql'"),
         ("serve m --download-dir /models", "HF_HUB_CACHE"),
         ("serve m -q bitsandbytes", "comes quantized loads without the flag"),
         ("serve m --revision a b", "Remove b. A flag takes one value"),
@@ -125,8 +125,8 @@ def test_what_the_families_publish_is_taken_with_notices(flags, idle):
 
 def test_every_flag_that_cannot_be_honoured_is_named_in_one_error():
     with pytest.raises(StartupError, match="4 flags") as error:
-        arguments("serve m -pp 8 --enable-lora --dtype half --speculative-config.method medusa")
-    named = ["--pipeline-parallel-size", "--enable-lora", "--dtype", "--speculative-config"]
+        arguments("serve m -pp 8 --enable-sleep-mode --dtype half --speculative-config.method medusa")
+    named = ["--pipeline-parallel-size", "--enable-sleep-mode", "--dtype", "--speculative-config"]
     assert all(flag in line for flag, line in zip(named, str(error.value).splitlines()[1:], strict=True))
 
 

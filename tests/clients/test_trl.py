@@ -63,8 +63,10 @@ def test_a_regex_binds_what_is_generated(client, smollm):
 
 
 def test_a_weight_update_is_refused_by_name(client):
-    with pytest.raises(Exception, match="never updates the weights"):
+    with pytest.raises(Exception, match="no weight-transfer engine"):
         client.init_communicator()
+    with pytest.raises(Exception, match="takes no weights over NCCL"):
+        client.get_world_size()
 
 
 @pytest.fixture(scope="module")

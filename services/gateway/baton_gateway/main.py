@@ -8,7 +8,6 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
-from pathlib import Path
 
 import uvloop
 
@@ -17,6 +16,7 @@ from baton_gateway.api.admission import AdmissionControl
 from baton_gateway.model import load_model
 from baton_gateway.server import serving
 from baton_gateway.settings import GatewaySettings
+from baton_gateway.versions.sources import VersionSetup
 from baton_wire.sockets import Address
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ async def _serve_until_signalled(
 
 
 def run(
-    folder: Path,
+    setup: VersionSetup,
     model: str,
     prefill: Sequence[Address],
     decode: Sequence[Address],
@@ -56,8 +56,8 @@ def run(
 ) -> None:
     # Each text is tokenized alone, so a pool of threads would only take cores from the workers.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    served = load_model(folder, model, settings)
+    served = load_model(setup.model_folder, model, settings)
     gc.freeze()  # or every full GC would walk all imported objects, and stall every stream
     sys.setswitchinterval(0.001)  # how long the event loop may wait for the GIL after a system call
-    server = serving(served, prefill, decode, settings, transport)
+    server = serving(served, prefill, decode, settings, transport, setup)
     uvloop.run(_serve_until_signalled(server, settings.drain_timeout))

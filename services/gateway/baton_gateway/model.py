@@ -5,7 +5,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from baton_gateway.errors import ApiError, quoted
 from baton_gateway.generation_config import GenerationConfig, read_generation_config
 from baton_gateway.images.vision import Vision, read_vision
 from baton_gateway.parsers.formats import DEFAULT_TOOL_FORMAT, REASONING_FORMATS, TOOL_FORMATS, pick_format
@@ -41,6 +40,7 @@ class ServedModel:
     reasoning: ReasoningFormat | None
     vision: Vision | None
     digest: str  # of everything in the gateway that can change an answer
+    adapter: str = ""  # the digest of a LoRA adapter, in the copy of the model that a request for it gets
 
     @property
     def name(self) -> str:
@@ -48,15 +48,8 @@ class ServedModel:
         return self.names[0]
 
     def system_fingerprint(self, worker_fingerprint: str | None) -> str:
-        return "fp_" + digest([self.digest, worker_fingerprint])[:16]
-
-    def check_name(self, name: str | None) -> None:
-        if name and name not in self.names:
-            message = (
-                f"The model {quoted(name)} is not served here. This server has "
-                f"{', '.join(map(repr, self.names))}, and --served-model-name can add names."
-            )
-            raise ApiError(404, message, param="model", code="model_not_found")
+        weights = digest([worker_fingerprint, self.adapter]) if self.adapter else worker_fingerprint
+        return "fp_" + digest([self.digest, weights])[:16]
 
 
 def _structure_tokens(tokenizer: Tokenizer, markup: str) -> set[str]:

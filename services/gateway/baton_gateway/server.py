@@ -9,7 +9,7 @@ from functools import partial
 import zmq
 from aiohttp import web
 
-from baton_config.settings import TransportSettings
+from baton_config.settings import StartupError, TransportSettings
 from baton_gateway.api.admission import AdmissionControl, shutting_down_error
 from baton_gateway.api.app import Api
 from baton_gateway.api.fingerprints import without_date
@@ -22,6 +22,8 @@ from baton_gateway.fleet.roster import Resolver, Roster, resolve
 from baton_gateway.metrics.exposition import Metrics
 from baton_gateway.model import ServedModel
 from baton_gateway.settings import GatewaySettings
+from baton_gateway.versions.assembly import ModelVersions
+from baton_gateway.versions.sources import VersionSetup
 from baton_wire.sockets import Address
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,7 @@ async def serving(
     decode: Sequence[Address],
     settings: GatewaySettings,
     transport: TransportSettings,
+    setup: VersionSetup,
     resolver: Resolver = resolve,
 ) -> AsyncIterator[AdmissionControl]:
     """Serve inside the block. Requests that are still running when it is left end with a 503."""
@@ -58,10 +61,13 @@ async def serving(
 
         tracing = Tracing(settings.otlp_traces_endpoint, model.name)
     events = Events(metrics.traffic, tracing)
-    dispatcher = Dispatcher(roster, events, settings.worker_wait)
+    versions = ModelVersions(model, roster, setup, settings.worker_wait)
+    dispatcher = Dispatcher(roster, events, versions.keeper, settings.worker_wait)
     admission = AdmissionControl(settings.max_concurrent_choices, settings.max_body_size)
     on_loopback = all(Address(listener.getsockname()[0], 0).is_loopback for listener in listeners)
-    application = Api(model, settings, dispatcher, admission, events, metrics).application(on_loopback)
+    application = Api(model, settings, dispatcher, admission, events, metrics, versions).application(
+        on_loopback
+    )
     application.middlewares.append(connections.middleware)
     runner = web.AppRunner(
         application,
@@ -75,12 +81,16 @@ async def serving(
         log.info("Serving %s on %s:%d", model.name, settings.host, settings.port)
         async with asyncio.TaskGroup() as tasks:
             heartbeats = tasks.create_task(roster.run(dispatcher))
+            keeping = tasks.create_task(versions.run())
             accepting = tasks.create_task(connections.serve(listeners, runner.server))
             yield admission
             admission.draining = True
             dispatcher.fail_all(shutting_down_error())
             heartbeats.cancel()
+            keeping.cancel()
             accepting.cancel()
+    except* StartupError as errors:
+        raise errors.exceptions[0] from None
     finally:
         for listener in listeners:
             listener.close()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 from urllib.parse import urlsplit
 
-from baton_config.settings import byte_size, json_object, setting, whole_number
+from baton_config.settings import StartupError, byte_size, json_object, setting, whole_number
 from baton_gateway.parsers.formats import REASONING_FORMATS, TOOL_FORMATS, names_of
 from baton_gateway.text.image_marks import MAX_MARKS
 from baton_wire.messages import LogprobsMode
@@ -42,6 +42,19 @@ def _names(text: str) -> tuple[str, ...]:
     """Read one name, or a JSON list of names."""
     names = _json_strings(text)
     return tuple(filter(None, [text] if names is None else names))
+
+
+def _lora_modules(text: str) -> tuple[str, ...]:
+    """Read `NAME=PATH`, vLLM's `{"name": ..., "path": ...}`, or a JSON list of either, as `NAME=PATH`."""
+    given = json.loads(text) if text.lstrip().startswith(("[", "{")) else text
+    modules = []
+    for module in given if isinstance(given, list) else [given]:
+        if isinstance(module, dict) and module.keys() - {"base_model_name"} == {"name", "path"}:
+            module = f"{module['name']}={module['path']}"
+        if not (isinstance(module, str) and re.fullmatch("[^=]+=.+", module)):
+            raise ValueError(f"expected NAME=PATH, got {module!r}")
+        modules.append(module)
+    return tuple(modules)
 
 
 def _origins(text: str) -> tuple[str, ...]:
@@ -98,6 +111,9 @@ class GatewaySettings:
     served_model_name: tuple[str, ...] = setting(
         (), "the model's names in the API; responses carry the first (default: MODEL as typed)", parse=_names
     )
+    lora_modules: tuple[str, ...] = setting(
+        (), "LoRA adapters as NAME=PATH, where PATH is a folder or a hub id", parse=_lora_modules
+    )
     api_key: tuple[str, ...] = setting(
         (),
         "require one of these bearer tokens everywhere but on /health; each is a tenant with its own cache",
@@ -138,6 +154,9 @@ class GatewaySettings:
         choices=get_args(LogprobsMode),
     )
     max_logprobs: int = setting(20, "most alternatives to a token; -1 is the vocabulary", parse=_count_or_all)
+    return_sampling_mask: bool = setting(
+        False, "on /inference/v1/generate, list the tokens that each was sampled among"
+    )
     max_concurrent_choices: int = setting(
         4096, "choices running or queued at once; further requests get a 429", parse=whole_number(1)
     )
@@ -163,3 +182,13 @@ class GatewaySettings:
     drain_timeout: int = setting(
         30, "seconds that running requests get to finish after SIGTERM", parse=whole_number(0, 86_400)
     )
+
+    def __post_init__(self) -> None:
+        if self.return_sampling_mask and not self.logprobs_mode.startswith("processed"):
+            raise StartupError("--return-sampling-mask needs --logprobs-mode processed_logprobs.")
+        if len(self.adapter_paths) < len(set(self.lora_modules)):
+            raise StartupError("--lora-modules gives one name to two adapters. Give each its own.")
+
+    @property
+    def adapter_paths(self) -> dict[str, str]:
+        return {name: path for name, _, path in (module.partition("=") for module in self.lora_modules)}

@@ -3,12 +3,14 @@
 import asyncio
 import dataclasses
 import json
+import os
 import queue
 import socket
 import threading
 import time
 import uuid
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import msgspec
@@ -20,6 +22,7 @@ from baton_config.settings import TransportSettings
 from baton_gateway.fleet.roster import resolve
 from baton_gateway.server import serving
 from baton_gateway.settings import GatewaySettings, api_keys
+from baton_gateway.versions.sources import VersionSetup
 from baton_wire import codec, sockets
 from baton_wire.messages import Choice, Generate, Heartbeat, Ping, PromptChoices, Sampling, Served
 from baton_wire.metadata import PROTOCOL, Fingerprint, KVFormat, Numerics, RopeFormat
@@ -219,10 +222,11 @@ def gateway_for(
     prefill = [worker.address for worker in workers if worker.role == "prefill"]
     decode = names or [worker.address for worker in workers if worker.role == "decode"]
     stopper = queue.Queue()
+    setup = VersionSetup(Path(os.environ["BATON_CACHE_DIR"]), Path())
 
     async def serve():
         async with serving(
-            model, prefill, decode, settings, transport or TransportSettings(), resolver
+            model, prefill, decode, settings, transport or TransportSettings(), setup, resolver
         ) as admission:
             stop = asyncio.Event()
             stopper.put((asyncio.get_running_loop(), stop, admission))

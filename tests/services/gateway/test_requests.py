@@ -153,7 +153,7 @@ def test_wrong_model_path_method_and_state_have_their_statuses(parrot):
     assert refusal(stateful)["param"] == "previous_response_id"
 
 
-@pytest.mark.parametrize("path", ["/update_weights", "/init_communicator/", "/v1/load_lora_adapter"])
+@pytest.mark.parametrize("path", ["/update_weights", "/init_communicator/"])
 def test_a_weight_update_is_refused_by_name(parrot, path):
     assert path in refusal(parrot.http.post(path, json={}))["message"]
 

@@ -20,30 +20,17 @@ from baton_gateway.api.openai.completions import CompletionBody, prepare_complet
 from baton_gateway.api.openai.responses import ResponsesBody, prepare_response
 from baton_gateway.api.openapi import HttpRoute
 from baton_gateway.api.pipeline import RequestPipeline, json_response
+from baton_gateway.api.token_generation import TokensBody, prepare_tokens
 from baton_gateway.api.tokenization import DetokenizeBody, TokenizeBody, detokenize, tokenize
-from baton_gateway.errors import ApiError, invalid
+from baton_gateway.api.updates import NCCL_ROUTES, UpdateRoutes, refuse_nccl_route
+from baton_gateway.errors import ApiError
 from baton_gateway.events import Events
 from baton_gateway.fleet.dispatcher import Dispatcher
 from baton_gateway.metrics.exposition import Metrics
 from baton_gateway.model import ServedModel
 from baton_gateway.page.document import Page
 from baton_gateway.settings import GatewaySettings
-
-# RL trainers call these on a vLLM server to replace its weights.
-_WEIGHT_ROUTES = (
-    "/init_weight_transfer_engine", "/start_weight_update", "/update_weights", "/finish_weight_update",
-    "/init_communicator", "/update_named_param", "/close_communicator", "/collective_rpc", "/get_world_size",
-    "/server_info", "/pause", "/resume", "/sleep", "/wake_up", "/v1/load_lora_adapter",
-    "/v1/unload_lora_adapter",
-)  # fmt: skip
-
-
-async def _refuse_weight_update(request: web.Request) -> web.Response:
-    message = (
-        f"Baton does not support {request.path}: it never updates the weights of a running server. "
-        "Start workers on the new checkpoint instead."
-    )
-    raise invalid(None, message, "unsupported_route")
+from baton_gateway.versions.assembly import ModelVersions
 
 
 class Api:
@@ -55,15 +42,17 @@ class Api:
         admission: AdmissionControl,
         events: Events,
         metrics: Metrics,
+        versions: ModelVersions,
     ):
         self._model = model
+        self._models = versions.choice
         self._settings = settings
         self._dispatcher = dispatcher
         self._admission = admission
         self._events = events
         self._roster = dispatcher.roster
         self._pins = FingerprintPins(model, self._roster)
-        self._pipeline = RequestPipeline(model, dispatcher, admission, self._pins)
+        self._pipeline = RequestPipeline(versions.choice, dispatcher, admission, self._pins)
         self._page = Page()
         self._started = datetime.now(UTC)
         generating, local = self._pipeline.generation_route, self._pipeline.local_route
@@ -76,11 +65,20 @@ class Api:
             generating(
                 "/v1/messages", "Continue a chat, in Anthropic's API", MessagesBody, prepare_message, "msg_"
             ),
+            self._pipeline.nested_route(
+                "/inference/v1/generate",
+                "Continue token ids",
+                TokensBody,
+                TokensBody.as_completion,
+                prepare_tokens,
+                "gen-",
+            ),
             local("/v1/messages/count_tokens", "The length of its prompt", CountTokensBody, count_tokens),
             local("/tokenize", "Text or messages to token ids", TokenizeBody, tokenize),
             local("/detokenize", "Token ids to text", DetokenizeBody, detokenize),
             HttpRoute("/reset_prefix_cache", "Empty every worker's prefix cache", self._reset_cache, "POST"),
-            HttpRoute("/v1/models", "The served model and its context limit", self._list_models),
+            *UpdateRoutes(versions, dispatcher, self._pipeline).routes,
+            HttpRoute("/v1/models", "The model and its adapters, with their limits", self._list_models),
             HttpRoute("/v1/models/{model:.+}", "One model", self._retrieve_model),
             HttpRoute("/health", "200 once a request can be served, and 503 otherwise", self._health),
             HttpRoute("/status", "The workers, and counts of transfers and failovers", self._status),
@@ -101,7 +99,7 @@ class Api:
             require_key(app, settings.api_key, settings.metrics_key, self._page)
         app.add_routes(web.route(route.method, route.path, route.handler) for route in self._routes)
         app.add_routes(
-            web.route("*", path + end, _refuse_weight_update) for path in _WEIGHT_ROUTES for end in ("", "/")
+            web.route("*", path + end, refuse_nccl_route) for path in NCCL_ROUTES for end in ("", "/")
         )
         app.on_response_prepare.extend([origins.add_headers, echo_request_id])
         app.on_cleanup.append(self._pipeline.close)
@@ -117,6 +115,8 @@ class Api:
             "created": int(self._started.timestamp()),
             "owned_by": "baton",
             "max_model_len": context_limit,
+            "parent": None if name in self._model.names else self._model.name,
+            "system_fingerprint": self._fingerprint_of(name),
             "type": "model",
             "display_name": name,
             "created_at": self._started.strftime("%Y-%m-%dT%H:%M:%SZ"),
@@ -125,13 +125,17 @@ class Api:
             "max_tokens": context_limit and context_limit - 1,
         }
 
+    def _fingerprint_of(self, name: str) -> str | None:
+        model, served = self._models.current(name), self._roster.served_fingerprint
+        return model.system_fingerprint(served) if model and served else None
+
     async def _list_models(self, request: web.Request) -> web.Response:
-        names = self._model.names
+        names = self._models.names
         page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
         return json_response({"object": "list", "data": list(map(self._model_card, names))} | page)
 
     async def _retrieve_model(self, request: web.Request) -> web.Response:
-        self._model.check_name(name := request.match_info["model"])
+        self._models.check_name(name := request.match_info["model"])
         return json_response(self._model_card(name))
 
     def _obstacle(self) -> ApiError | None:
@@ -165,6 +169,12 @@ class Api:
             "state": "draining" if self._admission.draining else "unavailable" if obstacle else "serving",
             "reason": obstacle and obstacle.message,
             "system_fingerprint": served and self._model.system_fingerprint(served),
+            "adapters": {
+                name: self._fingerprint_of(name)
+                for name in self._models.names
+                if name not in self._model.names
+            },
+            "paused": self._roster.catalog.is_paused,
         }
         return json_response(summary | self._roster.status() | self._events.counts)
 

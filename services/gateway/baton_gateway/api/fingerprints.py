@@ -39,21 +39,33 @@ class FingerprintPins:
         self._model = model
         self._roster = roster
         self._required = without_date(model.settings.require_fingerprint)
-        self._known: dict[str, str] = {}  # the workers' fingerprint behind each one ever served
+        self._known: set[str] = set()  # the workers' fingerprints that a pin has ever been compared with
 
-    def worker_fingerprint(self, requested: str | None) -> str | None:
-        """Return the workers' fingerprint that a request or `--require-fingerprint` pins, if either does."""
-        wanted = without_date(requested) or self._required
-        if wanted is None:
-            return None
-        if self._required not in (None, wanted):
-            raise _unavailable_error(wanted, f"--require-fingerprint is {self._required}")
-        served = {self._model.system_fingerprint(each): each for each in self._roster.fingerprints()}
-        self._known |= served
+    def worker_fingerprint(self, requested: str | None, model: ServedModel | None = None) -> str | None:
+        """Return the workers' fingerprint that a request or `--require-fingerprint` pins, if either does.
+
+        A request for an adapter passes that as `model`. The flag always speaks of the base model.
+        """
+        wanted, model = without_date(requested), model or self._model
+        if self._required is None:
+            return self._find(wanted, model) if wanted else None
+        cause = f"--require-fingerprint is {self._required}"
+        if wanted and not model.adapter and wanted != self._required:
+            raise _unavailable_error(wanted, cause)
+        required = self._find(self._required, self._model)
+        if wanted and wanted != model.system_fingerprint(required):
+            raise _unavailable_error(wanted, cause)
+        return required
+
+    def _find(self, wanted: str, model: ServedModel) -> str:
+        ready = self._roster.fingerprints()
+        self._known.update(ready)
         # While no worker is ready, the request waits for one like any other.
-        if fingerprint := (served or self._known).get(wanted):
-            return fingerprint
-        raise _unavailable_error(wanted, f"the ready workers give {', '.join(served) or 'none'}")
+        for fingerprint in ready or self._known:
+            if model.system_fingerprint(fingerprint) == wanted:
+                return fingerprint
+        served = ", ".join(map(model.system_fingerprint, ready)) or "none"
+        raise _unavailable_error(wanted, f"the ready workers give {served}")
 
 
 def _unavailable_error(wanted: str, cause: str) -> ApiError:

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -31,6 +31,7 @@ from baton_gateway.fleet.dispatcher import Capacity, Dispatcher
 from baton_gateway.fleet.generation import SequenceState, TokenArrivals
 from baton_gateway.images.pictures import Picture
 from baton_gateway.model import ServedModel
+from baton_gateway.versions.choice import ModelChoice
 
 T = TypeVar("T")
 S = TypeVar("S", bound=SamplingBody)
@@ -102,9 +103,10 @@ class _TokenWriter:
 
 class RequestPipeline:
     def __init__(
-        self, model: ServedModel, dispatcher: Dispatcher, admission: AdmissionControl, pins: FingerprintPins
+        self, models: ModelChoice, dispatcher: Dispatcher, admission: AdmissionControl, pins: FingerprintPins
     ):
-        self._model = model
+        self._models = models
+        self._model = models.base
         self._dispatcher = dispatcher
         self._admission = admission
         self._pins = pins
@@ -123,6 +125,7 @@ class RequestPipeline:
         async def handler(request: web.Request) -> web.Response:
             with self._admission.admit() as ticket:
                 body = await self._read_body(request, ticket, body_type)
+                self._models.check_name(body.model)
                 tenant, executor = tenant_of(request), self._executor_for(ticket)
                 pictures = await self._images.load(body, self._model.vision, ticket, tenant, executor)
                 result = partial(compute, body, self._model, self._dispatcher.capacity, pictures)
@@ -130,26 +133,58 @@ class RequestPipeline:
 
         return HttpRoute(path, summary, handler, "POST", body_type)
 
+    async def read(self, request: web.Request, body_type: type[B]) -> B:
+        """Read the body of a request that holds nothing else."""
+        with self._admission.admit() as ticket:
+            return await self._read_body(request, ticket, body_type)
+
     def generation_route(
         self, path: str, summary: str, body_type: type[S], prepare: Prepare[S], id_prefix: str
     ) -> HttpRoute:
-        handler = partial(self._generate, body_type=body_type, prepare=prepare, id_prefix=id_prefix)
+        return self.nested_route(path, summary, body_type, lambda body, _: body, prepare, id_prefix)
+
+    def nested_route(
+        self,
+        path: str,
+        summary: str,
+        body_type: type[B],
+        unwrap: Callable[[B, BodyReader], S],
+        prepare: Prepare[S],
+        id_prefix: str,
+    ) -> HttpRoute:
+        """Build a generation route. `unwrap` takes the sampling fields out of its body."""
+
+        async def read(request: web.Request, ticket: Ticket) -> S:
+            outer = await self._read_body(request, ticket, body_type)
+            if isinstance(outer, SamplingBody):
+                return unwrap(outer, self._bodies)
+            return await _run(self._executor_for(ticket), partial(unwrap, outer, self._bodies))
+
+        handler = partial(self._generate, read=read, prepare=prepare, id_prefix=id_prefix)
         return HttpRoute(path, summary, handler, "POST", body_type)
 
     async def _generate(
-        self, request: web.Request, body_type: type[S], prepare: Prepare[S], id_prefix: str
+        self,
+        request: web.Request,
+        read: Callable[[web.Request, Ticket], Awaitable[S]],
+        prepare: Prepare[S],
+        id_prefix: str,
     ) -> web.StreamResponse:
-        with self._admission.admit() as ticket:
-            body = await self._read_body(request, ticket, body_type)
+        with self._admission.admit() as ticket, self._models.lease() as lease:
+            body = await read(request, ticket)
+            if not self._models.may_learn_names:
+                self._models.check_name(body.model)
             capacity = await self._dispatcher.wait_for_capacity()
             tenant, executor = tenant_of(request), self._executor_for(ticket)
             pictures = await self._images.load(body, self._model.vision, ticket, tenant, executor, capacity)
-            fingerprint = self._pins.worker_fingerprint(body.system_fingerprint)
+            model = await self._models.choose(body.model, lease)
+            if fingerprint := self._pins.worker_fingerprint(body.system_fingerprint, model):
+                lease.weights = self._dispatcher.roster.catalog.weights
             request_id = id_prefix + secrets.token_hex(12)
-            context = RequestContext(request_id, tenant, self._model, capacity, fingerprint, pictures)
+            context = RequestContext(request_id, tenant, model, capacity, fingerprint, pictures)
             executor = self._executor_for(ticket, compiles=body.needs_grammar)
             reply = await _run(executor, lambda: prepare(body, context))
-            generation = reply.generation
+            generation = lease.generation = reply.generation
             headers = {"X-Request-Id": generation.request_id}
             with closing(reply.choices):
                 self._admission.hold_choices(ticket, len(generation.sequences))
@@ -238,9 +273,7 @@ class RequestPipeline:
             raise invalid(None, "The request body is cut short or wrongly encoded.", "invalid_body") from None
         self._admission.hold_memory(ticket, ticket.body_size * PARSING_BYTES_PER_BYTE)
         executor = self._executor_for(ticket)
-        body = await _run(executor, lambda: self._bodies.read(b"".join(chunks), request.charset, body_type))
-        self._model.check_name(body.model)
-        return body
+        return await _run(executor, lambda: self._bodies.read(b"".join(chunks), request.charset, body_type))
 
     def _executor_for(self, ticket: Ticket, *, compiles: bool = False) -> ThreadPoolExecutor | None:
         """Choose the thread pool that prepares a request, or None for the event loop."""

@@ -297,7 +297,7 @@ def plan_generation(
         lengths,
         _sampling(body, context, logprobs, prompt_logprobs or 0, grammar),
         n=body.n,
-        cache_key=CacheKey(salt=digest([context.tenant, body.cache_salt])),
+        cache_key=CacheKey(digest([context.tenant, body.cache_salt]), context.model.adapter),
         scheduling=SchedulingClass(digest(context.tenant), body.priority),
         score_prompts=prompt_logprobs is not None,
         pinned_fingerprint=context.pinned_fingerprint,

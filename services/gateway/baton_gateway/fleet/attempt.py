@@ -27,7 +27,8 @@ class RemoteAttempt:
         A worker with another fingerprint is asked if there is no other, because the verdict is decode's.
         """
         tokens = self.sequence.tokens[: need.end]
-        matching = self._compatible(prefill_workers) or prefill_workers
+        foreign = [worker for worker in prefill_workers if worker.fingerprint != self.decode.fingerprint]
+        matching = self._compatible(prefill_workers) or foreign
         candidates = [worker for worker in matching if worker.can_reach(self.decode)]
         if not candidates or len(tokens) < need.end:
             self.decode.send(Abandon(self.id, need.transfer))
@@ -46,20 +47,24 @@ class RemoteAttempt:
             regime=need.regime,
             salt=self.generation.cache_key.salt,
             address=str(self.decode.address),
-            fingerprint=self.decode.fingerprint or "",
+            fingerprint=self.generation.fingerprint or "",
             scheduling=self.generation.scheduling,
+            adapter=self.generation.cache_key.adapter,
         )
         prefill.send(message)
         return prefill
 
     def warm(self, nearing: Nearing, prefill_workers: list[RemoteWorker]) -> None:
         """Have a prefill worker compute, ahead of time, the KV that the next regime will need."""
-        request_id, salt = self.generation.request_id, self.generation.cache_key.salt
+        generation, key = self.generation, self.generation.cache_key
         tokens = self.sequence.tokens[: nearing.end]
         if self._warmed is None and (compatible := self._compatible(prefill_workers)):
             self._warmed = self._choose(compatible, tokens)
         if self._warmed:
-            self._warmed.send(Warm(request_id, self.id, tokens, nearing.regime, salt))
+            version = generation.fingerprint or "", key.adapter
+            self._warmed.send(
+                Warm(generation.request_id, self.id, tokens, nearing.regime, key.salt, *version)
+            )
 
     def end_transfer(self, transfer: str, error: str | None = None) -> RemoteWorker | None:
         prefill = self._transfers.pop(transfer, None)
@@ -102,4 +107,5 @@ class RemoteAttempt:
         return choose_worker(candidates, keys)
 
     def _compatible(self, prefill_workers: list[RemoteWorker]) -> list[RemoteWorker]:
-        return [worker for worker in prefill_workers if worker.fingerprint == self.decode.fingerprint]
+        fingerprint, adapter = self.generation.fingerprint, self.generation.cache_key.adapter
+        return [worker for worker in prefill_workers if worker.can_run(fingerprint, adapter)]

@@ -14,9 +14,11 @@ from baton_gateway.fleet.placement import Placement
 from baton_gateway.fleet.poison import PoisonRequestDetector
 from baton_gateway.fleet.roster import Roster
 from baton_gateway.fleet.worker import RemoteWorker
+from baton_gateway.versions.keeper import VersionKeeper
 from baton_wire.codec import Message
 from baton_wire.messages import Abandon, Accepted, ContextBound, Entered, Failed, Judged, Nearing, Need
 from baton_wire.tokens import Token, Tokens
+from baton_wire.versions.messages import Fetch, Piece
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +38,11 @@ class Capacity:
 
 
 class Dispatcher:
-    def __init__(self, roster: Roster, events: Events, worker_wait: float):
+    def __init__(self, roster: Roster, events: Events, versions: VersionKeeper, worker_wait: float):
         self.roster = roster
         self.capacity: Capacity | None = None  # stays at its last value while no decode worker is ready
         self._events = events
+        self._versions = versions
         self._worker_wait = worker_wait
         self._capacity_known = asyncio.Event()
         self._generations: set[Generation] = set()
@@ -99,6 +102,8 @@ class Dispatcher:
                 self._events.on_verdict(message)
             if attempt := self._attempts.get(message.attempt):
                 self._on_attempt_message(attempt, worker, message)
+        elif isinstance(message, Fetch | Piece):
+            self._versions.on_message(worker, message)
         else:
             self.on_malformed(worker, f"{type(message).__name__} is not meant for a gateway")
 
@@ -106,6 +111,8 @@ class Dispatcher:
         self._events.on_malformed(worker.address, problem)
 
     def on_state(self, worker: RemoteWorker) -> None:
+        self._follow_rollout()
+        self._versions.refresh()
         if heartbeats := [decode.heartbeat for decode in self.roster.ready("decode") if decode.heartbeat]:
             shortest = min(heartbeats, key=lambda heartbeat: heartbeat.context_limit)
             vocab_size = min(heartbeat.vocab_size for heartbeat in heartbeats)
@@ -114,8 +121,7 @@ class Dispatcher:
                 log.info("The context limit is %s tokens", f"{capacity.context_limit:,}")
             self.capacity = capacity
             self._capacity_known.set()
-            self._follow_rollout()
-            self._placement.retry()
+        self._placement.retry()
 
     def on_tick(self) -> None:
         if self._follow_rollout():
@@ -226,6 +232,8 @@ class Dispatcher:
                 attempt.end_transfer(message.transfer)
             case Judged():
                 attempt.relay_abandon(Abandon(attempt.id, message.transfer, message.reason), worker)
+            case Failed(code="version_unavailable"):
+                self._resend([attempt.sequence])
             case Failed():
                 self._placement.end_attempt(attempt.sequence, cancel=False)
                 error = ApiError(_HTTP_STATUS[message.code], message.message, code=message.code)

@@ -97,7 +97,6 @@ class Placement:
     def _place_part(self, generation: Generation) -> None:
         _cancel_timer(self._between_parts, generation)
         started, loop = time.thread_time(), asyncio.get_running_loop()
-        salt = generation.cache_key.salt
         if not generation.has_begun:
             generation.fingerprint = generation.pinned_fingerprint or self._roster.served_fingerprint
             generation.is_accepted = False
@@ -121,9 +120,16 @@ class Placement:
                 )
                 num_tokens += len(group.prompt) + sum(len(choice.output) for choice in choices)
         for decode, prompts in by_worker.items():
-            decode.send(
-                Generate(generation.request_id, prompts, generation.sampling, salt, generation.scheduling)
+            message = Generate(
+                generation.request_id,
+                prompts,
+                generation.sampling,
+                generation.cache_key.salt,
+                generation.scheduling,
+                generation.fingerprint or "",
+                generation.cache_key.adapter,
             )
+            decode.send(message)
         if has_more:
             pause = _PAUSE_FACTOR * (time.thread_time() - started)
             self._between_parts[generation] = loop.call_later(pause, self.place, generation)
@@ -143,7 +149,7 @@ class Placement:
             for worker in self._roster
             if worker.role == "decode"
             and worker.heartbeat
-            and worker.fingerprint == generation.fingerprint
+            and worker.can_run(generation.fingerprint, generation.cache_key.adapter)
             and worker.heartbeat.context_limit >= group.max_length
         ]
         if ready := [worker for worker in alive if worker.is_ready]:

@@ -11,6 +11,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from baton_gateway.fleet.worker import RemoteWorker
 from baton_wire.messages import Served
@@ -25,6 +26,10 @@ class Rollout:
         self._restart_seconds = restart_seconds
         self._is_required = is_required
         self._last_ready = -math.inf  # when the served fingerprint last had a ready worker
+
+    def allow_return(self) -> None:
+        """Let the previous fingerprint be chosen again at once, as when an update brings its weights back."""
+        self.served = replace(self.served, previous="")
 
     def update(self, decodes: Sequence[RemoteWorker], *, all_heard: bool) -> None:
         """Revise the choice. Until every worker has been heard from, only adopt another gateway's."""

@@ -12,8 +12,9 @@ from baton_gateway.fleet.differences import differences
 from baton_gateway.fleet.rollout import Rollout
 from baton_gateway.fleet.worker import OpenLink, RemoteWorker, WorkerListener, absent_status
 from baton_wire.identity import Identity
-from baton_wire.messages import HEARTBEAT_SECONDS, Role
+from baton_wire.messages import HEARTBEAT_SECONDS, Ping, Role
 from baton_wire.sockets import Address
+from baton_wire.versions.messages import Catalog, Wants
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,8 @@ class Roster:
     ):
         # The workers that answer requests, and so choose the fingerprint.
         self.serving_role: Role = "decode" if "decode" in names else "prefill"
+        self.catalog = Catalog()  # the latest that any worker has reported
+        self._wants = Wants()
         self._identity = identity
         self._open_link = open_link
         self._rollout = rollout
@@ -75,7 +78,24 @@ class Roster:
         """The fingerprint that a request gets unless it pins another."""
         return self._rollout.served.fingerprint or None
 
+    def announce(self, wants: Wants) -> None:
+        """Set what the pings ask of the workers. A change is sent at once."""
+        if wants != self._wants:
+            self._wants = wants
+            for worker in self:
+                if worker.heartbeat:
+                    worker.send(Ping(self._rollout.served, wants))
+
+    def _follow_catalog(self) -> None:
+        weights = self.catalog.weights
+        self.catalog = max([self.catalog, *(worker.holdings.catalog for worker in self)])
+        if self.catalog.weights != weights:
+            self._rollout.allow_return()
+        for worker in self:
+            worker.weights = self.catalog.weights
+
     def choose_fingerprint(self) -> None:
+        self._follow_catalog()
         decodes = [worker for worker in self if worker.role == self.serving_role]
         is_incomplete = any(worker.state == "connecting" for worker in decodes) or any(
             role == self.serving_role
@@ -121,7 +141,7 @@ class Roster:
                 while True:
                     self._reconcile(listener)
                     for worker in self:
-                        worker.tick(self._rollout.served)
+                        worker.tick(self._rollout.served, self._wants)
                     listener.on_tick()
                     await asyncio.sleep(HEARTBEAT_SECONDS)
         finally:

@@ -16,6 +16,7 @@ from baton_wire.identity import Identity
 from baton_wire.messages import DEAD_LINK_SECONDS, SILENCE_SECONDS, Heartbeat, Ping, Reset, Role, Served
 from baton_wire.metadata import PROTOCOL
 from baton_wire.sockets import Address
+from baton_wire.versions.messages import ORIGINAL_WEIGHTS, PATH, Holdings, Wants
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,9 @@ class RemoteWorker:
         self.reason: str | None = None  # why it is incompatible
         self.is_retired = False  # DNS no longer lists it, so it only finishes its current work
         self.heartbeat: Heartbeat | None = None
-        self.fingerprint: str | None = None
+        self.holdings = Holdings()
+        self.weights = ORIGINAL_WEIGHTS  # the copy that new requests get
+        self._ready: frozenset[str] = frozenset()  # its fingerprints, and its adapters' digests
         self.assigned: set[str] = set()  # the ids of this gateway's attempts or transfers on it
         self.prefixes = PrefixTracker(0)
         self.last_chosen = 0.0
@@ -92,8 +95,16 @@ class RemoteWorker:
         self._last_problem = ""
 
     @property
+    def fingerprint(self) -> str | None:
+        """The fingerprint that it gives new requests, or None if it does not have their weights yet."""
+        return self.holdings.ready.get(self.weights)
+
+    @property
     def is_ready(self) -> bool:
-        return self.state == "ready" and not self.is_retired
+        return self.state == "ready" and not self.is_retired and self.fingerprint is not None
+
+    def can_run(self, fingerprint: str | None, adapter: str) -> bool:
+        return fingerprint in self._ready and (not adapter or adapter in self._ready)
 
     def cost(self, keys: list[int]) -> float:
         """Rate the worker for a prompt. Having all of it cached is worth up to about twice the load."""
@@ -115,7 +126,7 @@ class RemoteWorker:
         if self.heartbeat:
             self.send(Reset())
 
-    def tick(self, served: Served) -> None:
+    def tick(self, served: Served, wants: Wants) -> None:
         """Connect, ping, or declare the worker lost. Call this once in every heartbeat interval."""
         if self._link is None:
             self._connect()
@@ -124,7 +135,7 @@ class RemoteWorker:
         self._link.receive()
         self._unanswered_since = self._unanswered_since or time.monotonic()
         if time.monotonic() - self._unanswered_since <= SILENCE_SECONDS:
-            self.send(Ping(served))
+            self.send(Ping(served, wants))
         elif self.heartbeat:
             self._mark_lost(f"silent for {SILENCE_SECONDS:g} s")
         else:
@@ -140,12 +151,15 @@ class RemoteWorker:
     def status(self) -> dict[str, Any]:
         if self.heartbeat is None:
             return absent_status(self.role, self.address, self.state) | {"reason": self.reason}
-        fields = dataclasses.asdict(self.heartbeat)
-        for private in ("identity", "boot", "served", "gaps", "resets", "context_bound"):
+        fields = dataclasses.asdict(dataclasses.replace(self.heartbeat, holdings=None))
+        for private in ("identity", "boot", "served", "gaps", "resets", "context_bound", "holdings"):
             del fields[private]
+        refusal = self.holdings.refused.get(self.weights, "").replace(PATH, "the latest update")
+        if self.fingerprint is None:
+            fields["state"] = "incompatible" if refusal else "loading"
         return fields | {
             "address": str(self.address),
-            "reason": None,
+            "reason": refusal or None,
             "backend": self.heartbeat.fingerprint.numerics.backend,
             "fingerprint": self.fingerprint,
             "fingerprint_fields": fields["fingerprint"],
@@ -185,13 +199,16 @@ class RemoteWorker:
             self._log_problem(problem)
             return
         if self.heartbeat is None:
-            self.fingerprint = heartbeat.fingerprint.digest
+            self.holdings = Holdings(ready={ORIGINAL_WEIGHTS: heartbeat.fingerprint.digest})
             self.prefixes = PrefixTracker(heartbeat.blocks_total * heartbeat.fingerprint.kv_format.block_size)
             self._last_problem, self.reason, self._session_start = "", None, time.monotonic()
             if self._boot not in (None, heartbeat.boot):
                 self._listener.on_restart(self)
             self._boot = heartbeat.boot
         previous, self.heartbeat = self.heartbeat, heartbeat
+        if has_news := previous is None or heartbeat.holdings != previous.holdings:
+            self.holdings = heartbeat.holdings or self.holdings
+            self._ready = frozenset(self.holdings.ready.values())
         if previous is None or heartbeat.gaps != previous.gaps:
             reset_was_lost = self._resets_expected > (heartbeat.resets if previous else self._resets_done)
             self._resets_expected = heartbeat.resets
@@ -207,6 +224,8 @@ class RemoteWorker:
             self.state = heartbeat.state
             log.info("The %s worker at %s is %s", self.role, self.address, self.state)
             self._listener.on_state(self)
+        elif has_news:
+            self._listener.on_state(self)
 
     def _mark_lost(self, reason: str, is_healthy: bool = False) -> None:
         self.close()
@@ -218,7 +237,7 @@ class RemoteWorker:
         drained = self.state == "draining" and not (self.role == "decode" and self.assigned)
         level = logging.INFO if drained else logging.WARNING
         log.log(level, "Lost the %s worker at %s: %s", self.role, self.address, reason)
-        self.state, self.heartbeat, self.fingerprint = "lost", None, None
+        self.state, self.heartbeat, self.holdings, self._ready = "lost", None, Holdings(), frozenset()
         self._listener.on_lost(self, has_failed=not (drained or is_healthy))
 
     def _log_problem(self, problem: str, level: int = logging.WARNING) -> None:

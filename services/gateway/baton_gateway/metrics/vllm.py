@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from types import MappingProxyType
 
-from prometheus_client.metrics_core import GaugeMetricFamily, Metric
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from baton_gateway.fleet.roster import Roster
@@ -49,8 +49,19 @@ class VllmCollector(Collector):
         if beats:
             block_size = beats[0].fingerprint.kv_format.block_size
             yield self._gauge(
-                "cache_config_info", "Always 1", 1, block_size=str(block_size), num_gpu_blocks=str(num_blocks)
+                "cache_config_info",
+                "Always 1",
+                1,
+                block_size=str(block_size),
+                num_gpu_blocks=str(num_blocks),
+                kv_cache_size_tokens=str(num_blocks * block_size),
             )
+        preemptions = CounterMetricFamily(
+            "vllm:num_preemptions", "Preempted choices", labels=list(self._labels)
+        )
+        total = sum(beat.counters.get("preemptions", 0) for beat in beats)
+        preemptions.add_metric(list(self._labels.values()), total)
+        yield preemptions
 
     def _gauge(self, name: str, help_text: str, value: float, **labels: str) -> Metric:
         gauge = GaugeMetricFamily(f"vllm:{name}", help_text)

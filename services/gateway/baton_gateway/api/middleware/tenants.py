@@ -69,6 +69,8 @@ def require_operator(request: web.Request) -> None:
     if _TENANT_HEADER in request.headers or (keys and _valid_key_digest(request) != keys[0]):
         message = (
             f"{request.path} affects every tenant. Send it without {_TENANT_HEADER}, and with the first "
-            "--api-key if the server has keys. To start from an empty cache yourself, use a new cache_salt."
+            "--api-key if the server has keys."
         )
+        if request.path == "/reset_prefix_cache":
+            message += " To start from an empty cache yourself, use a new cache_salt."
         raise ApiError(403, message, code="operator_only")

@@ -1,0 +1,23 @@
+"""Reads a command's LoRA flags, and turns an adapter that is given as MODEL into its base and those flags."""
+
+import argparse
+from dataclasses import replace
+
+from baton.download.adapters import FineTune, find_fine_tune
+from baton.flags import read
+from baton_engine.settings import EngineSettings, LoraSettings, SourceSettings
+
+
+def replace_by_base(arguments: argparse.Namespace) -> FineTune | None:
+    """If MODEL is an adapter, put its base in its place, with room for it. `--revision` is the adapter's."""
+    fine_tune = find_fine_tune(arguments.model, read(SourceSettings, arguments).revision)
+    if fine_tune:
+        arguments.model, arguments.revision = fine_tune.base, fine_tune.base_revision
+        if hasattr(arguments, "enable_lora"):  # a gateway has no such flags
+            arguments.enable_lora = True
+            arguments.max_lora_rank = max(read(LoraSettings, arguments).max_lora_rank, fine_tune.rank)
+    return fine_tune
+
+
+def engine_settings(arguments: argparse.Namespace) -> EngineSettings:
+    return replace(read(EngineSettings, arguments), lora=read(LoraSettings, arguments))

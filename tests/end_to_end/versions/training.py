@@ -1,0 +1,73 @@
+"""What a trainer does to a server: it saves adapters and checkpoints, and has them loaded."""
+
+import json
+import shutil
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from benchmarks.testbed import checkpoints
+from benchmarks.testbed.answers import Answer, body
+
+UPDATES = ["--allow-runtime-updates"]
+WORKER = [*UPDATES, "--enable-lora", "--max-loras", 2, "--kv-cache-memory", "32MiB", "--threads", 1]
+PROMPT = list(range(100, 200))  # long enough for a prefill worker
+WEIGHTS = "model.safetensors"
+
+
+def write_base(folder):
+    return checkpoints.write_tokenizer(checkpoints.write(folder, "llama", dtype="float32"))
+
+
+def save_checkpoint(folder, base, seed):
+    shutil.copytree(base, folder, dirs_exist_ok=True)
+    tensors = load_file(base / WEIGHTS)
+    save_file(
+        {name: each + 0.05 * checkpoints.noise(f"{seed} {name}", each.shape) for name, each in tensors.items()},
+        folder / WEIGHTS,
+    )
+    return folder
+
+
+def save_adapter(folder, base, seed, rank=4):
+    """Write PEFT's files for the attention's output and the MLP's up projection."""
+    folder.mkdir(parents=True, exist_ok=True)
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": ["o_proj", "up_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": str(base)}))
+    tensors = {}
+    for name, weight in load_file(base / WEIGHTS).items():
+        if (module := name.removesuffix(".weight")).endswith(("o_proj", "up_proj")):
+            for half, shape in (("A", (rank, weight.shape[1])), ("B", (weight.shape[0], rank))):
+                values = checkpoints.noise(f"{seed} {module} {half}", shape) * np.float32(0.2)
+                tensors[f"base_model.model.{module}.lora_{half}.weight"] = values
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return folder
+
+
+def load_adapter(server, name, folder, **fields):
+    return server.http.post("/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(folder)} | fields)
+
+
+def update_weights(server, folder):
+    return server.http.post("/update_weights_from_disk", json={"model_path": str(folder)})
+
+
+def succeeded(response):
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def refused(response, status=400):
+    assert response.status_code == status, response.text
+    return response.json()["error"]["message"]
+
+
+def signed_answer(server, **fields):
+    """Return the fingerprint that a response names, and its answer."""
+    reply = succeeded(server.http.post("/v1/completions", json=body(server, PROMPT, **fields)))
+    (choice,) = reply["choices"]
+    return reply["system_fingerprint"], Answer(choice["token_ids"], choice["logprobs"]["token_logprobs"])
+
+
+def copies_in(cache):
+    return sorted(path.name for path in cache.glob("versions/*"))
