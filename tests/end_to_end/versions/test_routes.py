@@ -33,7 +33,9 @@ def test_an_adapter_answers_through_a_transfer_as_it_does_in_process(fleet, base
     adapter = save_adapter(tmp_path / "adapter", base, 1)
     llm = LLM(base, enable_lora=True, logprobs_mode="processed_logprobs", kv_cache_memory="32MiB")
     params = SamplingParams(temperature=0, max_tokens=16, ignore_eos=True)
-    (own,) = llm.generate({"prompt_token_ids": PROMPT}, params, lora_request=LoRARequest("a", 1, str(adapter)))
+    (own,) = llm.generate(
+        {"prompt_token_ids": PROMPT}, params, lora_request=LoRARequest("a", 1, str(adapter))
+    )
     loaded = succeeded(load_adapter(fleet, "sql", adapter))
     shutil.rmtree(adapter)
     accepted = fleet.status()["transfers"]["accepted"]
@@ -45,7 +47,9 @@ def test_an_adapter_answers_through_a_transfer_as_it_does_in_process(fleet, base
 
 
 def test_every_generating_route_takes_an_adapter_by_its_name(fleet, base, tmp_path):
-    fingerprint = succeeded(load_adapter(fleet, "chat", save_adapter(tmp_path, base, 2)))["system_fingerprint"]
+    fingerprint = succeeded(load_adapter(fleet, "chat", save_adapter(tmp_path, base, 2)))[
+        "system_fingerprint"
+    ]
     card = succeeded(fleet.http.get("/v1/models/chat"))
     assert (card["parent"], card["system_fingerprint"]) == (fleet.model, fingerprint)
     assert card in fleet.http.get("/v1/models").json()["data"]
@@ -59,7 +63,9 @@ def test_every_generating_route_takes_an_adapter_by_its_name(fleet, base, tmp_pa
         assert (reply["model"], reply["system_fingerprint"]) == ("chat", fingerprint)
     succeeded(fleet.post("/tokenize", {"model": "chat", "prompt": "Hi"}))
     succeeded(fleet.post("/v1/unload_lora_adapter", {"lora_name": "chat"}))
-    assert "'chat' is not served" in refused(fleet.post("/v1/completions", body(fleet, [5], model="chat")), 404)
+    assert "'chat' is not served" in refused(
+        fleet.post("/v1/completions", body(fleet, [5], model="chat")), 404
+    )
     assert "No adapter" in refused(fleet.post("/v1/unload_lora_adapter", {"lora_name": "chat"}), 404)
 
 
@@ -132,7 +138,9 @@ def test_a_bad_adapter_is_refused_and_the_old_one_goes_on(fleet, base, tmp_path,
         (without_a_tensor, "model.norm.weight"),
         (configured("config.json", num_hidden_layers=3), "num_hidden_layers is 3"),
         (shutil.rmtree, "There is no folder"),
-        pytest.param(configured("config.json", rms_norm_eps=0.1), "rms_norm_eps is 0.1", marks=pytest.mark.sweep),
+        pytest.param(
+            configured("config.json", rms_norm_eps=0.1), "rms_norm_eps is 0.1", marks=pytest.mark.sweep
+        ),
         pytest.param(configured("config.json", dtype="bfloat16"), "--dtype float32", marks=pytest.mark.sweep),
     ],
 )
@@ -160,11 +168,14 @@ def test_an_update_can_be_taken_back_and_says_what_it_leaves_out(fleet, base, tm
 
 
 @pytest.mark.parametrize(
-    "path", ["/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/update_weights_from_disk", "/pause", "/resume"]
+    "path",
+    ["/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/update_weights_from_disk", "/pause", "/resume"],
 )
 def test_an_update_needs_the_flag_and_the_operators_key(fleet, tiny_server, path):
     assert "--allow-runtime-updates" in refused(tiny_server.post(path, {}), 403)
-    assert "first --api-key" in refused(fleet.http.post(path, headers={"Authorization": "Bearer tenant"}), 403)
+    assert "first --api-key" in refused(
+        fleet.http.post(path, headers={"Authorization": "Bearer tenant"}), 403
+    )
 
 
 def test_a_request_that_arrives_in_a_pause_gets_the_version_at_its_end(fleet, base, tmp_path):
@@ -188,8 +199,18 @@ def test_a_trainer_reads_the_room_for_adapters(fleet, tiny_server):
 
 
 def test_a_candidate_set_holds_all_of_a_tokens_probability(fleet):
-    sampling = {"n": 2, "max_tokens": 12, "top_k": 20, "top_p": 0.6, "seed": 1, "temperature": 0.5, "logprobs": 20}
-    reply = succeeded(fleet.post("/inference/v1/generate", {"token_ids": PROMPT, "sampling_params": sampling}))
+    sampling = {
+        "n": 2,
+        "max_tokens": 12,
+        "top_k": 20,
+        "top_p": 0.6,
+        "seed": 1,
+        "temperature": 0.5,
+        "logprobs": 20,
+    }
+    reply = succeeded(
+        fleet.post("/inference/v1/generate", {"token_ids": PROMPT, "sampling_params": sampling})
+    )
     plain = succeeded(fleet.post("/v1/completions", sampling | {"prompt": PROMPT, "return_token_ids": True}))
     for choice, other in zip(reply["choices"], plain["choices"], strict=True):
         assert choice["token_ids"] == other["token_ids"]
@@ -197,6 +218,8 @@ def test_a_candidate_set_holds_all_of_a_tokens_probability(fleet):
         for entry, candidates in zip(choice["logprobs"]["content"], choice["sampling_mask"], strict=True):
             assert entry["token_id"] in candidates
             assert [top["token_id"] for top in entry["top_logprobs"]] == candidates
-            assert sum(math.exp(top["logprob"]) for top in entry["top_logprobs"]) == pytest.approx(1, abs=1e-5)
+            assert sum(math.exp(top["logprob"]) for top in entry["top_logprobs"]) == pytest.approx(
+                1, abs=1e-5
+            )
     unbounded = {"token_ids": PROMPT, "sampling_params": {"top_p": 0.5}}
     assert "top_k" in refused(fleet.post("/inference/v1/generate", unbounded))

@@ -23,7 +23,10 @@ def save_checkpoint(folder, base, seed):
     shutil.copytree(base, folder, dirs_exist_ok=True)
     tensors = load_file(base / WEIGHTS)
     save_file(
-        {name: each + 0.05 * checkpoints.noise(f"{seed} {name}", each.shape) for name, each in tensors.items()},
+        {
+            name: each + 0.05 * checkpoints.noise(f"{seed} {name}", each.shape)
+            for name, each in tensors.items()
+        },
         folder / WEIGHTS,
     )
     return folder
@@ -45,7 +48,9 @@ def save_adapter(folder, base, seed, rank=4):
 
 
 def load_adapter(server, name, folder, **fields):
-    return server.http.post("/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(folder)} | fields)
+    return server.http.post(
+        "/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(folder)} | fields
+    )
 
 
 def update_weights(server, folder):
