@@ -139,9 +139,9 @@ def test_a_bad_adapter_is_refused_and_the_old_one_goes_on(fleet, base, tmp_path,
         (configured("config.json", num_hidden_layers=3), "num_hidden_layers is 3"),
         (shutil.rmtree, "There is no folder"),
         pytest.param(
-            configured("config.json", rms_norm_eps=0.1), "rms_norm_eps is 0.1", marks=pytest.mark.sweep
+            configured("config.json", rms_norm_eps=0.1), "rms_norm_eps is 0.1", marks=pytest.mark.bits
         ),
-        pytest.param(configured("config.json", dtype="bfloat16"), "--dtype float32", marks=pytest.mark.sweep),
+        pytest.param(configured("config.json", dtype="bfloat16"), "--dtype float32", marks=pytest.mark.bits),
     ],
 )
 def test_a_bad_checkpoint_is_refused_and_the_old_one_goes_on(fleet, base, tmp_path, damage, cause):

@@ -32,14 +32,13 @@ def save_checkpoint(folder, base, seed):
     return folder
 
 
-def save_adapter(folder, base, seed, rank=4):
-    """Write PEFT's files for the attention's output and the MLP's up projection."""
+def save_adapter(folder, base, seed, targets=("o_proj", "up_proj"), rank=4):
     folder.mkdir(parents=True, exist_ok=True)
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": ["o_proj", "up_proj"]}
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
     (folder / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": str(base)}))
     tensors = {}
     for name, weight in load_file(base / WEIGHTS).items():
-        if (module := name.removesuffix(".weight")).endswith(("o_proj", "up_proj")):
+        if (module := name.removesuffix(".weight")).endswith(tuple(targets)):
             for half, shape in (("A", (rank, weight.shape[1])), ("B", (weight.shape[0], rank))):
                 values = checkpoints.noise(f"{seed} {module} {half}", shape) * np.float32(0.2)
                 tensors[f"base_model.model.{module}.lora_{half}.weight"] = values
