@@ -3,7 +3,7 @@
 import glob
 import logging
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -26,6 +26,9 @@ def fetch(repository: Repository, tag: str, check: Check) -> Path:
     if (snapshot := repository.cached([])) is not None:
         found = gguf_tags.matching(repository.known_files(snapshot), tag)
         if len(found) == 1 and all((snapshot / part).is_file() for part in gguf_folder.parts(found[0])):
+            towers = _tower_beside(found[0], repository.known_files(snapshot))
+            if not all((snapshot / tower).is_file() for tower in towers):
+                _try_download(Repository(repository.name, snapshot.name), towers)
             return snapshot / found[0]
     sizes = repository.files()
     if len(found := gguf_tags.matching(sizes, tag)) != 1:
@@ -45,7 +48,20 @@ def fetch(repository: Repository, tag: str, check: Check) -> Path:
             )
         raise StartupError(refusal)
     log.info("Downloading %s from %s", name, repository.name)
-    return repository.download([glob.escape(part) for part in gguf_folder.parts(name)]) / name
+    wanted = [*gguf_folder.parts(name), *_tower_beside(name, sizes)]
+    return repository.download(list(map(glob.escape, wanted))) / name
+
+
+def _tower_beside(name: str, files: Iterable[str]) -> list[str]:
+    """Return the best mmproj file, if any. The engine looks for it only in the model's own folder."""
+    return gguf_folder.mmproj_files([file for file in files if Path(file).parent == Path(name).parent])[:1]
+
+
+def _try_download(repository: Repository, towers: list[str]) -> None:
+    try:
+        repository.download(list(map(glob.escape, towers)))
+    except HubError as error:
+        log.warning("The model takes no images without %s. %s", towers[0], error)
 
 
 def _size(name: str, sizes: Mapping[str, int]) -> int:

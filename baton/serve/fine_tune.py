@@ -10,10 +10,12 @@ from baton_engine.settings import EngineSettings, LoraSettings, SourceSettings
 
 def replace_by_base(arguments: argparse.Namespace) -> FineTune | None:
     """If MODEL is an adapter, put its base in its place, with room for it. `--revision` is the adapter's."""
-    fine_tune = find_fine_tune(arguments.model, read(SourceSettings, arguments).revision)
+    has_workers = hasattr(arguments, "enable_lora")  # a gateway has no such flags
+    source = engine_settings(arguments) if has_workers else read(SourceSettings, arguments)
+    fine_tune = find_fine_tune(arguments.model, source.revision)
     if fine_tune:
         arguments.model, arguments.revision = fine_tune.base, fine_tune.base_revision
-        if hasattr(arguments, "enable_lora"):  # a gateway has no such flags
+        if has_workers:
             arguments.enable_lora = True
             arguments.max_lora_rank = max(read(LoraSettings, arguments).max_lora_rank, fine_tune.rank)
     return fine_tune

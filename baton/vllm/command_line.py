@@ -16,6 +16,7 @@ from baton_config.settings import StartupError, json_object
 _FLAG = re.compile(r"--?[A-Za-z]")
 _EXAMPLE_TEMPLATE = re.compile(r"(.*/)?examples/tool_chat_template_[\w.]+\.jinja")
 _CONFIG_KEYS = ("--rope-scaling", "--rope-theta")  # older spellings of keys in --hf-overrides
+_DOTTED_FLAGS = ("--speculative-config", "--limit-mm-per-prompt", "--mm-processor-kwargs")
 _TOKEN_COUNTS = ("--max-model-len", "--max-num-batched-tokens")
 _SUFFIXES = MappingProxyType({"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20})
 _LAUNCHER = re.compile(r"vllm serve|python[\d.]* -m vllm\.entrypoints\.openai\.api_server")
@@ -51,7 +52,7 @@ class _Translation:
         self._flags = {name: flag for flag in flags for name in flag.spellings}
         self._other_flags = other_flags
         self._overrides: dict[str, Any] = {}
-        self._speculation: dict[str, str] = {}
+        self._dotted: dict[str, dict[str, Any]] = {}  # by flag, the keys that were given one at a time
         self._configured: list[str] = []  # from --config; these come first, so the command line wins
         self._kept: list[str] = []
         self.notices: list[str] = []
@@ -59,8 +60,8 @@ class _Translation:
 
     def words(self) -> list[str]:
         overrides = [f"--hf-overrides={json.dumps(self._overrides)}"] if self._overrides else []
-        speculation = [f"--speculative-config={json.dumps(self._speculation)}"] if self._speculation else []
-        return [*self._configured, *self._kept, *overrides, *speculation]
+        dotted = [f"{flag}={json.dumps(values)}" for flag, values in self._dotted.items()]
+        return [*self._configured, *self._kept, *overrides, *dotted]
 
     def read(self, words: list[str]) -> None:
         while words:
@@ -102,9 +103,11 @@ class _Translation:
                 raise StartupError(f"{problem}. {advice}.")
         elif flag == "--hf-overrides" or flag in _CONFIG_KEYS:
             self._add_override(flag, key if flag == "--hf-overrides" else flag[2:].replace("-", "_"), value)
-        elif flag == "--speculative-config" and key:
-            self._merge(flag, self._speculation, {key: value})
-            self._checked(flag, json.dumps(self._speculation))
+        elif flag in _DOTTED_FLAGS and key:
+            is_literal = flag == "--mm-processor-kwargs" and re.fullmatch(r"[0-9]{1,18}|true|false", value)
+            values = self._dotted.setdefault(flag, {})
+            self._merge(flag, values, {key: json.loads(value.lstrip("0") or "0") if is_literal else value})
+            self._checked(flag, json.dumps(values))
         elif key is not None:
             raise StartupError(f"Baton has no {flag}.{key}. Give {flag} its whole value.")
         elif flag == "--config":

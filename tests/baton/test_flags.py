@@ -113,7 +113,7 @@ def test_a_vllm_line_keeps_its_meaning(start):
             3,
         ),
         ("--reasoning-parser gemma4 --chat-template examples/tool_chat_template_gemma4.jinja", 1),
-        ("--limit-mm-per-prompt.image 4 --limit-mm-per-prompt.audio=1 --language-model-only", 2),
+        ("--limit-mm-per-prompt.image 4 --limit-mm-per-prompt.audio=1 --language-model-only", 0),
         ("-cc.pass_config.fuse=True -O3 --tool-call-parser openai --moe-backend triton", 3),
         ("""--speculative-config '{"method": "ngram"}' --tool-call-parser qwen3_coder""", 1),
     ],
