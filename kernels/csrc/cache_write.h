@@ -56,7 +56,8 @@ template <class Format>
 void write_token(const Cache& cache, char* slab, int slot, const float* key, const float* value, float* codes) {
   constexpr int kDepth = Format::kDepth, kBytes = Format::kBytes;
   float* scales = reinterpret_cast<float*>(slab + cache.data_bytes());
-  auto write = [&](const float* x, int size, char* panels, int scale_at, auto place) {
+  // Leaves a code in the low bits of each of `codes`, and returns their padded count.
+  auto encode_head = [&](const float* x, int size, int scale_at) __attribute__((always_inline)) {
     const int width = round_up(size, kPanel);
     for (int at = 0; at < width; at += kLanes) store(codes + at, load_first(x + at, size - at));
     float scale = encode(cache.type, codes, width);
@@ -64,18 +65,36 @@ void write_token(const Cache& cache, char* slab, int slot, const float* key, con
     if constexpr (kIsInteger<Format>) {  // stored with a bias, as int8 weights are
       for (int at = 0; at < width; at += kLanes) store(codes + at, load<Bits>(codes + at) ^ 0x80);
     }
-    for (int at = 0; at < width; at += kPanel) {
-      BATON_UNROLL for (int lane = 0; lane < kPanel; lane++) {
-        std::memcpy(panels + (at * kPanel + place(lane)) * kBytes, codes + at + lane, kBytes);
-      }
-    }
-  };
-  auto in_panel = [](unsigned term, unsigned output) {
-    return size_t(term / kDepth * kPanel * kDepth + term % kDepth) + size_t(output) * kDepth;
+    return width;
   };
   if (slot == 0) std::memset(slab, 0, cache.slab_bytes());
-  write(key, cache.head_size, slab, slot, [&](unsigned at) { return in_panel(at, slot); });
-  write(value, cache.value_size, slab + cache.key_bytes(), kPanel + slot, [&](unsigned at) { return in_panel(slot, at); });
+
+  // A key is one output of its panel, so it has a few terms in each step.
+  constexpr int kCell = kDepth * kBytes;
+  constexpr uint32_t kCode = ~0u >> (32 - 8 * kBytes);
+  char* cell = slab + slot * kCell;
+  for (int at = 0, width = encode_head(key, cache.head_size, slot); at < width; at += kPanel) {
+    BATON_UNROLL for (int step = 0; step < kPanel / kDepth; step++, cell += kPanel * kCell) {
+      uint32_t word = 0;
+      BATON_UNROLL for (int term = 0; term < kDepth; term++) {
+        word |= (load<uint32_t>(codes + at + step * kDepth + term) & kCode) << 8 * kBytes * term;
+      }
+      std::memcpy(cell, &word, kCell);
+    }
+  }
+
+  // A value is one term of one step, in a panel for every 16 dimensions.
+  char* step = slab + cache.key_bytes() + slot / kDepth * kPanel * kCell;
+  const int term = slot % kDepth;
+  for (int at = 0, width = encode_head(value, cache.value_size, kPanel + slot); at < width; at += kLanes) {
+    cell = step + at / kPanel * kPanel * kPanel * kBytes + at % kPanel * kCell;
+    if constexpr (kCell == sizeof(uint32_t)) {
+      const int shift = 8 * kBytes * term;
+      store(cell, (load<Bits>(cell) & ~(kCode << shift)) | (load<Bits>(codes + at) & kCode) << shift);
+    } else {
+      BATON_UNROLL for (int lane = 0; lane < kLanes; lane++) std::memcpy(cell + lane * kCell + term * kBytes, codes + at + lane, kBytes);
+    }
+  }
 }
 
 inline void write_cache(ThreadPool& pool, const CacheWrite& op, std::span<const Span> spans, char* row_broken) {

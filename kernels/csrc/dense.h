@@ -108,8 +108,7 @@ class DenseMatmul {
   BATON_INLINE void prepare(char* left, int row, Values values, float* row_buffer) const {
     float scale = 1;
     if constexpr (kQuantized) {
-      for (int at = 0; at < padded_inputs; at += kLanes) store(row_buffer + at, values(at));
-      scale = hadamard_row(row_buffer, padded_inputs);
+      scale = hadamard_row(values, padded_inputs, row_buffer);
       store(left + chunks_bytes + row * sizeof(float), scale);
     }
     for (int chunk = 0; chunk < chunks; chunk++) {

@@ -35,7 +35,7 @@ class LoraKernel {
   };
 
   const Lora& lora;
-  const int block_rows, low_stride = round_up(lora.rank, kPanel);
+  const int all_rows, block_rows, low_stride = round_up(lora.rank, kPanel);
   std::vector<Member> members;
   std::vector<Group> groups;
   std::vector<IsaLocal<float>> low;  // x @ A.T for each member, as a left operand
@@ -67,39 +67,46 @@ class LoraKernel {
     });
   }
 
-  // Multiplies R members by P panels of B that cover the same rows of A.
+  // Multiplies R members by P panels of B that have the same rank.
   template <class Format, int R, int P>
-  BATON_INLINE void expand_tile(const char* right, Lora::Product product, int member, float* deltas) const {
+  BATON_INLINE void expand_tile(const char* part, const Lora::Product* products, int member, float* deltas) const {
+    using Act = typename Format::Act;
     constexpr int kVecBytes = kStepBytes<Format> / kVecsPerPanel;
-    const int steps = ceil_div(product.rank, Format::kDepth), first_row = members[member].block * block_rows;
+    const int steps = ceil_div(products[0].rank, Format::kDepth), first_row = members[member].block * block_rows;
+    const size_t panel_bytes = steps * kStepBytes<Format>, stride = low_stride * sizeof(float) / sizeof(Act);
+    const char* right = part + products[0].offset;
+    const Act* left[P];
+    BATON_UNROLL for (int panel = 0; panel < P; panel++) {
+      left[panel] = reinterpret_cast<const Act*>(&low[member * low_stride]) + products[panel].first;
+    }
     Tile<Format, R, P> tile;
-    tile.clear();
+    tile.each([&](Vec& sum, int, int) { sum = steps ? Vec{} : -Vec{}; });
     for (int step = 0; step < steps; step++, right += kStepBytes<Format>) {
-      BATON_UNROLL for (int panel = 0; panel < P; panel++) __builtin_prefetch(right + panel * steps * kStepBytes<Format> + kAheadBytes, 0, 2);
+      BATON_UNROLL for (int panel = 0; panel < P; panel++) __builtin_prefetch(right + panel * panel_bytes + kAheadBytes);
       BATON_UNROLL for (int pass = 0; pass < Format::kPasses; pass++) {
         tile.each([&](Vec& sum, int row, int column) __attribute__((always_inline)) {
-          const auto* left = reinterpret_cast<const typename Format::Act*>(&low[(member + row) * low_stride]);
-          const char* own = right + column / kPanel * steps * kStepBytes<Format> + column % kPanel / kLanes * kVecBytes;
-          sum = Format::multiply_add(Format::left(left + product.first + step * Format::kDepth, pass), Format().right(own, pass), sum);
+          const Vec terms = Format::left(left[column / kPanel] + row * stride + step * Format::kDepth, pass);
+          const char* own = right + column / kPanel * panel_bytes + column % kPanel / kLanes * kVecBytes;
+          sum = Format::multiply_add(terms, Format().right(own, pass), sum);
         });
       }
     }
-    tile.each([&](Vec& sum, int row, int column) { store(deltas + (members[member + row].row - first_row) * kTaskColumns + column, sum); });
+    float* to[R];
+    BATON_UNROLL for (int row = 0; row < R; row++) to[row] = deltas + (members[member + row].row - first_row) * kTaskColumns;
+    tile.each([&](Vec& sum, int row, int column) { store(to[row] + column, sum); });
   }
 
   template <class Format>
   [[gnu::noinline]] void expand_as(const Group& group, int first_panel, int panels, float* deltas) const {
     constexpr int kRows = std::min(4, kTileRows);
-    for (int panel = 0, alike; panel < panels; panel += alike) {
-      const Lora::Product product = group.product(1 + first_panel + panel);
-      auto is_alike = [&](const Lora::Product& next) { return next.first == product.first && next.rank == product.rank; };
-      for (alike = 1; panel + alike < panels && is_alike(group.product(1 + first_panel + panel + alike));) alike++;
-      const int panel_bytes = ceil_div(product.rank, Format::kDepth) * kStepBytes<Format>;
-      for (int done = 0; product.rank && done < group.count; done += kRows) {
+    const Lora::Product* products = &group.product(1 + first_panel);
+    __builtin_prefetch(products + 4 * kTaskPanels);
+    for (int first = 0, last = 0; first < panels; first = last) {
+      while (last < panels && products[last].rank == products[first].rank) last++;
+      for (int done = 0; done < group.count; done += kRows) {
         with_rows<kRows>(group.count - done, [&]<int R>() {
-          cover_panels<tile_panels(kRows)>(0, alike, [&]<int P>(int at) {
-            const char* right = group.part + product.offset + at * panel_bytes;
-            expand_tile<Format, R, P>(right, product, group.first + done, deltas + (panel + at) * kPanel);
+          cover_panels<tile_panels(kRows)>(first, last, [&]<int P>(int panel) {
+            expand_tile<Format, R, P>(group.part, products + panel, group.first + done, deltas + panel * kPanel);
           });
         });
       }
@@ -108,7 +115,8 @@ class LoraKernel {
 
  public:
   // `slots` has each row's adapter, and may be null.
-  LoraKernel(const Lora& lora, const int* slots, int rows, int block_rows) : lora(lora), block_rows(block_rows) {
+  LoraKernel(const Lora& lora, const int* slots, int rows, int block_rows)
+      : lora(lora), all_rows(rows), block_rows(block_rows) {
     if (!slots || !lora.parts.data) return;
     members.reserve(rows);
     for (int row = 0; row < rows; row++) {
@@ -134,7 +142,9 @@ class LoraKernel {
 
   // Multiplies by some panels of B, into deltas[row of the block][kTaskColumns]. The rest becomes -0, which adds nothing.
   void expand(int block, int rows, int first_panel, int panels, float* deltas) const {
-    for (int at = 0; at < rows * kTaskColumns; at += kLanes) store(deltas + at, -Vec{});
+    if (int(members.size()) < all_rows) {
+      for (int at = 0; at < rows * kTaskColumns; at += kLanes) store(deltas + at, -Vec{});
+    }
     for (const Group& group : groups) {
       if (group.block != block) continue;
       lora.type == Type::float32 ? expand_as<Float32>(group, first_panel, panels, deltas) : expand_as<Bfloat16>(group, first_panel, panels, deltas);

@@ -161,12 +161,26 @@ BATON_INLINE Vec write_codes(typename Format::Act* to, Vec value) {
   return shifted - kRounder;
 }
 
-// Hadamard-transforms each group of a row in place. Returns the row's scale.
-inline float hadamard_row(float* x, int width) {
+// Hadamard-transforms each group of a row into `out`, in registers and in the order of hadamard.h. Returns the row's scale.
+template <class Values>
+BATON_INLINE float hadamard_row(Values values, int width, float* out) {
+  constexpr int kVecs = kGroupTerms / kLanes, kLevels = std::countr_zero(unsigned(kVecs));
+  const float scale = 1 / std::sqrt(float(kGroupTerms));
   Ints peak{};
-  for (float* group = x; group < x + width; group += kGroupTerms) {
-    hadamard(group, kGroupTerms, kGroupTerms);
-    BATON_UNROLL for (int at = 0; at < kGroupTerms; at += kLanes) peak = larger_magnitude(peak, load(group + at));
+  for (int start = 0; start < width; start += kGroupTerms) {
+    Vec group[kVecs];
+    BATON_UNROLL for (int at = 0; at < kVecs; at++) group[at] = butterflies(values(start + at * kLanes) * scale, kGroupTerms);
+    BATON_UNROLL for (int level = 0; level < kLevels; level++) {
+      BATON_UNROLL for (int at = 0; at < kVecs; at++) {
+        if (at >> level & 1) continue;
+        const Vec low = group[at], high = group[at | 1 << level];
+        group[at] = low + high, group[at | 1 << level] = low - high;
+      }
+    }
+    BATON_UNROLL for (int at = 0; at < kVecs; at++) {
+      peak = larger_magnitude(peak, group[at]);
+      store(out + start + at * kLanes, group[at]);
+    }
   }
   return int8_scale(peak);
 }
