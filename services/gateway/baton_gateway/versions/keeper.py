@@ -100,7 +100,7 @@ class VersionKeeper:
         weights |= {copy for copy, own in self._fingerprints.items() if not in_use.isdisjoint(own)}
         self._digests = {copy: self._digests[copy] for copy in adapters & self._digests.keys()}
         self._fingerprints = defaultdict(set, {copy: self._fingerprints[copy] for copy in weights})
-        self._mirror.want({*adapters, *weights, *self.initial_adapters.values()} - {ORIGINAL_WEIGHTS})
+        self._mirror.want((adapters | weights) - {ORIGINAL_WEIGHTS})
         offered = self.proposal if self.proposal.number > catalog.number else catalog
         wants = Wants(offered, frozenset(adapters), frozenset(weights), self.next_weights, self._mirror.held)
         self.roster.announce(wants)
