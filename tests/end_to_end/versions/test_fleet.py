@@ -6,6 +6,7 @@ import signal
 from types import SimpleNamespace
 
 import httpx
+import psutil
 import pytest
 
 from baton.serve.ports import free_ports
@@ -30,6 +31,18 @@ from tests.end_to_end.versions.training import (
 
 LONG = {"max_tokens": 6000, "temperature": 1, "seed": 1}
 ONE_AT_A_TIME = ["--kv-cache-memory", "4MiB", "--workers-per-host", 2**30]  # which leaves no memory to spare
+FULL_DISK = """
+from baton import cli
+from baton_kernels.cpu import weight_file
+
+def write(packings, path, size, usual=weight_file._write):
+    if "versions" in path.parts:
+        raise OSError(28, "No space left on device")
+    usual(packings, path, size)
+
+weight_file._write = write
+cli.main()
+"""
 
 
 def started(fleet, **fields):
@@ -96,9 +109,22 @@ def test_versions_take_turns_on_a_worker_with_room_for_one(base, tmp_path, flags
         assert signed_answer(fleet, model="a") == new[1]
         log = fleet.decodes[0].log()
         assert log.index("Unloading") < log.rindex("Loading a llama")
+        mapped = {each.path for each in psutil.Process(fleet.decodes[0].pid).memory_maps()}
+        assert ["/versions/" in path for path in mapped if "/weights/" in path] == [True]
         succeeded(update_weights(fleet, base))
         assert signed_answer(fleet) == old
         assert fleet.status()["lost_workers"].get("decode", 0) == 0
+
+
+@pytest.mark.bits
+@pytest.mark.parametrize("flags", [[], ONE_AT_A_TIME], ids=["side by side", "no room"])
+def test_weights_that_pass_their_checks_and_then_fail_to_load_are_taken_back(base, tmp_path, flags):
+    with Fleet(
+        base, prefill=[], decode=[[*WORKER, *flags]], gateway=UPDATES, launcher=["-c", FULL_DISK]
+    ) as fleet:
+        old = signed_answer(fleet)
+        assert "No space left" in refused(update_weights(fleet, save_checkpoint(tmp_path, base, 9)))
+        assert signed_answer(fleet) == old
 
 
 @pytest.mark.bits

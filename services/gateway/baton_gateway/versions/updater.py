@@ -110,7 +110,9 @@ class Updater:
             self._keeper.next_weights = None
         try:  # a worker with room for one version loads the new one only now, and may yet fail to
             await self._until_ready(new, path, "model_path", is_settled)
-        except ApiError:
+        except ApiError as error:
+            if error.status != 400:  # the workers are away or slow, and will come back on the new weights
+                return
             await self._commit(lambda each: replace(each, weights=old) if each.weights == new else each)
             raise
 
