@@ -1,20 +1,18 @@
 """Finds the adapter that a `LoRARequest` names, and keeps the latest ones in memory between calls."""
 
 import os
-import re
 import threading
 from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
 
+from baton.download.adapters import fetch_adapter
 from baton.lora.request import LoRARequest
 from baton_engine.adapters import peft_files
-from baton_engine.adapters.adapter import Adapter, AdapterError
+from baton_engine.adapters.adapter import Adapter
 from baton_engine.adapters.layout import AdapterLayout
 from baton_engine.checkpoint.open_file import identity
 from baton_engine.settings import EngineSettings
-
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class AdapterCache:
@@ -43,7 +41,7 @@ class AdapterCache:
         folder = Path(path).expanduser().absolute()
         with self._lock:
             if not (folder.is_dir() or folder in self._entries):
-                folder = _download(path)
+                folder = fetch_adapter(path)
             stamp, entry = _stamp(folder), self._entries.get(folder)
             # Trainers delete their old checkpoints, which is no reason to fail.
             if entry is None or (stamp != entry[0] and folder.exists()):
@@ -70,17 +68,3 @@ def _stamp(folder: Path) -> object:
     with suppress(OSError):
         return [identity(folder / name, (folder / name).stat()) for name in peft_files.FILES]
     return None
-
-
-def _download(name: str) -> Path:
-    """Return the folder of an adapter on the hub. As for a model, a copy in the hub's cache wins."""
-    if Path(name).is_file():
-        raise AdapterError(f"{name} is a file. Give the folder that holds {peft_files.WEIGHTS}.")
-    if not _HUB_ID.fullmatch(name):
-        raise AdapterError(f"There is no folder {name!r}, and that is not a hub id such as owner/name.")
-
-    from baton.download.hub import Repository  # the hub's client is slow to import
-
-    repository = Repository(name, None)
-    cached = repository.cached(peft_files.FILES)
-    return cached if cached and _stamp(cached) else repository.download(peft_files.FILES)

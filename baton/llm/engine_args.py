@@ -12,17 +12,18 @@ from baton.llm.validation import with_keywords
 from baton.serve.command import SERVE_GROUPS
 from baton.vllm.command_line import translate
 from baton.vllm.tables import IGNORED_SWITCHES
-from baton_engine.settings import LoraSettings
+from baton_engine.pooling.settings import PoolingSettings
 
 logger = logging.getLogger(__name__)
 
-_GROUPS = (*SERVE_GROUPS, LoraSettings)
+_GROUPS = tuple(dict.fromkeys((*SERVE_GROUPS, PoolingSettings)))
 # Settings of the HTTP server, its several workers and its log. None of them can change an answer.
 _SERVER_ONLY = frozenset({
     "allowed_hosts", "allowed_origins", "api_key", "decode_workers", "drain_timeout", "host",
     "local_prefill_tokens", "log_format", "log_level", "max_body_size", "max_concurrent_choices",
     "metrics_key", "on_mismatch", "otlp_traces_endpoint", "port", "prefill_workers",
     "served_model_name", "transport_secret", "worker_wait",
+    "allow_runtime_updates", "lora_modules", "return_sampling_mask",
 })  # fmt: skip
 # vLLM's keywords for what Baton lacks, each with the value that asks for nothing.
 _SWITCHED_OFF = MappingProxyType({
@@ -38,8 +39,6 @@ class EngineArgs(argparse.Namespace):
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         parser.add_argument("--model", help="a hub id, a folder or a GGUF file")
         parser.add_argument("--seed", type=int, help="makes the whole script repeatable")
-        parser.add_argument("--runner", help="pooling to embed or score with a language model, or generate")
-        parser.add_argument("--convert", help="embed or classify, for a model whose files say neither")
         parser.add_argument("--trust-remote-code", action="store_true", help="has no effect")
         for flag in flags_of(*_GROUPS):
             if flag.field not in _SERVER_ONLY:

@@ -4,7 +4,6 @@ Python raises `KeyboardInterrupt` only on the main thread, so Ctrl-C can never t
 several threads meet here, and are batched together like the requests of several gateways.
 """
 
-import gc
 import secrets
 import sys
 import threading
@@ -24,6 +23,7 @@ from baton_decode.worker import DecodeWorker
 from baton_engine.adapters.adapter import Adapter
 from baton_engine.adapters.layout import AdapterLayout
 from baton_engine.engine import Engine
+from baton_engine.loading.devices import release_memory as release_memory
 from baton_gateway.fleet.dispatcher import Capacity
 from baton_wire.codec import Message
 from baton_wire.messages import HEARTBEAT_SECONDS, Generate, Reset
@@ -146,10 +146,3 @@ def _sender(worker: DecodeWorker, gateway: bytes) -> Send:
             worker.receive(gateway, message, memoryview(b""))
 
     return send
-
-
-def release_memory() -> None:
-    """Free the engines that are no longer used. Their parts refer to each other, so it takes a collection."""
-    gc.collect()
-    if torch := sys.modules.get("torch"):
-        torch.cuda.empty_cache()

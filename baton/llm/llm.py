@@ -22,7 +22,7 @@ from baton.inputs import PromptType
 from baton.llm.adapter_cache import AdapterCache
 from baton.llm.call import OfflineCall
 from baton.llm.engine_args import EngineArgs, parse_keywords
-from baton.llm.engine_thread import EngineThread, release_memory
+from baton.llm.engine_thread import EngineThread
 from baton.llm.planning import CallPlanner, PlannedPrompt, PlannedRequest
 from baton.llm.pooling.loading import PoolingKeywords, load_pooler
 from baton.llm.pooling.pooler import Pooler, PoolingCall
@@ -117,7 +117,7 @@ class LLM:
                 joined = ranks.join(engine, ["decode", str(folder), *flags], cleanup)
                 return loader.load(folder, *joined, draft=draft)
 
-            release_memory()  # an earlier LLM may be garbage that still holds the GPU
+            devices.release_memory()  # an earlier LLM may be garbage that still holds the GPU
             self._thread = EngineThread(folder, load)
             close = weakref.finalize(self, self._thread.close)
             try:
@@ -181,9 +181,14 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list. Tool calls and reasoning stay in the text."""
         self._check_generates("chat")
-        _refuse(mm_processor_kwargs=mm_processor_kwargs)
+        if mm_processor_kwargs:
+            raise ValueError(
+                "mm_processor_kwargs is part of the fingerprint, so give it to LLM(...) instead."
+            )
         if chat_template_content_format not in ("auto", "string"):
-            raise ValueError("chat_template_content_format must be auto or string: Baton takes text only.")
+            raise ValueError(
+                "chat_template_content_format must be auto or string: Baton finds what the template takes."
+            )
         conversations = _listed(messages, "messages")
         is_batch = not conversations or isinstance(conversations[0], list | tuple)
         conversations = conversations if is_batch else [conversations]

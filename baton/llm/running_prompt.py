@@ -62,7 +62,7 @@ class RunningPrompt:
                 self.output.outputs[sequence.index].finish_reason = "length"
         if not choices:
             return None
-        prompt = PromptChoices(planned.tokens, planned.max_tokens, choices, planned.ordinal)
+        prompt = PromptChoices(planned.tokens, planned.max_tokens, choices, planned.ordinal, planned.images)
         return Generate(planned.sampling_id, [prompt], planned.sampling, planned.cache_key.salt)
 
     def take(self, sequence: SequenceState, token: Token) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from baton_wire.identity import Identity
+from baton_wire.images import PromptImage
 from baton_wire.metadata import BlockMetadata, Fingerprint, Regime
 from baton_wire.scheduling import DEFAULT_CLASS, SchedulingClass
 from baton_wire.versions.messages import Fetch, Holdings, Piece, Wants
@@ -109,6 +110,7 @@ class PromptChoices:
     max_tokens: int  # to generate after the prompt; 0 only scores it
     choices: list[Choice]
     ordinal: int = 0  # how many equal prompts precede it in the request, which keys the sampling noise
+    images: tuple[PromptImage, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,6 +180,7 @@ class Prefill:
     fingerprint: str  # decode's digest; a prefill worker with another one sends only the `Offer`
     scheduling: SchedulingClass = DEFAULT_CLASS
     adapter: str = ""
+    images: tuple[PromptImage, ...] = ()  # those that begin within `tokens`
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,6 +194,7 @@ class Warm:
     salt: str
     fingerprint: str = ""
     adapter: str = ""
+    images: tuple[PromptImage, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

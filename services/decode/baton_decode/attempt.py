@@ -11,6 +11,7 @@ from baton_engine.sampling import SamplingRules, invalid_settings
 from baton_engine.sequence import Sequence
 from baton_engine.tokens import Prompt
 from baton_wire import messages
+from baton_wire.images import ImageError
 
 
 @dataclass(eq=False)
@@ -75,4 +76,8 @@ def _reason_to_refuse_prompt(prompt: messages.PromptChoices, engine: Engine) -> 
             return "The request leaves no token to score or to generate."
         if choice.number < 0 or prompt.ordinal < 0:
             return "The number of a choice or a prompt is out of range."
+    try:
+        engine.check_images(prompt.tokens, prompt.images)
+    except ImageError as error:
+        return str(error)
     return None

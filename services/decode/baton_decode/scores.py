@@ -1,11 +1,10 @@
 """A cache of prompt log-probabilities, so that scoring a prompt can use the prefix cache.
 
-Cached KV has no logits. But a token's score depends only on the tokens up to it, so it is kept under their
-hash, and a later prompt is computed only from where it parts from the known ones.
+Cached KV has no logits. But a token's score depends only on the tokens and images up to it, so it is kept
+under their hash, and a later prompt is computed only from where it parts from the known ones.
 """
 
 import hashlib
-from array import array
 from collections import OrderedDict
 
 from baton_engine.tokens import Prompt
@@ -21,13 +20,14 @@ class ScoreCursor:
 
     def __init__(self, prompt: Prompt, reported: range, sampling: Sampling) -> None:
         self.next_index = reported.start  # of the next token to report
-        self._tokens = prompt.tokens
+        self._prompt = prompt
         # The last token to report ends the attempt, so it comes from the engine and not from the cache.
         self._end = min(len(prompt.tokens), reported.stop - 1)
         self._scores: list[SampledToken] = []
         self._entry_start = 1 - SCORES_PER_ENTRY
         self._hash = prompt.cache_key.digest(
             first_token=prompt.tokens[0],
+            first_image=prompt.image_key(0, 1).hex(),
             alternatives=sampling.prompt_logprobs,
             mode=sampling.logprobs_mode,
             temperature=sampling.temperature if sampling.logprobs_mode.startswith("processed") else None,
@@ -59,8 +59,9 @@ class ScoreCursor:
 
     def _move_to_next_entry(self) -> None:
         self._entry_start += SCORES_PER_ENTRY
-        tokens = array("i", self._tokens[self._entry_start : self._entry_start + SCORES_PER_ENTRY])
-        self._hash = hashlib.sha256(self._hash + tokens.tobytes()).digest()
+        start, end = self._entry_start, self._entry_start + SCORES_PER_ENTRY
+        content = self._prompt.tokens[start:end].tobytes() + self._prompt.image_key(start, end)
+        self._hash = hashlib.sha256(self._hash + content).digest()
 
 
 class ScoreCache:

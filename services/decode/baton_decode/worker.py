@@ -97,12 +97,16 @@ class DecodeWorker(BaseWorker):
     # What the engine calls during a step
 
     def on_admitted(self, sequence: Sequence) -> None:
-        """Ask a prefill worker for the prompt's whole blocks, unless few tokens are left to compute."""
+        """Ask a prefill worker for the prompt's whole blocks, unless few tokens and no image are left."""
         attempt, num_computed = self._attempt_of[sequence], sequence.num_computed_tokens
         if attempt.num_cached_tokens is None:
             attempt.num_cached_tokens = min(num_computed, len(sequence.prompt.tokens))
-        num_uncomputed, end = sequence.next_output_index - num_computed, _transferable_tokens(sequence)
-        if end > num_computed and num_uncomputed > self._settings.local_prefill_tokens:
+        end, local_tokens = self.engine.transfer_end(sequence), self._settings.local_prefill_tokens
+        if end <= num_computed or local_tokens >= self.engine.spec.context_limit:
+            return  # under such a limit, even images are computed here
+        if sequence.next_output_index - num_computed > local_tokens or self.engine.lacks_embeddings(
+            sequence, end
+        ):
             self._transfers.ask(attempt, end)
 
     def on_preempted(self, sequence: Sequence) -> None:
@@ -154,7 +158,15 @@ class DecodeWorker(BaseWorker):
     def _start(self, message: Generate, request: Request) -> None:
         for given in message.prompts:
             key = CacheKey(message.salt)
-            prompt = Prompt(given.tokens, request.id, key, given.ordinal, message.scheduling, request.adapter)
+            prompt = Prompt(
+                given.tokens,
+                request.id,
+                key,
+                given.ordinal,
+                message.scheduling,
+                request.adapter,
+                given.images,
+            )
             for choice in given.choices:
                 if choice.attempt not in request.attempts or choice.attempt in self._attempts:
                     continue  # it was cancelled while the grammar compiled
@@ -234,7 +246,7 @@ class DecodeWorker(BaseWorker):
 
     def _warn_of_crossing(self, attempt: Attempt, near: int, boundary: int) -> None:
         """Tell the gateway, once, so that an idle prefill worker can compute the `long` KV ahead of time."""
-        end = _transferable_tokens(attempt.sequence)
+        end = self.engine.transfer_end(attempt.sequence)
         will_cross = (attempt.sequence.max_length or 0) > boundary + 1
         if will_cross and end >= near and not attempt.has_warned_of_crossing:
             attempt.has_warned_of_crossing = True
@@ -267,8 +279,3 @@ class DecodeWorker(BaseWorker):
             self._compiling.discard(request)
             if request.pending_grammar is not None:
                 request.pending_grammar.cancel()
-
-
-def _transferable_tokens(sequence: Sequence) -> int:
-    """Count the leading tokens whose KV a prefill worker could send: whole blocks that need no logits."""
-    return sequence.num_cacheable_tokens // sequence.block_size * sequence.block_size

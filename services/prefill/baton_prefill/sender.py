@@ -31,7 +31,7 @@ class KVSender:
         # Decode is the judge, but KV that it is sure to turn down is only offered, and not computed.
         if order.fingerprint == engine.fingerprint_digest:
             self._prompt = Prompt(
-                order.tokens, order.request, CacheKey(order.salt), 0, order.scheduling, adapter
+                order.tokens, order.request, CacheKey(order.salt), 0, order.scheduling, adapter, order.images
             )
             self._unsent += engine.kv_cache.parts(order.start, len(order.tokens))
 
@@ -63,7 +63,10 @@ class KVSender:
             prefix_hash = self.sequence.tokens.prefix_hash(len(order.tokens)) if self.sequence else ""
             position = Position(order.transfer, order.start, len(order.tokens), prefix_hash)
             adapter = self._prompt.cache_key.adapter
-            metadata = BlockMetadata(PROTOCOL, self._engine.fingerprint, order.regime, position, "", adapter)
+            images = self._prompt.image_digests(order.start, len(order.tokens))
+            metadata = BlockMetadata(
+                PROTOCOL, self._engine.fingerprint, order.regime, position, "", adapter, images
+            )
             self._has_offered = self.link.send(Offer(metadata, host_id()))
         while self._has_offered and self._unsent and self.link.writable() and self._send_blocks():
             pass

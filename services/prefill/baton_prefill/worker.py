@@ -17,6 +17,7 @@ from baton_prefill.link import DecodeLink
 from baton_prefill.sender import KVSender
 from baton_wire.cache_key import CacheKey
 from baton_wire.codec import Message
+from baton_wire.images import ImageError
 from baton_wire.messages import Abandon, Cancel, Entered, Phase, Prefill, Reset, Warm
 from baton_wire.sockets import Address
 from baton_worker.endpoint import Endpoint
@@ -63,7 +64,10 @@ class PrefillWorker(BaseWorker):
             case Warm() if message.attempt not in self._warmings:
                 is_own = message.fingerprint in ("", self.engine.fingerprint_digest)
                 if is_own and self.engine.prefix_caching and self._can_compute(message):
-                    prompt = Prompt(message.tokens, message.request, CacheKey(message.salt), adapter=adapter)
+                    key = CacheKey(message.salt)
+                    prompt = Prompt(
+                        message.tokens, message.request, key, adapter=adapter, images=message.images
+                    )
                     sequence = self.engine.add_prefill(prompt, message.regime, is_background=True)
                     self._warmings[message.attempt] = _Warming(peer, sequence)
             case Abandon():
@@ -125,6 +129,10 @@ class PrefillWorker(BaseWorker):
 
     def _can_compute(self, order: Prefill | Warm) -> bool:
         spec = self.engine.spec
+        try:
+            self.engine.check_images(order.tokens, order.images)
+        except ImageError:
+            return False
         return (
             self.engine.in_vocabulary(order.tokens)
             and 0 < len(order.tokens) <= spec.context_limit

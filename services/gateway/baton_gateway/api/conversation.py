@@ -1,21 +1,23 @@
 """Turns messages and tools into a prompt, a grammar and a reply parser, for every chat route."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
-from baton_gateway.api.content import index_of_question
+from baton_gateway.api.content import Media
 from baton_gateway.api.messages import Message, for_template
 from baton_gateway.api.prompts import empty_prompt_error
 from baton_gateway.api.tools import AllowedTools, NamedTool, Tool, ToolChoice, ToolMode
 from baton_gateway.errors import invalid, quoted
+from baton_gateway.images.pictures import Picture
 from baton_gateway.model import ServedModel
 from baton_gateway.notices import warn_once
 from baton_gateway.parsers.formats import DEFAULT_TOOL_FORMAT
 from baton_gateway.parsers.grammar import OutputConstraint, ReplyShape, build_grammar
 from baton_gateway.parsers.reader import ReplyParser
 from baton_gateway.parsers.tools import ToolSchemas
+from baton_gateway.text import image_marks
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
@@ -27,6 +29,7 @@ _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fa
 @dataclass(frozen=True)
 class RenderedTurn:
     text: str  # the prompt
+    pictures: list[Picture]  # in the order in which it holds them
     grammar: str | None
     new_parser: Callable[[], ReplyParser]  # each choice needs its own
     is_continuation: bool  # the reply continues text that the request supplied
@@ -34,15 +37,18 @@ class RenderedTurn:
 
 def _escaped(message: dict[str, Any], model: ServedModel) -> dict[str, Any]:
     model_written = ("content", "reasoning_content") if message["role"] == "assistant" else ()
-    return {
-        key: (model.reply_escaper if key in model_written else model.escaper).escape(value)
-        for key, value in message.items()
-    }
+    escaped = {}
+    for key, value in message.items():
+        escape = (model.reply_escaper if key in model_written else model.escaper).escape
+        # A template may join the texts around an image, so each is escaped as if more could follow it.
+        escaped[key] = image_marks.map_texts(value, escape) if key == "content" else escape(value)
+    return escaped
 
 
 @dataclass(frozen=True, kw_only=True)
 class Conversation:
     messages: list[Message]
+    pictures: Sequence[Picture] = ()  # of the messages' images, in the order of their marks
     tools: list[Tool] = field(default_factory=list)
     variables: dict[str, Any] = field(default_factory=dict)
     tool_choice: ToolChoice = "none"
@@ -86,7 +92,7 @@ class Conversation:
         return self.constraint is not None or limits_calls
 
     def render(self, model: ServedModel) -> str:
-        return self._render(model, self._template_messages(model))
+        return self._with_images(self._render(model, self._template_messages(model)))
 
     def next_turn(self, model: ServedModel) -> RenderedTurn:
         tools, messages = self._callable_tools(model), self._template_messages(model)
@@ -108,19 +114,22 @@ class Conversation:
                 self.effort_param, f"This model cannot switch reasoning off. Leave {self.effort_param} out."
             )
         return RenderedTurn(
-            text,
+            self._with_images(text),
+            [self.pictures[index] for index in image_marks.indices_in(text)] if self.pictures else [],
             build_grammar(shape, model.tokenizer) if self._needs_grammar(model) else None,
             partial(ReplyParser, shape.read, parallel_calls=shape.parallel_calls),
             is_continuation=bool(prefix),
         )
 
+    def _with_images(self, prompt: str) -> str:
+        """Write each image's tokens in place of its mark."""
+        if not self.pictures:
+            return prompt
+        return image_marks.replace_marks(prompt, lambda index: self.pictures[index].layout.text)
+
     def _template_messages(self, model: ServedModel) -> list[dict[str, Any]]:
         param = self.messages_param
-        question = index_of_question([message.role for message in self.messages])
-        messages = [
-            for_template(message, f"{param}[{index}]", omit_media=index != question)
-            for index, message in enumerate(self.messages)
-        ]
+        messages = for_template(self.messages, param, Media.for_model(model.vision))
         if all(model.tokenizer.is_blank(each["content"]) and "tool_calls" not in each for each in messages):
             raise empty_prompt_error(param)
         if hint := _VERBOSITY_HINTS.get(self.verbosity or ""):
@@ -147,6 +156,7 @@ class Conversation:
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
             param=self.messages_param,
+            placeholder=model.vision.processor.placeholder if model.vision and self.pictures else None,
         )
 
     def _effort_variables(self, model: ServedModel) -> dict[str, Any]:

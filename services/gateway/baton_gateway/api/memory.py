@@ -21,7 +21,7 @@ _OUTPUT_STRIDE = 256  # output tokens reserved at a time for each choice
 def _prompt_bytes(reply: Reply) -> int:
     generation = reply.generation
     lengths, alternatives = list(map(len, generation.prompts)), generation.sampling.prompt_logprobs
-    held = sum(lengths) * _TOKEN_ID
+    held = sum(lengths) * _TOKEN_ID + sum(len(placed.image.pixels) for placed in generation.images)
     if not generation.score_prompts:
         return held
     # Streamed choices start in any order, but a whole response is encoded one prompt at a time.

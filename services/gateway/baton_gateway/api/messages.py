@@ -4,10 +4,11 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from baton_gateway.api.content import Content, not_text_error, text_of
+from baton_gateway.api.content import Content, Media, Part, index_of_question, text_of
 from baton_gateway.api.tools import CUSTOM_KEY, parse_arguments
 from baton_gateway.errors import invalid, required
 from baton_gateway.limits import MAX_MESSAGES
+from baton_gateway.text.image_marks import join_parts
 
 
 class CalledFunction(msgspec.Struct):
@@ -43,21 +44,29 @@ class Message(msgspec.Struct):
     function_call: CalledFunction | None = None
     tool_call_id: str | None = None
     audio: Any = None
-    images: Any = None  # Ollama's
+    images: list[Any] | None = None  # Ollama's: base64, which goes before the text
     prefix: bool | None = None  # Mistral's and DeepSeek's
 
 
 Messages = Annotated[list[Message], msgspec.Meta(min_length=1, max_length=MAX_MESSAGES)]
 
 
-def for_template(message: Message, param: str, *, omit_media: bool = False) -> dict[str, Any]:
+def for_template(messages: list[Message], param: str, media: Media) -> list[dict[str, Any]]:
+    question = index_of_question([message.role for message in messages])
+    return [
+        _for_template(message, f"{param}[{index}]", media.refusing(index == question))
+        for index, message in enumerate(messages)
+    ]
+
+
+def _for_template(message: Message, param: str, media: Media) -> dict[str, Any]:
     role = {"developer": "system", "function": "tool"}.get(message.role, message.role)
     if role in ("system", "user"):
         required(message.content, f"{param}.content")
     if message.audio is not None:
-        raise not_text_error(f"{param}.audio", "audio")
-    if message.images:
-        raise not_text_error(f"{param}.images", "image")
+        raise media.error("audio", f"{param}.audio")
+    if message.images and not media.images:
+        raise media.error("image", f"{param}.images")
     if message.prefix:
         problem = f"Baton does not support {param}.prefix. Use continue_final_message."
         raise invalid(f"{param}.prefix", problem, "unsupported_parameter")
@@ -73,6 +82,7 @@ def for_template(message: Message, param: str, *, omit_media: bool = False) -> d
         "tool_calls": [call.for_template(f"{param}.tool_calls[{index}]") for index, call in enumerate(calls)],
         "tool_call_id": message.tool_call_id,
     }
-    texts = (text_of(message.content, f"{param}.content", omit_media=omit_media), message.refusal)
-    content = "\n".join(filter(None, texts))
+    images = text_of([Part("image", image=each) for each in message.images or ()], f"{param}.images", media)
+    texts = (images, text_of(message.content, f"{param}.content", media), message.refusal)
+    content = join_parts(filter(None, texts))
     return {"role": role, "content": content} | {key: value for key, value in optional.items() if value}

@@ -1,11 +1,14 @@
 """Validates prompts and output lengths. A prompt is never empty, and is never truncated unless asked."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from baton_gateway.errors import ApiError, invalid
 from baton_gateway.fleet.dispatcher import Capacity
+from baton_gateway.images.pictures import Picture, locate
+from baton_gateway.images.vision import Vision
 from baton_gateway.limits import MAX_TEXT_LENGTH
 from baton_gateway.text.tokenizer import Tokenizer
+from baton_wire.images import ImageError, PromptImage
 
 CONTEXT_OVERFLOW = "context_length_exceeded"
 
@@ -40,15 +43,30 @@ def check_text_length(text: str, param: str) -> None:
 
 
 def encode_prompt(
-    text: str, tokenizer: Tokenizer, capacity: Capacity | None, param: str, *, add_special_tokens: bool
+    text: str,
+    tokenizer: Tokenizer,
+    capacity: Capacity | None,
+    param: str,
+    *,
+    add_special_tokens: bool,
+    has_images: bool = False,
 ) -> list[int]:
     if capacity and (least := len(text) // tokenizer.longest_token) > capacity.context_limit:
         raise too_long_error(param, f"at least {least}", capacity)  # it is not worth tokenizing
     check_text_length(text, param)
     ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
-    if tokenizer.special.issuperset(ids):
+    if tokenizer.special.issuperset(ids) and not has_images:
         raise empty_prompt_error(param)
     return ids
+
+
+def locate_images(
+    pictures: Sequence[Picture], prompt: list[int], vision: Vision | None, param: str
+) -> tuple[PromptImage, ...]:
+    try:
+        return locate(pictures, prompt, vision.image_token) if vision and pictures else ()
+    except ImageError as error:
+        raise invalid(param, str(error)) from None
 
 
 def empty_prompt_error(param: str) -> ApiError:

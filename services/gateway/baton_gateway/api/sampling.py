@@ -180,7 +180,12 @@ class RequestContext(msgspec.Struct, frozen=True):
     def encode_prompt(self, text: str, body: SamplingBody, param: str, add_special_tokens: bool) -> list[int]:
         capacity = self.capacity if body.truncate_prompt_tokens is None else None
         return encode_prompt(
-            text, self.model.tokenizer, capacity, param, add_special_tokens=add_special_tokens
+            text,
+            self.model.tokenizer,
+            capacity,
+            param,
+            add_special_tokens=add_special_tokens,
+            has_images=bool(self.pictures),
         )
 
     def num_top_logprobs(self, requested: int | None, param: str) -> int | None:

@@ -6,13 +6,15 @@ from typing import Any, ClassVar
 import msgspec
 
 from baton_gateway.api.body import Body
+from baton_gateway.api.content import Media
 from baton_gateway.api.conversation import Conversation, Effort
 from baton_gateway.api.foreign_fields import NeutralValues
-from baton_gateway.api.messages import Messages
+from baton_gateway.api.messages import Messages, for_template
 from baton_gateway.api.openai.chat_tools import ChatTools, as_tools
 from baton_gateway.api.prompts import check_text_length, check_token_ids
 from baton_gateway.errors import invalid
 from baton_gateway.fleet.dispatcher import Capacity
+from baton_gateway.images.collector import ImageCollector
 from baton_gateway.images.pictures import Picture
 from baton_gateway.model import ServedModel
 
@@ -29,17 +31,21 @@ class TokenizeBody(Body, kw_only=True):
     tools: ChatTools = msgspec.field(default_factory=list)
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
+    def find_images(self, images: ImageCollector) -> None:
+        for_template(self.messages or [], "messages", Media(images))
+
 
 class DetokenizeBody(Body, kw_only=True):
     tokens: list[int]
 
 
 def tokenize(
-    body: TokenizeBody, model: ServedModel, capacity: Capacity | None, pictures: Sequence[Picture] = ()
+    body: TokenizeBody, model: ServedModel, capacity: Capacity | None, pictures: Sequence[Picture]
 ) -> dict[str, Any]:
     if body.messages is not None and body.prompt is None:
         text = Conversation(
             messages=body.messages,
+            pictures=pictures,
             tools=as_tools(body.tools),
             variables=body.chat_template_kwargs,
             effort=body.reasoning_effort,
@@ -58,7 +64,7 @@ def tokenize(
 
 
 def detokenize(
-    body: DetokenizeBody, model: ServedModel, capacity: Capacity | None, pictures: Sequence[Picture] = ()
+    body: DetokenizeBody, model: ServedModel, capacity: Capacity | None, pictures: Sequence[Picture]
 ) -> dict[str, Any]:
     check_token_ids(body.tokens, max(model.tokenizer.size, capacity.vocab_size if capacity else 0), "tokens")
     return {"prompt": model.tokenizer.decode(body.tokens)}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from baton_gateway.api.choices import Choices
 from baton_gateway.api.conversation import Conversation
 from baton_gateway.api.fingerprints import date_of
+from baton_gateway.api.prompts import locate_images
 from baton_gateway.api.sampling import RequestContext, SamplingBody, plan_generation
 from baton_gateway.model import ServedModel
 from baton_gateway.parsers.reader import ReplyParser
@@ -41,7 +42,10 @@ def plan_turn(
     turn = conversation.next_turn(model)
     prompt = context.encode_prompt(turn.text, body, param, add_special_tokens=False)
     logprobs = context.num_top_logprobs(logprobs, "top_logprobs")
-    generation = plan_generation(body, context, [prompt], param, turn.grammar, logprobs, prompt_logprobs)
+    images = locate_images(turn.pictures, prompt, model.vision, param)
+    generation = plan_generation(
+        body, context, [prompt], param, turn.grammar, logprobs, prompt_logprobs, images=images
+    )
     choices = Choices(generation, model, body, starts_text=not turn.is_continuation, markers=model.markers)
     sampling = generation.sampling
     seed = None if sampling.temperature == 0 or sampling.top_k == 1 else sampling.seed

@@ -3,6 +3,7 @@
 from baton_gateway.fleet.generation import SequenceState
 from baton_gateway.fleet.routing import prefix_keys
 from baton_gateway.fleet.worker import RemoteWorker, choose_worker
+from baton_wire.images import PromptImage
 from baton_wire.messages import Abandon, Cancel, Nearing, Need, Phase, Prefill, Warm
 
 
@@ -50,6 +51,7 @@ class RemoteAttempt:
             fingerprint=self.generation.fingerprint or "",
             scheduling=self.generation.scheduling,
             adapter=self.generation.cache_key.adapter,
+            images=self._images_in(tokens),
         )
         prefill.send(message)
         return prefill
@@ -62,8 +64,9 @@ class RemoteAttempt:
             self._warmed = self._choose(compatible, tokens)
         if self._warmed:
             version = generation.fingerprint or "", key.adapter
+            images = self._images_in(tokens)
             self._warmed.send(
-                Warm(generation.request_id, self.id, tokens, nearing.regime, key.salt, *version)
+                Warm(generation.request_id, self.id, tokens, nearing.regime, key.salt, *version, images)
             )
 
     def end_transfer(self, transfer: str, error: str | None = None) -> RemoteWorker | None:
@@ -102,8 +105,12 @@ class RemoteAttempt:
         if self._trace:
             self._trace.end_work(self.id, error)
 
+    def _images_in(self, tokens: list[int]) -> tuple[PromptImage, ...]:
+        return tuple(placed for placed in self.generation.images if placed.start < len(tokens))
+
     def _choose(self, candidates: list[RemoteWorker], tokens: list[int]) -> RemoteWorker:
-        keys = prefix_keys(tokens, self.generation.cache_key) if len(candidates) > 1 else []
+        generation = self.generation
+        keys = prefix_keys(tokens, generation.cache_key, generation.images) if len(candidates) > 1 else []
         return choose_worker(candidates, keys)
 
     def _compatible(self, prefill_workers: list[RemoteWorker]) -> list[RemoteWorker]:

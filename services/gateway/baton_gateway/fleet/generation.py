@@ -46,7 +46,7 @@ class PromptGroup:
         self.prompt = prompt
         self.ordinal = ordinal  # how many equal prompts come before it in the request
         self.max_tokens = max_tokens
-        self.prefix_keys = prefix_keys(prompt, generation.cache_key)
+        self.prefix_keys = prefix_keys(prompt, generation.cache_key, generation.images)
         self.scores: list[Token] = []  # the prompt's logprobs from its second token on, if requested
         first = index * generation.n
         self.sequences = [SequenceState(generation, self, first + choice) for choice in range(generation.n)]

@@ -116,7 +116,7 @@ class Placement:
                 self._trials[decode] = generation
             if choices := [choice for each in sequences if (choice := self._start_attempt(each, decode))]:
                 by_worker[decode].append(
-                    PromptChoices(group.prompt, group.max_tokens, choices, group.ordinal)
+                    PromptChoices(group.prompt, group.max_tokens, choices, group.ordinal, generation.images)
                 )
                 num_tokens += len(group.prompt) + sum(len(choice.output) for choice in choices)
         for decode, prompts in by_worker.items():

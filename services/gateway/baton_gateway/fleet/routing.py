@@ -1,19 +1,25 @@
 """Tracks which prompt prefixes each worker has probably cached, for cache-aware routing."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from itertools import takewhile
 
 from baton_wire.cache_key import CacheKey
+from baton_wire.images import PromptImage
 
 _TOKENS_PER_KEY = 32
 _MAX_KEYS = 65_536
 
 
-def prefix_keys(tokens: list[int], cache_key: CacheKey) -> list[int]:
+def prefix_keys(tokens: list[int], cache_key: CacheKey, images: Iterable[PromptImage] = ()) -> list[int]:
     """Return a chained hash for each full span of tokens. They are hints, so a collision costs only time."""
     key, keys = hash(cache_key), []
+    digests: dict[int, str] = {}  # of the images that begin in each span
+    for placed in images:
+        start = placed.start - placed.start % _TOKENS_PER_KEY
+        digests[start] = digests.get(start, "") + placed.image.digest
     for start in range(0, len(tokens) - _TOKENS_PER_KEY + 1, _TOKENS_PER_KEY):
-        key = hash((key, *tokens[start : start + _TOKENS_PER_KEY]))
+        key = hash((key, digests.get(start), *tokens[start : start + _TOKENS_PER_KEY]))
         keys.append(key)
     return keys
 

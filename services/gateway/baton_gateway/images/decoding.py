@@ -41,7 +41,7 @@ def check_size(size: Size) -> Size:
 
 
 @contextmanager
-def _refusing_damage() -> Iterator[None]:
+def refusing_damage() -> Iterator[None]:
     try:
         yield
     except Image.DecompressionBombError:
@@ -64,7 +64,7 @@ class ImageFile:
             advice = "but Baton reads PNG, JPEG, WebP and GIF. Send one of those."
             raise ImageError(f"The file {found if data else 'is empty'}, {advice}")
         self._data = data
-        with _refusing_damage(), self._open() as header:
+        with refusing_damage(), self._open() as header:
             self.size = check_size(Size(*header.size))  # as stored, which may be on its side
             # Pillow keeps 4 bytes for a pixel, and at most three copies. libwebp has two more of its own.
             self.decoding_bytes = self.size.area * (20 if header.format == "WEBP" else 12)
@@ -76,7 +76,7 @@ class ImageFile:
         return Image.open(io.BytesIO(self._data), formats=_FORMATS)
 
     def decode(self) -> Image.Image:
-        with _refusing_damage():
+        with refusing_damage():
             image = self._open()
             image.load()
             if image.format != "MPO" and getattr(image, "is_animated", False):  # a phone's MPO is one photo

@@ -7,6 +7,7 @@ import msgspec
 from PIL import Image
 from PIL.Image import Resampling
 
+from baton_gateway.text.image_marks import Placeholder
 from baton_wire import images
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
@@ -21,17 +22,6 @@ class Size(NamedTuple):
     @property
     def area(self) -> int:
         return self.width * self.height
-
-
-class Placeholder(NamedTuple):
-    """What a chat template prints for an image."""
-
-    token: str  # which `Layout.text` replaces
-    before: str = ""
-    after: str = ""
-
-    def __str__(self) -> str:
-        return self.before + self.token + self.after
 
 
 @dataclass(frozen=True)

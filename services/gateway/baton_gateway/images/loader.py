@@ -25,16 +25,20 @@ _NUM_DECODERS = 2
 _PARALLEL_FILES = 4  # of one request
 
 
+def _allow(amount: int) -> None:
+    """Set no limit."""
+
+
 @dataclass
 class ImageJob:
     """The images of one request, and what the caller allows them."""
 
     sources: Sequence[ImageSource]
     vision: Vision
-    owner: Hashable  # only requests with equal owners share decoded images, since a hit shows in the timing
+    owner: Hashable = None  # only equal owners share decoded images, since a hit shows in the timing
     # Each of these two may refuse the request by raising an `ApiError`.
-    check_tokens: Callable[[int], None]  # is told how many tokens the images have at least
-    hold_memory: Callable[[int], None]  # is told how many bytes they take, before they take them
+    check_tokens: Callable[[int], None] = _allow  # is told how many tokens the images have at least
+    hold_memory: Callable[[int], None] = _allow  # is told how many bytes they take, before they take them
     _num_bytes: int = 0
 
     def add_bytes(self, change: int) -> None:
@@ -43,7 +47,7 @@ class ImageJob:
 
 
 @contextmanager
-def _blaming(source: ImageSource) -> Iterator[None]:
+def blaming(source: ImageSource) -> Iterator[None]:
     try:
         yield
     except ImageError as error:
@@ -93,7 +97,7 @@ class ImageLoader:
         pictures = {key: self._cache[key] for key in keys if key in self._cache}
         for source, (file, _), (layout, _), key in zip(job.sources, files, layouts, keys, strict=True):
             if key not in pictures:
-                with _blaming(source):
+                with blaming(source):
                     pictures[key] = await self._decode(job, file, layout, key)
             self._remember(key, pictures[key])
         return [pictures[key] for key in keys]
@@ -101,13 +105,13 @@ class ImageLoader:
     async def _check_files(self, job: ImageJob) -> list[tuple[ImageFile, bytes]]:
         for source in job.sources:
             if not source.is_inline:
-                with _blaming(source):
+                with blaming(source):
                     check_url(source.url, job.vision.domains)
         slots = asyncio.Semaphore(_PARALLEL_FILES)
 
         async def check(source: ImageSource) -> tuple[ImageFile, bytes]:
             async with slots:
-                with _blaming(source):
+                with blaming(source):
                     given: str | bytes = source.url
                     if not source.is_inline:  # an inline file counts as part of the request's body
                         given = await download(

@@ -6,11 +6,19 @@ surrogate is not valid JSON or UTF-8.
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 MAX_MARKS = 2048
 _FIRST = 0xD800
 _MARK = re.compile(f"([{chr(_FIRST)}-{chr(_FIRST + MAX_MARKS - 1)}])")
+
+
+class Placeholder(NamedTuple):
+    """What a chat template prints for an image."""
+
+    token: str  # which the image's own tokens replace
+    before: str = ""
+    after: str = ""
 
 
 def mark(index: int) -> str:
@@ -54,3 +62,10 @@ def as_parts(text: str) -> list[dict[str, Any]]:
         for index, piece in enumerate(_MARK.split(text))
         if piece or not text
     ]
+
+
+def as_content(text: str, placeholder: Placeholder, takes_parts: bool) -> str | list[dict[str, Any]]:
+    """Return a message's content for a template. Without an image it stays the string that it is."""
+    if takes_parts and marks_in(text):
+        return as_parts(text)
+    return replace_marks(text, lambda _: placeholder.before + placeholder.token + placeholder.after)

@@ -14,7 +14,8 @@ from functools import partial
 from typing import Any
 
 from baton_gateway.errors import ApiError, invalid, quoted
-from baton_gateway.text import repairs
+from baton_gateway.text import image_marks, repairs
+from baton_gateway.text.image_marks import Placeholder
 from baton_gateway.text.past_reasoning import PLACEMENTS, Placement, as_given
 from baton_gateway.text.repairs import REPAIRS, REPAIRS_BY_HARM, Chat, Repair, WriteCalls
 from baton_gateway.text.template import ChatTemplate
@@ -32,6 +33,9 @@ _TOOL_LOOP: list[dict[str, Any]] = [
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": "r", "tool_call_id": "call_1"},
 ]
+# The roles whose images a template may take as content parts, in the order in which they are tried. In other
+# messages the image's placeholder is written into the text, which every template prints.
+_ROLES_WITH_PARTS = (("system", "user", "tool"), ("user", "tool"), ("user",), ())
 _REPAIRED_PARTS = {
     repairs.system_as_user: "system messages",
     repairs.tools_as_text: "tools",
@@ -58,7 +62,8 @@ def _traced(chat: Chat) -> tuple[Chat, list[str]]:
     for message in chat.messages:
         if calls := message.get("tool_calls"):
             message = message | {"tool_calls": [function(call, "the past call of") for call in calls]}
-        part = f"the {message['role']} message {quoted(message['content'], 40)}"
+        shown = image_marks.replace_marks(message["content"][:41], lambda _: "[image]")
+        part = f"the {message['role']} message {quoted(shown, 40)}"
         messages.append(traced(message, "content", part))
     return replace(chat, messages=messages, tools=[function(tool, "the tool") for tool in chat.tools]), parts
 
@@ -106,6 +111,7 @@ class Prompter:
         self._template = template
         self._write_calls = write_calls
         self._place_reasoning: Placement = as_given
+        self._needs_parts = not self._prints(_TRACER) and self._prints(image_marks.as_parts(_TRACER))
         self._required: set[Repair] = set()  # the repairs that these two probes show the template to need
         for messages, tools in (([{"role": "system", "content": "s"}, _QUESTION], []), (_TOOL_LOOP, [_TOOL])):
             with suppress(ApiError):  # a real request of this kind will get the error
@@ -128,9 +134,12 @@ class Prompter:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         param: str = "messages",
+        placeholder: Placeholder | None = None,
     ) -> str:
+        """With a `placeholder`, the messages may hold marks of images, and the prompt then holds them too."""
         chat = Chat(messages, tools, self._write_calls)
-        render = partial(self._render, variables, add_generation_prompt=add_generation_prompt, param=param)
+        write = partial(self._render_with_images, placeholder) if placeholder else self._render
+        render = partial(write, variables, add_generation_prompt=add_generation_prompt, param=param)
         chat = _repaired(chat, _fewest_repairs(chat, render, self._required, param))
         return render(chat, continue_final_message=continue_final_message)
 
@@ -146,5 +155,40 @@ class Prompter:
             return False
         return all(text in prompt for text in texts.values())
 
+    def _prints(self, content: Any) -> bool:
+        """Whether the template prints a question in this form. Some multimodal ones skip a plain string."""
+        try:
+            return _TRACER in self._template.render([{"role": "user", "content": content}], None, {})
+        except ApiError:
+            return False
+
     def _render(self, variables: dict[str, Any], chat: Chat, **options: Any) -> str:
-        return self._template.render(_placed(chat, self._place_reasoning), chat.tools, variables, **options)
+        messages = _placed(chat, self._place_reasoning)
+        if self._needs_parts:
+            messages = [
+                each | {"content": image_marks.as_parts(text)}
+                if isinstance(text := each["content"], str)
+                else each
+                for each in messages
+            ]
+        return self._template.render(messages, chat.tools, variables, **options)
+
+    def _render_with_images(
+        self, placeholder: Placeholder, variables: dict[str, Any], chat: Chat, *, param: str, **options: Any
+    ) -> str:
+        marks = [mark for message in chat.messages for mark in image_marks.marks_in(message["content"])]
+        for roles in _ROLES_WITH_PARTS:
+            messages = [
+                each
+                | {"content": image_marks.as_content(each["content"], placeholder, each["role"] in roles)}
+                for each in chat.messages
+            ]
+            try:
+                prompt = self._render(variables, replace(chat, messages=messages), param=param, **options)
+            except ApiError:
+                if not roles:
+                    raise
+            else:
+                if len(texts := prompt.split(placeholder.token)) == len(marks) + 1:
+                    return "".join(text + mark for text, mark in zip(texts, [*marks, ""], strict=True))
+        raise invalid(param, "This model's chat template would leave out an image, or repeat one.")

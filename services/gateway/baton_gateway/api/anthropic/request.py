@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from baton_gateway.api.anthropic.blocks import InputMessage, as_messages, system_text
 from baton_gateway.api.anthropic.reply import MessagesReply
-from baton_gateway.api.content import Content
+from baton_gateway.api.content import Content, Media
 from baton_gateway.api.conversation import Conversation, Effort
 from baton_gateway.api.foreign_fields import NeutralValues
 from baton_gateway.api.messages import Message
@@ -18,6 +18,7 @@ from baton_gateway.api.tools import Function, Name, NamedTool, Tool, ToolMode, o
 from baton_gateway.api.turn import plan_turn
 from baton_gateway.errors import quoted, required
 from baton_gateway.fleet.dispatcher import Capacity
+from baton_gateway.images.collector import ImageCollector
 from baton_gateway.images.pictures import Picture
 from baton_gateway.limits import MAX_MESSAGES, MAX_TOOLS
 from baton_gateway.model import ServedModel
@@ -84,6 +85,13 @@ class CountTokensBody(SamplingBody, kw_only=True):
     context_management: ContextManagement = msgspec.field(default_factory=ContextManagement)
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
+    def chat_messages(self, media: Media) -> list[Message]:
+        system = system_text(self.system, media)
+        return ([Message("system", system)] if system else []) + list(as_messages(self.messages, media))
+
+    def find_images(self, images: ImageCollector) -> None:
+        self.chat_messages(Media(images))
+
 
 class MessagesBody(CountTokensBody, kw_only=True):
     max_tokens: MaxTokens
@@ -121,12 +129,10 @@ def _tools(body: CountTokensBody) -> list[Tool]:
     return tools
 
 
-def _conversation(body: CountTokensBody) -> Conversation:
+def _conversation(body: CountTokensBody, model: ServedModel, pictures: Sequence[Picture]) -> Conversation:
     if any(edit.get("keep") not in ("all", {"type": "all"}) for edit in body.context_management.edits):
         warn_once("context_management has no effect: Baton passes the whole conversation to the model.")
-    system = system_text(body.system)
-    messages = [Message("system", system)] if system else []
-    messages += as_messages(body.messages)
+    messages = body.chat_messages(Media.for_model(model.vision))
     choice = body.tool_choice
     effort: Effort | Literal[True] | None = body.output_config.effort
     for message in body.messages:
@@ -137,6 +143,7 @@ def _conversation(body: CountTokensBody) -> Conversation:
     constraint = OutputConstraint("output_config.format", spec.schema, strict=True) if spec else None
     return Conversation(
         messages=messages,
+        pictures=pictures,
         tools=_tools(body),
         variables=body.chat_template_kwargs,
         tool_choice=_TOOL_MODES.get(choice.type) or NamedTool(required(choice.name, "tool_choice.name")),
@@ -151,14 +158,16 @@ def _conversation(body: CountTokensBody) -> Conversation:
 
 
 def prepare_message(body: MessagesBody, context: RequestContext) -> MessagesReply:
-    turn = plan_turn(body, context, _conversation(body))
+    turn = plan_turn(body, context, _conversation(body, context.model, context.pictures))
     shows_thinking = body.thinking is None or body.thinking.display != "omitted"
     return MessagesReply(turn, body.output_limit, shows_thinking)
 
 
 def count_tokens(
-    body: CountTokensBody, model: ServedModel, capacity: Capacity | None, pictures: Sequence[Picture] = ()
+    body: CountTokensBody, model: ServedModel, capacity: Capacity | None, pictures: Sequence[Picture]
 ) -> dict[str, Any]:
-    text = _conversation(body).render(model)
-    token_ids = encode_prompt(text, model.tokenizer, None, "messages", add_special_tokens=False)
+    text = _conversation(body, model, pictures).render(model)
+    token_ids = encode_prompt(
+        text, model.tokenizer, None, "messages", add_special_tokens=False, has_images=bool(pictures)
+    )
     return {"input_tokens": len(token_ids)}

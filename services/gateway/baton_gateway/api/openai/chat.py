@@ -5,15 +5,17 @@ from typing import Any, ClassVar
 import msgspec
 
 from baton_gateway.api.choices import TokenDelta
+from baton_gateway.api.content import Media
 from baton_gateway.api.conversation import Conversation, Effort, Verbosity
 from baton_gateway.api.foreign_fields import NeutralValues
-from baton_gateway.api.messages import Messages
+from baton_gateway.api.messages import Messages, for_template
 from baton_gateway.api.openai.chat_tools import ChatToolChoice, ChatTools, as_tool_choice, as_tools
 from baton_gateway.api.reply import ChoicesReply
 from baton_gateway.api.sampling import ChoicesBody, MaxTokens, RequestContext, TopLogprobs, output_limit_of
 from baton_gateway.api.tools import ToolMode, custom_input
 from baton_gateway.api.turn import PlannedTurn, plan_turn
 from baton_gateway.errors import invalid
+from baton_gateway.images.collector import ImageCollector
 from baton_gateway.parsers.pieces import Arguments, Call, Piece, Reasoning
 
 
@@ -43,6 +45,9 @@ class ChatBody(ChoicesBody, kw_only=True):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
+    def find_images(self, images: ImageCollector) -> None:
+        for_template(self.messages, "messages", Media(images))
+
     @property
     def output_limit(self) -> int | None:
         param = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
@@ -58,6 +63,7 @@ def prepare_chat(body: ChatBody, context: RequestContext) -> "ChatReply":
         raise invalid("top_logprobs", "top_logprobs needs logprobs to be true.")
     conversation = Conversation(
         messages=body.messages,
+        pictures=context.pictures,
         tools=as_tools(body.tools),
         variables=body.chat_template_kwargs,
         tool_choice=as_tool_choice(body.tool_choice),

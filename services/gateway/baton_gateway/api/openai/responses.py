@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 from msgspec import Meta
 
+from baton_gateway.api.content import Media
 from baton_gateway.api.conversation import Conversation, Effort, Verbosity
 from baton_gateway.api.foreign_fields import NeutralValues, aliases
 from baton_gateway.api.formats import FormatKind, json_constraint
@@ -24,6 +25,7 @@ from baton_gateway.api.sampling import MaxTokens, RequestContext, SamplingBody, 
 from baton_gateway.api.tools import Tool, ToolMode, only_hosted_tools_error
 from baton_gateway.api.turn import plan_turn
 from baton_gateway.errors import ApiError, invalid
+from baton_gateway.images.collector import ImageCollector
 from baton_gateway.limits import MAX_MESSAGES
 
 
@@ -80,6 +82,9 @@ class ResponsesBody(SamplingBody, kw_only=True):
     def items(self) -> list[Item]:
         return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
 
+    def find_images(self, images: ImageCollector) -> None:
+        as_messages(self.items, Media(images))
+
     @property
     def output_limit(self) -> int | None:
         return output_limit_of(self.max_output_tokens, "max_output_tokens")
@@ -112,7 +117,8 @@ def prepare_response(body: ResponsesBody, context: RequestContext) -> ResponsesR
         raise only_hosted_tools_error(body.tools[0].type)
     instructions = [Message("system", body.instructions)] if body.instructions else []
     conversation = Conversation(
-        messages=instructions + as_messages(body.items),
+        messages=instructions + as_messages(body.items, Media.for_model(context.model.vision)),
+        pictures=context.pictures,
         tools=[tool for _, tool in functions],
         variables=body.chat_template_kwargs,
         tool_choice=as_tool_choice(body.tool_choice, [tool for tool, _ in functions]),

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from baton_gateway.api.body import convert
-from baton_gateway.api.content import Content, in_place_of, index_of_question, result_text, text_of
+from baton_gateway.api.content import Content, Media, Part, index_of_question, result_text, text_of
 from baton_gateway.api.messages import CalledFunction, Message, PastCall
 from baton_gateway.api.openai.responses_tools import ClientTool, ResponsesTool, ResponsesTools
 from baton_gateway.api.tools import CUSTOM_KEY
@@ -36,7 +36,7 @@ _REASONS_TO_REFUSE: Mapping[str, str] = {
     ),
     **dict.fromkeys(
         (f"video_{tool}_call{end}" for tool in ("metadata", "read") for end in ("", "_output")),
-        "Baton takes text only. Leave it out.",
+        "Baton takes no video. Leave it out.",
     ),
 }
 
@@ -104,20 +104,22 @@ def _past_call(item: Item, param: str) -> PastCall:
     return PastCall(CalledFunction(name, arguments), item.call_id or item.id)
 
 
-def _result(item: Item, param: str) -> Message:
+def _result(item: Item, param: str, media: Media) -> Message:
     if item.kind in ("function_call_output", "custom_tool_call_output"):
         where = f"{param}.output"
-        text = text_of(convert(item.output, Content, where), where, omit_media=True)
+        text = text_of(convert(item.output, Content, where), where, media)
     elif item.kind == "image_generation_call":
-        text = in_place_of("image", param, omit_media=True)
+        text = media.in_place_of(Part("image", image=item.result), f"{param}.result")
     elif item.kind == "tool_search_output":
-        text = result_text({"tools": [tool.name for tool in _listed_tools(item, param)]})
+        text = result_text({"tools": [tool.name for tool in _listed_tools(item, param)]}, param, media)
     else:
-        text = result_text(item.given("status", "output", "outputs", "result", "results", "error"))
+        text = result_text(
+            item.given("status", "output", "outputs", "result", "results", "error"), param, media
+        )
     return Message("tool", text, tool_call_id=item.call_id or item.id)
 
 
-def as_messages(items: list[Item]) -> list[Message]:
+def as_messages(items: list[Item], media: Media) -> list[Message]:
     messages: list[Message] = []
     question = index_of_question(
         ["tool" if item.kind.endswith("output") else item.role or "" for item in items]
@@ -133,7 +135,7 @@ def as_messages(items: list[Item]) -> list[Message]:
         param, kind = f"input[{index}]", item.kind
         if kind == "message":
             where = f"{param}.content"
-            text = text_of(required(item.content, where), where, omit_media=index != question)
+            text = text_of(required(item.content, where), where, media.refusing(index == question))
             if (role := required(item.role, f"{param}.role")) == "assistant":
                 assistant(without_text=True).content = text
             else:
@@ -141,7 +143,7 @@ def as_messages(items: list[Item]) -> list[Message]:
         elif kind == "reasoning":
             turn, text = (
                 assistant(without_text=True),
-                text_of(item.content or item.summary, f"{param}.content"),
+                text_of(item.content or item.summary, f"{param}.content", Media(may_omit=False)),
             )
             turn.reasoning = "\n".join(filter(None, (turn.reasoning, text)))
         elif kind in ("function_call", "custom_tool_call", *_CALLS, *_CALLS_WITH_RESULTS):
@@ -149,9 +151,9 @@ def as_messages(items: list[Item]) -> list[Message]:
             turn.tool_calls = turn.tool_calls or []
             turn.tool_calls.append(_past_call(item, param))
             if kind in _CALLS_WITH_RESULTS:
-                messages.append(_result(item, param))
+                messages.append(_result(item, param, media))
         elif kind in ("function_call_output", "custom_tool_call_output", *_RESULTS):
-            messages.append(_result(item, param))
+            messages.append(_result(item, param, media))
         elif kind == "current_time_reminder":
             messages.append(
                 Message("system", f"The time is {required(item.current_time, f'{param}.current_time')}.")

@@ -3,7 +3,8 @@
 import msgspec
 from PIL.Image import Resampling
 
-from baton_gateway.images.layout import Layout, Placeholder, Positive, Processor, Size
+from baton_gateway.images.layout import Layout, Positive, Processor, Size
+from baton_gateway.text.image_marks import Placeholder
 
 
 class _Sides(msgspec.Struct, frozen=True):

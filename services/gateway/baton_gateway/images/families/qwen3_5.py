@@ -4,9 +4,9 @@ import math
 
 import msgspec
 
-from baton_gateway.images.layout import Layout, Placeholder, Positive, Processor, Size
-
-MAX_PATCHES = 16_384
+from baton_gateway.images.layout import Layout, Positive, Processor, Size
+from baton_gateway.text.image_marks import Placeholder
+from baton_wire.images import MAX_PATCHES
 
 
 class _Areas(msgspec.Struct, frozen=True):

@@ -124,7 +124,8 @@ class Chat {
   // Streams a reply into the turn, and returns a summary of its length and timing.
   async stream(messages, turn) {
     const [sent, { signal }] = [performance.now(), this.controller];
-    const body = JSON.stringify({ messages, stream: true, stream_options: { include_usage: true } });
+    const { model } = byId("chat").dataset;
+    const body = JSON.stringify({ model, messages, stream: true, stream_options: { include_usage: true } });
     const response = await callGateway("v1/chat/completions", { method: "POST", body, signal });
     let [firstTokenAt, isContextFull] = [null, false];
     for await (const { error, choices, usage } of serverSentEvents(response)) {
