@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from baton_kernels.cpu import self_test
@@ -55,6 +56,10 @@ def of_edges(isa):
     for dtype in ("float32", "bfloat16"):
         found[f"adapters, {dtype}"] = adapters.outputs(
             adapters.runner(isa, dtype, adapters.ADAPTERS), [2, 0, 3]
+        )
+        rarer = replace(adapters.rarer_kinds(dtype), isa=isa)
+        found[f"rarer adapters, {dtype}"] = adapters.outputs(
+            adapters.loaded("cpu", rarer, adapters.rarer_adapters()), [5, 0]
         )
         for name, model in encoders.ENCODERS.items():
             encoder = encoders.encoder(model, isa, dtype)

@@ -107,7 +107,7 @@ def rarer_kinds(dtype, *, room=True, gated=True):
     return replace(toys.blueprint(ops.Embed(toys.inputs(TOKENS, INPUTS)), dtype), graph=graph)
 
 
-def _rarer_adapters():
+def rarer_adapters():
     """One adapter for each kind, and one that has them all."""
 
     def rows(ids, width):
@@ -135,7 +135,7 @@ def check_rarer_kinds(isa, dtype, *, gated=True):
 
     backend, adapters, slots = (
         "triton" if isa == "triton" else "cpu",
-        _rarer_adapters(),
+        rarer_adapters(),
         [5, 0, 1, 2, 3, 4, 5],
     )
     own = built(backend, adapters)
