@@ -14,11 +14,13 @@ from baton_kernels import sharding
 from benchmarks.testbed import checkpoints
 from benchmarks.testbed.answers import at_once
 from tests import gguf_files
-from tests.engine import lora
+from tests.engine import driving, lora
 from tests.engine.adapters.test_lora_families import PROMPT, assert_as_peft, deferring
 from tests.engine.adapters.test_peft_files import edit
 from tests.engine.checkpoint.test_checkpoints import written
-from tests.engine.families import CASES
+from tests.engine.checkpoint.test_quantized import quantize
+from tests.engine.families import CASES, EXPERTS
+from tests.engine.quantized import FORMATS
 from tests.engine.ranks.test_sharding import Threads, load, two_steps
 
 TOKENS = [PROMPT[7], PROMPT[2], 999]
@@ -101,6 +103,19 @@ def test_a_gguf_file_takes_every_kind(tmp_path):
     folder = lora.write_every_kind(tmp_path / "adapter", base)
     edit(folder, lambda tensors: {name: own for name, own in tensors.items() if "base_layer" not in name})
     assert_as_peft(engine, folder, base)
+
+
+@pytest.mark.bits
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_quantized_checkpoint_takes_the_adapter_of_the_plain_one(kind, tmp_path):
+    plain = checkpoints.write(tmp_path / "plain", "mixtral", **EXPERTS | {"intermediate_size": 128})
+    quantize(plain, folder := tmp_path / "quantized", *FORMATS[kind])
+    saved = lora.write_every_kind(tmp_path / "adapter", plain)
+    expected, engine = (lora.load(each, room=lora.EVERY_KIND) for each in (plain, folder))
+    adapter = lora.read(saved, engine)
+    np.testing.assert_equal(adapter.matrices, lora.read(saved, expected).matrices)
+    adapted, without = lora.generate(engine, [(PROMPT, adapter), (PROMPT, None)])
+    assert adapted != without == lora.generate(driving.load(folder), [(PROMPT, None)])[0]
 
 
 @pytest.mark.parametrize("case", deferring(CASES, ["qwen3 with experts"]))

@@ -15,7 +15,7 @@ from baton_kernels.triton import device, matmul, matrices, tiles
 from baton_kernels.triton.batch import Size, Tiling
 from baton_kernels.triton.device import DTYPES, Device
 from baton_kernels.triton.runner import TritonRunner
-from tests.kernels import images, models, toys
+from tests.kernels import adapters, images, models, toys
 from tests.kernels.triton.card import HALF, INTERPRETED, swept
 
 interpreted = pytest.mark.skipif(not INTERPRETED, reason="not applicable: it stands in for the card")
@@ -87,6 +87,17 @@ def test_a_graph_serves_steps_with_and_without_images():
         )
         assert graphed == eager
     assert taped.replays == [True] * 2
+
+
+@interpreted
+@pytest.mark.sweep
+def test_a_graph_serves_an_adapter_of_every_kind_that_is_loaded_after_its_capture():
+    blueprint = replace(adapters.rarer_kinds(HALF), max_rows=32, max_outputs=32, adapter_slots=2)
+    runners = TritonRunner(blueprint, taped := Taped()), TritonRunner(blueprint)
+    for runner in runners:
+        runner.load_adapter(2, adapters.rarer_adapters()[-1])
+    toys.assert_same_bits(*(adapters.outputs(runner, [2]) for runner in runners))
+    assert (taped.replays, runners[0].one_tile) == ([True], False)
 
 
 @interpreted
