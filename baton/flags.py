@@ -147,13 +147,22 @@ def add_flags(parser: argparse.ArgumentParser, title: str, *groups: type[Any]) -
             section.add_argument(flag.name, metavar="|".join(flag.declaration.choices) or noun, help=text)
 
 
+def variable_of(flag: Flag, arguments: argparse.Namespace) -> str:
+    """Return the text of a flag's variable, unless that is meant for another of the command's models."""
+    return (
+        ""
+        if flag.variable in getattr(arguments, "hidden_variables", ())
+        else os.environ.get(flag.variable, "")
+    )
+
+
 def read(group: type[T], arguments: argparse.Namespace) -> T:
     """Build a settings dataclass from flags, then variables, then defaults. An empty variable is unset."""
     values = {}
     for flag in flags_of(group):
         if (given := getattr(arguments, flag.field)) is not None:
             values[flag.field] = flag.parse_stored(given)
-        elif text := os.environ.get(flag.variable):
+        elif text := variable_of(flag, arguments):
             values[flag.field] = flag.parse(text, flag.variable)
     return group(**values)
 

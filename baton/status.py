@@ -16,32 +16,49 @@ _LOAD_COLUMNS = ("running", "waiting", "blocks_in_use")
 
 
 def run_status(arguments: argparse.Namespace) -> None:
-    """Print the gateway's `/status`, and exit with 1 unless it can serve a request."""
+    """Print the gateway's `/status`, and exit with 1 unless every model can serve a request."""
     fleet = Remote(arguments.url, read(RemoteSettings, arguments).api_key).call("/status")
     try:
-        print(describe(fleet))
+        models = fleet.get("models") or [fleet]
+        headings = [f"{model['name']} ({model['task']})\n" if len(models) > 1 else "" for model in models]
+        print("\n\n".join(heading + describe(model) for heading, model in zip(headings, models, strict=True)))
     except (LookupError, TypeError, AttributeError):
         raise RemoteError(f"{arguments.url} is not a Baton gateway: its /status has another shape.") from None
-    ready = [one for one in fleet["workers"] if (one["role"], one["state"]) == ("decode", "ready")]
+    for model in models:
+        if obstacle := _obstacle(model):
+            sys.exit(f"{model['name']}: {obstacle}" if len(models) > 1 else obstacle)
+
+
+def _generates(fleet: Json) -> bool:
+    return bool(fleet.get("task", "generate") == "generate")
+
+
+def _obstacle(fleet: Json) -> str | None:
+    role = "decode" if _generates(fleet) else "prefill"
+    ready = [one for one in fleet["workers"] if (one["role"], one["state"]) == (role, "ready")]
     if not ready:
-        sys.exit("No decode worker is ready, so requests cannot be served.")
+        return f"No {role} worker is ready, so requests cannot be served."
     if fleet.get("state") == "draining":
-        sys.exit("The gateway is draining, and takes no new request.")
+        return "The gateway is draining, and takes no new request."
     if reason := fleet.get("reason"):
-        sys.exit(reason)
+        return str(reason)
     if all(worker.get("standby") for worker in ready):
-        sys.exit("Every ready decode worker stands by, so new requests are not being served.")
+        return f"Every ready {role} worker stands by, so new requests are not being served."
+    return None
 
 
 def describe(fleet: Json) -> str:
     workers, transfers = fleet["workers"], fleet["transfers"]
+    transfer_counts = (
+        f"Transfers: {transfers['accepted']} accepted, {_by_reason(transfers, 'recomputed')}, "
+        f"{_by_reason(transfers, 'rejected')}. "
+    )
     header = [name.replace("_", " ").upper() for name in _IDENTITY_COLUMNS + _LOAD_COLUMNS]
     return "\n".join([
         table([header, *map(_row, workers)]),
         "",
         *_fingerprint_lines(fleet),
-        f"Transfers: {transfers['accepted']} accepted, {_by_reason(transfers, 'recomputed')}, "
-        f"{_by_reason(transfers, 'rejected')}. Requests resumed: {fleet['resumed']}.",
+        (transfer_counts if _generates(fleet) else "") + f"Requests resumed: {fleet['resumed']}.",
         *_request_lines(fleet),
         *_problem_lines(workers),
         *_difference_lines(fleet.get("differences", ())),

@@ -8,11 +8,12 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from io import FileIO
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+from baton import model_flags
 from baton.batch.lines import BatchLine, BatchRequest, model_as_spelt, read_lines
 from baton.batch.results import Results
 from baton.flags import forward_flags, read
@@ -28,8 +29,11 @@ log = logging.getLogger(__name__)
 
 _MAX_IN_FLIGHT = 128
 _PROGRESS_SECONDS = 2.0
-_PROBE_SECONDS = 600  # one token of a large model on a CPU
-_SERVER_FAULTS = ("no_decode_worker", "shutting_down")  # these end the run, and get no row
+_SERVER_FAULTS = (
+    "no_decode_worker",
+    "no_prefill_worker",
+    "shutting_down",
+)  # these end the run, and get no row
 
 
 def _private_key(settings: EngineSettings) -> str:
@@ -47,17 +51,26 @@ def _private_key(settings: EngineSettings) -> str:
     return key.hex()
 
 
+def _fingerprints(server: Remote) -> list[str | None]:
+    """Return the fingerprint of each model and adapter, or None for one that is still loading."""
+    return [card["system_fingerprint"] for card in server.call("/v1/models")["data"]]
+
+
 @contextmanager
-def _serving(model: str, arguments: argparse.Namespace) -> Iterator[Remote]:
+def _serving(arguments: argparse.Namespace, lines: list[BatchLine]) -> Iterator[Remote]:
     (port,), key = free_ports(1), _private_key(read(EngineSettings, arguments))
     server = Remote(f"http://127.0.0.1:{port}", key, timeout=2)
-    flags, variables = forward_flags(arguments, *SERVE_GROUPS)
+    flags = [
+        (model_as_spelt(each.model, lines), forward_flags(each, *SERVE_GROUPS)[0])
+        for each in arguments.models
+    ]
+    _, variables = forward_flags(arguments, *SERVE_GROUPS)
     quiet = ["--log-level=warning"] if read(LogSettings, arguments).log_level == "info" else []
-    words = ["serve", model, *flags, "--host=127.0.0.1", f"--port={port}", *quiet]
-    log.info("Starting %s", model)
+    words = ["serve", *model_flags.as_words(flags), "--host=127.0.0.1", f"--port={port}", *quiet]
+    log.info("Starting %s", ", ".join(model for model, _ in flags))
     child = Child("server", words, variables | {"BATON_API_KEY": key}, no_stdout=True)
     try:
-        while not server.status().get("fingerprints"):
+        while not (server.status() and all(_fingerprints(server))):
             if not child.is_running:
                 raise StartupError(child.cause_of_death())
             time.sleep(0.1)
@@ -112,15 +125,13 @@ async def _send_requests(server: Remote, lines: Iterator[BatchLine], results: Re
 
 def _check_fingerprint(server: Remote, results: Results, target: Path, kept: list[str]) -> None:
     """Refuse to resume a file whose rows have another fingerprint than this server, unless it is `kept`."""
-    if not results.earlier_fingerprints:
-        return
-    remote = replace(server, timeout=_PROBE_SECONDS)
-    own = remote.call("/v1/completions", {"prompt": [0], "max_tokens": 1})["system_fingerprint"]
-    if others := sorted(results.earlier_fingerprints - {own, *kept}):
+    own = list(dict.fromkeys(map(str, _fingerprints(server))))
+    if others := sorted(results.earlier_fingerprints - {*own, *kept}):
         raise StartupError(
             f"Cannot resume {target}: it has rows with the fingerprint {', '.join(others)}, and this run's "
-            f"is {own}. The model, a setting that changes answers or Baton's version differs. To run every "
-            "request again, name another output file. To keep those rows and run only the rest, add "
+            f"is {' or '.join(own)}. The model, a setting that changes answers or Baton's version differs. "
+            "To run every request again, name another output file. To keep those rows and run only the "
+            "rest, add "
             f"{' '.join(f'--keep-fingerprint {each}' for each in others)}."
         )
 
@@ -130,8 +141,7 @@ def _answer_lines(
 ) -> None:
     # The server starts even if every request is done, so that the rows' fingerprints are checked.
     has_requests = any(isinstance(line.request, BatchRequest) for line in lines)
-    model = model_as_spelt(arguments.model, lines)
-    with _serving(model, arguments) if has_requests else nullcontext() as server:
+    with _serving(arguments, lines) if has_requests else nullcontext() as server:
         if server:
             _check_fingerprint(server, results, target, arguments.keep_fingerprint)
         results.resume()
@@ -146,8 +156,10 @@ def _answer_lines(
 
 
 def run_batch(arguments: argparse.Namespace) -> None:
-    for group in SERVE_GROUPS:
-        read(group, arguments)  # so that a bad value fails before the server starts
+    if not (arguments.input_file and arguments.output_file):
+        raise StartupError("Give the requests with -i IN, and a file for the results with -o OUT.")
+    for group, model in product(SERVE_GROUPS, arguments.models):
+        read(group, model)  # so that a bad value fails before the server starts
     source, target = arguments.input_file, arguments.output_file.resolve()
     lines = read_lines(source)
     if target.exists() and (not target.is_file() or target.samefile(source)):

@@ -17,7 +17,10 @@ from baton_config.settings import StartupError
 
 class BatchRequest(msgspec.Struct):
     custom_id: str
-    url: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
+    url: Literal[
+        "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/v1/decisions",
+        "/v1/embeddings", "/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score",
+    ]  # fmt: skip
     body: msgspec.Raw
     method: Literal["POST"] = "POST"
 

@@ -18,8 +18,25 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+def fetch_config_if_pooling(model: str, settings: EngineSettings, options: TaskOptions) -> Path | None:
+    """Fetch all of a model but its weights, unless it generates."""
+    found = _resolve(model, settings, options)
+    return found and found[0]
+
+
 def fetch_if_pooling(model: str, settings: EngineSettings, options: TaskOptions) -> Path | None:
     """Fetch the whole model, unless it generates. One that cannot run is refused before its weights come."""
+    if (found := _resolve(model, settings, options)) is None:
+        return None
+    folder, repository = found
+    if repository:
+        _fetch_weights(repository, folder, EncoderSpec.read(folder, settings, options))
+    return folder
+
+
+def _resolve(
+    model: str, settings: EngineSettings, options: TaskOptions
+) -> "tuple[Path, Repository | None] | None":
     if models.names_gguf(model):
         if options.asks_for_pooling:
             raise StartupError("Baton cannot embed or score with a GGUF file. Give the original model.")
@@ -33,9 +50,7 @@ def fetch_if_pooling(model: str, settings: EngineSettings, options: TaskOptions)
         raise StartupError(
             f"{model} has no tokenizer.json. Load it with sentence-transformers, and save it in a new folder."
         )
-    if repository:
-        _fetch_weights(repository, folder, EncoderSpec.read(folder, settings, options))
-    return folder
+    return folder, repository
 
 
 def _fetch_module_configs(repository: "Repository", folder: Path) -> None:

@@ -1,6 +1,7 @@
 """`baton gateway`, `baton prefill` and `baton decode`. Each imports only the service that it runs."""
 
 import argparse
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from baton.download import adapters, models
 from baton.flags import read
-from baton.serve import fine_tune, ranks
-from baton_config.settings import TransportSettings, UpdateSettings
+from baton.serve import encoders, fine_tune, ranks
+from baton_config.settings import StartupError, TransportSettings, UpdateSettings
 from baton_decode.settings import DecodeSettings
 from baton_engine.loading import devices, restart
 from baton_engine.settings import EngineSettings, SourceSettings, Speculation
@@ -23,11 +24,40 @@ if TYPE_CHECKING:
     from baton.serve.model_source import WorkerModel
     from baton_engine.engine import Engine
     from baton_engine.loading.model_spec import Draft
+    from baton_gateway.deployment import ModelSetup
     from baton_worker.endpoint import Endpoint
+
+log = logging.getLogger(__name__)
 
 
 def gateway(arguments: argparse.Namespace) -> None:
     settings, transport = read(GatewaySettings, arguments), read(TransportSettings, arguments)
+    setups = list(map(_model_setup, arguments.models))
+
+    from baton_gateway.main import run
+
+    run(setups, settings, transport)
+
+
+def _model_setup(arguments: argparse.Namespace) -> "ModelSetup":
+    from baton_gateway.deployment import EncoderSetup, GeneratorSetup
+    from baton_gateway.model import load_model
+    from baton_gateway.versions.sources import VersionSetup
+
+    settings = read(GatewaySettings, arguments)
+    if not (arguments.prefill or arguments.decode):
+        raise StartupError(
+            f"{arguments.model} has no workers. These are required: --decode for a language model, and "
+            "--prefill for an embedder or a reranker. Any but the first model's go after --for MODEL."
+        )
+    if folder := encoders.find(arguments):
+        if not arguments.prefill:
+            raise StartupError(f"{arguments.model} runs on prefill workers alone. Give them with --prefill.")
+        if arguments.decode:
+            log.warning("--decode has no effect on %s, which needs no decode worker.", arguments.model)
+        return EncoderSetup(encoders.gateway_model(arguments, folder), arguments.prefill)
+    if not arguments.decode:
+        raise StartupError(f"{arguments.model} is a language model, so it needs workers under --decode.")
     paths, default_adapter = settings.adapter_paths, None
     names = settings.served_model_name or (arguments.model,)
     if adapter := fine_tune.replace_by_base(arguments):
@@ -37,15 +67,12 @@ def gateway(arguments: argparse.Namespace) -> None:
         settings = replace(settings, served_model_name=(), chat_template=template)
     source = read(SourceSettings, arguments)
     folder = models.fetch_config(arguments.model, source)
-
-    from baton_gateway.main import run
-    from baton_gateway.versions.sources import VersionSetup
-
     allows_updates = read(UpdateSettings, arguments).allow_runtime_updates
     setup = VersionSetup(
         source.cache_folder, folder, allows_updates, adapters.fetch_adapter, paths, default_adapter
     )
-    run(setup, arguments.model, arguments.prefill, arguments.decode, settings, transport)
+    model = load_model(folder, arguments.model, settings)
+    return GeneratorSetup(model, arguments.prefill, arguments.decode, setup)
 
 
 def download(
@@ -98,7 +125,6 @@ def _start_worker(
     if copy is None:
         fine_tune.replace_by_base(arguments)
     settings, transport = fine_tune.engine_settings(arguments), read(TransportSettings, arguments)
-    ranks.check(settings, transport)
     cards, is_follower = devices.worker_cards(settings), ranks.own_rank(settings) > 0
     model = str(copy.folder) if copy else arguments.model
     folder, draft = download(model, settings, cards, None if is_follower else speculation)
@@ -110,11 +136,20 @@ def _start_worker(
     return folder, WorkerModel(arguments, settings, copy or folder, draft), endpoint
 
 
+def _runs_encoder(arguments: argparse.Namespace) -> bool:
+    # A bad flag must fail before anything is downloaded.
+    ranks.check(fine_tune.engine_settings(arguments), read(TransportSettings, arguments))
+    return encoders.find(arguments) is not None
+
+
 def prefill(arguments: argparse.Namespace) -> None:
     from baton_prefill.worker import PrefillWorker
     from baton_worker.main_loop import run_worker
     from baton_worker.versions.worker import VersionedWorker
 
+    if _runs_encoder(arguments):
+        encoders.run_worker(arguments)
+        return
     _, model, endpoint = _start_worker(arguments)
     new_worker = partial(PrefillWorker, endpoint=endpoint, transport=read(TransportSettings, arguments))
     run_worker(VersionedWorker("prefill", model, endpoint, new_worker), endpoint)
@@ -127,6 +162,10 @@ def decode(arguments: argparse.Namespace) -> None:
     from baton_worker.versions.worker import VersionedWorker
 
     settings = read(DecodeSettings, arguments)
+    if _runs_encoder(arguments):
+        raise StartupError(
+            f"{arguments.model} embeds or reranks, and has no decode worker. Run `baton prefill`."
+        )
     folder, model, endpoint = _start_worker(arguments, settings.speculation)
     grammars = cache(partial(GrammarCompiler, folder))  # one for all the versions
 

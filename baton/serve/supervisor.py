@@ -95,28 +95,36 @@ def keep_ranks_running(ranks: Sequence[Child]) -> NoReturn:
 
 
 class Supervisor:
-    def __init__(self, gateway: Child, workers: Sequence[SupervisedWorker], drain_seconds: float) -> None:
+    def __init__(
+        self,
+        gateway: Child,
+        workers: Sequence[SupervisedWorker],
+        drain_seconds: float,
+        *,
+        has_several_models: bool,
+    ) -> None:
+        self._has_several_models = has_several_models
         self._gateway = gateway
         self._workers = workers
         self._drain_seconds = drain_seconds
         self._children = [gateway, *(worker.child for worker in workers)]
         self._signals: list[int] = []
 
-    def run(self, is_serving: Callable[[], bool], announce: Callable[[Heartbeat], None]) -> None:
+    def run(self, is_serving: Callable[[], bool], announce: Callable[[], None]) -> None:
         """Supervise until a signal comes, then stop every process. Call `announce` when all are up."""
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, lambda received, _: self._signals.append(received))
         try:
-            if (heartbeat := self._wait_until_ready(is_serving)) is not None:
-                announce(heartbeat)
+            if self._wait_until_ready(is_serving):
+                announce()
                 self._watch()
                 self._drain()
         finally:
             for child in self._children:
                 child.kill()
 
-    def _wait_until_ready(self, is_serving: Callable[[], bool]) -> Heartbeat | None:
+    def _wait_until_ready(self, is_serving: Callable[[], bool]) -> bool:
         """Wait until all are up, or for a signal. Nothing is restarted yet, since it would fail again."""
         while not self._signals:
             for worker in self._workers:
@@ -126,16 +134,17 @@ class Supervisor:
                 if not child.is_running:
                     raise StartupError(child.cause_of_death())
             if ready:
-                return self._workers[-1].heartbeat
+                return True
             time.sleep(_POLL_SECONDS)
-        return None
+        return False
 
     def _watch(self) -> None:
         while not self._signals:
             if not self._gateway.is_running:
                 raise StartupError(self._gateway.cause_of_death())
             for worker in self._workers:
-                if worker.child.found_another_model:
+                # Beside other models it is only restarted, and refuses again until its files are back.
+                if worker.child.found_another_model and not self._has_several_models:
                     self._finish_requests()
                     raise StartupError(worker.child.cause_of_death())
                 worker.keep_alive(max(each.catalog for each in self._workers).weights)

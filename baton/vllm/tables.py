@@ -87,8 +87,7 @@ REFUSED: MappingProxyType[str, tuple[tuple[str, ...], str]] = MappingProxyType({
     "--generation-config": (("auto",), "Remove the flag, and set sampling in each request"),
     "--download-dir": ((), "Set the variable HF_HUB_CACHE instead"),
     "--hf-token": ((), "Set the variable HF_TOKEN instead"),
-    "--runner": (("auto", "generate"), "Baton only generates"),
-    "--task": (("auto", "generate"), "Baton only generates"),
+    "--task": (("auto", "generate"), "To embed or score, use --runner pooling"),
     "--weight-transfer-config": ((), "Remove it: weights come from disk, with --allow-runtime-updates"),
     "--kv-transfer-config": ((), "Remove the flag: prefill and decode are always separate here"),
 })  # fmt: skip

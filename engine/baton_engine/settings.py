@@ -99,6 +99,9 @@ class SourceSettings:
     """Where a model comes from and what is cached for it. The gateway takes these flags too."""
 
     revision: str | None = setting(None, "branch, tag or commit of a model on the hub (default: main)")
+    hf_overrides: dict[str, Any] | None = setting(
+        None, "JSON object whose keys replace those of the model's config.json", parse=json_object
+    )
     cache_dir: Path | None = setting(
         None,
         "folder for packed weights, compiled kernels and claims on cores (default: ~/.cache/baton)",
@@ -161,9 +164,6 @@ class EngineSettings(SourceSettings):
         "exact",
         "LongRoPE factors: by each sequence's own length (exact), or the long ones throughout (long)",
         choices=("exact", "long"),
-    )
-    hf_overrides: dict[str, Any] | None = setting(
-        None, "JSON object whose keys replace those of the model's config.json", parse=json_object
     )
     backend: str = setting(
         "auto",

@@ -23,7 +23,7 @@ def request(name, url="/v1/completions", **body):
 def test_an_interrupted_batch_resumes_and_each_bad_line_gets_its_own_error(tiny_llama, tiny_server, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     good = [request("long", max_tokens=600, ignore_eos=True), *(request(f"r{number}") for number in range(6))]
-    bad = ["{oops", request("r0"), request("far", url="/v1/embeddings"), request("hot", temperature=9)]
+    bad = ["{oops", request("r0"), request("far", url="/v1/moderations"), request("hot", temperature=9)]
     source.write_text("\n".join([*good[:3], *bad, *good[3:]]))
     command = [sys.executable, "-P", "-m", "baton", "run-batch", tiny_llama, "-i", source, "-o", target]
     command += ["--prefill-workers", "0", "--max-num-batched-tokens", "2"]
@@ -53,7 +53,7 @@ def test_an_interrupted_batch_resumes_and_each_bad_line_gets_its_own_error(tiny_
         "r5",
     ]
     for row, cause in zip(
-        rows[3:7], ("Line 4", "line 2 has the same", "/v1/embeddings", "temperature"), strict=True
+        rows[3:7], ("Line 4", "line 2 has the same", "/v1/moderations", "temperature"), strict=True
     ):
         assert cause in row["error"]["message"]
     for row, line in zip(rows[:3] + rows[7:], good, strict=True):

@@ -13,6 +13,7 @@ _SHAPE_KEYS = ("model_type", "num_hidden_layers", "hidden_size", "intermediate_s
 class Identity:
     tokenizer: str | None  # a digest; None for a worker that was given only weights
     shape: dict[str, str]
+    task: str = "generate"  # or embed, or rerank
 
     @staticmethod
     def read(folder: Path) -> "Identity":

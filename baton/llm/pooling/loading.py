@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from baton.download import encoders
 from baton.flags import read
-from baton.llm.engine_thread import release_memory
 from baton.llm.pooling.pooler import Pooler
 from baton.llm.validation import as_value_error
 from baton_config.settings import json_object
@@ -58,7 +57,7 @@ def load_pooler(model: str, arguments: argparse.Namespace, keywords: PoolingKeyw
         if value is not None and name not in ENCODER_SETTINGS:
             logger.warning("%s has no effect on an embedder or a reranker.", name)
     if devices.worker_cards(settings):
-        release_memory()  # an earlier LLM may be garbage that still holds the GPU
+        devices.release_memory()  # an earlier LLM may be garbage that still holds the GPU
     engine = loader.load(folder, settings, keywords.task)
     tokenizer = PoolingTokenizer(folder, engine.spec.pipeline.text, gateway.chat_template)
     pooler = Pooler(model, engine, PoolingProcessor(engine.spec, tokenizer, keywords.defaults))

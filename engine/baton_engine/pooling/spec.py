@@ -88,9 +88,7 @@ class EncoderSpec:
         return "rerank" if self.pipeline.is_cross_encoder else "embed"
 
     def identity(self, folder: Path) -> Identity:
-        """Add to the folder's identity what a gateway and its workers could be given other flags for."""
-        plain = Identity.read(folder)
-        return replace(plain, shape=plain.shape | {"task": self.task, "width": str(self.width)})
+        return replace(Identity.read(folder), task=self.task)
 
     @property
     def width(self) -> int:

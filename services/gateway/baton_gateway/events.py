@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, get_args
 
-from baton_gateway.errors import ApiError, quoted
+from baton_gateway.errors import quoted
 from baton_gateway.fleet.generation import Generation, SequenceState
 from baton_gateway.metrics.traffic import OUTCOMES, Traffic
 from baton_wire.messages import Judged, Need, Role
@@ -116,7 +116,7 @@ class Events:
         log.info(
             "%s%s %s: %d tokens in (%d cached), %d out; queued %.3f s, %s, %.2f s in all; on %s",
             generation.request_id,
-            _client_suffix(generation.client_id),
+            client_suffix(generation.client_id),
             f"failed ({generation.error.code})" if generation.error else outcome,
             prompt_tokens,
             generation.num_cached_tokens,
@@ -126,14 +126,6 @@ class Events:
             seconds,
             ", ".join(generation.worker_addresses) or "no worker",
         )
-
-    def on_refused(self, error: ApiError, path: str, client_id: str | None) -> None:
-        self._traffic.errors.labels(error.status, error.code or "").inc()
-        # Probes poll /health constantly. The error's message is not logged, as it may quote the prompt.
-        level = logging.DEBUG if path == "/health" else logging.INFO
-        cause = f"{error.code} in {quoted(error.param)}" if error.param else error.code
-        which = quoted(path) + _client_suffix(client_id)
-        log.log(level, "Refused a request to %s: %d (%s)", which, error.status, cause)
 
     def on_malformed(self, worker: Address, problem: str) -> None:
         count = self.counts["malformed_messages"] = self.counts["malformed_messages"] + 1
@@ -155,5 +147,6 @@ def _span_attributes(generation: Generation, outcome: str) -> dict[str, str | in
     return attributes
 
 
-def _client_suffix(client_id: str | None) -> str:
+def client_suffix(client_id: str | None) -> str:
+    """Word the client's own id of a request for a line of the log."""
     return f" (the client's {quoted(client_id, 128)})" if client_id else ""

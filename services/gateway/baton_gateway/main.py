@@ -13,11 +13,9 @@ import uvloop
 
 from baton_config.settings import TransportSettings
 from baton_gateway.api.admission import AdmissionControl
-from baton_gateway.model import load_model
+from baton_gateway.deployment import ModelSetup
 from baton_gateway.server import serving
 from baton_gateway.settings import GatewaySettings
-from baton_gateway.versions.sources import VersionSetup
-from baton_wire.sockets import Address
 
 log = logging.getLogger(__name__)
 
@@ -46,18 +44,10 @@ async def _serve_until_signalled(
             waiter.cancel()
 
 
-def run(
-    setup: VersionSetup,
-    model: str,
-    prefill: Sequence[Address],
-    decode: Sequence[Address],
-    settings: GatewaySettings,
-    transport: TransportSettings,
-) -> None:
-    # Each text is tokenized alone, so a pool of threads would only take cores from the workers.
+def run(models: Sequence[ModelSetup], settings: GatewaySettings, transport: TransportSettings) -> None:
+    # A pool of tokenizer threads would only take cores from the workers.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    served = load_model(setup.model_folder, model, settings)
     gc.freeze()  # or every full GC would walk all imported objects, and stall every stream
     sys.setswitchinterval(0.001)  # how long the event loop may wait for the GIL after a system call
-    server = serving(served, prefill, decode, settings, transport, setup)
+    server = serving(models, settings, transport)
     uvloop.run(_serve_until_signalled(server, settings.drain_timeout))

@@ -19,6 +19,7 @@ import uvloop
 import zmq
 
 from baton_config.settings import TransportSettings
+from baton_gateway.deployment import GeneratorSetup
 from baton_gateway.fleet.roster import resolve
 from baton_gateway.server import serving
 from baton_gateway.settings import GatewaySettings, api_keys
@@ -215,18 +216,32 @@ def events_of(response):
 
 @contextmanager
 def gateway_for(
-    model, workers, *, names=None, resolver=resolve, transport=None, ready=True, api_key=None, **flags
+    model,
+    workers,
+    *,
+    names=None,
+    resolver=resolve,
+    transport=None,
+    ready=True,
+    api_key=None,
+    others=(),
+    **flags,
 ):
     """`names` are decode addresses to use in place of the workers' own. The workers die with the gateway."""
     settings = GatewaySettings(port=free_port(), api_key=api_keys(api_key) if api_key else (), **flags)
     prefill = [worker.address for worker in workers if worker.role == "prefill"]
     decode = names or [worker.address for worker in workers if worker.role == "decode"]
     stopper = queue.Queue()
+    shared = {name: getattr(settings, name) for name in ("worker_wait", "otlp_traces_endpoint")}
+    served = dataclasses.replace(model, settings=dataclasses.replace(model.settings, **shared))
     setup = VersionSetup(Path(os.environ["BATON_CACHE_DIR"]), Path())
 
     async def serve():
         async with serving(
-            model, prefill, decode, settings, transport or TransportSettings(), setup, resolver
+            [GeneratorSetup(served, prefill, decode, setup), *others],
+            settings,
+            transport or TransportSettings(),
+            resolver,
         ) as admission:
             stop = asyncio.Event()
             stopper.put((asyncio.get_running_loop(), stop, admission))

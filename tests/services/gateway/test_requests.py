@@ -147,7 +147,7 @@ def test_a_broken_body_is_a_400(parrot, body):
 
 def test_wrong_model_path_method_and_state_have_their_statuses(parrot):
     assert refusal(parrot.chat(model="other"), 404)["code"] == "model_not_found"
-    assert refusal(parrot.http.post("/v1/embeddings"), 404)["code"] == "unknown_route"
+    assert refusal(parrot.http.post("/v1/images/generations"), 404)["code"] == "unknown_route"
     assert refusal(parrot.http.get("/v1/completions"), 405)["code"] == "method_not_allowed"
     stateful = parrot.http.post("/v1/responses", json={"input": "a", "previous_response_id": "resp_1"})
     assert refusal(stateful)["param"] == "previous_response_id"

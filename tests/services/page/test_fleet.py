@@ -3,7 +3,14 @@
 import uuid
 
 import pytest
+from selenium.webdriver.common.by import By
 
+from baton_engine.pooling.settings import PoolingSettings
+from baton_engine.settings import EngineSettings
+from baton_gateway.deployment import EncoderSetup
+from baton_gateway.pooling.model import PoolingModel
+from baton_gateway.settings import GatewaySettings
+from tests.baton.test_llm_pooling import write
 from tests.services.gateway.scripted import ScriptedWorker, gateway_for, wait_until
 from tests.services.page.test_page import texts, visit
 
@@ -51,7 +58,8 @@ def test_an_unavailable_server_shows_its_reason_and_its_system_fingerprint(brows
         const [fields, realFetch] = [arguments[0], fetch];
         window.fetch = async (path, options) => {
           const response = await realFetch(path, options);
-          return path === "status" ? Response.json({ ...(await response.json()), ...fields }) : response;
+          if (path !== "status") return response;
+          return Response.json({ models: [{ ...(await response.json()), ...fields }] });
         };
     """
     with gateway_for(model, [ScriptedWorker()]) as gateway:
@@ -68,7 +76,7 @@ def test_an_unavailable_server_shows_its_reason_and_its_system_fingerprint(brows
 def test_drafts_are_named_and_their_bursts_do_not_hide_the_gap(browser, model):
     script = """
         const [before, after] = arguments[0].map((text) => new Scrape(text));
-        const gaps = plots.at(-1);
+        const gaps = plots.find(({ legend }) => legend.parentNode.id === "token-gap");
         gaps.points = [];
         gaps.add([before, after]);
         const states = [[before, before], [after, before], [after, after]].map((pair) => drafting(...pair));
@@ -90,3 +98,23 @@ def test_drafts_are_named_and_their_bursts_do_not_hide_the_gap(browser, model):
         visit(browser, gateway)
         gap, states = browser.execute_script(script, [reading(0), reading(10)])
     assert (gap, states) == ("mean 75 ms", ["no drafts so far", "drafting on d:1", "not drafting now"])
+
+
+def test_every_model_is_shown_with_its_own_fleet_and_figures(browser, model, tmp_path, cache_folder):
+    write(tmp_path, "bert", "reranker")
+    source, name = EngineSettings(cache_dir=cache_folder), 'a "reranker"'
+    reranker = PoolingModel(tmp_path, name, GatewaySettings(), source, PoolingSettings())
+    with gateway_for(model, [ScriptedWorker()], others=[EncoderSetup(reranker, [])]) as gateway:
+        visit(browser, gateway)
+        assert texts(browser, "#health.warn") == ["serving 1 of 2 models"]
+        assert texts(browser, "#model-rows button") == [model.name, name]
+        assert texts(browser, "#model-rows .badge") == ["serving", "no worker"]
+        browser.find_elements(By.CSS_SELECTOR, "#model-rows button")[1].click()
+        assert texts(browser, "#fleet-title, #chat-title") == [f"Chat with {model.name}", f"Fleet of {name}"]
+        assert texts(browser, "#problems div div") == ["No prefill worker is ready."]
+        assert texts(browser, "figure h2") == ["Tokens encoded a second", "Time of a request"]
+        script = "return [...new Scrape(lastPoll.metrics, arguments[0]).samples]"
+        of_chat, of_reranker = (dict(browser.execute_script(script, each)) for each in (model.name, name))
+        assert (of_chat["baton_fingerprints"], of_reranker["baton_fingerprints"]) == (1, 0)
+        assert 'baton_request_duration_seconds_bucket{le="0.001"}' in of_reranker
+        assert browser.get_log("browser") == []

@@ -100,7 +100,8 @@ def test_a_chat_keeps_text_as_text_and_shows_in_the_plots(browser, model):
 
         wait_until(lambda: not any("–" in caption for caption in texts(browser, "figcaption")))  # noqa: RUF001
         lines = (
-            "return [...document.querySelectorAll('figure path:not(.dots)')].map(p => p.getAttribute('d'))"
+            "return [...document.querySelectorAll('figure:not([hidden]) path:not(.dots)')]"
+            ".map(p => p.getAttribute('d'))"
         )
         assert [line[:1] for line in browser.execute_script(lines)] == ["M"] * 7
         assert browser.get_log("browser") == []

@@ -9,7 +9,8 @@ from baton_config.version import VERSION
 from baton_gateway.api import openapi
 from baton_gateway.api.admission import AdmissionControl, shutting_down_error
 from baton_gateway.api.anthropic.request import CountTokensBody, MessagesBody, count_tokens, prepare_message
-from baton_gateway.api.fingerprints import FingerprintPins
+from baton_gateway.api.directory import Directory
+from baton_gateway.api.http_io import HttpIo, json_response
 from baton_gateway.api.middleware.cors import CorsPolicy
 from baton_gateway.api.middleware.errors import format_errors
 from baton_gateway.api.middleware.hosts import require_host
@@ -17,42 +18,30 @@ from baton_gateway.api.middleware.request_ids import echo_request_id
 from baton_gateway.api.middleware.tenants import require_key, require_operator
 from baton_gateway.api.openai.chat import ChatBody, prepare_chat
 from baton_gateway.api.openai.completions import CompletionBody, prepare_completion
+from baton_gateway.api.openai.decisions import DecisionsBody, prepare_decision
 from baton_gateway.api.openai.responses import ResponsesBody, prepare_response
 from baton_gateway.api.openapi import HttpRoute
-from baton_gateway.api.pipeline import RequestPipeline, json_response
+from baton_gateway.api.pipeline import RequestPipeline
 from baton_gateway.api.token_generation import TokensBody, prepare_tokens
 from baton_gateway.api.tokenization import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from baton_gateway.api.updates import NCCL_ROUTES, UpdateRoutes, refuse_nccl_route
+from baton_gateway.deployment import Deployment
 from baton_gateway.errors import ApiError
-from baton_gateway.events import Events
-from baton_gateway.fleet.dispatcher import Dispatcher
 from baton_gateway.metrics.exposition import Metrics
-from baton_gateway.model import ServedModel
 from baton_gateway.page.document import Page
+from baton_gateway.pooling import tokenization as encoder_text
+from baton_gateway.pooling.pipeline import PoolingPipeline
 from baton_gateway.settings import GatewaySettings
-from baton_gateway.versions.assembly import ModelVersions
 
 
 class Api:
-    def __init__(
-        self,
-        model: ServedModel,
-        settings: GatewaySettings,
-        dispatcher: Dispatcher,
-        admission: AdmissionControl,
-        events: Events,
-        metrics: Metrics,
-        versions: ModelVersions,
-    ):
-        self._model = model
-        self._models = versions.choice
+    def __init__(self, directory: Directory, settings: GatewaySettings, admission: AdmissionControl):
+        self._directory = directory
         self._settings = settings
-        self._dispatcher = dispatcher
         self._admission = admission
-        self._events = events
-        self._roster = dispatcher.roster
-        self._pins = FingerprintPins(model, self._roster)
-        self._pipeline = RequestPipeline(versions.choice, dispatcher, admission, self._pins)
+        self._io = HttpIo(admission)
+        self._pipeline = RequestPipeline(directory, admission, self._io)
+        self._metrics = Metrics([each.metrics for each in directory])
         self._page = Page()
         self._started = datetime.now(UTC)
         generating, local = self._pipeline.generation_route, self._pipeline.local_route
@@ -65,6 +54,10 @@ class Api:
             generating(
                 "/v1/messages", "Continue a chat, in Anthropic's API", MessagesBody, prepare_message, "msg_"
             ),
+            generating(
+                "/v1/decisions", "Answer questions about an input", DecisionsBody, prepare_decision, "dec_"
+            ),
+            *PoolingPipeline(directory, admission, self._io).routes,
             self._pipeline.nested_route(
                 "/inference/v1/generate",
                 "Continue token ids",
@@ -74,23 +67,25 @@ class Api:
                 "gen-",
             ),
             local("/v1/messages/count_tokens", "The length of its prompt", CountTokensBody, count_tokens),
-            local("/tokenize", "Text or messages to token ids", TokenizeBody, tokenize),
-            local("/detokenize", "Token ids to text", DetokenizeBody, detokenize),
+            local(
+                "/tokenize", "Text or messages to token ids", TokenizeBody, tokenize, encoder_text.tokenize
+            ),
+            local("/detokenize", "Token ids to text", DetokenizeBody, detokenize, encoder_text.detokenize),
             HttpRoute("/reset_prefix_cache", "Empty every worker's prefix cache", self._reset_cache, "POST"),
-            *UpdateRoutes(versions, dispatcher, self._pipeline).routes,
-            HttpRoute("/v1/models", "The model and its adapters, with their limits", self._list_models),
+            *UpdateRoutes(directory, self._io).routes,
+            HttpRoute("/v1/models", "The models and adapters, with their limits", self._list_models),
             HttpRoute("/v1/models/{model:.+}", "One model", self._retrieve_model),
-            HttpRoute("/health", "200 once a request can be served, and 503 otherwise", self._health),
+            HttpRoute("/health", "200 once some model can serve, and 503 otherwise", self._health),
             HttpRoute("/status", "The workers, and counts of transfers and failovers", self._status),
             HttpRoute("/version", "The version of Baton", self._version),
-            HttpRoute("/metrics", "Prometheus metrics", metrics.serve),
+            HttpRoute("/metrics", "Prometheus metrics", self._metrics.serve),
             HttpRoute("/", "A page with the fleet, plots and a chat box", self._page.serve),
             HttpRoute("/openapi.json", "This description", self._openapi),
         ]
 
     def application(self, on_loopback: bool) -> web.Application:
         settings, origins = self._settings, CorsPolicy(self._settings.allowed_origins)
-        app = web.Application(middlewares=[format_errors(self._events)])
+        app = web.Application(middlewares=[format_errors(self._metrics)])
         # A key already stops DNS rebinding, and a server that is open to the network has many names.
         if settings.allowed_hosts or (on_loopback and not settings.api_key):
             app.middlewares.append(require_host([settings.host.lower(), *settings.allowed_hosts]))
@@ -102,81 +97,70 @@ class Api:
             web.route("*", path + end, refuse_nccl_route) for path in NCCL_ROUTES for end in ("", "/")
         )
         app.on_response_prepare.extend([origins.add_headers, echo_request_id])
-        app.on_cleanup.append(self._pipeline.close)
+        app.on_cleanup.extend([self._pipeline.close, self._io.close])
         return app
 
-    def _model_card(self, name: str) -> dict[str, Any]:
+    def _model_card(self, deployment: Deployment, name: str) -> dict[str, Any]:
         """Describe the model to OpenAI's clients and Anthropic's at once, since both use this route."""
-        capacity = self._dispatcher.capacity
+        capacity, model = deployment.dispatcher.capacity, deployment.model
         context_limit = capacity.context_limit if capacity else None
+        longest_input = context_limit and context_limit - (deployment.task == "generate")
         return {
             "id": name,
             "object": "model",
             "created": int(self._started.timestamp()),
             "owned_by": "baton",
             "max_model_len": context_limit,
-            "parent": None if name in self._model.names else self._model.name,
-            "system_fingerprint": self._fingerprint_of(name),
+            "parent": None if name in model.names else model.name,
+            "task": deployment.task,
+            "system_fingerprint": deployment.system_fingerprint(name),
             "type": "model",
             "display_name": name,
             "created_at": self._started.strftime("%Y-%m-%dT%H:%M:%SZ"),
             "lifecycle": "active",
-            "max_input_tokens": context_limit and context_limit - 1,
-            "max_tokens": context_limit and context_limit - 1,
+            "max_input_tokens": longest_input,
+            "max_tokens": longest_input if deployment.task == "generate" else None,
         }
 
-    def _fingerprint_of(self, name: str) -> str | None:
-        model, served = self._models.current(name), self._roster.served_fingerprint
-        return model.system_fingerprint(served) if model and served else None
-
     async def _list_models(self, request: web.Request) -> web.Response:
-        names = self._models.names
-        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
-        return json_response({"object": "list", "data": list(map(self._model_card, names))} | page)
+        cards = [self._model_card(each, name) for each in self._directory for name in each.names]
+        page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+        return json_response({"object": "list", "data": cards} | page)
 
     async def _retrieve_model(self, request: web.Request) -> web.Response:
-        self._models.check_name(name := request.match_info["model"])
-        return json_response(self._model_card(name))
+        name = request.match_info["model"]
+        return json_response(self._model_card(self._directory.find(name), name))
 
-    def _obstacle(self) -> ApiError | None:
-        """Say why a new request cannot be served now."""
-        if self._admission.draining:
-            return shutting_down_error()
-        if not self._roster.ready("decode"):
-            return ApiError(503, "No decode worker is ready.", code="no_decode_worker")
-        try:
-            self._pins.worker_fingerprint(None)
-        except ApiError as error:
-            return ApiError(503, error.message, code=error.code)
-        return None
+    def _shutdown(self) -> ApiError | None:
+        return shutting_down_error() if self._admission.draining else None
+
+    def _asked_about(self, request: web.Request) -> list[Deployment]:
+        """Return the deployment that the URL's `model` names, or else all of them."""
+        name = request.query.get("model")
+        return [self._directory.find(name)] if name else list(self._directory)
 
     async def _health(self, request: web.Request) -> web.Response:
-        if obstacle := self._obstacle():
-            raise obstacle
+        """One model is enough, or a load balancer would take the others away when that one fails."""
+        if (name := request.query.get("model")) and not self._directory.owner(name):
+            # This route needs no key, so it does not list the models.
+            raise ApiError(404, "That model is not served here.", param="model", code="model_not_found")
+        obstacles = [self._shutdown() or each.obstacle() for each in self._asked_about(request)]
+        if all(obstacles) and obstacles[0]:
+            raise obstacles[0]
         return json_response({"status": "ok"})
 
     async def _reset_cache(self, request: web.Request) -> web.Response:
         """A worker sees the reset before any later request, because both travel on one connection."""
         require_operator(request)
-        for worker in self._roster:
-            worker.reset_cache()
+        for deployment in self._asked_about(request):
+            for worker in deployment.roster:
+                worker.reset_cache()
         return json_response({"success": True})
 
     async def _status(self, request: web.Request) -> web.Response:
-        obstacle = self._obstacle()
-        served = None if obstacle else self._pins.worker_fingerprint(None) or self._roster.served_fingerprint
-        summary = {
-            "state": "draining" if self._admission.draining else "unavailable" if obstacle else "serving",
-            "reason": obstacle and obstacle.message,
-            "system_fingerprint": served and self._model.system_fingerprint(served),
-            "adapters": {
-                name: self._fingerprint_of(name)
-                for name in self._models.names
-                if name not in self._model.names
-            },
-            "paused": self._roster.catalog.is_paused,
-        }
-        return json_response(summary | self._roster.status() | self._events.counts)
+        """The top level describes the first model, and `models` describes each in the same way."""
+        models = [each.status(self._shutdown()) for each in self._directory]
+        return json_response(models[0] | {"models": models})
 
     async def _version(self, request: web.Request) -> web.Response:
         return json_response({"version": VERSION})

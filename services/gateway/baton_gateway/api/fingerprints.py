@@ -10,6 +10,9 @@ from datetime import datetime
 from baton_gateway.errors import ApiError, invalid, quoted
 from baton_gateway.fleet.roster import Roster
 from baton_gateway.model import ServedModel
+from baton_gateway.pooling.model import PoolingModel
+
+Model = ServedModel | PoolingModel
 
 _DATED = re.compile(r"(.+)-([0-9]{8}(?:T[0-9]{6})?)")
 
@@ -35,13 +38,13 @@ def date_of(fingerprint: str | None) -> str | None:
 
 
 class FingerprintPins:
-    def __init__(self, model: ServedModel, roster: Roster):
+    def __init__(self, model: Model, roster: Roster):
         self._model = model
         self._roster = roster
         self._required = without_date(model.settings.require_fingerprint)
         self._known: set[str] = set()  # the workers' fingerprints that a pin has ever been compared with
 
-    def worker_fingerprint(self, requested: str | None, model: ServedModel | None = None) -> str | None:
+    def worker_fingerprint(self, requested: str | None, model: Model | None = None) -> str | None:
         """Return the workers' fingerprint that a request or `--require-fingerprint` pins, if either does.
 
         A request for an adapter passes that as `model`. The flag always speaks of the base model.
@@ -57,7 +60,7 @@ class FingerprintPins:
             raise _unavailable_error(wanted, cause)
         return required
 
-    def _find(self, wanted: str, model: ServedModel) -> str:
+    def _find(self, wanted: str, model: Model) -> str:
         ready = self._roster.fingerprints()
         self._known.update(ready)
         # While no worker is ready, the request waits for one like any other.

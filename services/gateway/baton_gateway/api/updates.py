@@ -8,13 +8,13 @@ from aiohttp import web
 from msgspec import Meta
 
 from baton_gateway.api.body import B, Body
+from baton_gateway.api.directory import Directory
 from baton_gateway.api.foreign_fields import NeutralValues
+from baton_gateway.api.http_io import HttpIo, json_response
 from baton_gateway.api.middleware.tenants import require_operator
 from baton_gateway.api.openapi import HttpRoute
-from baton_gateway.api.pipeline import RequestPipeline, json_response
+from baton_gateway.deployment import Generator
 from baton_gateway.errors import ApiError, invalid, quoted
-from baton_gateway.fleet.dispatcher import Dispatcher
-from baton_gateway.versions.assembly import ModelVersions
 
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 Location = Annotated[str, Meta(min_length=1, max_length=4096)]
@@ -64,41 +64,74 @@ class UpdateWeightsBody(Body, kw_only=True):
 
 
 class UpdateRoutes:
-    def __init__(self, versions: ModelVersions, dispatcher: Dispatcher, pipeline: RequestPipeline) -> None:
-        self._versions = versions
-        self._updater = versions.updater
-        self._base = versions.choice.base
-        self._dispatcher = dispatcher
-        self._pipeline = pipeline
-        self._tasks: set[asyncio.Task[Json]] = set()
+    """Each acts on the language model that `model` names, in the body or the URL, or else on the first."""
+
+    def __init__(self, directory: Directory, io: HttpIo) -> None:
+        self._directory = directory
+        self._io = io
+        self._updates = {each: _Updates(each, directory) for each in directory if isinstance(each, Generator)}
+        with_body, plain = self._route_with_body, self._route
         self.routes = [
-            self._route("/v1/load_lora_adapter", "Load or replace an adapter", LoadAdapterBody, self._load),
-            self._route("/v1/unload_lora_adapter", "Unload an adapter", UnloadAdapterBody, self._unload),
-            self._route(
-                "/update_weights_from_disk", "Serve a new checkpoint", UpdateWeightsBody, self._update
+            with_body("/v1/load_lora_adapter", "Load or replace an adapter", LoadAdapterBody, _Updates.load),
+            with_body("/v1/unload_lora_adapter", "Unload an adapter", UnloadAdapterBody, _Updates.unload),
+            with_body(
+                "/update_weights_from_disk", "Serve a new checkpoint", UpdateWeightsBody, _Updates.update
             ),
-            HttpRoute("/pause", "Hold new requests back", self._pause, "POST"),
-            HttpRoute("/resume", "Let held requests run", self._resume, "POST"),
-            HttpRoute("/is_paused", "Whether new requests are held back", self._is_paused),
-            HttpRoute("/server_info", "The settings that trainers check", self._server_info),
+            plain("/pause", "Hold new requests back", _Updates.pause, "POST"),
+            plain("/resume", "Let held requests run", _Updates.resume, "POST"),
+            plain("/is_paused", "Whether new requests are held back", _Updates.is_paused, "GET"),
+            plain("/server_info", "The settings that trainers check", _Updates.server_info, "GET"),
         ]
 
+    def _of(self, request: web.Request, name: str | None = None) -> "_Updates":
+        return self._updates[self._directory.generator(name or request.query.get("model"))]
+
     def _route(
-        self, path: str, summary: str, body_type: type[B], act: Callable[[B], Coroutine[Any, Any, Json]]
+        self,
+        path: str,
+        summary: str,
+        act: Callable[["_Updates", web.Request], Awaitable[web.Response]],
+        method: str,
     ) -> HttpRoute:
         async def handler(request: web.Request) -> web.Response:
-            self._check_allowed(request)
-            return json_response(await self._to_the_end(act(await self._pipeline.read(request, body_type))))
+            return await act(self._of(request), request)
+
+        return HttpRoute(path, summary, handler, method)
+
+    def _route_with_body(
+        self,
+        path: str,
+        summary: str,
+        body_type: type[B],
+        act: Callable[["_Updates", B], Coroutine[Any, Any, Json]],
+    ) -> HttpRoute:
+        async def handler(request: web.Request) -> web.Response:
+            self._of(request).check_allowed(request)  # which is the same for every model
+            body = await self._io.read(request, body_type)
+            holder = self._directory.owner(body.lora_name) if isinstance(body, UnloadAdapterBody) else None
+            updates = self._of(request, body.model or (holder.model.name if holder else None))
+            return json_response(await updates.to_the_end(act(updates, body)))
 
         return HttpRoute(path, summary, handler, "POST", body_type)
 
-    def _check_allowed(self, request: web.Request) -> None:
+
+class _Updates:
+    def __init__(self, generator: Generator, directory: Directory) -> None:
+        self._versions = generator.versions
+        self._updater = generator.versions.updater
+        self._base = generator.model
+        self._dispatcher = generator.dispatcher
+        self._generator = generator
+        self._directory = directory
+        self._tasks: set[asyncio.Task[Json]] = set()
+
+    def check_allowed(self, request: web.Request) -> None:
         if not self._versions.allows_updates:
             message = f"{request.path} is closed. To open it, start the server with --allow-runtime-updates."
             raise ApiError(403, message, code="updates_not_allowed")
         require_operator(request)
 
-    def _to_the_end(self, update: Coroutine[Any, Any, Json]) -> Awaitable[Json]:
+    def to_the_end(self, update: Coroutine[Any, Any, Json]) -> Awaitable[Json]:
         """Run an update so that a client that hangs up does not stop it halfway."""
         self._tasks.add(task := asyncio.create_task(update))
         task.add_done_callback(self._tasks.discard)
@@ -109,25 +142,27 @@ class UpdateRoutes:
         fingerprint = model and model.system_fingerprint(self._dispatcher.roster.served_fingerprint)
         return {"success": True, "message": " ".join([message, *notices]), "system_fingerprint": fingerprint}
 
-    async def _load(self, body: LoadAdapterBody) -> Json:
+    async def load(self, body: LoadAdapterBody) -> Json:
         if (name := body.lora_name) in self._base.names:
             raise invalid("lora_name", f"{quoted(name)} is the base model's name. Give the adapter another.")
+        if self._directory.owner(name) not in (None, self._generator):
+            raise invalid("lora_name", f"{quoted(name)} is another model's name. Give the adapter another.")
         notices = await self._updater.load_adapter(name, body.lora_path, in_place=body.load_inplace)
         return self._success(name, f"The adapter {quoted(name)} is loaded.", notices)
 
-    async def _unload(self, body: UnloadAdapterBody) -> Json:
+    async def unload(self, body: UnloadAdapterBody) -> Json:
         await self._updater.unload_adapter(body.lora_name)
         return {"success": True, "message": f"The adapter {quoted(body.lora_name)} is unloaded."}
 
-    async def _update(self, body: UpdateWeightsBody) -> Json:
+    async def update(self, body: UpdateWeightsBody) -> Json:
         if self._base.settings.require_fingerprint:
             raise invalid(None, "New weights have a new fingerprint, which --require-fingerprint rules out.")
         notices = await self._updater.update_weights(body.model_path)
         return self._success(self._base.name, "New requests get the new weights.", notices)
 
-    async def _pause(self, request: web.Request) -> web.Response:
+    async def pause(self, request: web.Request) -> web.Response:
         """Running requests go on in vLLM's mode `keep` too, since each keeps the version that it began on."""
-        self._check_allowed(request)
+        self.check_allowed(request)
         waits = request.query.get("wait_for_inflight_requests", "").lower() in ("1", "true")
         if (mode := request.query.get("mode", "wait" if waits else "keep")) not in ("keep", "wait", "abort"):
             raise invalid("mode", f"mode must be keep, wait or abort, but it is {quoted(mode)}.")
@@ -138,15 +173,15 @@ class UpdateRoutes:
             await self._versions.keeper.changed()
         return json_response({"status": "paused"})
 
-    async def _resume(self, request: web.Request) -> web.Response:
-        self._check_allowed(request)
+    async def resume(self, request: web.Request) -> web.Response:
+        self.check_allowed(request)
         await self._updater.set_paused(False)
         return json_response({"status": "resumed"})
 
-    async def _is_paused(self, request: web.Request) -> web.Response:
+    async def is_paused(self, request: web.Request) -> web.Response:
         return json_response({"is_paused": self._dispatcher.roster.catalog.is_paused})
 
-    async def _server_info(self, request: web.Request) -> web.Response:
+    async def server_info(self, request: web.Request) -> web.Response:
         """Describe the fleet as one vLLM engine, since an adapter reaches every worker."""
         capacity, roster = await self._dispatcher.wait_for_capacity(), self._dispatcher.roster
         workers = [worker for worker in roster.ready(roster.serving_role) if not roster.is_standby(worker)]

@@ -59,8 +59,13 @@ def incompatibility(heartbeat: Heartbeat, role: Role, identity: Identity) -> str
         )
     if heartbeat.identity is None:
         return None
+    if (task := heartbeat.identity.task) != identity.task:
+        return (
+            f"is loaded to {task}, and the gateway's model to {identity.task}. Start both with the same "
+            "MODEL, --runner and --convert"
+        )
     # Whether a prefill worker's KV fits is for decode to judge, under --on-mismatch.
-    shape = heartbeat.identity.shape_difference(identity) if role == "decode" else None
+    shape = heartbeat.identity.shape_difference(identity) if role == "decode" or task != "generate" else None
     difference = shape or heartbeat.identity.tokenizer_difference(identity)
     return difference and f"{difference}. Start both with the same MODEL"
 

@@ -1,4 +1,4 @@
-"""Counters and histograms of this gateway's own requests. Those of several gateways add up."""
+"""Counters and histograms of this gateway's own requests for one model. Those of several gateways add up."""
 
 from typing import get_args
 
@@ -27,7 +27,6 @@ class Traffic:
 
         self.in_flight = Gauge("baton_requests_in_flight", "Requests running or queued", registry=registry)
         self.requests = counter("requests", "Generation requests that have ended", "outcome")
-        self.errors = counter("http_errors", "Responses with an error status", "status", "code")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that were answered")
         self.cached_tokens = counter("cached_prompt_tokens", "Prompt tokens found in decode's prefix cache")
         self.generated_tokens = counter("generated_tokens", "Tokens generated")

@@ -46,7 +46,7 @@ class VllmCollector(Collector):
         yield self._gauge("num_requests_running", "Choices that run", sum(beat.running for beat in beats))
         yield self._gauge("num_requests_waiting", "Choices that wait", sum(beat.waiting for beat in beats))
         yield self._gauge("kv_cache_usage_perc", "The share of KV blocks in use, from 0 to 1", usage)
-        if beats:
+        if num_blocks:
             block_size = beats[0].fingerprint.kv_format.block_size
             yield self._gauge(
                 "cache_config_info",

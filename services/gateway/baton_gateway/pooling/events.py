@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from baton_gateway.events import Events, _client_suffix
+from baton_gateway.events import Events, client_suffix
 from baton_gateway.pooling.encoding import Encoding
 from baton_wire.sockets import Address
 
@@ -33,7 +33,7 @@ class EncoderEvents(Events):
             log.info(
                 "%s%s %s: %d tokens in %d sequences; %.3f s in all; on %s",
                 encoding.request_id,
-                _client_suffix(headers.get("X-Request-Id")),
+                client_suffix(headers.get("X-Request-Id")),
                 f"failed ({error.code})" if error else outcome,
                 encoding.num_tokens,
                 encoding.num_sequences,

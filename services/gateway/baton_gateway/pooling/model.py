@@ -15,6 +15,8 @@ from baton_gateway.settings import GatewaySettings
 
 
 class PoolingModel:
+    adapter = ""  # an encoder takes none
+
     def __init__(
         self,
         folder: Path,
@@ -26,7 +28,7 @@ class PoolingModel:
         spec = EncoderSpec.read(folder, source, TaskOptions.of(pooling))
         self.names = tuple(dict.fromkeys(settings.served_model_name)) or (name,)
         self.name = self.names[0]
-        self.task = spec.task
+        self.is_reranker = spec.pipeline.is_cross_encoder
         self.settings = settings
         self.identity = spec.identity(folder)
         self.tokenizer = PoolingTokenizer(folder, spec.pipeline.text, settings.chat_template)

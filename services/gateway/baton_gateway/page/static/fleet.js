@@ -3,6 +3,11 @@
 
 const STATE_TONES = { ready: "good", standby: "warn", draining: "warn", connecting: "warn" };
 
+const blocksInUse = ({ blocks_in_use, blocks_total }) => [
+  html("meter", { max: blocks_total, value: blocks_in_use }),
+  `${formatCount(blocks_in_use)} of ${formatCount(blocks_total)}`,
+];
+
 function workerRow(worker) {
   const alive = worker.fingerprint !== null;
   const state = worker.standby ? "standby" : worker.state;
@@ -17,17 +22,14 @@ function workerRow(worker) {
     cell(() => [html("code", { title: worker.fingerprint }, worker.fingerprint.slice(0, 12))]),
     cell(() => [formatCount(worker.running)], { class: "number" }),
     cell(() => [formatCount(worker.waiting)], { class: "number" }),
-    cell(() => [
-      html("meter", { max: worker.blocks_total, value: worker.blocks_in_use }),
-      `${formatCount(worker.blocks_in_use)} of ${formatCount(worker.blocks_total)}`,
-    ]),
+    cell(() => (worker.blocks_total ? blocksInUse(worker) : ["–"])), // an encoder has no KV
   );
 }
 
 // Returns the text and the colour class of the health badge.
-function health({ state, workers, fingerprints }) {
+function health({ task, state, workers, fingerprints }) {
   if (state === "draining") return ["draining", "warn"];
-  if (state !== "serving") return [fingerprints.length ? state : "no decode worker", "bad"];
+  if (state !== "serving") return [fingerprints.length ? state : task === "generate" ? "no decode worker" : "no worker", "bad"];
   const ready = workers.filter((worker) => worker.state === "ready" && !worker.standby).length;
   if (ready < workers.length) return [`serving with ${ready} of ${workers.length} workers`, "warn"];
   return workers.some((worker) => worker.unreachable.length) ? ["serving with a dead link", "warn"] : ["serving", "good"];
@@ -41,7 +43,7 @@ function* problems({ state, reason, workers, served_fingerprint }) {
   if (state !== "unavailable" && served_fingerprint && workers.some((worker) => worker.standby)) {
     yield notice(
       `New requests get the fingerprint ${served_fingerprint.slice(0, 12)}`,
-      "Decode workers with another one stand by. They finish their requests, and take those that ask for their fingerprint.",
+      "Workers with another one stand by. They finish their requests, and take those that ask for their fingerprint.",
     );
   }
   for (const { role, address, reason, unreachable } of workers) {
@@ -53,7 +55,8 @@ function* problems({ state, reason, workers, served_fingerprint }) {
 }
 
 // Says what a difference between workers does to requests.
-function consequence(field, values) {
+function consequence(field, values, task) {
+  if (task !== "generate") return "Workers that differ may give different results, so only one kind gets new requests.";
   if (field === "context_limit") return "Requests get the smallest limit among the ready decode workers.";
   const numValuesOn = (role) => Object.values(values).filter((names) => names.some((name) => name.startsWith(role))).length;
   const sentences = [];
@@ -69,12 +72,12 @@ function consequence(field, values) {
   return sentences.join(" ") || "A decode worker will use KV only from the prefill workers that match it.";
 }
 
-function difference({ field, set_by, values }) {
+function difference({ field, set_by, values }, task) {
   const lines = Object.entries(values).map(([value, names]) => [
     html("code", {}, value),
     html("span", { class: "quiet" }, ` on ${names.join(", ")}`),
   ]);
-  return notice(`Workers differ in ${field}`, ...lines, consequence(field, values), `Check ${set_by}.`);
+  return notice(`Workers differ in ${field}`, ...lines, consequence(field, values, task), `Check ${set_by}.`);
 }
 
 function byReason(counts) {
@@ -118,6 +121,8 @@ function showFleet(status, scrape, previous) {
     "Resumed": formatCount(status.resumed),
     "Workers lost": byReason(status.lost_workers),
     "Restarts": byReason(status.restarts),
+  };
+  const ofGeneration = {
     "Prompt tokens cached": prompts ? `${Math.round((100 * cached) / prompts)}%` : "–",
     "Speculation": drafting(scrape, previous),
     "Drafts accepted": speculation(status.workers),
@@ -128,9 +133,9 @@ function showFleet(status, scrape, previous) {
   showSystemFingerprint(status.system_fingerprint);
   updateChildren(byId("workers"), status.workers.map(workerRow));
   updateChildren(byId("problems"), [...problems(status)]);
-  updateChildren(byId("differences"), status.differences.map(difference));
+  updateChildren(byId("differences"), status.differences.map((each) => difference(each, status.task)));
   updateChildren(
     byId("totals"),
-    Object.entries(totals).map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value))),
+    Object.entries({ ...totals, ...(status.task === "generate" && ofGeneration) }).map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value))),
   );
 }

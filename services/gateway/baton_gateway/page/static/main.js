@@ -17,25 +17,42 @@ const plots = [
     "mean": (interval) => interval.mean("baton_token_gap_seconds"),
     "99th percentile": (interval) => interval.quantile("baton_token_gap_seconds", 0.99),
   }),
+  new Plot(byId("encoded"), formatRounded, 10, { mean: (interval) => interval.rate("baton_prompt_tokens_total") }),
+  new Plot(byId("duration"), formatDuration, 0.01, {
+    "mean": (interval) => interval.mean("baton_request_duration_seconds"),
+    "99th percentile": (interval) => interval.quantile("baton_request_duration_seconds", 0.99),
+  }),
 ];
+
+let lastPoll = null;
+const picker = new ModelPicker(() => {
+  for (const plot of plots) plot.clear();
+  show(lastPoll, null);
+});
 
 function showHealth(text, tone) {
   Object.assign(byId("health"), { textContent: text, className: `badge ${tone}` });
 }
 
-async function refresh(previous) {
-  const [status, models, scrape] = await Promise.all([
+async function poll() {
+  const [status, cards, metrics] = await Promise.all([
     callGateway("status").then((response) => response.json()),
     callGateway("v1/models").then((response) => response.json()),
-    callGateway("metrics").then(async (response) => new Scrape(await response.text())),
+    callGateway("metrics").then((response) => response.text()),
   ]);
-  const [{ id, max_model_len }] = models.data;
-  byId("model").textContent = max_model_len ? `${id} · ${formatCount(max_model_len)} tokens of context` : id;
-  showHealth(...health(status));
+  return { models: status.models, cards: cards.data, metrics };
+}
+
+function show({ models, cards, metrics }, previousPoll) {
+  picker.show(models);
+  const { name } = picker.chosen;
+  const limit = cards.find(({ id }) => id === name).max_model_len;
+  byId("model").textContent = limit ? `${name} · ${formatCount(limit)} tokens of context` : name;
+  showHealth(...overallHealth(models));
+  const [scrape, previous] = [new Scrape(metrics, name), previousPoll && new Scrape(previousPoll.metrics, name)];
   const sameRun = previous && scrape.value("baton_uptime_seconds") > previous.value("baton_uptime_seconds");
-  showFleet(status, scrape, sameRun ? previous : scrape);
+  showFleet(picker.chosen, scrape, sameRun ? previous : scrape);
   for (const plot of plots) plot.add(sameRun ? [previous, scrape] : null);
-  return scrape;
 }
 
 function askForKey() {
@@ -60,13 +77,16 @@ function askForKey() {
 
 async function watch() {
   const main = document.querySelector("main");
-  let scrape = null;
+  let isAnswering = false;
   for (;;) {
     try {
-      scrape = await refresh(scrape);
+      const previous = isAnswering ? lastPoll : null;
+      lastPoll = await poll();
+      show(lastPoll, previous);
+      isAnswering = true;
       main.hidden = false;
     } catch (error) {
-      scrape = null;
+      isAnswering = false;
       for (const plot of plots) plot.add(null);
       if (error.status === 401) {
         main.hidden = true;
@@ -76,8 +96,8 @@ async function watch() {
       showHealth("the gateway does not answer", "bad");
       console.warn(error);
     }
-    main.classList.toggle("stale", !scrape);
-    byId("outage").hidden = Boolean(scrape);
+    main.classList.toggle("stale", !isAnswering);
+    byId("outage").hidden = isAnswering;
     await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
   }
 }

@@ -2,9 +2,14 @@
 "use strict";
 
 class Scrape {
-  constructor(text) {
-    const samples = [...text.matchAll(/^(baton_.*) (\S+)$/gm)];
-    this.samples = new Map(samples.map(([, series, value]) => [series, Number(value)]));
+  // A server of several models labels each one's series. Those of `modelName` are kept, without that label.
+  constructor(text, modelName) {
+    this.samples = new Map();
+    for (const [, series, value] of text.matchAll(/^(baton_.*) (\S+)$/gm)) {
+      const [label, name] = series.match(/model_name=("(?:\\.|[^"\\])*"),?/) ?? [];
+      if (label && JSON.parse(name) !== modelName) continue;
+      this.samples.set(series.replace(label ?? "", "").replace(",}", "}").replace("{}", ""), Number(value));
+    }
   }
 
   value(series) {

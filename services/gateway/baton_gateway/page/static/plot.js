@@ -21,6 +21,11 @@ class Plot {
     this.draw(0);
   }
 
+  clear() {
+    this.points = [];
+    this.draw(0);
+  }
+
   // Adds a point from a pair of scrapes. Null leaves a gap in the line.
   add(pair) {
     const [now, interval] = [performance.now() / 1000, new Interval(pair ? [pair] : [])];
