@@ -2,6 +2,7 @@
 # MODEL=owner/name docker compose up       another one
 # MODEL_DIR=~/models MODEL=name ...        a folder or GGUF file in ~/models
 # docker compose up --scale decode=3       more workers; BATON_WORKERS_PER_HOST=4 divides the memory among them
+# docker compose -f docker-compose.yml -f docker-compose.rag.yml up   with an embedder and a reranker
 # docker compose --profile monitoring up   with Prometheus, and a dashboard at http://127.0.0.1:3000
 name: baton
 
@@ -33,16 +34,23 @@ x-service: &service
     # The gateway binds every address of its container, so it checks Host only if it is given its name.
     # With a key, any name will do.
     BATON_ALLOWED_HOSTS: gateway,${BATON_ALLOWED_HOSTS:-${BATON_API_KEY:+*}}
+    BATON_ALLOW_RUNTIME_UPDATES:
+    BATON_ALLOWED_MEDIA_DOMAINS:
     BATON_ALLOWED_ORIGINS:
     BATON_API_KEY:
     BATON_BACKEND:
     BATON_BLOCK_SIZE:
     BATON_CHAT_TEMPLATE:
+    BATON_CONVERT:
     BATON_CPU_ISA:
     BATON_DEFAULT_CHAT_TEMPLATE_KWARGS:
     BATON_DRAIN_TIMEOUT:
     BATON_DTYPE:
     BATON_ENABLE_AUTO_TOOL_CHOICE:
+    BATON_ENABLE_LORA:
+    BATON_ENABLE_LORA_EMBEDDINGS:
+    BATON_ENABLE_LORA_EXPERTS:
+    BATON_ENABLE_LORA_NORMS:
     BATON_ENABLE_PREFIX_CACHING:
     BATON_ENFORCE_EAGER:
     BATON_GPU_MEMORY_UTILIZATION:
@@ -51,24 +59,35 @@ x-service: &service
     BATON_KV_CACHE_MEMORY:
     BATON_KV_DISK_CACHE: # /cache/kv keeps it on the volume
     BATON_KV_DISK_SIZE:
+    BATON_LANGUAGE_MODEL_ONLY:
+    BATON_LIMIT_MM_PER_PROMPT:
     BATON_LOCAL_PREFILL_TOKENS:
     BATON_LOG_FORMAT:
     BATON_LOG_LEVEL:
     BATON_LOGPROBS_MODE:
+    BATON_LORA_MODULES:
     BATON_MAX_BODY_SIZE:
     BATON_MAX_CONCURRENT_CHOICES:
+    BATON_MAX_CPU_LORAS:
     BATON_MAX_LOGPROBS:
+    BATON_MAX_LORA_RANK:
+    BATON_MAX_LORA_TRAINED_TOKENS:
+    BATON_MAX_LORAS:
     BATON_MAX_MODEL_LEN:
     BATON_MAX_NUM_BATCHED_TOKENS:
     BATON_MAX_NUM_SEQS:
     BATON_METRICS_KEY:
+    BATON_MM_PROCESSOR_KWARGS:
     BATON_ON_MISMATCH:
     BATON_OTLP_TRACES_ENDPOINT:
+    BATON_POOLER_CONFIG:
     BATON_QUANTIZATION:
     BATON_REASONING_PARSER:
     BATON_REQUIRE_FINGERPRINT:
+    BATON_RETURN_SAMPLING_MASK:
     BATON_REVISION:
     BATON_ROPE_POLICY:
+    BATON_RUNNER:
     BATON_SERVED_MODEL_NAME:
     BATON_SPECULATION:
     BATON_SPECULATIVE_CONFIG:

@@ -7,7 +7,7 @@ resources:
   - decode.yaml
   - network-policy.yaml
 
-components: [] # any of components/keda, components/kv-disk and components/ranks
+components: [] # any of components/keda, components/kv-disk, components/rag and components/ranks
 
 # Build the Dockerfile, push the image where your cluster can pull it, and name it here.
 images:

@@ -9,7 +9,10 @@ import httpx
 import pytest
 
 from baton import LLM, SamplingParams
+from baton.download import encoders
 from baton.serve.ports import free_ports
+from baton_engine.pooling.task import TaskOptions
+from baton_engine.settings import EngineSettings
 from benchmarks.testbed.fleet import wait_until
 from tests.deploy.compose import compose_command
 from tests.paths import ROOT
@@ -20,6 +23,10 @@ PROJECT, KEY = "baton-test", "open, sesame"
 PROMPT = "The lighthouse keeper wrote down every ship that passed the cape. " * 10
 SAMPLING = {"max_tokens": 600, "seed": 7, "temperature": 1, "ignore_eos": True, "logprobs": 0}
 REQUEST = {"model": "my-model", "prompt": PROMPT, **SAMPLING}
+ENCODERS = {
+    "my-embedder": "sentence-transformers/all-MiniLM-L6-v2",
+    "my-reranker": "cross-encoder/ms-marco-MiniLM-L6-v2",
+}
 FAULTS = {  # the docker commands that cause each, and that end it
     "killed": (["kill"], ["start"]),
     "paused": (["pause"], ["unpause"]),
@@ -40,6 +47,8 @@ class ComposeFleet:
         self._environment = os.environ | {
             "MODEL_DIR": str(model_dir),
             "MODEL": REQUEST["model"],
+            "EMBEDDER": "my-embedder",
+            "RERANKER": "my-reranker",
             "BATON_PORT": str(port),
             "BATON_API_KEY": KEY,
             "BATON_KV_CACHE_MEMORY": "512MiB",
@@ -47,10 +56,15 @@ class ComposeFleet:
         headers = {"Authorization": f"Bearer {KEY}"}
         self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=120)
 
-    def compose(self, *words):
+    def compose(self, *words, **variables):
         command = [*compose_command(), "--env-file", os.devnull, "--project-name", PROJECT, *words]
         return subprocess.run(
-            command, cwd=ROOT, env=self._environment, check=True, stdout=subprocess.PIPE, text=True
+            command,
+            cwd=ROOT,
+            env=self._environment | variables,
+            check=True,
+            stdout=subprocess.PIPE,
+            text=True,
         ).stdout
 
     def status(self):
@@ -83,6 +97,9 @@ class ComposeFleet:
 def fleet(smollm, tmp_path_factory):
     model_dir = tmp_path_factory.mktemp("models")
     shutil.copytree(smollm, model_dir / REQUEST["model"], copy_function=shutil.copyfile)
+    for name, model in ENCODERS.items():
+        folder = encoders.fetch_if_pooling(model, EngineSettings(), TaskOptions())
+        shutil.copytree(folder, model_dir / name, copy_function=shutil.copyfile)
     model_dir.chmod(0o755)
     fleet = ComposeFleet(model_dir)
     try:
@@ -90,7 +107,7 @@ def fleet(smollm, tmp_path_factory):
         yield fleet
     finally:
         print(fleet.compose("logs", "--tail", "50"))
-        fleet.compose("--profile", "guidellm", "down", "--volumes", "--timeout", "5")
+        fleet.compose("--profile", "guidellm", "down", "--remove-orphans", "--volumes", "--timeout", "5")
     label = f"label=com.docker.compose.project={PROJECT}"
     assert not docker("ps", "--all", "--quiet", "--filter", label)
     assert not docker("volume", "ls", "--quiet", "--filter", label)
@@ -144,3 +161,18 @@ def test_the_fleet_scales_up_and_down(fleet, expected):
     for count in (3, 1):
         fleet.scale(count)
         assert answer_of(fleet.http.post("/v1/completions", json=REQUEST).json()["choices"]) == expected
+
+
+def test_the_rag_file_adds_two_models_with_the_bits_of_the_host(fleet, expected):
+    files = ("--file", "docker-compose.yml", "--file", "docker-compose.rag.yml")
+    fleet.compose(*files, "up", "--wait", "--no-build", EMBEDDER_FLAGS="--quantization=int8")
+    embedder, reranker = LLM(ENCODERS["my-embedder"], quantization="int8"), LLM(ENCODERS["my-reranker"])
+    (vector,) = fleet.http.post("/v1/embeddings", json={"input": PROMPT}).json()["data"]
+    assert vector["embedding"] == embedder.embed(PROMPT, use_tqdm=False)[0].outputs.embedding
+
+    fleet.compose(*files, "kill", "embedder")
+    wait_until(lambda: fleet.status()["models"][1]["state"] == "unavailable", "the embedder's loss")
+    (result,) = fleet.http.post("/v1/rerank", json={"query": "Who?", "documents": [PROMPT]}).json()["results"]
+    assert result["relevance_score"] == reranker.score("Who?", PROMPT, use_tqdm=False)[0].outputs.score
+    assert answer_of(fleet.http.post("/v1/completions", json=REQUEST).json()["choices"]) == expected
+    assert fleet.http.get("/health").status_code == 200

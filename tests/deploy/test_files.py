@@ -13,10 +13,7 @@ import yaml
 
 from baton.cli import parse
 from baton.flags import flags_of, read
-from baton.logs import LogSettings
-from baton.serve.command import DEFAULT_MODEL
-from baton_config.settings import TransportSettings
-from baton_decode.settings import DecodeSettings
+from baton.serve.command import DEFAULT_MODEL, SERVE_GROUPS, ServeSettings
 from baton_engine.settings import EngineSettings
 from baton_gateway.settings import GatewaySettings
 from tests.deploy.compose import compose_command
@@ -94,6 +91,19 @@ def test_the_gpu_file_takes_the_usual_torch_and_gives_a_device_to_the_workers_al
     assert len({compose()["services"]["decode"]["image"], image, other["image"]}) == 3
 
 
+def test_the_rag_file_gives_each_model_its_own_workers_and_settings():
+    files = ("--file", "docker-compose.yml", "--file", "docker-compose.rag.yml")
+    variables = {"EMBEDDER": "my embedder", "EMBEDDER_FLAGS": "--dtype float32", "BATON_QUANTIZATION": "int4"}
+    services = compose(*files, **variables)["services"]
+    assert published(services) == {("gateway", "127.0.0.1", "8000")}
+    chat, *others = parse(services["gateway"]["command"])[0].models
+    assert [each.model for each in (chat, *others)] == services["prepare"]["command"]
+    for model, name, dtype in zip(others, ("embedder", "reranker"), ("float32", None), strict=True):
+        (address,), worker = model.prefill, parse(services[name]["command"])[0]
+        assert (address.host, address.port, model.model) == (name, worker.listen.port, worker.model)
+        assert worker.dtype == dtype and "BATON_QUANTIZATION" not in services[name]["environment"]
+
+
 def test_up_builds_the_present_code_and_a_load_test_leaves_the_fleet_alone():
     services = compose("--profile", "guidellm")["services"]
     assert services["prepare"]["pull_policy"] == services["guidellm"]["pull_policy"] == "build"
@@ -152,13 +162,12 @@ def test_the_published_port_checks_host_unless_there_is_a_key(variables, names, 
 
 
 def test_compose_lists_every_setting():
-    groups = (GatewaySettings, EngineSettings, DecodeSettings, TransportSettings, LogSettings)
     set_by_the_file = {"BATON_HOST", "BATON_PORT", "BATON_CACHE_DIR", "BATON_INSECURE_TRANSPORT"}
     across_machines = {"BATON_NNODES", "BATON_NODE_RANK", "BATON_MASTER_ADDR", "BATON_MASTER_PORT"}
     listed = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["x-service"]["environment"]
     assert {name for name in listed if name.startswith("BATON_")} == {
-        flag.variable for flag in flags_of(*groups)
-    } - set_by_the_file - across_machines
+        flag.variable for flag in flags_of(*SERVE_GROUPS)
+    } - set_by_the_file - across_machines - {flag.variable for flag in flags_of(ServeSettings)}
 
 
 @pytest.fixture(scope="module")
@@ -189,6 +198,35 @@ def test_the_components_give_both_workers_a_volume_of_kv_and_ranks(tmp_path):
     for role in ("prefill", "decode"):
         mounts = pods[f"baton-{role}"]["spec"]["containers"][0]["volumeMounts"]
         assert {"name": "kv", "mountPath": settings["BATON_KV_DISK_CACHE"]} in mounts
+
+
+def test_the_rag_component_puts_each_encoder_where_the_gateway_looks_for_it(tmp_path):
+    file = shutil.copytree(ROOT / "deploy/kubernetes", tmp_path / "copy") / "kustomization.yaml"
+    file.write_text(file.read_text().replace("[]", "[components/rag]"))
+    manifests = list(yaml.safe_load_all(run("kubectl", "kustomize", str(file.parent))))
+    for manifest in manifests:
+        kubernetes_validate.validate(manifest, "1.33", strict=True)
+    named = {(each["kind"], each["metadata"]["name"]): each.get("spec") or each["data"] for each in manifests}
+
+    def arguments(name):
+        (container,) = named["Deployment", name]["template"]["spec"]["containers"]
+        assert container["image"].startswith("registry.example.com/")
+        line = " ".join(container["args"])
+        for source in filter(None, (each.get("configMapRef") for each in container["envFrom"])):
+            for variable, value in named["ConfigMap", source["name"]].items():
+                line = line.replace(f"$({variable})", value)
+        assert "$" not in line
+        return parse(line.split())[0]
+
+    _, embedder, reranker = arguments("baton-gateway").models
+    (allowed,) = named["NetworkPolicy", "baton-encoders"]["podSelector"]["matchExpressions"]
+    for model in (embedder, reranker):
+        (address,) = model.prefill
+        worker, labels = arguments(address.host), named["Service", address.host]["selector"]
+        assert (worker.model, worker.revision, worker.listen.port) == (model.model, "main", address.port)
+        assert labels == named["Deployment", address.host]["template"]["metadata"]["labels"]
+        assert labels[allowed["key"]] in allowed["values"]
+        assert named["HorizontalPodAutoscaler", address.host]["scaleTargetRef"]["name"] == address.host
 
 
 def test_the_keda_component_replaces_the_workers_autoscalers(tmp_path):
