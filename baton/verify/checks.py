@@ -1,4 +1,4 @@
-"""The five checks. Each fails only on evidence, and raises `Unsupported` where it cannot get any."""
+"""The five checks on text. Each fails only on evidence, and raises `Unsupported` where it cannot get any."""
 
 import secrets
 from collections.abc import Sequence

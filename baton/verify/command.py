@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from baton.flags import read
 from baton.remote import Remote, RemoteError, RemoteSettings
 from baton.table import table
-from baton.verify import checks, saved
+from baton.verify import checks, images, saved
 from baton.verify.checks import Outcome
 from baton.verify.target import Target, Unsupported
 
@@ -25,6 +25,7 @@ def run_checks(target: Target, boundary: int) -> Iterator[tuple[str, Outcome]]:
         "warm-cache-loop": lambda: checks.warm_cache_loop(target),
         "batch-drift": lambda: checks.batch_drift(target),
         "lost-prompt": lambda: checks.lost_prompt(target),
+        "image-mixup": lambda: images.image_mixup(target),
     }
     for name, check in by_name.items():
         log.info("Checking %s", name)

@@ -27,7 +27,8 @@ class Completion:
     @classmethod
     def parse(cls, response: Mapping[str, Any]) -> "Completion":
         choice, usage = response["choices"][0], response.get("usage") or {}
-        text, cached = choice["text"], (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        text = (choice["message"]["content"] or "") if "message" in choice else choice["text"]
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         tokens = _tokens(choice.get("logprobs") or {}) or [*map(ReportedToken, _WORD.findall(text))]
         return cls(text, tokens, usage.get("prompt_tokens"), cached, response.get("system_fingerprint"))
 

@@ -50,17 +50,30 @@ class Target:
         self, prompt: str, max_tokens: int, *, salt: str | None = None, **sampling: float
     ) -> Completion:
         """Request a completion, greedy by default. Without a `salt`, it should miss the prefix cache."""
+        return self._post(prompt, max_tokens, self._fields(salt) | sampling)
+
+    def chat(self, parts: list[dict[str, Any]], max_tokens: int, salt: str) -> Completion:
+        """Request the greedy answer to one message."""
+        fields = self._fields(salt) | {"messages": [{"role": "user", "content": parts}]}
+        if "logprobs" in fields:
+            fields |= {"logprobs": True, "top_logprobs": fields["logprobs"]}
+        return self._generate("/v1/chat/completions", max_tokens, fields)
+
+    def _fields(self, salt: str | None) -> dict[str, Any]:
         optional = self._optional_fields(salt)
-        fields = {name: value for name, value in optional.items() if name in self._accepted_fields}
-        return self._post(prompt, max_tokens, fields | sampling)
+        return {name: value for name, value in optional.items() if name in self._accepted_fields}
 
     def _post(self, prompt: str, max_tokens: int, fields: dict[str, Any]) -> Completion:
-        body = {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, **fields}
-        response = self.remote.call("/v1/completions", body)
+        return self._generate("/v1/completions", max_tokens, {"prompt": prompt, **fields})
+
+    def _generate(self, path: str, max_tokens: int, fields: dict[str, Any]) -> Completion:
+        response = self.remote.call(
+            path, {"model": self.model, "max_tokens": max_tokens, "temperature": 0, **fields}
+        )
         try:
             return Completion.parse(response)
         except (LookupError, TypeError, AttributeError):
-            raise RemoteError(f"/v1/completions gave no completion: {str(response)[:200]}") from None
+            raise RemoteError(f"{path} gave no completion: {str(response)[:200]}") from None
 
     def chat_tokens(self) -> list[int]:
         """Tokenize a one-message chat. The list is empty without a `/tokenize` route or a chat template."""

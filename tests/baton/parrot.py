@@ -3,8 +3,12 @@
 It has whichever faults and limits it is given by name.
 """
 
+import base64
+import io
 import re
 import threading
+
+from PIL import Image
 
 BOUNDARY = 200
 
@@ -14,6 +18,7 @@ class Parrot:
         self.traits = traits
         self.context = context
         self._seen = set()
+        self._colours = {}  # its cache of images
         self._batch = threading.Barrier(5)
         self._has_batched = False
 
@@ -22,6 +27,8 @@ class Parrot:
             return 200, {"data": [{"id": "parrot", "max_model_len": self.context}]}
         if path == "/tokenize" and "no tokenizer" not in self.traits:
             return 200, {"tokens": [1, 1, 5, 6] if "doubles BOS" in self.traits else [1, 5, 6]}
+        if path == "/v1/chat/completions" and "chat only" not in self.traits:
+            return 200, self._name_colour(body)
         if path != "/v1/completions" or "chat only" in self.traits:
             return 404, {"error": {"message": "no such route"}}
         if "crashes" in self.traits:
@@ -33,6 +40,19 @@ class Parrot:
         if is_unknown or len(words) > self.context or not (words or "answers nothing" in self.traits):
             return 400, {"error": {"message": "bad request"}}
         return 200, self._complete(words, body)
+
+    def _name_colour(self, body):
+        salt, image, *question = body["messages"][0]["content"]
+        if not question:
+            return {"choices": [{"message": {"content": "None"}}], "usage": {"prompt_tokens": 40}}
+        image = Image.open(io.BytesIO(base64.b64decode(image["image_url"]["url"].partition(",")[2])))
+        key = salt["text"], (image if "forgets palettes" in self.traits else image.convert("RGB")).tobytes()
+        is_warm = key in self._colours
+        colour = self._colours.setdefault(key, "Red" if image.getpalette()[0] else "Blue")
+        logprobs = {"content": [{"token": colour, "logprob": -0.1, "top_logprobs": []}]}
+        choice = {"message": {"content": colour}, "logprobs": logprobs if "logprobs" in body else None}
+        usage = {"prompt_tokens": 140, "prompt_tokens_details": {"cached_tokens": 128 * is_warm}}
+        return {"choices": [choice], "usage": None if "no usage" in self.traits else usage}
 
     def _complete(self, words, body):
         given, key = len(words), (body["prompt"], body.get("cache_salt"))

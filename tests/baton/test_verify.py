@@ -10,7 +10,7 @@ from benchmarks.testbed.fleet import Fleet
 from tests.baton.json_server import json_server
 from tests.baton.parrot import BOUNDARY, Parrot
 
-CHECKS = ("rope-crossing", "fp8-long-context", "warm-cache-loop", "batch-drift", "lost-prompt")
+CHECKS = ("rope-crossing", "fp8-long-context", "warm-cache-loop", "batch-drift", "lost-prompt", "image-mixup")
 
 
 def verify(url, capsys):
@@ -31,7 +31,12 @@ def test_baton_passes_every_check(server, capsys, monkeypatch):
     monkeypatch.setattr(
         "secrets.randbelow", lambda _: 31415926
     )  # the same prompts, and so answers, each time
-    assert verify(server.url, capsys) == (0, {})
+    status, rows = verify(server.url, capsys)
+    assert (status, list(rows), rows["image-mixup"][0]) == (
+        0,
+        ["image-mixup"],
+        "skipped",
+    )  # it reads only text
 
 
 @pytest.mark.parametrize("traits", [(), ("rounds in decode",), ("logprobs as in chat",), ("no tokenizer",)])
@@ -52,6 +57,7 @@ def test_a_sound_server_passes(traits, capsys):
         ("answers nothing", "lost-prompt", "an empty prompt was answered"),
         ("doubles BOS", "lost-prompt", "token 1 twice"),
         ("truncates", "lost-prompt", "cut to 999"),
+        ("forgets palettes", "image-mixup", "128 tokens came from the cache"),
     ],
 )
 def test_each_fault_fails_its_own_check_and_no_other(fault, check, evidence, capsys):
@@ -157,3 +163,13 @@ def test_a_file_that_cannot_be_checked_against_is_named(tiny_server, capsys, tmp
         (tmp_path / "bad").write_text(text)
     status, printed = run(capsys, tiny_server.url, "--against", tmp_path / "bad")
     assert (status, message in printed, str(tmp_path / "bad") in printed) == (1, True, True)
+
+
+@pytest.mark.parametrize(
+    ("traits", "evidence"),
+    [(["no usage"], "the very same log-probabilities"), (["no usage", "strict"], "the red one before it")],
+)
+def test_a_mixup_of_images_shows_on_a_server_that_reports_little(traits, evidence, capsys):
+    with json_server(Parrot("forgets palettes", *traits)) as url:
+        result, rest = verify(url, capsys)[1]["image-mixup"]
+    assert (result, evidence in rest) == ("FAILED", True)

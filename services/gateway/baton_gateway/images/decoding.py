@@ -1,8 +1,9 @@
 """Decodes image files as cameras, phones and screenshot tools save them, into upright RGB."""
 
 import io
+import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
@@ -15,7 +16,7 @@ from baton_wire.images import ImageError
 # No other decoder of Pillow's ever sees a client's bytes. Some of them start programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8", b"RIFF", b"GIF8")
-_START_OF_SCAN = b"\xff\xda"
+_START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
 # What people send by mistake, by bytes near the start of the file.
 _OTHER_FORMATS = {
     b"ftypavif": "an AVIF image", b"ftyphei": "a HEIC photo", b"ftypmif1": "a HEIC photo", b"ftyp": "a video",
@@ -53,6 +54,13 @@ def refusing_damage() -> Iterator[None]:
         raise ImageError(f"The file is damaged or cut short ({cause[:120]}). Save it again.") from None
 
 
+def _check_scans(jpeg: bytes) -> None:
+    if jpeg.count(_START_OF_SCAN) > MAX_JPEG_SCANS:
+        raise ImageError(f"The JPEG has more than {MAX_JPEG_SCANS} scans. Save it again.")
+    if jpeg.find(_END_OF_IMAGE, jpeg.find(_START_OF_SCAN)) < 0:
+        raise EOFError("it has no end marker")
+
+
 class ImageFile:
     """A file that has passed every check which needs no decoding."""
 
@@ -68,8 +76,8 @@ class ImageFile:
             self.size = check_size(Size(*header.size))  # as stored, which may be on its side
             # Pillow keeps 4 bytes for a pixel, and at most three copies. libwebp has two more of its own.
             self.decoding_bytes = self.size.area * (20 if header.format == "WEBP" else 12)
-            if header.format in ("JPEG", "MPO") and data.count(_START_OF_SCAN) > MAX_JPEG_SCANS:
-                raise ImageError(f"The JPEG has more than {MAX_JPEG_SCANS} scans. Save it again.")
+            if header.format in ("JPEG", "MPO"):
+                _check_scans(data)
             header.verify()  # a PNG's checksums
 
     def _open(self) -> Image.Image:
@@ -86,7 +94,8 @@ class ImageFile:
 
 def upright_rgb(image: Image.Image) -> Image.Image:
     """Return an image as a viewer shows it on a white page. The given one may be changed."""
-    ImageOps.exif_transpose(image, in_place=True)
+    with suppress(SyntaxError, struct.error):  # a viewer ignores metadata that it cannot read
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I;16"):
         image = _with_eight_bits(image)
     if not image.has_transparency_data:

@@ -5,12 +5,15 @@ const MIN_REDRAW_MILLISECONDS = 30;
 // Waiting this many times as long as a redraw took keeps the page responsive during a very long answer.
 const REDRAW_PAUSE_FACTOR = 4;
 
-function turnNodes({ question, reasoning, answer, note, isFailed }, isStreaming) {
+const thumbnail = (url) => html("img", { src: url, alt: "An attached image" });
+
+function turnNodes({ question, images = [], reasoning, answer, note, isFailed }, isStreaming) {
   const reasoningNode = html("div", { class: "reasoning" }, fragment([reasoning]));
   const thoughts = html("details", { open: "" }, html("summary", {}, "Reasoning"), reasoningNode);
+  const asked = [...images.map(thumbnail), question];
   return fragment([
     // A question that got nothing is back in the message box, so only its note remains here.
-    html("div", { class: "user" }, fragment(isStreaming || reasoning || answer ? [question] : [])),
+    html("div", { class: "user" }, fragment(isStreaming || reasoning || answer ? asked : [])),
     thoughts,
     html("div", { class: "answer" }, renderMarkdown(answer)),
     html("div", { class: `note ${isFailed ? "bad" : "quiet"}` }, note),
