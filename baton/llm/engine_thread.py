@@ -23,7 +23,7 @@ from baton_decode.worker import DecodeWorker
 from baton_engine.adapters.adapter import Adapter
 from baton_engine.adapters.layout import AdapterLayout
 from baton_engine.engine import Engine
-from baton_engine.loading.devices import release_memory as release_memory
+from baton_engine.loading.devices import release_memory
 from baton_gateway.fleet.dispatcher import Capacity
 from baton_wire.codec import Message
 from baton_wire.messages import HEARTBEAT_SECONDS, Generate, Reset
