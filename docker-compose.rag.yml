@@ -7,7 +7,7 @@ x-embedder: &embedder ${EMBEDDER:-sentence-transformers/all-MiniLM-L6-v2}
 x-reranker: &reranker ${RERANKER:-cross-encoder/ms-marco-MiniLM-L6-v2}
 
 x-encoder: &encoder
-  image: ${COMPOSE_PROJECT_NAME}:cpu
+  image: ${COMPOSE_PROJECT_NAME}:${ENCODER_TAG:-cpu} # beside docker-compose.gpu.yml, ENCODER_TAG=gpu-default
   pull_policy: never # `prepare` builds it
   working_dir: /models
   init: true

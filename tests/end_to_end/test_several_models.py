@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import openai
+import psutil
 import pytest
 
-from baton import LLM, PoolingParams
+from baton import LLM, PoolingParams, SamplingParams
 from baton.cli import main
-from benchmarks.testbed.fleet import wait_until
+from benchmarks.testbed.fleet import Fleet, wait_until
 from tests.baton.serving import Serving
 from tests.baton.test_llm_pooling import LONG, QUIET, TEXTS, scores, vectors, write
 from tests.engine.pooling import seeded
@@ -171,6 +172,45 @@ def test_a_model_that_fails_leaves_the_others_serving_and_comes_back(served, fol
     hidden.rename(weights)
     wait_until(lambda: ready_pids(served, "reranker"), "the restart")
     assert post(served, "/rerank", **body)["results"] == before
+
+
+def test_another_tokenizers_ids_get_a_warning(served):
+    embed(served, [[40, 41]])
+    assert "check_embedding_ctx_length=False" in served.output()
+
+
+def test_a_worker_of_another_task_is_not_used(folders):
+    fleet = Fleet(folders[0], decode=())
+    try:
+        fleet.gateway.start()
+        fleet.prefills[0].start(model=folders[1])
+        (worker,) = fleet.wait_for(lambda status: status["workers"][0]["reason"])["workers"]
+    finally:
+        fleet.__exit__(None)
+    assert worker["state"] == "incompatible" and "is loaded to rerank" in worker["reason"]
+
+
+@pytest.mark.bits
+def test_two_language_models_answer_as_each_does_alone(tiny_llama, tiny_longrope, monkeypatch):
+    monkeypatch.setenv("BATON_DTYPE", "bfloat16")
+    body = {"prompt": [5, 6, 7], "max_tokens": 8, "temperature": 0, "return_token_ids": True}
+    small = ("--prefill-workers=0", "--kv-cache-memory=4MiB")
+    with Serving(tiny_llama, tiny_longrope, *small, "--for", tiny_longrope, *small) as serving:
+        serving.wait_ready()
+        replies = [
+            post(serving, "/v1/completions", model=str(each), **body) for each in (tiny_llama, tiny_longrope)
+        ]
+    for folder, reply in zip((tiny_llama, tiny_longrope), replies, strict=True):
+        llm = LLM(folder, kv_cache_memory="4MiB")
+        (alone,) = llm.generate(body["prompt"], SamplingParams(max_tokens=8, temperature=0), **QUIET)
+        assert reply["choices"][0]["token_ids"] == list(alone.outputs[0].token_ids)
+        assert reply["system_fingerprint"] == alone.system_fingerprint
+        monkeypatch.delenv("BATON_DTYPE", raising=False)  # which was for the first model
+
+
+def test_no_process_of_the_server_imports_torch(served):
+    for process in (psutil.Process(served.process.pid), *filter(psutil.Process.is_running, served.children)):
+        assert not any("libtorch" in each.path for each in process.memory_maps()), process.cmdline()
 
 
 def test_status_shows_every_model(served, capsys):

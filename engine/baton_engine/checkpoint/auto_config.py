@@ -20,7 +20,9 @@ _ALIASED = ("num_hidden_layers", "layer_types")  # in some families these are pr
 
 def complete(raw: dict[str, Any], cache_folder: Path) -> dict[str, Any]:
     def ask() -> dict[str, Any]:
-        answer = json.loads(_normalize(raw) if "transformers" in sys.modules else _normalize_in_child(raw))
+        # A gateway imports only transformers' templates. Its configs would bring in torch.
+        is_imported = "transformers" in sys.modules and "torch" in sys.modules
+        answer = json.loads(_normalize(raw) if is_imported else _normalize_in_child(raw))
         if isinstance(answer, str):
             raise StartupError(f"The model's config is not valid: {answer}")
         return dict(answer)

@@ -9,10 +9,10 @@ spec:
   minReplicaCount: 1
   maxReplicaCount: 8
   triggers:
-    - type: prometheus # prompts that are being computed or wait for it
+    - type: prometheus # prompts that are being computed or wait for it; an encoder's workers have no pool
       metadata:
         serverAddress: http://prometheus-operated.monitoring:9090
-        query: sum(max by (worker) (baton_worker_running_sequences{role="prefill"} + baton_worker_waiting_sequences{role="prefill"}))
+        query: sum(max by (worker) (baton_worker_running_sequences{role="prefill"} + baton_worker_waiting_sequences{role="prefill"} and baton_worker_pool_blocks > 0))
         threshold: "2"
 ---
 apiVersion: keda.sh/v1alpha1

@@ -14,6 +14,7 @@ from baton_gateway.api.body import Body
 from baton_gateway.api.foreign_fields import NeutralValues
 from baton_gateway.api.prompts import check_text_length
 from baton_gateway.errors import invalid
+from baton_gateway.notices import warn_once
 from baton_gateway.pooling.encoding import Encoding
 from baton_gateway.pooling.model import PoolingModel
 from baton_gateway.pooling.processor import Input, Plan, PoolingProcessor
@@ -135,8 +136,20 @@ def _embedding_inputs(given: str | list[str | int | list[int]]) -> list[Input]:
     return [tokens] if tokens else inputs
 
 
+def _warn_of_foreign_ids(tokens: list[int], context: PoolingContext) -> None:
+    """Ids from another tokenizer may well be in range, and then give a vector that means nothing."""
+    markup = context.model.tokenizer.encode([""], TextOptions(None), None)[0].tokens
+    if markup and set(markup).isdisjoint(tokens):
+        warn_once(
+            f"An input of token ids has none of the special tokens that {context.model.name} puts around a "
+            "text. Are they another tokenizer's? In LangChain, set check_embedding_ctx_length=False."
+        )
+
+
 def prepare_embeddings(body: EmbeddingsBody, context: PoolingContext) -> PoolingReply:
     _check_inputs(inputs := _embedding_inputs(body.input), "input")
+    if isinstance(inputs[0], list):
+        _warn_of_foreign_ids(inputs[0], context)
     if body.encoding_format == "float" and body.embed_dtype != "float32":
         raise invalid("embed_dtype", 'embed_dtype needs encoding_format to be "base64".')
     processor, (plan, options) = context.processor, context.plan(body, body.dimensions)

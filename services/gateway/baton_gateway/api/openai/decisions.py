@@ -36,6 +36,7 @@ from baton_wire.messages import Sampling
 _MAX_QUESTIONS = 400
 _MAX_OPTIONS = 255
 _MAX_TOKENS = 2**22  # of all the questions' prompts, each of which repeats the input
+_MAX_PIXEL_BYTES = 2**27  # likewise
 # Nothing is sampled, so of the fields that the generating routes share, only these apply.
 _SHARED_FIELDS = ("model", "cache_salt", "priority", "system_fingerprint")
 # Without this, small models lean further toward the first option, and large ones begin with a sentence.
@@ -163,6 +164,14 @@ def _prompt(conversation: Conversation, question: str, model: ServedModel) -> tu
     return text + (reasoning.before_answer if reasoning else ""), turn.pictures
 
 
+def _check_size(num_questions: int, num_tokens: int, pictures: list[Picture]) -> None:
+    num_bytes = sum(each.layout.num_bytes for each in pictures)
+    if num_questions > (
+        most := max(1, min(_MAX_TOKENS // num_tokens, _MAX_PIXEL_BYTES // max(1, num_bytes)))
+    ):
+        raise invalid("questions", f"An input of this size takes {most:,} questions at a time. Ask fewer.")
+
+
 def prepare_decision(body: DecisionsBody, context: RequestContext) -> "DecisionReply":
     model, neutral = context.model, SamplingBody()
     for name in SamplingBody.__struct_fields__:
@@ -185,9 +194,7 @@ def prepare_decision(body: DecisionsBody, context: RequestContext) -> "DecisionR
         text += "" if question.type == "predicate" else _REPLY_OPENING
         prompts.append(context.encode_prompt(text, body, "input", add_special_tokens=False))
         labels.append(own_labels)
-        if len(prompts[0]) * len(body.questions) > _MAX_TOKENS:
-            most = _MAX_TOKENS // len(prompts[0])
-            raise invalid("questions", f"An input of this length takes {most:,} questions at a time.")
+        _check_size(len(body.questions), len(prompts[0]), pictures)
     tokens = {token for own in labels for label in own for token in label.tokens}
     images = locate_images(pictures, prompts[0], model.vision, "input")  # which precede every question
     generation = plan_generation(body, context, prompts, "input", None, None, None, images)
