@@ -1,5 +1,6 @@
 """Each framework indexes Baton's docs, retrieves, reranks and answers, all on one port."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import cohere
@@ -22,16 +23,16 @@ from tests.baton.serving import Serving
 from tests.paths import ROOT
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
-KEY = "sesame"
+KEY = "none"
 PAGES = [path.read_text() for path in sorted((ROOT / "docs").glob("*.md")) if path.name != "recipes.md"]
+RECIPES = ROOT / "docs/recipes.md"
 QUESTION, FACT = "Which version of Kubernetes do the manifests need?", "1.30"
 TRUNCATE = {"truncate_prompt_tokens": -1}
 
 
 @pytest.fixture(scope="module")
 def served():
-    with Serving(DEFAULT_MODEL, EMBEDDER, RERANKER, "--api-key", KEY) as serving:
-        serving.http.headers["Authorization"] = f"Bearer {KEY}"
+    with Serving(DEFAULT_MODEL, EMBEDDER, RERANKER) as serving:
         yield serving.wait_ready()
 
 
@@ -71,6 +72,13 @@ def test_a_framework_answers_from_the_docs(served, framework):
     passages, answer = framework(served.url)
     assert len(passages) == 2 and FACT in passages[0]
     assert FACT in answer
+
+
+def test_the_recipe_runs_as_typed(served, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    (code,) = re.findall(r"\(RAG\)\n.*?```python\n(.*?)```", RECIPES.read_text(), re.S)
+    exec(code.replace("http://127.0.0.1:8000", served.url), {})
+    assert FACT in capsys.readouterr().out
 
 
 def test_a_decision_follows_its_input(served):

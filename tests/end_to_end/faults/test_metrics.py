@@ -94,7 +94,8 @@ def test_every_dashboard_query_names_metrics_and_labels_that_exist(gateway):
             names = re.findall(r"\b[a-z]\w*\b(?! *\()", rest)  # every word that is no function
             assert names and set(names) <= labels_of.keys(), target
             used = re.findall(r"\w+", " ".join(groups)) + re.findall(r"{{(\w+)}}", target["legendFormat"])
-            assert all(set(used) <= labels_of[name] for name in names), target
+            used = set(used) - {"model_name"}  # which only a server of several models adds
+            assert all(used <= labels_of[name] for name in names), target
 
 
 def test_prometheus_scrapes_the_default_port():
