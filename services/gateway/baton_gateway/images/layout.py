@@ -60,6 +60,12 @@ def _hashed(tile: Image.Image) -> images.Image:
     return images.Image.of(tile.height, tile.width, tile.tobytes())
 
 
+class Edge(msgspec.Struct, frozen=True):
+    """A bound on a size, as a processor's settings give it."""
+
+    longest_edge: Positive
+
+
 class Processor(msgspec.Struct, frozen=True, kw_only=True):
     """A family's processor. Fields have transformers' names and defaults, and `model` is config.json."""
 

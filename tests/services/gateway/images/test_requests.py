@@ -9,7 +9,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from PIL import Image
 
+from baton.flags import read
+from baton.llm.engine_args import parse_keywords
+from baton.llm.images import CallImages
 from baton_gateway.api.admission import AdmissionControl
+from baton_gateway.errors import ApiError
 from baton_gateway.fleet.routing import prefix_keys
 from baton_gateway.images import decoding, sources
 from baton_gateway.model import load_model
@@ -270,6 +274,22 @@ def test_a_fetch_has_limits(gateway, site, monkeypatch, path, message):
         monkeypatch.setattr(sources, "IMAGE_FETCH_SECONDS", 0.2)
     assert message in refusal(gateway, linked(site.url + path))
     assert "/secret" not in site.paths
+
+
+def test_llm_fetches_by_the_same_rules(gateway, site):
+    images = CallImages(gateway.model)
+    assert images.of_prompt({"image": f"{site.url}/moved"})[0].tiles[0].pixels == SMALL.tobytes()
+    with pytest.raises(ApiError, match="not in --allowed-media-domains"):
+        images.of_prompt({"image": f"{site.url}/away"})
+
+
+def test_the_flags_are_read_as_vllm_spells_them():
+    keywords = {
+        "allowed_media_domains": ["A.test", "*.b.test:8080"],
+        "limit_mm_per_prompt": {"image": 2, "video": 0},
+    }
+    settings = read(GatewaySettings, parse_keywords("m", keywords))
+    assert (settings.allowed_media_domains, settings.limit_mm_per_prompt) == (("a.test", "*.b.test:8080"), 2)
 
 
 def test_without_the_flag_nothing_is_fetched(model_with, site):

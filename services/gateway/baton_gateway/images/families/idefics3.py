@@ -3,13 +3,9 @@
 import msgspec
 from PIL.Image import Resampling
 
-from baton_gateway.images.layout import Layout, Positive, Processor, Size, round_up
+from baton_gateway.images.layout import Edge, Layout, Positive, Processor, Size, round_up
 
 _MAX_SIDE = 4096
-
-
-class _Edge(msgspec.Struct, frozen=True):
-    longest_edge: Positive
 
 
 class _VisionConfig(msgspec.Struct, frozen=True):
@@ -25,8 +21,8 @@ class _ModelConfig(msgspec.Struct, frozen=True):
 class Idefics3(Processor, frozen=True, kw_only=True):
     model: _ModelConfig
     resample: Resampling = Resampling.LANCZOS
-    size: _Edge = _Edge(4 * 364)
-    max_image_size: _Edge = _Edge(364)  # of a tile
+    size: Edge = Edge(4 * 364)
+    max_image_size: Edge = Edge(364)  # of a tile
     do_image_splitting: bool = True
     image_token: str = "<image>"
     fake_image_token: str = "<fake_token_around_image>"

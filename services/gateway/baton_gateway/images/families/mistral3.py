@@ -4,11 +4,7 @@ import math
 
 import msgspec
 
-from baton_gateway.images.layout import Layout, Positive, Processor, Size, round_up
-
-
-class _Edge(msgspec.Struct, frozen=True):
-    longest_edge: Positive
+from baton_gateway.images.layout import Edge, Layout, Positive, Processor, Size, round_up
 
 
 class _VisionConfig(msgspec.Struct, frozen=True):
@@ -22,7 +18,7 @@ class _ModelConfig(msgspec.Struct, frozen=True):
 
 class Mistral3(Processor, frozen=True, kw_only=True):
     model: _ModelConfig
-    size: _Edge = _Edge(1024)
+    size: Edge = Edge(1024)
     do_center_crop: bool = False
     image_token: str = "[IMG]"
     image_break_token: str = "[IMG_BREAK]"
