@@ -6,6 +6,8 @@ import math
 import msgspec
 
 from baton_wire import codec
+from baton_wire.encoding import Encode, Encoded, PackedSequence
+from baton_wire.images import Image, PromptImage
 from baton_wire.messages import (
     Abandon,
     Accepted,
@@ -31,6 +33,7 @@ from baton_wire.messages import (
 )
 from baton_wire.metadata import PROTOCOL, BlockMetadata, Position
 from baton_wire.tokens import Token, Tokens
+from baton_wire.versions.messages import Fetch, Piece
 
 _INTEGERS = (-(2**63), -1, 0, 1, 15, 16, 17, 99, 100, 101, 2047, 2048, 49_152, 2**31, 2**63, 2**64 - 1)
 _FLOATS = (math.nan, math.inf, -math.inf, -1.0, 0.0, 5e-324, 1e-40, 0.5, 1e8, 1e308)
@@ -42,11 +45,17 @@ def sound_messages(fingerprint, address, attempt="a", transfer="t"):
     tokens = list(range(20, 116))
     metadata = BlockMetadata(PROTOCOL, fingerprint, "short", Position(transfer, 0, 96, "0"), "")
     sampling = Sampling(logit_bias=((5, 1.0),), stop_tokens=(2,), logprobs=2, repetition_penalty=1.1)
+    images = (PromptImage(Image.of(1, 1, b"rgb"), ((2, 3),)),)
     return [
         Ping(),
         Heartbeat(PROTOCOL, "decode", "s", 1, "ready", fingerprint, 2048, 49_152, 0, 0, 0, 0, 128, {"a": 1}),
         Generate("r", [PromptChoices(tokens, 8, [Choice(attempt)])], sampling),
         Generate("r", [PromptChoices(tokens[:18], 8, [Choice(attempt, 1, (5, 6), score_from=3)])], sampling),
+        Generate("r", [PromptChoices(tokens[:18], 8, [Choice(attempt)], images=images)], sampling),
+        Encode(attempt, [PackedSequence(bytes(8))], 2),
+        Encoded(attempt, bytes(8)),
+        Fetch("c", 0, 0),
+        Piece(Fetch("c", 0, 0), "name", b"data"),
         Accepted(attempt),
         Receipt(),
         Reset(),

@@ -217,8 +217,8 @@ def test_the_end_of_the_turn_is_found_in_a_multimodal_checkpoints_text_config(se
 
 def test_the_gateway_does_not_load_torch(smollm):
     program = (
-        "import sys, pathlib, baton_gateway.main as main;"
-        "main.load_model(pathlib.Path(sys.argv[1]), 'm', main.GatewaySettings());"
+        "import sys, pathlib, baton_gateway.main as main, baton_gateway.model as model;"
+        "model.load_model(pathlib.Path(sys.argv[1]), 'm', main.GatewaySettings());"
         "print('torch' in sys.modules)"
     )
     assert (
