@@ -2,11 +2,11 @@
 # make install                        only set up, with the tools for development
 # make test | lint | loadtest | bench [ARGS=...]
 # make test-models                    the tests on real weights of several GB
-# make test-clients                   agent frameworks, TRL and lm-eval against a real server
+# make test-clients                   agent and RAG frameworks, TRL and lm-eval against a real server
 # make test-agents                    the real Codex CLI, and other agents' requests, in a network of their own
 # make test-compose                   the image and the real fleet, on a Docker engine
 # make test-gguf LLAMA_CPP=DIR        those on files that llama.cpp writes: its source, with its programs on PATH
-# make test-bits                      the pinned bits of every family, on Arm under qemu and built by Clang
+# make test-bits                      every family's bits on Arm, built by Clang, and with adapters and images; long runs of updates
 # make test-sanitized                 the kernels' tests under GCC's address and undefined-behaviour sanitizers
 # make test-ranks                     more sizes and faults of tensor parallelism
 # make test-triton                    every family and weight format under Triton's interpreter, and every card's compile
@@ -53,7 +53,7 @@ test-gguf: .venv/.dev
 	LLAMA_CPP=$(LLAMA_CPP) $(BIN)/pytest tests/llama_cpp $(ARGS)
 
 test-bits: .venv/.dev
-	$(BIN)/pytest -m bits tests/engine/test_any_cpu.py tests/engine/models tests/end_to_end/test_families.py $(ARGS)
+	$(BIN)/pytest -m bits $(ARGS)
 
 test-sanitized: .venv/.dev
 	$(BIN)/cmake -S kernels/csrc -B build/sanitized -DSKBUILD=ON -DPython_EXECUTABLE=$(abspath $(BIN)/python) \
@@ -65,7 +65,7 @@ test-sanitized: .venv/.dev
 		--ignore tests/kernels/triton $(ARGS)
 
 test-ranks: .venv/.dev
-	$(BIN)/pytest -m ranks tests/end_to_end/test_ranks.py tests/engine/ranks $(ARGS)
+	$(BIN)/pytest -m ranks $(ARGS)
 
 test-triton: .venv/.dev build/oldest-triton
 	$(BIN)/pytest -n 2 -m '' tests/kernels/triton tests/kernels/test_ahead.py tests/end_to_end/test_triton.py tests/benchmarks/test_gpu.py $(ARGS)
@@ -97,7 +97,7 @@ test-gpu:
 	$(PYTHON) -m pytest -m '' --confcutdir tests/kernels/triton tests/kernels/triton $(ARGS)
 
 bench-gpu:
-	$(PYTHON) -m benchmarks.gpu rates dense int4 experts hybrid http products attention layers
+	$(PYTHON) -m benchmarks.gpu rates dense int4 experts hybrid int8_kv adapters embedder tower http products attention layers
 
 $(BIN)/pip:
 	@$(or $(PYTHON),false) -c '$(IS_SUPPORTED)' \

@@ -122,7 +122,7 @@ def build_parser() -> argparse.ArgumentParser:
     status.add_argument(
         "url", metavar="URL", type=url, nargs="?", default=_DEFAULT_URL, help="(default: %(default)s)"
     )
-    verify = command("verify", run_verify, "URL", "check any OpenAI-compatible server for five known faults")
+    verify = command("verify", run_verify, "URL", "check any OpenAI-compatible server for six known faults")
     verify.add_argument("url", metavar="URL", type=url, help=f"such as {_DEFAULT_URL}")
     verify.add_argument("--model", help="which of the server's models (default: its first)")
     verify.add_argument(

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 # Raise it with any change to a kernel or the sampler that can change a bit: it is part of the fingerprint.
-REVISION = 4
+REVISION = 5
 
 
 class BackendError(Exception):

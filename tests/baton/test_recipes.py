@@ -13,6 +13,7 @@ EXAMPLES = {
     for page in ("python.md", "recipes.md")
     for section in re.split(r"^#+ ", (DOCS / page).read_text(), flags=re.M)
     for code in re.findall(r"```python\n(.*?)```", section, re.S)
+    if "(RAG)" not in section  # it needs three models, so `make test-clients` runs it
 }
 PRINTS = {
     "Python API": r"The capital of France is +Paris.*1, 2, 3, +4, 5",
