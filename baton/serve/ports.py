@@ -1,11 +1,16 @@
 """Loopback ports for processes that are about to start."""
 
-import contextlib
 import socket
 
 
 def free_ports(count: int) -> list[int]:
-    """Find unused ports. Each is held until the last is found, so that no two are the same."""
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
+    """Find unused ports, which the system then gives to no other socket for about a minute."""
+    return [_reserve_port() for _ in range(count)]
+
+
+def _reserve_port() -> int:
+    """Leave a port in TIME_WAIT. Only a server that names it and sets SO_REUSEADDR can then take it."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()  # the end that closes first is the one that waits
+        port: int = listener.getsockname()[1]
+    return port

@@ -10,7 +10,7 @@ from baton.cli import main
 from baton.remote import Remote
 from baton.verify.images import image_mixup
 from baton.verify.target import Target
-from benchmarks.testbed.answers import at_once, counter
+from benchmarks.testbed.answers import at_once, wait_for_counter
 from benchmarks.testbed.fleet import Fleet
 from benchmarks.testbed.rig import Rig
 from tests.end_to_end.seeing import answer_of, answer_through_a_kill, body, cached_tokens, respond, tower_runs
@@ -59,7 +59,8 @@ def in_process(call, prompt, **sampling):
 def assert_one_answer(fleet, llm):
     """Whether its KV is transferred, cached, or computed in one process."""
     cold, warm = (respond(fleet, CHAT, cache_salt="same", **SAMPLED) for _ in range(2))
-    assert counter(fleet, "prefill", "sent_tokens") and not fleet.status()["transfers"]["recomputed"]
+    wait_for_counter(fleet, "prefill", "sent_tokens", 1)
+    assert not fleet.status()["transfers"]["recomputed"]
     assert (cached_tokens(cold), cached_tokens(warm) > 0) == (0, True)
     assert answer_of(cold) == answer_of(warm) == in_process(llm.chat, CHAT, **SAMPLED)
 
@@ -75,13 +76,21 @@ def test_an_answer_is_the_same_in_a_batch_and_through_a_killed_worker(rig):
     assert answer_through_a_kill(rig, CHAT) == alone[0]
 
 
-def test_a_second_question_runs_no_tower_and_another_image_shares_only_the_text_before_it(rig):
+def test_a_second_question_runs_no_tower(folder):
+    tile = noise(48, 48, seed=2)
+    with Fleet(folder) as fleet:
+        _, second = (respond(fleet, [said(STORY, tile, each)], cache_salt="a") for each in ("What?", "Red?"))
+        assert cached_tokens(second) > 100
+        # Counters come with heartbeats. These two show that each worker has reported its last work.
+        wait_for_counter(fleet, "prefill", "sent_tokens", 1)
+        wait_for_counter(fleet, "decode", "cached_tokens", cached_tokens(second))
+        assert tower_runs(fleet) == 5  # four tiles and a thumbnail
+
+
+def test_another_image_shares_only_the_text_before_it(rig):
     tile, salt = noise(48, 48, seed=2), {"cache_salt": "pixel"}
     (changed := tile.copy()).putpixel((0, 0), (0, 0, 0))
     first = respond(rig, [said(STORY, tile, "What is it?")], **salt)
-    runs = tower_runs(rig)
-    assert cached_tokens(respond(rig, [said(STORY, tile, "Is it red?")], **salt)) > 100
-    assert tower_runs(rig) == runs > 0
     other = respond(rig, [said(STORY, changed, "What is it?")], **salt)
     assert (
         answer_of(first) != answer_of(other) == answer_of(respond(rig, [said(STORY, changed, "What is it?")]))

@@ -16,6 +16,17 @@ from tests.end_to_end.api.asking import CRAMPED_CONTEXT, THINKER_VOCABULARY, cha
 from tests.services.gateway.fuzzing import SEEDS, mutate
 
 LAST_ID = THINKER_VOCABULARY - 1
+QUESTION = {"type": "predicate", "instructions": "Is it cold?"}
+SERVED = SEEDS | {"/v1/decisions": {"input": "It snows.", "questions": [QUESTION]}}
+# One with an embedder or a reranker, or that allows updates.
+NEEDING_ANOTHER_SERVER = {
+    "/v1/embeddings": {"input": ["a", "b"], "dimensions": 8},
+    **{path: {"query": "a", "documents": ["b"]} for path in ("/rerank", "/v1/rerank", "/v2/rerank")},
+    **{path: {"queries": "a", "documents": ["b"]} for path in ("/score", "/v1/score")},
+    "/v1/load_lora_adapter": {"lora_name": "a", "lora_path": "b"},
+    "/v1/unload_lora_adapter": {"lora_name": "a"},
+    "/update_weights_from_disk": {"model_path": "a"},
+}
 EXTREMES = {
     "temperature": ([1e-300, 1.1e-5, 2], [-1e-9, 2.001]),
     "top_p": ([0, 1.1e-5, 1], [-1, 1.001]),
@@ -98,6 +109,8 @@ def test_the_client_raises_its_own_errors_before_any_stream(cramped_server):
     with pytest.raises(openai.NotFoundError, match="not served here"):
         chat(cramped_server, "Hi", model="other", stream=True)
     with pytest.raises(openai.NotFoundError, match="no route"):
+        cramped_server.client.moderations.create(input="Hi")
+    with pytest.raises(openai.BadRequestError, match="cannot embed"):
         cramped_server.client.embeddings.create(model=cramped_server.model, input="Hi")
     with pytest.raises(openai.BadRequestError, match="not valid JSON"):
         cramped_server.client.post("/completions", content=b'{"stream": true,', cast_to=object)
@@ -109,11 +122,11 @@ def test_openapi_admits_the_bodies_that_are_served(cramped_server):
     described = cramped_server.http.get("/openapi.json").json()
     paths = described["paths"].items()
     posts = {path: item["post"] for path, item in paths if "requestBody" in item.get("post", ())}
-    assert posts.keys() == SEEDS.keys()
+    assert posts.keys() == SERVED.keys() | NEEDING_ANOTHER_SERVER.keys()
     for path, operation in posts.items():
         schema = operation["requestBody"]["content"]["application/json"]["schema"]
         validator = jsonschema.Draft202012Validator(schema | {"components": described["components"]})
-        body = SEEDS[path] | {"model": cramped_server.model}
+        body = (SERVED | NEEDING_ANOTHER_SERVER)[path] | {"model": cramped_server.model}
         validator.validate(body)
-        assert cramped_server.post(path, body).status_code == 200
+        assert cramped_server.post(path, body).status_code in ((200,) if path in SERVED else (400, 403))
         assert not validator.is_valid(body | {"model": 7})

@@ -88,6 +88,7 @@ SEEDS = {
     },
     "/v1/messages/count_tokens": {"messages": HI, "system": "Help."},
     "/tokenize": {"messages": HI, "tools": [TOOL], "add_special_tokens": True},
+    "/inference/v1/generate": {"token_ids": [5, 6], "sampling_params": {"max_tokens": 4, "logprobs": 1}},
     "/detokenize": {"tokens": [5, 6]},
 }  # fmt: skip
 
