@@ -180,7 +180,6 @@ class TritonEncoder:
         with self._on_stream():
             self._send(size := self._size(rows), inputs)
             self._graphs.get(size, partial(self._forward, size))()
-            copies = self._device.fetch(
-                [self._embeddings[: self._graph.output_rows(rows, len(inputs.lengths))]]
-            )
+            outputs = self._graph.output_rows(rows, len(inputs.lengths))
+            copies = self._device.fetch([self._embeddings[:outputs]])
         return copies.wait(self._timeouts.seconds(rows, int(inputs.lengths.max())))[0]
