@@ -208,10 +208,10 @@ def _attend(
                 scores *= key_scales[None, :]
             if (start + KEYS > position) | (start < position + count - window):
                 age = (position - start + token)[:, None] - tl.arange(0, KEYS)[None, :]
-                seen = window
-                if image_rows_left is not None:  # ages then count back from the image's last key
-                    age, seen = age + ahead[:, None], window + ahead[:, None]
-                scores = tl.where(age.to(tl.uint32) < seen.to(tl.uint32), scores, float("-inf"))
+                is_seen = age.to(tl.uint32) < window.to(tl.uint32)
+                if image_rows_left is not None:
+                    is_seen |= (age < 0) & (age >= -ahead[:, None])
+                scores = tl.where(is_seen, scores, float("-inf"))
             if (start > first) & (start & (_SEGMENT.value - 1) == 0):
                 row_max, row_sum, acc = _fold(row_max, row_sum, acc, seg_max, seg_sum, seg_acc)
                 # The rescaling below then clears the rest. Zeroing it here would serialize the `wgmma`s.

@@ -5,35 +5,28 @@ import triton.language as tl
 
 _ROUNDER = tl.constexpr(12582912.0)  # adding it leaves the rounded integer in the low bits
 
-# These turn four codes into two pairs of bfloat16: the low bytes of two int16, and their high bytes.
-# An int8 equals its low 7 bits minus its top bit, and for n up to 128 the bits 0x4300 + n are 128 + n.
+# These turn the high bytes of two int16 into two bfloat16. An int8 equals its low 7 bits minus its top
+# bit, and for n up to 128 the bits 0x4300 + n are the bfloat16 128 + n.
 _FROM_INT8 = tl.constexpr("""{
-    .reg .b32 high, plus, minus, factor;
+    .reg .b32 bytes, plus, minus, factor;
+    shr.b32 bytes, $1, 8;
+    lop3.b32 plus, bytes, 0x007F007F, 0x43004300, 0xEA;
+    lop3.b32 minus, bytes, 0x00800080, 0x43004300, 0xEA;
     mov.b32 factor, 0xBF80BF80;
-    shr.b32 high, $2, 8;
-    lop3.b32 plus, $2, 0x007F007F, 0x43004300, 0xEA;
-    lop3.b32 minus, $2, 0x00800080, 0x43004300, 0xEA;
     fma.rn.bf16x2 $0, minus, factor, plus;
-    lop3.b32 plus, high, 0x007F007F, 0x43004300, 0xEA;
-    lop3.b32 minus, high, 0x00800080, 0x43004300, 0xEA;
-    fma.rn.bf16x2 $1, minus, factor, plus;
 }""")
-# An fp8 code is sign-extended and shifted into a bfloat16's fields. A power of two corrects its exponent.
+# An fp8 code is shifted into a bfloat16's fields, and a power of two corrects the exponent's bias.
 _FROM_FP8 = """{{
-    .reg .b32 low, high, factor, zero;
+    .reg .b32 size, sign, factor, zero;
+    shr.b32 size, $1, {shift};
+    and.b32 sign, $1, 0x80008000;
+    lop3.b32 size, size, {mask}, sign, 0xEA;
     mov.b32 factor, {factor};
     mov.b32 zero, 0x80008000;
-    prmt.b32 low, $2, 0, 0xA280;
-    prmt.b32 high, $2, 0, 0xB391;
-    shl.b32 low, low, {shift};
-    shl.b32 high, high, {shift};
-    and.b32 low, low, {mask};
-    and.b32 high, high, {mask};
-    fma.rn.bf16x2 $0, low, factor, zero;
-    fma.rn.bf16x2 $1, high, factor, zero;
+    fma.rn.bf16x2 $0, size, factor, zero;
 }}"""
-_FROM_E4M3 = tl.constexpr(_FROM_FP8.format(shift=4, mask="0x87F087F0", factor="0x7B807B80"))
-_FROM_E5M2 = tl.constexpr(_FROM_FP8.format(shift=5, mask="0x8FE08FE0", factor="0x77807780"))
+_FROM_E4M3 = tl.constexpr(_FROM_FP8.format(shift=4, mask="0x07F007F0", factor="0x7B807B80"))
+_FROM_E5M2 = tl.constexpr(_FROM_FP8.format(shift=3, mask="0x0FE00FE0", factor="0x77807780"))
 
 
 @triton.jit
@@ -59,8 +52,15 @@ def quantize(x: tl.tensor, KV: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def _from_high_bytes(words: tl.tensor, KV: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    if KV == "int8":
+def _from_high_bytes(words: tl.tensor, KV: tl.constexpr, dtype: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    if PTX and dtype == tl.bfloat16:
+        if KV == "int8":
+            values = tl.inline_asm_elementwise(_FROM_INT8, "=r,r", [words], tl.bfloat16, True, 2)
+        elif KV == "fp8_e4m3":
+            values = tl.inline_asm_elementwise(_FROM_E4M3, "=r,r", [words], tl.bfloat16, True, 2)
+        else:
+            values = tl.inline_asm_elementwise(_FROM_E5M2, "=r,r", [words], tl.bfloat16, True, 2)
+    elif KV == "int8":
         values = (words >> 8).to(tl.float32)
     # An fp8 code, moved to the top of a float16, is its value times a power of two.
     elif KV == "fp8_e4m3":
@@ -76,12 +76,11 @@ def codes_to_floats(words: tl.tensor, KV: tl.constexpr, dtype: tl.constexpr, PTX
 
     Codes are loaded in pairs because with single bytes the compiler orders a dot's terms differently by tile.
     """
-    if PTX and dtype == tl.bfloat16:
-        code: tl.constexpr = _FROM_INT8 if KV == "int8" else _FROM_E4M3 if KV == "fp8_e4m3" else _FROM_E5M2
-        values = tl.inline_asm_elementwise(code, "=r,=r,r", [words], (tl.bfloat16, tl.bfloat16), True, 2)
+    if PTX:  # shifts two words at once. The bits that spill into a low byte are ignored
+        moved = tl.inline_asm_elementwise("shl.b32 $0, $1, 8;", "=r,r", [words], tl.int16, True, 2)
     else:
-        values = _from_high_bytes(words << 8, KV, dtype), _from_high_bytes(words, KV, dtype)
-    return values
+        moved = words << 8
+    return _from_high_bytes(moved, KV, dtype, PTX), _from_high_bytes(words, KV, dtype, PTX)
 
 
 @triton.jit

@@ -97,7 +97,10 @@ def _image_limit(text: str) -> int:
     limits = json_object(text) if is_json else dict(re.findall(r"(\w+)=([^,]*)", text)) or {"image": text}
     if unknown := limits.keys() - {"image", "video", "audio"}:
         raise ValueError(f'expected a limit such as {{"image": 4}}, got one for {min(unknown)!r}')
-    return whole_number(0, MAX_MARKS)(str(limits.get("image", _DEFAULT_MAX_IMAGES)))
+    limit = limits.get("image", _DEFAULT_MAX_IMAGES)
+    if isinstance(limit, dict):  # its width and height are only hints for vLLM's memory profiling
+        limit = limit.get("count", _DEFAULT_MAX_IMAGES)
+    return whole_number(0, MAX_MARKS)(str(limit))
 
 
 def _count_or_all(text: str) -> int:

@@ -286,7 +286,7 @@ def test_llm_fetches_by_the_same_rules(gateway, site):
 def test_the_flags_are_read_as_vllm_spells_them():
     keywords = {
         "allowed_media_domains": ["A.test", "*.b.test:8080"],
-        "limit_mm_per_prompt": {"image": 2, "video": 0},
+        "limit_mm_per_prompt": {"image": {"count": 2, "width": 512}, "video": 0},
     }
     settings = read(GatewaySettings, parse_keywords("m", keywords))
     assert (settings.allowed_media_domains, settings.limit_mm_per_prompt) == (("a.test", "*.b.test:8080"), 2)
