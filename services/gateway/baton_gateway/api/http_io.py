@@ -106,7 +106,7 @@ class HttpIo:
 
 async def _write_part(response: web.StreamResponse, part: list[bytes]) -> None:
     """Write in slices, because the transport copies whatever the client has not read yet."""
-    for piece in map(memoryview, (b"".join(part[:-1]), part[-1])):
+    for piece in (memoryview(b"".join(part[:-1])), memoryview(part[-1])):
         for start in range(0, len(piece), _PART_BYTES):
             await response.write(piece[start : start + _PART_BYTES])
 
