@@ -8,6 +8,7 @@ from typing import Any
 
 from baton_config.settings import byte_size, json_object, setting, whole_number
 
+DRAFT_POOL_SHARE = 1 / 4  # the size of a draft model's KV pool, as a share of its target's
 _QUANTIZATIONS = ("none", "int8", "int4")
 _MTP_METHODS = ("mtp", "deepseek_mtp", "glm4_moe_mtp", "qwen3_5_mtp", "qwen3_next_mtp")  # alike in vLLM too
 
@@ -55,12 +56,12 @@ class Speculation:
         return cls(num_speculative_tokens=None if limit is None else whole_number(1)(str(limit)), **texts)
 
     def applied_to(self, target: "EngineSettings") -> "EngineSettings":
-        """Derive the draft model's settings. It runs on rank 0, with no adapter and a quarter of the KV."""
+        """Derive the draft model's settings. It runs on rank 0, with no adapter and a smaller KV pool."""
         settings = replace(
             target.without_lora(),
             revision=self.revision if self.model else self.revision or target.revision,
             quantization=self.quantization or "none",
-            kv_cache_memory=target.pool_bytes // 4,
+            kv_cache_memory=int(target.pool_bytes * DRAFT_POOL_SHARE),
             max_model_len=None,
             tensor_parallel_size=1,
             language_model_only=True,  # it sees only the placeholder tokens

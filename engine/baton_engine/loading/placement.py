@@ -9,7 +9,7 @@ from baton_config.settings import StartupError
 from baton_engine.loading import devices
 from baton_engine.loading.devices import Card
 from baton_engine.loading.model_spec import ModelSpec
-from baton_engine.settings import EngineSettings
+from baton_engine.settings import DRAFT_POOL_SHARE, EngineSettings
 from baton_engine.vision.tower import CACHE_BYTES
 from baton_kernels import sharding
 from baton_kernels.triton import sizes
@@ -220,8 +220,8 @@ def _pool_on_host(spec: ModelSpec, settings: EngineSettings, draft: ModelSpec | 
     if tower := spec.vision.tower:
         weights = tower.encoded(spec.dtype, spec.quantization).weight_bytes() // settings.host_workers
         share -= weights + tower.graph.activation_bytes(tower.max_patches, 0) + CACHE_BYTES
-    if draft:  # whose own pool is a quarter of this one
-        share = (share - draft.encoded_graph.weight_bytes()) * 4 // 5
+    if draft:
+        share = int((share - draft.encoded_graph.weight_bytes()) / (1 + DRAFT_POOL_SHARE))
     context = for_context(min(settings.max_model_len or spec.rope.positions, spec.rope.positions))
     # Where the weights leave next to nothing, a usable context and preflight's warning beat a refusal.
     least = min(context, settings.pool_bytes)
