@@ -41,6 +41,20 @@ def tiny_longrope(smollm, tmp_path_factory):
     return checkpoints.write(tmp_path_factory.mktemp("tiny-longrope"), "phi3", tokenizer=smollm, **rope)
 
 
+@pytest.fixture(scope="module")
+def gguf_source(tmp_path_factory):
+    """The folder in which `gguf_data` writes its checkpoint."""
+    return tmp_path_factory.mktemp("source")
+
+
+@pytest.fixture(scope="module")
+def gguf_data(gguf_source):
+    """The metadata and tensors of a small Llama, as a GGUF file has them."""
+    from tests import gguf_files  # imported late, since it takes the gguf package and torch
+
+    return gguf_files.contents(gguf_source)
+
+
 @pytest.fixture(scope="session")
 def server(smollm):
     """Shared by many tests, which must leave it as they found it."""

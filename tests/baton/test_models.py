@@ -18,31 +18,21 @@ from tests.baton.mock_hub import Hub, sha
 from tests.engine.checkpoint.test_tekken import tekken_file
 
 
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    return tmp_path_factory.mktemp("source")
-
-
-@pytest.fixture(scope="module")
-def contents(source):
-    return gguf_files.contents(source)
-
-
 @pytest.fixture
-def whole(source, contents):
+def whole(gguf_source, gguf_data):
     """The files of a repository that a gateway can serve too."""
-    return {path.name: path.read_bytes() for path in source.iterdir()}
+    return {path.name: path.read_bytes() for path in gguf_source.iterdir()}
 
 
 @pytest.fixture
-def as_gguf(contents, tmp_path):
+def as_gguf(gguf_data, tmp_path):
     def saved(metadata=(), tensors=(), kind="Q8_0"):
         def kind_of(name):
             return "TQ2_0" if "ternary" in name else kind
 
         file = tmp_path / "saved.gguf"
         return gguf_files.save(
-            file, contents[0] | dict(metadata), contents[1] | dict(tensors), kind_of
+            file, gguf_data[0] | dict(metadata), gguf_data[1] | dict(tensors), kind_of
         ).read_bytes()
 
     return saved
@@ -120,9 +110,9 @@ def test_a_stopped_download_leaves_no_partial_file_for_good(single, tmp_path, nu
     assert partial_files() == ["live.1.incomplete"]
 
 
-def test_a_tag_fetches_only_that_gguf_file_with_its_parts(contents, tmp_path):
+def test_a_tag_fetches_only_that_gguf_file_with_its_parts(gguf_data, tmp_path):
     (tmp_path / "Q8_0").mkdir()
-    gguf_files.save(tmp_path / "Q8_0/m-Q8_0.gguf", *contents, split_max_tensors=12)
+    gguf_files.save(tmp_path / "Q8_0/m-Q8_0.gguf", *gguf_data, split_max_tensors=12)
     parts = {f"Q8_0/{path.name}": path.read_bytes() for path in (tmp_path / "Q8_0").iterdir()}
     others = ("mmproj-Q8_0.gguf", "m-IQ4_NL.gguf", "m-Q4_0.gguf", "m-large-Q4_0.gguf")
     hub = Hub(parts | dict.fromkeys(others, b"1"))

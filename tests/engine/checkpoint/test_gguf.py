@@ -26,16 +26,6 @@ from tests.gguf_files import load, save
 PROMPT = random_prompt(50)
 
 
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    return tmp_path_factory.mktemp("source")
-
-
-@pytest.fixture(scope="module")
-def contents(source):
-    return gguf_files.contents(source)
-
-
 @pytest.fixture
 def file(tmp_path):
     return tmp_path / "model.gguf"
@@ -46,11 +36,13 @@ def answer(engine):
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("F32", "float32"), ("BF16", "bfloat16")])
-def test_it_gives_the_bits_of_the_checkpoint_that_it_was_made_from(source, contents, file, kind, dtype):
-    assert answer(load(save(file, *contents, lambda name: kind))) == answer(driving.load(source, dtype=dtype))
+def test_it_gives_the_bits_of_the_checkpoint_that_it_was_made_from(gguf_source, gguf_data, file, kind, dtype):
+    assert answer(load(save(file, *gguf_data, lambda name: kind))) == answer(
+        driving.load(gguf_source, dtype=dtype)
+    )
 
 
-def test_each_matrix_may_have_its_own_type(source, contents, file):
+def test_each_matrix_may_have_its_own_type(gguf_source, gguf_data, file):
     def kind(name):
         """By a tensor's name in the GGUF file or in transformers."""
         if re.search("attn_v|v_proj|embd|embed_tokens", name):
@@ -63,18 +55,18 @@ def test_each_matrix_may_have_its_own_type(source, contents, file):
 
     plain = save(
         file.with_stem("plain"),
-        contents[0],
-        {name: rounded(name, each) for name, each in contents[1].items()},
+        gguf_data[0],
+        {name: rounded(name, each) for name, each in gguf_data[1].items()},
     )
     ours, expected = (
         driving.all_logprobs(load(each, dtype="float32"), PROMPT)
-        for each in (save(file, *contents, kind), plain)
+        for each in (save(file, *gguf_data, kind), plain)
     )
     errors = (ours - expected).abs().mean(-1)
     assert errors.mean() < 0.05
 
     # The weights are equal, so all of the error comes from rounding the activations to 8 bits.
-    peer = driving.Oracle(source)
+    peer = driving.Oracle(gguf_source)
     for name, weight in peer.model.named_parameters():
         weight.data = torch.tensor(rounded(name, weight.detach().numpy()))
     exact = peer.all_logprobs(PROMPT)
@@ -84,45 +76,49 @@ def test_each_matrix_may_have_its_own_type(source, contents, file):
     peer_rounding.assert_no_worse(errors, theirs, mean=1.2, worst=1.5)
 
 
-def test_quantized_weights_are_not_rounded_again(contents, file):
+def test_quantized_weights_are_not_rounded_again(gguf_data, file):
     with pytest.raises(StartupError, match="--quantization int8 would round them again"):
-        load(save(file, *contents, lambda name: "Q8_0"), quantization="int8")
+        load(save(file, *gguf_data, lambda name: "Q8_0"), quantization="int8")
 
 
-def test_the_tokenizer_template_and_defaults_come_from_the_file(source, contents, file):
+def test_the_tokenizer_template_and_defaults_come_from_the_file(gguf_source, gguf_data, file):
     more = {
         "general.sampling.temp": 0.6,
         "general.sampling.top_k": 20,
         "tokenizer.chat_template.tool_use": "tools",
     }
-    model = load_model(gguf_files.folder(save(file, contents[0] | more, contents[1])), "m", GatewaySettings())
-    original = load_model(source, "m", GatewaySettings())
+    model = load_model(
+        gguf_files.folder(save(file, gguf_data[0] | more, gguf_data[1])), "m", GatewaySettings()
+    )
+    original = load_model(gguf_source, "m", GatewaySettings())
     text = "<|im_start|>Twelve 12 größer 世界\n\n  ok<|im_end|>"
     ids = model.tokenizer.encode(text, add_special_tokens=True)
     assert ids == original.tokenizer.encode(text, add_special_tokens=True)
     assert model.tokenizer.decode(ids) == text
-    assert find_sources(gguf_files.folder(file), None) == find_sources(source, None) | {"tool_use": "tools"}
+    assert find_sources(gguf_files.folder(file), None) == find_sources(gguf_source, None) | {
+        "tool_use": "tools"
+    }
     assert (model.defaults.temperature, model.defaults.top_k, model.eos_tokens) == (0.6, 20, {0, 2})
 
 
-def test_a_later_start_does_not_read_the_header_again(contents, file, monkeypatch):
-    expected = load(save(file, *contents)).fingerprint
+def test_a_later_start_does_not_read_the_header_again(gguf_data, file, monkeypatch):
+    expected = load(save(file, *gguf_data)).fingerprint
     monkeypatch.delattr(sys.modules["baton_engine.checkpoint.gguf.header"], "read")
     assert load(file).fingerprint == expected
 
 
-def test_a_replaced_file_is_another_model_and_never_runs_under_the_old_header(contents, file):
-    folder = gguf_files.folder(save(file, *contents))
+def test_a_replaced_file_is_another_model_and_never_runs_under_the_old_header(gguf_data, file):
+    folder = gguf_files.folder(save(file, *gguf_data))
     before = driving.load(folder).fingerprint
-    save(file, contents[0], {name: -values for name, values in contents[1].items()})
+    save(file, gguf_data[0], {name: -values for name, values in gguf_data[1].items()})
     with pytest.raises(ModelChangedError, match=r"model\.gguf was changed"):
         driving.load(folder)
     assert load(file).fingerprint != before
 
 
-def test_a_file_in_parts_is_the_same_model_and_a_missing_part_is_named(contents, file):
-    first = save(file, *contents, split_max_tensors=8)
-    assert load(first).fingerprint == load(save(file, *contents)).fingerprint
+def test_a_file_in_parts_is_the_same_model_and_a_missing_part_is_named(gguf_data, file):
+    first = save(file, *gguf_data, split_max_tensors=8)
+    assert load(first).fingerprint == load(save(file, *gguf_data)).fingerprint
     with pytest.raises(StartupError, match="is part 2 of 3"):
         load(file.with_name("model-00002-of-00003.gguf").rename(file))
     with pytest.raises(StartupError, match=r"model-00002-of-00003\.gguf is not beside it"):
@@ -157,18 +153,18 @@ def test_a_file_in_parts_is_the_same_model_and_a_missing_part_is_named(contents,
         ({}, {"ternary.weight": np.ones((2, 256), np.float32)}, r"ternary\.weight is of type TQ2_0"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_by_name(contents, file, metadata, tensors, message):
+def test_what_cannot_be_honoured_is_refused_by_name(gguf_data, file, metadata, tensors, message):
     save(
         file,
-        contents[0] | metadata,
-        contents[1] | tensors,
+        gguf_data[0] | metadata,
+        gguf_data[1] | tensors,
         lambda name: "TQ2_0" if "ternary" in name else "F32",
     )
     with pytest.raises(StartupError, match=message):
         load(file)
 
 
-def test_the_keys_that_publishers_add_change_nothing(contents, file):
+def test_the_keys_that_publishers_add_change_nothing(gguf_data, file):
     published = {
         "general.type": "model",
         "general.base_model.0.repo_url": "https://example.com/base",
@@ -186,8 +182,8 @@ def test_the_keys_that_publishers_add_change_nothing(contents, file):
         "tokenizer.ggml.remove_extra_whitespaces": False,
         "tokenizer.chat_templates": ["tool_use"],
     }
-    plain = load(save(file.with_stem("plain"), *contents))
-    assert load(save(file, contents[0] | published, contents[1])).fingerprint == plain.fingerprint
+    plain = load(save(file.with_stem("plain"), *gguf_data))
+    assert load(save(file, gguf_data[0] | published, gguf_data[1])).fingerprint == plain.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -204,37 +200,37 @@ def test_the_keys_that_publishers_add_change_nothing(contents, file):
         ),
     ],
 )
-def test_what_llama_cpp_overlooks_changes_nothing(contents, file, metadata, tensors):
-    plain = load(save(file.with_stem("plain"), *contents))
-    assert load(save(file, contents[0] | metadata, contents[1] | tensors)).fingerprint == plain.fingerprint
+def test_what_llama_cpp_overlooks_changes_nothing(gguf_data, file, metadata, tensors):
+    plain = load(save(file.with_stem("plain"), *gguf_data))
+    assert load(save(file, gguf_data[0] | metadata, gguf_data[1] | tensors)).fingerprint == plain.fingerprint
 
 
-def test_the_old_key_of_linear_rope_scaling_counts(contents, file):
+def test_the_old_key_of_linear_rope_scaling_counts(gguf_data, file):
     def fingerprint(key):
-        return load(save(file, contents[0] | {f"llama.rope.{key}": 4.0}, contents[1])).fingerprint
+        return load(save(file, gguf_data[0] | {f"llama.rope.{key}": 4.0}, gguf_data[1])).fingerprint
 
     assert (
         fingerprint("scale_linear")
         == fingerprint("scaling.factor")
-        != load(save(file, *contents)).fingerprint
+        != load(save(file, *gguf_data)).fingerprint
     )
 
 
 @pytest.mark.parametrize("kind", ["F32", "Q8_0"])
-def test_fused_q_k_and_v_are_the_same_model_as_separate_ones(contents, file, kind):
-    tensors = contents[1] | {
+def test_fused_q_k_and_v_are_the_same_model_as_separate_ones(gguf_data, file, kind):
+    tensors = gguf_data[1] | {
         f"blk.{layer}.attn_{part}.bias": checkpoints.noise(f"{layer} {part}", [width])
         for layer in range(2)
         for part, width in (("q", 64), ("k", 32), ("v", 32), ("output", 64))
     }
-    separate = load(save(file, contents[0], tensors, lambda name: kind)).fingerprint
+    separate = load(save(file, gguf_data[0], tensors, lambda name: kind)).fingerprint
     for name in [f"blk.{layer}.attn_qkv.{suffix}" for layer in range(2) for suffix in ("weight", "bias")]:
         tensors[name] = np.concatenate([tensors.pop(name.replace("qkv", part)) for part in "qkv"])
-    assert load(save(file, contents[0], tensors, lambda name: kind)).fingerprint == separate
+    assert load(save(file, gguf_data[0], tensors, lambda name: kind)).fingerprint == separate
 
 
-def test_granite_4_without_mamba_layers_is_the_same_model_as_granite_3(contents, file):
-    granite = {key.replace("llama.", "granite."): value for key, value in contents[0].items()}
+def test_granite_4_without_mamba_layers_is_the_same_model_as_granite_3(gguf_data, file):
+    granite = {key.replace("llama.", "granite."): value for key, value in gguf_data[0].items()}
     granite |= {"general.architecture": "granite", "granite.logit_scale": 4.0, "granite.residual_scale": 0.5}
     sizes = {"conv_kernel": 4, "state_size": 128, "group_count": 1, "inner_size": 128, "time_step_rank": 8}
     unused = {f"granite.ssm.{key}": value for key, value in sizes.items()} | {
@@ -244,32 +240,32 @@ def test_granite_4_without_mamba_layers_is_the_same_model_as_granite_3(contents,
         "granite.expert_shared_feed_forward_length": 96,
         "granite.rope.scaling.finetuned": True,
     }
-    expected = answer(load(save(file, granite, contents[1])))
-    assert answer(load(save(file, granite | unused, contents[1]))) == expected
+    expected = answer(load(save(file, granite, gguf_data[1])))
+    assert answer(load(save(file, granite | unused, gguf_data[1]))) == expected
 
 
-def test_a_vocabulary_is_mended_as_llama_cpp_mends_it(contents, file):
-    tokens = contents[0]["tokenizer.ggml.tokens"]
+def test_a_vocabulary_is_mended_as_llama_cpp_mends_it(gguf_data, file):
+    tokens = gguf_data[0]["tokenizer.ggml.tokens"]
     slips = {
         "tokenizer.ggml.pre": None,
         "tokenizer.ggml.tokens": [*tokens[:-2], "", ""],
         "tokenizer.ggml.token_type": [1] * (len(tokens) + 8),  # <|im_end|> too is marked as text
-        "tokenizer.ggml.merges": [*contents[0]["tokenizer.ggml.merges"], "lone"],
+        "tokenizer.ggml.merges": [*gguf_data[0]["tokenizer.ggml.merges"], "lone"],
         "tokenizer.ggml.eos_token_id": 2**32 - 1,
         "tokenizer.ggml.bos_token_id": 5000,
         "tokenizer.ggml.add_bos_token": True,
         "tokenizer.ggml.suppress_tokens": [7, 5000],
     }
-    folder = gguf_files.folder(save(file, contents[0] | slips, contents[1]))
+    folder = gguf_files.folder(save(file, gguf_data[0] | slips, gguf_data[1]))
     model = load_model(folder, "m", GatewaySettings())
     assert model.tokenizer.encode("ab<|im_end|>", add_special_tokens=True) == [tokens.index("ab"), 2]
     assert (model.eos_tokens, model.tokenizer.size) == ({0, 2}, len(tokens))
     assert read_object(folder / "generation_config.json")["suppress_tokens"] == [7]
 
 
-def test_kimis_vocabulary_needs_no_merges_and_is_cut_by_its_publishers_pattern(contents, file):
+def test_kimis_vocabulary_needs_no_merges_and_is_cut_by_its_publishers_pattern(gguf_data, file):
     kimi = {"tokenizer.ggml.pre": "kimi-k2", "tokenizer.ggml.merges": None}
-    folder = gguf_files.folder(save(file, contents[0] | kimi, contents[1]))
+    folder = gguf_files.folder(save(file, gguf_data[0] | kimi, gguf_data[1]))
     backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     assert backend.encode("abcd").tokens == ["ab", "cd"]
     text = "getHTTPUrl I'M 世界ok12345 ./\n/"
@@ -287,8 +283,8 @@ def test_kimis_vocabulary_needs_no_merges_and_is_cut_by_its_publishers_pattern(c
         (None, r"before the tensor blk\.0\.ffn_up\.weight does"),  # so large that it would wrap around
     ],
 )
-def test_a_tensor_in_the_wrong_place_is_refused_by_name(contents, file, shift, message):
-    reader = gguf.GGUFReader(save(file, *contents), "r+")
+def test_a_tensor_in_the_wrong_place_is_refused_by_name(gguf_data, file, shift, message):
+    reader = gguf.GGUFReader(save(file, *gguf_data), "r+")
     offset = next(each for each in reader.tensors if each.name == "blk.0.ffn_up.weight").field.parts[5]
     offset[0] = 2**64 - 32 if shift is None else int(offset[0]) + shift
     reader.data.flush()
@@ -299,31 +295,31 @@ def test_a_tensor_in_the_wrong_place_is_refused_by_name(contents, file, shift, m
 @pytest.mark.parametrize(
     "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data.replace(b"2", b"1")]
 )
-def test_a_damaged_file_in_the_cache_folder_is_written_again(contents, file, damage):
-    folder = gguf_files.folder(save(file, *contents))
+def test_a_damaged_file_in_the_cache_folder_is_written_again(gguf_data, file, damage):
+    folder = gguf_files.folder(save(file, *gguf_data))
     whole = {path: path.read_bytes() for path in folder.iterdir()}
     for path, data in whole.items():
         path.write_bytes(damage(data))
         assert {each: each.read_bytes() for each in gguf_files.folder(file).iterdir()} == whole
 
 
-def test_an_empty_file_in_place_of_the_cached_folder_is_replaced(contents, file):
-    expected = load(save(file, *contents)).fingerprint
+def test_an_empty_file_in_place_of_the_cached_folder_is_replaced(gguf_data, file):
+    expected = load(save(file, *gguf_data)).fingerprint
     shutil.rmtree(folder := gguf_files.folder(file))
     folder.touch()
     assert load(file).fingerprint == expected
 
 
-def test_a_file_that_is_cut_anywhere_is_refused(contents, file):
-    whole = save(file, *contents).read_bytes()
+def test_a_file_that_is_cut_anywhere_is_refused(gguf_data, file):
+    whole = save(file, *gguf_data).read_bytes()
     for size in (0, 3, 20, 300, 9_000, 26_000, len(whole) // 2, len(whole) - 1):
         file.write_bytes(whole[:size])
         with pytest.raises(StartupError, match=r"Cannot read .*model\.gguf: it (ends after|does not begin)"):
             gguf_files.folder(file)
 
 
-def test_a_damaged_header_gets_an_error_and_no_traceback(contents, file):
-    whole, draw, refused = save(file, *contents).read_bytes(), random.Random(0), 0
+def test_a_damaged_header_gets_an_error_and_no_traceback(gguf_data, file):
+    whole, draw, refused = save(file, *gguf_data).read_bytes(), random.Random(0), 0
     tensors_at = whole.index(b"tokenizer.ggml.eos_token_id")
     for _ in range(150):
         damaged = bytearray(whole)
