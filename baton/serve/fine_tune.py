@@ -14,7 +14,8 @@ def replace_by_base(arguments: argparse.Namespace) -> FineTune | None:
     source = engine_settings(arguments) if has_workers else read(SourceSettings, arguments)
     fine_tune = find_fine_tune(arguments.model, source.revision)
     if fine_tune:
-        arguments.model, arguments.revision = fine_tune.base, fine_tune.base_revision
+        arguments.model = fine_tune.base
+        arguments.revision = fine_tune.base_revision or "main"  # or BATON_REVISION would apply to it too
         if has_workers:
             arguments.enable_lora = True
             arguments.max_lora_rank = max(read(LoraSettings, arguments).max_lora_rank, fine_tune.rank)

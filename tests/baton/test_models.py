@@ -8,8 +8,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from baton.cli import main
+from baton.cli import main, parse
 from baton.download import gguf_tags, models
+from baton.serve import fine_tune
 from baton_config.settings import StartupError
 from baton_engine.loading import devices
 from benchmarks.testbed.fleet import wait_until
@@ -128,6 +129,41 @@ def test_a_tag_fetches_only_that_gguf_file_with_its_parts(gguf_data, tmp_path):
     choices = "one of: Q8_0, IQ4_NL, m-Q4_0, m-large-Q4_0."
     assert choices in hub.download(tmp_path, "owner/name:Q4_NL")
     assert f"owner/name:TAG, with {choices}" in hub.download(tmp_path)
+
+
+def test_the_best_vision_tower_beside_a_gguf_file_comes_with_it(as_gguf, tmp_path, caplog):
+    towers = ("mmproj-F32.gguf", "mmproj-BF16.gguf", "mmproj-Q8_0.gguf", "other/mmproj-BF16.gguf")
+    hub = Hub({"m-Q8_0.gguf": as_gguf()} | dict.fromkeys(towers, b"1"))
+    hub.download(tmp_path, "owner/name:Q8_0")
+    assert sorted(hub.downloaded) == ["m-Q8_0.gguf", "mmproj-BF16.gguf"]
+    (tower,) = tmp_path.glob("models--owner--name/snapshots/*/mmproj*")
+    assert f"The vision tower in {tower} is not used" in caplog.text  # so the engine looked at this one
+
+    hub.asked.clear()
+    hub.download(tmp_path, "owner/name:Q8_0")
+    assert hub.asked == []
+
+    # A cache that has only the model gets the tower at the next start, or else serves text.
+    tower.resolve().unlink()
+    tower.unlink()
+    hub.refusal = {"X-Error-Code": "GatedRepo"}
+    assert (hub.download(tmp_path, "owner/name:Q8_0") / "config.json").is_file()
+    assert "The model takes no images without mmproj-BF16.gguf" in caplog.text
+    hub.refusal = None
+    hub.download(tmp_path, "owner/name:Q8_0")
+    assert tower.is_file()
+    assert hub.downloaded.count("m-Q8_0.gguf") == 1
+
+
+@pytest.mark.parametrize(("named", "branch"), [(None, "main"), ("trained-on", "trained-on")])
+def test_an_adapters_revision_is_not_taken_for_its_bases(whole, tmp_path, monkeypatch, named, branch):
+    config = {"base_model_name_or_path": "owner/name", "revision": named}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    monkeypatch.setenv("BATON_REVISION", "of-the-adapter")
+    arguments, _ = parse(["serve", str(tmp_path)])
+    fine_tune.replace_by_base(arguments)
+    with Hub(whole, **{"trained-on": whole}).in_this_process(tmp_path / "hub"):
+        assert models.fetch_config(arguments.model, fine_tune.engine_settings(arguments)).name == sha(branch)
 
 
 PUBLISHED_NAMES = {
