@@ -19,36 +19,20 @@ def run_status(arguments: argparse.Namespace) -> None:
     """Print the gateway's `/status`, and exit with 1 unless every model can serve a request."""
     fleet = Remote(arguments.url, read(RemoteSettings, arguments).api_key).call("/status")
     try:
-        models = fleet.get("models") or [fleet]
+        models = fleet["models"]
         headings = [f"{model['name']} ({model['task']})\n" if len(models) > 1 else "" for model in models]
         print("\n\n".join(heading + describe(model) for heading, model in zip(headings, models, strict=True)))
     except (LookupError, TypeError, AttributeError):
-        raise RemoteError(f"{arguments.url} is not a Baton gateway: its /status has another shape.") from None
+        raise RemoteError(
+            f"{arguments.url} is not a Baton gateway of this release: its /status has another shape."
+        ) from None
     for model in models:
-        if obstacle := _obstacle(model):
-            sys.exit(f"{model['name']}: {obstacle}" if len(models) > 1 else obstacle)
+        if reason := model["reason"]:
+            sys.exit(f"{model['name']}: {reason}" if len(models) > 1 else reason)
 
 
-def _generates(fleet: Json) -> bool:
-    return bool(fleet.get("task", "generate") == "generate")
-
-
-def _obstacle(fleet: Json) -> str | None:
-    role = "decode" if _generates(fleet) else "prefill"
-    ready = [one for one in fleet["workers"] if (one["role"], one["state"]) == (role, "ready")]
-    if not ready:
-        return f"No {role} worker is ready, so requests cannot be served."
-    if fleet.get("state") == "draining":
-        return "The gateway is draining, and takes no new request."
-    if reason := fleet.get("reason"):
-        return str(reason)
-    if all(worker.get("standby") for worker in ready):
-        return f"Every ready {role} worker stands by, so new requests are not being served."
-    return None
-
-
-def describe(fleet: Json) -> str:
-    workers, transfers = fleet["workers"], fleet["transfers"]
+def describe(model: Json) -> str:
+    workers, transfers = model["workers"], model["transfers"]
     transfer_counts = (
         f"Transfers: {transfers['accepted']} accepted, {_by_reason(transfers, 'recomputed')}, "
         f"{_by_reason(transfers, 'rejected')}. "
@@ -57,38 +41,37 @@ def describe(fleet: Json) -> str:
     return "\n".join([
         table([header, *map(_row, workers)]),
         "",
-        *_fingerprint_lines(fleet),
-        (transfer_counts if _generates(fleet) else "") + f"Requests resumed: {fleet['resumed']}.",
-        *_request_lines(fleet),
+        *_fingerprint_lines(model),
+        (transfer_counts if model["task"] == "generate" else "") + f"Requests resumed: {model['resumed']}.",
+        _request_line(model),
         *_problem_lines(workers),
-        *_difference_lines(fleet.get("differences", ())),
+        *_difference_lines(model["differences"]),
     ])  # fmt: skip
 
 
 def _row(worker: Json) -> list[object]:
-    state = "standby" if worker.get("standby") else worker["state"]
+    state = "standby" if worker["standby"] else worker["state"]
     shown = {**worker, "state": state, "fingerprint": (worker["fingerprint"] or "-")[:12]}
     return [shown.get(name) for name in _IDENTITY_COLUMNS + _LOAD_COLUMNS]
 
 
-def _fingerprint_lines(fleet: Json) -> Iterator[str]:
-    if served := fleet.get("served_fingerprint"):
+def _fingerprint_lines(model: Json) -> Iterator[str]:
+    if served := model["served_fingerprint"]:
         yield f"New requests get the fingerprint {served[:12]}."
-    if pinned := fleet.get("system_fingerprint"):
+    if pinned := model["system_fingerprint"]:
         yield f"Answers carry the system_fingerprint {pinned}, which --require-fingerprint takes."
-    for name, fingerprint in fleet.get("adapters", {}).items():
+    for name, fingerprint in model["adapters"].items():
         yield f"The adapter {name} " + (f"gives {fingerprint}." if fingerprint else "is loading.")
-    if fleet.get("paused"):
+    if model["paused"]:
         yield "New requests are held back until POST /resume."
-    if standby := [worker["address"] for worker in fleet["workers"] if worker.get("standby")]:
+    if standby := [worker["address"] for worker in model["workers"] if worker["standby"]]:
         yield f"Standing by with another fingerprint: {', '.join(standby)}."
 
 
-def _request_lines(fleet: Json) -> Iterator[str]:
-    if requests := fleet.get("requests"):
-        ended = ", ".join(f"{count} {outcome}" for outcome, count in requests.items())
-        lost, restarts = (sum(fleet[name].values()) for name in ("lost_workers", "restarts"))
-        yield f"Requests: {ended}. Workers: {lost} lost, {restarts} restarted."
+def _request_line(model: Json) -> str:
+    ended = ", ".join(f"{count} {outcome}" for outcome, count in model["requests"].items())
+    lost, restarts = (sum(model[name].values()) for name in ("lost_workers", "restarts"))
+    return f"Requests: {ended}. Workers: {lost} lost, {restarts} restarted."
 
 
 def _by_reason(transfers: Json, verdict: str) -> str:
