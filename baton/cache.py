@@ -1,4 +1,4 @@
-"""`baton cache`: lists or prunes packed weights and compiled kernels. Workers rebuild what they lack."""
+"""`baton cache`: lists or prunes packed weights, copies of adapters and updates, and compiled kernels."""
 
 import argparse
 import contextlib
@@ -41,12 +41,12 @@ def _describe(folder: Path) -> str:
         for path, status in sorted(weights.items(), key=lambda item: -item[1].st_mtime)
         if path.suffix != ".lock"
     ]
-    kernels = sum(_kernel_sizes(folder).values())
-    total = _megabytes(kernels + _size(weights | notes) + _copies_size(folder))
+    kernels, copies = sum(_kernel_sizes(folder).values()), _copies_size(folder)
+    total = _megabytes(kernels + _size(weights | notes) + copies)
     summary = f"{folder} holds {total}. Files of packed weights: {len(rows)}. Notes: {len(notes)}."
     if kernels:
         summary += f" Compiled GPU kernels: {_megabytes(kernels)}."
-    if copies := _copies_size(folder):
+    if copies:
         summary += f" Copies of adapters and updated weights: {_megabytes(copies)}."
     header = ["PACKED WEIGHTS", "SIZE", "LAST USED", "STATE"]
     return f"{table([header, *rows])}\n\n{summary}" if rows else summary

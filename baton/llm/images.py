@@ -57,9 +57,8 @@ class CallImages:
                 'multi_modal_data must be a dict with only "image": one image, or a list of them.'
             )
         given = data.get("image")
-        if not (
-            listed := [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
-        ):
+        listed = given if isinstance(given, list | tuple) else [given]
+        if given is None or not listed:
             return []
         if (vision := self._model.vision) is None:
             raise ValueError("This model takes text only. Leave multi_modal_data out.")

@@ -1,61 +1,31 @@
-"""`LLM`: a model in this process, with vLLM's interface and the answers of Baton's server."""
+"""`LLM`: a model in this process, with vLLM's interface and the answers of Baton's server.
+
+This file has the public signatures. A `Generator` or a `Pooler` does the work, by the kind of the model.
+"""
 
 import numbers
 import os
-import random
-import time
 import traceback
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import replace
-from functools import cache, lru_cache, partial, wraps
-from itertools import count
+from functools import cache, partial, wraps
 from pathlib import Path
-from queue import Empty
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar
 
-from tqdm.auto import tqdm
-
-from baton.flags import forward_flags, read
 from baton.inputs import PromptType
-from baton.llm.adapter_cache import AdapterCache
-from baton.llm.call import OfflineCall
 from baton.llm.engine_args import EngineArgs, parse_keywords
-from baton.llm.engine_thread import EngineThread
-from baton.llm.planning import CallPlanner, PlannedPrompt, PlannedRequest
-from baton.llm.pooling.loading import PoolingKeywords, load_pooler
-from baton.llm.pooling.pooler import Pooler, PoolingCall
+from baton.llm.generator import GenerationCall, Generator, LoRARequests, Params
+from baton.llm.pooler import Pooler, PoolingCall, load_pooler
+from baton.llm.progress import ProgressBar
 from baton.llm.validation import as_value_error
-from baton.lora.request import LoRARequest
 from baton.outputs import EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
 from baton.pooling_params import PoolingParams
 from baton.sampling_params import SamplingParams
-from baton.serve import ranks, services
 from baton.serve.command import DEFAULT_MODEL
-from baton_config.settings import TransportSettings
-from baton_decode.settings import DecodeSettings
-from baton_engine.engine import Engine
-from baton_engine.loading import devices, loader, preflight
-from baton_engine.settings import EngineSettings, LoraSettings
-from baton_gateway.api.fingerprints import without_date
-from baton_gateway.model import ServedModel, load_model
-from baton_gateway.settings import GatewaySettings
-from baton_wire.messages import Reset
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_PROGRESS_SECONDS = 0.2
-_MODEL_DEFAULTS = (
-    "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty",
-)  # fmt: skip
-
 Messages = Sequence[Mapping[str, Any]]
-Params = SamplingParams | Sequence[SamplingParams] | None
-LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
-ProgressBar = bool | Callable[..., Any]  # or what makes one, given tqdm's arguments
-
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -87,48 +57,11 @@ class LLM:
         name = DEFAULT_MODEL if model is None else os.fspath(model)
         if not isinstance(seed, numbers.Integral | None):
             raise ValueError(f"seed must be a whole number, but it is {seed!r}.")
-        self._seeds = random.Random(None if seed is None else int(seed))
-        self._request_ids = map(str, count())
         with as_value_error():
-            pooling = PoolingKeywords.pop_from(settings)
             arguments = parse_keywords(name, settings)
-            self._pooler = load_pooler(name, arguments, pooling)
-            if self._pooler:
-                self._tokenizer = cache(partial(_transformers_tokenizer, self._pooler.folder))
-                return
-            engine, gateway = read(EngineSettings, arguments), read(GatewaySettings, arguments)
-            if engine.nnodes > 1:
-                raise ValueError("nnodes must be 1: LLM runs on one machine. `baton serve` can use several.")
-            ranks.check(engine, read(TransportSettings, arguments))
-            arguments.workers_per_host = engine.workers_per_host or 1  # the other ranks read it there
-            lora = read(LoraSettings, arguments)
-            engine = replace(engine, workers_per_host=arguments.workers_per_host, lora=lora)
-            cards = devices.worker_cards(engine)
-            folder, draft = services.download(
-                name, engine, cards, read(DecodeSettings, arguments).speculation, gateway
-            )
-            engine = replace(engine, backend=preflight.check(folder, engine, cards, draft))
-            self._model_with = lru_cache(4)(partial(_model_with_template, folder, name, gateway))
-            self._model = self._model_with(None)
-            self._tokenizer = cache(partial(_transformers_tokenizer, folder))
-            flags, _ = forward_flags(arguments, EngineSettings, TransportSettings)
-
-            def load(cleanup: ExitStack) -> Engine:
-                joined = ranks.join(engine, ["decode", str(folder), *flags], cleanup)
-                return loader.load(folder, *joined, draft=draft)
-
-            devices.release_memory()  # an earlier LLM may be garbage that still holds the GPU
-            self._thread = EngineThread(folder, load)
-            close = weakref.finalize(self, self._thread.close)
-            try:
-                self._facts = self._thread.facts.result()
-                self._adapters = AdapterCache(self._facts.adapter_layout, engine)
-                own = self._model.system_fingerprint(self._facts.fingerprint)
-                if (required := without_date(gateway.require_fingerprint)) not in (None, own):
-                    raise ValueError(f"require_fingerprint is {required}, but this LLM gives {own}.")
-            except BaseException:
-                close()  # a notebook keeps the traceback, and with it this object
-                raise
+            pooler = load_pooler(name, arguments)
+            self._runner = pooler or Generator(name, arguments, None if seed is None else int(seed))
+        self._tokenizer = cache(partial(_transformers_tokenizer, self._runner.folder))
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
@@ -150,18 +83,8 @@ class LLM:
         `sampling_params` and `lora_request` are one for all the prompts, or one for each. Prompts start in
         the order of their `priority`, lowest first.
         """
-        self._check_generates("generate")
-        listed = _listed_prompts(prompts, "prompts")
-        if priority is not None and len(priority) != len(listed):
-            raise ValueError(
-                f"priority has {len(priority):,} entries, but there are {len(listed):,} prompts."
-            )
-        planner = self._planner(self._model, tokenization_kwargs)
-        planned = []
-        for index, request in enumerate(self._requests(planner, sampling_params, lora_request, len(listed))):
-            with as_value_error(f"prompts[{index}]"):
-                planned.append(planner.completion(listed[index], request))
-        return self._run(planned, use_tqdm, priority)
+        call = GenerationCall(sampling_params, lora_request, tokenization_kwargs, use_tqdm)
+        return self._generator("generate").generate(_listed_prompts(prompts, "prompts"), call, priority)
 
     @_clearing_traceback
     def chat(
@@ -180,7 +103,6 @@ class LLM:
         mm_processor_kwargs: object = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list. Tool calls and reasoning stay in the text."""
-        self._check_generates("chat")
         if mm_processor_kwargs:
             raise ValueError(
                 "mm_processor_kwargs is part of the fingerprint, so give it to LLM(...) instead."
@@ -189,9 +111,6 @@ class LLM:
             raise ValueError(
                 "chat_template_content_format must be auto or string: Baton finds what the template takes."
             )
-        conversations = _listed(messages, "messages")
-        is_batch = not conversations or isinstance(conversations[0], list | tuple)
-        conversations = conversations if is_batch else [conversations]
         fields = {
             "tools": tools,
             "chat_template_kwargs": chat_template_kwargs,
@@ -199,17 +118,8 @@ class LLM:
             "add_generation_prompt": add_generation_prompt and not continue_final_message,
             "continue_final_message": continue_final_message,
         }
-        with as_value_error():
-            if not isinstance(chat_template, str | None):
-                raise ValueError("chat_template must be a Jinja template or its file's path, as a str.")
-            model = self._model if chat_template is None else self._model_with(chat_template)
-        planner = self._planner(model, tokenization_kwargs)
-        planned = []
-        requests = self._requests(planner, sampling_params, lora_request, len(conversations))
-        for index, request in enumerate(requests):
-            with as_value_error(f"Conversation {index}" if is_batch else ""):
-                planned.append(planner.chat(fields | {"messages": conversations[index]}, request))
-        return self._run(planned, use_tqdm)
+        call = GenerationCall(sampling_params, lora_request, tokenization_kwargs, use_tqdm)
+        return self._generator("chat").chat(_listed(messages, "messages"), call, chat_template, fields)
 
     @_clearing_traceback
     def embed(
@@ -224,10 +134,9 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[EmbeddingRequestOutput]:
         """Embed each prompt. `prompt_name` picks one of the model's own prefixes, such as "query"."""
-        _refuse(lora_request=lora_request)
-        bar = partial(_progress_bar, use_tqdm)
-        call = PoolingCall(pooling_params, truncate_prompt_tokens, tokenization_kwargs, bar)
-        return self._pooler_for("embed").embed(_listed_prompts(prompts, "prompts"), call, prompt_name)
+        _refuse_adapter(lora_request)
+        call = PoolingCall(pooling_params, truncate_prompt_tokens, tokenization_kwargs, use_tqdm)
+        return self._pooler("embed").embed(_listed_prompts(prompts, "prompts"), call, prompt_name)
 
     @_clearing_traceback
     def score(
@@ -243,11 +152,10 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[ScoringRequestOutput]:
         """Score each document against its query, or against the only one. An embedder compares vectors."""
-        _refuse(lora_request=lora_request)
-        bar = partial(_progress_bar, use_tqdm)
-        call = PoolingCall(pooling_params, truncate_prompt_tokens, tokenization_kwargs, bar)
+        _refuse_adapter(lora_request)
+        call = PoolingCall(pooling_params, truncate_prompt_tokens, tokenization_kwargs, use_tqdm)
         sides = _listed_prompts(queries, "queries"), _listed_prompts(documents, "documents")
-        return self._pooler_for("score").score(*sides, call, chat_template)
+        return self._pooler("score").score(*sides, call, chat_template)
 
     def beam_search(self, *_: object, **__: object) -> NoReturn:
         raise NotImplementedError(
@@ -256,8 +164,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Return the defaults of the model's generation_config.json, which a call without any uses."""
-        self._check_generates("sample")
-        return SamplingParams(**{name: getattr(self._model.defaults, name) for name in _MODEL_DEFAULTS})
+        return self._generator("sample").default_sampling_params()
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
         """Return the model's tokenizer as transformers loads it. Changing it does not change this LLM."""
@@ -265,84 +172,24 @@ class LLM:
 
     def reset_prefix_cache(self) -> bool:
         """Empty the prefix cache, on disk too, before any later call starts."""
-        if not self._pooler:  # which has no cache
-            self._thread.submit(Reset())
+        if isinstance(self._runner, Generator):  # a pooler has no cache
+            self._runner.reset_prefix_cache()
         return True
 
-    def _check_generates(self, action: str) -> None:
-        if self._pooler:
-            raise self._pooler.wrong_method_error(action)
+    def _generator(self, method: str) -> Generator:
+        if not isinstance(self._runner, Generator):
+            raise self._runner.wrong_method_error(method)
+        return self._runner
 
-    def _pooler_for(self, action: str) -> Pooler:
-        if not self._pooler:
-            raise ValueError(
-                f"{self._model.name} is loaded to generate, so it cannot {action}. Load an embedder or a "
-                "reranker, or pass runner='pooling' to LLM."
-            )
-        return self._pooler
-
-    def _planner(self, model: ServedModel, tokenization: Mapping[str, Any] | None) -> CallPlanner:
-        draw_seed = partial(self._seeds.getrandbits, 53)  # as the server draws one
-        return CallPlanner(
-            model, self._facts.capacity, self._facts.fingerprint, draw_seed, tokenization or {}
-        )
-
-    def _requests(
-        self, planner: CallPlanner, params: Params, lora_request: LoRARequests, num_prompts: int
-    ) -> list[PlannedRequest]:
-        """Return the request of each prompt."""
-        is_shared = not isinstance(params, list | tuple)
-        given: Any = self.get_default_sampling_params() if params is None else params
-        listed = [given] * num_prompts if is_shared else given
-        if len(listed) != num_prompts:
-            raise ValueError(f"sampling_params has {len(listed):,} entries for {num_prompts:,} prompts.")
-        with as_value_error("lora_request"):
-            adapters = self._adapters.for_prompts(lora_request, num_prompts)
-        requests = {}  # by identity, since a list often repeats a few objects
-        for index, (own, adapter) in enumerate(zip(listed, adapters, strict=True)):
-            if (id(own), adapter) not in requests:
-                with as_value_error("sampling_params" if is_shared else f"sampling_params[{index}]"):
-                    requests[id(own), adapter] = planner.request(own, adapter)
-        return [requests[id(own), adapter] for own, adapter in zip(listed, adapters, strict=True)]
-
-    def _run(
-        self, prompts: list[PlannedPrompt], use_tqdm: ProgressBar, priority: Sequence[int] | None = None
-    ) -> list[RequestOutput]:
-        """Hand the prompts to the engine's thread, and wait. However the wait ends, their work ends too."""
-        ids = [next(self._request_ids) for _ in prompts]
-        order = sorted(range(len(prompts)), key=None if priority is None else priority.__getitem__)
-        call = OfflineCall([(ids[index], prompts[index]) for index in order], self._model.tokenizer)
-        outputs: dict[str, RequestOutput] = {}
-        bar, started = _progress_bar(use_tqdm, len(prompts)), time.monotonic()
-        try:
-            self._thread.submit(call)
-            while len(outputs) < len(prompts):
-                self._thread.check()
-                num_before = len(outputs)
-                with suppress(Empty):
-                    if isinstance(result := call.results.get(timeout=_PROGRESS_SECONDS), BaseException):
-                        raise result
-                    outputs[result.request_id] = result
-                if bar is not None:
-                    speed = call.num_generated_tokens / (time.monotonic() - started)
-                    bar.set_postfix_str(f"output: {speed:,.1f} tokens/s", refresh=False)
-                    bar.update(len(outputs) - num_before)
-        finally:
-            call.is_abandoned = True
-            if bar is not None:
-                bar.close()
-        return [outputs[request_id] for request_id in ids]
+    def _pooler(self, method: str) -> Pooler:
+        if not isinstance(self._runner, Pooler):
+            raise self._runner.wrong_method_error(method)
+        return self._runner
 
 
-def _progress_bar(use_tqdm: ProgressBar, total: int) -> Any:
-    make = use_tqdm if callable(use_tqdm) else tqdm
-    return make(total=total, desc="Processed prompts", dynamic_ncols=True, miniters=0) if use_tqdm else None
-
-
-def _refuse(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if value:
-            raise ValueError(f"Baton does not support {name}. Leave it out.")
+def _refuse_adapter(lora_request: object) -> None:
+    if lora_request:
+        raise ValueError("Embedders and rerankers take no adapters. Leave lora_request out.")
 
 
 def _listed(given: object, name: str) -> list[Any]:
@@ -355,15 +202,6 @@ def _listed_prompts(given: object, name: str) -> list[Any]:
     """Return one prompt or several as a list. A list of integers is one prompt."""
     listed = [given] if isinstance(given, str | Mapping) else _listed(given, name)
     return [listed] if listed and isinstance(listed[0], numbers.Integral) else listed
-
-
-def _model_with_template(
-    folder: Path, name: str, settings: GatewaySettings, template: str | None
-) -> ServedModel:
-    """Load the tokenizer and the chat template. Another template gives another fingerprint."""
-    return load_model(
-        folder, name, settings if template is None else replace(settings, chat_template=template)
-    )
 
 
 def _transformers_tokenizer(folder: Path) -> "PreTrainedTokenizerBase":

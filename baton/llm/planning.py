@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 from baton.llm.images import CallImages
-from baton.llm.validation import read_body, sampling_body
+from baton.llm.validation import read_body, read_tokenization, sampling_body
 from baton.sampling_params import SamplingParams
 from baton_engine.adapters.adapter import Adapter
 from baton_gateway.api.conversation import Conversation
@@ -77,15 +77,13 @@ class CallPlanner:
         capacity: Capacity,
         engine_fingerprint: str,
         draw_seed: Callable[[], int],
-        tokenization: Mapping[str, Any],
+        tokenization: Mapping[str, Any] | None,
     ) -> None:
-        if unknown := tokenization.keys() - {"add_special_tokens", "truncate_prompt_tokens"}:
-            raise ValueError(f"Baton does not support {min(unknown)} in tokenization_kwargs. Leave it out.")
         self._model = model
         self._capacity = capacity
         self._engine_fingerprint = engine_fingerprint
         self._draw_seed = draw_seed
-        self._tokenization = {name: value for name, value in tokenization.items() if value is not None}
+        self._tokenization = read_tokenization(tokenization)
         self._today = model.template.now()
         self._requests: dict[bytes, PlannedRequest] = {}  # by their settings
         self._grammars: dict[bytes, str | None] = {}  # by their `structured_outputs`

@@ -10,8 +10,10 @@ from typing import Any
 
 from baton_config.settings import StartupError
 from baton_gateway.api.body import B, BodyReader
+from baton_gateway.api.fingerprints import without_date
 from baton_gateway.api.openai.completions import CompletionBody
 from baton_gateway.errors import ApiError
+from baton_gateway.settings import GatewaySettings
 
 
 def with_keywords(message: str) -> str:
@@ -31,6 +33,24 @@ def as_value_error(argument: str = "") -> Iterator[None]:
     except (ApiError, StartupError, ValueError) as error:
         message = with_keywords(str(error)).replace(" on this route", "")
         raise ValueError(f"{argument}: {message}" if argument else message) from None
+
+
+def check_fingerprint(settings: GatewaySettings, own: str) -> None:
+    if (required := without_date(settings.require_fingerprint)) not in (None, own):
+        raise ValueError(f"require_fingerprint is {required}, but this LLM gives {own}.")
+
+
+def check_chat_template(given: object) -> None:
+    if not isinstance(given, str | None):
+        raise ValueError("chat_template must be a Jinja template or its file's path, as a str.")
+
+
+def read_tokenization(given: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return the entries of `tokenization_kwargs` that are set."""
+    given = given or {}
+    if unknown := given.keys() - {"add_special_tokens", "truncate_prompt_tokens"}:
+        raise ValueError(f"Baton does not support {min(unknown)} in tokenization_kwargs. Leave it out.")
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _fields(instance: Any) -> dict[str, Any]:

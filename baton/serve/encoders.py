@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_EFFECTIVE = ENCODER_SETTINGS | {"prefill_workers", "served_model_name", *PoolingSettings.__match_args__}
+EFFECTIVE_SETTINGS = ENCODER_SETTINGS | {
+    "prefill_workers", "served_model_name", *(flag.field for flag in flags_of(PoolingSettings))
+}  # fmt: skip
 
 
 def _options(arguments: argparse.Namespace) -> "TaskOptions":
@@ -54,7 +56,7 @@ def download(arguments: argparse.Namespace) -> Path:
 
 def warn_of_idle_flags(arguments: argparse.Namespace, *groups: type) -> None:
     own = model_flags.given_for_one_model(
-        arguments, [flag for flag in flags_of(*groups) if flag.field not in _EFFECTIVE]
+        arguments, [flag for flag in flags_of(*groups) if flag.field not in EFFECTIVE_SETTINGS]
     )
     for name in own:
         log.warning("%s has no effect on %s, which is an embedder or a reranker.", name, arguments.model)

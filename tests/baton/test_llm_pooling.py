@@ -199,6 +199,14 @@ def test_a_language_model_embeds_only_with_the_pooling_runner(tmp_path):
     assert np.abs(vectors(averaging, [5, 6, 7]) - states.mean(0)).max() < 1e-4
 
 
+def test_variables_count_and_only_a_keyword_without_effect_is_warned_of(embedder_files, monkeypatch, caplog):
+    monkeypatch.setenv("BATON_POOLER_CONFIG", '{"dimensions": 8}')
+    llm = LLM(embedder_files[0], runner="pooling", enforce_eager=True, enable_prefix_caching=False, threads=1)
+    assert vectors(llm, "a").shape == (1, 8)
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert warnings == ["enable_prefix_caching has no effect on an embedder or a reranker."]
+
+
 def test_a_short_call_waits_for_one_step_of_a_long_one(embedder, monkeypatch):
     step, queue_lengths, release = EncoderEngine.step, [], threading.Event()
 
@@ -212,7 +220,7 @@ def test_a_short_call_waits_for_one_step_of_a_long_one(embedder, monkeypatch):
         many = threads.submit(vectors, embedder, ["a" * 30] * 5)
         wait_until(lambda: queue_lengths, "the first step")
         one = threads.submit(vectors, embedder, "a" * 30)
-        wait_until(lambda: embedder._pooler._thread._work_queue.qsize(), "the short call's step")
+        wait_until(lambda: embedder._runner._thread._work_queue.qsize(), "the short call's step")
         release.set()
         assert (many.result() == one.result()).all()
     assert queue_lengths == [5, 1, 4, 3, 2, 1]
@@ -248,7 +256,7 @@ def test_a_bad_call_is_refused_by_name(call, message, embedder, reranker):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"runner": "draft"}, "runner must be one of"),
+        ({"runner": "draft"}, "runner: expected one of"),
         ({"task": "reward"}, "task must be one of"),
         ({"convert": "classify"}, "is an embedder"),
         ({"pooler_config": {"pooling_type": "ALL"}}, "pooling_type must be one of"),

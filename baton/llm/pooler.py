@@ -1,12 +1,14 @@
-"""Runs the calls of `LLM.embed` and `LLM.score`. Every input is checked before any runs.
+"""Loads an embedder or a reranker, and runs the calls of `LLM.embed` and `LLM.score`.
 
 Each call hands the engine's thread one step at a time. So calls from several threads take turns, a short one
-waits for one step of each other call, and Ctrl-C never tears a step.
+waits for one step of each other call, and Ctrl-C never tears a step. Every input is checked before any runs.
 """
 
+import argparse
+import logging
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache
@@ -15,24 +17,36 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from baton.download import encoders
+from baton.flags import read
+from baton.llm.engine_args import idle_on_encoder
 from baton.llm.planning import prompt_fields, read_token_ids
-from baton.llm.validation import as_value_error
+from baton.llm.progress import ProgressBar, progress_bar
+from baton.llm.validation import as_value_error, check_chat_template, check_fingerprint, read_tokenization
 from baton.outputs import EmbeddingOutput, EmbeddingRequestOutput, ScoringOutput, ScoringRequestOutput
 from baton.pooling_params import PoolingParams
+from baton_engine.loading import devices
+from baton_engine.pooling import loader
 from baton_engine.pooling.engine import EncoderEngine
+from baton_engine.pooling.settings import PoolingSettings
+from baton_engine.pooling.task import TaskOptions
+from baton_engine.settings import EngineSettings
 from baton_gateway.pooling.processor import Input, Plan, PoolingProcessor
-from baton_gateway.pooling.text import TextOptions, Tokenized
+from baton_gateway.pooling.text import PoolingTokenizer, TextOptions, Tokenized
+from baton_gateway.settings import GatewaySettings
 from baton_gateway.text.template import ChatTemplate
 from baton_kernels.weights import Floats
+
+logger = logging.getLogger(__name__)
 
 
 class PoolingCall(NamedTuple):
     """The arguments that `LLM.embed` and `LLM.score` share."""
 
-    pooling_params: PoolingParams | Sequence[PoolingParams] | None = None
-    truncate_prompt_tokens: int | None = None
-    tokenization_kwargs: Mapping[str, Any] | None = None
-    progress_bar: Callable[[int], Any] = lambda total: None  # makes a tqdm, or None
+    pooling_params: PoolingParams | Sequence[PoolingParams] | None
+    truncate_prompt_tokens: int | None
+    tokenization_kwargs: Mapping[str, Any] | None
+    use_tqdm: ProgressBar
 
 
 class Pooler:
@@ -102,17 +116,14 @@ class Pooler:
         ]
 
     def _text_options(self, call: PoolingCall, chat_template: str | None) -> TextOptions:
-        if not isinstance(chat_template, str | None):
-            raise ValueError("chat_template must be a Jinja template or its file's path, as a str.")
+        check_chat_template(chat_template)
         own = self._processor.tokenizer.template
         template = own if chat_template is None else self._load_template(chat_template)
-        add_special_tokens = (call.tokenization_kwargs or {}).get("add_special_tokens")
-        return TextOptions(template, add_special_tokens is None or bool(add_special_tokens))
+        add_special_tokens = read_tokenization(call.tokenization_kwargs).get("add_special_tokens", True)
+        return TextOptions(template, bool(add_special_tokens))
 
     def _plans(self, call: PoolingCall, num_inputs: int) -> list[Plan]:
-        tokenization, params = call.tokenization_kwargs or {}, call.pooling_params
-        if unknown := tokenization.keys() - {"add_special_tokens", "truncate_prompt_tokens"}:
-            raise ValueError(f"Baton does not support {min(unknown)} in tokenization_kwargs. Leave it out.")
+        tokenization, params = read_tokenization(call.tokenization_kwargs), call.pooling_params
         limit = tokenization.get("truncate_prompt_tokens", call.truncate_prompt_tokens)
 
         def plan(own: object) -> Plan:
@@ -134,7 +145,7 @@ class Pooler:
         if os.getpid() != self._process:
             raise RuntimeError("This LLM's engine was left behind by a fork. Create a new LLM.")
         waiting = deque(self._engine.spec.sequence(*each) for each in sequences)
-        bar = call.progress_bar(len(sequences))
+        bar = progress_bar(call.use_tqdm, len(sequences))
         try:
             while waiting:
                 rows = self._thread.submit(self._engine.step, waiting).result()
@@ -146,6 +157,24 @@ class Pooler:
         finally:
             if bar is not None:
                 bar.close()
+
+
+def load_pooler(model: str, arguments: argparse.Namespace) -> Pooler | None:
+    """Download and load a model, unless it generates. `arguments` are the keywords of `LLM`, as flags."""
+    settings, gateway = read(EngineSettings, arguments), read(GatewaySettings, arguments)
+    pooling = read(PoolingSettings, arguments)
+    folder = encoders.fetch_if_pooling(model, settings, options := TaskOptions.of(pooling))
+    if folder is None:
+        return None
+    for name in idle_on_encoder(arguments):
+        logger.warning("%s has no effect on an embedder or a reranker.", name)
+    if devices.worker_cards(settings):
+        devices.release_memory()  # an earlier LLM may be garbage that still holds the GPU
+    engine = loader.load(folder, settings, options)
+    tokenizer = PoolingTokenizer(folder, engine.spec.pipeline.text, gateway.chat_template)
+    pooler = Pooler(model, engine, PoolingProcessor(engine.spec, tokenizer, pooling.pooler))
+    check_fingerprint(gateway, pooler.system_fingerprint(tokenizer.template))
+    return pooler
 
 
 def _inputs(prompts: Sequence[Any], argument: str) -> list[Input]:
