@@ -29,8 +29,9 @@ from baton_config.settings import TransportSettings
 from baton_decode.grammar import GrammarCompiler
 from baton_decode.settings import DecodeSettings
 from baton_decode.worker import DecodeWorker
-from baton_engine.engine import Engine, LoadedModel
+from baton_engine.engine import Engine
 from baton_engine.kv.transfer import TransferPart, checksum
+from baton_engine.loaded_model import LoadedModel
 from baton_engine.loading import loader
 from baton_engine.scheduler.budget import StepLimits
 from baton_engine.settings import EngineSettings

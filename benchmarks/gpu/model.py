@@ -20,13 +20,13 @@ from baton_engine.sampling import SamplingRules
 from baton_engine.sequence import Sequence
 from baton_engine.settings import LoraSettings
 from baton_engine.tokens import Prompt
+from baton_engine.watchdog import Watchdog
 from baton_kernels.backend import LowRank
 from baton_kernels.step import Chunk, SampledToken
 from baton_kernels.triton.device import await_event
 from baton_kernels.weights import Floats
 from baton_wire.cache_key import CacheKey
 from baton_wire.messages import Sampling
-from baton_worker.watchdog import Watchdog
 from benchmarks.gpu import shapes
 from benchmarks.gpu.setting import Setting, table_row, verdict
 
@@ -192,12 +192,12 @@ def copies(setting: Setting) -> Iterator[str]:
 
 
 def _pulse_stops() -> bool:
-    pulse, beats = Watchdog(5), []
+    pulse, beats = Watchdog(threading.current_thread()), []
 
     def watch() -> None:
         for _ in range(20):
             time.sleep(0.05)
-            beats.append(pulse.is_making_progress())
+            beats.append(pulse.is_making_progress(5))
 
     torch.cuda._sleep(4_000_000_000)  # type: ignore[no-untyped-call]  # cycles: two seconds or more
     (event := torch.cuda.Event(blocking=True)).record()  # type: ignore[no-untyped-call]

@@ -3,56 +3,44 @@
 `Engine.step` is the whole loop. On a GPU a step is planned and queued while the one before is in flight, as
 if every stream went on, and the card hands the sampled tokens from one to the next. On a CPU a step ends in
 the call that launched it.
+
+The engine decides little itself. `Scheduler` plans a step, `Drafter` adds drafts to it, `Executor` runs it,
+and `ScheduledStep.apply` advances its sequences.
 """
 
 import logging
 import math
 import time
-from collections import Counter, abc, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from collections import Counter, abc
+from collections.abc import Callable, Collection, Iterable
 from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
 from baton_engine.adapters.adapter import MERGE_ADVICE
-from baton_engine.adapters.layout import AdapterLayout
 from baton_engine.batch import Batch, Status
+from baton_engine.executor import Executor, ModelRaised
+from baton_engine.hooks import StepHooks
 from baton_engine.kv.block_pool import BlockPool
 from baton_engine.kv.block_tables import BlockTables
 from baton_engine.kv.transfer import KVCache
-from baton_engine.loading.model_spec import ModelSpec
+from baton_engine.loaded_model import LoadedModel
 from baton_engine.sampling import Sampler, SamplingRules
-from baton_engine.scheduler.adapter_slots import AdapterSlots
-from baton_engine.scheduler.budget import StepLimits
 from baton_engine.scheduler.cost_model import CostModel
 from baton_engine.scheduler.scheduler import Scheduler
 from baton_engine.sequence import Sequence
-from baton_engine.speculation.policy import DRAIN_FACTOR, choose_draft_lengths
-from baton_engine.speculation.proposer import Proposer, StepCost
+from baton_engine.speculation.drafter import Drafter
+from baton_engine.speculation.proposer import Proposer
 from baton_engine.step import Failure, ScheduledStep, StepOutput
 from baton_engine.tokens import Prompt, TokenHistory
 from baton_engine.vision.encoder_cache import EncoderCache
-from baton_engine.vision.tower import LazyTower
-from baton_kernels.backend import Launch, Runner
 from baton_kernels.step import SamplingRow, dummy_chunk
 from baton_wire.images import ImageError, PromptImage
-from baton_wire.metadata import Fingerprint, Regime
+from baton_wire.metadata import Regime
 
 if TYPE_CHECKING:
     from baton_engine.kv.disk.cache import DiskCache
 
 logger = logging.getLogger(__name__)
-
-
-class LoadedModel(NamedTuple):
-    spec: ModelSpec
-    runner: Runner
-    fingerprint: Fingerprint
-    limits: StepLimits
-    adapter_layout: AdapterLayout | None = None  # set if LoRA is enabled
-    num_adapter_slots: int = 0
-    tower: LazyTower | None = None  # set if the model takes images
 
 
 class EngineStats(NamedTuple):
@@ -62,41 +50,7 @@ class EngineStats(NamedTuple):
     num_blocks_in_use: int
 
 
-class StepHooks:
-    """What a worker has to do in the middle of a step, because it cannot wait for the step's end."""
-
-    def on_admitted(self, sequence: Sequence) -> None:
-        """The sequence has its blocks, and what the caches had for it. Its KV may now be asked for."""
-
-    def on_preempted(self, sequence: Sequence) -> None:
-        """The sequence has lost its blocks to another."""
-
-    def on_first_chunk(self, sequence: Sequence) -> None:
-        """The step that is about to start is the first to compute this sequence."""
-
-    def computing(self) -> AbstractContextManager[None]:
-        """Wrap each slow part of a step. Inside, another thread may call any method but `Engine.step`."""
-        return nullcontext()
-
-
 _NO_HOOKS = StepHooks()
-
-
-class _ModelRaised(Exception):
-    """The runner raised the exception that is this one's cause."""
-
-
-@contextmanager
-def _running_model(hooks: StepHooks) -> Iterator[None]:
-    try:
-        with hooks.computing():
-            yield
-    except Exception as error:
-        raise _ModelRaised from error
-
-
-def _adapter_slots_of(launched: Iterable[tuple[ScheduledStep, Launch]]) -> set[int]:
-    return {slot for step, _ in launched for slot in step.adapter_slots.tolist()}
 
 
 class Engine:
@@ -109,8 +63,9 @@ class Engine:
         proposer: Proposer | None = None,
         open_disk: "Callable[[KVCache, Counter[str]], DiskCache] | None" = None,
     ) -> None:
-        self.spec, self.runner, self.fingerprint, self.limits, self.adapter_layout, num_slots, tower = model
-        self.fingerprint_digest = model.fingerprint.digest
+        self.spec, self.runner, self.limits = model.spec, model.runner, model.limits
+        self.fingerprint, self.fingerprint_digest = model.fingerprint, model.fingerprint.digest
+        self.adapter_layout = model.adapter_layout
         self.prefix_caching = prefix_caching
         self.counters: Counter[str] = Counter(computed_tokens=0, cached_tokens=0)
         self._overlaps = overlap and model.runner.is_asynchronous
@@ -118,20 +73,24 @@ class Engine:
         self._batch = Batch()
         self._pool = BlockPool(self.spec.blocks, prefix_caching)
         self._cost_model = CostModel(model.runner.balanced_rows)
-        self._in_flight: deque[tuple[ScheduledStep, Launch]] = deque()
-        self._adapters = AdapterSlots(num_slots, partial(_adapter_slots_of, self._in_flight))
-        self._splicing = self.spec.splicing if tower else None
-        is_thread_safe = tower is not None and model.runner.device != "interpreter"  # Triton's is not
-        self._images = EncoderCache(tower, self.counters, prefix_caching, is_thread_safe) if tower else None
+        self._splicing = self.spec.splicing if model.tower else None
+        self._images: EncoderCache | None = None
+        if model.tower:
+            is_thread_safe = model.runner.device != "interpreter"  # Triton's interpreter is not
+            self._images = EncoderCache(model.tower, self.counters, prefix_caching, is_thread_safe)
+        self._executor = Executor(model, self._images, self.counters)
         self._refused: list[Failure] = []  # which the next step reports
         self._scheduler = Scheduler(
             self._batch,
             self._pool,
-            self._adapters,
+            self._executor.adapter_slots,
             model.limits,
             self._cost_model,
             self.spec.cache.block_size,
             sees_whole_images=bool(self._splicing and self._splicing.sees_whole_images),
+        )
+        self._drafter = proposer and Drafter(
+            proposer, model, self._scheduler, self._cost_model, self.counters, self._overlaps
         )
         self.kv_cache = KVCache(self.spec.cache, model.fingerprint, self._pool, model.runner)
         self._disk = open_disk(self.kv_cache, self.counters) if open_disk else None
@@ -146,8 +105,9 @@ class Engine:
         while self._refused:
             self._fail(self._refused.pop(), output)
         has_admitted = self._admit(hooks)
-        step = self._scheduler.schedule(self._encode_images(output))
-        if not (step or self._in_flight):
+        waits_at = self._encode_images(self._images, output, hooks) if self._images else {}
+        step, has_earlier = self._scheduler.schedule(waits_at), bool(self._executor.in_flight)
+        if not (step or has_earlier):
             output.idle_seconds = 0 if self._use_idle_time() or has_admitted or output.failures else math.inf
             return output
         if step and (pause := self._scheduler.seconds_to_pause(step)) > 0 and self.runner.is_contended():
@@ -155,20 +115,22 @@ class Engine:
             output.idle_seconds = pause
             return output
 
-        has_earlier, planned_at = bool(self._in_flight), time.perf_counter()
-        step = step and self._add_drafts(step, hooks)
+        planned_at = time.perf_counter()
+        if step and self._drafter:
+            step = self._drafter.add_drafts(step, has_earlier, hooks)
         launched_at, is_contended = time.perf_counter(), self.runner.is_contended()
         try:
             if step:
-                self._launch(step, hooks)
+                self._scheduler.mark_launched(step)
+                self._executor.launch(step, hooks)
             if has_earlier:  # penalties and grammars need its tokens before the new step can be sampled
                 self._conclude_oldest(output, hooks)
             if step:
-                self._sample_newest(hooks)
+                self._executor.sample_newest(hooks)
             if step and not self._may_stay_in_flight(step):
                 self._conclude_oldest(output, hooks)
                 self._record_time(step, planned_at, launched_at, is_contended)
-        except _ModelRaised as raised:
+        except ModelRaised as raised:
             self._recover(raised.__cause__, step, output)
         return output
 
@@ -319,15 +281,9 @@ class Engine:
             hooks.on_admitted(sequence)
         return bool(admitted)
 
-    def _encode_images(self, output: StepOutput) -> dict[int, int]:
+    def _encode_images(self, images: EncoderCache, output: StepOutput, hooks: StepHooks) -> dict[int, int]:
         """Keep the tower busy. Return the position at which each slot that waits for it must stop."""
-        if self._images is None:
-            return {}
-        batch = self._batch
-        has_images_ahead = (batch.status == Status.RUNNING.value) & (
-            batch.num_scheduled_tokens < batch.images_end
-        )
-        waits_at, failures = self._images.update(batch.sequences[has_images_ahead].tolist())
+        waits_at, failures = images.update(self._batch, hooks)
         for failure in failures:
             self._fail(failure, output)
         return waits_at
@@ -345,62 +301,8 @@ class Engine:
         is_host_idle = not (self._scheduler.running or self.runner.is_contended())
         return is_host_idle and self.runner.prepare_blocks(self._pool.num_touched)
 
-    def _add_drafts(self, step: ScheduledStep, hooks: StepHooks) -> ScheduledStep | None:
-        """Return the step with drafts, or no step if the one in flight must end before they are written."""
-        if self._proposer is None or self._scheduler.isolation.is_active:
-            return step
-        if self.spec.cache.state_blocks and self._scheduler.num_waiting:
-            return step  # each draft token would need blocks for a state, and those who wait come first
-        cost = self._step_cost(step.num_tokens)
-        if not (lengths := choose_draft_lengths(step, self._proposer, cost, self.limits)):
-            return step
-        if self._in_flight:
-            return None
-        with hooks.computing():
-            drafts = self._proposer.propose(lengths, self._cost_model.seconds(len(step.sequences)))
-        return step.with_drafts(
-            {
-                sequence: draft[: self._scheduler.allocate_draft(sequence, len(draft))]
-                for sequence, draft in drafts.items()
-                if sequence.holds_blocks
-            }
-        )
-
-    def _step_cost(self, rows: int) -> StepCost:
-        return StepCost(rows, self._cost_model.balanced_rows, DRAIN_FACTOR if self._overlaps else 1)
-
-    def _launch(self, step: ScheduledStep, hooks: StepHooks) -> None:
-        self._scheduler.mark_launched(step)
-        inputs = step.prepare_inputs()
-        if self.spec.is_mtp_head:
-            inputs = inputs._replace(hidden_states=step.hidden_states())
-        if self.adapter_layout:
-            inputs = inputs._replace(adapters=step.adapter_slots)
-        if self._splicing and self._images:
-            inputs = step.with_images(inputs, self._splicing, self._images.embeddings)
-        for sequence in step.sequences_at_events:
-            if not sequence.has_run:
-                sequence.has_run = True
-                hooks.on_first_chunk(sequence)
-        earlier = self._in_flight[-1][1] if self._in_flight else None
-        self.counters["overlapped_steps"] += earlier is not None
-        with _running_model(hooks):
-            if inputs.adapters is not None:
-                self._adapters.load(inputs.adapters, self.runner)
-            launch = self.runner.launch(inputs, earlier)
-        self._in_flight.append((step, launch))
-
-    def _sample_newest(self, hooks: StepHooks) -> None:
-        step, launch = self._in_flight[-1]
-        is_current = step.is_current().tolist()
-        with _running_model(hooks):  # a grammar's masks can take long
-            launch.sample(step.sampling_rows(is_current), step.output_indices)
-
     def _conclude_oldest(self, output: StepOutput, hooks: StepHooks) -> None:
-        step, launch = self._in_flight[0]
-        with _running_model(hooks):
-            result = launch.result()
-        self._in_flight.popleft()
+        step, result = self._executor.finish_oldest(hooks)
         self._scheduler.mark_concluded()
         tokens, finished, failed = step.apply(result)
         output.tokens += tokens
@@ -434,19 +336,14 @@ class Engine:
         """Learn from a step that ran by itself. The host's clock says nothing about an overlapped one."""
         if not step.is_decode_only:
             return
-        now, rows = time.perf_counter(), len(step.sequences)
-        if step.drafts and (usual_seconds := self._cost_model.seconds(rows)):
-            replaced = (
-                usual_seconds / self._step_cost(rows).drain_factor * (1 + step.num_accepted_tokens / rows)
-            )
-            self.counters["speculative_microseconds"] += round(1e6 * (now - planned_at))
-            self.counters["replaced_microseconds"] += round(1e6 * replaced)
+        now = time.perf_counter()
+        if self._drafter and step.drafts:
+            self._drafter.count_time(step, now - planned_at)
         self._cost_model.record(step.num_tokens, now - launched_at, is_contended)
 
     def _recover(self, error: BaseException | None, latest: ScheduledStep | None, output: StepOutput) -> None:
         """Take back the steps that had not been concluded when the model raised, and look for the cause."""
-        steps = [*(step for step, _ in self._in_flight), *([latest] if latest else [])]
-        self._in_flight.clear()
+        steps = self._executor.abandon_all() + ([latest] if latest else [])
         chunk_ends = {sequence: end for step in steps for sequence, end in step.current_chunk_ends().items()}
         first, *others = {sequence for step in steps for sequence in step.sequences}
         if not others and first in chunk_ends and self._scheduler.isolation.is_suspect(first):

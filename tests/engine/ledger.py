@@ -2,7 +2,8 @@
 
 from types import SimpleNamespace
 
-from baton_engine.engine import Engine, LoadedModel
+from baton_engine.engine import Engine
+from baton_engine.loaded_model import LoadedModel
 from baton_engine.models.rope import RopeRegimes
 from baton_engine.scheduler.budget import StepLimits
 from baton_kernels.backend import BlockingLaunch

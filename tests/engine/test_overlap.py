@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from baton_engine.engine import Engine, LoadedModel
+from baton_engine.engine import Engine
+from baton_engine.loaded_model import LoadedModel
 from baton_engine.speculation.ngram import NgramProposer
 from benchmarks.testbed import checkpoints
 from benchmarks.testbed.prompts import random_prompt

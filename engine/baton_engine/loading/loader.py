@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from baton_config.settings import StartupError
-from baton_engine.engine import Engine, LoadedModel
+from baton_engine.engine import Engine
+from baton_engine.loaded_model import LoadedModel
 from baton_engine.loading import devices, kernel_cache, placement, preflight, restart
 from baton_engine.loading.model_spec import Draft, ModelSpec
 from baton_engine.models import mtp

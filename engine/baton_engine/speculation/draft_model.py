@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from baton_engine.batch import Status
-from baton_engine.engine import Engine, LoadedModel, StepHooks
+from baton_engine.engine import Engine
+from baton_engine.hooks import StepHooks
+from baton_engine.loaded_model import LoadedModel
 from baton_engine.sequence import Sequence
 from baton_engine.speculation.draft_length import Acceptance, DraftLengthPolicy, GrowingDraft
 from baton_engine.speculation.ngram import NgramProposer

@@ -7,7 +7,9 @@ shadow begins with those, and the head knows the prompt only through the hidden 
 
 from collections import deque
 
-from baton_engine.engine import Engine, LoadedModel, StepHooks
+from baton_engine.engine import Engine
+from baton_engine.hooks import StepHooks
+from baton_engine.loaded_model import LoadedModel
 from baton_engine.sequence import Sequence
 from baton_engine.speculation.draft_model import Drafting, DraftModelProposer
 from baton_engine.speculation.proposer import StepCost

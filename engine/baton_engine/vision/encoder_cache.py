@@ -1,4 +1,4 @@
-"""Runs the vision tower on a thread of its own, and keeps its outputs in a cache of bounded size.
+"""Decides which images the vision tower encodes next, and keeps its outputs in a cache of bounded size.
 
 A sequence computes up to its first image that is not yet encoded, and waits there while others go on. So
 the language model works on a picture's first tiles while the tower encodes the next.
@@ -6,15 +6,18 @@ the language model works on a picture's first tiles while the tower encodes the 
 
 import logging
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from itertools import count
 from typing import NamedTuple
 
 from baton_config.settings import StartupError
+from baton_engine.batch import Batch, Status
+from baton_engine.hooks import StepHooks
 from baton_engine.sequence import Sequence
 from baton_engine.step import Failure
 from baton_engine.vision.tower import CACHE_BYTES, LazyTower
+from baton_engine.vision.tower_thread import TowerThread
 from baton_kernels.weights import Floats
 from baton_wire.images import Image, ImageError, PromptImage
 
@@ -52,7 +55,7 @@ class EncoderCache:
     def __init__(
         self, tower: LazyTower, counters: Counter[str], keeps_unused: bool, runs_beside_steps: bool
     ) -> None:
-        self._tower = tower
+        self._spec = tower.spec
         self._counters = counters
         self._keeps_unused = keeps_unused
         self._runs_beside_steps = runs_beside_steps
@@ -62,11 +65,11 @@ class EncoderCache:
         self._last_turns: dict[str, int] = {}  # by tenant
         self._turns = count(1)
         self._is_reset_due = False
-        self._thread = ThreadPoolExecutor(1, "vision tower")
+        self._thread = TowerThread(tower)
         counters["tower_runs"] = 0
 
     def embeddings(self, sequence: Sequence, image: Image) -> Floats:
-        """Return those of an image that lies before where the last `update` made its sequence wait."""
+        """Return an image's embeddings. It must lie before where the last `update` made its sequence wait."""
         return self._entries[_key(sequence, image)]
 
     def lacks_any(self, sequence: Sequence, end: int) -> bool:
@@ -74,11 +77,14 @@ class EncoderCache:
         images = (placed.image for placed in _images_ahead(sequence) if placed.start < end)
         return any(_key(sequence, image) not in self._entries for image in images)
 
-    def update(self, sequences: Iterable[Sequence]) -> Readiness:
-        """Collect what the tower has finished, and give it the next images that these sequences need."""
+    def update(self, batch: Batch, hooks: StepHooks) -> Readiness:
+        """Collect what the tower has finished, and give it the next images that running sequences need."""
+        if self._jobs:
+            self._thread.check(hooks)
         errors = self._collect()
         readiness, waiting, in_use = Readiness({}, []), [], set[_Key]()
-        for sequence in sequences:
+        is_running = batch.status == Status.RUNNING.value
+        for sequence in batch.sequences[is_running & (batch.num_scheduled_tokens < batch.images_end)]:
             for placed in _images_ahead(sequence):
                 if (key := _key(sequence, placed.image)) in self._entries:
                     self._entries.move_to_end(key)
@@ -106,10 +112,8 @@ class EncoderCache:
         self._is_reset_due = True
 
     def close(self) -> None:
-        """Free the tower, once it has finished the image in hand."""
-        while self._jobs:
-            self._jobs.popitem()[1].embeddings.cancel()
-        self._thread.submit(self._tower.close)
+        self._jobs.clear()
+        self._thread.close()
 
     def _collect(self) -> dict[_Key, BaseException]:
         errors = {}
@@ -146,7 +150,7 @@ class EncoderCache:
                 return
             sequence, image = min(wanted, key=lambda pair: self._turn(pair[0]))
             taken = bytes_in_use + sum(job.num_bytes for job in self._jobs.values())
-            num_bytes = self._tower.spec.embedding_bytes(image)
+            num_bytes = self._spec.embedding_bytes(image)
             if taken and taken + num_bytes > CACHE_BYTES:
                 return  # the embeddings in use can all be computed on, so room will come
             self._jobs[_key(sequence, image)] = _Job(self._start(image), num_bytes)
@@ -164,9 +168,9 @@ class EncoderCache:
         return sequence.is_background, last_turn, scheduling.priority, sequence.arrival
 
     def _start(self, image: Image) -> Future[Floats]:
-        embeddings = self._thread.submit(self._tower.encode, image)
+        embeddings = self._thread.submit(image)
         if not self._runs_beside_steps:
-            wait([embeddings])
+            self._thread.drain()
         return embeddings
 
 

@@ -171,6 +171,10 @@ class LazyTower:
         self._dtype = dtype
         self._loaded: VisionTower | None = None
 
+    @property
+    def is_loaded(self) -> bool:
+        return self._loaded is not None
+
     def encode(self, image: Image) -> Floats:
         if Image.of(image.height, image.width, image.pixels) != image:
             raise ImageError("An image's pixels do not match their digest. Send the request again.")

@@ -1,1 +1,1 @@
-"""What prefill and decode workers share: the socket, the main loop, heartbeats and the watchdog."""
+"""What prefill and decode workers share: the socket, the main loop, heartbeats and versions."""

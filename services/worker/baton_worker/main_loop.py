@@ -11,8 +11,8 @@ import signal
 import threading
 import time
 
+from baton_engine.watchdog import Watchdog
 from baton_worker.endpoint import Endpoint
-from baton_worker.watchdog import Watchdog
 from baton_worker.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ _GC_THRESHOLD = 50_000  # more objects than a step makes, so that those die befo
 def run_worker(worker: Worker, endpoint: Endpoint) -> None:
     """Serve until SIGTERM, and then until the requests in hand have finished."""
     signal.signal(signal.SIGTERM, lambda *_: setattr(endpoint, "is_draining", True))
-    watchdog = Watchdog(_HUNG_CHECKS)
+    watchdog = Watchdog(threading.current_thread())
     threading.Thread(target=_serve_during_steps, args=[worker, endpoint, watchdog], daemon=True).start()
     gc.freeze()  # or a full collection would walk all that was imported, and pause every stream
     gc.set_threshold(_GC_THRESHOLD)
@@ -49,7 +49,7 @@ def _serve_during_steps(worker: Worker, endpoint: Endpoint, watchdog: Watchdog) 
         while True:
             time.sleep(_SOCKET_THREAD_SECONDS)
             with worker.lock:
-                was_hung, is_hung = is_hung, not watchdog.is_making_progress()
+                was_hung, is_hung = is_hung, not watchdog.is_making_progress(_HUNG_CHECKS)
                 if not is_hung:
                     endpoint.serve(worker)
                 elif not was_hung:

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
 from baton_engine.adapters.adapter import Adapter
-from baton_engine.engine import Engine, StepHooks
+from baton_engine.engine import Engine
+from baton_engine.hooks import StepHooks
 from baton_wire.codec import Message
 from baton_wire.messages import ContextBound, Role
 from baton_wire.metadata import Fingerprint, digest

@@ -3,8 +3,10 @@
 import pytest
 
 from baton_config.settings import StartupError
-from baton_engine.engine import Engine, LoadedModel, StepHooks
+from baton_engine.engine import Engine
+from baton_engine.hooks import StepHooks
 from baton_engine.kv.transfer import KVReceiver
+from baton_engine.loaded_model import LoadedModel
 from baton_engine.loading import placement
 from baton_engine.loading.devices import Card
 from baton_engine.loading.model_spec import ModelSpec

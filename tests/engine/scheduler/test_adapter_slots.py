@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from baton_engine.adapters.adapter import Adapter
-from baton_engine.engine import Engine, LoadedModel
+from baton_engine.engine import Engine
+from baton_engine.loaded_model import LoadedModel
 from tests.engine import driving, ledger
 
 ADAPTERS = [None, *(Adapter(f"digest {number}", {0: number}) for number in range(1, 6))]

@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 
 from baton_engine.batch import Status
-from baton_engine.engine import StepHooks
+from baton_engine.hooks import StepHooks
 from baton_engine.kv.block_pool import BlockPool
 from baton_engine.sampling import SamplingRules
 from baton_engine.scheduler.cost_model import CostModel

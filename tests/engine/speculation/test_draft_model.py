@@ -9,7 +9,8 @@ from unittest import mock
 import pytest
 
 from baton_config.settings import StartupError
-from baton_engine.engine import Engine, LoadedModel
+from baton_engine.engine import Engine
+from baton_engine.loaded_model import LoadedModel
 from baton_engine.loading import loader
 from baton_engine.loading.loader import Draft
 from baton_engine.settings import EngineSettings, Speculation

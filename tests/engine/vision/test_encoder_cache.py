@@ -1,7 +1,10 @@
 """When the tower loads and runs, what is kept of its outputs, and what is refused before it runs."""
 
 import shutil
+import sys
 import threading
+import time
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 
@@ -9,12 +12,14 @@ import numpy as np
 import pytest
 
 from baton_config.settings import StartupError
+from baton_engine.hooks import StepHooks
 from baton_engine.loading import placement
 from baton_engine.loading.devices import Card
 from baton_engine.loading.model_spec import ModelSpec
 from baton_engine.sampling import SamplingRules
 from baton_engine.settings import EngineSettings
 from baton_engine.tokens import Prompt
+from baton_engine.vision import tower_thread
 from baton_engine.vision.tower import LazyTower, VisionTower
 from baton_wire.cache_key import CacheKey
 from baton_wire.images import ImageError
@@ -62,6 +67,7 @@ def test_streams_go_on_while_the_tower_loads(engine, monkeypatch):
         load(*arguments)
 
     monkeypatch.setattr(VisionTower, "__init__", slow_load)
+    monkeypatch.setattr(tower_thread, "CHECK_SECONDS", 0)  # or no step would have time to suspect a hang
     (expected,) = driving.generate(engine, [text(9)])
     assert not has_begun.is_set()
     prompt = about(engine, TILES[0])
@@ -94,6 +100,47 @@ def test_the_queued_image_of_a_cancelled_request_is_not_encoded(engine, monkeypa
     while engine.step().idle_seconds == 0:
         pass
     assert engine.counters["tower_runs"] == 1
+
+
+@pytest.fixture
+def hang(engine, monkeypatch):
+    """Load the tower, and make its later images block until the returned event is set."""
+    if sys.platform != "linux":
+        pytest.skip("not applicable: only Linux gives the CPU time of another thread")
+    driving.generate(engine, [about(engine, TILES[5], seed=5)], max_tokens=1)
+    may_end, encode = threading.Event(), LazyTower.encode
+    monkeypatch.setattr(LazyTower, "encode", lambda *arguments: may_end.wait() and encode(*arguments))
+    monkeypatch.setattr(tower_thread, "CHECK_SECONDS", 0.01)
+    yield may_end
+    may_end.set()
+
+
+def test_a_hung_tower_hangs_the_step_and_the_answer_is_the_same_once_it_moves(engine, hang):
+    class Rescue(StepHooks):
+        """The worker's watchdog sees only what hangs inside `computing`."""
+
+        @contextmanager
+        def computing(self):
+            if sequence.num_computed_tokens == 4:  # it has reached the image, so no chunk is left to run
+                hang.set()
+            yield
+
+    prompt, tokens = about(engine, TILES[0]), []
+    sequence = driving.add(engine, prompt, range(len(prompt), len(prompt) + 1))
+    deadline = time.monotonic() + 60
+    while not tokens and time.monotonic() < deadline:
+        tokens = [token.sampled for token in engine.step(Rescue()).tokens]
+    assert [tokens] == driving.generate(engine, [prompt], salt="other", max_tokens=1)
+
+
+def test_a_tower_that_stays_hung_ends_the_engine_and_does_not_hold_up_its_closing(engine, hang, monkeypatch):
+    monkeypatch.setattr(tower_thread, "GIVE_UP_SECONDS", 0.05)
+    prompt, deadline = about(engine, TILES[0]), time.monotonic() + 60
+    driving.add(engine, prompt, range(len(prompt), len(prompt) + 1))
+    with pytest.raises(tower_thread.TowerHung):
+        while time.monotonic() < deadline:
+            engine.step()
+    engine.close()
 
 
 def test_a_tenant_reuses_embeddings_until_a_reset_and_no_other_tenant_does(engine):

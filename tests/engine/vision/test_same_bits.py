@@ -10,8 +10,10 @@ import msgpack
 import numpy as np
 import pytest
 
-from baton_engine.engine import Engine, LoadedModel, StepHooks
+from baton_engine.engine import Engine
+from baton_engine.hooks import StepHooks
 from baton_engine.kv.transfer import KVReceiver
+from baton_engine.loaded_model import LoadedModel
 from baton_engine.ranks.runner import _pack_inputs, _unpack_inputs
 from baton_engine.settings import EngineSettings, LoraSettings
 from baton_engine.tokens import Prompt
