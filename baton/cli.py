@@ -139,9 +139,7 @@ def build_parser() -> argparse.ArgumentParser:
     ping.add_argument("address", metavar="ADDRESS", type=address, help="such as tcp://127.0.0.1:5602")
     add_flags(ping, "transport and logs", TransportSettings, LogSettings)
 
-    pruning = command(
-        "cache", run_cache, "[prune]", "list packed weights and kernels, or remove the unused ones"
-    )
+    pruning = command("cache", run_cache, "[prune]", "list what --cache-dir holds, or remove what is unused")
     pruning.add_argument("action", nargs="?", choices=["prune"], help="remove what no running worker uses")
     pruning.add_argument("--cache-dir", metavar="DIR", help="(default: BATON_CACHE_DIR, or ~/.cache/baton)")
     add_flags(pruning, "logs", LogSettings)

@@ -29,11 +29,8 @@ log = logging.getLogger(__name__)
 
 _MAX_IN_FLIGHT = 128
 _PROGRESS_SECONDS = 2.0
-_SERVER_FAULTS = (
-    "no_decode_worker",
-    "no_prefill_worker",
-    "shutting_down",
-)  # these end the run, and get no row
+# These errors end the run, and get no row.
+_SERVER_FAULTS = ("no_decode_worker", "no_prefill_worker", "shutting_down")
 
 
 def _private_key(settings: EngineSettings) -> str:
@@ -131,8 +128,7 @@ def _check_fingerprint(server: Remote, results: Results, target: Path, kept: lis
             f"Cannot resume {target}: it has rows with the fingerprint {', '.join(others)}, and this run's "
             f"is {' or '.join(own)}. The model, a setting that changes answers or Baton's version differs. "
             "To run every request again, name another output file. To keep those rows and run only the "
-            "rest, add "
-            f"{' '.join(f'--keep-fingerprint {each}' for each in others)}."
+            f"rest, add {' '.join(f'--keep-fingerprint {each}' for each in others)}."
         )
 
 

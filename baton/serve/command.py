@@ -51,6 +51,7 @@ class ServeSettings:
 
 
 _SHARED_GROUPS = (PoolingSettings, UpdateSettings, TransportSettings, LogSettings)  # which every child gets
+_GATEWAY_GROUPS = (GatewaySettings, SourceSettings, *_SHARED_GROUPS)
 SERVE_GROUPS = (ServeSettings, GatewaySettings, EngineSettings, LoraSettings, DecodeSettings, *_SHARED_GROUPS)
 
 
@@ -62,38 +63,23 @@ class _LocalModel(NamedTuple):
     gateway_folder: Path  # an adapter's, if MODEL is one
     workers: list[tuple[str, gpus.GpuAssignment]]  # each one's role, and its share of the GPUs
 
+    @property
+    def name(self) -> str:
+        return read(GatewaySettings, self.arguments).served_model_name[0]
+
 
 def serve(arguments: argparse.Namespace) -> None:
     settings, transport = read(GatewaySettings, arguments), read(TransportSettings, arguments)
-    for each in arguments.models:
-        read(DecodeSettings, each).speculation  # noqa: B018 (now, so that a bad value fails at once)
-        ranks.check(engine := read(EngineSettings, each), transport)
-        if engine.nnodes > 1 and len(arguments.models) > 1:
-            raise StartupError(
-                "With --nnodes, `baton serve` takes one MODEL. Join models with `baton gateway`."
-            )
-    if not engine.node_rank:
+    _check_flags(arguments.models, transport)
+    is_follower = read(EngineSettings, arguments).node_rank > 0
+    if not is_follower:
         _check_port(settings)
     models = _prepare_all(arguments.models)
-    names = [read(GatewaySettings, model.arguments).served_model_name[0] for model in models]
-    ports = [
-        port for port in free_ports(sum(len(model.workers) for model in models) + 1) if port != settings.port
-    ]
-    children: dict[Address, Child] = {}
-    gateway_flags = []
-    for model, model_name in zip(models, names, strict=True):
-        flags, secrets = forward_flags(model.arguments, GatewaySettings, SourceSettings, *_SHARED_GROUPS)
-        for role, assignment in model.workers:
-            address = Address("127.0.0.1", ports[len(children)])
-            if engine.nnodes > 1:
-                assignment.flags.append(f"--master-port={engine.master_port + len(children)}")
-            name = f"{role} worker" + (f" of {model_name}" if len(models) > 1 else "")
-            children[address] = _start_worker(name, model, role, address, assignment)
-            flags.append(f"--{role}={address}")
-        gateway_flags.append((str(model.gateway_folder), flags))
-    if engine.node_rank:
+    children, gateway_words = _start_workers(models, settings.port)
+    if is_follower:
         keep_ranks_running(list(children.values()))
-    gateway = Child("gateway", ["gateway", *model_flags.as_words(gateway_flags)], secrets)
+    _, secrets = forward_flags(arguments, *_GATEWAY_GROUPS)
+    gateway = Child("gateway", ["gateway", *gateway_words], secrets)
     workers = [SupervisedWorker(child, address, transport) for address, child in children.items()]
     remote = Remote(_url(settings), next(iter(settings.api_key), None), timeout=2)
     served: list[Any] = []
@@ -103,8 +89,41 @@ def serve(arguments: argparse.Namespace) -> None:
         num_ready = sum(worker["state"] == "ready" for model in served for worker in model["workers"])
         return num_ready == len(workers) and all(all(model["adapters"].values()) for model in served)
 
+    names = [model.name for model in models]
     supervisor = Supervisor(gateway, workers, settings.drain_timeout, has_several_models=len(models) > 1)
     supervisor.run(is_serving, lambda: print(_welcome(names, served, settings), flush=True))
+
+
+def _check_flags(models: Sequence[argparse.Namespace], transport: TransportSettings) -> None:
+    """Fail on a bad value now, and not in a child after the download."""
+    for each in models:
+        read(DecodeSettings, each).speculation  # noqa: B018 (the property checks its flags)
+        ranks.check(engine := read(EngineSettings, each), transport)
+        if engine.nnodes > 1 and len(models) > 1:
+            raise StartupError(
+                "With --nnodes, `baton serve` takes one MODEL. Join models with `baton gateway`."
+            )
+
+
+def _start_workers(models: Sequence[_LocalModel], http_port: int) -> tuple[dict[Address, Child], list[str]]:
+    """Start every model's workers. Also return the arguments of a gateway for them."""
+    ports = [
+        port for port in free_ports(sum(len(model.workers) for model in models) + 1) if port != http_port
+    ]
+    children: dict[Address, Child] = {}
+    gateway_flags = []
+    for model in models:
+        engine = read(EngineSettings, model.arguments)
+        flags, _ = forward_flags(model.arguments, *_GATEWAY_GROUPS)
+        for role, assignment in model.workers:
+            address = Address("127.0.0.1", ports[len(children)])
+            if engine.nnodes > 1:
+                assignment.flags.append(f"--master-port={engine.master_port + len(children)}")
+            name = f"{role} worker" + (f" of {model.name}" if len(models) > 1 else "")
+            children[address] = _start_worker(name, model, role, address, assignment)
+            flags.append(f"--{role}={address}")
+        gateway_flags.append((str(model.gateway_folder), flags))
+    return children, model_flags.as_words(gateway_flags)
 
 
 def _start_worker(
