@@ -35,14 +35,14 @@ def conversation(messages=GO, tools=TOOLS, **fields):
     return Conversation(messages=messages, tools=tools, **{"tool_choice": "auto"} | fields)
 
 
-def parse(turn, chunks, cut_at=None):
+def parse(turn, chunks, cut_at=None, stop_string=None):
     """The reasoning, the content, and each call's name and the text of its arguments.
 
     `cut_at` is a last chunk, after which the length limit falls.
     """
     parser, reasoning, content, calls = turn.new_parser(), "", "", []
     pieces = [piece for chunk in chunks for piece in parser.push(chunk)]
-    for piece in pieces + parser.push(cut_at or "", "stop" if cut_at is None else "length"):
+    for piece in pieces + parser.push(cut_at or "", "stop" if cut_at is None else "length", stop_string):
         assert piece not in ("", Reasoning(""), Arguments(""))
         match piece:
             case Reasoning(text):

@@ -202,3 +202,19 @@ def test_a_reply_that_is_cut_anywhere_shows_no_markup_and_no_call_that_seems_who
             is_marked = values == INCOMPLETE or INCOMPLETE in values.values()
             assert arguments == whole or is_marked, written[:end]
     assert begun == whole_calls
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_stop_string_leaves_no_call_that_seems_whole_unless_it_ends_the_call(speaking, name):
+    model = speaking(name)
+    turn, form, thought = conversation().next_turn(model), model.tool_format, model.reasoning
+    written = f"{thought.opening}So{thought.closing}{thought.after}" if thought else ""
+    written += form.write([("f", {"text": "one", "count": 12, "on": True})])
+    ((_, whole),) = parse(turn, [written])[2]
+    for end in range(1, len(written)):
+        kept, stop = written[:end], written[end:]
+        values = [json.loads(arguments) for _, arguments in parse(turn, [kept], stop_string=stop)[2]]
+        if "12" in kept and stop.startswith(form.ends):
+            assert values == [json.loads(whole)], kept
+        for each in values:
+            assert each in (json.loads(whole), INCOMPLETE) or INCOMPLETE in each.values(), kept

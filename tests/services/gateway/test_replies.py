@@ -255,6 +255,21 @@ def test_a_call_that_is_cut_short_says_so_and_can_be_sent_back(parrot):
     assert parrot.chat(messages=[*HI, choice["message"], result], tools=TOOLS).status_code == 200
 
 
+@pytest.mark.parametrize(
+    ("rest", "stop", "value"), [(', "m": 1}}]', ', "m"', {"incomplete": True}), ("", "<|im_end|>", "a")]
+)
+def test_a_stop_string_after_a_whole_value_cuts_a_call_unless_it_only_names_eos(parrot, rest, stop, value):
+    parrot.will_say('<tool_call>[{"name": "f", "arguments": {"n": "a"' + rest)
+    (call,) = parrot.chat(tools=TOOLS, stop=stop).json()["choices"][0]["message"]["tool_calls"]
+    chunks = events_of(parrot.chat(tools=TOOLS, stop=stop, stream=True))
+    parts = [part for chunk in chunks for part in chunk["choices"][0]["delta"].get("tool_calls", ())]
+    assert "".join(part["function"]["arguments"] for part in parts) == call["function"]["arguments"]
+    tools = [{"name": "f", "input_schema": {"type": "object"}}]
+    body = {"messages": HI, "tools": tools, "stop_sequences": [stop], "max_tokens": 99}
+    (block,) = parrot.http.post("/v1/messages", json=body).json()["content"]
+    assert json.loads(call["function"]["arguments"]) == block["input"] == {"n": value}
+
+
 def test_each_choice_begins_with_a_chunk_that_has_only_the_role(parrot):
     chunks = [chunk["choices"][0] for chunk in events_of(parrot.chat(stream=True, n=2, logprobs=True))]
     for index in range(2):

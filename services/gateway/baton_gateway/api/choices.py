@@ -38,7 +38,7 @@ class ChoiceOutput:
 
     __slots__ = (
         "_detokenizer", "_hidden_stop_tokens", "_min_tokens", "_stop_table", "_stops", "_text_length",
-        "finished", "index", "num_tokens", "prompt", "scores", "stop_string",
+        "cut_by", "finished", "index", "num_tokens", "prompt", "scores", "stop_string",
     )  # fmt: skip
 
     def __init__(self, sequence: SequenceState, detokenizer: IncrementalDetokenizer, table: _StopTable):
@@ -48,6 +48,7 @@ class ChoiceOutput:
         self.num_tokens = 0
         self.finished = False
         self.stop_string: str | None = None  # the one that ended the choice
+        self.cut_by: str | None = None  # the same, unless it only names the token that ended the model's turn
         self._text_length = 0
         self._min_tokens = sequence.sampling.min_tokens
         self._hidden_stop_tokens = () if table.keep_stop else sequence.sampling.stop_tokens
@@ -69,6 +70,7 @@ class ChoiceOutput:
             text, stop = self._stops.push(text, enabled=self.num_tokens >= self._min_tokens)
             if stop is not None:
                 finish, self.stop_string = "stop", self._stop_table.stops[stop]
+                self.cut_by = None if is_hidden else self.stop_string
             elif finish:
                 text += self._stops.flush()
             text = text.translate(self._stop_table.remove_placeholders)

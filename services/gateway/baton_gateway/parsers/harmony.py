@@ -44,7 +44,7 @@ async def _read_call(reader: ReplyReader, context: CallContext, name: str) -> No
         await read_json_call(reader, replace(context, ends=_ENDS), name)
         await reader.read_while(r"[\s}]")
     elif not await reader.peek() or await reader.sees_any(_ENDS):
-        if not reader.is_cut_off:
+        if not reader.is_call_cut(_ENDS):
             reader.emit_call(name)
             reader.emit_arguments("{}")
     elif [admitted_types(each, schema) for each in properties.values()] == [{"string"}]:
@@ -55,7 +55,7 @@ async def _read_call(reader: ReplyReader, context: CallContext, name: str) -> No
         writer.open_string()
         writer.extend_string(gap)
         await reader.read_up_to(_ENDS, writer.extend_string)
-        writer.finish(is_whole=not reader.is_cut_off)
+        writer.finish(is_whole=not reader.is_call_cut(_ENDS))
 
 
 async def _read_messages(reader: ReplyReader, context: CallContext) -> None:

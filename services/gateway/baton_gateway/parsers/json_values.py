@@ -105,7 +105,7 @@ class _ValueReader:
             writer.space(await reader.skip_space())
             character, depth = await reader.peek(), len(self._closers)
             if not character or await reader.sees_any(self._ends):
-                return could_end and not reader.is_cut_off
+                return could_end and not reader.is_call_cut(self._ends)
             if character in ",}])" and writer.has_key:
                 return False
             if character == ",":
@@ -153,9 +153,10 @@ class _ValueReader:
             if not word or await reader.peek() in ('"', *_CLOSERS):
                 return False
             literal = as_json(word)
-        if not reader.is_cut_off:
-            self._writer.value(literal)
-        return not reader.is_cut_off
+        if reader.is_call_cut(self._ends):
+            return False
+        self._writer.value(literal)
+        return True
 
     async def _read_quoted(self, quote: str) -> bool:
         """Read a string value, in which the model may have left quotes unescaped."""

@@ -4,7 +4,8 @@ A format is a coroutine that reads a reply from start to end, as if all of it we
 suspends it whenever it needs text that has not arrived, so the result does not depend on how the text was
 split. Whatever follows after the format returns is content.
 
-If the length limit truncates a reply, a trailing part that might have become markup is dropped.
+If the length limit truncates a reply, a trailing part that might have become markup is dropped. Before a
+stop string that part stays text. Either can cut a call short.
 """
 
 import re
@@ -54,6 +55,7 @@ class ReplyReader:
         self.thinking = False
         self.ended = False
         self.is_truncated = False  # the reply ended at the length limit
+        self.cut_by: str | None = None  # the stop string at which the reply ended
         self.num_calls = 0
         self.offset = 0  # the number of characters that have been read
         self._hit_end = False  # a read reached the end of the reply, and would otherwise have waited
@@ -68,6 +70,11 @@ class ReplyReader:
     def is_cut_off(self) -> bool:
         """Whether reading has run into the length limit."""
         return self.is_truncated and self._hit_end
+
+    def is_call_cut(self, ends: tuple[str, ...]) -> bool:
+        """Whether reading has run into the length limit, or into a stop string that is none of `ends`."""
+        is_interrupted = self.cut_by is not None and not self.cut_by.lstrip().startswith(ends)
+        return self._hit_end and (self.is_truncated or is_interrupted)
 
     def feed(self, text: str) -> None:
         self._text, self._position = self._text[self._position :] + text, 0
@@ -230,13 +237,14 @@ class ReplyParser:
         self.thinking = False  # whether the text so far ends inside the reasoning
         self._resume()
 
-    def push(self, text: str, finish: FinishReason | None = None) -> list[Piece]:
-        """Parse more text. Pass `finish` with the last of it."""
+    def push(self, text: str, finish: FinishReason | None = None, cut_by: str | None = None) -> list[Piece]:
+        """Parse more text. With the last of it, pass `finish`, and any stop string that it was `cut_by`."""
         if self._has_returned:
             return [text] if text else []
         reader = self._reader
         reader.feed(text)
-        reader.ended, reader.is_truncated = finish is not None, finish == "length"
+        if finish:
+            reader.ended, reader.is_truncated, reader.cut_by = True, finish == "length", cut_by
         self._resume()
         pieces = merged(reader.pieces)
         reader.pieces.clear()

@@ -92,7 +92,8 @@ class _Parameters:
         while is_whole and await reader.sees(self._opening):
             is_whole = await self._read_parameter()
             await reader.skip_space()
-        is_whole = is_whole and (any([await reader.sees(end) for end in self._ends]) or not reader.is_cut_off)
+        if is_whole and not any([await reader.sees(end) for end in self._ends]):
+            is_whole = not reader.is_call_cut(self._ends)
         self._writer.finish(is_whole=is_whole)
         return is_whole
 

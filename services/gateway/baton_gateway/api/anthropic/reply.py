@@ -68,7 +68,7 @@ class MessagesReply(EventsReply):
         return self.events([])
 
     def _add_delta(self, delta: TokenDelta) -> None:
-        for piece in self._parser.push(delta.text, delta.finish):
+        for piece in self._parser.push(delta.text, delta.finish, delta.choice.cut_by):
             self._add_piece(piece)
         if delta.finish:
             self._close_block()

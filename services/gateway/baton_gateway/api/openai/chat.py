@@ -105,7 +105,8 @@ class ChatReply(ChoicesReply):
 
     def _whole_choice(self, deltas: list[TokenDelta]) -> dict[str, Any]:
         last, text = deltas[-1], "".join([delta.text for delta in deltas])
-        fields = self._message_fields(self._parsers[last.choice.index].push(text, last.finish), last)
+        pieces = self._parsers[last.choice.index].push(text, last.finish, last.choice.cut_by)
+        fields = self._message_fields(pieces, last)
         for call in fields.get("tool_calls", ()):
             del call["index"]
         defaults = {"role": "assistant", "content": None if "tool_calls" in fields else "", "refusal": None}
@@ -124,7 +125,7 @@ class ChatReply(ChoicesReply):
         return {"index": index, "delta": {"content": text}, "logprobs": None, "finish_reason": None}
 
     def _next_chunk(self, delta: TokenDelta) -> bytes:
-        pieces = self._parsers[delta.choice.index].push(delta.text, delta.finish)
+        pieces = self._parsers[delta.choice.index].push(delta.text, delta.finish, delta.choice.cut_by)
         if len(pieces) == 1 and isinstance(pieces[0], str) and self._is_text_only and not delta.finish:
             return self._text_chunk(delta, pieces[0])
         return self._chunk(self._choice([delta], "delta", self._message_fields(pieces, delta)), delta)

@@ -130,7 +130,7 @@ class ResponsesReply(EventsReply):
 
     def _add_delta(self, delta: TokenDelta) -> None:
         was_thinking = self._parser.thinking
-        pieces = self._parser.push(delta.text, delta.finish)
+        pieces = self._parser.push(delta.text, delta.finish, delta.choice.cut_by)
         if was_thinking or self._parser.thinking:
             self._reasoning_tokens += 1
         elif delta.token and delta.token.logprob is not None:
