@@ -18,7 +18,7 @@ from baton_gateway.api.http_io import HttpIo, json_response, next_part, run_on
 from baton_gateway.api.memory import MemoryReservation
 from baton_gateway.api.middleware.tenants import tenant_of
 from baton_gateway.api.openapi import HttpRoute
-from baton_gateway.api.reply import Reply
+from baton_gateway.api.reply import Reply, StreamableReply
 from baton_gateway.api.request_images import RequestImages
 from baton_gateway.api.sampling import RequestContext, SamplingBody
 from baton_gateway.api.transcript import Transcript
@@ -55,7 +55,7 @@ class _TokenRecorder:
 @dataclass(slots=True)
 class _TokenWriter:
     choices: Choices
-    reply: Reply
+    reply: StreamableReply
     stream: EventStream
     reservation: MemoryReservation
     stop: Callable[[SequenceState], None]
@@ -164,7 +164,7 @@ class RequestPipeline:
                 self._admission.hold_choices(ticket, len(generation.sequences))
                 reservation = MemoryReservation(reply, self._admission, ticket, body.output_limit is not None)
                 with dispatcher.running(generation, request.headers):
-                    if reply.streamed:
+                    if isinstance(reply, StreamableReply) and reply.streamed:
                         return await self._stream(request, dispatcher, reply, reservation, headers)
                     transcript = await _collect(dispatcher, reply.choices, reservation)
                 is_small = reply.whole_weight() <= _INLINE_TOKENS
@@ -174,7 +174,7 @@ class RequestPipeline:
         self,
         request: web.Request,
         dispatcher: Dispatcher,
-        reply: Reply,
+        reply: StreamableReply,
         reservation: MemoryReservation,
         headers: dict[str, str],
     ) -> web.StreamResponse:

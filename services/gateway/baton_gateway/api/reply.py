@@ -23,8 +23,9 @@ _USAGE_SLOTS = Usage(INTEGER_SLOT, INTEGER_SLOT, INTEGER_SLOT, PromptDetails(INT
 
 
 class Reply(ABC):
+    """Encodes the whole response of a route."""
+
     LOGPROB_BYTES: int  # memory that one logprob of an output token takes while it is being encoded
-    HAS_OPENING_EVENTS = False
 
     __slots__ = (
         "_created", "_date", "_delta_weight", "_formatter", "_model", "_repeats_prompts", "_seed", "choices",
@@ -49,26 +50,8 @@ class Reply(ABC):
     def whole(self, transcript: Transcript) -> Iterator[bytes]:
         """Yield the non-streaming response in pieces, each encoded only when it is asked for."""
 
-    @abstractmethod
-    def events(self, deltas: list[TokenDelta]) -> bytes:
-        """Encode new deltas as server-sent events."""
-
-    @abstractmethod
-    def last_events(self, error: ApiError | None) -> bytes: ...
-
-    def opening_events(self) -> bytes:
-        """Encode what a stream begins with, whether or not there is a token yet."""
-        return b""
-
-    def keep_alive_events(self) -> bytes:
-        return b": keep-alive\n\n"
-
-    def weight(self, deltas: list[TokenDelta]) -> int:
-        """Estimate the cost of encoding deltas, as a number of tokens and alternatives."""
-        return len(deltas) * self._delta_weight
-
     def whole_weight(self) -> int:
-        """Estimate the cost of encoding the non-streaming response, in the same unit as `weight`."""
+        """Estimate the cost of encoding the whole response, as a number of tokens and alternatives."""
         prompt_tokens = self.generation.num_prompt_tokens * self.generation.n if self._repeats_prompts else 0
         prompt_weight = prompt_tokens * (1 + self.generation.sampling.prompt_logprobs)
         return prompt_weight + self.choices.num_generated * self._delta_weight
@@ -84,7 +67,33 @@ class Reply(ABC):
         }
 
 
-class EventsReply(Reply):
+class StreamableReply(Reply):
+    """The reply of a route that can also answer with server-sent events."""
+
+    HAS_OPENING_EVENTS = False
+
+    __slots__ = ()
+
+    @abstractmethod
+    def events(self, deltas: list[TokenDelta]) -> bytes:
+        """Encode new deltas as server-sent events."""
+
+    @abstractmethod
+    def last_events(self, error: ApiError | None) -> bytes: ...
+
+    def opening_events(self) -> bytes:
+        """Encode what a stream begins with, whether or not there is a token yet."""
+        return b""
+
+    def keep_alive_events(self) -> bytes:
+        return b": keep-alive\n\n"
+
+    def weight(self, deltas: list[TokenDelta]) -> int:
+        """Estimate the cost of encoding deltas, in the same unit as `whole_weight`."""
+        return len(deltas) * self._delta_weight
+
+
+class EventsReply(StreamableReply):
     """A reply of one choice, streamed as named events. The whole response is what those events build.
 
     Its keep-alives are events too, because agents time the gaps between events, and comments do not count.
@@ -124,7 +133,7 @@ class EventsReply(Reply):
             self._pending_events.append(named_event(event))
 
 
-class ChoicesReply(Reply):
+class ChoicesReply(StreamableReply):
     """A reply with a `choices` list, streamed as one chunk for each token."""
 
     OBJECT: str

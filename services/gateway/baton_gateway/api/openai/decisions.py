@@ -14,7 +14,7 @@ from msgspec import Meta
 from msgspec.json import encode
 
 from baton_gateway.api.body import convert
-from baton_gateway.api.choices import Choices, TokenDelta
+from baton_gateway.api.choices import Choices
 from baton_gateway.api.content import Content, Media, Part, text_of
 from baton_gateway.api.conversation import Conversation
 from baton_gateway.api.fingerprints import date_of
@@ -26,7 +26,7 @@ from baton_gateway.api.reply import Reply
 from baton_gateway.api.sampling import RequestContext, SamplingBody, plan_generation
 from baton_gateway.api.token_filters import allowed_mask
 from baton_gateway.api.transcript import Transcript
-from baton_gateway.errors import ApiError, invalid
+from baton_gateway.errors import invalid
 from baton_gateway.images.collector import ImageCollector
 from baton_gateway.images.pictures import Picture
 from baton_gateway.limits import MAX_MESSAGES
@@ -166,9 +166,8 @@ def _prompt(conversation: Conversation, question: str, model: ServedModel) -> tu
 
 def _check_size(num_questions: int, num_tokens: int, pictures: list[Picture]) -> None:
     num_bytes = sum(each.layout.num_bytes for each in pictures)
-    if num_questions > (
-        most := max(1, min(_MAX_TOKENS // num_tokens, _MAX_PIXEL_BYTES // max(1, num_bytes)))
-    ):
+    most = max(1, min(_MAX_TOKENS // num_tokens, _MAX_PIXEL_BYTES // max(1, num_bytes)))
+    if num_questions > most:
         raise invalid("questions", f"An input of this size takes {most:,} questions at a time. Ask fewer.")
 
 
@@ -189,11 +188,11 @@ def prepare_decision(body: DecisionsBody, context: RequestContext) -> "DecisionR
         conversation = dataclasses.replace(conversation, date=date)
     prompts, labels = [], []
     for index, question in enumerate(body.questions):
-        wording, own_labels = _worded(question, model, f"questions[{index}]")
+        wording, question_labels = _worded(question, model, f"questions[{index}]")
         text, pictures = _prompt(conversation, wording, model)
         text += "" if question.type == "predicate" else _REPLY_OPENING
         prompts.append(context.encode_prompt(text, body, "input", add_special_tokens=False))
-        labels.append(own_labels)
+        labels.append(question_labels)
         _check_size(len(body.questions), len(prompts[0]), pictures)
     tokens = {token for own in labels for label in own for token in label.tokens}
     images = locate_images(pictures, prompts[0], model.vision, "input")  # which precede every question
@@ -257,9 +256,3 @@ class DecisionReply(Reply):
         }
         identity = {name: value for name, value in self._identity().items() if name != "seed"}
         yield encode(identity | {"answers": answers, "usage": usage})
-
-    def events(self, deltas: list[TokenDelta]) -> bytes:
-        raise NotImplementedError("A decision is never streamed.")
-
-    def last_events(self, error: ApiError | None) -> bytes:
-        raise NotImplementedError("A decision is never streamed.")
