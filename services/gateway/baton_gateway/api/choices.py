@@ -100,7 +100,7 @@ class Usage(msgspec.Struct, gc=False):
 
 
 class Choices:
-    __slots__ = ("_choices", "generation", "num_generated", "num_unfinished")
+    __slots__ = ("_choices", "generation", "has_stop_strings", "num_generated", "num_unfinished")
 
     def __init__(
         self,
@@ -121,6 +121,7 @@ class Choices:
         stops = [*body.stops, *model_stops]
         table = _StopTable(model.tokenizer, stops, hidden, body.include_stop_str_in_output)
         self.generation = generation
+        self.has_stop_strings = bool(stops)
         self.num_generated = 0
         self.num_unfinished = len(generation.sequences)
         self._choices = [

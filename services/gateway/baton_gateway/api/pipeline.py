@@ -36,6 +36,8 @@ Compute = Callable[[B, ServedModel, Capacity | None, Sequence[Picture]], Any]
 
 _INLINE_TOKENS = 512  # up to this many, encoding on the event loop is faster than a hand-over to a thread
 _OPENING_SECONDS = 0.25  # how long a stream's opening events wait for its first token, which knows the usage
+# Tokens that nobody waits for are read this many at a time, which saves most of the calls and cache misses.
+_UNSTREAMED_BATCH = 16
 
 
 @dataclass(slots=True)
@@ -214,8 +216,11 @@ class RequestPipeline:
 
 
 async def _collect(dispatcher: Dispatcher, choices: Choices, reservation: MemoryReservation) -> Transcript:
-    transcript = Transcript(choices.num_unfinished)
+    generation, transcript = choices.generation, Transcript(choices.num_unfinished)
+    # A stop string must cancel its choice at once, and unread alternatives would take uncounted memory.
+    if not (choices.has_stop_strings or generation.sampling.logprobs):
+        generation.wake_interval = max(1, _UNSTREAMED_BATCH // len(generation.sequences))
     record = _TokenRecorder(choices, transcript, reservation, dispatcher.stop).record
     while choices.num_unfinished:
-        await dispatcher.read_tokens(choices.generation, record)
+        await dispatcher.read_tokens(generation, record)
     return transcript

@@ -185,7 +185,8 @@ class Dispatcher:
                 elif token.logprob is not None:
                     sequence.scores.append(token)
                 self._advance(sequence, token)
-                advanced.append(sequence.generation)
+                if token.finish or not token.index % sequence.generation.wake_interval:
+                    advanced.append(sequence.generation)
         wake_readers(advanced)
         self._events.on_tokens(generating)
 

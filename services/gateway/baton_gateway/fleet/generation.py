@@ -106,7 +106,7 @@ class Generation:
         "has_first_token", "has_lost_worker", "images", "is_accepted", "is_paused", "n", "num_cached_tokens",
         "num_prompt_tokens", "pinned_fingerprint", "prompts", "reader", "request_id", "sampling",
         "scheduling", "score_prompts", "sequences", "trace", "ttft_phases", "unread_tokens",
-        "worker_addresses",
+        "wake_interval", "worker_addresses",
     )  # fmt: skip
 
     def __init__(
@@ -150,6 +150,7 @@ class Generation:
         self.num_cached_tokens = 0  # their sum
         self.unread_tokens: TokenArrivals = []
         self.reader: _Reader | None = None  # set only while `read_tokens` waits
+        self.wake_interval = 1  # the reader is woken at every so many positions, and at a choice's end
 
         # These are for the request's trace, and its line in the log.
         self.trace: RequestTrace | None = None
