@@ -23,5 +23,6 @@ MAX_IMAGE_BYTES = 32 * 2**20  # of one file
 MAX_IMAGE_PIXELS = 60_000_000  # a phone's 50-megapixel photo fits
 MAX_ASPECT_RATIO = 200
 MAX_JPEG_SCANS = 500  # a progressive JPEG has about ten, and each is a pass over the whole image
+MAX_URL_LENGTH = 16_384  # of an image that is fetched. yarl keeps the latest URLs that it has parsed
 MAX_REDIRECTS = 5  # of an image's URL
 IMAGE_FETCH_SECONDS = 10  # for one image, with its redirects

@@ -1,7 +1,7 @@
 """Admission control: caps the choices and memory that requests in flight hold, and drains at shutdown."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -31,8 +31,13 @@ class AdmissionControl:
         self._max_large_memory = self._max_memory * 3 // 4  # so that large requests never shut out small ones
         self._num_choices = 0
         self._memory = 0
+        self._trim_cache: Callable[[int], None] | None = None
         self._idle = asyncio.Event()
         self._idle.set()
+
+    def lend_spare_memory(self, trim_cache: Callable[[int], None]) -> None:
+        """Let a cache use what no request holds. `trim_cache` is told how much that is, whenever it falls."""
+        self._trim_cache = trim_cache
 
     @contextmanager
     def admit(self) -> Iterator[Ticket]:
@@ -83,6 +88,8 @@ class AdmissionControl:
         if total > ticket.memory and others + total > limit:
             raise _overloaded(f"other requests hold {others >> 20:,} MiB, and this one needs {total >> 20:,}")
         self._memory, ticket.memory = others + total, total
+        if self._trim_cache:
+            self._trim_cache(self._max_memory - self._memory)
 
     async def drain(self) -> None:
         """Refuse new requests, and wait for the running ones to end."""

@@ -153,9 +153,11 @@ class Choices:
         return deltas
 
     def close(self) -> None:
-        """Free the tokens now. The generation has reference cycles, so they would wait for a full GC."""
-        self.generation.unread_tokens.clear()
-        for sequence in self.generation.sequences:
+        """Free tokens and pixels now. The generation has reference cycles, so they would await a full GC."""
+        generation = self.generation
+        generation.unread_tokens.clear()
+        generation.images, generation.error = (), None  # an error's traceback holds the whole request
+        for sequence in generation.sequences:
             for tokens in (sequence.prompt, sequence.scores, sequence.output):
                 tokens.clear()
 

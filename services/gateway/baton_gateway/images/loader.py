@@ -35,7 +35,7 @@ class ImageJob:
 
     sources: Sequence[ImageSource]
     vision: Vision
-    owner: Hashable = None  # only equal owners share decoded images, since a hit shows in the timing
+    owner: str = ""  # only equal owners share decoded images, since a hit shows in the timing
     # Each of these two may refuse the request by raising an `ApiError`.
     check_tokens: Callable[[int], None] = _allow  # is told how many tokens the images have at least
     hold_memory: Callable[[int], None] = _allow  # is told how many bytes they take, before they take them
@@ -86,6 +86,10 @@ class ImageLoader:
         for executor in (self._checkers, self._decoders):
             executor.shutdown(wait=False, cancel_futures=True)
 
+    def trim_cache(self, max_bytes: int) -> None:
+        while self._cached_bytes > max_bytes:
+            self._cached_bytes -= _size_in_cache(self._cache.popitem(last=False)[1])
+
     async def load(self, job: ImageJob) -> list[Picture]:
         """Return a picture for each source. No file is decoded until all have passed their checks."""
         files = await self._check_files(job)
@@ -131,8 +135,14 @@ class ImageLoader:
             if picture := self._cache.get(key):
                 return picture
             job.add_bytes(scratch := _scratch_bytes(file, layout))
-            decoding = self._decoders.submit(lambda: Picture.of(file.decode(), job.vision.processor))
-            picture = await asyncio.wrap_future(decoding)
+            decoding = asyncio.get_running_loop().run_in_executor(
+                self._decoders, lambda: Picture.of(file.decode(), job.vision.processor)
+            )
+            try:
+                picture = await asyncio.shield(decoding)
+            except asyncio.CancelledError:  # a thread cannot be stopped, so its memory has to stay counted
+                await asyncio.gather(decoding, return_exceptions=True)
+                raise
             job.add_bytes(-scratch)
             return picture
 
@@ -141,8 +151,7 @@ class ImageLoader:
             self._cache[key] = picture
             self._cached_bytes += _size_in_cache(picture)
         self._cache.move_to_end(key)
-        while self._cached_bytes > _CACHE_BYTES:
-            self._cached_bytes -= _size_in_cache(self._cache.popitem(last=False)[1])
+        self.trim_cache(_CACHE_BYTES)
 
 
 def _size_in_cache(picture: Picture) -> int:

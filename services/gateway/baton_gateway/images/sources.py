@@ -14,11 +14,11 @@ from yarl import URL
 from baton_config.version import VERSION
 from baton_gateway.errors import quoted
 from baton_gateway.images.decoding import check_file_size
-from baton_gateway.limits import IMAGE_FETCH_SECONDS, MAX_REDIRECTS
+from baton_gateway.limits import IMAGE_FETCH_SECONDS, MAX_REDIRECTS, MAX_URL_LENGTH
 from baton_wire.images import ImageError
 
-_DATA_URL = re.compile(r"\s*data:([^,]{0,256}),", re.IGNORECASE)
-_OTHER_URL = re.compile(r"\s*[a-z][a-z0-9+.-]{0,32}:", re.IGNORECASE)
+_DATA_URL = re.compile(r"\s{0,256}data:([^,]{0,256}),", re.IGNORECASE)
+_OTHER_URL = re.compile(r"\s{0,256}[a-z][a-z0-9+.-]{0,32}:", re.IGNORECASE)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _REDIRECTS = (301, 302, 303, 307, 308)
 _SEND_INLINE = "Send the image itself, as a data: URL"
@@ -49,6 +49,8 @@ def read_inline(url: str) -> bytes:
 
 def check_url(text: str, domains: Sequence[str], base: URL | None = None) -> URL:
     """Return the URL if its host is allowed. What is checked is the very object that is then requested."""
+    if len(text) > MAX_URL_LENGTH:
+        raise ImageError(f"The URL has more than {MAX_URL_LENGTH:,} characters. {_SEND_INLINE}.")
     try:
         url = base.join(URL(text)) if base else URL(text.strip())
         host, port = (url.raw_host or "").lower().removesuffix("."), url.port

@@ -1,17 +1,20 @@
 """Images in every API, through a real gateway, as far as a scripted worker."""
 
+import gc
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx
 import pytest
 from PIL import Image
 
 from baton.flags import read
 from baton.llm.engine_args import parse_keywords
 from baton.llm.images import CallImages
+from baton_gateway.api import admission
 from baton_gateway.api.admission import AdmissionControl
 from baton_gateway.errors import ApiError
 from baton_gateway.fleet.routing import prefix_keys
@@ -165,13 +168,16 @@ def test_what_cannot_be_used_is_refused_by_name_and_nothing_is_decoded(gateway, 
     assert "stores no files" in refusal(gateway, {"type": "input_image", "file_id": "file-1"})
     assert "takes text and images only" in refusal(gateway, {"type": "input_audio"})
     assert "scheme 'file'" in refusal(gateway, linked("file:///no/such/photo.png"))
+    assert "more than 16,384 characters" in refusal(gateway, linked("file:///" + "a" * 20_000))
 
 
 def test_a_prompt_with_images_is_never_truncated(gateway):
     assert "cannot be truncated" in refusal(gateway, SMALL, "Hi", truncate_prompt_tokens=5)
 
 
-def test_the_gateway_serves_while_an_image_is_decoded_and_decodes_it_once_for_each_salt(gateway, monkeypatch):
+def test_the_gateway_serves_while_an_image_is_decoded_and_decodes_it_once_for_each_owner(
+    gateway, monkeypatch
+):
     entered, release, decode, calls = threading.Event(), threading.Event(), decoding.ImageFile.decode, []
 
     def held(file):
@@ -190,6 +196,53 @@ def test_the_gateway_serves_while_an_image_is_decoded_and_decodes_it_once_for_ea
         assert first.result().status_code == 200
     assert (gateway.chat(messages=messages).status_code, len(calls)) == (200, 1)
     assert (gateway.chat(messages=messages, cache_salt="other").status_code, len(calls)) == (200, 2)
+    as_another_tenant = gateway.http.post(CHAT, json={"messages": messages}, headers={"X-Tenant-Id": "ann"})
+    assert (as_another_tenant.status_code, len(calls)) == (200, 3)
+
+
+def test_an_image_stays_counted_until_it_is_decoded_even_if_its_client_hangs_up(gateway, monkeypatch):
+    entered, release, decode = threading.Event(), threading.Event(), decoding.ImageFile.decode
+    monkeypatch.setattr(
+        decoding.ImageFile, "decode", lambda file: (entered.set(), release.wait(), decode(file))[-1]
+    )
+    try:
+        with pytest.raises(httpx.ReadTimeout):
+            gateway.http.post(CHAT, json={"messages": [said(noise(64, 64, seed=3))]}, timeout=0.3)
+        assert entered.wait(scripted.PATIENCE)
+        assert gateway.chat().status_code == 200  # by now the gateway has seen the hang-up
+        assert gateway.admission._memory > 12 * 64**2
+    finally:
+        release.set()
+    scripted.wait_until(lambda: gateway.admission._memory == 0)
+
+
+def test_cached_images_give_way_to_requests_that_need_their_memory(model_with, monkeypatch):
+    calls, decode = [], decoding.ImageFile.decode
+    monkeypatch.setattr(decoding.ImageFile, "decode", lambda file: calls.append(file) or decode(file))
+    monkeypatch.setattr(admission, "MIN_REQUEST_MEMORY", 2**20)
+    chats = [[said(Image.new("RGB", (128, 128), (shade, 0, 0)))] for shade in range(10)]  # 52 KiB each
+    with gateway_for(model_with(), [Worker()], max_body_size=2**14) as gateway:
+        for messages in [*chats, chats[0]]:
+            assert gateway.chat(messages=messages).status_code == 200
+        assert len(calls) == 10
+        assert gateway.complete(n=64, max_tokens=1).status_code == 200  # 530 KiB
+        assert (gateway.chat(messages=chats[1]).status_code, len(calls)) == (200, 11)
+
+
+def test_a_finished_request_frees_its_pixels_without_the_garbage_collector(gateway):
+    def num_placed():
+        return sum(isinstance(each, PromptImage) for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        assert gateway.chat(messages=[said(SMALL)]).status_code == 200
+        before = num_placed()  # the scripted worker keeps its latest prompt
+        for _ in range(3):
+            assert gateway.chat(messages=[said(SMALL)]).status_code == 200
+        assert num_placed() <= before
+    finally:
+        gc.enable()
 
 
 def test_pixels_are_counted_before_they_exist_and_for_as_long_as_the_request_runs(gateway, monkeypatch):
