@@ -1,11 +1,15 @@
 """Large requests fit, and stall nobody."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from llguidance import LLMatcher
 
+from baton_gateway.api.admission import AdmissionControl, Ticket
+from baton_gateway.api.http_io import HttpIo
+from baton_gateway.pooling import routes
 from baton_wire.messages import Generate
 from tests.services.gateway.schemas import SLOW_TO_COMPILE
 from tests.services.gateway.scripted import PATIENCE, ScriptedWorker, events_of, gateway_for
@@ -87,3 +91,18 @@ def test_a_stream_passes_while_a_schema_is_checked(roomy, monkeypatch):
 
     schema = {"type": "array", "prefixItems": [SLOW_TO_COMPILE] * 4}
     assert overtaken(roomy, send, monkeypatch, LLMatcher, "validate_grammar_with_warnings").status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("kind", "field"), [(routes.RerankBody, "query"), (routes.ScoreBody, "queries")], ids=["rerank", "score"]
+)
+def test_a_small_body_that_pairs_a_query_with_many_documents_is_tokenized_off_the_event_loop(kind, field):
+    io = HttpIo(AdmissionControl(max_choices=1, max_body_size=4096))
+
+    def executor_for(num_documents):
+        data = json.dumps({field: "word " * 200, "documents": ["a"] * num_documents}).encode()
+        body = io.bodies.read(data, None, kind)
+        return io.executor_for(Ticket(body_size=len(data)), repeated_length=body.repeated_length)
+
+    assert executor_for(2) is None
+    assert executor_for(500) is not None

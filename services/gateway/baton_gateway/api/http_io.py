@@ -95,13 +95,18 @@ class HttpIo:
         executor = self.executor_for(ticket)
         return await run_on(executor, lambda: self.bodies.read(b"".join(chunks), request.charset, body_type))
 
-    def executor_for(self, ticket: Ticket, *, compiles: bool = False) -> ThreadPoolExecutor | None:
-        """Choose the thread pool that prepares a request, or None for the event loop."""
+    def executor_for(
+        self, ticket: Ticket, *, compiles: bool = False, repeated_length: int = 0
+    ) -> ThreadPoolExecutor | None:
+        """Choose the thread pool that prepares a request, or None for the event loop.
+
+        `repeated_length` is the number of characters that it tokenizes beyond those of its body.
+        """
         if compiles:
             return self._executors["large-grammar" if ticket.body_size > _LARGE_GRAMMAR_BYTES else "grammar"]
-        if ticket.body_size <= _INLINE_BODY_BYTES:
+        if (size := ticket.body_size + repeated_length) <= _INLINE_BODY_BYTES:
             return None
-        return self._executors["huge-text" if ticket.body_size > _HUGE_BODY_BYTES else "text"]
+        return self._executors["huge-text" if size > _HUGE_BODY_BYTES else "text"]
 
 
 async def _write_part(response: web.StreamResponse, part: list[bytes]) -> None:

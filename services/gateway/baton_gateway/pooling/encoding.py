@@ -17,7 +17,7 @@ from baton_wire.scheduling import SchedulingClass
 _PART_TOKENS = 8192
 _PART_SEQUENCES = 256
 _SEQUENCE_BYTES = 192  # a `PackedSequence`, without its tokens
-_TOKEN_BYTES = 5
+TOKEN_BYTES = 5  # its id and its type
 
 
 class Part(NamedTuple):
@@ -61,7 +61,7 @@ class Encoding:
 
     @property
     def memory(self) -> int:
-        return self.rows.nbytes + self.num_sequences * _SEQUENCE_BYTES + self.num_tokens * _TOKEN_BYTES
+        return self.rows.nbytes + self.num_sequences * _SEQUENCE_BYTES + self.num_tokens * TOKEN_BYTES
 
     def fill(self, part: Part, rows: bytes) -> None:
         """Take a part's rows from a worker. Raises `ValueError` if they have the wrong size."""

@@ -6,14 +6,16 @@ from typing import TypeVar
 
 from aiohttp import web
 
-from baton_gateway.api.admission import AdmissionControl
+from baton_gateway.api.admission import AdmissionControl, Ticket
 from baton_gateway.api.directory import Directory
 from baton_gateway.api.http_io import HttpIo, run_on
 from baton_gateway.api.memory import PARSING_BYTES_PER_BYTE
 from baton_gateway.api.middleware.tenants import tenant_of
 from baton_gateway.api.openapi import HttpRoute
 from baton_gateway.deployment import Task
+from baton_gateway.errors import invalid
 from baton_gateway.pooling import routes
+from baton_gateway.pooling.encoding import TOKEN_BYTES
 from baton_gateway.pooling.routes import PoolingBody, PoolingContext, PoolingReply
 from baton_wire.metadata import digest
 from baton_wire.scheduling import SchedulingClass
@@ -23,6 +25,7 @@ P = TypeVar("P", bound=PoolingBody)
 # Up to these sizes, encoding a response on the event loop is faster than handing it to a thread.
 _INLINE_ROWS = 32
 _INLINE_VALUES = 8192
+_MAX_REPEATED_LENGTH = 2**26
 _SCORING: Sequence[Task] = ("rerank", "embed")  # an embedder scores by the similarity of its vectors
 
 
@@ -69,13 +72,22 @@ class PoolingPipeline:
                     encoder.model.processor(target.max_length),
                     target.fingerprint,
                 )
-                encoding, pieces = await run_on(self._io.executor_for(ticket), lambda: prepare(body, context))
-                self._admission.hold_memory(
-                    ticket, ticket.body_size * PARSING_BYTES_PER_BYTE + encoding.memory
-                )
+                encoding, pieces = await self._prepare(ticket, body, lambda: prepare(body, context))
                 await encoder.dispatcher.run(encoding, request.headers)
                 is_small = encoding.num_sequences <= _INLINE_ROWS and encoding.rows.size <= _INLINE_VALUES
                 headers = {"X-Request-Id": encoding.request_id}
                 return await self._io.respond(request, pieces, headers, is_small=is_small)
 
         return HttpRoute(path, summary, handler, "POST", body_type)
+
+    async def _prepare(
+        self, ticket: Ticket, body: PoolingBody, prepare: Callable[[], PoolingReply]
+    ) -> PoolingReply:
+        """Tokenize a request. A small body can make millions of tokens, so they are counted beforehand."""
+        if (repeated := body.repeated_length) > _MAX_REPEATED_LENGTH:
+            raise invalid("documents", "The query is too long for this many documents. Send fewer at a time.")
+        for_body = ticket.body_size * PARSING_BYTES_PER_BYTE
+        self._admission.hold_memory(ticket, for_body + repeated * TOKEN_BYTES)
+        reply = await run_on(self._io.executor_for(ticket, repeated_length=repeated), prepare)
+        self._admission.hold_memory(ticket, for_body + reply.encoding.memory)
+        return reply

@@ -23,7 +23,6 @@ from baton_wire.scheduling import SchedulingClass
 
 MAX_INPUTS = 2**17
 _ROWS_AT_ONCE = 32  # of a reply. Encoding them holds the GIL
-_MAX_PAIRED_CHARACTERS = 2**26  # a reranker reads the query again with each document
 _BASE64_DTYPES = {"float32": "f4", "float16": "f2"}
 
 
@@ -41,6 +40,11 @@ class PoolingBody(Body, kw_only=True):
     add_special_tokens: bool = True
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
     system_fingerprint: Annotated[str, Meta(max_length=256)] | None = None
+
+    @property
+    def repeated_length(self) -> int:
+        """The characters that are tokenized again, since a single query is paired with every document."""
+        return 0
 
 
 class EmbeddingsBody(PoolingBody, kw_only=True):
@@ -64,6 +68,10 @@ class RerankBody(PoolingBody, kw_only=True):
     top_n: Annotated[int, Meta(ge=0)] = 0  # 0 is all of them
     return_documents: bool = True
 
+    @property
+    def repeated_length(self) -> int:
+        return len(self.query) * len(self.documents)
+
 
 class ScoreBody(PoolingBody, kw_only=True):
     REFUSED: ClassVar[NeutralValues] = {**PoolingBody.REFUSED, "encoding_format": ("float",)}
@@ -75,6 +83,15 @@ class ScoreBody(PoolingBody, kw_only=True):
 
     queries: str | list[str]
     documents: str | list[str]
+
+    @property
+    def repeated_length(self) -> int:
+        queries = _as_list(self.queries)
+        return len(queries[0]) * len(_as_list(self.documents)) if len(queries) == 1 else 0
+
+
+def _as_list(texts: str | list[str]) -> list[str]:
+    return [texts] if isinstance(texts, str) else texts
 
 
 class PoolingReply(NamedTuple):
@@ -178,8 +195,6 @@ def _scoring(
     """Return the encoding, and the scores that can be read once it has its rows."""
     _check_inputs(queries, "queries")
     _check_inputs(documents, "documents")
-    if len(queries[0]) * len(documents) > _MAX_PAIRED_CHARACTERS and len(queries) == 1:
-        raise invalid("documents", "The query is too long for this many documents. Send fewer at a time.")
     processor, (plan, options) = context.processor, context.plan(body)
     plans = [plan] * len(documents)
     encoding = context.encoding(processor.sequences_to_score(queries, documents, plans, options))
@@ -187,10 +202,7 @@ def _scoring(
 
 
 def prepare_score(body: ScoreBody, context: PoolingContext) -> PoolingReply:
-    queries, documents = (
-        [side] if isinstance(side, str) else side for side in (body.queries, body.documents)
-    )
-    encoding, scores = _scoring(body, context, queries, documents)
+    encoding, scores = _scoring(body, context, _as_list(body.queries), _as_list(body.documents))
     items = ([{"index": index, "object": "score", "score": score}] for index, score in enumerate(scores))
     return PoolingReply(encoding, context.response(encoding, "data", items))
 
