@@ -1,10 +1,12 @@
 """The error that a client gets, and helpers to word one."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_LISTED_NAMES = 20
 
 
 class ApiError(Exception):
@@ -36,6 +38,15 @@ def required(value: T | None, param: str) -> T:
     if value is None:
         raise invalid(param, f"{param} is required.", "missing_required_parameter")
     return value
+
+
+def unknown_model_error(name: str, served: Sequence[str]) -> ApiError:
+    listed = ", ".join(map(repr, served[:_LISTED_NAMES]))
+    message = (
+        f"The model {quoted(name)} is not served here. This server has {listed}, and --served-model-name can "
+        "add names."
+    )
+    return ApiError(404, message, param="model", code="model_not_found")
 
 
 def quoted(text: str, limit: int = 80) -> str:

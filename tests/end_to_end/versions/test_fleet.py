@@ -12,10 +12,10 @@ import pytest
 from baton.serve.ports import free_ports
 from benchmarks.testbed import checkpoints
 from benchmarks.testbed.answers import ask, at_once, wait_for_counter
-from benchmarks.testbed.clients import Stream
 from benchmarks.testbed.fleet import Fleet, Service, wait_until
 from tests.baton.serving import Serving
 from tests.end_to_end.versions.training import (
+    LONG,
     PROMPT,
     UPDATES,
     WORKER,
@@ -25,11 +25,11 @@ from tests.end_to_end.versions.training import (
     save_adapter,
     save_checkpoint,
     signed_answer,
+    started,
     succeeded,
     update_weights,
 )
 
-LONG = {"max_tokens": 6000, "temperature": 1, "seed": 1}
 ONE_AT_A_TIME = ["--kv-cache-memory", "4MiB", "--workers-per-host", 2**30]  # which leaves no memory to spare
 FULL_DISK = """
 from baton import cli
@@ -43,12 +43,6 @@ def write(packings, path, size, usual=weight_file._write):
 weight_file._write = write
 cli.main()
 """
-
-
-def started(fleet, **fields):
-    stream = Stream(fleet, PROMPT, **LONG | fields)
-    wait_until(lambda: stream.so_far.tokens, "the first token")
-    return stream
 
 
 @pytest.mark.bits

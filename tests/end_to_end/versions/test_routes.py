@@ -21,6 +21,7 @@ from tests.end_to_end.versions.training import (
     save_adapter,
     save_checkpoint,
     signed_answer,
+    started,
     succeeded,
     update_weights,
 )
@@ -80,6 +81,19 @@ def test_an_adapter_that_is_replaced_in_place_uses_no_kv_of_the_old_one(fleet, b
     assert new[0] != old[0]
     assert new[1] != old[1]
     refused(fleet.post("/v1/completions", body(fleet, [5], model="policy", system_fingerprint=old[0])), 409)
+
+
+def test_an_adapter_is_loaded_by_its_hub_id(fleet, hub, base, tmp_path):
+    local = succeeded(load_adapter(fleet, "local", save_adapter(tmp_path, base, 11)))
+    hub.refusal = {"X-Error-Code": "RepoNotFound"}
+    assert "owner/name is neither a folder nor" in refused(load_adapter(fleet, "hub", "owner/name"))
+    hub.refusal = None
+    own = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    hub.branches["main"] = own | {"optimizer.pt": b"not wanted"}
+    loaded = succeeded(load_adapter(fleet, "hub", "owner/name"))
+    assert loaded["system_fingerprint"] == local["system_fingerprint"]
+    assert signed_answer(fleet, model="hub") == signed_answer(fleet, model="local")
+    assert sorted(hub.downloaded) == sorted(own)
 
 
 def cut_short(folder):
@@ -189,6 +203,34 @@ def test_a_request_that_arrives_in_a_pause_gets_the_version_at_its_end(fleet, ba
         assert not held.done()
         succeeded(fleet.http.post("/resume"))
         assert held.result()[0] == loaded["system_fingerprint"]
+
+
+@pytest.fixture
+def resumed_afterwards(fleet):
+    yield
+    succeeded(fleet.http.post("/resume"))
+
+
+def test_a_pause_that_waits_returns_once_running_requests_have_finished(fleet, resumed_afterwards):
+    finished = fleet.status()["requests"]["finished"]
+    stream = started(fleet, max_tokens=1000)
+    assert succeeded(fleet.http.post("/pause", params={"mode": "wait"})) == {"status": "paused"}
+    assert fleet.status()["requests"]["finished"] == finished + 1
+    assert len(stream.answer().tokens) == 1000
+
+
+def test_a_pause_that_aborts_ends_running_requests_and_holds_new_ones(fleet, resumed_afterwards):
+    stream = started(fleet)
+    succeeded(fleet.http.post("/pause", params={"mode": "abort"}))
+    with pytest.raises(AssertionError, match="The operator has paused the server"):
+        stream.answer()
+    with ThreadPoolExecutor() as threads:
+        held = threads.submit(signed_answer, fleet)
+        fleet.wait_idle()
+        succeeded(fleet.http.post("/pause", params={"mode": "wait"}))  # which does not wait for a held one
+        assert not held.done()
+        succeeded(fleet.http.post("/resume"))
+        assert held.result() == signed_answer(fleet)
 
 
 def test_a_trainer_reads_the_room_for_adapters(fleet, tiny_server):

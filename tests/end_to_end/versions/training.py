@@ -8,10 +8,13 @@ from safetensors.numpy import load_file, save_file
 
 from benchmarks.testbed import checkpoints
 from benchmarks.testbed.answers import Answer, body
+from benchmarks.testbed.clients import Stream
+from benchmarks.testbed.fleet import wait_until
 
 UPDATES = ["--allow-runtime-updates"]
 WORKER = [*UPDATES, "--enable-lora", "--max-loras", 2, "--kv-cache-memory", "32MiB", "--threads", 1]
 PROMPT = list(range(100, 200))  # long enough for a prefill worker
+LONG = {"max_tokens": 6000, "temperature": 1, "seed": 1}
 WEIGHTS = "model.safetensors"
 
 
@@ -71,6 +74,12 @@ def signed_answer(server, **fields):
     reply = succeeded(server.http.post("/v1/completions", json=body(server, PROMPT, **fields)))
     (choice,) = reply["choices"]
     return reply["system_fingerprint"], Answer(choice["token_ids"], choice["logprobs"]["token_logprobs"])
+
+
+def started(fleet, **fields):
+    stream = Stream(fleet, PROMPT, **LONG | fields)
+    wait_until(lambda: stream.so_far.tokens, "the first token")
+    return stream
 
 
 def copies_in(cache):

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from baton_config.settings import StartupError
 from baton_gateway.deployment import Deployment, Encoder, Generator, Task
-from baton_gateway.errors import ApiError, invalid, quoted
+from baton_gateway.errors import invalid, quoted, unknown_model_error
 
-_LISTED_NAMES = 20
 _KINDS = {"generate": "a language model", "embed": "an embedder", "rerank": "a reranker"}
 
 
@@ -34,12 +33,7 @@ class Directory:
         able = [each for task in tasks for each in self if each.task == task] if tasks else list(self)
         found = self.owner(name) if name else next(iter(able), self._deployments[0])
         if found is None:
-            listed = ", ".join(map(repr, self.names[:_LISTED_NAMES]))
-            message = (
-                f"The model {quoted(name or '')} is not served here. This server has {listed}, and "
-                "--served-model-name can add names."
-            )
-            raise ApiError(404, message, param="model", code="model_not_found")
+            raise unknown_model_error(name or "", self.names)
         if found not in able:
             way_out = (
                 f"Use {able[0].names[0]!r}" if able else f"Add {_KINDS[tasks[0]]} to the server's models"

@@ -138,7 +138,7 @@ class _Updates:
         return asyncio.shield(task)
 
     def _success(self, name: str, message: str, notices: list[str]) -> Json:
-        model = self._versions.choice.current(name) if self._versions.choice.is_known(name) else None
+        model = self._versions.choice.current(name)
         fingerprint = model and model.system_fingerprint(self._dispatcher.roster.served_fingerprint)
         return {"success": True, "message": " ".join([message, *notices]), "system_fingerprint": fingerprint}
 
@@ -169,9 +169,9 @@ class _Updates:
         await self._updater.set_paused(True)
         if mode == "abort":
             self._dispatcher.fail_all(ApiError(503, "The operator has paused the server.", code="paused"))
-        while mode == "wait" and self._versions.keeper.has_running_requests:
-            await self._versions.keeper.changed()
-        return json_response({"status": "paused"})
+        elif mode == "wait":
+            await self._versions.choice.wait_for_running_requests()
+        return json_response({"status": "paused" if self._dispatcher.roster.catalog.is_paused else "resumed"})
 
     async def resume(self, request: web.Request) -> web.Response:
         self.check_allowed(request)

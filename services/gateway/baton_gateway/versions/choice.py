@@ -3,13 +3,12 @@
 import time
 from dataclasses import replace
 
-from baton_gateway.errors import ApiError, quoted
+from baton_gateway.errors import ApiError, quoted, unknown_model_error
 from baton_gateway.model import ServedModel
 from baton_gateway.versions.keeper import Lease, VersionKeeper
 from baton_gateway.versions.sources import VersionSetup
 
 _PAUSE_SECONDS = 1800.0
-_LISTED_NAMES = 20
 
 
 class ModelChoice:
@@ -29,31 +28,23 @@ class ModelChoice:
         names = dict.fromkeys((*self.base.names, *self._keeper.adapters))
         return sorted(names, key=lambda name: name != self._default_adapter)
 
-    def is_known(self, name: str | None) -> bool:
-        name = name or self._default_adapter
-        return not name or name in self.base.names or name in self._keeper.adapters
-
-    def check_name(self, name: str | None) -> None:
-        if not self.is_known(name):
-            listed = ", ".join(map(repr, self.names[:_LISTED_NAMES]))
-            message = (
-                f"The model {quoted(name or self._default_adapter or '')} is not served here. "
-                f"This server has {listed}, and --served-model-name can add names."
-            )
-            raise ApiError(404, message, param="model", code="model_not_found")
-
     def current(self, name: str) -> ServedModel | None:
-        """Return what a known name stands for now, or None for an adapter that no worker has read yet."""
-        return self.base if name in self.base.names else self._adapted(name, self._keeper.adapters[name])
+        """Return what a name stands for now, or None for an adapter that is gone or not yet read."""
+        if name in self.base.names:
+            return self.base
+        return self._adapted(name, copy) if (copy := self._keeper.adapters.get(name)) else None
 
     async def choose(self, name: str | None, lease: Lease) -> ServedModel:
         """Fix the request's adapter, and have the workers keep it. While the fleet is paused, wait first."""
-        self.check_name(name)
         keeper, name = self._keeper, name or self._default_adapter or self.base.name
-        lease.adapter = None if name in self.base.names else keeper.adapters[name]
+        if name not in self.base.names:
+            if name not in keeper.adapters:
+                raise unknown_model_error(name, self.names)
+            lease.adapter = keeper.adapters[name]
         deadline = time.monotonic() + _PAUSE_SECONDS
         while keeper.roster.catalog.is_paused:
             await self._wait(deadline, "The server has been paused for 30 minutes. POST /resume.", "paused")
+        lease.is_past_pause = True
         if lease.adapter is None:
             return self.base
         lease.adapter = keeper.adapters.get(name, lease.adapter)  # it may have been replaced during a pause
@@ -63,6 +54,13 @@ class ModelChoice:
                 deadline, f"No worker has loaded the adapter {quoted(name)}.", "no_decode_worker"
             )
         return model
+
+    async def wait_for_running_requests(self) -> None:
+        """Wait for the requests that began before a pause, or until the pause has ended."""
+        deadline = time.monotonic() + _PAUSE_SECONDS
+        while self._keeper.roster.catalog.is_paused and self._keeper.has_running_requests:
+            message = "The server is paused, but requests still run after 30 minutes. Use mode=abort."
+            await self._wait(deadline, message, "requests_running")
 
     def _adapted(self, name: str, copy: str) -> ServedModel | None:
         digest = self._keeper.digest_of(copy)

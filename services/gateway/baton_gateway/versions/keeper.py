@@ -27,6 +27,7 @@ class Lease:
     adapter: str | None = None  # a copy
     weights: str | None = None  # a copy
     generation: Generation | None = None  # once it runs, its fingerprint says which weights it is on
+    is_past_pause: bool = False  # a pause can no longer hold the request back
 
 
 class VersionKeeper:
@@ -64,7 +65,7 @@ class VersionKeeper:
 
     @property
     def has_running_requests(self) -> bool:
-        return any(lease.generation for lease in self._leases)
+        return any(lease.is_past_pause for lease in self._leases)
 
     def adopt(self, copy: Copy) -> None:
         """Take over a new copy. It must be wanted before the event loop next runs."""
