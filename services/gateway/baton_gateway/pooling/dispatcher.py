@@ -174,8 +174,8 @@ class EncoderDispatcher:
         for attempt in attempts:
             attempt.encoding.unsent.appendleft(attempt.part)
         for encoding in dict.fromkeys(attempt.encoding for attempt in attempts):
-            encoding.num_losses += 1
-            if encoding.num_losses > max_losses:
+            encoding.losses[error.code] += 1
+            if encoding.losses[error.code] > max_losses:
                 self._fail(encoding, error)
             else:
                 self._events.on_parts_lost(encoding, worker.address)

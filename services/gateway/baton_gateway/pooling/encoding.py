@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -54,7 +54,7 @@ class Encoding:
         self.arrival_time = time.monotonic()
         self.attempts: set[str] = set()  # the running ones
         self.num_attempts = 0
-        self.num_losses = 0  # of a worker or a message, since its last rows came
+        self.losses: Counter[str | None] = Counter()  # of workers or messages since its last rows, by code
         self.worker_addresses: dict[str, None] = {}  # for its line in the log
         self.error: ApiError | None = None
         self.has_ended = asyncio.Event()
@@ -68,6 +68,6 @@ class Encoding:
         own = self.rows[part.start : part.start + len(part.sequences)]
         own[:] = np.frombuffer(rows, ROW_DTYPE).reshape(own.shape)
         self.num_missing_rows -= len(own)
-        self.num_losses = 0
+        self.losses.clear()
         if not self.num_missing_rows:
             self.has_ended.set()
