@@ -8,6 +8,7 @@ The launches are those of real runners as they warm up, specialized by Triton as
 import logging
 import sys
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import torch
@@ -95,7 +96,9 @@ def runners(everything):
             yield attention(*shape), {}
         for kv in toys.EIGHT_BIT:
             yield attention(128, 128, 4), {"dtype": "bfloat16", "kv": kv}
-        for size, kv in (128, "bfloat16"), (128, "fp8_e4m3"), (256, "bfloat16"):
+        for shape in (256, 256, 4), (512, 512, 8):  # as in Qwen3.5, and in Gemma 4's full attention
+            yield attention(*shape), {"dtype": "bfloat16", "kv": "int8"}
+        for size, kv in product((128, 256), ("bfloat16", "fp8_e4m3")):
             yield attention(size, size, 2, images=True), {"dtype": "bfloat16", "kv": kv}
         for shape in (64, 64, 8, True), (96, 96, 1), (256, 256, 2), (576, 512, 128):
             yield attention(*shape), {"dtype": "bfloat16"}

@@ -188,7 +188,8 @@ def _attend(
 
         row_max, row_sum, acc = _empty(ROWS, VALUE_DIMS, PARTS)
         seg_max, seg_sum, seg_acc = _empty(ROWS, VALUE_DIMS, PARTS)  # the current segment's
-        for start in tl.range(first, end, KEYS, num_stages=STAGES):
+        # With 8-bit KV, the tallest tile has no registers left for hoisted invariants here either.
+        for start in tl.range(first, end, KEYS, num_stages=STAGES, disable_licm=ROWS > 64 and S.scaled):
             # Slots outside [begin, end) may hold stale NaNs, so their scores and values are masked.
             key, slot = start + tl.arange(0, KEYS), tl.arange(0, KEYS) % _SLAB
             held = (key - begin).to(tl.uint32) < (end - begin).to(tl.uint32)
