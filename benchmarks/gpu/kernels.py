@@ -66,9 +66,8 @@ def _matrix(setting: Setting, outputs: int, inputs: int, name: str) -> list[Stac
     """Make enough copies of a random matrix that none is still in the L2 cache at its next use."""
     if name in _FORMATS:
         packing = WeightPacking.of(_FORMATS[name], inputs, setting.half.itemsize, is_fp8=name == "fp8")
-        data = (setting.random(1, outputs, 2 * packing.row_words) / 64).view(
-            torch.int32
-        )  # as codes, any bits will do
+        # As codes, any bits will do.
+        data = (setting.random(1, outputs, 2 * packing.row_words) / 64).view(torch.int32)
         stack = Stack(data, outputs, inputs, setting.half, packing)
     else:
         stack = Stack(setting.random(1, outputs, inputs) / 64, outputs, inputs, setting.half)
@@ -96,9 +95,8 @@ def products(setting: Setting) -> Iterator[str]:
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     qkv = (config["num_attention_heads"] + 2 * config["num_key_value_heads"]) * config["head_dim"]
     yield f"In µs for {sizes} rows each: torch, Baton, and Baton in int4"
-    for inputs, outputs in [(hidden, qkv), (hidden, hidden), (hidden, 2 * inner), (inner, hidden)][
-        : setting.size(4, 1)
-    ]:
+    of_layer = (hidden, qkv), (hidden, hidden), (hidden, 2 * inner), (inner, hidden)
+    for inputs, outputs in of_layer[: setting.size(4, 1)]:
         x, matrices = setting.random(max(sizes), inputs), partial(_matrix, setting, outputs, inputs)
         plain, quantized = matrices("none"), matrices("int4")
         kinds = (_torch_product, plain), (_product, plain), (_product, quantized)

@@ -188,23 +188,23 @@ def copies(setting: Setting) -> Iterator[str]:
         all(returned) and steps == {expected},
     )
     if setting.is_card:
-        yield verdict("An overdue card stops the worker's pulse", _pulse_stops())
+        yield verdict("The watchdog notices an overdue card", _watchdog_notices())
 
 
-def _pulse_stops() -> bool:
-    pulse, beats = Watchdog(threading.current_thread()), []
+def _watchdog_notices() -> bool:
+    watchdog, progress = Watchdog(threading.current_thread()), []
 
     def watch() -> None:
         for _ in range(20):
             time.sleep(0.05)
-            beats.append(pulse.is_making_progress(5))
+            progress.append(watchdog.is_making_progress(5))
 
     torch.cuda._sleep(4_000_000_000)  # type: ignore[no-untyped-call]  # cycles: two seconds or more
     (event := torch.cuda.Event(blocking=True)).record()  # type: ignore[no-untyped-call]
     (watching := threading.Thread(target=watch)).start()
     await_event(event, timeout=0.3)
     watching.join()
-    return beats[0] and not beats[-1]
+    return progress[0] and not progress[-1]
 
 
 def step(setting: Setting) -> Iterator[str]:
