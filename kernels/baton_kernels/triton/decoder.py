@@ -73,7 +73,7 @@ class DecoderLauncher(Launcher):
             both = self._add_lora(
                 x, loras[0], by_slot, self._matmul(x, ungated, torch.float32, routing=routing)
             )
-            gate, up = (both[:, at::2].contiguous() if gate_up.stack.gated else both for at in (0, 1))
+            gate, up = (both if gate_up.is_self_gated else both[:, at::2].contiguous() for at in (0, 1))
             hidden = elementwise(device, "glu", gate, up, setting=node.activation, dtype=torch.float32)
         else:
             hidden = self._matmul(x, gate_up, dtype, node.activation, routing=routing)

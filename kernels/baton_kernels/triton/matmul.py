@@ -30,6 +30,7 @@ _BAND = 16  # row tiles that sweep the weights together to share them in L2 (Tri
 class Projections(NamedTuple):
     stack: Stack
     biases: Tensor | None = None  # [matrix, row]
+    is_self_gated: bool = False  # its outputs are both the gate and the up values, as in squared ReLU
 
 
 class Routing(NamedTuple):
@@ -71,12 +72,9 @@ def _add_product(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PTX: tl.constexpr)
 def _epilogue(
     sums: tl.tensor, target: tl.tensor, is_real: tl.tensor, first_column: tl.tensor, bias: tl.tensor,
     residual: tl.tensor, out: tl.tensor, COLUMNS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
-    IS_EXPERT: tl.constexpr = False,
+    SELF_GATED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Apply the bias, activation and residual, and store rows `target`. Gate and up columns alternate.
-
-    An expert with no up matrix is gated by its own sums.
-    """
+    """Apply the bias, activation and residual, and store rows `target`. Gate and up columns alternate."""
     if bias is not None:
         column = first_column + tl.arange(0, sums.shape[1])
         sums += tl.load(bias + column, column < COLUMNS, 0.0)[None, :]
@@ -84,7 +82,7 @@ def _epilogue(
         gate, up = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
         results = glu(gate, up, ACTIVATION)
     else:
-        results = sums if ACTIVATION is None else glu(sums, sums if IS_EXPERT else 1.0, ACTIVATION)
+        results = sums if ACTIVATION is None else glu(sums, sums if SELF_GATED else 1.0, ACTIVATION)
     OUTPUTS: tl.constexpr = COLUMNS // (1 + GATED)
     output = tl.multiple_of(first_column // (1 + GATED), results.shape[1]) + tl.arange(0, results.shape[1])
     place, written = (
@@ -115,7 +113,7 @@ def _matmul(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, out: tl.tensor, owners: tl.tensor,
     slots: tl.tensor, counts: tl.tensor, rows: tl.tensor, INPUTS: tl.constexpr, COLUMNS: tl.constexpr,
     GATED: tl.constexpr, ACTIVATION: tl.constexpr, T: tl.constexpr, P: tl.constexpr, MATRIX: tl.constexpr,
-    SLOTS_PER_INPUT: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
+    SELF_GATED: tl.constexpr, SLOTS_PER_INPUT: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Compute one tile of columns of one matrix in the stack. Each matrix has `MATRIX` elements."""
     ROWS: tl.constexpr = T.rows
@@ -168,9 +166,8 @@ def _matmul(
         if T.weights_first:
             sums = tl.trans(sums)
         _epilogue(
-            sums, target, is_real, first_column, bias, residual, out, COLUMNS, GATED, ACTIVATION,
-            IS_EXPERT=slots is not None,
-        )  # fmt: skip
+            sums, target, is_real, first_column, bias, residual, out, COLUMNS, GATED, ACTIVATION, SELF_GATED
+        )
 
 
 @triton.jit
@@ -182,7 +179,7 @@ def _halves(sums: tl.tensor) -> tl.tuple:
 def _persistent_matmul(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, out: tl.tensor, rows: tl.tensor,
     INPUTS: tl.constexpr, COLUMNS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
-    T: tl.constexpr, BAND: tl.constexpr, PDL: tl.constexpr,
+    SELF_GATED: tl.constexpr, T: tl.constexpr, BAND: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Run one program per SM over all tiles. `x` and `weight` are TMA descriptors, which pad with zeros."""
     ROWS: tl.constexpr = T.rows
@@ -204,8 +201,9 @@ def _persistent_matmul(
         for part in tl.static_range(len(parts)):
             at = first_column + part * (WIDTH // len(parts))
             _epilogue(
-                parts[part], row.to(tl.int64), row < rows, at, bias, residual, out, COLUMNS, GATED, ACTIVATION
-            )
+                parts[part], row.to(tl.int64), row < rows, at, bias, residual, out, COLUMNS, GATED,
+                ACTIVATION, SELF_GATED,
+            )  # fmt: skip
 
 
 def matmul(
@@ -228,9 +226,10 @@ def matmul(
     grid = triton.cdiv(expected, tile.rows), triton.cdiv(stack.rows, tile.columns), matrices
     settings: dict[str, Any] = {
         "INPUTS": stack.inputs, "COLUMNS": stack.rows, "GATED": stack.gated, "ACTIVATION": activation,
-        "T": tile, "warps": tile.warps, "stages": tile.stages, "pdl": tile.pdl,
+        "SELF_GATED": weights.is_self_gated, "T": tile, "warps": tile.warps, "stages": tile.stages,
+        "pdl": tile.pdl,
     }  # fmt: skip
-    if tile.persistent and not routing:
+    if tile.persistent:
         # With this many rows, dequantizing once costs less than dequantizing for each tile of rows.
         weight = embed(device, None, stack, stack.dtype) if stack.packing else stack.data[0]
         device.launch(

@@ -88,5 +88,6 @@ class DeviceModel:
                 self._projections[node] = [self._stacked([node.projection], [node.up])]
             else:
                 gate, up, down = zip(*((one.gate, one.up, one.down) for one in node.experts), strict=True)
-                self._projections[node] = [self._stacked(gate, up), self._stacked(down)]
+                gate_up = self._stacked(gate, up)._replace(is_self_gated=up[0] is None)
+                self._projections[node] = [gate_up, self._stacked(down)]
         return self._projections[node]

@@ -55,7 +55,7 @@ class Launcher:
         residual: Tensor | None = None, routing: Routing | None = None,
     ) -> Tensor:  # fmt: skip
         rows = 1 if self._size.one_tile else routing.mean_rows if routing else len(x)
-        tile = choose_tile(self._device, weights.stack, rows)
+        tile = choose_tile(self._device, weights.stack, rows, is_routed=routing is not None)
         return matmul(
             self._device, x, weights, tile, dtype, activation=activation, residual=residual, routing=routing,
             owners=self._owners,

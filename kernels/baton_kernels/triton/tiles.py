@@ -68,16 +68,16 @@ def _fitting(device: Device, stack: Stack, tiles: Iterable[Tile]) -> Iterator[Ti
             yield replace(tile, stages=stages)
 
 
-def candidates(device: Device, stack: Stack, rows: int) -> list[Tile]:
-    """List the tiles that suit this many rows per matrix."""
+def candidates(device: Device, stack: Stack, rows: int, is_routed: bool = False) -> list[Tile]:
+    """List the tiles that suit this many rows per matrix. Routed rows, as of experts, are not adjacent."""
     if stack.dtype == torch.float32:
         return [*_fitting(device, stack, [_FLOAT32])]
     if rows <= _FEW_ROWS:
         narrow, wide = _QUANTIZED_FOR_FEW_ROWS if stack.packing else _FOR_FEW_ROWS
         is_narrow = len(stack.data) * stack.rows <= _NARROW * device.multiprocessors
         return [*_fitting(device, stack, [narrow, wide] if is_narrow else [wide, narrow])][:1]
-    # A descriptor covers one matrix, whose rows start at multiples of 16 bytes.
-    persistent = device.has_descriptors and len(stack.data) == 1 and stack.inputs % 8 == 0
+    # A descriptor covers adjacent rows of one matrix, which start at multiples of 16 bytes.
+    persistent = device.has_descriptors and not is_routed and len(stack.data) == 1 and stack.inputs % 8 == 0
     unpacked_bytes = stack.rows * stack.inputs * stack.dtype.itemsize
     if stack.packing and not (persistent and rows > _MANY_ROWS and unpacked_bytes <= LARGEST_UNPACKED):
         tiles = _fitting(device, stack, _QUANTIZED[0 if device.is_hopper else 1 :])  # the first may spill
@@ -89,11 +89,11 @@ def candidates(device: Device, stack: Stack, rows: int) -> list[Tile]:
     return [tile for tile in tiles if tile.rows <= max(rows, 64)]
 
 
-def choose_tile(device: Device, stack: Stack, rows: int) -> Tile:
+def choose_tile(device: Device, stack: Stack, rows: int, is_routed: bool = False) -> Tile:
     """Choose the tile with which the busiest SM loads the fewest operands."""
 
     def loads(tile: Tile) -> int:
         programs = len(stack.data) * triton.cdiv(rows, tile.rows) * triton.cdiv(stack.rows, tile.columns)
         return int(triton.cdiv(programs, device.multiprocessors) * (tile.rows + tile.columns))
 
-    return min(candidates(device, stack, rows), key=loads)
+    return min(candidates(device, stack, rows, is_routed), key=loads)
