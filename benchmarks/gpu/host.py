@@ -39,6 +39,7 @@ from baton_engine.speculation.ngram import NgramProposer
 from baton_engine.tokens import Prompt
 from baton_kernels.backend import Blueprint
 from baton_kernels.cache import Bytes, GroupSpec, RecurrentStateSpec, SlidingWindowSpec
+from baton_kernels.triton.batch import Size
 from baton_kernels.triton.device import Copies, Device
 from baton_kernels.triton.runner import TritonRunner
 from baton_prefill.link import MESSAGE_TOKENS
@@ -111,7 +112,7 @@ class _Pending(Copies):
 
 
 class StandInRunner(TritonRunner):
-    def _checksums(self, rows: int, one_tile: bool) -> torch.Tensor:
+    def _checksums(self, size: Size) -> torch.Tensor:
         """Nothing is computed, so there are no bits to compare."""
         return torch.zeros(1)
 

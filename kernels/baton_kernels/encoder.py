@@ -34,6 +34,10 @@ class EncoderInputs(NamedTuple):
     ids: Ints  # [column, row], which `Embed.column` and `RopeTable.axes` refer to
     hidden_states: Floats | None = None  # [row, width], for a graph that begins with `HiddenStates`
 
+    @property
+    def num_rows(self) -> int:
+        return int(self.lengths.sum())
+
 
 class Encoder(Protocol):
     """An encoder on a device."""

@@ -1,6 +1,6 @@
 """Runs an encoder's steps on a GPU. A CUDA graph for each step size is captured at startup, and replayed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -39,10 +39,8 @@ class _Layout:
         self._graph = graph
 
     def _shapes(self, size: Size) -> list[tuple[int, ...]]:
-        outputs, items = (
-            self._graph.output_rows(size.rows, size.sequences),
-            size.rows // QUERIES + size.sequences,
-        )
+        outputs = self._graph.output_rows(size.rows, size.sequences)
+        items = size.rows // QUERIES + size.sequences
         return [(self._graph.id_columns, size.rows), *[(size.rows,)] * 3, (outputs, 2), (items, 3)]
 
     def count(self, size: Size) -> int:
@@ -95,19 +93,15 @@ class _EncoderLauncher(Launcher):
         return super().compute(node, values)
 
 
-class TritonEncoder:
+class TritonEncoder(startup.DeviceRunner):
     def __init__(self, blueprint: EncoderBlueprint, device: Device | None = None) -> None:
+        super().__init__(device, blueprint.dtype)
         self._graph = graph = fusion.fuse(blueprint.graph)
-        self._device = device or Device.find()
-        self._device.check(blueprint.dtype)
-        self.device = self._device.name
-        self.one_tile = False
-        self._blueprint = blueprint
+        self._max_sequences = blueprint.max_sequences
         self._layout = _Layout(graph)
-        self._graphs: dict[Size, Callable[[], object]] = {}
         self._timeouts = startup.Timeouts.of(graph)
-        rows = startup.step_sizes(blueprint.max_rows, self._padded)
-        largest, place = self._size(rows[0]), self._device.place
+        self._trial = trial_sequences(graph, blueprint.max_rows, blueprint.max_sequences)
+        largest, place = self._size(blueprint.max_rows), self._device.place
         given = max((node.width for node in graph.nodes if isinstance(node, ops.HiddenStates)), default=0)
         self._on_stream = self._device.own_stream()  # so that no step of a language model waits for a tower
         with (
@@ -120,46 +114,39 @@ class TritonEncoder:
             self._hidden_states = torch.zeros((largest.rows, given), device=place)
             outputs = graph.output_rows(largest.rows, largest.sequences)
             self._embeddings = torch.empty((outputs, graph.outputs["embeddings"].width), device=place)
-            self._start(rows)
-
-    def _padded(self, rows: int) -> int:
-        """Round a row count up, so that it still holds whole runs to pool."""
-        return padded(max(rows, self._graph.pool_size or 1))
+            self._start(blueprint.max_rows, blueprint.eager)
 
     def _size(self, rows: int) -> Size:
-        rows = self._padded(rows)
-        return Size(rows, min(rows, self._blueprint.max_sequences), self.one_tile)
+        """Pad a step to its size, which holds at least one whole run of rows to pool."""
+        rows = padded(max(rows, self._graph.pool_size or 1))
+        return Size(rows, min(rows, self._max_sequences), self.one_tile)
 
-    def _start(self, rows: list[int]) -> None:
-        """Compile the kernels, check them against the reference and each other, and capture CUDA graphs."""
-        graph, device = self._graph, self._device
-        trial = trial_sequences(graph, self._blueprint.max_rows, self._blueprint.max_sequences)
-        trial_rows = int(trial.lengths.sum())
-        trial_outputs = graph.output_rows(trial_rows, len(trial.lengths))
-        results = []
+    def _num_outputs(self, inputs: EncoderInputs) -> int:
+        return self._graph.output_rows(inputs.num_rows, len(inputs.lengths))
 
-        def launcher(size: Size, device: Device = device) -> _EncoderLauncher:
-            self._send(size, trial)
-            return self._launcher(device, size)
+    def _compile(self, compiler: Device, sizes: Sequence[Size]) -> None:
+        for size in sizes:
+            self._graph.evaluate_all(self._launcher(compiler, size).compute)
 
-        def checksums(count: int, one_tile: bool) -> Tensor:
-            step = launcher(self._size(max(count, trial_rows))._replace(one_tile=one_tile))
-            return startup.checksums(graph, step.compute, trial_rows, trial_outputs)
+    def _self_test(self) -> list[bytes]:
+        self._send(size := self._size(self._trial.num_rows), self._trial)
+        step = self._launcher(self._device, size)
+        compute = SelfTest(self._graph).checked_encoder(step.compute, self._trial)
+        embeddings = self._graph.evaluate(compute, "embeddings")
+        return [embeddings[: self._num_outputs(self._trial)].cpu().numpy().tobytes()]
 
-        if device.is_card:
-            with device.compiling() as compiler:
-                for count in rows:
-                    graph.evaluate_all(self._launcher(compiler, self._size(count)).compute)
-        if device.runs_self_test:
-            compute = SelfTest(graph).checked_encoder(launcher(self._size(trial_rows)).compute, trial)
-            results.append(graph.evaluate(compute, "embeddings")[:trial_outputs].cpu().numpy().tobytes())
-        self.arithmetic = startup.arithmetic(device, results)
-        self.encode(trial)  # under the interpreter, this is what reads the weights
-        if device.vendor == "interpreter" and not device.captures:
-            return
-        self.one_tile = not startup.tiles_agree(rows, checksums, lambda _: trial_rows)
-        if device.captures and not self._blueprint.eager:
-            self._graphs = startup.capture(device, map(self._size, rows), self._forward)
+    def _warm_up(self) -> None:
+        self.encode(self._trial)
+
+    def _trial_rows(self, size: Size) -> int:
+        return self._trial.num_rows
+
+    def _checksums(self, size: Size) -> Tensor:
+        trial = self._trial
+        size = self._size(max(size.rows, trial.num_rows))._replace(one_tile=size.one_tile)
+        self._send(size, trial)
+        step = self._launcher(self._device, size)
+        return startup.checksums(self._graph, step.compute, trial.num_rows, self._num_outputs(trial))
 
     def _send(self, size: Size, inputs: EncoderInputs) -> None:
         words = self._layout.words(size, inputs)
@@ -171,15 +158,13 @@ class TritonEncoder:
         batch = self._layout.view(size, self._words)
         return _EncoderLauncher(device, self._model, size, batch, self._hidden_states)
 
-    def _forward(self, size: Size) -> None:
+    def _graph_step(self, size: Size) -> None:
         embeddings = self._graph.evaluate(self._launcher(self._device, size).compute, "embeddings")
         self._embeddings[: len(embeddings)] = embeddings
 
     def encode(self, inputs: EncoderInputs) -> Floats:
-        rows = int(inputs.lengths.sum())
         with self._on_stream():
-            self._send(size := self._size(rows), inputs)
-            self._graphs.get(size, partial(self._forward, size))()
-            outputs = self._graph.output_rows(rows, len(inputs.lengths))
-            copies = self._device.fetch([self._embeddings[:outputs]])
-        return copies.wait(self._timeouts.seconds(rows, int(inputs.lengths.max())))[0]
+            self._send(size := self._size(inputs.num_rows), inputs)
+            self._graphs.get(size, partial(self._graph_step, size))()
+            copies = self._device.fetch([self._embeddings[: self._num_outputs(inputs)]])
+        return copies.wait(self._timeouts.seconds(inputs.num_rows, int(inputs.lengths.max())))[0]

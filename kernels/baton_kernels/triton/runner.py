@@ -24,19 +24,15 @@ _GRAPH_WORDS = 1 << 22  # the CUDA graphs' input buffer. A step with longer bloc
 _DUMMY_TOKENS = 64  # a whole tile of keys
 
 
-class TritonRunner:
+class TritonRunner(startup.DeviceRunner):
     is_asynchronous = True
     layout = LAYOUT
     balanced_rows = 64  # one tile of a matmul
 
     def __init__(self, blueprint: Blueprint, device: Device | None = None) -> None:
+        super().__init__(device, blueprint.dtype)
         graph, dtype = fusion.fuse(pruning.select_outputs_early(blueprint.graph)), DTYPES[blueprint.dtype]
-        self._device = device or Device.find()
-        self._device.check(blueprint.dtype)
-        self.device = self._device.name
-        self.one_tile = False
         self._blueprint = blueprint
-        self._graphs: dict[Size, Callable[[], object]] = {}
         self._logits: Tensor  # the last step's
         self._windows = [table.columns for table in blueprint.cache.tables[1:] if not table.is_state]
         self._timeouts = startup.Timeouts.of(graph)
@@ -49,10 +45,7 @@ class TritonRunner:
                 blueprint.max_rows,
             )  # fmt: skip
             self._layout = Layout(self._model.tiling, self._windows, graph)
-            if self._device.is_card:
-                self._compile()
-            self.arithmetic = startup.arithmetic(self._device, self._self_test())
-            self._warm_up()
+            self._start(blueprint.max_rows, blueprint.eager)
 
     def _size(self, rows: int, sequences: int = 1) -> Size:
         """Pad a step to its size. `sequences` is the larger of its sequences and its rows of logits."""
@@ -80,21 +73,16 @@ class TritonRunner:
             staged = self._device.staged(np.array(image))
             self._model.image_rows[row : row + len(image)].copy_(staged, non_blocking=True)
 
-    def _compile(self) -> None:
-        """Walk through a step of each size without running it, to load weights and compile kernels."""
-        with self._device.compiling() as compiler:
-            for size in map(self._size, startup.step_sizes(self._blueprint.max_rows)):
-                step = self._chunk_step(compiler, size, self._dummy(1))
-                logits = self._model.graph.evaluate(step.compute)
-            sampler.draw(compiler, logits, [sampler.EVERY_KERNEL], np.zeros(1, np.int64))
+    def _compile(self, compiler: Device, sizes: Sequence[Size]) -> None:
+        for size in sizes:
+            logits = self._model.graph.evaluate(self._chunk_step(compiler, size, self._dummy(1)).compute)
+        sampler.draw(compiler, logits, [sampler.EVERY_KERNEL], np.zeros(1, np.int64))
 
     def _self_test(self) -> list[bytes]:
         """Check the kernels against the reference, and return their results.
 
         Those of the trial adapter and image are left out, so that room for them moves no fingerprint.
         """
-        if not self._device.runs_self_test:
-            return []
         graph, shape, results = self._model.graph, self._blueprint.cache, []
         test, size = SelfTest(graph, shape), self._size(1)
 
@@ -102,10 +90,10 @@ class TritonRunner:
             step = self._chunk_step(self._device, size, chunk)
             return graph.evaluate(test.checked(step.compute, chunk))[: chunk.outputs].cpu().numpy()
 
-        for chunk in trial_steps(shape, graph.logits.width):
+        prefill, resumed = trial_steps(shape, graph.logits.width)
+        for chunk in prefill, resumed:
             own = logits(chunk)
             results.append(own.tobytes() + repr(self.sample(own[:1], [sampler.EVERY_KERNEL])).encode())
-        prefill = trial_steps(shape, graph.logits.width)[0]
         if graph.image_width:
             logits(with_trial_image(prefill, graph.image_width))
         if test.adapter:  # it stays in its slot, where the check of the tiles uses it too
@@ -114,24 +102,22 @@ class TritonRunner:
         return results
 
     def _warm_up(self) -> None:
-        """Run each kind of launch once, check that all tile sizes agree, and capture the CUDA graphs."""
         first = self.launch(inputs := StepInputs.from_chunks([self._dummy(1)]))
         first.sample([sampler.EVERY_KERNEL], np.zeros(1, np.int64))
         self.launch(inputs._replace(tokens=np.array([~0])), first)
-        if self._device.vendor == "interpreter" and not self._device.captures:
-            return
-        rows = startup.step_sizes(self._blueprint.max_rows)
-        self.one_tile = not startup.tiles_agree(rows, self._checksums, partial(min, _DUMMY_TOKENS))
-        if self._device.captures and not self._blueprint.eager:
-            sizes = [self._size(count) for count in rows]
-            self._graph_words = torch.zeros(_GRAPH_WORDS, dtype=torch.int32, device=self._device.place)
-            self._graph_logits = self._logits.new_empty((sizes[0].sequences, self._logits.shape[1]))
-            self._graphs = startup.capture(self._device, sizes, self._graph_step)
 
-    def _checksums(self, rows: int, one_tile: bool) -> Tensor:
-        size, chunk = self._size(rows)._replace(one_tile=one_tile), self._dummy(min(rows, _DUMMY_TOKENS))
+    def _trial_rows(self, size: Size) -> int:
+        return min(size.rows, _DUMMY_TOKENS)
+
+    def _checksums(self, size: Size) -> Tensor:
+        chunk = self._dummy(self._trial_rows(size))
         step = self._chunk_step(self._device, size, chunk)
         return startup.checksums(self._model.graph, step.compute, len(chunk.tokens), chunk.outputs)
+
+    def _capture(self, sizes: Sequence[Size]) -> None:
+        self._graph_words = torch.zeros(_GRAPH_WORDS, dtype=torch.int32, device=self._device.place)
+        self._graph_logits = self._logits.new_empty((sizes[0].sequences, self._logits.shape[1]))
+        super()._capture(sizes)
 
     def _graph_step(self, size: Size) -> None:
         self._graph_logits[: size.sequences] = self._forward(size, self._graph_words)

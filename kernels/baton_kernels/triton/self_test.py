@@ -31,16 +31,16 @@ _OUTPUTS = 256  # only a matrix's last outputs are checked, which include its ed
 _MAX_ERROR = 0.1  # relative. Rounding to bfloat16 gives about 0.005, and a faulty kernel about 1
 
 
-def trial_steps(shape: CacheShape, vocabulary: int) -> list[Chunk]:
+def trial_steps(shape: CacheShape, vocabulary: int) -> tuple[Chunk, Chunk]:
     """Build a prefill that saves its state twice, and a second step that resumes from its KV and state."""
     ids, tokens = count(1), [at % vocabulary for at in range(_TOKENS)]
     windows = [BlocksAt(0, [*islice(ids, table.columns)]) for table in shape.tables[1:] if not table.is_state]
     halfway, state = ([*islice(ids, shape.state_blocks)] for _ in range(2))
     saves = [BlocksAt(_FIRST_STEP // 2, halfway), BlocksAt(_FIRST_STEP, state)] if state else []
-    return [
+    return (
         Chunk(tokens[:_FIRST_STEP], 0, [0], 0, _FIRST_STEP, windows, (), saves),
         Chunk(tokens[_FIRST_STEP:], _FIRST_STEP, [0], 0, _TOKENS - _FIRST_STEP, windows, state),
-    ]
+    )
 
 
 def with_trial_image(chunk: Chunk, width: int) -> Chunk:
@@ -134,7 +134,7 @@ class SelfTest:
     def checked_encoder(self, compute: Compute, inputs: EncoderInputs) -> Compute:
         """Do the same for a `compute` that runs the `trial_sequences`."""
         step = reference.StepEvaluator.for_encoder(self._weights, inputs, "float32")
-        rows = int(inputs.lengths.sum())
+        rows = inputs.num_rows
         return self._checking(compute, step, rows, self._graph.output_rows(rows, len(inputs.lengths)))
 
     def _checking(self, compute: Compute, step: reference.StepEvaluator, rows: int, outputs: int) -> Compute:

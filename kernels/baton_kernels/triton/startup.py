@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple, Self
@@ -15,7 +16,7 @@ from baton_kernels import ops
 from baton_kernels.backend import BackendError
 from baton_kernels.graph import Graph
 from baton_kernels.ops import Node
-from baton_kernels.triton.batch import Size, padded
+from baton_kernels.triton.batch import Size
 from baton_kernels.triton.device import Device
 from baton_kernels.triton.self_test import Compute
 
@@ -49,17 +50,11 @@ def explaining_a_full_card(device: Device, advice: str) -> Iterator[None]:
         raise BackendError(f"The {device.name} is full. {advice}") from None
 
 
-def step_sizes(max_rows: int, pad: Callable[[int], int] = padded) -> list[int]:
-    """List every padded row count that a step can have, largest first."""
-    return sorted({pad(rows) for rows in range(1, max_rows + 1)}, reverse=True)
-
-
-def arithmetic(device: Device, self_test_results: Sequence[bytes]) -> str:
+def _arithmetic(device: Device, self_test_results: Sequence[bytes]) -> str:
     """Name a GPU's bits for the fingerprint. They depend on its architecture and on the compiler."""
+    name = f"{device.architecture}, Triton {triton.__version__}"
     digest = hashlib.sha256(b"".join(self_test_results)).hexdigest()[:16]
-    return f"{device.architecture}, Triton {triton.__version__}" + f", self-test {digest}" * bool(
-        self_test_results
-    )
+    return f"{name}, self-test {digest}" if self_test_results else name
 
 
 def checksums(graph: Graph, compute: Compute, rows: int, outputs: int) -> Tensor:
@@ -77,27 +72,76 @@ def checksums(graph: Graph, compute: Compute, rows: int, outputs: int) -> Tensor
     return torch.stack(sums)
 
 
-def tiles_agree(
-    sizes: Sequence[int], run: Callable[[int, bool], Tensor], real_rows: Callable[[int], int]
-) -> bool:
-    """Check that a step of each size gives the same bits as its `real_rows` do with the smallest tiles.
+class DeviceRunner(ABC):
+    """The base of a language model's runner and of an encoder. `_start` takes either through its start."""
 
-    `run` takes a size and whether to use the smallest tiles, and returns the step's `checksums`.
-    """
-    expected = {rows: run(rows, True) for rows in set(map(real_rows, sizes))}
-    found = {size: run(size, False) for size in sizes}
-    agree = all(torch.equal(found[size], expected[real_rows(size)]) for size in sizes)
-    if not agree:
-        logger.warning("On this card a tile's size changes the bits, so all steps use the smallest.")
-    return agree
+    def __init__(self, device: Device | None, dtype: str) -> None:
+        self._device = device or Device.find()
+        self._device.check(dtype)
+        self.device = self._device.name
+        self.one_tile = False
+        self._graphs: dict[Size, Callable[[], object]] = {}
 
+    def _start(self, max_rows: int, eager: bool) -> None:
+        """Compile the kernels, check them against the reference and each other, and capture CUDA graphs."""
+        device = self._device
+        if device.is_card:
+            with device.compiling() as compiler:
+                self._compile(compiler, self._sizes(max_rows))
+        self.arithmetic = _arithmetic(device, self._self_test() if device.runs_self_test else [])
+        self._warm_up()
+        if device.vendor == "interpreter" and not device.captures:
+            return
+        if not self._tiles_agree(self._sizes(max_rows)):
+            logger.warning("On this card a tile's size changes the bits, so all steps use the smallest.")
+            self.one_tile = True
+        if device.captures and not eager:
+            self._capture(self._sizes(max_rows))
 
-def capture(
-    device: Device, sizes: Iterable[Size], step: Callable[[Size], None]
-) -> dict[Size, Callable[[], object]]:
-    """Capture a CUDA graph for each size. The largest comes first, so the others reuse its memory."""
-    try:
-        return {size: device.capture(partial(step, size)) for size in sizes}
-    except RuntimeError as error:
-        logger.warning("Steps will be slower, since CUDA graphs could not be captured: %s", error)
-        return {}
+    def _sizes(self, max_rows: int) -> list[Size]:
+        """List every size that a step can have, largest first."""
+        return sorted(set(map(self._size, range(1, max_rows + 1))), reverse=True)
+
+    def _tiles_agree(self, sizes: Sequence[Size]) -> bool:
+        """Whether a trial step of each size gives the bits that its rows have with the smallest tiles."""
+        expected = {
+            rows: self._checksums(self._size(rows)._replace(one_tile=True))
+            for rows in set(map(self._trial_rows, sizes))
+        }
+        found = {size: self._checksums(size) for size in sizes}
+        return all(torch.equal(found[size], expected[self._trial_rows(size)]) for size in sizes)
+
+    def _capture(self, sizes: Sequence[Size]) -> None:
+        """Capture a CUDA graph for each size. The largest comes first, so the others reuse its memory."""
+        try:
+            self._graphs = {size: self._device.capture(partial(self._graph_step, size)) for size in sizes}
+        except RuntimeError as error:
+            logger.warning("Steps will be slower, since CUDA graphs could not be captured: %s", error)
+
+    @abstractmethod
+    def _size(self, rows: int) -> Size:
+        """Pad a step to its size."""
+
+    @abstractmethod
+    def _compile(self, compiler: Device, sizes: Sequence[Size]) -> None:
+        """Walk through a step of each size without running it, to load weights and compile kernels."""
+
+    @abstractmethod
+    def _self_test(self) -> list[bytes]:
+        """Check the kernels against the reference, and return their results."""
+
+    @abstractmethod
+    def _warm_up(self) -> None:
+        """Run each kind of launch once. Under the interpreter, this is what reads the weights."""
+
+    @abstractmethod
+    def _trial_rows(self, size: Size) -> int:
+        """Count the rows that are not padding in the step that `_checksums` runs."""
+
+    @abstractmethod
+    def _checksums(self, size: Size) -> Tensor:
+        """Run a trial step that is padded to at least this size, and return its `checksums`."""
+
+    @abstractmethod
+    def _graph_step(self, size: Size) -> None:
+        """Launch a step that reads and writes only fixed buffers, so that a CUDA graph can replay it."""
