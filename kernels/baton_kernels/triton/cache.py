@@ -1,5 +1,6 @@
 """The paged KV pool in GPU memory. Inside a 16-token slab, keys and values are [token][dimension]."""
 
+from collections import deque
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from baton_kernels.triton.device import DTYPES, Device
 
 LAYOUT = "rows-1"
 _SLAB = tl.constexpr(SLAB)
+_STEPS_IN_FLIGHT = 2  # the one that runs, and the one that is queued behind it
 
 
 @dataclass(frozen=True)
@@ -69,14 +71,14 @@ class StateLayer(NamedTuple):
 
 @dataclass
 class _StepWrites:
-    inputs: StepInputs | None
+    inputs: StepInputs
     size: int
 
     @cached_property
     def blocks(self) -> set[int]:
         """The blocks that the step may write. For a sliding window, this counts all of its blocks."""
         written: set[int] = set()
-        for chunk in self.inputs.chunks() if self.inputs else ():
+        for chunk in self.inputs.chunks():
             first, last = chunk.position, chunk.position + len(chunk.tokens) - 1
             written.update(chunk.blocks[first // self.size : last // self.size + 1])
             written.update(*(ids for _, ids in (*chunk.windows, *chunk.saves)))
@@ -89,7 +91,7 @@ class DevicePool:
     def __init__(self, device: Device, shape: CacheShape, blocks: int) -> None:
         self.shape = shape
         self._is_card = device.is_card
-        self._step = _StepWrites(None, shape.block_size)
+        self._steps = deque[_StepWrites](maxlen=_STEPS_IN_FLIGHT)
         self._bytes = torch.empty(blocks, shape.block_bytes, dtype=torch.uint8, device=device.place)
         self._stream = torch.cuda.Stream() if device.is_card else None  # type: ignore[no-untyped-call]
 
@@ -129,8 +131,9 @@ class DevicePool:
 
     def write(self, staged: Tensor, blocks: Sequence[int]) -> None:
         """Queue a copy to the GPU and return at once. torch keeps the pinned source alive until it ends."""
-        # A finished sequence may still have a row in the running step, which writes to its freed block.
-        if self._stream and not self._step.blocks.isdisjoint(blocks):
+        # A finished sequence may still have a row in a step in flight, which writes to its freed block.
+        # The deque is copied, since the step's thread may append to it meanwhile.
+        if self._stream and any(step.blocks.intersection(blocks) for step in self._steps.copy()):
             self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             for row, block in zip(staged, blocks, strict=True):
@@ -138,6 +141,6 @@ class DevicePool:
 
     def begin_step(self, inputs: StepInputs) -> None:
         """Make the compute stream wait for all the copies that `write` has queued."""
-        self._step = _StepWrites(inputs, self.shape.block_size)
+        self._steps.append(_StepWrites(inputs, self.shape.block_size))
         if self._stream:
             torch.cuda.current_stream().wait_stream(self._stream)

@@ -21,6 +21,8 @@ from baton_kernels.backend import BackendError
 # Users cannot choose float16. It stands in for bfloat16 under the interpreter.
 DTYPES = MappingProxyType({"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16})
 
+OnStream = Callable[[], AbstractContextManager[object]]
+
 _POLL_SECONDS = 2e-5
 _MAX_PDL_ROWS = 64
 
@@ -142,11 +144,17 @@ class Device:
         with ThreadPoolExecutor(os.cpu_count()) as threads, triton.AsyncCompileMode(threads):
             yield replace(self, compiles_only=True)
 
-    def own_stream(self) -> Callable[[], AbstractContextManager[object]]:
+    def own_stream(self) -> OnStream:
         """Make a CUDA stream. Return a function whose context queues the calling thread's work on it."""
         if not self.is_card:
             return nullcontext
         return partial(torch.cuda.stream, torch.cuda.Stream(self.place))  # type: ignore[no-untyped-call]
+
+    def current_stream(self) -> OnStream:
+        """Return such a function for this thread's stream. Other threads start on the default stream."""
+        if not self.is_card:
+            return nullcontext
+        return partial(torch.cuda.stream, torch.cuda.current_stream(self.place))
 
     def staged(self, values: NDArray[Any]) -> Tensor:
         """Put values in pinned host memory, from which a copy to the GPU is asynchronous."""

@@ -97,15 +97,17 @@ def load(device: Device, weights: Sequence[Weight], dtype: torch.dtype, *, gated
         (len(weights) // step, *shape), dtype=torch.int32 if packing else dtype, device=device.place
     )
     at_once = STRIP * max(1, _SLICE_VALUES // STRIP // weights[0].shape[-1])
+    on_stream = device.current_stream()  # so that the caller's next kernels wait for the copies
 
     def copy(index: int, start: int) -> None:
         weight, part = weights[index], range(height)[start : start + at_once]
         target = data[index // step, start * step : (start + at_once) * step]
         interleaved = slice(index % step, None, step)
-        if packing:
-            store(_planes(weight, part, packing, dtype, device.place), target, interleaved)
-        else:
-            target[interleaved] = _read(weight, part, device.place).view(target[interleaved].shape)
+        with on_stream():
+            if packing:
+                store(_planes(weight, part, packing, dtype, device.place), target, interleaved)
+            else:
+                target[interleaved] = _read(weight, part, device.place).view(target[interleaved].shape)
 
     with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as threads:
         list(threads.map(copy, *zip(*product(range(len(weights)), range(0, height, at_once)), strict=True)))

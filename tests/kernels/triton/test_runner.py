@@ -1,6 +1,7 @@
 """What the runner does around its kernels: graphs, tiles, work lists, loading, ranks and a hung card."""
 
 import threading
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,9 +11,10 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from baton_kernels import ops, sharding, weights
-from baton_kernels.step import Chunk, SamplingRow
+from baton_kernels.step import Chunk, SamplingRow, StepInputs
 from baton_kernels.triton import device, matmul, matrices, tiles
 from baton_kernels.triton.batch import Size, Tiling
+from baton_kernels.triton.cache import DevicePool
 from baton_kernels.triton.device import DTYPES, Device
 from baton_kernels.triton.runner import TritonRunner
 from tests.kernels import adapters, images, models, toys
@@ -151,6 +153,13 @@ def test_every_tile_of_a_matmul_gives_the_same_bits(encoding, inputs):
         toys.assert_same_bits(other, first)
 
 
+def test_routed_rows_get_no_tile_that_loads_through_descriptors():
+    card = Device("cuda", "H100", 90, 132)
+    one_expert = matrices.Stack(torch.empty(1, 0), 4096, 4096, torch.bfloat16)
+    assert {tile.persistent for tile in tiles.candidates(card, one_expert, 2048)} == {True}
+    assert {tile.persistent for tile in tiles.candidates(card, one_expert, 2048, is_routed=True)} == {False}
+
+
 def test_a_long_sequence_is_split_and_the_short_ones_beside_it_are_not():
     positions, ones = np.array([*[600] * 255, 32_767], np.int32), np.ones(256, np.int32)
     narrow, wide, merges = Tiling(16, 32, 4096).work(Size(256, 256), ones.cumsum() - 1, ones, positions)
@@ -166,6 +175,44 @@ def test_bfloat16_weights_are_copied_without_passing_through_float32(monkeypatch
     monkeypatch.setattr(matrices, "_SLICE_VALUES", 32)
     loaded = matrices.load(Device.find(), [weights.join(stored[1::2], stored[:7])], torch.float32)
     assert torch.equal(loaded.data[0].cpu(), torch.cat([values[1::2], values[:7]]))
+
+
+def test_the_threads_that_copy_weights_use_the_stream_of_their_caller(monkeypatch):
+    """A tower's kernels run on a stream of its own, which does not wait for the default one."""
+    current, streams, read = threading.local(), [], matrices._read
+
+    @contextmanager
+    def on_stream(stream):
+        current.stream = stream
+        yield
+        del current.stream
+
+    def noting_the_stream(*arguments):
+        streams.append(getattr(current, "stream", "default"))
+        return read(*arguments)
+
+    class Card(Device):
+        place = torch.device("cpu")
+
+    monkeypatch.setattr(torch.cuda, "stream", on_stream)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: current.stream)
+    monkeypatch.setattr(matrices, "_read", noting_the_stream)
+    with on_stream("the tower's"):
+        matrices.load(Card("cuda", "H100", 90), [toys.random(9, 8).encoded("float32")] * 2, torch.float32)
+    assert streams == ["the tower's"] * 2
+
+
+@pytest.mark.parametrize(("block", "waits"), [(1, False), (2, True), (3, True), (4, False)])
+def test_received_kv_waits_only_for_a_step_in_flight_that_writes_to_its_block(block, waits, monkeypatch):
+    """Of three steps, the first has ended, the second may still run, and the third is queued."""
+    pool, waited = DevicePool(Device("interpreter", "interpreter"), toys.blueprint(MODEL).cache, 5), []
+    for written in 1, 2, 3:
+        pool.begin_step(StepInputs.from_chunks([Chunk([0], 0, [written])]))
+    monkeypatch.setattr(pool, "_stream", SimpleNamespace(wait_stream=waited.append))
+    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: "the steps'")
+    pool.write(pool.staged(np.zeros((1, pool.shape.block_bytes), np.uint8)), [block])
+    assert waited == ["the steps'"] * waits
 
 
 def test_the_wait_for_a_card_uses_the_processor_only_until_the_step_is_overdue(monkeypatch):
