@@ -133,7 +133,7 @@ class Graph:
 
     @cached_property
     def last_reads(self) -> Mapping[Node, list[Node]]:
-        """For each node, the values that can be freed once it has run. ops.Outputs are never freed."""
+        """For each node, the values that can be freed once it has run. Outputs are never freed."""
         last = {
             needed: node
             for node in self.nodes

@@ -137,7 +137,7 @@ class Embed(Node):
 
 
 class HiddenStates(Node):
-    """The rows that come with the step's inputs. An MTP head begins with them, and a vision tower."""
+    """Rows that come with a step's inputs: an MTP head's hidden states, patches, or weights for pooling."""
 
     size: int
 

@@ -148,10 +148,10 @@ class ModelSpec:
         nodes = self.traced_graph.nodes
         if not (self.vision.tower and any(isinstance(node, ops.Splice) for node in nodes)):
             return None
-        is_gemma4 = self.config.get("hidden_size_per_layer_input")
+        has_per_layer_inputs = self.config.get("hidden_size_per_layer_input")
         return Splicing(
             self.vision.tower.format,
-            stand_in_token=self.config.get("pad_token_id", 0) if is_gemma4 else 0,
+            stand_in_token=self.config.get("pad_token_id", 0) if has_per_layer_inputs else 0,
             separates_rows=self.vision.tower.family.separates_rows,
             has_mrope=any(table.axes for table in self.traced_graph.rope_tables),
             sees_whole_images=any(

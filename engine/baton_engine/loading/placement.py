@@ -39,13 +39,12 @@ class GPUFootprint(NamedTuple):
         # Activations count twice, for the allocator's slack. The sampler needs room for the logits twice.
         activations = whole.activation_bytes(settings.step_rows, outputs)
         logits = 4 * outputs * spec.config.vocabulary
+        slots = 1 + settings.lora.num_slots  # slot 0 holds zeros
         return cls(
             weights=sizes.weight_bytes(graph, spec.dtype),
             buffers=2 * activations + 2 * logits + sizes.scratch_bytes(graph, spec.dtype),
             block=sharding.cache_shape(spec.cache, 0, spec.ranks).block_bytes,
-            adapters=sizes.adapter_bytes(
-                graph, spec.dtype, 1 + settings.lora.num_slots
-            ),  # slot 0 holds zeros
+            adapters=sizes.adapter_bytes(graph, spec.dtype, slots),
         )
 
     def total(self, blocks: int) -> int:
