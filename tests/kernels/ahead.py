@@ -117,7 +117,7 @@ def products(device, everything):
     shapes = [(short[0], 1), (stack(four_bits), 1), (stack(dense), 64)]
     if everything:
         names = ["int5", "Q4_0", "Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "NVFP4", "AWQ"]
-        names += ["Q2_K", "Q3_K", "IQ1_S", "IQ2_S"]
+        names += ["MXFP4", "Q2_K", "Q3_K", "IQ1_S", "IQ2_XXS", "IQ2_S"]
         others = [toys.grouped(16, 4096, models.GROUPINGS[name]) for name in names] + [toys.fp8(16, 4096)]
         shapes += [(stack(each, rows), 1) for each in (dense, four_bits, *others) for rows in (512, 8192)]
         shapes += [

@@ -19,6 +19,12 @@ def own_cache_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("BATON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "gpu-cache"))
 
 
+@pytest.fixture
+def self_test(monkeypatch):
+    """Run the start-up self-test under the interpreter too, since a false alarm would stop a GPU's start."""
+    monkeypatch.setattr("baton_kernels.triton.device.Device.runs_self_test", True)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def quicker_interpreter():
     """The interpreter patches Triton's language for every call inside a kernel. Once a launch is enough."""

@@ -23,6 +23,7 @@ def base(request, tmp_path_factory):
     return checkpoints.write(tmp_path_factory.mktemp(family), family, **fields)
 
 
+@pytest.mark.usefixtures("self_test")
 def test_it_is_within_a_thousandth_of_peft(base, tmp_path):
     engine, folder = lora.load(base, dtype="float32", **SIZES), lora.write(tmp_path, base)
     adapted, plain = lora.generate(engine, [(LONG, lora.read(folder, engine)), (LONG, None)], **OUTPUT)
@@ -36,6 +37,7 @@ def test_each_row_gets_its_own_embeddings_norm_experts_and_logits(dtype, gated):
     adapters.check_rarer_kinds("triton", dtype, gated=gated)
 
 
+@pytest.mark.usefixtures("self_test")
 def test_every_rarer_kind_is_within_a_thousandth_of_peft(tmp_path):
     family, fields = CASES["qwen3 with experts"]
     base = checkpoints.write(tmp_path / "base", family, **fields)

@@ -20,6 +20,7 @@ def folder(request, tmp_path_factory):
     return checkpoints.write(tmp_path_factory.mktemp(family), family, **fields)
 
 
+@pytest.mark.usefixtures("self_test")
 def test_it_is_within_a_thousandth_of_transformers(folder):
     oracle, engine = driving.Oracle(folder), driving.load(folder, dtype="float32", backend="triton")
     for prompt, picks in zip(PROMPTS, driving.generate(engine, PROMPTS, **OUTPUT), strict=True):

@@ -23,6 +23,7 @@ def folder(request, tmp_path_factory):
     return multimodal.write(tmp_path_factory.mktemp("model"), request.param)
 
 
+@pytest.mark.usefixtures("self_test")
 def test_float32_is_within_a_thousandth_of_transformers(folder):
     oracle = multimodal.Oracle(folder)
     engine = driving.load(folder, **SIZES, dtype="float32", max_num_batched_tokens=64)

@@ -31,6 +31,7 @@ def run_alone_and_together(engine):
         [(case, kind) for case in seeded.CASES for kind in ("embedder", "reranker")], [("bert", "reranker")]
     ),
 )
+@pytest.mark.usefixtures("self_test")
 def test_float32_is_within_a_ten_thousandth_of_transformers_in_any_batch(case, kind, tmp_path, load):
     expected = seeded.expected(seeded.write(tmp_path, case, kind), SEQUENCES)
     assert np.abs(run_alone_and_together(load()) - expected).max() < 1e-4

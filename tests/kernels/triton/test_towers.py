@@ -26,6 +26,7 @@ def encode_together_and_alone(folder, dtype, oracle):
     return together
 
 
+@pytest.mark.usefixtures("self_test")
 def test_float32_is_within_a_thousandth_of_transformers_alone_or_beside_other_images(folder):
     oracle = towers.Oracle(folder)
     ours = encode_together_and_alone(folder, "float32", oracle)
