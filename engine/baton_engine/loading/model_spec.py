@@ -28,7 +28,6 @@ from baton_kernels.graph import Graph
 from baton_kernels.groups import Grouping
 from baton_kernels.weights import Dtype, Stored
 from baton_wire import metadata
-from baton_wire.images import ImageFormat
 from baton_wire.messages import ContextBound
 
 logger = logging.getLogger(__name__)
@@ -158,10 +157,6 @@ class ModelSpec:
                 isinstance(node, ops.Attention) and node.sees_whole_images for node in nodes
             ),
         )
-
-    @property
-    def image_format(self) -> ImageFormat | None:
-        return self.splicing.format if self.splicing else None
 
     def lazy_tower(self, settings: EngineSettings) -> LazyTower | None:
         """Return the tower for an engine with these settings, which must name a back end."""

@@ -95,9 +95,8 @@ def deepseek_route(x: Node, moe: Module) -> Route:
 
 def routed_and_shared(x: Node, moe: Module) -> Node:
     config, width = moe.config, moe.config.count("moe_intermediate_size")
-    routed = experts(x, deepseek_route(x, moe), moe["experts"], width) * config.number(
-        "routed_scaling_factor"
-    )
+    scale = config.number("routed_scaling_factor")
+    routed = experts(x, deepseek_route(x, moe), moe["experts"], width) * scale
     return routed + mlp(x, moe["shared_experts"], width * config.count("n_shared_experts"))
 
 

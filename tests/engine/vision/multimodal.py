@@ -60,7 +60,7 @@ def prompt_of(engine, *parts):
         if isinstance(part, list):
             tokens += part
             continue
-        rows, columns = engine.spec.image_format.grid(*part.shape[:2])
+        rows, columns = engine.spec.splicing.format.grid(*part.shape[:2])
         runs = []
         for length in [columns] * rows if engine.spec.splicing.separates_rows else [rows * columns]:
             runs.append((len(tokens), len(tokens) + length))

@@ -93,7 +93,7 @@ def test_a_file_that_does_not_fit_is_passed_over_with_a_warning(model, tensors, 
     assert message in caplog.text
     assert text_only.spec.vision.refusal == "No mmproj file beside it fits."
     gguf_files.save(model.with_name("mmproj-F32.gguf"), METADATA, tensors)
-    assert gguf_files.load(model).spec.image_format.token_id == 1
+    assert gguf_files.load(model).spec.splicing.format.token_id == 1
 
 
 def test_a_tensor_that_the_tower_has_no_place_for_is_named(model, tensors):

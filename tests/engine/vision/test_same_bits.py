@@ -121,7 +121,7 @@ def test_images_that_differ_in_one_pixel_share_no_block_from_there_on(folder, co
     first, second = (driving.generate(engine, [prompt])[0] for prompt in twins)
     assert engine.counters["cached_tokens"] == 32
     assert [second] == driving.generate(cold, twins[1:])
-    has_margin = engine.spec.image_format.fixed_side == 26  # the tower never sees its last pixels
+    has_margin = engine.spec.splicing.format.fixed_side == 26  # the tower never sees its last pixels
     assert (first == second) == has_margin
 
 
