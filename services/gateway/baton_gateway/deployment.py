@@ -1,6 +1,7 @@
 """A deployment is one served model with its own workers, fingerprint and metrics. A gateway has several."""
 
 import asyncio
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,11 +21,13 @@ from baton_gateway.pooling.events import EncoderEvents
 from baton_gateway.pooling.model import PoolingModel
 from baton_gateway.versions.assembly import ModelVersions
 from baton_gateway.versions.sources import VersionSetup
-from baton_wire.messages import Role
+from baton_wire.messages import HEARTBEAT_SECONDS, Role
 from baton_wire.sockets import Address
 
 if TYPE_CHECKING:
     from baton_gateway.tracing import Tracing
+
+log = logging.getLogger(__name__)
 
 Task = Literal["generate", "embed", "rerank"]
 
@@ -84,7 +87,16 @@ class Deployment(ABC):
 
     async def run(self) -> None:
         """Follow the workers until cancelled."""
-        await self.roster.run(self.dispatcher)
+        await asyncio.gather(self.roster.run(self.dispatcher), self._report_fingerprint())
+
+    async def _report_fingerprint(self) -> None:
+        """Keep the log and the metrics up to date with the value that `--require-fingerprint` takes."""
+        reported = None
+        while True:
+            if (current := self.system_fingerprint(self.model.name)) and current != reported:
+                log.info("The answers of %s carry the system_fingerprint %s", self.model.name, current)
+                self.metrics.show_fingerprint(reported := current)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
 
     def obstacle(self) -> ApiError | None:
         """Say why the workers cannot serve a new request now."""

@@ -70,10 +70,19 @@ def test_the_clients_request_id_is_echoed_if_a_header_can_hold_it(model, worker,
     assert r"Refused a request to '/no\nwhere' (the client's 'order 7'): 404" in caplog.text
 
 
-def test_the_status_names_the_fingerprint_that_answers_carry(model, worker, capsys):
+def test_the_status_the_metrics_and_the_log_name_the_fingerprint_that_answers_carry(
+    model, worker, capsys, caplog
+):
+    caplog.set_level("INFO", "baton_gateway")
     with gateway_for(model, [worker]) as gateway:
         carried, status = gateway.complete().json()["system_fingerprint"], gateway.status()
         main(["status", gateway.url])
+        wait_until(
+            lambda: (
+                f'baton_model_info{{system_fingerprint="{carried}"}} 1' in gateway.http.get("/metrics").text
+            )
+        )
+    assert caplog.text.count(carried) == 1
     assert (status["state"], status["reason"], status["system_fingerprint"]) == ("serving", None, carried)
     assert carried in capsys.readouterr().out
 

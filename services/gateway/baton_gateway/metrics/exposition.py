@@ -24,6 +24,13 @@ class ModelMetrics:
         self.registry.register(WorkerCollector(roster))
         self.traffic = Traffic(self.registry)
         self.registry.register(VllmCollector(model_name, roster, self.traffic))
+        self._info = prometheus_client.Gauge(
+            "baton_model_info", "Always 1", ["system_fingerprint"], registry=self.registry
+        )
+
+    def show_fingerprint(self, system_fingerprint: str) -> None:
+        self._info.clear()
+        self._info.labels(system_fingerprint).set(1)
 
 
 class _ModelsCollector(Collector):

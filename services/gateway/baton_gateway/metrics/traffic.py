@@ -10,8 +10,8 @@ from baton_wire.messages import Phase, Role
 # From 1 ms to 700 s.
 _BUCKETS = tuple(float(f"{step}e{power}") for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7))
 
-_MISMATCHES = ("protocol", "model", "rope", "kv_format", "numerics")
-_DAMAGE = ("position", "checksum", "payload", "scales", "incomplete")
+_MISMATCHES = ("protocol", "model", "rope", "kv_format", "numerics", "adapter")
+_DAMAGE = ("position", "images", "checksum", "payload", "scales", "incomplete")
 _NO_SENDER = ("stalled", "prefill_died", "refused", "not_finite", "step_failed")
 OUTCOMES = ("finished", "cancelled", "failed")
 _REASONS = (*_MISMATCHES, *_DAMAGE, *_NO_SENDER)
