@@ -20,7 +20,7 @@ class AdapterError(StartupError):
 class Adapter:
     """An adapter that has been fitted to one model's graph. It is in memory, and needs no file."""
 
-    digest: str  # of its matrices and scaling. Caches know it by this, and never by a name or a path
+    digest: str  # of its content. Caches and workers know it by this, and never by a name or a path
     matrices: Mapping[int, AdapterPart]  # by the ops' targets
     adapts_tower: bool = False  # its file also has tensors for a vision tower, which are not applied
 

@@ -6,7 +6,6 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +26,7 @@ from baton_engine.checkpoint.unapplied_files import ADAPTER_CONFIG
 from baton_engine.checkpoint.weights import EMBEDDINGS, TracedTensors, text_model_name
 from baton_kernels.backend import LowRank
 from baton_kernels.weights import Floats, Stored, Weight
+from baton_wire import metadata
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,10 @@ def read_adapter(folder: Path, layout: AdapterLayout, cache_folder: Path) -> Ada
         with ExitStack() as files:
             tensors = tensor_files.tensors_in(OpenFile(folder / WEIGHTS, cache_folder, files))
             adapter = _fitted(tensors, config, layout)
-            return replace(adapter, adapts_tower=any(map(_TOWER.search, tensors)))
+        if not any(map(_TOWER.search, tensors)):
+            return adapter
+        # It refuses images, so a worker must not take it for the same adapter without the tower's tensors.
+        return Adapter(metadata.digest([adapter.digest, "tower"]), adapter.matrices, adapts_tower=True)
     except (OSError, safetensors.SafetensorError) as error:
         reason = f"Cannot read {WEIGHTS}: {error}. Wait until it is written whole, or save it again."
     except StartupError as error:
@@ -187,9 +190,8 @@ def _has_same_values(copy: Stored, original: Stored) -> bool:
         return False
     content = hashlib.sha256()
     for start in range(0, copy.shape[0], _COMPARED_ROWS):
-        if (
-            data := _stored_exactly(Weight(copy).read(start, start + _COMPARED_ROWS), original.dtype)
-        ) is None:
+        rows = Weight(copy).read(start, start + _COMPARED_ROWS)
+        if (data := _stored_exactly(rows, original.dtype)) is None:
             return False
         content.update(data)
     return content.hexdigest() == original.source.digest()

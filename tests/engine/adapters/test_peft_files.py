@@ -85,11 +85,11 @@ def test_its_digest_follows_its_numbers_and_not_how_they_were_saved(engine, save
     assert digest(base_model_name_or_path="elsewhere", a_later_option=None) == first
     assert digest(renamed("model.layers.", "model.language_model.layers.")) == first
     assert digest(renamed("base_model.model.model.language_model.", "language_model.model.")) == first
-    assert digest(lambda tensors: tensors | {"vision_tower.q_proj.lora_A.weight": torch.ones(4, 9)}) == first
+    with_tower = digest(lambda tensors: tensors | {"vision_tower.q_proj.lora_A.weight": torch.ones(4, 9)})
     assert lora.read(folder, engine).adapts_tower and not lora.read(saved, engine).adapts_tower
     rescaled = digest(lora_alpha=7)
     rounded = digest(lambda tensors: {name: each.bfloat16() for name, each in tensors.items()})
-    assert len({first, rescaled, rounded}) == 3
+    assert len({first, with_tower, rescaled, rounded}) == 4
 
 
 @pytest.mark.parametrize(
