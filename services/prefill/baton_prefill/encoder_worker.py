@@ -82,6 +82,7 @@ class EncoderWorker(Worker):
                 for part in batch:
                     self._run([part])
             else:
+                self._check_device()
                 logger.exception("%s: its step failed", batch[0][0].order.attempt)
                 self._fail(batch[0][0], "step_failed", f"The model's step failed: {error}")
             return
@@ -96,6 +97,11 @@ class EncoderWorker(Worker):
                 self._fail(job, "not_finite", "The model gave a value that is not finite. Check its weights.")
             elif len(job.rows) == len(job.order.sequences):
                 self._end(job, Encoded(job.order.attempt, b"".join(job.rows)))
+
+    def _check_device(self) -> None:
+        """Run a dummy step. If that raises too, the device is to blame, which ends the worker."""
+        with self.computing():
+            self._engine.step(deque([self._engine.spec.sequence([0])]))
 
     def _unpack(self, sequence: PackedSequence) -> EncoderSequence:
         tokens = np.frombuffer(sequence.tokens, TOKEN_DTYPE).tolist()
