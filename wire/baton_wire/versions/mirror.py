@@ -90,7 +90,8 @@ class Mirror:
         try:
             copy = self._store.add(_fetched_files(partial(self._fetch, digest, arrivals)))
         finally:
-            self._arrivals.pop(digest, None)
+            if self._arrivals.get(digest) is arrivals:  # else the copy was dropped, and is wanted anew
+                self._arrivals.pop(digest, None)
         if copy.digest != digest:
             copy.release()
             raise _NotDelivered
