@@ -63,7 +63,7 @@ class PrefillWorker(BaseWorker):
                 self._start_transfer(message, peer, adapter)
             case Warm() if message.attempt not in self._warmings:
                 is_own = message.fingerprint in ("", self.engine.fingerprint_digest)
-                if is_own and self.engine.prefix_caching and self._can_compute(message):
+                if is_own and self.engine.prefix_caching and not self._reason_to_refuse(message):
                     key = CacheKey(message.salt)
                     prompt = Prompt(
                         message.tokens, message.request, key, adapter=adapter, images=message.images
@@ -127,26 +127,26 @@ class PrefillWorker(BaseWorker):
 
     # Transfers
 
-    def _can_compute(self, order: Prefill | Warm) -> bool:
-        spec = self.engine.spec
+    def _reason_to_refuse(self, order: Prefill | Warm) -> str | None:
+        spec, length = self.engine.spec, len(order.tokens)
+        start = order.start if isinstance(order, Prefill) else 0
+        if length > spec.context_limit:
+            return f"the context limit here is {spec.context_limit:,}"
+        if length % spec.cache.block_size or start not in range(0, length, spec.cache.block_size):
+            return f"they are no whole blocks of {spec.cache.block_size}"
+        if not (self.engine.in_vocabulary(order.tokens) and order.regime in spec.rope.rotations):
+            return "this model lacks one of them, or their rope regime"
         try:
             self.engine.check_images(order.tokens, order.images)
-        except ImageError:
-            return False
-        return (
-            self.engine.in_vocabulary(order.tokens)
-            and 0 < len(order.tokens) <= spec.context_limit
-            and len(order.tokens) % spec.cache.block_size == 0
-            and order.regime in spec.rope.rotations
-        )
+        except ImageError as error:
+            return str(error)
+        return None
 
     def _start_transfer(self, order: Prefill, gateway: bytes, adapter: Adapter | None) -> None:
-        block_starts = range(0, len(order.tokens), self.engine.spec.cache.block_size)
         is_only_offered = order.fingerprint != self.engine.fingerprint_digest
-        is_valid = is_only_offered or (self._can_compute(order) and order.start in block_starts)
-        if (link := self._link_to(order.address) if is_valid else None) is None:
-            limit = self.engine.spec.context_limit
-            self._give_up(order, gateway, "refused", f"the context limit here is {limit:,}")
+        refusal = None if is_only_offered else self._reason_to_refuse(order)
+        if refusal or (link := self._link_to(order.address)) is None:
+            self._give_up(order, gateway, "refused", refusal or f"cannot connect to {order.address!r:.80}")
             return
         sender = KVSender(order, gateway, link, self.engine, adapter)
         if sender.is_wasteful():
