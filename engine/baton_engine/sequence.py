@@ -140,7 +140,7 @@ class Sequence:
         if not self.sampler.stops_after(token):
             return False
         self.pause()
-        return self.max_length is not None  # a prefix only pauses, since its output may be replaced
+        return self.max_length is not None  # a draft's shadow only pauses, as its output may be replaced
 
     def pause(self) -> None:
         """Sample no more tokens, unless `replace_output` asks for some."""

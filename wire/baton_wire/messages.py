@@ -1,4 +1,6 @@
-"""The messages between the services, apart from `tokens.Tokens`. Class and field names are on the wire.
+"""The messages between the services. Class and field names are on the wire.
+
+`tokens`, `encoding` and `versions.messages` have the rest: a step's tokens, encoders' work, and updates.
 
 An *attempt* is one choice of one request on one decode worker; a failover starts a new one. A *transfer* is
 one range of blocks that an attempt asks for. Each has an id that is never reused.
@@ -260,7 +262,7 @@ class Entered:
 
 @dataclass(frozen=True, slots=True)
 class Failed:
-    """Decode to gateway: the attempt has failed. Only after `version_unavailable` could a retry succeed."""
+    """Worker to gateway: the attempt has failed. Only after `version_unavailable` could a retry succeed."""
 
     attempt: str
     code: FailureCode

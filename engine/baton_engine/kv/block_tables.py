@@ -144,8 +144,7 @@ class BlockTables:
             group.release_all_but(position)
 
     def release_all(self) -> None:
-        for group in reversed(
-            self._groups
-        ):  # so that the full blocks, which every hit needs, are evicted last
+        # In reverse, so that the full blocks, which every hit needs, are evicted last.
+        for group in reversed(self._groups):
             group.release_all()
         self._num_committed_tokens = self._num_lent_blocks = 0

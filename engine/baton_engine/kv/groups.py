@@ -135,10 +135,9 @@ class FullGroup(CacheGroup):
         return True
 
     def commit(self, before: int, computed: int, scheduled: int) -> None:
-        for index in (
-            range(before // self._block_size, computed // self._block_size) if self.publishes else ()
-        ):
-            self._pool.publish((self.blocks[index],), self._tokens.block_hash(index))
+        if self.publishes:
+            for index in range(before // self._block_size, computed // self._block_size):
+                self._pool.publish((self.blocks[index],), self._tokens.block_hash(index))
 
     def num_blocks_to_receive(self, end: int) -> int:
         return 0

@@ -37,10 +37,8 @@ def start(spec: EncoderSpec, settings: EngineSettings) -> EncoderEngine:
     budget = settings.max_num_batched_tokens or (_GPU_STEP_TOKENS if is_on_gpu else _CPU_STEP_TOKENS)
     limits = EncoderLimits(budget, settings.max_num_seqs)
     graph = spec.traced_graph.encoded(spec.dtype if settings.quantization == "none" else "int8", spec.dtype)
-    rows, advice = (
-        max(limits.max_tokens, spec.max_length),
-        "Lower --max-model-len or --max-num-batched-tokens.",
-    )
+    rows = max(limits.max_tokens, spec.max_length)
+    advice = "Lower --max-model-len or --max-num-batched-tokens."
     encoder = start_encoder(
         graph, spec.dtype, replace(settings, backend=name), rows, limits.max_sequences, advice
     )

@@ -75,10 +75,8 @@ class RankGroup:
     def exchange(self, topic: str, own: Any) -> list[Any]:
         """Wait until every rank has given a JSON value for this topic, and return the values by rank."""
         self._store.set(f"{topic} {self.rank}", json.dumps(own))
-        keys, deadline = (
-            [f"{topic} {rank}" for rank in range(self.size)],
-            time.monotonic() + _RENDEZVOUS_TIMEOUT.seconds,
-        )
+        keys = [f"{topic} {rank}" for rank in range(self.size)]
+        deadline = time.monotonic() + _RENDEZVOUS_TIMEOUT.seconds
         while not self._store.check(keys):
             self._check()
             if time.monotonic() > deadline:

@@ -12,9 +12,7 @@ class KVShards:
     def __init__(self, whole: CacheShape, ranks: int) -> None:
         self._whole = whole
         self._shapes = [sharding.cache_shape(whole, rank, ranks) for rank in range(ranks)]
-        self.max_bytes = max(
-            shape.block_bytes for shape in self._shapes
-        )  # every shard is padded to this size
+        self.max_bytes = max(shape.block_bytes for shape in self._shapes)  # every shard is padded to this
 
     def _slices(self, rank: int, table: int) -> Iterator[tuple[slice, slice, slice]]:
         """For each layer of a table, yield its blocks, and this rank's bytes in a block and in its shard."""

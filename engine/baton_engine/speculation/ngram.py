@@ -42,11 +42,8 @@ class NgramMatcher:
         self.text += as_text(tokens)
         own_length, own_end = self._find_match(self.text, 0)
         length, end = self._find_match(earlier_answers, max(own_length + 1, _MIN_MATCH_IN_ANSWERS))
-        if (
-            guess := earlier_answers[end : end + MAX_DRAFT_TOKENS].partition(END_OF_ANSWER)[0]
-            if length
-            else ""
-        ):
+        guess = earlier_answers[end : end + MAX_DRAFT_TOKENS].partition(END_OF_ANSWER)[0] if length else ""
+        if guess:
             self._match_length, self._chances = length, self._answer_chances
         else:
             self._match_length, self._chances = own_length, self._own_chances

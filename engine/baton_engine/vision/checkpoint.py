@@ -46,10 +46,8 @@ def read_config(folder: Path, overrides: dict[str, Any], cache_folder: Path) -> 
 def read_processor(folder: Path, config: Config) -> Config:
     """Read the image processor's config. Most of its keys are for whoever resizes images."""
     stored = read_object(folder / "processor_config.json").get("image_processor")
-    if (
-        not isinstance(stored := stored or read_object(folder / "preprocessor_config.json"), dict)
-        or not stored
-    ):
+    stored = stored or read_object(folder / "preprocessor_config.json")
+    if not (stored and isinstance(stored, dict)):
         raise StartupError(
             "The model has no preprocessor_config.json, and no image_processor in processor_config.json. "
             "Copy that file from the model that this one was made from."

@@ -18,11 +18,8 @@ def patches_per_side(config: Config) -> int:
 def forward(tower: Module) -> Node:
     config = tower.config
     config.choice("num_channels", [CHANNELS])
-    width, size, eps = (
-        config.count("hidden_size"),
-        config.count("patch_size"),
-        config.number("layer_norm_eps"),
-    )
+    width, size = config.count("hidden_size"), config.count("patch_size")
+    eps = config.number("layer_norm_eps")
     embed = blocks.convolution(tower["embeddings.patch_embedding"], width, CHANNELS, size, size, bias=True)
     positions = Embed(tower["embeddings.position_embedding"].weight(patches_per_side(config) ** 2, width))
     x = positions + Linear(HiddenStates(CHANNELS * size**2), embed)

@@ -70,10 +70,8 @@ class TowerSpec:
     def format(self) -> ImageFormat:
         vision, patches_per_token = vision_config(self.config), self.graph.pool_size
         assert patches_per_token
-        token_id, side = (
-            self.config.get("image_token_id"),
-            vision.count("patch_size") * isqrt(patches_per_token),
-        )
+        token_id = self.config.get("image_token_id")
+        side = vision.count("patch_size") * isqrt(patches_per_token)
         if self.family.has_fixed_size:
             size = vision.count("image_size")
             return ImageFormat(token_id, side, (size // side) ** 2, size)

@@ -156,11 +156,8 @@ class IncomingTransfers:
         overdue = time.monotonic() - SILENCE_SECONDS
         self._last_heard = {peer: heard for peer, heard in self._last_heard.items() if heard > overdue}
         for name, transfer in list(self._open.items()):
-            if (
-                transfer.sender not in self._last_heard
-                if transfer.sender
-                else transfer.waiting_since < overdue
-            ):
+            last_sign = self._last_heard.get(transfer.sender) if transfer.sender else transfer.waiting_since
+            if last_sign is None or last_sign < overdue:
                 self._close(name, "recomputed", "stalled", f"nothing came for {SILENCE_SECONDS:.0f} s")
 
     def _close(

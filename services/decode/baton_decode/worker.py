@@ -104,9 +104,8 @@ class DecodeWorker(BaseWorker):
         end, local_tokens = self.engine.transfer_end(sequence), self._settings.local_prefill_tokens
         if end <= num_computed or local_tokens >= self.engine.spec.context_limit:
             return  # under such a limit, even images are computed here
-        if sequence.next_output_index - num_computed > local_tokens or self.engine.lacks_embeddings(
-            sequence, end
-        ):
+        is_long = sequence.next_output_index - num_computed > local_tokens
+        if is_long or self.engine.lacks_embeddings(sequence, end):
             self._transfers.ask(attempt, end)
 
     def on_preempted(self, sequence: Sequence) -> None:
