@@ -16,6 +16,7 @@ from baton_engine.checkpoint.disk_memo import memoize_on_disk
 from baton_kernels.code_digest import code_digest
 
 _ALIASED = ("num_hidden_layers", "layer_types")  # in some families these are properties, and not in the JSON
+_CHILD_SECONDS = 300
 
 
 def complete(raw: dict[str, Any], cache_folder: Path) -> dict[str, Any]:
@@ -33,7 +34,12 @@ def complete(raw: dict[str, Any], cache_folder: Path) -> dict[str, Any]:
 
 def _normalize_in_child(raw: dict[str, Any]) -> str:
     command = [sys.executable, "-P", "-m", __name__]
-    child = subprocess.run(command, input=json.dumps(raw), capture_output=True, text=True)
+    try:
+        child = subprocess.run(
+            command, input=json.dumps(raw), capture_output=True, text=True, timeout=_CHILD_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise StartupError(f"transformers did not read the model's config in {_CHILD_SECONDS} s.") from None
     if child.returncode:
         cause = child.stderr.strip().rpartition("\n")[2] or f"it ended with status {child.returncode}"
         raise StartupError(f"transformers could not read the model's config: {cause}")

@@ -59,7 +59,7 @@ def test_a_kernel_that_is_compiled_wrongly_stops_the_start(hybrid, monkeypatch, 
         load(monkeypatch, hybrid, spoil=spoil, kv_cache_memory=2**22)
 
 
-def test_cards_share_a_fingerprint_exactly_when_they_compute_the_same_bits(tmp_path, monkeypatch):
+def test_cards_share_a_fingerprint_exactly_when_they_compute_the_same_bits(tmp_path, monkeypatch, caplog):
     def round_otherwise(name, arguments):
         if name == "_normalize":
             arguments["out"].mul_(1 + 2**-20)
@@ -68,3 +68,4 @@ def test_cards_share_a_fingerprint_exactly_when_they_compute_the_same_bits(tmp_p
     h100 = load(monkeypatch, folder, "H100").fingerprint
     assert load(monkeypatch, folder, "H200", kv_cache_memory=2**22).fingerprint == h100
     assert load(monkeypatch, folder, "H100", round_otherwise).fingerprint != h100
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
