@@ -1,4 +1,4 @@
-"""Small seeded checkpoints, written by transformers."""
+"""Small seeded checkpoints, written by transformers, and adapters for them."""
 
 import copy
 import hashlib
@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from safetensors import safe_open
+from safetensors.numpy import save_file
 
 BOUNDARY = 100  # of the small LongRoPE model, and no multiple of a block
 CHAT_TEMPLATE = (
@@ -105,6 +107,23 @@ def write(
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
     for file in tokenizer.glob("tokenizer*") if tokenizer else ():
         shutil.copyfile(file, folder / file.name)
+    return folder
+
+
+def write_adapter(folder: Path, base: Path, seed: int, rank: int = 4) -> Path:
+    """Write a LoRA adapter for two projections of each layer of `base`'s language model."""
+    folder.mkdir(parents=True, exist_ok=True)
+    targets, tensors = ("self_attn.o_proj", "mlp.up_proj"), {}
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
+    (folder / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": str(base)}))
+    with safe_open(base / "model.safetensors", "numpy") as weights:
+        for name in weights.keys():  # noqa: SIM118 (it is no dict)
+            if (module := name.removesuffix(".weight")).endswith(targets):
+                outputs, inputs = weights.get_slice(name).get_shape()
+                for half, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
+                    values = noise(f"{seed} {module} {half}", shape) * np.float32(0.2)
+                    tensors[f"base_model.model.{module}.lora_{half}.weight"] = values
+    save_file(tensors, folder / "adapter_model.safetensors")
     return folder
 
 

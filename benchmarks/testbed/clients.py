@@ -1,18 +1,23 @@
 """Clients that a test can watch, and cut off, while their answers are under way."""
 
 import json
+import math
 import socket
 import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 from urllib.parse import urlsplit
 
-from benchmarks.testbed.answers import Answer, Prompt, body
+import httpx
+
+from benchmarks.testbed.answers import Answer, Prompt, body, headers_of, path_of
 from benchmarks.testbed.fleet import TIMEOUT_SECONDS, Fleet, Json
 
 
-def read_into(answers: Sequence[Answer], lines: Iterable[str]) -> Iterator[None]:
-    """Add a stream's tokens to the answer of each choice, and yield after each chunk."""
+def read_into(answers: Sequence[Answer], lines: Iterable[str]) -> Iterator[Json]:
+    """Add a stream's tokens to the answer of each choice, and yield each chunk."""
     for line in lines:
         if line == "data: [DONE]":
             return
@@ -20,29 +25,39 @@ def read_into(answers: Sequence[Answer], lines: Iterable[str]) -> Iterator[None]
             chunk = json.loads(line.removeprefix("data: "))
             assert "error" not in chunk, chunk
             for choice in chunk["choices"]:
-                answers[choice["index"]].tokens.extend(choice["token_ids"])
-                answers[choice["index"]].logprobs.extend(choice["logprobs"]["token_logprobs"])
-            yield
+                answers[choice["index"]].add(choice)
+            yield chunk
     raise AssertionError("the stream was cut off")
 
 
 class Stream:
-    """A streamed completion, read on its own thread. It disconnects after `leave_after` tokens, if set."""
+    """A streamed answer, read on its own thread. It disconnects after `leave_after` tokens, if set."""
 
     def __init__(
-        self, fleet: Fleet, prompt: Prompt, *, leave_after: int | None = None, **fields: Any
+        self,
+        fleet: Fleet,
+        prompt: Prompt,
+        *,
+        leave_after: int | None = None,
+        tenant: str | None = None,
+        **fields: Any,
     ) -> None:
         self.so_far = Answer([], [])
+        self.request_id = ""  # known from the first chunk
+        self.first_chunk_time = math.inf
         self._failure: Exception | None = None
         request = body(fleet, prompt, stream=True, **fields)
-        self._thread = threading.Thread(target=self._read, args=[fleet, request, leave_after], daemon=True)
+        call = fleet.http.stream("POST", path_of(prompt), json=request, headers=headers_of(tenant))
+        self._thread = threading.Thread(target=self._read, args=[call, leave_after], daemon=True)
         self._thread.start()
 
-    def _read(self, fleet: Fleet, request: Json, leave_after: int | None) -> None:
+    def _read(self, call: AbstractContextManager[httpx.Response], leave_after: int | None) -> None:
         try:
-            with fleet.http.stream("POST", "/v1/completions", json=request) as response:
+            with call as response:
                 assert response.status_code == 200, response.read()
-                for _ in read_into([self.so_far], response.iter_lines()):
+                for chunk in read_into([self.so_far], response.iter_lines()):
+                    if not self.request_id:
+                        self.request_id, self.first_chunk_time = chunk["id"], time.monotonic()
                     if leave_after and len(self.so_far.tokens) >= leave_after:
                         return
         except Exception as failure:

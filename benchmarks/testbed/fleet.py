@@ -18,9 +18,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import httpx
+import zmq
 
 from baton.serve import lifeline
 from baton.serve.ports import free_ports
+from baton_config.settings import TransportSettings
+from baton_wire import codec, sockets
+from baton_wire.messages import Heartbeat, Ping
 
 if TYPE_CHECKING:
     import openai
@@ -43,6 +47,11 @@ def wait_until(
     return value
 
 
+def _worker_entries(status: Json) -> list[Json]:
+    """List the workers of all models. An older Baton, run as a baseline, has one model and no `models`."""
+    return [worker for model in status.get("models", [status]) for worker in model["workers"]]
+
+
 class Service:
     """One process. `address` is where it listens, and `routed` is where the gateway looks for it."""
 
@@ -55,11 +64,13 @@ class Service:
         flags: Flags,
         log_path: Path,
         routed: str | None = None,
+        model: Path | None = None,
     ) -> None:
         self.role = role
         self.address = address
         self.routed = routed or address
         self._fleet = fleet
+        self._model = model
         self._wiring = wiring
         self._flags = flags
         self._log_path = log_path
@@ -81,7 +92,8 @@ class Service:
         model: Path | str | None = None,
         env: Mapping[str, str] | None = None,
     ) -> None:
-        words = [model or self._fleet.source, *self._wiring, *(self._flags if flags is None else flags)]
+        source = model or self._model or self._fleet.source
+        words = [source, *self._wiring, *(self._flags if flags is None else flags)]
         environment = {**os.environ, **self._fleet.env, **(env or {})}
         if threading.current_thread() is threading.main_thread():  # a child dies with its starting thread
             environment[lifeline.PARENT] = str(os.getpid())
@@ -98,6 +110,28 @@ class Service:
     def log(self) -> str:
         """Return everything that the process has written, over all restarts."""
         return self._log_path.read_text(errors="replace")
+
+    def heartbeat(self) -> Heartbeat:
+        """Ask a worker for its state now. The one in `/status` may predate the latest request."""
+        address = sockets.Address.parse(self.address)
+        with zmq.Context() as context, sockets.connect(context, address, TransportSettings(), 1) as socket:
+            socket.send_multipart(codec.encode(Ping()))
+            assert socket.poll(1000 * TIMEOUT_SECONDS), f"{self.role} at {self.address} does not answer"
+            heartbeat = codec.decode(socket.recv_multipart())
+        assert isinstance(heartbeat, Heartbeat)
+        return heartbeat
+
+    def idle_heartbeat(self) -> Heartbeat:
+        """Ask a worker for its state until it has no sequence and holds no block."""
+
+        def is_idle() -> bool:
+            nonlocal latest
+            latest = self.heartbeat()
+            return not (latest.running or latest.waiting or latest.blocks_in_use)
+
+        latest: Heartbeat
+        wait_until(is_idle, lambda: f"another heartbeat than {latest}")
+        return latest
 
     def exit_code(self) -> int | None:
         """Return the exit status, or None while the process runs."""
@@ -145,30 +179,42 @@ class Fleet:
         prefill: Sequence[Flags] = ((),),
         decode: Sequence[Flags] = ((),),
         gateway: Sequence[str] = (),
+        embedder: Path | None = None,
+        encode: Sequence[Flags] = (),
         route: Callable[[str, str], object] | None = None,
         env: Mapping[str, str] | None = None,
         launcher: Sequence[str] = ("-m", "baton"),
         python: str = sys.executable,
     ) -> None:
-        """`route(role, address)` gives the address that the gateway is told, such as a relay's."""
+        """`embedder` is a second model, served under that name by the workers that `encode` lists.
+
+        `route(kind, address)` gives the address that the gateway is told, such as a relay's. A worker's kind
+        is "prefill", "decode" or "encode".
+        """
         self.source = str(model)
         self.env = env or {}
         self.launcher = launcher
         self.python = python
         self._logs = tempfile.TemporaryDirectory(prefix="baton-fleet-")
-        ports = free_ports(len(prefill) + len(decode) + 1)
+        ports = free_ports(len(prefill) + len(decode) + len(encode) + 1)
 
-        def worker(role: str, flags: Flags) -> Service:
+        def worker(kind: str, flags: Flags) -> Service:
             port = ports.pop()
             address = f"tcp://127.0.0.1:{port}"
-            routed = str(route(role, address)) if route else address
+            routed = str(route(kind, address)) if route else address
             log = Path(self._logs.name, f"{port}.log")
-            return Service(self, role, address, ["--listen", address], flags, log, routed)
+            role, source = ("prefill", embedder) if kind == "encode" else (kind, None)
+            return Service(self, role, address, ["--listen", address], flags, log, routed, source)
 
         self.prefills = [worker("prefill", flags) for flags in prefill]
         self.decodes = [worker("decode", flags) for flags in decode]
+        self.encoders = [worker("encode", flags) for flags in encode]
         self.url = f"http://127.0.0.1:{ports[0]}"
-        wiring = ["--port", ports[0], *(f"--{each.role}={each.routed}" for each in self.workers)]
+        wiring: Flags = [f"--{each.role}={each.routed}" for each in (*self.prefills, *self.decodes)]
+        wiring = ["--port", ports[0], *wiring]
+        if embedder:
+            own = ["--served-model-name=embedder", *(f"--prefill={each.routed}" for each in self.encoders)]
+            wiring, gateway = [embedder, *wiring], [*gateway, f"--for={embedder}", *own]
         self.gateway = Service(
             self, "gateway", self.url, wiring, gateway, Path(self._logs.name, "gateway.log")
         )
@@ -183,7 +229,7 @@ class Fleet:
 
     @property
     def workers(self) -> list[Service]:
-        return [*self.prefills, *self.decodes]
+        return [*self.prefills, *self.decodes, *self.encoders]
 
     @cached_property
     def client(self) -> "openai.OpenAI":
@@ -205,7 +251,7 @@ class Fleet:
 
     def entry(self, worker: Service, status: Json | None = None) -> Json:
         """Return one worker's entry in `/status`."""
-        workers: list[Json] = (status or self.status())["workers"]
+        workers = _worker_entries(status or self.status())
         return next(each for each in workers if each["address"] == worker.routed)
 
     def wait_for(self, predicate: Callable[[Json], object], timeout: float = TIMEOUT_SECONDS) -> Json:
@@ -229,7 +275,9 @@ class Fleet:
     def wait_ready(self, workers: Sequence[Service] | None = None) -> Json:
         pids = {each.pid for each in workers or self.workers if each.expected}
         return self.wait_for(
-            lambda status: pids <= {each["pid"] for each in status["workers"] if each["state"] == "ready"}
+            lambda status: (
+                pids <= {each["pid"] for each in _worker_entries(status) if each["state"] == "ready"}
+            )
         )
 
     def wait_idle(self) -> Json:
@@ -239,7 +287,7 @@ class Fleet:
             lambda status: (
                 not any(
                     each["running"] or each["blocks_in_use"]
-                    for each in status["workers"]
+                    for each in _worker_entries(status)
                     if each["pid"] in pids
                 )
             )

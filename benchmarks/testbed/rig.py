@@ -1,4 +1,4 @@
-"""A fleet with a relay before each decode worker, a brake on every worker, and a faulty disk."""
+"""A fleet with a relay before each decode worker and encoder, a brake on every worker, and a faulty disk."""
 
 import contextlib
 import tempfile
@@ -22,7 +22,7 @@ class Rig(Fleet):
     ) -> None:
         """With `kv_disk`, all the workers keep their KV on `self.disk`."""
         self._parts = contextlib.ExitStack()
-        self.relay = self._parts.enter_context(Relay())
+        self.relay = self._parts.enter_context(Relay(("decode", "encode")))
         self._brakes = self._parts.enter_context(tempfile.TemporaryDirectory(prefix="baton-brakes-"))
         self.disk = braked.FaultyDisk(self._brakes)
         for role in ("prefill", "decode") if kv_disk else ():
@@ -48,7 +48,7 @@ class Rig(Fleet):
         self.wait_for(lambda status: self.entry(worker, status)["state"] == state)
 
     def counter(self, worker: Service, name: str) -> int:
-        return int(self.entry(worker)["counters"].get(name, 0))
+        return worker.heartbeat().counters.get(name, 0)
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[Self]:

@@ -22,24 +22,10 @@ def body(messages, **fields):
     return defaults | {"messages": messages, "cache_salt": secrets.token_hex(8)} | fields
 
 
-def add_choice(answer, choice):
-    answer.tokens.extend(choice.get("token_ids") or ())
-    answer.logprobs.extend(each["logprob"] for each in (choice["logprobs"] or {}).get("content", ()))
-    return answer
-
-
 def respond(fleet, messages, **fields):
     response = fleet.post(CHAT, body(messages, **fields))
     assert response.status_code == 200, response.text
     return response.json()
-
-
-def answer_of(response):
-    return add_choice(Answer([], []), response["choices"][0])
-
-
-def cached_tokens(response):
-    return response["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
 def tower_runs(fleet):
@@ -54,7 +40,7 @@ def answer_through_a_kill(rig, messages, **fields):
         with rig.http.stream("POST", CHAT, json=body(messages, stream=True, **fields)) as response:
             for line in response.iter_lines():
                 if line.startswith("data: {"):
-                    add_choice(answer, json.loads(line[6:])["choices"][0])
+                    answer.add(json.loads(line[6:])["choices"][0])
 
     rig.brake(victim).slow(after=4)
     with ThreadPoolExecutor() as pool:

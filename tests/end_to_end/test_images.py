@@ -10,10 +10,10 @@ from baton.cli import main
 from baton.remote import Remote
 from baton.verify.images import image_mixup
 from baton.verify.target import Target
-from benchmarks.testbed.answers import at_once, wait_for_counter
+from benchmarks.testbed.answers import answer_of, at_once, cached_tokens, wait_for_counter
 from benchmarks.testbed.fleet import Fleet
 from benchmarks.testbed.rig import Rig
-from tests.end_to_end.seeing import answer_of, answer_through_a_kill, body, cached_tokens, respond, tower_runs
+from tests.end_to_end.seeing import answer_through_a_kill, body, respond, tower_runs
 from tests.engine.vision import multimodal, towers
 from tests.services.gateway.images import seeing
 from tests.services.gateway.images.seeing import noise, said, saved

@@ -11,9 +11,9 @@ from baton.remote import Remote
 from baton.verify.images import image_mixup
 from baton.verify.target import Target
 from baton_engine.settings import EngineSettings
-from benchmarks.testbed.answers import counter
+from benchmarks.testbed.answers import answer_of, cached_tokens, counter
 from benchmarks.testbed.rig import Rig
-from tests.end_to_end.seeing import answer_of, answer_through_a_kill, cached_tokens, respond, tower_runs
+from tests.end_to_end.seeing import answer_through_a_kill, respond, tower_runs
 from tests.services.gateway.images.seeing import said
 
 pytestmark = pytest.mark.timeout(1800)

@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from benchmarks.testbed.checkpoints import write_adapter
 from benchmarks.testbed.fleet import Fleet, wait_until
 from tests.end_to_end.versions.training import (
     UPDATES,
     WORKER,
     copies_in,
     load_adapter,
-    save_adapter,
     save_checkpoint,
     signed_answer,
     succeeded,
@@ -57,13 +57,13 @@ def test_every_answer_is_that_of_a_fresh_server_on_the_version_that_it_names(
 
     def update(number):
         if number % 2:
-            folder = save_adapter(tmp_path / "adapter", base, number)
+            folder = write_adapter(tmp_path / "adapter", base, number)
             return succeeded(load_adapter(fleet, "policy", folder, load_inplace=True))
         return succeeded(update_weights(fleet, save_checkpoint(tmp_path / "weights", base, number)))
 
     gateway = [
         *UPDATES,
-        f"--lora-modules=policy={save_adapter(tmp_path / 'adapter', base, -1)}",
+        f"--lora-modules=policy={write_adapter(tmp_path / 'adapter', base, -1)}",
     ]
     with (
         Fleet(base, prefill=[WORKER], decode=[WORKER, WORKER], gateway=gateway) as fleet,
@@ -92,7 +92,7 @@ def test_every_answer_is_that_of_a_fresh_server_on_the_version_that_it_names(
 
     for weights in range(0, num_updates + 1, 2):
         adapters = {
-            f"a{seed}": save_adapter(tmp_path / "adapters" / str(seed), base, seed)
+            f"a{seed}": write_adapter(tmp_path / "adapters" / str(seed), base, seed)
             for seed in (weights - 1, weights + 1)
         }
         modules = [f"--lora-modules={name}={folder}" for name, folder in adapters.items()]

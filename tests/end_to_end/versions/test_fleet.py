@@ -12,6 +12,7 @@ import pytest
 from baton.serve.ports import free_ports
 from benchmarks.testbed import checkpoints
 from benchmarks.testbed.answers import ask, at_once, wait_for_counter
+from benchmarks.testbed.checkpoints import write_adapter
 from benchmarks.testbed.fleet import Fleet, Service, wait_until
 from tests.baton.serving import Serving
 from tests.end_to_end.versions.training import (
@@ -22,7 +23,6 @@ from tests.end_to_end.versions.training import (
     copies_in,
     load_adapter,
     refused,
-    save_adapter,
     save_checkpoint,
     signed_answer,
     started,
@@ -53,11 +53,11 @@ def test_a_request_keeps_its_version_on_a_worker_that_starts_on_an_empty_host_af
     worker, gateway = [*WORKER, "--cache-dir", worker_cache], [*UPDATES, "--cache-dir", gateway_cache]
     with Fleet(base, prefill=[], decode=[worker], gateway=gateway) as fleet:
         succeeded(update_weights(fleet, save_checkpoint(tmp_path / "weights", base, 1)))
-        succeeded(load_adapter(fleet, "policy", save_adapter(tmp_path / "adapter", base, 1)))
+        succeeded(load_adapter(fleet, "policy", write_adapter(tmp_path / "adapter", base, 1)))
         expected = ask(fleet, PROMPT, model="policy", **LONG)
         stream = started(fleet, model="policy")
         succeeded(
-            load_adapter(fleet, "policy", save_adapter(tmp_path / "adapter", base, 2), load_inplace=True)
+            load_adapter(fleet, "policy", write_adapter(tmp_path / "adapter", base, 2), load_inplace=True)
         )
         updated = succeeded(update_weights(fleet, save_checkpoint(tmp_path / "weights", base, 2)))
         new = signed_answer(fleet), signed_answer(fleet, model="policy")
@@ -85,7 +85,7 @@ def test_a_request_keeps_its_version_on_a_worker_that_starts_on_an_empty_host_af
 def test_versions_take_turns_on_a_worker_with_room_for_one(base, tmp_path, flags):
     checkpoint, adapter = (
         save_checkpoint(tmp_path / "weights", base, 3),
-        save_adapter(tmp_path / "a", base, 3),
+        write_adapter(tmp_path / "a", base, 3),
     )
     gateway, length = [*UPDATES, f"--lora-modules=a={adapter}"], {"max_tokens": 1500}
     with Fleet(checkpoint, prefill=[], decode=[WORKER], gateway=gateway) as fresh:
@@ -135,7 +135,7 @@ def test_gateways_agree_and_outlive_each_other(base, tmp_path):
         service.start()
         try:
             wait_until(lambda: service.log().count("is ready") == 2, "the second gateway")
-            names = {f"a{seed}": save_adapter(tmp_path / str(seed), base, seed) for seed in range(12)}
+            names = {f"a{seed}": write_adapter(tmp_path / str(seed), base, seed) for seed in range(12)}
             at_once(
                 lambda name: succeeded(load_adapter((fleet, second)[int(name[1:]) % 2], name, names[name])),
                 names,
@@ -157,7 +157,7 @@ def test_an_adapter_is_warmed_across_the_rope_boundary_beside_a_draft_model(tmp_
     rope = checkpoints.longrope(8, 400)
     base = checkpoints.write_tokenizer(checkpoints.write(tmp_path / "base", "phi3", dtype="float32", **rope))
     adapter, checkpoint = (
-        save_adapter(tmp_path / "a", base, 5, ["o_proj"]),
+        write_adapter(tmp_path / "a", base, 5, ["o_proj"]),
         save_checkpoint(tmp_path / "w", base, 5),
     )
     gateway, fields = [*UPDATES, f"--lora-modules=a={adapter}"], LONG | {"max_tokens": 400, "model": "a"}
@@ -174,7 +174,7 @@ def test_an_adapter_is_warmed_across_the_rope_boundary_beside_a_draft_model(tmp_
 
 def test_serve_finds_an_adapters_base_and_restarts_a_worker_on_the_latest_weights(base, tmp_path):
     original = shutil.copytree(base, tmp_path / "base")
-    adapter = save_adapter(tmp_path / "adapter", original, 6, rank=24)
+    adapter = write_adapter(tmp_path / "adapter", original, 6, rank=24)
     with Serving(adapter, "--prefill-workers", 0, *UPDATES) as serving:
         serving.wait_ready().model = None
         cards = serving.http.get("/v1/models").json()["data"]
@@ -190,7 +190,7 @@ def test_serve_finds_an_adapters_base_and_restarts_a_worker_on_the_latest_weight
 
 @pytest.mark.bits
 def test_serve_stops_at_an_adapter_that_does_not_fit(base, tmp_path):
-    with Serving(base, "--lora-modules", f"wide={save_adapter(tmp_path, base, 7, rank=24)}") as serving:
+    with Serving(base, "--lora-modules", f"wide={write_adapter(tmp_path, base, 7, rank=24)}") as serving:
         assert serving.process.wait(60) == 1
         assert f"wide: The adapter in {tmp_path} cannot be used. It has rank 24" in serving.output()
 
@@ -200,4 +200,4 @@ def test_a_worker_without_the_flags_refuses_an_update_by_name(base, tmp_path):
     with Fleet(base, prefill=[], decode=[[]], gateway=UPDATES) as fleet:
         assert "needs --allow-runtime-updates" in refused(update_weights(fleet, base))
         fleet.decodes[0].restart(UPDATES)
-        assert "--enable-lora" in refused(load_adapter(fleet, "a", save_adapter(tmp_path, base, 8)))
+        assert "--enable-lora" in refused(load_adapter(fleet, "a", write_adapter(tmp_path, base, 8)))

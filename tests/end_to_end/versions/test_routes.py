@@ -12,13 +12,13 @@ from safetensors.numpy import load_file, save_file
 from baton import LLM, SamplingParams
 from baton.lora.request import LoRARequest
 from benchmarks.testbed.answers import body
+from benchmarks.testbed.checkpoints import write_adapter
 from benchmarks.testbed.fleet import wait_until
 from tests.end_to_end.versions.training import (
     PROMPT,
     WEIGHTS,
     load_adapter,
     refused,
-    save_adapter,
     save_checkpoint,
     signed_answer,
     started,
@@ -31,7 +31,7 @@ CHAT = [{"role": "user", "content": "Hi"}]
 
 def test_an_adapter_answers_through_a_transfer_as_it_does_in_process(fleet, base, tmp_path):
     succeeded(update_weights(fleet, base))
-    adapter = save_adapter(tmp_path / "adapter", base, 1)
+    adapter = write_adapter(tmp_path / "adapter", base, 1)
     llm = LLM(base, enable_lora=True, logprobs_mode="processed_logprobs", kv_cache_memory="32MiB")
     params = SamplingParams(temperature=0, max_tokens=16, ignore_eos=True)
     (own,) = llm.generate(
@@ -48,7 +48,7 @@ def test_an_adapter_answers_through_a_transfer_as_it_does_in_process(fleet, base
 
 
 def test_every_generating_route_takes_an_adapter_by_its_name(fleet, base, tmp_path):
-    fingerprint = succeeded(load_adapter(fleet, "chat", save_adapter(tmp_path, base, 2)))[
+    fingerprint = succeeded(load_adapter(fleet, "chat", write_adapter(tmp_path, base, 2)))[
         "system_fingerprint"
     ]
     card = succeeded(fleet.http.get("/v1/models/chat"))
@@ -71,9 +71,9 @@ def test_every_generating_route_takes_an_adapter_by_its_name(fleet, base, tmp_pa
 
 
 def test_an_adapter_that_is_replaced_in_place_uses_no_kv_of_the_old_one(fleet, base, tmp_path):
-    succeeded(load_adapter(fleet, "policy", save_adapter(tmp_path, base, 3)))
+    succeeded(load_adapter(fleet, "policy", write_adapter(tmp_path, base, 3)))
     old = signed_answer(fleet, model="policy", cache_salt="warm")
-    assert "load_inplace" in refused(load_adapter(fleet, "policy", save_adapter(tmp_path, base, 4)))
+    assert "load_inplace" in refused(load_adapter(fleet, "policy", write_adapter(tmp_path, base, 4)))
     assert signed_answer(fleet, model="policy", cache_salt="warm") == old
     succeeded(load_adapter(fleet, "policy", tmp_path, load_inplace=True))
     new = signed_answer(fleet, model="policy", cache_salt="warm")
@@ -84,7 +84,7 @@ def test_an_adapter_that_is_replaced_in_place_uses_no_kv_of_the_old_one(fleet, b
 
 
 def test_an_adapter_is_loaded_by_its_hub_id(fleet, hub, base, tmp_path):
-    local = succeeded(load_adapter(fleet, "local", save_adapter(tmp_path, base, 11)))
+    local = succeeded(load_adapter(fleet, "local", write_adapter(tmp_path, base, 11)))
     hub.refusal = {"X-Error-Code": "RepoNotFound"}
     assert "owner/name is neither a folder nor" in refused(load_adapter(fleet, "hub", "owner/name"))
     hub.refusal = None
@@ -134,9 +134,9 @@ def configured(name, **values):
     ],
 )
 def test_a_bad_adapter_is_refused_and_the_old_one_goes_on(fleet, base, tmp_path, damage, cause):
-    succeeded(load_adapter(fleet, "kept", save_adapter(tmp_path / "good", base, 5), load_inplace=True))
+    succeeded(load_adapter(fleet, "kept", write_adapter(tmp_path / "good", base, 5), load_inplace=True))
     before = signed_answer(fleet, model="kept")
-    damage(bad := save_adapter(tmp_path / "bad", base, 6))
+    damage(bad := write_adapter(tmp_path / "bad", base, 6))
     message = refused(load_adapter(fleet, "kept", bad, load_inplace=True))
     assert cause in message
     assert str(bad) in message
@@ -193,12 +193,14 @@ def test_an_update_needs_the_flag_and_the_operators_key(fleet, tiny_server, path
 
 
 def test_a_request_that_arrives_in_a_pause_gets_the_version_at_its_end(fleet, base, tmp_path):
-    succeeded(load_adapter(fleet, "paused", save_adapter(tmp_path, base, 9)))
+    succeeded(load_adapter(fleet, "paused", write_adapter(tmp_path, base, 9)))
     succeeded(fleet.http.post("/pause", params={"mode": "keep", "clear_cache": "false"}))
     with ThreadPoolExecutor() as threads:
         held = threads.submit(signed_answer, fleet, model="paused")
         wait_until(held.running, "the request")
-        loaded = succeeded(load_adapter(fleet, "paused", save_adapter(tmp_path, base, 10), load_inplace=True))
+        loaded = succeeded(
+            load_adapter(fleet, "paused", write_adapter(tmp_path, base, 10), load_inplace=True)
+        )
         assert fleet.http.get("/is_paused").json() == {"is_paused": True}
         assert not held.done()
         succeeded(fleet.http.post("/resume"))

@@ -1,13 +1,11 @@
 """What a trainer does to a server: it saves adapters and checkpoints, and has them loaded."""
 
-import json
 import shutil
 
-import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from benchmarks.testbed import checkpoints
-from benchmarks.testbed.answers import Answer, body
+from benchmarks.testbed.answers import answer_of, body
 from benchmarks.testbed.clients import Stream
 from benchmarks.testbed.fleet import wait_until
 
@@ -35,20 +33,6 @@ def save_checkpoint(folder, base, seed):
     return folder
 
 
-def save_adapter(folder, base, seed, targets=("o_proj", "up_proj"), rank=4):
-    folder.mkdir(parents=True, exist_ok=True)
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
-    (folder / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": str(base)}))
-    tensors = {}
-    for name, weight in load_file(base / WEIGHTS).items():
-        if (module := name.removesuffix(".weight")).endswith(tuple(targets)):
-            for half, shape in (("A", (rank, weight.shape[1])), ("B", (weight.shape[0], rank))):
-                values = checkpoints.noise(f"{seed} {module} {half}", shape) * np.float32(0.2)
-                tensors[f"base_model.model.{module}.lora_{half}.weight"] = values
-    save_file(tensors, folder / "adapter_model.safetensors")
-    return folder
-
-
 def load_adapter(server, name, folder, **fields):
     return server.http.post(
         "/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(folder)} | fields
@@ -72,8 +56,7 @@ def refused(response, status=400):
 def signed_answer(server, **fields):
     """Return the fingerprint that a response names, and its answer."""
     reply = succeeded(server.http.post("/v1/completions", json=body(server, PROMPT, **fields)))
-    (choice,) = reply["choices"]
-    return reply["system_fingerprint"], Answer(choice["token_ids"], choice["logprobs"]["token_logprobs"])
+    return reply["system_fingerprint"], answer_of(reply)
 
 
 def started(fleet, **fields):
