@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -117,6 +118,15 @@ def test_the_build_takes_its_indexes_from_the_environment():
     indexes = {"PIP_INDEX_URL": "https://mirror.test/simple", "TORCH_INDEX": "https://mirror.test/cpu"}
     services = compose("--profile", "guidellm", **indexes)["services"]
     assert services["prepare"]["build"]["args"] == services["guidellm"]["build"]["args"] == indexes
+
+
+def test_the_image_installs_dependencies_and_compiles_kernels_before_it_copies_the_python():
+    """Otherwise each changed line of Python would cost those minutes again."""
+    cached, rest = (ROOT / "Dockerfile").read_text().split("\nCOPY . ")
+    sources = set(re.findall(r"^COPY (.+) \S+$", cached, re.MULTILINE))
+    assert sources == {"constraints.txt", "pyproject.toml", "config/baton_config/version.py", "kernels/csrc"}
+    assert "pip install --requirement" in cached and "pip wheel" in cached
+    assert "--update=none" in rest  # which leaves the kernels' sources older than their objects
 
 
 def test_a_wrong_model_stops_compose_before_anything_that_restarts(tiny_llama, tmp_path):

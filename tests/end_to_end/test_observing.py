@@ -1,4 +1,4 @@
-"""Traces and JSON logs of a real fleet."""
+"""Traces and logs of a real fleet."""
 
 import json
 import subprocess
@@ -74,6 +74,12 @@ def test_a_request_that_fails_over_is_one_trace_without_its_text(smollm):
     about_it = [each for each in records if response.headers["X-Request-Id"] in each["message"]]
     assert {each["service"] for each in about_it} == {"gateway", "prefill", "decode"}
     assert all(datetime.fromisoformat(each["time"]).tzinfo for each in records)
+
+
+def test_a_line_of_a_text_log_begins_with_its_date_and_zone(tiny_server):
+    for service in (tiny_server.gateway, *tiny_server.workers):
+        line = next(line for line in service.log().splitlines() if " INFO " in line)
+        assert datetime.fromisoformat(line.split()[0]).tzinfo
 
 
 def test_a_gateway_without_tracing_imports_none_of_it():
