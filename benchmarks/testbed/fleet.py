@@ -123,13 +123,14 @@ class Service:
 
     def idle_heartbeat(self) -> Heartbeat:
         """Ask a worker for its state until it has no sequence and holds no block."""
+        latest = self.heartbeat()
 
         def is_idle() -> bool:
             nonlocal latest
-            latest = self.heartbeat()
-            return not (latest.running or latest.waiting or latest.blocks_in_use)
+            if is_busy := latest.running or latest.waiting or latest.blocks_in_use:
+                latest = self.heartbeat()
+            return not is_busy
 
-        latest: Heartbeat
         wait_until(is_idle, lambda: f"another heartbeat than {latest}")
         return latest
 

@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,7 +14,8 @@ import pytest
 
 from baton import LLM, PoolingParams, SamplingParams
 from baton.cli import main
-from benchmarks.testbed.fleet import Fleet, wait_until
+from benchmarks.testbed.fleet import TIMEOUT_SECONDS, Fleet, wait_until
+from benchmarks.testbed.relay import Relay
 from tests.baton.serving import Serving
 from tests.baton.test_llm_pooling import LONG, QUIET, TEXTS, scores, vectors, write
 from tests.engine.pooling import seeded
@@ -158,6 +160,29 @@ def test_vectors_keep_their_bits_through_a_killed_worker(served, embedder):
         os.kill(victim, signal.SIGKILL)
         assert np.array_equal(answer.result(), vectors(embedder, MANY))
     assert status_of(served, "embedder")["resumed"] == 1
+
+
+def test_an_embeddings_lost_messages_do_not_count_as_lost_workers(folders, embedder):
+    answers, is_dead = [], threading.Event()
+
+    def lose_four(frames):
+        answers.append(frames)
+        if len(answers) == 4:  # this one goes with its worker
+            is_dead.wait(TIMEOUT_SECONDS)
+        return [frames] if len(answers) > 4 else []
+
+    with (
+        Relay(["prefill"]) as relay,
+        Fleet(folders[0], prefill=[["--quantization=int8"]], decode=(), route=relay.route) as fleet,
+        ThreadPoolExecutor() as threads,
+    ):
+        relay.kinds, relay.tamper = {b"Encoded"}, lose_four
+        answer = threads.submit(embed, fleet, TEXTS)
+        wait_until(lambda: len(answers) == 4, "three resends")
+        fleet.prefills[0].restart(wait=False)
+        is_dead.set()
+        assert np.array_equal(answer.result(), vectors(embedder, TEXTS))
+        assert fleet.status()["lost_workers"]["prefill"] == 1
 
 
 def test_a_model_that_fails_leaves_the_others_serving_and_comes_back(served, folders):
