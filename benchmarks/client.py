@@ -24,11 +24,18 @@ class StreamTiming:
     sent: float
     arrivals: list[float]
     tokens: int
+    prompt_tokens: int
+
+
+def _holds_token(choice: dict[str, Any]) -> bool:
+    """A chat may open with a chunk that has only the role, before the prompt is computed."""
+    return "delta" not in choice or bool(choice["delta"].get("content") or choice.get("finish_reason"))
 
 
 async def _stream(session: aiohttp.ClientSession, body: dict[str, Any]) -> StreamTiming:
     sent = time.perf_counter()
-    async with session.post("/v1/completions", json=body) as response:
+    route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    async with session.post(route, json=body) as response:
         if response.status != 200:
             raise BenchmarkError(f"the server answered {response.status}: {(await response.text())[:300]}")
         pieces = [(time.perf_counter(), data) async for data in response.content.iter_any()]
@@ -41,16 +48,16 @@ async def _stream(session: aiohttp.ClientSession, body: dict[str, Any]) -> Strea
         for event in (json.loads(line[5:]) for line in lines if line.startswith((b"data: {", b"data:{"))):
             if "error" in event:
                 raise BenchmarkError(f"the stream ended in an error: {event['error']}")
-            if event.get("choices"):
+            if any(map(_holds_token, event.get("choices") or ())):
                 arrivals.append(moment)
             usage = event.get("usage") or usage
 
     counts = (usage.get("prompt_tokens"), usage.get("completion_tokens"))
-    if counts != (asked := (len(body["prompt"]), body["max_tokens"])):
+    if counts != (asked := (len(body["prompt"]) if "prompt" in body else counts[0], body["max_tokens"])):
         raise BenchmarkError(f"asked for {asked} tokens in and out, but the server counted {counts}")
     if (cached := (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0) > _CHANCE_PREFIX:
         raise BenchmarkError(f"{cached} prompt tokens came from the server's cache")
-    return StreamTiming(sent, arrivals, body["max_tokens"])
+    return StreamTiming(sent, arrivals, body["max_tokens"], usage["prompt_tokens"])
 
 
 async def _drive(url: str, bodies: Sequence[dict[str, Any]], streams: int) -> list[StreamTiming]:
@@ -79,6 +86,7 @@ def figures(streams: Sequence[StreamTiming]) -> dict[str, float]:
     result = {
         "tokens_per_second": sum(each.tokens for each in streams) / seconds,
         "first_token_ms": 1000 * statistics.median(each.arrivals[0] - each.sent for each in streams),
+        "prompt_tokens": statistics.mean(each.prompt_tokens for each in streams),
     }
     gaps = [after - before for each in streams for before, after in itertools.pairwise(each.arrivals)]
     steps = sum(each.tokens - 1 for each in streams)

@@ -57,6 +57,7 @@ class ModelCost:
     @classmethod
     def read(cls, folder: Path) -> "ModelCost":
         config = json.loads((folder / "config.json").read_bytes())
+        config |= config.get("text_config", {})
         hidden, layers, heads = (
             config[key] for key in ("hidden_size", "num_hidden_layers", "num_attention_heads")
         )

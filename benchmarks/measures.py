@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from types import MappingProxyType
@@ -14,6 +14,7 @@ from benchmarks.servers import Recipe
 # Small models loop under `ignore_eos`, which would flatter speculation. Only its own measures turn it on.
 _PLAIN = "--no-speculation"
 BATON = Recipe.baton("Baton", _PLAIN)
+_SEEING = replace(BATON, name="Baton, images", images=True)
 _UNSPLIT = Recipe.baton("Baton, no prefill worker", _PLAIN, "--prefill-workers", "0")
 _EIGHT_BIT = tuple(
     Recipe.baton(f"Baton, {kind} KV", _PLAIN, "--kv-cache-dtype", kind) for kind in ("int8", "fp8")
@@ -37,6 +38,7 @@ COLD_WORKLOAD = "wave"  # runs on a fresh server, with no other server that coul
 _SIZED = (("batch", "single"), ("long", "prefill-3900"))
 _CROSSING = ((BATON, "long-run-up"), (BATON, "long-alone"), (_UNSPLIT, "long-alone"), (BATON, "long"))
 _USUAL = ("single", "batch")
+_IMAGES = ("screenshot", "banner")
 _FOUR_BIT_RUNS = tuple(product((_INT4, _GGUF), (*_USUAL, "agent")))
 DRAFT_COUNTERS = ("drafted_tokens", "accepted_draft_tokens")
 
@@ -65,6 +67,8 @@ def _against_peers(
         ("first_token_ms", "TTFT", min),
         ("longest_gap_ms", "max ITL", min),
     ):
+        if not results.values(ours.name, workload, figure):  # an answer of one token has no ITL
+            continue
         value, peer = best((results.median(name, workload, figure), name) for name in peers)
         ratio = results.median(ours.name, workload, figure) / value
         yield f"{ours.name} on `{workload}`, {label}, against {rival}", f"{ratio:.2f}x {peer}"
@@ -73,6 +77,16 @@ def _against_peers(
 def _int8(results: BenchmarkResults) -> Lines:
     for workload in _USUAL:
         yield from _against_peers(workload, results, _INT8)
+
+
+def _images(results: BenchmarkResults) -> Lines:
+    for workload in _IMAGES:
+        yield from _against_peers(workload, results, _SEEING)
+        counts = (
+            f"{each}: {results.median(each, workload, 'prompt_tokens'):.0f}"
+            for each in results.servers(workload)
+        )
+        yield f"Tokens in a prompt of `{workload}`", "; ".join(counts)
 
 
 def _four_bits(results: BenchmarkResults) -> Lines:
@@ -225,6 +239,7 @@ MEASURES = MappingProxyType({
     "disk": _gain(_DISK, BATON, "batch"),
     "4-bit": Measure(_FOUR_BIT_RUNS, _four_bits, with_peers=True, on_request=True),
     "int8": Measure([(_INT8, "single"), (_INT8, "batch")], _int8, with_peers=True),
+    "images": Measure([(_SEEING, name) for name in _IMAGES], _images, with_peers=True, on_request=True),
     "footprint": Measure([(BATON, COLD_WORKLOAD)], _footprint),
 })  # fmt: skip
 

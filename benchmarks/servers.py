@@ -34,6 +34,7 @@ class Recipe:
     env: Mapping[str, str] = field(default_factory=dict)
     weights: str = "bfloat16"
     drafts: bool = False
+    images: bool = False
     is_baton: bool = False
 
     @classmethod
@@ -46,7 +47,7 @@ class Recipe:
     @property
     def category(self) -> str:
         """Servers of one category do the same work for a token, so they are compared with each other."""
-        return f"{self.weights} with drafts" if self.drafts else self.weights
+        return self.weights + " with drafts" * self.drafts + " with images" * self.images
 
     def fill(self, model: str, folder: Path, workload: Workload, **others: object) -> tuple[str, ...]:
         """Fill every placeholder but the port, so that workloads with equal commands can share a server."""
@@ -76,6 +77,7 @@ def read_peers(path: Path) -> list[Recipe]:
                 {k: str(v) for k, v in table.get("env", {}).items()},
                 str(table.get("weights", "bfloat16")),
                 bool(table.get("drafts")),
+                bool(table.get("images")),
             )
             for name, table in tables.items()
         ]

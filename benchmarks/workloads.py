@@ -1,11 +1,15 @@
-"""The workloads: token-id prompts that share no prefix, each generating a fixed number of tokens."""
+"""The workloads: prompts that share no prefix, each generating a fixed number of tokens."""
 
+import base64
+import io
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
+
+from PIL import Image, ImageDraw
 
 _QUOTE = "Repeat the following text exactly, word for word.\n\n"
 _QUESTIONS = (  # prose and code in turn, each with a long answer
@@ -22,6 +26,17 @@ def _passages(count: int, tokens: int) -> list[str]:
     return [" ".join(words[number * length :][:length]) for number in range(count)]
 
 
+def _question_about_screenshot(size: tuple[int, int], generator: random.Random) -> list[dict[str, Any]]:
+    """Return a chat about a PNG of a page of text. Its colour is random, so that no tile is in a cache."""
+    page = Image.new("RGB", size, tuple(generator.choices(range(192, 256), k=3)))
+    for top, line in zip(range(8, size[1], 24), _passages(64, 24), strict=False):
+        ImageDraw.Draw(page).text((8, top), line, "black", font_size=18)
+    page.save(file := io.BytesIO(), "PNG")
+    image = {"url": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()}
+    parts = [{"type": "image_url", "image_url": image}, {"type": "text", "text": "What is this page about?"}]
+    return [{"role": "user", "content": parts}]
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -33,6 +48,7 @@ class Workload:
     top_p: float = 1
     quoting: bool = False  # each request asks the model to repeat a passage
     chatting: bool = False  # each asks a short question
+    screenshot: tuple[int, int] | None = None  # each is a chat about an image of this width and height
 
     @property
     def mean_context(self) -> float:
@@ -54,7 +70,10 @@ class Workload:
         generator = random.Random(run)
         ordinary = range(vocabulary // 50, vocabulary * 9 // 10)  # special tokens sit at either end
         sampling: dict[str, object] = {"temperature": self.temperature, "top_p": self.top_p}
-        if self.quoting and chat:
+        prompts: list[Any]
+        if self.screenshot:
+            prompts = [_question_about_screenshot(self.screenshot, generator) for _ in range(self.requests)]
+        elif self.quoting and chat:
             prompts = [chat(_QUOTE + passage) for passage in _passages(self.requests, self.prompt)]
         elif self.chatting and chat:
             prompts = [chat(_QUESTIONS[number % len(_QUESTIONS)]) for number in range(self.requests)]
@@ -63,7 +82,7 @@ class Workload:
         return [
             {
                 "model": model,
-                "prompt": prompt,
+                "messages" if self.screenshot else "prompt": prompt,
                 "max_tokens": self.output,
                 "ignore_eos": True,
                 "stream": True,
@@ -96,6 +115,8 @@ WORKLOADS = MappingProxyType({
         Workload("chat", streams=1, prompt=48, output=128, requests=4, chatting=True),
         Workload("chat-sampled", 1, prompt=48, output=128, requests=4, temperature=0.7, chatting=True),
         Workload("chat-16", streams=16, prompt=48, output=128, requests=16, chatting=True),
+        Workload("screenshot", streams=1, prompt=870, output=1, requests=2, screenshot=(1280, 720)),
+        Workload("banner", streams=1, prompt=340, output=1, requests=2, screenshot=(1000, 240)),
         Workload("wave", streams=16, prompt=256, output=128, requests=16),
     )
 })  # fmt: skip

@@ -20,10 +20,11 @@ from tests.paths import ROOT
 
 
 def test_figures_see_a_single_stall():
-    figures = client.figures([StreamTiming(0, [1, 1.5, 2], 3), StreamTiming(1, [4, 4.5, 10], 3)])
+    figures = client.figures([StreamTiming(0, [1, 1.5, 2], 3, 7), StreamTiming(1, [4, 4.5, 10], 3, 9)])
     assert figures == pytest.approx({
         "tokens_per_second": 0.6,
         "first_token_ms": 2000,
+        "prompt_tokens": 8,
         "gap_ms": 500,
         "longest_gap_ms": 5500,
         "stream_tokens_per_second": 4 / 7,
@@ -45,7 +46,21 @@ def test_no_request_can_find_another_in_the_cache():
         for seed in ("0", "1")
         for body in workload.bodies("m", 49152, seed, chat=lambda text: list(text.encode()))
     ]
-    assert len({(body.get("cache_salt"), *body["prompt"][:4]) for body in bodies}) == len(bodies)
+    starts = {(body.get("cache_salt"), str(body.get("messages") or body["prompt"][:4])) for body in bodies}
+    assert len(starts) == len(bodies)
+
+
+def test_a_chats_opening_chunk_is_not_its_first_token():
+    opening, token = {"delta": {"role": "assistant", "content": ""}}, {"delta": {"content": "A"}}
+    events = [
+        {"choices": [opening]},
+        {"choices": [token]},
+        {"usage": {"prompt_tokens": 340, "completion_tokens": 1}},
+    ]
+    sent = "".join(f"data: {json.dumps(each)}\n\n" for each in events).encode()
+    with json_server(lambda *_: (200, sent)) as url:
+        (stream,) = client.drive(url, WORKLOADS["banner"].bodies("m", 49152, "0")[:1], 1)
+    assert (len(stream.arrivals), stream.prompt_tokens) == (1, 340)
 
 
 @pytest.mark.parametrize(
