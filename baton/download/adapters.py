@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from baton.download import models
 from baton_config.model_files import read_object
@@ -16,7 +16,7 @@ class FineTune(NamedTuple):
     """An adapter that was given as MODEL."""
 
     folder: Path
-    base: str
+    base: str | None  # None if the base model lies beside the adapter
     base_revision: str | None
     rank: int  # the highest that its config gives any module
 
@@ -41,11 +41,19 @@ def fetch_adapter(name: str, revision: str | None = None) -> Path:
 
 
 def find_fine_tune(model: str, revision: str | None) -> FineTune | None:
-    """Say which base MODEL needs, if it is an adapter without a model of its own."""
+    """Say which base MODEL needs, if it is an adapter. As in transformers, one in the same folder wins."""
     folder = models.peek(model, revision)
-    if folder is None or not (folder / ADAPTER_CONFIG).is_file() or (folder / "config.json").exists():
+    if folder is None or not (folder / ADAPTER_CONFIG).is_file():
         return None
     config = read_object(folder / ADAPTER_CONFIG)
+    base = None if (folder / "config.json").exists() else _named_base(model, config)
+    by_pattern = config.get("rank_pattern")
+    ranks = [config.get("r"), *(by_pattern.values() if isinstance(by_pattern, dict) else ())]
+    rank = max((each for each in ranks if isinstance(each, int)), default=1)
+    return FineTune(fetch_adapter(model, revision), base, config.get("revision") or None, rank)
+
+
+def _named_base(model: str, config: dict[str, Any]) -> str:
     if not (base := config.get("base_model_name_or_path")) or not isinstance(base, str):
         raise AdapterError(
             f"{model} is an adapter whose {ADAPTER_CONFIG} names no base model. "
@@ -56,7 +64,4 @@ def find_fine_tune(model: str, revision: str | None) -> FineTune | None:
             f"{model} is an adapter for {base}, which is not on this machine. "
             f"Give that model as MODEL, with --lora-modules NAME={model}."
         )
-    by_pattern = config.get("rank_pattern")
-    ranks = [config.get("r"), *(by_pattern.values() if isinstance(by_pattern, dict) else ())]
-    rank = max((each for each in ranks if isinstance(each, int)), default=1)
-    return FineTune(fetch_adapter(model, revision), base, config.get("revision") or None, rank)
+    return base

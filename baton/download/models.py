@@ -109,7 +109,7 @@ def resolve(
     """Return the model's folder, and the hub repository if its weights may still have to be downloaded."""
     path = Path(model).expanduser()
     if model and path.is_dir():
-        return _checked_folder(path).resolve(), None
+        return _checked_folder(path, source).resolve(), None
     if path.is_file():
         if not gguf_folder.is_gguf(path):
             raise StartupError(f"{model} is a file. Give a GGUF file, or the folder that holds the model.")
@@ -127,7 +127,7 @@ def resolve(
         file = gguf_files.fetch(repository, parts["tag"], check_gguf)
         return gguf_folder.of(file, source.cache_folder), None
     folder = _model_text_files(repository)
-    unapplied_files.check(folder)
+    _refuse_unapplied_files(folder, source)
     if not (folder / "config.json").is_file():
         raise StartupError(f"{model} has no config.json.{_gguf_advice(model, repository.files())}")
     # Pin the snapshot's commit, or an upload in between would pair new weights with an old config.
@@ -164,8 +164,14 @@ def text_files(repository: "Repository", patterns: Sequence[str], needed: Sequen
     return folder
 
 
-def _checked_folder(folder: Path) -> Path:
-    unapplied_files.check(folder)
+def _refuse_unapplied_files(folder: Path, source: SourceSettings) -> None:
+    if not source.applies_adapter:
+        unapplied_files.refuse_adapter(folder)
+    unapplied_files.refuse_redirections(folder)
+
+
+def _checked_folder(folder: Path, source: SourceSettings) -> Path:
+    _refuse_unapplied_files(folder, source)
     if not (folder / "config.json").is_file():
         file = min(folder.glob("*.gguf"), default=None)
         advice = f"a GGUF file, such as {file}" if file else "the folder that holds the model"

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from baton import model_flags
 from baton.download.adapters import find_fine_tune
 from baton.flags import flags_of, read
 from baton_config.settings import StartupError, TransportSettings
+from baton_engine.checkpoint import unapplied_files
 from baton_engine.loading import restart
 from baton_engine.pooling.settings import ENCODER_SETTINGS, PoolingSettings
 from baton_engine.settings import EngineSettings, SourceSettings
@@ -40,9 +42,15 @@ def find(arguments: argparse.Namespace) -> Path | None:
     """Return the folder of an encoder's config and tokenizer, or None if MODEL generates."""
     from baton.download import encoders
 
-    if os.environ.get(restart.WEIGHTS) or find_fine_tune(arguments.model, _source(arguments).revision):
-        return None  # updated weights and adapters are a language model's
-    return encoders.fetch_config_if_pooling(arguments.model, _source(arguments), _options(arguments))
+    if os.environ.get(restart.WEIGHTS):
+        return None  # only a language model's weights are updated
+    fine_tune = find_fine_tune(arguments.model, _source(arguments).revision)
+    if fine_tune and fine_tune.base:
+        return None
+    source = replace(_source(arguments), applies_adapter=True)
+    if folder := encoders.fetch_config_if_pooling(arguments.model, source, _options(arguments)):
+        unapplied_files.refuse_adapter(folder)  # only a language model takes one
+    return folder
 
 
 def download(arguments: argparse.Namespace) -> Path:

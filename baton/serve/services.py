@@ -64,8 +64,9 @@ def _model_setup(arguments: argparse.Namespace) -> "ModelSetup":
         paths, default_adapter = dict.fromkeys(names, str(adapter.folder)) | paths, names[0]
         own_template = adapter.folder / "chat_template.jinja"  # the one that it was trained with
         template = settings.chat_template or (str(own_template) if own_template.is_file() else None)
-        settings = replace(settings, served_model_name=(), chat_template=template)
-    source = read(SourceSettings, arguments)
+        base_name = adapter.base or f"{names[0]}-base"
+        settings = replace(settings, served_model_name=(base_name,), chat_template=template)
+    source = replace(read(SourceSettings, arguments), applies_adapter="applies_adapter" in arguments)
     folder = models.fetch_config(arguments.model, source)
     allows_updates = read(UpdateSettings, arguments).allow_runtime_updates
     setup = VersionSetup(

@@ -108,6 +108,7 @@ class SourceSettings:
         "folder for packed weights, compiled kernels and claims on cores (default: ~/.cache/baton)",
         parse=Path,
     )
+    applies_adapter: bool = False  # not a flag: the command serves the adapter that lies beside the model
 
     @property
     def cache_folder(self) -> Path:

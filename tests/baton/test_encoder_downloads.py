@@ -6,8 +6,10 @@ import pytest
 import torch
 from safetensors.torch import save
 
+from baton.cli import parse
 from baton.download.encoders import fetch_if_pooling
-from baton.serve import services
+from baton.serve import encoders, services
+from baton_config.settings import StartupError
 from baton_engine.pooling.task import TaskOptions
 from tests.baton.mock_hub import Hub
 from tests.engine.pooling import seeded
@@ -29,6 +31,14 @@ def as_pooling_model(monkeypatch):
     monkeypatch.setattr(
         services, "download", lambda model, engine, *_: [fetch_if_pooling(model, engine, TaskOptions())]
     )
+
+
+def test_an_adapter_beside_an_embedder_is_refused_by_name(tmp_path):
+    seeded.write(tmp_path, "bert")
+    seeded.write_tokenizer(tmp_path)
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(StartupError, match="has an adapter"):
+        encoders.find(parse(["serve", str(tmp_path)])[0])
 
 
 def test_every_modules_files_are_fetched_and_then_the_hub_is_left_alone(files, tmp_path):

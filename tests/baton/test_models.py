@@ -322,7 +322,9 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(tmp_path
 
 
 @pytest.mark.parametrize("beside_its_base", [True, False])
-def test_an_adapter_is_refused_by_name_before_any_weights_are_fetched(single, tmp_path, beside_its_base):
+def test_an_adapter_that_would_not_be_applied_is_refused_before_any_weights_are_fetched(
+    single, tmp_path, beside_its_base
+):
     files = {"adapter_config.json": b'{"peft_type": "LORA"}', "adapter_model.safetensors": b"1"}
     files |= single if beside_its_base else {}
     hub = Hub(files)

@@ -105,7 +105,7 @@ def read_config(
     folder: Path, overrides: dict[str, Any], families: Collection[str], cache_folder: Path
 ) -> Config:
     """Read the config of a folder's text model, whose `model_type` must be one of `families`."""
-    unapplied_files.check(folder)
+    unapplied_files.refuse_redirections(folder)
     if not (path := folder / "config.json").is_file():
         raise StartupError(f"{folder} has no config.json.")
     raw = apply_overrides(read_object(path), overrides)

@@ -15,13 +15,16 @@ _REDIRECTIONS = (
 )
 
 
-def check(folder: Path) -> None:
+def refuse_adapter(folder: Path) -> None:
     if (folder / ADAPTER_CONFIG).exists():
         raise StartupError(
             f"{folder} has an adapter ({ADAPTER_CONFIG}), but a whole model is needed here. Give its base "
             "model, and pass the adapter with --lora-modules, /v1/load_lora_adapter or lora_request. Or "
             "merge it with PEFT's merge_and_unload(), and save the result in a new folder."
         )
+
+
+def refuse_redirections(folder: Path) -> None:
     for name, key, defaults in _REDIRECTIONS:
         if (value := read_object(folder / name).get(key)) and value not in defaults:
             raise StartupError(

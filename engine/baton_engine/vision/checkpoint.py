@@ -25,7 +25,7 @@ _TOWER_TENSOR = re.compile(
 
 def read_config(folder: Path, overrides: dict[str, Any], cache_folder: Path) -> Config:
     """Read a multimodal model's config, with transformers' defaults in its vision and text parts."""
-    unapplied_files.check(folder)
+    unapplied_files.refuse_redirections(folder)
     if not (path := folder / "config.json").is_file():
         raise StartupError(f"{folder} has no config.json.")
     raw = apply_overrides(read_object(path), overrides)

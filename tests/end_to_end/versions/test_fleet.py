@@ -188,6 +188,18 @@ def test_serve_finds_an_adapters_base_and_restarts_a_worker_on_the_latest_weight
         assert signed_answer(serving) == expected
 
 
+def test_serve_applies_an_adapter_that_lies_beside_its_base(base, tmp_path):
+    folder = write_adapter(shutil.copytree(base, tmp_path / "both"), base, 9)
+    apart = write_adapter(tmp_path / "apart", base, 9)
+    with Serving(
+        folder, "--served-model-name=tuned", f"--lora-modules=apart={apart}", "--prefill-workers=0"
+    ) as serving:
+        serving.wait_ready().model = None
+        default = signed_answer(serving)
+        assert default == signed_answer(serving, model="apart")
+        assert default[1:] != signed_answer(serving, model="tuned-base")[1:]
+
+
 @pytest.mark.bits
 def test_serve_stops_at_an_adapter_that_does_not_fit(base, tmp_path):
     with Serving(base, "--lora-modules", f"wide={write_adapter(tmp_path, base, 7, rank=24)}") as serving:

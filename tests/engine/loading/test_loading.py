@@ -68,16 +68,11 @@ def test_a_tensor_in_the_wrong_place_is_refused_by_name(folder, shift):
         driving.load(folder)
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("adapter_config.json", {"peft_type": "LORA"}, r"has an adapter \(adapter_config\.json\)"),
-        ("tokenizer_config.json", {"fast_tokenizer_files": ["tokenizer.4.0.0.json"]}, "fast_tokenizer_files"),
-    ],
-)
-def test_a_file_that_transformers_would_apply_is_refused_by_name(folder, name, content, message):
-    (folder / name).write_text(json.dumps(content))
-    with pytest.raises(StartupError, match=message):
+def test_a_file_that_transformers_would_apply_is_refused_by_name(folder):
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"fast_tokenizer_files": ["tokenizer.4.0.0.json"]})
+    )
+    with pytest.raises(StartupError, match="fast_tokenizer_files"):
         driving.load(folder)
 
 

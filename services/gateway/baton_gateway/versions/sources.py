@@ -64,7 +64,8 @@ class Sources:
                 f"There is no folder {path!r} on the gateway's machine. Give one with config.json and "
                 "safetensors files: an update takes no hub id or GGUF file."
             )
-        unapplied_files.check(folder)
+        unapplied_files.refuse_adapter(folder)
+        unapplied_files.refuse_redirections(folder)
         weights = tensor_files.names(folder)
         if missing := [name for name in ("config.json", *weights) if not (folder / name).is_file()]:
             raise StartupError(
