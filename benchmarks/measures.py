@@ -80,7 +80,7 @@ def _int8(results: BenchmarkResults) -> Lines:
 
 
 def _images(results: BenchmarkResults) -> Lines:
-    for workload in _IMAGES:
+    for workload in filter(results.servers, _IMAGES):
         yield from _against_peers(workload, results, _SEEING)
         counts = (
             f"{each}: {results.median(each, workload, 'prompt_tokens'):.0f}"
