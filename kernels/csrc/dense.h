@@ -16,6 +16,7 @@ class DenseMatmul {
   static constexpr bool kQuantized = kIsInteger<Format>;
   // Not a power of two, which would crowd a few cache sets. An int8 row ends with an int32 for each group.
   static constexpr int kStride = kChunk + (kQuantized ? 64 : 32);
+  static constexpr int kBytesPerStep = kStepBytes<Format> + (kQuantized ? 4 : 0);  // with its share of the scales
 
   // Without a bfloat16 instruction, each weight is first converted to float32 by the units that also multiply.
   // A taller tile shares that conversion among more rows.
@@ -23,10 +24,12 @@ class DenseMatmul {
   static constexpr int kRows = Format::kPasses != 2 ? kTileRows
                                : kQuantized         ? kTileRows - (kRegisters == 16)
                                                     : kTileRows * (kLanes == kPanel ? 2 : 1);
+  // A panel that is one vector wide leaves registers for more rows.
+  static constexpr int kStreamingRows = kLanes < kPanel ? kRows : kQuantized ? 12 : 16;
 
   const Matrix& matrix;
   const int block_rows;
-  const int near_bytes;  // a single tile only streams, and prefetches this far ahead of itself
+  const int streaming_prefetch_bytes;
   const int chunks = ceil_div(matrix.inputs, kChunk);
   const int chunk_terms = round_up(ceil_div(matrix.inputs, chunks), kQuantized ? kGroupTerms : kPanel);
   const int padded_inputs = round_up(matrix.inputs, kGroupTerms);
@@ -69,6 +72,18 @@ class DenseMatmul {
     tile.each([&](Vec& sum, int row, int column) { store(sums + row * kTaskColumns + column, sum); });
   }
 
+  int terms_of(int chunk) const {
+    return std::min(chunk_terms, (kQuantized ? padded_inputs : matrix.inputs) - chunk * chunk_terms);
+  }
+
+  template <int R>
+  void stream_panel(const Act* left, const char* right, float* sums) const {
+    for (int chunk = 0; chunk < chunks; chunk++, left += block_rows * kStride, right += matrix.bytes_of(chunk_terms)) {
+      multiply_tile<R, 1>(left, right, ceil_div(terms_of(chunk), Format::kDepth), right + streaming_prefetch_bytes,
+                          kBytesPerStep, sums, chunk > 0);
+    }
+  }
+
 #if defined(BATON_MATRIX_UNIT)
   // Multiplies as many whole tiles of rows as the matrix unit can take. Returns how many rows that is.
   [[gnu::noinline]] int multiply_on_matrix_unit(const Act* left, int rows, const char* right, int panels, int groups,
@@ -98,8 +113,8 @@ class DenseMatmul {
 #endif
 
  public:
-  DenseMatmul(const Matrix& matrix, int block_rows, int near_bytes = 1024)
-      : matrix(matrix), block_rows(block_rows), near_bytes(near_bytes) {}
+  DenseMatmul(const Matrix& matrix, int block_rows, int streaming_prefetch_bytes = kStreamingPrefetchBytes)
+      : matrix(matrix), block_rows(block_rows), streaming_prefetch_bytes(streaming_prefetch_bytes) {}
 
   // Packed activations are laid out as [chunk][row][kStride], followed by a scale for each row.
   size_t left_bytes() const { return chunks_bytes + block_rows * sizeof(float); }
@@ -132,8 +147,15 @@ class DenseMatmul {
 
   void multiply(const char* prepared, int count, int first_panel, int panels, int next_panel, float* sums) const {
     const Act* left = reinterpret_cast<const Act*>(prepared);
+    if (count <= kStreamingRows) {
+      return with_rows<kStreamingRows>(count, [&]<int R>() {
+        for (int panel = 0; panel < panels; panel++) {
+          stream_panel<R>(left, matrix.data + (first_panel + panel) * panel_bytes, sums + panel * kPanel);
+        }
+      });
+    }
     for (int chunk = 0; chunk < chunks; chunk++) {
-      int terms = std::min(chunk_terms, (kQuantized ? padded_inputs : matrix.inputs) - chunk * chunk_terms);
+      int terms = terms_of(chunk);
       int steps = ceil_div(terms, Format::kDepth);
       size_t chunk_bytes = matrix.bytes_of(chunk_terms);
       const char* right = matrix.data + first_panel * panel_bytes + chunk * chunk_bytes;
@@ -147,8 +169,7 @@ class DenseMatmul {
       }
 #endif
       const int tiles = ceil_div(count - done, kRows);
-      if (tiles == 1) next = right + near_bytes;
-      size_t next_bytes = ceil_div(kStepBytes<Format> + (kQuantized ? 4 : 0), tiles);  // each tile fetches its share
+      size_t next_bytes = ceil_div(kBytesPerStep, tiles);  // each tile fetches its share
       for (int tile = 0; tile < tiles; tile++) {
         int row = done + (count - done) * tile / tiles;
         with_rows<kRows>(done + (count - done) * (tile + 1) / tiles - row, [&]<int R>() {

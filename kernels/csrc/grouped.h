@@ -17,8 +17,10 @@ namespace baton::BATON_ISA {
 class GroupedMatmul {
   static constexpr int kPanels = kVecsPerPanel == 1 ? 2 : 1, kVecs = kPanels * kVecsPerPanel;  // of a tile
   static constexpr int kRows = std::min(6, (kRegisters - 4) / kVecs - 1);
-  static constexpr int kFewRows = std::min(4, kRows);  // memory-bound: unpacking codes ahead does not pay
-  static constexpr int kBlocksAhead = 2;
+  static constexpr int kStreamingRows = 2;  // more rows gain more from sharing their loads between two panels
+  static constexpr int kBlocksAhead = 2;  // that a block's only tile prefetches, unless it streams
+
+  static constexpr int panels_for(int rows) { return rows <= kStreamingRows ? 1 : kPanels; }
 
   // One block of a tile's panels. So that memory is read at an even rate, each step prefetches a little of the next.
   struct Block {
@@ -48,9 +50,9 @@ class GroupedMatmul {
 
   // The micro-kernel. With a code `Width` it decodes packed codes on the fly, and if it has all kRows rows it leaves them
   // unpacked for the tiles that follow. With 0 it reads unpacked ones.
-  template <class Dot, bool Offsets, int Run, int R, int Width = 0>
+  template <class Dot, bool Offsets, int Run, int R, int Width = 0, int Panels = kPanels>
   [[gnu::noinline]] static void tile(const Strip* left, Block& block, float* sums) {
-    constexpr int kPart = std::min(Run, Dot::kPart);
+    constexpr int kPart = std::min(Run, Dot::kPart), kVecs = Panels * kVecsPerPanel;
     auto& right = block.right;
     const int strips = block.strips;
     const Levels levels = block.levels;
@@ -71,10 +73,9 @@ class GroupedMatmul {
         Ints integers[R][kVecs];
         each([&](int row, int vec, int, int) { integers[row][vec] = start_of<Dot, Offsets>(strip[row * kStripsPerBlock], part); });
         BATON_UNROLL for (int step = part * kPart / 4; step < (part + 1) * kPart / 4; step++, ahead += step_bytes) {
-          BATON_UNROLL for (int panel = 0; panel < kPanels; panel++) {
+          BATON_UNROLL for (int panel = 0; panel < Panels; panel++) {
             __builtin_prefetch(ahead + panel * panel_bytes);
-            // The only tile of a block passes more than a cache line in a step.
-            if (Width >= 4 && R <= kFewRows) __builtin_prefetch(ahead + panel * panel_bytes + 64);
+            if (Width == 8) __builtin_prefetch(ahead + panel * panel_bytes + 64);  // such a step is more than a cache line
           }
           Ints weights[kVecs];
           each([&](int row, int vec, int panel, int lane) {
@@ -128,16 +129,20 @@ class GroupedMatmul {
 
   template <class Dot, bool Offsets, int Run>
   static void tiles(const Strip* left, int rows, Block& block, float* sums) {
-    auto decoding_tile = [&]<int R>() {
-      with_width(block.bits, [&]<int Width>() { tile<Dot, Offsets, Run, R, Width>(left, block, sums); });
+    auto decoding_tile = [&]<int R, int Panels>() {
+      with_width(block.bits, [&]<int Width>() { tile<Dot, Offsets, Run, R, Width, Panels>(left, block, sums); });
     };
-    if (rows == 1) return decoding_tile.template operator()<1>();
-    if (rows <= kFewRows && block.bits == 4) {
-      return with_rows<kFewRows>(rows, [&]<int R>() { tile<Dot, Offsets, Run, R, 4>(left, block, sums); });
+    if (rows == 1) return decoding_tile.template operator()<1, 1>();
+    if (rows <= kRows && block.bits == 4) {  // other widths are unpacked first, to keep the build short
+      return with_rows<kRows>(rows, [&]<int R>() { tile<Dot, Offsets, Run, R, 4, panels_for(R)>(left, block, sums); });
+    }
+    if (rows <= kStreamingRows) {
+      block.right[0].unpack_codes(block.bits, block.packed, block.strips, block.levels);
+      return tile<Dot, Offsets, Run, kStreamingRows, 0, 1>(left, block, sums);
     }
     int row = 0;
     if constexpr (Dot::kInFloats && kLanes == kPanel) {  // these products leave some execution units free to unpack
-      if (rows >= kRows && !block.matrix_unit) decoding_tile.template operator()<kRows>(), row = kRows;
+      if (rows >= kRows && !block.matrix_unit) decoding_tile.template operator()<kRows, kPanels>(), row = kRows;
     }
     for (int panel = 0; row == 0 && panel < kPanels; panel++) {
       block.right[panel].unpack_codes(block.bits, block.packed + panel * block.panel_bytes, block.strips, block.levels);
@@ -210,19 +215,21 @@ class GroupedMatmul {
     work.matrix_unit = unit.has_value();
 #endif
     work.step_bytes = ceil_div(int(block_bytes), Unpacked::kSteps * ceil_div(count, kRows));
+    const int width = panels_for(count);
     auto visit = [&](int panel, int block, const char* ahead) __attribute__((always_inline)) {
       work.strips = std::min(kStripsPerBlock, all_strips - block * kStripsPerBlock), work.first = block == 0, work.ahead = ahead;
       work.packed = matrix.data + (first_panel + panel) * panel_bytes + block * block_bytes;
-      for (int at = 0; at < kPanels; at++) work.right[at].unpack_numbers(grouping, work.packed + at * panel_bytes, work.strips);
+      for (int at = 0; at < width; at++) work.right[at].unpack_numbers(grouping, work.packed + at * panel_bytes, work.strips);
       multiply_block(reinterpret_cast<const Strip*>(left) + block * block_rows * kStripsPerBlock, count, work, sums + panel * kPanel);
     };
     const char* first = matrix.data + first_panel * panel_bytes;
     // A short last block has no time to prefetch a whole one, so in a narrow matrix each fetches its like in the next task.
     const bool is_ragged = all_strips % kStripsPerBlock && blocks <= 3;
-    if (count <= kFewRows && (kPanels == 1 || !is_ragged)) {  // memory-bound, so read the weights sequentially
-      for (int panel = 0; panel < panels; panel += kPanels) {
+    if (count <= kRows && (width == 1 || !is_ragged)) {  // one tile, so read the weights sequentially
+      const size_t distance = width == 1 ? kStreamingPrefetchBytes : kBlocksAhead * block_bytes;
+      for (int panel = 0; panel < panels; panel += width) {
         for (int block = 0; block < blocks; block++) {
-          const size_t far = (block + kBlocksAhead) * block_bytes, next_tile = far < panel_bytes ? 0 : kPanels - 1;
+          const size_t far = block * block_bytes + distance, next_tile = far < panel_bytes ? 0 : width - 1;
           visit(panel, block, first + (panel + next_tile) * panel_bytes + far);
         }
       }

@@ -12,6 +12,10 @@ constexpr int kVecsPerPanel = kPanel / kLanes;
 constexpr int kTaskPanels = 4, kTaskColumns = kTaskPanels * kPanel;  // the width of a matmul's task
 constexpr int kTileRows = std::min(6, (kRegisters - 2) / kVecsPerPanel - 1);
 
+// A matmul of few rows waits for memory, which is fastest as one unbroken stream. So it takes one panel at a time, from
+// end to end, and prefetches this far ahead.
+constexpr int kStreamingPrefetchBytes = 12288;
+
 // Returns the most panels whose accumulators and operands fit in registers beside this many rows.
 constexpr int tile_panels(int rows) {
   int panels = 4;
