@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -233,6 +234,20 @@ def test_a_pause_that_aborts_ends_running_requests_and_holds_new_ones(fleet, res
         assert not held.done()
         succeeded(fleet.http.post("/resume"))
         assert held.result() == signed_answer(fleet)
+
+
+def test_a_pause_that_aborts_ends_a_request_whose_grammar_is_being_compiled(fleet, resumed_afterwards):
+    slow = {"guided_choice": [f"{number} of many choices" for number in range(15_000)]}
+    with ThreadPoolExecutor() as threads:
+        reply = threads.submit(fleet.http.post, "/v1/completions", json={"prompt": "Which?", **slow})
+        time.sleep(0.05)
+        succeeded(fleet.http.post("/pause", params={"mode": "abort"}))
+        finished = fleet.status()["requests"]["finished"]
+        succeeded(fleet.http.post("/pause", params={"mode": "wait"}))
+        finished_in_the_pause = fleet.status()["requests"]["finished"] - finished
+        succeeded(fleet.http.post("/resume"))
+    assert not finished_in_the_pause
+    assert reply.result().status_code in (503, 200)  # it was aborted, or came too late and was held
 
 
 def test_a_trainer_reads_the_room_for_adapters(fleet, tiny_server):

@@ -163,6 +163,8 @@ class RequestPipeline:
             generation = lease.generation = reply.generation
             headers = {"X-Request-Id": generation.request_id}
             with closing(reply.choices):
+                if lease.abort:
+                    raise lease.abort
                 self._admission.hold_choices(ticket, len(generation.sequences))
                 reservation = MemoryReservation(reply, self._admission, ticket, body.output_limit is not None)
                 with dispatcher.running(generation, request.headers):

@@ -168,7 +168,9 @@ class _Updates:
             raise invalid("mode", f"mode must be keep, wait or abort, but it is {quoted(mode)}.")
         await self._updater.set_paused(True)
         if mode == "abort":
-            self._dispatcher.fail_all(ApiError(503, "The operator has paused the server.", code="paused"))
+            error = ApiError(503, "The operator has paused the server.", code="paused")
+            self._dispatcher.fail_all(error)
+            self._versions.keeper.abort_unstarted(error)
         elif mode == "wait":
             await self._versions.choice.wait_for_running_requests()
         return json_response({"status": "paused" if self._dispatcher.roster.catalog.is_paused else "resumed"})

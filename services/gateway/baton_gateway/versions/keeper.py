@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from baton_gateway.errors import ApiError
 from baton_gateway.fleet.generation import Generation
 from baton_gateway.fleet.roster import Roster
 from baton_gateway.fleet.worker import RemoteWorker
@@ -28,6 +29,7 @@ class Lease:
     weights: str | None = None  # a copy
     generation: Generation | None = None  # once it runs, its fingerprint says which weights it is on
     is_past_pause: bool = False  # a pause can no longer hold the request back
+    abort: ApiError | None = None  # why it must not start, though it is past the pause
 
 
 class VersionKeeper:
@@ -66,6 +68,12 @@ class VersionKeeper:
     @property
     def has_running_requests(self) -> bool:
         return any(lease.is_past_pause for lease in self._leases)
+
+    def abort_unstarted(self, error: ApiError) -> None:
+        """Keep the requests from starting that are past a pause, but are still being prepared."""
+        for lease in self._leases:
+            if lease.is_past_pause:
+                lease.abort = error
 
     def adopt(self, copy: Copy) -> None:
         """Take over a new copy. It must be wanted before the event loop next runs."""
