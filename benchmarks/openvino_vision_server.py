@@ -21,7 +21,7 @@ def main() -> None:
         "--properties", type=json.loads, default={}, metavar="JSON", help="for the CPU plugin"
     )
     options = parser.parse_args()
-    processor = AutoProcessor.from_pretrained(options.folder)
+    processor = AutoProcessor.from_pretrained(options.folder)  # type: ignore[no-untyped-call]
     model = OVModelForVisualCausalLM.from_pretrained(options.folder, ov_config=options.properties)
 
     async def list_models(_: web.Request) -> web.Response:
