@@ -11,7 +11,7 @@ from PIL import Image
 from baton_gateway.api.body import Body
 from baton_gateway.images.collector import ImageCollector
 from baton_gateway.images.decoding import ImageFile, check_size, refusing_damage, upright_rgb
-from baton_gateway.images.layout import Size
+from baton_gateway.images.layout import ImageSize
 from baton_gateway.images.loader import ImageJob, ImageLoader, blaming
 from baton_gateway.images.pictures import Picture
 from baton_gateway.images.sources import ImageSource
@@ -122,6 +122,6 @@ def _rgb(image: object) -> Image.Image:
             f"It is of type {type(image).__name__}. Give a PIL image, a file's bytes, a URL, or a uint8 "
             "array of the shape [height, width, 3]."
         )
-    check_size(Size(*image.size))
+    check_size(ImageSize(*image.size))
     with refusing_damage():  # Pillow reads a file only when its pixels are needed
         return upright_rgb(image.copy())

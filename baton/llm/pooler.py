@@ -32,7 +32,7 @@ from baton_engine.pooling.settings import PoolingSettings
 from baton_engine.pooling.task import TaskOptions
 from baton_engine.settings import EngineSettings
 from baton_gateway.pooling.processor import Input, Plan, PoolingProcessor
-from baton_gateway.pooling.text import PoolingTokenizer, TextOptions, Tokenized
+from baton_gateway.pooling.text import PoolingTokenizer, Tokenized, TokenizeOptions
 from baton_gateway.settings import GatewaySettings
 from baton_gateway.text.template import ChatTemplate
 from baton_kernels.weights import Floats
@@ -115,12 +115,12 @@ class Pooler:
             for score, own in zip(scores, tokens, strict=True)
         ]
 
-    def _text_options(self, call: PoolingCall, chat_template: str | None) -> TextOptions:
+    def _text_options(self, call: PoolingCall, chat_template: str | None) -> TokenizeOptions:
         check_chat_template(chat_template)
         own = self._processor.tokenizer.template
         template = own if chat_template is None else self._load_template(chat_template)
         add_special_tokens = read_tokenization(call.tokenization_kwargs).get("add_special_tokens", True)
-        return TextOptions(template, bool(add_special_tokens))
+        return TokenizeOptions(template, bool(add_special_tokens))
 
     def _plans(self, call: PoolingCall, num_inputs: int) -> list[Plan]:
         tokenization, params = read_tokenization(call.tokenization_kwargs), call.pooling_params

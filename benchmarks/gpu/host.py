@@ -39,7 +39,7 @@ from baton_engine.speculation.ngram import NgramProposer
 from baton_engine.tokens import Prompt
 from baton_kernels.backend import Blueprint
 from baton_kernels.cache import Bytes, GroupSpec, RecurrentStateSpec, SlidingWindowSpec
-from baton_kernels.triton.batch import Size
+from baton_kernels.triton.batch import StepSize
 from baton_kernels.triton.device import Copies, Device
 from baton_kernels.triton.runner import TritonRunner
 from baton_prefill.link import MESSAGE_TOKENS
@@ -62,7 +62,7 @@ _GREEDY = messages.Sampling(temperature=0)
 _PENALTIES = messages.Sampling(top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1)
 
 
-class Workload(NamedTuple):
+class HostWorkload(NamedTuple):
     streams: int
     prompt: int
     output: int
@@ -112,7 +112,7 @@ class _Pending(Copies):
 
 
 class StandInRunner(TritonRunner):
-    def _checksums(self, size: Size) -> torch.Tensor:
+    def _checksums(self, size: StepSize) -> torch.Tensor:
         """Nothing is computed, so there are no bits to compare."""
         return torch.zeros(1)
 
@@ -196,7 +196,7 @@ def _tokens(seed: int, count: int) -> list[int]:
     return random.Random(seed).choices(range(3, _VOCABULARY), k=count)
 
 
-def steps(load: Workload, step_seconds: float) -> str:
+def steps(load: HostWorkload, step_seconds: float) -> str:
     def drive(peer: Peer) -> None:
         """Lengths vary, so that the streams neither fill their blocks nor end all in one step."""
         requests = load.streams * (5 if load.turnover else 1)
@@ -254,7 +254,7 @@ def main() -> None:
     parser.add_argument("--output", type=int, default=300, help="(default: %(default)s)")
     given = parser.parse_args()
     torch.set_num_threads(1)
-    many = Workload(given.streams, given.prompt, given.output)
+    many = HostWorkload(given.streams, given.prompt, given.output)
     workloads = {
         "One stream": many._replace(streams=1),
         "Greedy": many._replace(sampling=_GREEDY),

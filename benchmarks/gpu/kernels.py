@@ -16,7 +16,7 @@ from baton_kernels.groups import E2M1, Grouping
 from baton_kernels.step import BlocksAt, Chunk, SamplingRow, StepInputs
 from baton_kernels.triton import attention as kernel
 from baton_kernels.triton import matmul, sampler
-from baton_kernels.triton.batch import DeviceBatch, Layout, Size, Tiling, padded
+from baton_kernels.triton.batch import BatchLayout, DeviceBatch, StepSize, Tiling, padded
 from baton_kernels.triton.cache import DevicePool, KVLayer
 from baton_kernels.triton.decoder import DecoderLauncher, DecoderModel
 from baton_kernels.triton.device import Device
@@ -45,8 +45,8 @@ def _microseconds(seconds: Iterable[float]) -> str:
 
 
 def _batch(setting: Setting, tiling: Tiling, chunks: list[Chunk]) -> DeviceBatch:
-    layout = Layout(tiling, [])
-    size = Size(padded(sum(len(chunk.tokens) for chunk in chunks)), padded(len(chunks)))
+    layout = BatchLayout(tiling, [])
+    size = StepSize(padded(sum(len(chunk.tokens) for chunk in chunks)), padded(len(chunks)))
     return layout.view(size, setting.device.send(layout.words(size, StepInputs.from_chunks(chunks))))
 
 

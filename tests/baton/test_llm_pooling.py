@@ -10,9 +10,9 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 from baton import LLM, EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput
-from baton_engine.checkpoint.pipeline import TextFormat
+from baton_engine.checkpoint.pipeline import PoolingTextFormat
 from baton_engine.pooling.engine import EncoderEngine
-from baton_gateway.pooling.text import PoolingTokenizer, TextOptions
+from baton_gateway.pooling.text import PoolingTokenizer, TokenizeOptions
 from benchmarks.testbed.fleet import wait_until
 from tests.engine.pooling import seeded
 
@@ -128,14 +128,14 @@ def test_a_long_text_is_refused_unless_truncation_is_asked_for(embedder, reranke
 @pytest.mark.parametrize("limit", [4, 9, 10])
 def test_truncation_keeps_the_tokens_that_the_tokenizers_library_keeps(side, limit, tmp_path):
     seeded.write_tokenizer(tmp_path, truncation_side=side)
-    ours = PoolingTokenizer(tmp_path, TextFormat(), None)
+    ours = PoolingTokenizer(tmp_path, PoolingTextFormat(), None)
     theirs = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     theirs.no_padding()
     theirs.enable_truncation(limit, direction=side)
     texts = ["abcdefghijkl"[:length] for length in range(12)] + ["a [SEP] bcdefghij"]
     for inputs in (texts, [(query, document.upper()) for query in texts for document in texts]):
         for given, (tokens, types, _) in zip(
-            inputs, ours.encode(inputs, TextOptions(None), limit), strict=True
+            inputs, ours.encode(inputs, TokenizeOptions(None), limit), strict=True
         ):
             (expected,) = theirs.encode_batch([given])
             assert (tokens, types or expected.type_ids) == (expected.ids, expected.type_ids), given

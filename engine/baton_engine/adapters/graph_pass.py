@@ -8,7 +8,14 @@ from itertools import count
 
 import numpy as np
 
-from baton_engine.adapters.layout import HEAD, AdapterLayout, EmbeddingLora, Part, Replaceable, RoutedExperts
+from baton_engine.adapters.layout import (
+    HEAD,
+    AdapterLayout,
+    EmbeddingLora,
+    ModuleOutputs,
+    Replaceable,
+    RoutedExperts,
+)
 from baton_engine.adapters.modules import ModuleRows, module_rows, standard_name
 from baton_engine.checkpoint.config import Config
 from baton_engine.checkpoint.weights import TracedTensors
@@ -69,7 +76,7 @@ class _Pass:
                 return self._module_of(inner)
         return None
 
-    def _lora_target(self, width: int, parts: list[Part]) -> int:
+    def _lora_target(self, width: int, parts: list[ModuleOutputs]) -> int:
         self._layout.linears[target := next(self._targets)] = width, parts
         for _, source in parts:
             self._layout.shapes[source.module] = source.num_outputs, len(source.columns)
@@ -80,14 +87,14 @@ class _Pass:
         return target
 
     def _linear(self, node: ops.Linear, *, is_head: bool) -> ops.Node:
-        weight, every_row, parts = node.projection.weight, np.arange(node.width), dict[str, Part]()
+        weight, every_row, parts = node.projection.weight, np.arange(node.width), dict[str, ModuleOutputs]()
         for matrix, outputs, rows in _origins(weight.view, every_row, every_row, self._names):
             # A tied head has the embedding's weight, and is a module of its own all the same.
             source = module_rows(HEAD if is_head else self._names[matrix], matrix.shape, self._layout.config)
             rows = source.rows[rows]
             if earlier := parts.get(source.module):
                 outputs, rows = np.append(earlier.outputs, outputs), np.append(earlier.source.rows, rows)
-            parts[source.module] = Part(outputs, source._replace(rows=rows))
+            parts[source.module] = ModuleOutputs(outputs, source._replace(rows=rows))
         if not parts:
             return node
         target = self._lora_target(node.width, list(parts.values()))
@@ -141,7 +148,7 @@ class _Pass:
 
         def adapted(projection: ops.Projection, module: str) -> ops.Projection:
             outputs, inputs = map(self._indices, projection.weight.shape)
-            whole = Part(outputs, ModuleRows(f"{owner}.{module}", len(outputs), outputs, inputs))
+            whole = ModuleOutputs(outputs, ModuleRows(f"{owner}.{module}", len(outputs), outputs, inputs))
             lora = ops.LoraTarget(self._lora_target(len(outputs), [whole]), self._layout.max_rank)
             return replace(projection, lora=lora)
 

@@ -24,7 +24,7 @@ from baton_kernels.weights import Floats
 HEAD = "lm_head"
 
 
-class Part(NamedTuple):
+class ModuleOutputs(NamedTuple):
     """The outputs of a `Linear` that come from one module."""
 
     outputs: Ints
@@ -63,7 +63,8 @@ class AdapterLayout:
     config: Config
     # The outputs and inputs of each module that has room for LoRA matrices.
     shapes: dict[str, tuple[int, int]] = field(default_factory=dict)
-    linears: dict[int, tuple[int, list[Part]]] = field(default_factory=dict)  # by target: its width and parts
+    # The width and the parts of each target.
+    linears: dict[int, tuple[int, list[ModuleOutputs]]] = field(default_factory=dict)
     embeddings: dict[str, EmbeddingLora] = field(default_factory=dict)
     replaceable: dict[str, Replaceable] = field(default_factory=dict)
     experts: dict[str, RoutedExperts] = field(default_factory=dict)  # whether or not they have room
@@ -153,7 +154,7 @@ def _embedding_parts(embedding: EmbeddingLora, own: LowRank) -> dict[int, Adapte
     }
 
 
-def _stacked(width: int, parts: list[Part], modules: Mapping[str, LowRank]) -> LowRank:
+def _stacked(width: int, parts: list[ModuleOutputs], modules: Mapping[str, LowRank]) -> LowRank:
     a, b = [], []
     for outputs, source in parts:
         own = modules[source.module]

@@ -49,7 +49,7 @@ Layer = Dense | LayerNorm | Normalize
 
 
 @dataclass(frozen=True)
-class TextFormat:
+class PoolingTextFormat:
     """How a text becomes the model's input."""
 
     prompts: Mapping[str, str] = field(default_factory=dict)  # prefixes by name, such as "query"
@@ -68,7 +68,7 @@ class Pipeline:
     use_activation: bool = True  # whether by default an embedding is normalized, or a score gets a sigmoid
     truncate_dim: int | None = None  # the dimensions that an embedding keeps by default
     similarity: str = "cosine"
-    text: TextFormat = field(default_factory=TextFormat)
+    text: PoolingTextFormat = field(default_factory=PoolingTextFormat)
 
     @property
     def weight_folders(self) -> list[str]:

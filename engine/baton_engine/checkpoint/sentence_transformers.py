@@ -19,7 +19,7 @@ from baton_engine.checkpoint.pipeline import (
     Normalize,
     Pipeline,
     Pooling,
-    TextFormat,
+    PoolingTextFormat,
     TokenLogits,
 )
 
@@ -179,7 +179,7 @@ def _object(config: Config, key: str) -> Config:
     return Config(value)
 
 
-def _text_format(folder: Path, model: Config, transformer: Config) -> TextFormat:
+def _text_format(folder: Path, model: Config, transformer: Config) -> PoolingTextFormat:
     prompts, default = _object(model, "prompts").values, model.get("default_prompt_name")
     if not all(isinstance(text, str | None) for text in prompts.values()):
         raise StartupError(f"The prompts in {folder / MODEL_CONFIG} should be texts.")
@@ -191,7 +191,7 @@ def _text_format(folder: Path, model: Config, transformer: Config) -> TextFormat
     )
     _object(modalities, "message").choice("format", ["flat"])
     _checked(folder / TRANSFORMER_CONFIGS[0], processing.values, ["chat_template"])
-    return TextFormat(
+    return PoolingTextFormat(
         prompts={name: text or "" for name, text in prompts.items()},
         default_prompt_name=default,
         do_lower_case=transformer.flag("do_lower_case"),

@@ -39,7 +39,7 @@ class _PoolTooSmallError(StartupError):
         self.needed_bytes = needed_bytes
 
 
-class Vision(NamedTuple):
+class VisionSupport(NamedTuple):
     """A model's vision tower, or why there is none. A model whose tower cannot run still serves text."""
 
     tower: TowerSpec | None
@@ -47,7 +47,9 @@ class Vision(NamedTuple):
     refusal: str = "Baton has no vision tower for it."
 
     @classmethod
-    def read(cls, folder: Path, config: Config, settings: EngineSettings, has_weights: bool) -> "Vision":
+    def read(
+        cls, folder: Path, config: Config, settings: EngineSettings, has_weights: bool
+    ) -> "VisionSupport":
         files = ExitStack()
         if not config.get("vision_config"):
             is_gguf = (folder / LISTING).exists()
@@ -79,7 +81,7 @@ class ModelSpec:
     tensors: TracedTensors  # those weights by name
     cache: CacheShape
     ranks: int
-    vision: Vision
+    vision: VisionSupport
     blocks: int = 0  # in the KV pool. `with_pool` sets this and the context limit
     context_limit: int = 0
     context_bound: ContextBound = "model"
@@ -99,7 +101,7 @@ class ModelSpec:
             )
         wanted_dtype = config.get("dtype") if settings.dtype == "auto" else settings.dtype
         dtype: Dtype = "float32" if wanted_dtype == "float32" else "bfloat16"
-        vision = Vision.read(folder, config, settings, has_weights=files is not None)
+        vision = VisionSupport.read(folder, config, settings, has_weights=files is not None)
         config = Config({**config.values, "takes_images": vision.tower is not None})
         if files is None:
             graph, traced = _trace(Placeholders(scheme), config, settings)

@@ -157,7 +157,7 @@ class EncoderSpec:
         return np.stack(columns, 1)
 
 
-def _family(config: Config) -> encoders.Family:
+def _family(config: Config) -> encoders.EncoderFamily:
     return encoders.FAMILIES[config.get("model_type")]
 
 

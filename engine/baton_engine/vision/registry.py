@@ -11,7 +11,7 @@ from baton_kernels.encoder import EncoderInputs
 from baton_kernels.ops import Node
 
 
-class Architecture(Protocol):
+class TowerArchitecture(Protocol):
     """A family's file. Its config is the whole model's, with a `vision_config` and a `text_config`."""
 
     def forward(self, model: Module) -> Node:
@@ -21,8 +21,8 @@ class Architecture(Protocol):
         """Turn one resized image into a sequence of patches."""
 
 
-class Family(NamedTuple):
-    architecture: Architecture
+class TowerFamily(NamedTuple):
+    architecture: TowerArchitecture
     vision_type: str  # the `model_type` under which transformers knows its `vision_config`
     normalizes: bool = True  # the default of its image processor's `do_normalize`
     has_fixed_size: bool = False  # whether every image is a square of its `image_size`
@@ -33,12 +33,12 @@ class Family(NamedTuple):
 # By the `model_type` at the top of config.json.
 FAMILIES = MappingProxyType(
     {
-        "gemma3": Family(gemma3, "siglip_vision_model", has_fixed_size=True),
-        "gemma4": Family(gemma4, "gemma4_vision", normalizes=False, max_tokens=1120),
-        "idefics3": Family(idefics3, "idefics3_vision", has_fixed_size=True),
-        "mistral3": Family(mistral3, "pixtral", separates_rows=True),
-        "qwen3_5": Family(qwen3_5, "qwen3_5_vision"),
-        "qwen3_5_moe": Family(qwen3_5, "qwen3_5_moe_vision"),
-        "smolvlm": Family(idefics3, "smolvlm_vision", has_fixed_size=True),
+        "gemma3": TowerFamily(gemma3, "siglip_vision_model", has_fixed_size=True),
+        "gemma4": TowerFamily(gemma4, "gemma4_vision", normalizes=False, max_tokens=1120),
+        "idefics3": TowerFamily(idefics3, "idefics3_vision", has_fixed_size=True),
+        "mistral3": TowerFamily(mistral3, "pixtral", separates_rows=True),
+        "qwen3_5": TowerFamily(qwen3_5, "qwen3_5_vision"),
+        "qwen3_5_moe": TowerFamily(qwen3_5, "qwen3_5_moe_vision"),
+        "smolvlm": TowerFamily(idefics3, "smolvlm_vision", has_fixed_size=True),
     }
 )

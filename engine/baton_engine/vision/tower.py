@@ -20,7 +20,7 @@ from baton_engine.settings import EngineSettings
 from baton_engine.vision import checkpoint
 from baton_engine.vision.blocks import vision_config
 from baton_engine.vision.patches import Pixels, PixelScale
-from baton_engine.vision.registry import FAMILIES, Family
+from baton_engine.vision.registry import FAMILIES, TowerFamily
 from baton_kernels.encoder import EncoderInputs
 from baton_kernels.graph import Graph
 from baton_kernels.weights import Dtype, Floats
@@ -63,7 +63,7 @@ class TowerSpec:
         return replace(spec, max_soft_tokens=processor.count("max_soft_tokens", 280)) if has_choice else spec
 
     @property
-    def family(self) -> Family:
+    def family(self) -> TowerFamily:
         return FAMILIES[self.config.get("model_type")]
 
     @cached_property

@@ -93,7 +93,7 @@ def _write_replacement(part: Bytes, node: ops.Replaced, own: Replacement | None,
         rows[: packed.size] = packed.ravel()
 
 
-class AdapterSlots:
+class CpuAdapterSlots:
     """A slot has a part for each op that takes an adapter. A part that begins with zeros changes nothing."""
 
     def __init__(self, graph: Graph, dtype: Dtype, slots: int) -> None:

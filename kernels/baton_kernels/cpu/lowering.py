@@ -13,7 +13,7 @@ from baton_kernels.backend import BackendError, Blueprint
 from baton_kernels.cache import Bytes, LayerShape
 from baton_kernels.cpu import _native, cores, grouped_panels, memory
 from baton_kernels.cpu._native import Rows, Vector
-from baton_kernels.cpu.adapters import AdapterSlots, LoraPart
+from baton_kernels.cpu.adapters import CpuAdapterSlots, LoraPart
 from baton_kernels.cpu.grouped_panels import PANEL
 from baton_kernels.cpu.packing import Packing
 from baton_kernels.encoder import EncoderBlueprint
@@ -121,7 +121,7 @@ class Lowering:
         packings = list(dict.fromkeys(_packings(graph)))
         self._packed = pack(packings) if packings else {}
         slots = blueprint.adapter_slots if isinstance(blueprint, Blueprint) else 0
-        self.adapters = AdapterSlots(graph, blueprint.dtype, slots)
+        self.adapters = CpuAdapterSlots(graph, blueprint.dtype, slots)
         self._buffers = _Buffers()
         self._values: dict[Node | RopeTable, Floats] = {}
         self._constants: list[Floats] = []

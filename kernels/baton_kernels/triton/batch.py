@@ -1,7 +1,7 @@
 """Packs a step's metadata into one int32 buffer, which reaches the GPU in one copy.
 
-The arrays that kernels take as arguments have lengths that depend only on the `Size`, as CUDA graphs need.
-The rest (block tables, saves, attention's work items) is in a heap after them, and is found by offsets.
+The arrays that kernels take as arguments have lengths that depend only on the `StepSize`, as CUDA graphs
+need. The rest (block tables, saves, attention's work items) is in a heap after them, and is found by offsets.
 """
 
 from collections.abc import Iterator, Sequence
@@ -27,7 +27,7 @@ _ENOUGH_ITEMS = 64  # attention work items that keep a GPU busy
 _ALIGNMENT = 4  # in int32. Triton compiles another kernel for a pointer that is not a multiple of 16 bytes
 
 
-class Size(NamedTuple):
+class StepSize(NamedTuple):
     """Everything that a step's launches depend on. Steps of one size replay the same CUDA graph."""
 
     rows: int
@@ -36,7 +36,7 @@ class Size(NamedTuple):
 
 
 class DeviceBatch(NamedTuple):
-    size: Size
+    size: StepSize
     tokens: Tensor
     positions: Tensor
     rotations: Tensor
@@ -101,11 +101,16 @@ class Tiling:
     wide: int  # tokens per wide tile, or 0 if there are none
     slots: int  # the split-KV buffer's capacity. A slot holds one token's partial for one segment
 
-    def has_wide(self, size: Size) -> bool:
+    def has_wide(self, size: StepSize) -> bool:
         return self.wide > 0 and size.rows >= 64 and not size.one_tile
 
     def work(
-        self, size: Size, firsts: Words, counts: Words, positions: Words, image_rows_left: Words | None = None
+        self,
+        size: StepSize,
+        firsts: Words,
+        counts: Words,
+        positions: Words,
+        image_rows_left: Words | None = None,
     ) -> tuple[Words, Words, Words]:
         """Return the narrow items, the wide items and the merges. Only straggling tiles are split.
 
@@ -139,7 +144,7 @@ class Tiling:
         return items[~in_wide], items[in_wide], merges.astype(np.int32)
 
 
-class Layout:
+class BatchLayout:
     """Packs a step into int32 words on the host, and views those words as a `DeviceBatch` on the GPU."""
 
     def __init__(self, tiling: Tiling, window_columns: Sequence[int], graph: Graph | None = None) -> None:
@@ -151,20 +156,20 @@ class Layout:
         self.tiling = tiling
         self._window_columns = window_columns
 
-    def _starts(self, size: Size) -> list[int]:
+    def _starts(self, size: StepSize) -> list[int]:
         lengths = [*[size.rows] * 7, self._axes * size.rows]
         lengths += [size.sequences, size.sequences * SEQUENCE_FIELDS, 2, 2, 2]
         lengths += [size.sequences] * (1 + len(self._window_columns))
         return [0, *accumulate(map(aligned, lengths))]
 
-    def view(self, size: Size, words: Tensor) -> DeviceBatch:
+    def view(self, size: StepSize, words: Tensor) -> DeviceBatch:
         parts = words.tensor_split(self._starts(size)[1:])
         return DeviceBatch(size, *parts[:13], tuple(parts[13:-1]), parts[-1])  # type: ignore[call-arg, arg-type]
 
-    def broken(self, size: Size) -> slice:
+    def broken(self, size: StepSize) -> slice:
         return slice(*self._starts(size)[4:6])
 
-    def words(self, size: Size, inputs: StepInputs) -> Words:
+    def words(self, size: StepSize, inputs: StepInputs) -> Words:
         starts, heap = self._starts(size), _Heap()
         fixed = np.zeros(starts[-1], np.int32)
         arrays = [fixed[start:end] for start, end in pairwise(starts)]

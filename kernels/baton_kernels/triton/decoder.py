@@ -32,7 +32,7 @@ class DecoderModel(DeviceModel):
         super().__init__(device, graph, dtype)
         self.pool = pool
         self.ranks = ranks
-        self.adapters = lora.AdapterSlots(device, graph, dtype, adapter_slots)
+        self.adapters = lora.TritonAdapterSlots(device, graph, dtype, adapter_slots)
         # An image's embeddings wait here, each in its row of the step, where a CUDA graph can find them.
         self.image_rows = torch.zeros((padded(max_rows), graph.image_width), device=device.place)
         self.tiling = attention.tiling(

@@ -14,7 +14,7 @@ from baton_kernels.encoder import EncoderBlueprint, EncoderInputs
 from baton_kernels.graph import Graph
 from baton_kernels.ops import Node
 from baton_kernels.triton import self_attention, startup
-from baton_kernels.triton.batch import Size, Words, aligned, padded, runs
+from baton_kernels.triton.batch import StepSize, Words, aligned, padded, runs
 from baton_kernels.triton.device import DTYPES, Device
 from baton_kernels.triton.model import DeviceModel
 from baton_kernels.triton.ops import Launcher
@@ -38,21 +38,21 @@ class _Layout:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
 
-    def _shapes(self, size: Size) -> list[tuple[int, ...]]:
+    def _shapes(self, size: StepSize) -> list[tuple[int, ...]]:
         outputs = self._graph.output_rows(size.rows, size.sequences)
         items = size.rows // QUERIES + size.sequences
         return [(self._graph.id_columns, size.rows), *[(size.rows,)] * 3, (outputs, 2), (items, 3)]
 
-    def count(self, size: Size) -> int:
+    def count(self, size: StepSize) -> int:
         return sum(aligned(int(np.prod(shape))) for shape in self._shapes(size))
 
-    def view(self, size: Size, words: Tensor) -> _EncoderBatch:
+    def view(self, size: StepSize, words: Tensor) -> _EncoderBatch:
         shapes = self._shapes(size)
         counts = [int(np.prod(shape)) for shape in shapes]
         places = zip(accumulate(map(aligned, counts), initial=0), counts, shapes, strict=False)
         return _EncoderBatch(*(words[start : start + count].view(shape) for start, count, shape in places))
 
-    def words(self, size: Size, inputs: EncoderInputs) -> Words:
+    def words(self, size: StepSize, inputs: EncoderInputs) -> Words:
         words = np.zeros(self.count(size), np.int32)
         ids, positions, _, owners, spans, items = (
             part.numpy() for part in self.view(size, torch.from_numpy(words))
@@ -73,7 +73,7 @@ class _Layout:
 
 class _EncoderLauncher(Launcher):
     def __init__(
-        self, device: Device, model: DeviceModel, size: Size, batch: _EncoderBatch, hidden_states: Tensor
+        self, device: Device, model: DeviceModel, size: StepSize, batch: _EncoderBatch, hidden_states: Tensor
     ) -> None:
         super().__init__(device, model, size, *batch[:4])
         self._batch = batch
@@ -116,15 +116,15 @@ class TritonEncoder(startup.DeviceRunner):
             self._embeddings = torch.empty((outputs, graph.outputs["embeddings"].width), device=place)
             self._start(blueprint.max_rows, blueprint.eager)
 
-    def _size(self, rows: int) -> Size:
+    def _size(self, rows: int) -> StepSize:
         """Pad a step to its size, which holds at least one whole run of rows to pool."""
         rows = padded(max(rows, self._graph.pool_size or 1))
-        return Size(rows, min(rows, self._max_sequences), self.one_tile)
+        return StepSize(rows, min(rows, self._max_sequences), self.one_tile)
 
     def _num_outputs(self, inputs: EncoderInputs) -> int:
         return self._graph.output_rows(inputs.num_rows, len(inputs.lengths))
 
-    def _compile(self, compiler: Device, sizes: Sequence[Size]) -> None:
+    def _compile(self, compiler: Device, sizes: Sequence[StepSize]) -> None:
         for size in sizes:
             self._graph.evaluate_all(self._launcher(compiler, size).compute)
 
@@ -138,27 +138,27 @@ class TritonEncoder(startup.DeviceRunner):
     def _warm_up(self) -> None:
         self.encode(self._trial)
 
-    def _trial_rows(self, size: Size) -> int:
+    def _trial_rows(self, size: StepSize) -> int:
         return self._trial.num_rows
 
-    def _checksums(self, size: Size) -> Tensor:
+    def _checksums(self, size: StepSize) -> Tensor:
         trial = self._trial
         size = self._size(max(size.rows, trial.num_rows))._replace(one_tile=size.one_tile)
         self._send(size, trial)
         step = self._launcher(self._device, size)
         return startup.checksums(self._graph, step.compute, trial.num_rows, self._num_outputs(trial))
 
-    def _send(self, size: Size, inputs: EncoderInputs) -> None:
+    def _send(self, size: StepSize, inputs: EncoderInputs) -> None:
         words = self._layout.words(size, inputs)
         self._words[: len(words)].copy_(self._device.staged(words), non_blocking=True)
         if (given := inputs.hidden_states) is not None:
             self._hidden_states[: len(given)].copy_(self._device.staged(given), non_blocking=True)
 
-    def _launcher(self, device: Device, size: Size) -> _EncoderLauncher:
+    def _launcher(self, device: Device, size: StepSize) -> _EncoderLauncher:
         batch = self._layout.view(size, self._words)
         return _EncoderLauncher(device, self._model, size, batch, self._hidden_states)
 
-    def _graph_step(self, size: Size) -> None:
+    def _graph_step(self, size: StepSize) -> None:
         embeddings = self._graph.evaluate(self._launcher(self._device, size).compute, "embeddings")
         self._embeddings[: len(embeddings)] = embeddings
 

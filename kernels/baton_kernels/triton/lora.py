@@ -50,7 +50,7 @@ class LoraStacks:
             place.copy_(torch.from_numpy(values))
 
 
-class AdapterSlots:
+class TritonAdapterSlots:
     def __init__(self, device: Device, graph: Graph, dtype: torch.dtype, slots: int) -> None:
         self._slots = slots
         self.stacks: dict[ops.Node, list[LoraStacks]] = {}  # for each of a node's matmuls

@@ -8,7 +8,7 @@ from torch import Tensor
 from baton_kernels import ops
 from baton_kernels.ops import Activation, Node, RMSNorm
 from baton_kernels.triton import cache_write
-from baton_kernels.triton.batch import Size
+from baton_kernels.triton.batch import StepSize
 from baton_kernels.triton.device import Device
 from baton_kernels.triton.elementwise import elementwise
 from baton_kernels.triton.embedding import embed
@@ -27,7 +27,7 @@ class Launcher:
     """Launches the kernels of one step, as the callback of `Graph.evaluate`."""
 
     def __init__(
-        self, device: Device, model: DeviceModel, size: Size, ids: Tensor, positions: Tensor,
+        self, device: Device, model: DeviceModel, size: StepSize, ids: Tensor, positions: Tensor,
         rotations: Tensor, owners: Tensor, axis_positions: Tensor | None = None,
     ) -> None:  # fmt: skip
         """`ids` is [column, row], and the rest are as in `DeviceBatch`. An encoder's axes are its `ids`."""

@@ -12,7 +12,7 @@ from baton_kernels.backend import AdapterPart, Blueprint, run_at_once
 from baton_kernels.cache import Bytes
 from baton_kernels.step import BlocksAt, Chunk, SampledToken, SamplingRow, StepInputs, StepResult
 from baton_kernels.triton import sampler, startup
-from baton_kernels.triton.batch import Layout, Size, image_runs, padded
+from baton_kernels.triton.batch import BatchLayout, StepSize, image_runs, padded
 from baton_kernels.triton.cache import LAYOUT, DevicePool
 from baton_kernels.triton.decoder import DecoderLauncher, DecoderModel
 from baton_kernels.triton.device import DTYPES, Device
@@ -44,13 +44,13 @@ class TritonRunner(startup.DeviceRunner):
                 self._device, graph, dtype, self._pool, blueprint.ranks, blueprint.adapter_slots,
                 blueprint.max_rows,
             )  # fmt: skip
-            self._layout = Layout(self._model.tiling, self._windows, graph)
+            self._layout = BatchLayout(self._model.tiling, self._windows, graph)
             self._start(blueprint.max_rows, blueprint.eager)
 
-    def _size(self, rows: int, sequences: int = 1) -> Size:
+    def _size(self, rows: int, sequences: int = 1) -> StepSize:
         """Pad a step to its size. `sequences` is the larger of its sequences and its rows of logits."""
         max_sequences = padded(max(self._blueprint.max_outputs, sequences))
-        return Size(padded(rows), min(padded(rows), max_sequences), self.one_tile)
+        return StepSize(padded(rows), min(padded(rows), max_sequences), self.one_tile)
 
     def _dummy(self, tokens: int) -> Chunk:
         """Make a chunk for warming up. Its tables alias each other, so results are junk, but repeatable."""
@@ -61,7 +61,7 @@ class TritonRunner(startup.DeviceRunner):
         ids, slot = [at % vocabulary for at in range(tokens)], min(1, self._blueprint.adapter_slots)
         return Chunk(ids, 0, blocks, 0, min(tokens, 16), windows, adapter=slot)
 
-    def _chunk_step(self, device: Device, size: Size, chunk: Chunk) -> DecoderLauncher:
+    def _chunk_step(self, device: Device, size: StepSize, chunk: Chunk) -> DecoderLauncher:
         inputs = StepInputs.from_chunks([chunk])
         words = device.send(self._layout.words(size, inputs))
         self._send_images(inputs)
@@ -73,7 +73,7 @@ class TritonRunner(startup.DeviceRunner):
             staged = self._device.staged(np.array(image))
             self._model.image_rows[row : row + len(image)].copy_(staged, non_blocking=True)
 
-    def _compile(self, compiler: Device, sizes: Sequence[Size]) -> None:
+    def _compile(self, compiler: Device, sizes: Sequence[StepSize]) -> None:
         for size in sizes:
             logits = self._model.graph.evaluate(self._chunk_step(compiler, size, self._dummy(1)).compute)
         sampler.draw(compiler, logits, [sampler.EVERY_KERNEL], np.zeros(1, np.int64))
@@ -106,23 +106,23 @@ class TritonRunner(startup.DeviceRunner):
         first.sample([sampler.EVERY_KERNEL], np.zeros(1, np.int64))
         self.launch(inputs._replace(tokens=np.array([~0])), first)
 
-    def _trial_rows(self, size: Size) -> int:
+    def _trial_rows(self, size: StepSize) -> int:
         return min(size.rows, _DUMMY_TOKENS)
 
-    def _checksums(self, size: Size) -> Tensor:
+    def _checksums(self, size: StepSize) -> Tensor:
         chunk = self._dummy(self._trial_rows(size))
         step = self._chunk_step(self._device, size, chunk)
         return startup.checksums(self._model.graph, step.compute, len(chunk.tokens), chunk.outputs)
 
-    def _capture(self, sizes: Sequence[Size]) -> None:
+    def _capture(self, sizes: Sequence[StepSize]) -> None:
         self._graph_words = torch.zeros(_GRAPH_WORDS, dtype=torch.int32, device=self._device.place)
         self._graph_logits = self._logits.new_empty((sizes[0].sequences, self._logits.shape[1]))
         super()._capture(sizes)
 
-    def _graph_step(self, size: Size) -> None:
+    def _graph_step(self, size: StepSize) -> None:
         self._graph_logits[: size.sequences] = self._forward(size, self._graph_words)
 
-    def _forward(self, size: Size, words: Tensor, cache_only: bool = False) -> Tensor:
+    def _forward(self, size: StepSize, words: Tensor, cache_only: bool = False) -> Tensor:
         step = DecoderLauncher(self._device, self._model, self._layout.view(size, words))
         return self._model.graph.evaluate(step.compute, cache_only=cache_only)
 

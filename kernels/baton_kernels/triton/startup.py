@@ -16,7 +16,7 @@ from baton_kernels import ops
 from baton_kernels.backend import BackendError
 from baton_kernels.graph import Graph
 from baton_kernels.ops import Node
-from baton_kernels.triton.batch import Size
+from baton_kernels.triton.batch import StepSize
 from baton_kernels.triton.device import Device
 from baton_kernels.triton.self_test import Compute
 
@@ -80,7 +80,7 @@ class DeviceRunner(ABC):
         self._device.check(dtype)
         self.device = self._device.name
         self.one_tile = False
-        self._graphs: dict[Size, Callable[[], object]] = {}
+        self._graphs: dict[StepSize, Callable[[], object]] = {}
 
     def _start(self, max_rows: int, eager: bool) -> None:
         """Compile the kernels, check them against the reference and each other, and capture CUDA graphs."""
@@ -98,11 +98,11 @@ class DeviceRunner(ABC):
         if device.captures and not eager:
             self._capture(self._sizes(max_rows))
 
-    def _sizes(self, max_rows: int) -> list[Size]:
+    def _sizes(self, max_rows: int) -> list[StepSize]:
         """List every size that a step can have, largest first."""
         return sorted(set(map(self._size, range(1, max_rows + 1))), reverse=True)
 
-    def _tiles_agree(self, sizes: Sequence[Size]) -> bool:
+    def _tiles_agree(self, sizes: Sequence[StepSize]) -> bool:
         """Whether a trial step of each size gives the bits that its rows have with the smallest tiles."""
         expected = {
             rows: self._checksums(self._size(rows)._replace(one_tile=True))
@@ -111,7 +111,7 @@ class DeviceRunner(ABC):
         found = {size: self._checksums(size) for size in sizes}
         return all(torch.equal(found[size], expected[self._trial_rows(size)]) for size in sizes)
 
-    def _capture(self, sizes: Sequence[Size]) -> None:
+    def _capture(self, sizes: Sequence[StepSize]) -> None:
         """Capture a CUDA graph for each size. The largest comes first, so the others reuse its memory."""
         try:
             self._graphs = {size: self._device.capture(partial(self._graph_step, size)) for size in sizes}
@@ -119,11 +119,11 @@ class DeviceRunner(ABC):
             logger.warning("Steps will be slower, since CUDA graphs could not be captured: %s", error)
 
     @abstractmethod
-    def _size(self, rows: int) -> Size:
+    def _size(self, rows: int) -> StepSize:
         """Pad a step to its size."""
 
     @abstractmethod
-    def _compile(self, compiler: Device, sizes: Sequence[Size]) -> None:
+    def _compile(self, compiler: Device, sizes: Sequence[StepSize]) -> None:
         """Walk through a step of each size without running it, to load weights and compile kernels."""
 
     @abstractmethod
@@ -135,13 +135,13 @@ class DeviceRunner(ABC):
         """Run each kind of launch once. Under the interpreter, this is what reads the weights."""
 
     @abstractmethod
-    def _trial_rows(self, size: Size) -> int:
+    def _trial_rows(self, size: StepSize) -> int:
         """Count the rows that are not padding in the step that `_checksums` runs."""
 
     @abstractmethod
-    def _checksums(self, size: Size) -> Tensor:
+    def _checksums(self, size: StepSize) -> Tensor:
         """Run a trial step that is padded to at least this size, and return its `checksums`."""
 
     @abstractmethod
-    def _graph_step(self, size: Size) -> None:
+    def _graph_step(self, size: StepSize) -> None:
         """Launch a step that reads and writes only fixed buffers, so that a CUDA graph can replay it."""

@@ -125,7 +125,7 @@ class Deployment(ABC):
         return summary | self.roster.status() | self.events.counts
 
 
-class Generator(Deployment):
+class GeneratorDeployment(Deployment):
     """A language model, with its adapters."""
 
     model: ServedModel
@@ -151,7 +151,7 @@ class Generator(Deployment):
         await asyncio.gather(super().run(), self.versions.run())
 
 
-class Encoder(Deployment):
+class EncoderDeployment(Deployment):
     """An embedder or a reranker. Its prefill workers answer, so it has no decode workers."""
 
     model: PoolingModel
@@ -175,5 +175,5 @@ class Encoder(Deployment):
 
 def deploy(setup: ModelSetup, open_link: OpenLink, resolver: Resolver) -> Deployment:
     if isinstance(setup, GeneratorSetup):
-        return Generator(setup, open_link, resolver)
-    return Encoder(setup, open_link, resolver)
+        return GeneratorDeployment(setup, open_link, resolver)
+    return EncoderDeployment(setup, open_link, resolver)

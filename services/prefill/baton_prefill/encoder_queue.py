@@ -17,7 +17,7 @@ _MAX_OVERTAKING_STEPS = 4  # short requests take this many steps' tokens, and th
 
 
 @dataclass(eq=False)
-class Job:
+class EncoderJob:
     """An attempt on this worker."""
 
     gateway: bytes
@@ -26,29 +26,29 @@ class Job:
     rows: list[bytes] = field(default_factory=list)  # of its first sequences
 
 
-Batch = list[tuple[Job, list[PackedSequence]]]
+Batch = list[tuple[EncoderJob, list[PackedSequence]]]
 
 
 class EncoderQueue:
     def __init__(self, limits: EncoderLimits) -> None:
-        self.jobs: dict[str, Job] = {}  # by attempt
+        self.jobs: dict[str, EncoderJob] = {}  # by attempt
         self._limits = limits
         self._turns = count(1)
         self._tenant_turns: dict[str, int] = {}
         self._num_overtaking_tokens = 0
 
     def add(self, gateway: bytes, order: Encode) -> None:
-        self.jobs.setdefault(order.attempt, Job(gateway, order, next(self._turns)))
+        self.jobs.setdefault(order.attempt, EncoderJob(gateway, order, next(self._turns)))
 
     def next_batch(self) -> Batch:
         """Choose the next sequences of some jobs, as many as fit in a step. There must be a job."""
         favours_short = self._num_overtaking_tokens < _MAX_OVERTAKING_STEPS * self._limits.max_tokens
 
-        def size(job: Job) -> float:
+        def size(job: EncoderJob) -> float:
             is_short = favours_short and job.order.request_tokens <= _SHORT_TOKENS
             return job.order.request_tokens if is_short else math.inf
 
-        queues: defaultdict[str, deque[Job]] = defaultdict(deque)
+        queues: defaultdict[str, deque[EncoderJob]] = defaultdict(deque)
         for job in sorted(
             self.jobs.values(), key=lambda job: (job.order.scheduling.priority, size(job), job.turn)
         ):

@@ -8,7 +8,7 @@ import numpy as np
 
 from baton_engine.pooling.engine import EncoderEngine
 from baton_engine.pooling.spec import EncoderSequence
-from baton_prefill.encoder_queue import Batch, EncoderQueue, Job
+from baton_prefill.encoder_queue import Batch, EncoderJob, EncoderQueue
 from baton_wire.codec import Message
 from baton_wire.encoding import ROW_DTYPE, TOKEN_DTYPE, Encode, Encoded, PackedSequence
 from baton_wire.messages import Cancel, Failed, FailureCode
@@ -109,9 +109,9 @@ class EncoderWorker(Worker):
         self._engine.spec.check(*fields)  # the kernels trust their ids
         return self._engine.spec.sequence(*fields)
 
-    def _fail(self, job: Job, code: FailureCode, message: str) -> None:
+    def _fail(self, job: EncoderJob, code: FailureCode, message: str) -> None:
         self._end(job, Failed(job.order.attempt, code, message))
 
-    def _end(self, job: Job, answer: Encoded | Failed) -> None:
+    def _end(self, job: EncoderJob, answer: Encoded | Failed) -> None:
         if self._queue.jobs.pop(job.order.attempt, None):  # unless it was cancelled during the step
             self._host.send(job.gateway, answer)

@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from baton_kernels import ops, sharding, weights
 from baton_kernels.step import Chunk, SamplingRow, StepInputs
 from baton_kernels.triton import device, matmul, matrices, tiles
-from baton_kernels.triton.batch import Size, Tiling
+from baton_kernels.triton.batch import StepSize, Tiling
 from baton_kernels.triton.cache import DevicePool
 from baton_kernels.triton.device import DTYPES, Device
 from baton_kernels.triton.runner import TritonRunner
@@ -162,7 +162,7 @@ def test_routed_rows_get_no_tile_that_loads_through_descriptors():
 
 def test_a_long_sequence_is_split_and_the_short_ones_beside_it_are_not():
     positions, ones = np.array([*[600] * 255, 32_767], np.int32), np.ones(256, np.int32)
-    narrow, wide, merges = Tiling(16, 32, 4096).work(Size(256, 256), ones.cumsum() - 1, ones, positions)
+    narrow, wide, merges = Tiling(16, 32, 4096).work(StepSize(256, 256), ones.cumsum() - 1, ones, positions)
     assert (len(narrow), len(wide), merges.tolist()) == (255 + 128, 0, [[255, 0, 1, 128]])
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from baton_config.settings import StartupError
 from baton_engine.kv.disk.folder import Folder
-from baton_engine.kv.disk.io_thread import IOThread, Job, one_operation
+from baton_engine.kv.disk.io_thread import DiskJob, IOThread, one_operation
 from baton_engine.kv.disk.reading import DiskReader
 from baton_engine.kv.disk.writing import DiskWriter
 from baton_engine.kv.transfer import KVCache
@@ -29,7 +29,7 @@ _SMOOTHING = 0.2
 def open_folder(root: Path, size: int) -> Folder:
     """Create the cache's folder. One that cannot be used stops the start, but a disk that hangs does not."""
     folder = Folder(root, size)
-    job: Job[None] = IOThread("disk opener", threading.Event()).submit(one_operation(folder.create))
+    job: DiskJob[None] = IOThread("disk opener", threading.Event()).submit(one_operation(folder.create))
     if not job.finished.wait(_OPEN_SECONDS):
         logger.warning("The disk of %s does not answer. It will be used once it does.", folder.path)
     elif job.error:

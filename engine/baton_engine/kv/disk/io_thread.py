@@ -17,7 +17,7 @@ _BRIEF_WAIT_SECONDS = 0.002
 _IDLE_SECONDS = 5.0  # after which a thread ends, so that none outlives its engine
 
 
-class Job(Generic[T]):
+class DiskJob(Generic[T]):
     """A generator that yields after each disk operation, so that it can be timed and cancelled there."""
 
     def __init__(self, operations: Generator[T | None], allowed_seconds: float) -> None:
@@ -37,7 +37,7 @@ def one_operation(call: Callable[..., T], *arguments: object) -> Generator[T]:
     yield call(*arguments)
 
 
-def wait_briefly(jobs: Iterable[Job[Any]]) -> None:
+def wait_briefly(jobs: Iterable[DiskJob[Any]]) -> None:
     """Wait up to 2 ms in all, which is enough for a healthy disk to answer before the next step."""
     deadline = time.monotonic() + _BRIEF_WAIT_SECONDS
     for job in jobs:
@@ -53,8 +53,8 @@ class IOThread:
         self._job_finished = job_finished
         self._round_robin = round_robin
         self._changed = threading.Condition()  # never held during an operation
-        self._queue: deque[Job[Any]] = deque()
-        self._running: tuple[Job[Any], float] | None = None  # the job, and when its operation began
+        self._queue: deque[DiskJob[Any]] = deque()
+        self._running: tuple[DiskJob[Any], float] | None = None  # the job, and when its operation began
         self._lag_seconds = 0.0
         self._num_stuck_threads = 0
         self._thread: threading.Thread | None = None
@@ -63,8 +63,8 @@ class IOThread:
         self._thread = threading.Thread(target=self._run, name=self._name, daemon=True)
         self._thread.start()
 
-    def submit(self, operations: Generator[T | None], allowed_seconds: float = 0.0) -> Job[T]:
-        job = Job(operations, allowed_seconds)
+    def submit(self, operations: Generator[T | None], allowed_seconds: float = 0.0) -> DiskJob[T]:
+        job = DiskJob(operations, allowed_seconds)
         with self._changed:
             self._queue.append(job)
             self._changed.notify()
@@ -72,7 +72,7 @@ class IOThread:
                 self._start_thread()
         return job
 
-    def cancel(self, job: Job[Any]) -> None:
+    def cancel(self, job: DiskJob[Any]) -> None:
         """Start no further operation of the job. One that is under way cannot be stopped."""
         with self._changed:
             job.finished.set()
@@ -136,7 +136,7 @@ class IOThread:
             self._end_operation(job, end)
         return True
 
-    def _end_operation(self, job: Job[Any], end: Exception | None) -> None:
+    def _end_operation(self, job: DiskJob[Any], end: Exception | None) -> None:
         is_exhausted = isinstance(end, StopIteration)
         if not is_exhausted:
             self._lag_seconds = max(0.0, self._lag_seconds + self.busy_seconds - job.allowed_seconds)

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from baton_engine.batch import Status
 from baton_engine.kv.disk.folder import Folder, entry_name
-from baton_engine.kv.disk.io_thread import IOThread, Job, one_operation, wait_briefly
+from baton_engine.kv.disk.io_thread import DiskJob, IOThread, one_operation, wait_briefly
 from baton_engine.kv.transfer import KVCache, KVReceiver, StagedPayload
 from baton_engine.sequence import Sequence
 from baton_wire.metadata import BlockMetadata
@@ -54,12 +54,12 @@ class DiskReader:
         self._counters = counters
         self._discard = discard
         self._thread = IOThread("disk reader", job_finished, round_robin=True)
-        self._lookups: dict[Sequence, Job[int]] = {}
+        self._lookups: dict[Sequence, DiskJob[int]] = {}
         self._receivers: dict[Sequence, KVReceiver] = {}  # for the hits, in the order of their next reads
-        self._batches: dict[Sequence, Job[_LoadedEntry]] = {}
+        self._batches: dict[Sequence, DiskJob[_LoadedEntry]] = {}
         self._names_being_read: set[str] = set()  # by the I/O thread, or by one that is stuck
         self._probe_name = entry_name(bytes(32), 0)  # replaced by each full-attention entry that is read
-        self._probe: Job[float] | None = None
+        self._probe: DiskJob[float] | None = None
         self._next_probe_time = 0.0
         self._is_slow = False
 

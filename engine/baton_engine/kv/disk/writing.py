@@ -15,7 +15,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from baton_engine.kv.disk.folder import Folder, entry_name
-from baton_engine.kv.disk.io_thread import IOThread, Job, one_operation, wait_briefly
+from baton_engine.kv.disk.io_thread import DiskJob, IOThread, one_operation, wait_briefly
 from baton_engine.kv.disk.reading import TRANSFER_ID
 from baton_engine.kv.transfer import KVCache, TransferPart
 from baton_engine.sequence import Sequence
@@ -42,7 +42,7 @@ class _Save:
     sequence: Sequence
     num_blocks: int
     ended_ns: int
-    lookup: Job[_EntryKey] | None = None  # its results are the entries that are still to be copied
+    lookup: DiskJob[_EntryKey] | None = None  # its results are the entries that are still to be copied
     copied_by_others: set[str] = field(default_factory=set)  # entries that were queued after the lookup began
 
     def used_ns(self, entry: _EntryKey) -> int:
@@ -60,9 +60,9 @@ class DiskWriter:
         self._thread = IOThread("disk writer", job_finished)
         self._saves: deque[_Save] = deque()
         self._queued_blocks = 0
-        self._writes: dict[str, tuple[Job[int], int]] = {}  # the job and its size, by entry name
+        self._writes: dict[str, tuple[DiskJob[int], int]] = {}  # the job and its size, by entry name
         self._queued_bytes = 0
-        self._deletions: dict[str | None, Job[None]] = {}  # by entry name; None deletes every entry
+        self._deletions: dict[str | None, DiskJob[None]] = {}  # by entry name; None deletes every entry
 
     @property
     def has_work(self) -> bool:

@@ -13,7 +13,7 @@ from baton_kernels.graph import Graph
 from baton_kernels.ops import Node
 
 
-class Family(NamedTuple):
+class EncoderFamily(NamedTuple):
     encode: Callable[[Module], Node]
     classify: Callable[[Module], Node]
     prefix: str = ""  # of the transformer's tensors, in a checkpoint that has a head
@@ -23,16 +23,18 @@ class Family(NamedTuple):
 
 
 _ROBERTA_HEADS = "pooler", "lm_head", "classifier"
-_ROBERTA = Family(roberta.encode, roberta.classify, "roberta.", _ROBERTA_HEADS, roberta.padding_position)
+_ROBERTA = EncoderFamily(
+    roberta.encode, roberta.classify, "roberta.", _ROBERTA_HEADS, roberta.padding_position
+)
 
 # These two map a config's `model_type` to its family. The decoders generate text too.
 ENCODER_ONLY = MappingProxyType(
     {
-        "bert": Family(bert.encode, bert.classify, "bert.", ("pooler", "cls", "classifier")),
-        "modernbert": Family(
+        "bert": EncoderFamily(bert.encode, bert.classify, "bert.", ("pooler", "cls", "classifier")),
+        "modernbert": EncoderFamily(
             modernbert.encode, modernbert.classify, "model.", ("head", "decoder", "classifier")
         ),
-        "mpnet": Family(mpnet.encode, mpnet.classify, "mpnet.", _ROBERTA_HEADS, lambda _: 1),
+        "mpnet": EncoderFamily(mpnet.encode, mpnet.classify, "mpnet.", _ROBERTA_HEADS, lambda _: 1),
         "roberta": _ROBERTA,
         "xlm-roberta": _ROBERTA,
     }
@@ -40,7 +42,7 @@ ENCODER_ONLY = MappingProxyType(
 DECODERS = MappingProxyType(
     dict.fromkeys(
         ("gemma3_text", "llama", "mistral", "qwen2", "qwen3"),
-        Family(decoders.encode, decoders.classify, heads=("lm_head",)),
+        EncoderFamily(decoders.encode, decoders.classify, heads=("lm_head",)),
     )
 )
 FAMILIES = MappingProxyType(ENCODER_ONLY | DECODERS)

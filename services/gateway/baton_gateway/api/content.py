@@ -20,7 +20,7 @@ _MEDIA = {
 _IMAGE_TYPES = ("image", "image_url", "input_image", "computer_screenshot")
 
 
-class Part(msgspec.Struct):
+class ContentPart(msgspec.Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -31,7 +31,7 @@ class Part(msgspec.Struct):
     url: Any = None
 
 
-Content = str | list[Part | str] | None
+Content = str | list[ContentPart | str] | None
 
 
 def index_of_question(roles: Sequence[str]) -> int | None:
@@ -44,7 +44,7 @@ def index_of_question(roles: Sequence[str]) -> int | None:
     return None if last is None or "tool" in roles[max(last - 1, 0) : last + 1] else last
 
 
-def image_url_of(part: Part) -> str | None:
+def image_url_of(part: ContentPart) -> str | None:
     """Return the URL or the base64 of an image part, wherever its API puts that."""
     if part.type not in _IMAGE_TYPES:
         return None
@@ -78,7 +78,7 @@ class Media:
             param, f"This model takes {takes} only, and {param} is of type {quoted(kind)}. Leave it out."
         )
 
-    def in_place_of(self, part: Part, param: str) -> str:
+    def in_place_of(self, part: ContentPart, param: str) -> str:
         """Return the mark or the note that stands for a part that is not text, or refuse the part."""
         if self.images and (url := image_url_of(part)) is not None:
             return self.images.add(url, param)
@@ -96,7 +96,7 @@ def text_of(content: Content, param: str, media: Media) -> str:
     texts = []
     for index, part in enumerate(content):
         text = part if isinstance(part, str) else part.refusal if part.type == "refusal" else part.text
-        if isinstance(part, Part) and (text is None or not part.type.endswith(("text", "refusal"))):
+        if isinstance(part, ContentPart) and (text is None or not part.type.endswith(("text", "refusal"))):
             text = media.in_place_of(part, f"{param}[{index}]")
         texts.append(text or "")
     return join_parts(texts)
@@ -115,7 +115,7 @@ def result_text(result: Any, param: str, media: Media) -> str:
             return {key: readable(item) for key, item in value.items() if not key.startswith("encrypted_")}
         kind = "document" if value["type"] == "base64" else "image"
         where = value.get("image_url") or value.get("source") or value.get("url")
-        if not marks_in(text := media.in_place_of(Part(kind, image_url=where), param)):
+        if not marks_in(text := media.in_place_of(ContentPart(kind, image_url=where), param)):
             return text
         marks.append(text)
         return "[The image follows.]"

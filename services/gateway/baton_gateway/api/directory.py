@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from baton_config.settings import StartupError
-from baton_gateway.deployment import Deployment, Encoder, Generator, Task
+from baton_gateway.deployment import Deployment, EncoderDeployment, GeneratorDeployment, Task
 from baton_gateway.errors import invalid, quoted, unknown_model_error
 
 _KINDS = {"generate": "a language model", "embed": "an embedder", "rerank": "a reranker"}
@@ -42,18 +42,18 @@ class Directory:
             raise invalid("model", f"{problem}. {way_out}.", "unsupported_model")
         return found
 
-    def generator(self, name: str | None) -> Generator:
+    def generator(self, name: str | None) -> GeneratorDeployment:
         found = self.find(name, "generate")
-        assert isinstance(found, Generator)
+        assert isinstance(found, GeneratorDeployment)
         return found
 
-    def encoder(self, name: str | None, tasks: Sequence[Task]) -> Encoder:
+    def encoder(self, name: str | None, tasks: Sequence[Task]) -> EncoderDeployment:
         found = self.find(name, *tasks)
-        assert isinstance(found, Encoder)
+        assert isinstance(found, EncoderDeployment)
         return found
 
     async def learn_names(self, name: str | None) -> None:
         """Wait for the workers that may hold an adapter of an unknown name, if this gateway is new."""
         for each in self if name and not self.owner(name) else ():
-            if isinstance(each, Generator) and each.versions.choice.may_learn_names:
+            if isinstance(each, GeneratorDeployment) and each.versions.choice.may_learn_names:
                 await each.dispatcher.wait_for_capacity()

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from baton_gateway.api.content import Content, Media, Part, index_of_question, text_of
+from baton_gateway.api.content import Content, ContentPart, Media, index_of_question, text_of
 from baton_gateway.api.tools import CUSTOM_KEY, parse_arguments
 from baton_gateway.errors import invalid, required
 from baton_gateway.limits import MAX_MESSAGES
@@ -82,7 +82,9 @@ def _for_template(message: Message, param: str, media: Media) -> dict[str, Any]:
         "tool_calls": [call.for_template(f"{param}.tool_calls[{index}]") for index, call in enumerate(calls)],
         "tool_call_id": message.tool_call_id,
     }
-    images = text_of([Part("image", image=each) for each in message.images or ()], f"{param}.images", media)
+    images = text_of(
+        [ContentPart("image", image=each) for each in message.images or ()], f"{param}.images", media
+    )
     texts = (images, text_of(message.content, f"{param}.content", media), message.refusal)
     content = join_parts(filter(None, texts))
     return {"role": role, "content": content} | {key: value for key, value in optional.items() if value}

@@ -22,7 +22,7 @@ from baton_gateway.api.reply import Reply, StreamableReply
 from baton_gateway.api.request_images import RequestImages
 from baton_gateway.api.sampling import RequestContext, SamplingBody
 from baton_gateway.api.transcript import Transcript
-from baton_gateway.deployment import Encoder
+from baton_gateway.deployment import EncoderDeployment
 from baton_gateway.errors import ApiError
 from baton_gateway.fleet.dispatcher import Capacity, Dispatcher
 from baton_gateway.fleet.generation import SequenceState, TokenArrivals
@@ -100,7 +100,7 @@ class RequestPipeline:
                 body = await self._io.read_body(request, ticket, body_type)
                 tenant, executor = tenant_of(request), self._io.executor_for(ticket)
                 named = self._directory.find(body.model, "generate", "embed", "rerank")
-                if for_encoder and isinstance(named, Encoder):
+                if for_encoder and isinstance(named, EncoderDeployment):
                     result = partial(for_encoder, body, named.model, named.dispatcher.capacity)
                 else:
                     model = self._directory.generator(body.model).model

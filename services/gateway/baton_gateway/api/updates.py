@@ -13,7 +13,7 @@ from baton_gateway.api.foreign_fields import NeutralValues
 from baton_gateway.api.http_io import HttpIo, json_response
 from baton_gateway.api.middleware.tenants import require_operator
 from baton_gateway.api.openapi import HttpRoute
-from baton_gateway.deployment import Generator
+from baton_gateway.deployment import GeneratorDeployment
 from baton_gateway.errors import ApiError, invalid, quoted
 
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
@@ -69,7 +69,9 @@ class UpdateRoutes:
     def __init__(self, directory: Directory, io: HttpIo) -> None:
         self._directory = directory
         self._io = io
-        self._updates = {each: _Updates(each, directory) for each in directory if isinstance(each, Generator)}
+        self._updates = {
+            each: _Updates(each, directory) for each in directory if isinstance(each, GeneratorDeployment)
+        }
         with_body, plain = self._route_with_body, self._route
         self.routes = [
             with_body("/v1/load_lora_adapter", "Load or replace an adapter", LoadAdapterBody, _Updates.load),
@@ -116,7 +118,7 @@ class UpdateRoutes:
 
 
 class _Updates:
-    def __init__(self, generator: Generator, directory: Directory) -> None:
+    def __init__(self, generator: GeneratorDeployment, directory: Directory) -> None:
         self._versions = generator.versions
         self._updater = generator.versions.updater
         self._base = generator.model

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from baton_gateway.errors import quoted
-from baton_gateway.images.layout import Size
+from baton_gateway.images.layout import ImageSize
 from baton_gateway.limits import MAX_ASPECT_RATIO, MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, MAX_JPEG_SCANS
 from baton_gateway.notices import warn_once
 from baton_wire.images import ImageError
@@ -30,7 +30,7 @@ def check_file_size(num_bytes: int) -> None:
         raise ImageError(f"The file is larger than {MAX_IMAGE_BYTES >> 20} MiB. Make the image smaller.")
 
 
-def check_size(size: Size) -> Size:
+def check_size(size: ImageSize) -> ImageSize:
     described = f"The image is {size.width:,} x {size.height:,} pixels"
     if not 0 < size.area <= MAX_IMAGE_PIXELS:
         raise ImageError(f"{described}, but it may have from 1 to {MAX_IMAGE_PIXELS:,}. Resize it.")
@@ -73,7 +73,7 @@ class ImageFile:
             raise ImageError(f"The file {found if data else 'is empty'}, {advice}")
         self._data = data
         with refusing_damage(), self._open() as header:
-            self.size = check_size(Size(*header.size))  # as stored, which may be on its side
+            self.size = check_size(ImageSize(*header.size))  # as stored, which may be on its side
             # Pillow keeps 4 bytes for a pixel, and at most three copies. libwebp has two more of its own.
             self.decoding_bytes = self.size.area * (20 if header.format == "WEBP" else 12)
             if header.format in ("JPEG", "MPO"):

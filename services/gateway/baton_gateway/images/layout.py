@@ -13,7 +13,7 @@ from baton_wire import images
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 
-class Size(NamedTuple):
+class ImageSize(NamedTuple):
     """In pixels, and in Pillow's order."""
 
     width: int
@@ -25,8 +25,8 @@ class Size(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
-    resizes: tuple[Size, ...]  # made one after the other
+class ImageLayout:
+    resizes: tuple[ImageSize, ...]  # made one after the other
     text: str  # the image in a prompt: an image token for each row of its embeddings, and what frames them
     tokens_per_tile: int
     tile_side: int | None = None  # if set, the result is cut into such squares, and a thumbnail follows them
@@ -77,7 +77,7 @@ class Processor(msgspec.Struct, frozen=True, kw_only=True):
     def placeholder(self) -> Placeholder:
         return Placeholder(self.image_token)
 
-    def layout(self, size: Size) -> Layout:
+    def layout(self, size: ImageSize) -> ImageLayout:
         raise NotImplementedError
 
 

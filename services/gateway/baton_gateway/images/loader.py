@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from baton_gateway.errors import invalid
 from baton_gateway.images.decoding import ImageFile
-from baton_gateway.images.layout import Layout, Processor, Size
+from baton_gateway.images.layout import ImageLayout, ImageSize, Processor
 from baton_gateway.images.pictures import Picture
 from baton_gateway.images.sources import ImageSource, check_url, download, read_inline
 from baton_gateway.images.vision import Vision
@@ -59,12 +59,12 @@ def _checked_file(given: str | bytes) -> tuple[ImageFile, bytes]:
     return ImageFile(data), hashlib.sha256(data).digest()
 
 
-def _layouts(file: ImageFile, processor: Processor) -> list[Layout]:
+def _layouts(file: ImageFile, processor: Processor) -> list[ImageLayout]:
     """Lay a file out both ways up. A PNG may say which is right only after its pixels."""
-    return [processor.layout(size) for size in (file.size, Size(file.size.height, file.size.width))]
+    return [processor.layout(size) for size in (file.size, ImageSize(file.size.height, file.size.width))]
 
 
-def _scratch_bytes(file: ImageFile, layout: Layout) -> int:
+def _scratch_bytes(file: ImageFile, layout: ImageLayout) -> int:
     """Bound the memory of decoding and resizing. A resize goes across first, and then down."""
     longest = max(map(max, layout.resizes))
     resizing = 4 * (file.size.area + max(file.size) * longest + 2 * longest**2)
@@ -130,7 +130,7 @@ class ImageLoader:
             raise failures.exceptions[0] from None
         return [task.result() for task in tasks]
 
-    async def _decode(self, job: ImageJob, file: ImageFile, layout: Layout, key: Hashable) -> Picture:
+    async def _decode(self, job: ImageJob, file: ImageFile, layout: ImageLayout, key: Hashable) -> Picture:
         async with self._free_decoders:  # so that a request which only waits holds no scratch memory
             if picture := self._cache.get(key):
                 return picture

@@ -7,19 +7,19 @@ from typing import Self
 
 from PIL import Image
 
-from baton_gateway.images.layout import Layout, Processor, Size
+from baton_gateway.images.layout import ImageLayout, ImageSize, Processor
 from baton_wire import images
 from baton_wire.images import ImageError, PromptImage
 
 
 @dataclass(frozen=True)
 class Picture:
-    layout: Layout
+    layout: ImageLayout
     tiles: tuple[images.Image, ...]  # most families make just one
 
     @classmethod
     def of(cls, rgb: Image.Image, processor: Processor) -> Self:
-        layout = processor.layout(Size(*rgb.size))
+        layout = processor.layout(ImageSize(*rgb.size))
         return cls(layout, layout.cut(rgb, processor.resample))
 
 

@@ -9,7 +9,7 @@ from baton_gateway.fleet.dispatcher import MAX_RESENDS, Capacity
 from baton_gateway.fleet.poison import MAX_FAILOVERS
 from baton_gateway.fleet.roster import Roster
 from baton_gateway.fleet.worker import RemoteWorker, choose_worker
-from baton_gateway.pooling.encoding import Encoding, Part
+from baton_gateway.pooling.encoding import Encoding, RequestPart
 from baton_gateway.pooling.events import EncoderEvents
 from baton_wire.codec import Message
 from baton_wire.encoding import Encode, Encoded
@@ -20,11 +20,11 @@ _PARTS_PER_WORKER = 2  # of one request: one to compute, and one to go on with
 
 class _Attempt(NamedTuple):
     encoding: Encoding
-    part: Part
+    part: RequestPart
     worker: RemoteWorker
 
 
-class Target(NamedTuple):
+class TargetWorkers(NamedTuple):
     """The workers that a request is prepared for."""
 
     fingerprint: str
@@ -41,7 +41,7 @@ class EncoderDispatcher:
         self._attempts: dict[str, _Attempt] = {}
         self._encodings: dict[Encoding, asyncio.TimerHandle | None] = {}  # a timer while it has no worker
 
-    async def wait_for_worker(self, pinned_fingerprint: str | None) -> Target:
+    async def wait_for_worker(self, pinned_fingerprint: str | None) -> TargetWorkers:
         if target := self._target(pinned_fingerprint):
             return target
         try:
@@ -118,11 +118,11 @@ class EncoderDispatcher:
 
     # Parts
 
-    def _target(self, pinned_fingerprint: str | None) -> Target | None:
+    def _target(self, pinned_fingerprint: str | None) -> TargetWorkers | None:
         wanted = pinned_fingerprint or self.roster.served_fingerprint
         for worker in self.roster.ready("prefill"):
             if wanted and worker.heartbeat and worker.fingerprint == wanted:
-                return Target(wanted, worker.heartbeat.context_limit)
+                return TargetWorkers(wanted, worker.heartbeat.context_limit)
         return None
 
     def _follow_fleet(self) -> None:
@@ -152,7 +152,7 @@ class EncoderDispatcher:
         ):
             self._start_attempt(encoding, encoding.unsent.popleft(), choose_worker(free, []))
 
-    def _start_attempt(self, encoding: Encoding, part: Part, worker: RemoteWorker) -> None:
+    def _start_attempt(self, encoding: Encoding, part: RequestPart, worker: RemoteWorker) -> None:
         encoding.num_attempts += 1
         name = f"{encoding.request_id}.{encoding.num_attempts}"
         self._attempts[name] = _Attempt(encoding, part, worker)

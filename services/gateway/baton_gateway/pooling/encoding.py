@@ -20,7 +20,7 @@ _SEQUENCE_BYTES = 192  # a `PackedSequence`, without its tokens
 TOKEN_BYTES = 5  # its id and its type
 
 
-class Part(NamedTuple):
+class RequestPart(NamedTuple):
     start: int  # the index of its first sequence in the request
     sequences: list[PackedSequence]
 
@@ -38,12 +38,12 @@ class Encoding:
         self.request_id = request_id
         self.fingerprint = fingerprint
         self.scheduling = scheduling
-        self.unsent: deque[Part] = deque()
+        self.unsent: deque[RequestPart] = deque()
         self.num_sequences = self.num_tokens = 0
         room = 0
         for index, (tokens, token_types, prompt_length) in enumerate(sequences):
             if len(tokens) > room or len(self.unsent[-1].sequences) == _PART_SEQUENCES:
-                self.unsent.append(Part(index, []))
+                self.unsent.append(RequestPart(index, []))
                 room = _PART_TOKENS
             packed = np.array(tokens, TOKEN_DTYPE).tobytes()
             self.unsent[-1].sequences.append(PackedSequence(packed, bytes(token_types or ()), prompt_length))
@@ -63,7 +63,7 @@ class Encoding:
     def memory(self) -> int:
         return self.rows.nbytes + self.num_sequences * _SEQUENCE_BYTES + self.num_tokens * TOKEN_BYTES
 
-    def fill(self, part: Part, rows: bytes) -> None:
+    def fill(self, part: RequestPart, rows: bytes) -> None:
         """Take a part's rows from a worker. Raises `ValueError` if they have the wrong size."""
         own = self.rows[part.start : part.start + len(part.sequences)]
         own[:] = np.frombuffer(rows, ROW_DTYPE).reshape(own.shape)

@@ -9,7 +9,7 @@ from baton_engine.pooling.settings import PoolerConfig
 from baton_engine.pooling.spec import EncoderSpec
 from baton_gateway.api.prompts import CONTEXT_OVERFLOW
 from baton_gateway.errors import invalid
-from baton_gateway.pooling.text import PoolingTokenizer, TextOptions, Texts, Tokenized
+from baton_gateway.pooling.text import PoolingTokenizer, Texts, Tokenized, TokenizeOptions
 from baton_gateway.text.template import ChatTemplate
 from baton_kernels.weights import Floats
 from baton_wire.metadata import digest
@@ -68,7 +68,7 @@ class PoolingProcessor:
         self,
         inputs: Sequence[Input],
         plans: Sequence[Plan],
-        options: TextOptions,
+        options: TokenizeOptions,
         prompt_name: str | None,
         param: str,
     ) -> Iterator[Tokenized]:
@@ -89,7 +89,7 @@ class PoolingProcessor:
         queries: Sequence[Input],
         documents: Sequence[Input],
         plans: Sequence[Plan],
-        options: TextOptions,
+        options: TokenizeOptions,
     ) -> Iterator[Tokenized]:
         """A reranker gets each pair. An embedder gets the queries, and then the documents."""
         if len(queries) not in (1, len(documents)):
@@ -139,7 +139,7 @@ class PoolingProcessor:
         return self.tokenizer.decode(given) if isinstance(given, list) else str(given)
 
     def _checked(
-        self, inputs: Sequence[Input], plans: Sequence[Plan], options: TextOptions, param: str
+        self, inputs: Sequence[Input], plans: Sequence[Plan], options: TokenizeOptions, param: str
     ) -> Iterator[Tokenized]:
         for index, tokenized in enumerate(self._tokenized(inputs, plans, options)):
             if (length := len(tokenized.tokens)) > self.spec.max_length:
@@ -156,7 +156,7 @@ class PoolingProcessor:
             yield tokenized
 
     def _tokenized(
-        self, inputs: Sequence[Any], plans: Sequence[Plan], options: TextOptions
+        self, inputs: Sequence[Any], plans: Sequence[Plan], options: TokenizeOptions
     ) -> Iterator[Tokenized]:
         runs = groupby(
             zip(inputs, plans, strict=True), lambda pair: (isinstance(pair[0], list), pair[1].limit)

@@ -18,7 +18,7 @@ from baton_gateway.notices import warn_once
 from baton_gateway.pooling.encoding import Encoding
 from baton_gateway.pooling.model import PoolingModel
 from baton_gateway.pooling.processor import Input, Plan, PoolingProcessor
-from baton_gateway.pooling.text import TextOptions, Tokenized
+from baton_gateway.pooling.text import Tokenized, TokenizeOptions
 from baton_wire.scheduling import SchedulingClass
 
 MAX_INPUTS = 2**17
@@ -109,12 +109,12 @@ class PoolingContext:
     processor: PoolingProcessor
     fingerprint: str  # of the workers
 
-    def plan(self, body: PoolingBody, dimensions: int | None = None) -> tuple[Plan, TextOptions]:
+    def plan(self, body: PoolingBody, dimensions: int | None = None) -> tuple[Plan, TokenizeOptions]:
         if body.truncate_prompt_tokens == 0:
             message = "truncate_prompt_tokens must be at least 1, or -1 for what fits."
             raise invalid("truncate_prompt_tokens", message)
         plan = self.processor.plan(body.truncate_prompt_tokens, dimensions, body.use_activation)
-        return plan, TextOptions(self.model.tokenizer.template, body.add_special_tokens)
+        return plan, TokenizeOptions(self.model.tokenizer.template, body.add_special_tokens)
 
     def encoding(self, sequences: Iterable[Tokenized]) -> Encoding:
         width = self.processor.spec.width
@@ -155,7 +155,7 @@ def _embedding_inputs(given: str | list[str | int | list[int]]) -> list[Input]:
 
 def _warn_of_foreign_ids(tokens: list[int], context: PoolingContext) -> None:
     """Ids from another tokenizer may well be in range, and then give a vector that means nothing."""
-    markup = context.model.tokenizer.encode([""], TextOptions(None), None)[0].tokens
+    markup = context.model.tokenizer.encode([""], TokenizeOptions(None), None)[0].tokens
     if markup and set(markup).isdisjoint(tokens):
         warn_once(
             f"An input of token ids has none of the special tokens that {context.model.name} puts around a "

@@ -13,7 +13,7 @@ from tokenizers import normalizers
 from baton_config.model_files import read_object
 from baton_config.settings import StartupError
 from baton_config.vocabulary import Vocabulary
-from baton_engine.checkpoint.pipeline import TextFormat
+from baton_engine.checkpoint.pipeline import PoolingTextFormat
 from baton_gateway.errors import invalid, quoted
 from baton_gateway.text.template import ChatTemplate, find_sources
 from baton_wire.metadata import digest
@@ -27,14 +27,14 @@ class Tokenized(NamedTuple):
     prompt_length: int = 0  # the leading tokens that are the model's prompt
 
 
-class TextOptions(NamedTuple):
+class TokenizeOptions(NamedTuple):
     template: ChatTemplate | None
     add_special_tokens: bool = True
     prompt: str = ""  # goes before the text, or in a chat template's system message
 
 
 class PoolingTokenizer:
-    def __init__(self, folder: Path, text_format: TextFormat, chat_template: str | None) -> None:
+    def __init__(self, folder: Path, text_format: PoolingTextFormat, chat_template: str | None) -> None:
         """`chat_template` replaces the model's own. That is used only if the model's files say so."""
         self.folder = folder
         self._format = text_format
@@ -85,7 +85,7 @@ class PoolingTokenizer:
             raise invalid(None, f"The token id {unknown[0]} is not among the model's {size:,} tokens.")
         return str(self._backend.decode(tokens))
 
-    def encode(self, inputs: Sequence[Texts], options: TextOptions, limit: int | None) -> list[Tokenized]:
+    def encode(self, inputs: Sequence[Texts], options: TokenizeOptions, limit: int | None) -> list[Tokenized]:
         """Tokenize inputs of one kind. With `limit`, a longer one loses text, but none of its markup."""
         if options.template:
             return self._encode_messages(inputs, options.template, options.prompt, limit)
@@ -107,7 +107,7 @@ class PoolingTokenizer:
     def _encode(self, inputs: Sequence[Texts], add_special_tokens: bool) -> list[tokenizers.Encoding]:
         return list(self._backend.encode_batch_fast(inputs, add_special_tokens=add_special_tokens))
 
-    def _prompt_length(self, options: TextOptions) -> int:
+    def _prompt_length(self, options: TokenizeOptions) -> int:
         """Count the prompt's tokens, with a special token before them but not the one after them."""
         tokens = self._encode([options.prompt], options.add_special_tokens)[0].ids
         return len(tokens) - (not self._special.isdisjoint(tokens[-1:]))

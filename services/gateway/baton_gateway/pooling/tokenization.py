@@ -7,7 +7,7 @@ from baton_gateway.api.tokenization import DetokenizeBody, TokenizeBody
 from baton_gateway.errors import invalid
 from baton_gateway.fleet.dispatcher import Capacity
 from baton_gateway.pooling.model import PoolingModel
-from baton_gateway.pooling.text import TextOptions
+from baton_gateway.pooling.text import TokenizeOptions
 
 
 def tokenize(body: TokenizeBody, model: PoolingModel, capacity: Capacity | None) -> dict[str, Any]:
@@ -16,7 +16,9 @@ def tokenize(body: TokenizeBody, model: PoolingModel, capacity: Capacity | None)
         raise invalid("prompt", f"{model.name} reads no chats. Give prompt, and not messages.")
     check_text_length(body.prompt, "prompt")
     tokenizer = model.tokenizer
-    options = TextOptions(tokenizer.template, body.add_special_tokens is not False, tokenizer.prompt(None))
+    options = TokenizeOptions(
+        tokenizer.template, body.add_special_tokens is not False, tokenizer.prompt(None)
+    )
     tokens = tokenizer.encode([body.prompt], options, None)[0].tokens
     return {"count": len(tokens), "max_model_len": capacity and capacity.context_limit, "tokens": tokens}
 

@@ -19,7 +19,7 @@ from transformers.models.pixtral import image_processing_pil_pixtral as pixtral
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 
 from baton_config.settings import StartupError
-from baton_gateway.images.layout import Size
+from baton_gateway.images.layout import ImageSize
 from baton_gateway.images.pictures import Picture, locate
 from baton_gateway.model import load_model
 from baton_gateway.settings import GatewaySettings
@@ -29,8 +29,10 @@ from tests.services.gateway.images import seeing
 RAW = {"do_rescale": False, "do_normalize": False, "return_tensors": "np"}
 IMAGES = [seeing.noise(*size) for size in [(97, 61), (30, 111), (64, 64), (3, 5), (300, 2)]]
 # Screens and photos, and then any size that is allowed.
-SIZES = [Size(*size) for size in [(1920, 1080), (1170, 2532), (4032, 3024), (8160, 6120), (200, 1), (1, 1)]]
-SIZES += [Size(*size) for size in np.random.default_rng(0).integers(30, 6000, (3000, 2)).tolist()]
+SIZES = [
+    ImageSize(*size) for size in [(1920, 1080), (1170, 2532), (4032, 3024), (8160, 6120), (200, 1), (1, 1)]
+]
+SIZES += [ImageSize(*size) for size in np.random.default_rng(0).integers(30, 6000, (3000, 2)).tolist()]
 
 
 @pytest.fixture
@@ -94,7 +96,7 @@ def test_mistral3(processor_of):
     for image in IMAGES[:-1]:  # transformers scales the last one to no rows at all
         given = theirs([image], patch_size=8, **RAW)  # as `PixtralProcessor` calls it
         np.testing.assert_array_equal(channels_first(Picture.of(image, ours)), given["pixel_values"])
-    assert ours.layout(Size(300, 2)).resizes == ((56, 8),)
+    assert ours.layout(ImageSize(300, 2)).resizes == ((56, 8),)
     picture = Picture.of(seeing.noise(24, 16), ours)
     assert picture.layout.text == "[IMG][IMG][IMG][IMG_BREAK][IMG][IMG][IMG][IMG_END]"
     assert locate([picture], [1, 9, 9, 9, 3, 9, 9, 9, 4], 9)[0].runs == ((1, 4), (5, 8))
@@ -144,7 +146,7 @@ def test_the_processors_settings_are_checked_and_enter_the_fingerprint(tmp_path)
 
     seeing.write(tmp_path, "qwen3_5", {"patch_size": 16})
     smaller = load(mm_processor_kwargs={"max_pixels": 4096})
-    assert smaller.vision.processor.layout(Size(900, 900)).num_tokens == 4
+    assert smaller.vision.processor.layout(ImageSize(900, 900)).num_tokens == 4
     assert smaller.digest != load().digest == load(allowed_media_domains=("a.test",)).digest
     assert load(limit_mm_per_prompt=0).vision is load(language_model_only=True).vision is None
     for wrong, message in [({"fps": 2}, "cannot set fps"), ({"max_pixels": "many"}, r"\$\.max_pixels")]:

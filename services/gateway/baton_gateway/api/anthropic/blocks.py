@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from baton_gateway.api.body import convert
-from baton_gateway.api.content import Content, Media, Part, index_of_question, result_text, text_of
+from baton_gateway.api.content import Content, ContentPart, Media, index_of_question, result_text, text_of
 from baton_gateway.api.conversation import Effort
 from baton_gateway.api.messages import CalledFunction, Message, PastCall
 from baton_gateway.errors import invalid, quoted, required
@@ -94,7 +94,7 @@ def _source_text(block: Block, param: str, media: Media) -> str:
         elif source.type == "content":
             text = text_of(source.content, f"{param}.source.content", media)
         else:
-            text = media.in_place_of(Part(f"{source.type}_document"), param)
+            text = media.in_place_of(ContentPart(f"{source.type}_document"), param)
     return "\n".join(filter(None, (block.title, about, text)))
 
 
@@ -120,7 +120,7 @@ def _block_text(block: Block, param: str, media: Media) -> str:
             return f"The tool {required(tool.name, f'{param}.tool.name')} is {state}."
     if reason := _REASONS_TO_REFUSE.get(block.type):
         raise invalid(param, f"{param} is of type {quoted(block.type)}, and {reason}")
-    return media.in_place_of(Part(block.type, source=block.source), param)
+    return media.in_place_of(ContentPart(block.type, source=block.source), param)
 
 
 def _content_text(content: Any, param: str, media: Media) -> str:

@@ -15,7 +15,7 @@ from msgspec.json import encode
 
 from baton_gateway.api.body import convert
 from baton_gateway.api.choices import Choices
-from baton_gateway.api.content import Content, Media, Part, text_of
+from baton_gateway.api.content import Content, ContentPart, Media, text_of
 from baton_gateway.api.conversation import Conversation
 from baton_gateway.api.fingerprints import date_of
 from baton_gateway.api.messages import Message
@@ -64,7 +64,7 @@ class Question(msgspec.Struct):
 class _AllOrNothing(Media):
     """Refuses any part that the model cannot read, since a decision on the rest would look as sure."""
 
-    def in_place_of(self, part: Part, param: str) -> str:
+    def in_place_of(self, part: ContentPart, param: str) -> str:
         return Media(self.images, may_omit=False).in_place_of(part, param)
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from baton_gateway.api.body import convert
-from baton_gateway.api.content import Content, Media, Part, index_of_question, result_text, text_of
+from baton_gateway.api.content import Content, ContentPart, Media, index_of_question, result_text, text_of
 from baton_gateway.api.messages import CalledFunction, Message, PastCall
 from baton_gateway.api.openai.responses_tools import ClientTool, ResponsesTool, ResponsesTools
 from baton_gateway.api.tools import CUSTOM_KEY
@@ -109,7 +109,7 @@ def _result(item: Item, param: str, media: Media) -> Message:
         where = f"{param}.output"
         text = text_of(convert(item.output, Content, where), where, media)
     elif item.kind == "image_generation_call":
-        text = media.in_place_of(Part("image", image=item.result), f"{param}.result")
+        text = media.in_place_of(ContentPart("image", image=item.result), f"{param}.result")
     elif item.kind == "tool_search_output":
         text = result_text({"tools": [tool.name for tool in _listed_tools(item, param)]}, param, media)
     else:

@@ -3,7 +3,7 @@
 import msgspec
 from PIL.Image import Resampling
 
-from baton_gateway.images.layout import Layout, Positive, Processor, Size
+from baton_gateway.images.layout import ImageLayout, ImageSize, Positive, Processor
 from baton_gateway.text.image_marks import Placeholder
 
 
@@ -28,9 +28,9 @@ class Gemma3(Processor, frozen=True, kw_only=True):
     def placeholder(self) -> Placeholder:
         return Placeholder(self.boi_token)
 
-    def layout(self, size: Size) -> Layout:
+    def layout(self, size: ImageSize) -> ImageLayout:
         num_tokens = self.model.mm_tokens_per_image
         text = f"\n\n{self.boi_token}{self.image_token * num_tokens}{self.eoi_token}\n\n"
-        return Layout(
-            (Size(self.size.width, self.size.height) if self.do_resize else size,), text, num_tokens
+        return ImageLayout(
+            (ImageSize(self.size.width, self.size.height) if self.do_resize else size,), text, num_tokens
         )

@@ -3,7 +3,7 @@
 import msgspec
 from PIL.Image import Resampling
 
-from baton_gateway.images.layout import Edge, Layout, Positive, Processor, Size, round_up
+from baton_gateway.images.layout import Edge, ImageLayout, ImageSize, Positive, Processor, round_up
 
 _MAX_SIDE = 4096
 
@@ -28,13 +28,13 @@ class Idefics3(Processor, frozen=True, kw_only=True):
     fake_image_token: str = "<fake_token_around_image>"
     global_image_token: str = "<global-img>"
 
-    def layout(self, size: Size) -> Layout:
+    def layout(self, size: ImageSize) -> ImageLayout:
         side, tower = self.max_image_size.longest_edge, self.model.vision_config
         if self.do_resize:
             size = _with_long_side(size, self.size.longest_edge, short_multiple=2)
             if max(size) > _MAX_SIDE:
                 size = _with_long_side(size, _MAX_SIDE)
-        whole_tiles = Size(side, side)
+        whole_tiles = ImageSize(side, side)
         if self.do_image_splitting:
             whole_tiles = _with_long_side(size, round_up(max(size), side), short_multiple=side)
 
@@ -42,14 +42,14 @@ class Idefics3(Processor, frozen=True, kw_only=True):
         frame, tile = self.fake_image_token, self.image_token * num_tokens
         thumbnail = f"{frame}{self.global_image_token}{tile}{frame}"
         if whole_tiles == (side, side):
-            return Layout((size, whole_tiles), thumbnail, num_tokens)
+            return ImageLayout((size, whole_tiles), thumbnail, num_tokens)
         rows, columns = (range(1, length // side + 1) for length in (whole_tiles.height, whole_tiles.width))
         lines = ["".join(f"{frame}<row_{row}_col_{column}>{tile}" for column in columns) for row in rows]
-        return Layout((size, whole_tiles), "\n".join([*lines, "", thumbnail]), num_tokens, side)
+        return ImageLayout((size, whole_tiles), "\n".join([*lines, "", thumbnail]), num_tokens, side)
 
 
-def _with_long_side(size: Size, long: int, short_multiple: int = 1) -> Size:
+def _with_long_side(size: ImageSize, long: int, short_multiple: int = 1) -> ImageSize:
     """Scale a size. Where the short side comes out whole, the order of these divisions decides its value."""
     aspect, is_wide = size.width / size.height, size.width >= size.height
     short = max(1, round_up(int(long / aspect if is_wide else long * aspect), short_multiple))
-    return Size(long, short) if is_wide else Size(short, long)
+    return ImageSize(long, short) if is_wide else ImageSize(short, long)

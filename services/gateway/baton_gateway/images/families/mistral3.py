@@ -4,7 +4,7 @@ import math
 
 import msgspec
 
-from baton_gateway.images.layout import Edge, Layout, Positive, Processor, Size, round_up
+from baton_gateway.images.layout import Edge, ImageLayout, ImageSize, Positive, Processor, round_up
 
 
 class _VisionConfig(msgspec.Struct, frozen=True):
@@ -28,11 +28,11 @@ class Mistral3(Processor, frozen=True, kw_only=True):
         if self.do_center_crop:
             raise ValueError("Baton does not support do_center_crop")
 
-    def layout(self, size: Size) -> Layout:
+    def layout(self, size: ImageSize) -> ImageLayout:
         token_side = self.model.vision_config.patch_size * self.model.spatial_merge_size
         if self.do_resize:
             excess = max(1, max(size) / self.size.longest_edge)
-            size = Size(*(round_up(max(1, math.floor(length / excess)), token_side) for length in size))
+            size = ImageSize(*(round_up(max(1, math.floor(length / excess)), token_side) for length in size))
         columns, rows = (length // token_side for length in size)
         text = self.image_break_token.join([self.image_token * columns] * rows) + self.image_end_token
-        return Layout((size,), text, rows * columns)
+        return ImageLayout((size,), text, rows * columns)

@@ -4,7 +4,7 @@ import math
 
 import msgspec
 
-from baton_gateway.images.layout import Layout, Positive, Processor, Size
+from baton_gateway.images.layout import ImageLayout, ImageSize, Positive, Processor
 from baton_gateway.text.image_marks import Placeholder
 from baton_wire.images import MAX_PATCHES
 
@@ -30,14 +30,16 @@ class Qwen35(Processor, frozen=True, kw_only=True):
     def placeholder(self) -> Placeholder:
         return Placeholder(self.image_token, self.vision_start_token, self.vision_end_token)
 
-    def layout(self, size: Size) -> Layout:
+    def layout(self, size: ImageSize) -> ImageLayout:
         token_side = self.patch_size * self.merge_size
         if self.do_resize:
-            size = Size(*(max(1, count) * token_side for count in self._tokens_per_side(size, token_side)))
+            size = ImageSize(
+                *(max(1, count) * token_side for count in self._tokens_per_side(size, token_side))
+            )
         num_tokens = size.area // token_side**2
-        return Layout((size,), self.image_token * num_tokens, num_tokens)
+        return ImageLayout((size,), self.image_token * num_tokens, num_tokens)
 
-    def _tokens_per_side(self, size: Size, token_side: int) -> list[int]:
+    def _tokens_per_side(self, size: ImageSize, token_side: int) -> list[int]:
         # The published bound is more than a tower takes in a step, and a phone's photo must still fit.
         most = min(self.max_pixels or self.size.longest_edge, MAX_PATCHES * self.patch_size**2)
         least = self.min_pixels or self.size.shortest_edge
