@@ -299,7 +299,9 @@ def _tile(device: Device, slabs: Slabs, dtype: torch.dtype, queries: int, is_few
     stages = 3 if head < max_dims and not slabs.scaled else 2
     if queries > _NARROW:
         height = 2 * _WIDE if device.is_hopper and queries > _WIDE else _WIDE
-        return _AttentionTile(height, height // 16, stages, min(values, 128), key_dims, keys)
+        # An accumulator in tensor memory is copied to registers for rescaling. With four warps that spills.
+        warps = 8 if device.has_tensor_memory else height // 16
+        return _AttentionTile(height, warps, stages, min(values, 128), key_dims, keys)
     values = min(values, max_dims if key_dims >= values else 128)
     return _AttentionTile(
         _NARROW, 4 if is_few or values > 128 else 2, stages if is_few else 2, values, key_dims, keys

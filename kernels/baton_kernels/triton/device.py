@@ -107,9 +107,14 @@ class Device:
         return self.vendor == "interpreter" or (self.vendor == "cuda" and self.capability == 90)
 
     @property
+    def has_tensor_memory(self) -> bool:
+        """Whether tensor cores keep their accumulators outside the registers, as on a B200."""
+        return self.vendor == "cuda" and self.capability in (100, 103)
+
+    @property
     def has_descriptors(self) -> bool:
         """Whether tiles are best loaded through tensor descriptors (TMA)."""
-        return self.is_hopper or (self.vendor == "cuda" and self.capability in (100, 103))
+        return self.is_hopper or self.has_tensor_memory
 
     def for_step(self, rows: int) -> "Device":
         """Turn PDL off for a large step. It gains nothing there, and spreads programs unevenly over SMs."""
