@@ -156,10 +156,7 @@ def test_gateways_agree_and_outlive_each_other(base, tmp_path):
 def test_an_adapter_is_warmed_across_the_rope_boundary_beside_a_draft_model(tmp_path):
     rope = checkpoints.longrope(8, 400)
     base = checkpoints.write_tokenizer(checkpoints.write(tmp_path / "base", "phi3", dtype="float32", **rope))
-    adapter, checkpoint = (
-        write_adapter(tmp_path / "a", base, 5, ["o_proj"]),
-        save_checkpoint(tmp_path / "w", base, 5),
-    )
+    adapter, checkpoint = write_adapter(tmp_path / "a", base, 5), save_checkpoint(tmp_path / "w", base, 5)
     gateway, fields = [*UPDATES, f"--lora-modules=a={adapter}"], LONG | {"max_tokens": 400, "model": "a"}
     with Fleet(checkpoint, prefill=[], decode=[[*WORKER, "--no-speculation"]], gateway=gateway) as fresh:
         expected = signed_answer(fresh, **fields)
