@@ -26,6 +26,10 @@ class DenseMatmul {
                                                     : kTileRows * (kLanes == kPanel ? 2 : 1);
   // A panel that is one vector wide leaves registers for more rows.
   static constexpr int kStreamingRows = kLanes < kPanel ? kRows : kQuantized ? 12 : 16;
+  // Without a bfloat16 instruction, each step adds to an accumulator twice, and one panel of a few rows would wait for
+  // those additions and not for memory. So such rows stream several panels side by side, each with a short prefetch.
+  static constexpr int streaming_panels(int rows) { return Format::kPasses == 2 && !kQuantized ? tile_panels(rows) : 1; }
+  static constexpr int kSideBySidePrefetchBytes = 1024;
 
   const Matrix& matrix;
   const int block_rows;
@@ -76,11 +80,12 @@ class DenseMatmul {
     return std::min(chunk_terms, (kQuantized ? padded_inputs : matrix.inputs) - chunk * chunk_terms);
   }
 
-  template <int R>
-  void stream_panel(const Act* left, const char* right, float* sums) const {
+  template <int R, int P>
+  void stream_panels(const Act* left, const char* right, float* sums) const {
+    const int distance = P == 1 ? streaming_prefetch_bytes : kSideBySidePrefetchBytes;
     for (int chunk = 0; chunk < chunks; chunk++, left += block_rows * kStride, right += matrix.bytes_of(chunk_terms)) {
-      multiply_tile<R, 1>(left, right, ceil_div(terms_of(chunk), Format::kDepth), right + streaming_prefetch_bytes,
-                          kBytesPerStep, sums, chunk > 0);
+      multiply_tile<R, P>(left, right, ceil_div(terms_of(chunk), Format::kDepth), right + distance, kBytesPerStep, sums,
+                          chunk > 0);
     }
   }
 
@@ -149,9 +154,9 @@ class DenseMatmul {
     const Act* left = reinterpret_cast<const Act*>(prepared);
     if (count <= kStreamingRows) {
       return with_rows<kStreamingRows>(count, [&]<int R>() {
-        for (int panel = 0; panel < panels; panel++) {
-          stream_panel<R>(left, matrix.data + (first_panel + panel) * panel_bytes, sums + panel * kPanel);
-        }
+        cover_panels<streaming_panels(R)>(0, panels, [&]<int P>(int panel) {
+          stream_panels<R, P>(left, matrix.data + (first_panel + panel) * panel_bytes, sums + panel * kPanel);
+        });
       });
     }
     for (int chunk = 0; chunk < chunks; chunk++) {
