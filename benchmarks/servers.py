@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
+from aiohttp.test_utils import unused_port
 
 from baton.remote import Remote, RemoteError
 from baton.serve import lifeline
@@ -87,7 +88,8 @@ def read_peers(path: Path) -> list[Recipe]:
 
 class Server:
     def __init__(self, recipe: Recipe, command: tuple[str, ...], logs: Path) -> None:
-        (port,) = free_ports(1)
+        # Only a server that sets SO_REUSEADDR can take a reserved port, and ik_llama.cpp does not.
+        port = free_ports(1)[0] if recipe.is_baton else unused_port()
         self.recipe = recipe
         self.remote = Remote(f"http://127.0.0.1:{port}")
         self.model = ""
