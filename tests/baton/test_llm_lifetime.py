@@ -14,9 +14,11 @@ from baton_engine.engine import Engine
 from baton_engine.loading import loader
 
 INTERRUPTED = """
-import sys
+import signal, sys
 from baton import LLM, SamplingParams
 from baton_engine.engine import Engine
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's background job starts with it ignored
 
 step, engines, announce = Engine.step, set(), []
 
