@@ -79,13 +79,10 @@ class ModelCost:
     def kv_bytes(self, tokens: float, value_bytes: int = _BFLOAT16_BYTES) -> float:
         return 2 * value_bytes * self.key_width * tokens
 
-    def _prefill_ops(self, tokens: int) -> tuple[float, float]:
+    def prefill_flops(self, tokens: int) -> float:
         """Count a prompt's operations in matmuls, with logits for the last token only, and in attention."""
         matmuls = 2 * (self.layer_weights * tokens + self.head_weights)
-        return matmuls, 4 * self.query_width * tokens * (tokens + 1) / 2
-
-    def prefill_flops(self, tokens: int) -> float:
-        return sum(self._prefill_ops(tokens))
+        return matmuls + 4 * self.query_width * tokens * (tokens + 1) / 2
 
     def step_bytes(self, workload: Workload, weights: str = "bfloat16") -> float:
         """Return the bytes that a decode step reads at the workload's mean context length.
@@ -102,18 +99,14 @@ class ModelCost:
     def best_rate(self, workload: Workload, limit: Limit, weights: str = "bfloat16") -> float:
         """Return the output tokens per second if prefill and each decode step ran at the roofline.
 
-        Quantized weights are multiplied at the int8 peak. Attention always runs at the peak for floats.
+        Quantized weights, and the 8-bit KV beside them, are multiplied at the int8 peak.
         """
-        matmul_peak = limit.flops_per_second if weights == "bfloat16" else limit.int8_ops_per_second
-
-        def seconds(matmuls: float, attention: float) -> float:
-            return workload.streams * (matmuls / matmul_peak + attention / limit.flops_per_second)
-
-        step = max(
-            self.step_bytes(workload, weights) / limit.bytes_per_second,
-            seconds(
-                2 * (self.layer_weights + self.head_weights), 4 * self.query_width * workload.mean_context
-            ),
+        peak = limit.flops_per_second if weights == "bfloat16" else limit.int8_ops_per_second
+        token_ops = (
+            2 * (self.layer_weights + self.head_weights) + 4 * self.query_width * workload.mean_context
         )
-        prefill = seconds(*self._prefill_ops(workload.prompt))
+        step = max(
+            self.step_bytes(workload, weights) / limit.bytes_per_second, workload.streams * token_ops / peak
+        )
+        prefill = workload.streams * self.prefill_flops(workload.prompt) / peak
         return workload.streams * workload.output / (prefill + (workload.output - 1) * step)

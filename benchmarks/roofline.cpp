@@ -106,15 +106,16 @@ static double ops_per_second(int threads, double ops_per_lane, MultiplyAdd multi
 }
 
 // Uses the fastest vector instruction that sums products of bytes, and returns 0 if there is none.
+// The additions that must follow `vpmaddubsw` are left out, since other units can do them.
 static double int8_ops_per_second([[maybe_unused]] int threads) {
 #if defined(__AVX512VNNI__)
   return ops_per_second<__m512i>(threads, 8, [](auto sum, auto x) { return _mm512_dpbusd_epi32(sum, x, x); });
 #elif defined(__AVX512BW__)
-  return ops_per_second<__m512i>(threads, 8, [](auto sum, auto x) { return _mm512_add_epi16(_mm512_maddubs_epi16(sum, x), x); });
+  return ops_per_second<__m512i>(threads, 8, [](auto sum, auto x) { return _mm512_maddubs_epi16(sum, x); });
 #elif defined(__AVXVNNI__)
   return ops_per_second<__m256i>(threads, 8, [](auto sum, auto x) { return _mm256_dpbusd_avx_epi32(sum, x, x); });
 #elif defined(__AVX2__)
-  return ops_per_second<__m256i>(threads, 8, [](auto sum, auto x) { return _mm256_add_epi16(_mm256_maddubs_epi16(sum, x), x); });
+  return ops_per_second<__m256i>(threads, 8, [](auto sum, auto x) { return _mm256_maddubs_epi16(sum, x); });
 #elif defined(__ARM_FEATURE_MATMUL_INT8)
   return ops_per_second<int32x4_t>(threads, 16, [](auto sum, auto x) { return vmmlaq_s32(sum, int8x16_t(x), int8x16_t(x)); });
 #elif defined(__ARM_FEATURE_DOTPROD)

@@ -123,8 +123,8 @@ def test_each_ratio_is_of_medians_and_against_the_peer_that_is_best_at_that_figu
     [
         # A prompt has 2e11 operations in matmuls and 2.02e9 in attention. A step has 2e9 and 4.2e7 a stream.
         ("bfloat16", 1, 2.0202 + 9 * (2e9 + 4.2e7) / 1e10),
-        ("4-bit", 1, 1.0202 + 9 * (6e8 + 2.1e7) / 1e10),
-        ("4-bit", 16, 16 * (1.0202 + 9 * (2e9 / 2e11 + 4.2e7 / 1e11))),  # compute-bound
+        ("4-bit", 1, 1.0101 + 9 * (6e8 + 2.1e7) / 1e10),
+        ("4-bit", 16, 16 * (1.0101 + 9 * (2e9 + 4.2e7) / 2e11)),  # compute-bound
     ],
 )
 def test_the_roofline_multiplies_quantized_weights_at_the_int8_peak(weights, streams, seconds):
