@@ -28,8 +28,12 @@ def main() -> None:
         return web.json_response({"data": [{"id": options.folder}]})
 
     async def chat(request: web.Request) -> web.Response:
+        messages = (await request.json())["messages"]
+        for part in (part for message in messages for part in message["content"]):
+            if part["type"] == "image_url":  # which transformers 4 would silently leave out
+                part.update(type="image", url=part.pop("image_url")["url"])
         inputs: Any = processor.apply_chat_template(
-            (await request.json())["messages"],
+            messages,
             add_generation_prompt=True,
             tokenize=True,
             return_dict=True,
