@@ -27,6 +27,7 @@ def test_a_longrope_model_is_served_across_its_boundary_through_real_transfers(s
     )
 
 
+@pytest.mark.sweep
 def test_the_steps_of_two_ranks_overlap_and_give_the_bits_of_one(tmp_path):
     """Only rank 0 samples, so the other computes the right KV only if it gets each token on the device."""
     model, flags = written(tmp_path, "qwen2"), ["--backend=triton", "--dtype=float32", "--no-speculation"]
