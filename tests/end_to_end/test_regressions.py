@@ -110,6 +110,7 @@ def test_warm_cache_loop(fleet_of, minimax, numerics):
     assert ask(fleet, prompt, max_tokens=64) == cold
 
 
+@pytest.mark.bits
 def test_rope_crossing_and_fp8_long_context_at_the_real_boundary(trained):
     flags = ["--kv-cache-dtype", "fp8_e5m2"]
     with Fleet(trained, prefill=[flags], decode=[flags]) as fleet:

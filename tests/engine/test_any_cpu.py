@@ -13,24 +13,21 @@ from tests.kernels import foreign
 from tests.kernels.isas import every_isa
 
 BEST, *LESSER = _native.instruction_sets()
-QUICK = ["gpt-oss", "phi-4-mini"]
+IN_EVERY_BUILD = ["gpt-oss", "phi-4-mini"]
 
 
-def builds(quick):
-    """`make test` has NEON as GCC builds it. `make test-bits` has the rest."""
+def builds(every):
+    """Compiling the kernels again takes minutes, so only `make test-bits` uses these."""
     # With i8mm, the rows that do not fill a tile still take NEON's own kernels.
-    marks = () if quick else pytest.mark.bits
-    yield pytest.param(foreign.ARM, "neon_i8mm", True, id="gcc neon_i8mm", marks=marks)
-    yield pytest.param(foreign.CLANG_ARM, "neon", False, id="clang neon without sdot", marks=pytest.mark.bits)
-    if quick:
-        yield pytest.param(foreign.CLANG_ARM, "neon_i8mm", True, id="clang neon_i8mm", marks=pytest.mark.bits)
-        yield pytest.param(foreign.ARM, "neon", True, id="gcc neon", marks=pytest.mark.bits)
-    if quick and "avx512" in (BEST, *LESSER) and _native.has_dot_product("avx512"):
-        yield pytest.param(foreign.CLANG, "avx512_amx", True, id="clang modelled amx", marks=pytest.mark.bits)
+    yield pytest.param(foreign.ARM, "neon_i8mm", True, id="gcc neon_i8mm")
+    yield pytest.param(foreign.CLANG_ARM, "neon", False, id="clang neon without sdot")
+    if every:
+        yield pytest.param(foreign.CLANG_ARM, "neon_i8mm", True, id="clang neon_i8mm")
+        yield pytest.param(foreign.ARM, "neon", True, id="gcc neon")
+    if every and "avx512" in (BEST, *LESSER) and _native.has_dot_product("avx512"):
+        yield pytest.param(foreign.CLANG, "avx512_amx", True, id="clang modelled amx")
     for isa in _native.instruction_sets():
-        yield pytest.param(
-            foreign.CLANG, isa, _native.has_dot_product(isa), id=f"clang {isa}", marks=pytest.mark.bits
-        )
+        yield pytest.param(foreign.CLANG, isa, _native.has_dot_product(isa), id=f"clang {isa}")
 
 
 @pytest.fixture(scope="module")
@@ -49,18 +46,20 @@ def test_the_edges_have_the_pinned_bits(isa):
     assert bits.of_edges(isa) == bits.pinned("edges")
 
 
-@pytest.mark.parametrize(("toolchain", "isa", "dot_product"), list(builds(quick=True)))
+@pytest.mark.bits
+@pytest.mark.parametrize(("toolchain", "isa", "dot_product"), list(builds(every=True)))
 def test_the_edges_have_the_pinned_bits_in_another_build(driver_of, monkeypatch, toolchain, isa, dot_product):
     foreign.use(driver_of(toolchain), isa, monkeypatch, dot_product=dot_product)
     assert bits.of_edges(isa) == bits.pinned("edges")
 
 
+@pytest.mark.bits
 @pytest.mark.parametrize(
     ("case", "toolchain", "isa", "dot_product"),
     [
-        pytest.param(case, *build.values, id=f"{case}, {build.id}", marks=build.marks)
+        pytest.param(case, *build.values, id=f"{case}, {build.id}")
         for case in CASES
-        for build in builds(quick=case in QUICK)
+        for build in builds(every=case in IN_EVERY_BUILD)
     ],
 )
 def test_a_family_has_the_pinned_bits_in_another_build(
