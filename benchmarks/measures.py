@@ -10,6 +10,7 @@ from types import MappingProxyType
 from benchmarks.limit import WEIGHT_FORMATS
 from benchmarks.results import BenchmarkResults
 from benchmarks.servers import Recipe
+from benchmarks.workloads import ADAPTERS
 
 # Small models loop under `ignore_eos`, which would flatter speculation. Only its own measures turn it on.
 _PLAIN = "--no-speculation"
@@ -30,6 +31,8 @@ _DRAFTED_INT4 = Recipe.baton(
 )
 _RANKS = Recipe.baton("Baton, two ranks", _PLAIN, "--prefill-workers", "0", "--tensor-parallel-size", "2")
 _DISK = Recipe.baton("Baton, KV on disk", _PLAIN, "--kv-disk-cache", "{scratch}")
+_LORA_MODULES = ("--lora-modules", *(f"{name}={{adapters}}/{name}" for name in ADAPTERS))
+WITH_ADAPTERS = Recipe.baton("Baton, adapters", _PLAIN, f"--max-loras={len(ADAPTERS)}", *_LORA_MODULES)
 _GENERATE = Recipe("transformers", (sys.executable, "-m", "benchmarks.generate_server", "{folder}", "{port}"))
 
 COLD_WORKLOAD = "wave"  # runs on a fresh server, with no other server that could share its memory pages
@@ -155,11 +158,15 @@ def _prefill(results: BenchmarkResults) -> Lines:
         )
 
 
-def _sampling(results: BenchmarkResults) -> Lines:
-    sampled, greedy = (
-        results.median(BATON.name, name, "tokens_per_second") for name in ("batch-sampled", "batch")
-    )
-    yield "Temperature 1 with top-p against greedy, tokens/s", f"{sampled / greedy - 1:+.1%}"
+def _cost(recipe: Recipe, plain: str, *workloads: str, on_request: bool = False) -> Measure:
+    """Measure what a kind of request costs, against the `plain` workload on the same server."""
+
+    def lines(results: BenchmarkResults) -> Lines:
+        for name in workloads:
+            rate, usual = (results.median(recipe.name, each, "tokens_per_second") for each in (name, plain))
+            yield f"`{name}` against `{plain}`, tokens/s", f"{rate / usual - 1:+.1%}"
+
+    return Measure([(recipe, name) for name in (plain, *workloads)], lines, on_request=on_request)
 
 
 def _shipping(results: BenchmarkResults) -> Lines:
@@ -224,7 +231,10 @@ MEASURES = MappingProxyType({
     "generate": Measure([(BATON, "single"), (_GENERATE, "single")], _generate),
     "decode": Measure([(BATON, "single")], _decode),
     "prefill": Measure([(BATON, "prefill-512"), (BATON, "prefill-3900")], _prefill),
-    "sampling": Measure([(BATON, "batch"), (BATON, "batch-sampled")], _sampling),
+    "sampling": _cost(BATON, "batch", "batch-sampled"),
+    "schema": _cost(BATON, "batch", "batch-schema"),
+    "scoring": _cost(BATON, "prefill-512", "score-512"),
+    "adapters": _cost(WITH_ADAPTERS, "batch", "batch-1-adapter", "batch-8-adapters", on_request=True),
     "shipping": Measure([(BATON, "prefill-3900"), (_UNSPLIT, "prefill-3900")], _shipping),
     "8-bit": Measure([(each, "long") for each in (BATON, *_EIGHT_BIT)], _eight_bit),
     "crossing": Measure(_CROSSING, _crossing, on_request=True),

@@ -16,15 +16,18 @@ from typing import Any
 from benchmarks import client
 from benchmarks.client import BenchmarkError
 from benchmarks.limit import Roofline
-from benchmarks.measures import COLD_WORKLOAD, DRAFT_COUNTERS
+from benchmarks.measures import COLD_WORKLOAD, DRAFT_COUNTERS, WITH_ADAPTERS
 from benchmarks.results import BenchmarkResults, Run
 from benchmarks.servers import Recipe, Server
-from benchmarks.workloads import Workload
+from benchmarks.testbed.checkpoints import write_adapter
+from benchmarks.workloads import ADAPTERS, Workload
+
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
 class Rounds:
     def __init__(self, results: BenchmarkResults, folder: Path, out: Path, draft: str) -> None:
-        self._placeholders = {"draft": draft, "scratch": out / "kv"}
+        self._placeholders = {"draft": draft, "scratch": out / "kv", "adapters": out / "adapters"}
         self._results = results
         self._folder = folder
         self._out = out
@@ -34,6 +37,9 @@ class Rounds:
 
     def run(self, plan: Sequence[tuple[Recipe, str]], rounds: int) -> None:
         warm = [(recipe, name) for recipe, name in plan if name != COLD_WORKLOAD]
+        if any(recipe == WITH_ADAPTERS for recipe, _ in plan):
+            for seed, name in enumerate(ADAPTERS):
+                write_adapter(self._out / "adapters" / name, self._folder, seed, 16, _PROJECTIONS)
         self._results.limits.append(self._roofline.measure())
         for recipe in (recipe for recipe, name in plan if name == COLD_WORKLOAD):
             with contextlib.closing(self._start(recipe, self._results.workloads[COLD_WORKLOAD])) as server:

@@ -3,8 +3,8 @@
 import base64
 import io
 import random
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -18,6 +18,16 @@ _QUESTIONS = (  # prose and code in turn, each with a long answer
     "Write a story about a lighthouse keeper who finds a message in a bottle.",
     "Write a JavaScript function that merges two sorted arrays, with comments and examples.",
 )
+_PERSON = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "age": {"type": "integer"}, "member": {"type": "boolean"}},
+    "required": ["name", "age", "member"],
+    "additionalProperties": False,
+}
+# No answer is long enough to finish this array, so every token is constrained.
+_SCHEMA = {"structured_outputs": {"json": {"type": "array", "items": _PERSON, "minItems": 100}}}
+_SCORING = {"echo": True, "logprobs": 1}
+ADAPTERS = tuple(f"adapter-{number}" for number in range(8))
 
 
 def _passages(count: int, tokens: int) -> list[str]:
@@ -49,6 +59,8 @@ class Workload:
     quoting: bool = False  # each request asks the model to repeat a passage
     chatting: bool = False  # each asks a short question
     screenshot: tuple[int, int] | None = None  # each is a chat about an image of this width and height
+    adapters: int = 0  # the requests take turns with this many of `ADAPTERS`
+    extra_body: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def mean_context(self) -> float:
@@ -81,7 +93,7 @@ class Workload:
             prompts = [generator.choices(ordinary, k=self.prompt) for _ in range(self.requests)]
         return [
             {
-                "model": model,
+                "model": ADAPTERS[number % self.adapters] if self.adapters else model,
                 "messages" if self.screenshot else "prompt": prompt,
                 "max_tokens": self.output,
                 "ignore_eos": True,
@@ -90,6 +102,7 @@ class Workload:
                 "return_token_ids": True,  # or a token without text might get no chunk, and look like a gap
                 "cache_prompt": False,  # llama.cpp has no `cache_salt`, and chats share their first tokens
                 **sampling,
+                **self.extra_body,
                 **({"cache_salt": f"{run} {number}"} if self.quoting or self.chatting else {}),
                 **({"seed": generator.getrandbits(32)} if self.chatting else {}),
             }
@@ -105,10 +118,14 @@ WORKLOADS = MappingProxyType({
         Workload("agent", streams=1, prompt=4000, output=64, requests=2),
         Workload("long", streams=4, prompt=3900, output=500, requests=4),
         Workload("batch-sampled", streams=16, prompt=256, output=128, requests=32, temperature=1, top_p=0.9),
+        Workload("batch-schema", streams=16, prompt=256, output=128, requests=32, extra_body=_SCHEMA),
+        Workload("batch-1-adapter", streams=16, prompt=256, output=128, requests=32, adapters=1),
+        Workload("batch-8-adapters", streams=16, prompt=256, output=128, requests=32, adapters=8),
         Workload("long-alone", streams=1, prompt=3900, output=500, requests=1),
         Workload("long-run-up", streams=1, prompt=3500, output=700, requests=1),
         Workload("crowd", streams=160, prompt=256, output=128, requests=160),
         Workload("prefill-512", streams=1, prompt=512, output=1, requests=5),
+        Workload("score-512", streams=1, prompt=512, output=1, requests=5, extra_body=_SCORING),
         Workload("prefill-3900", streams=1, prompt=3900, output=1, requests=2),
         Workload("quote", streams=1, prompt=256, output=192, requests=4, quoting=True),
         Workload("noise", streams=1, prompt=256, output=192, requests=4, temperature=2),

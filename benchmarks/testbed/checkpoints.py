@@ -110,10 +110,16 @@ def write(
     return folder
 
 
-def write_adapter(folder: Path, base: Path, seed: int, rank: int = 4) -> Path:
-    """Write a LoRA adapter for two projections of each layer of `base`'s language model."""
+def write_adapter(
+    folder: Path,
+    base: Path,
+    seed: int,
+    rank: int = 4,
+    targets: tuple[str, ...] = ("self_attn.o_proj", "mlp.up_proj"),
+) -> Path:
+    """Write a LoRA adapter for the `targets` in each layer of `base`, which has one file of weights."""
     folder.mkdir(parents=True, exist_ok=True)
-    targets, tensors = ("self_attn.o_proj", "mlp.up_proj"), {}
+    tensors = {}
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
     (folder / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": str(base)}))
     with safe_open(base / "model.safetensors", "numpy") as weights:
