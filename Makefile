@@ -6,7 +6,7 @@
 # make test-agents                    the real Codex CLI, and other agents' requests, in a network of their own
 # make test-compose                   the image and the real fleet, on a Docker engine
 # make test-gguf LLAMA_CPP=DIR        those on files that llama.cpp writes: its source, with its programs on PATH
-# make test-bits                      every family's bits on Arm, built by Clang, and with adapters and images; long runs of updates
+# make test-bits                      every family's bits on Arm, by Clang, with adapters and images; LongRoPE at 4,096; many updates
 # make test-sanitized                 the kernels' tests under GCC's address and undefined-behaviour sanitizers
 # make test-ranks                     more sizes and faults of tensor parallelism
 # make test-triton                    every family and weight format under Triton's interpreter, and every card's compile

@@ -150,16 +150,19 @@ class RequestPipeline:
             lease = held.enter_context(versions.lease())
             capacity = await dispatcher.wait_for_capacity()
             tenant, executor = tenant_of(request), self._io.executor_for(ticket)
-            pictures = await self._images.load(
-                body, generator.model.vision, ticket, tenant, executor, capacity
-            )
-            model = await versions.choose(body.model, lease)
-            if fingerprint := generator.pins.worker_fingerprint(body.system_fingerprint, model):
-                lease.weights = dispatcher.roster.catalog.weights
             request_id = id_prefix + secrets.token_hex(12)
-            context = RequestContext(request_id, tenant, model, capacity, fingerprint, pictures)
-            executor = self._io.executor_for(ticket, compiles=body.needs_grammar)
-            reply = await run_on(executor, lambda: prepare(body, context))
+            try:
+                pictures = await self._images.load(
+                    body, generator.model.vision, ticket, tenant, executor, capacity
+                )
+                model = await versions.choose(body.model, lease)
+                if fingerprint := generator.pins.worker_fingerprint(body.system_fingerprint, model):
+                    lease.weights = dispatcher.roster.catalog.weights
+                context = RequestContext(request_id, tenant, model, capacity, fingerprint, pictures)
+                executor = self._io.executor_for(ticket, compiles=body.needs_grammar)
+                reply = await run_on(executor, lambda: prepare(body, context))
+            except ApiError as error:
+                raise body.refusal(error, request_id, body.model or generator.model.name) from None
             generation = lease.generation = reply.generation
             headers = {"X-Request-Id": generation.request_id}
             with closing(reply.choices):

@@ -19,7 +19,7 @@ from baton_gateway.api.formats import (
 )
 from baton_gateway.api.prompts import check_token_ids, encode_prompt, fit_output
 from baton_gateway.api.token_filters import allowed_mask, bad_word_tokens, logit_bias
-from baton_gateway.errors import invalid
+from baton_gateway.errors import ApiError, invalid
 from baton_gateway.fleet.dispatcher import Capacity
 from baton_gateway.fleet.generation import Generation
 from baton_gateway.generation_config import Penalty, Probability, RepetitionPenalty, Temperature, TopK
@@ -136,6 +136,10 @@ class SamplingBody(Body, kw_only=True):
         if given:
             self.refuse_min_tokens(given[0].param)
         return given[0] if given else None
+
+    def refusal(self, error: ApiError, request_id: str, model: str) -> ApiError:
+        """Return `error`, which was found before generation, in the form that this API's clients expect."""
+        return error
 
     def refuse_min_tokens(self, param: str) -> None:
         if self.min_tokens:

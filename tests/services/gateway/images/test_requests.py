@@ -28,7 +28,7 @@ from baton_wire.messages import Generate
 from tests.services.gateway import scripted
 from tests.services.gateway.images import seeing
 from tests.services.gateway.images.seeing import END, data_url, encoded, linked, noise, said, saved
-from tests.services.gateway.scripted import ScriptedWorker, gateway_for
+from tests.services.gateway.scripted import ScriptedWorker, events_of, gateway_for
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 WIDE, SMALL = noise(16, 8), noise(8, 8)
@@ -169,6 +169,15 @@ def test_what_cannot_be_used_is_refused_by_name_and_nothing_is_decoded(gateway, 
     assert "takes text and images only" in refusal(gateway, {"type": "input_audio"})
     assert "scheme 'file'" in refusal(gateway, linked("file:///no/such/photo.png"))
     assert "more than 16,384 characters" in refusal(gateway, linked("file:///" + "a" * 20_000))
+
+
+def test_a_streamed_response_fails_as_an_overflow_when_its_images_alone_are_too_long(gateway):
+    large = {"type": "input_image", "image_url": data_url(Image.new("RGB", (512, 512)))}
+    body = {"input": [{"role": "user", "content": [large, large]}]}
+    _, failed = events_of(gateway.http.post(RESPONSES, json=body | {"stream": True}).raise_for_status())
+    assert failed["type"] == "response.failed"
+    assert failed["response"]["error"]["code"] == "context_length_exceeded"
+    assert gateway.http.post(RESPONSES, json=body).status_code == 400
 
 
 def test_a_prompt_with_images_is_never_truncated(gateway):

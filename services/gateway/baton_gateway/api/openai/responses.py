@@ -82,6 +82,14 @@ class ResponsesBody(SamplingBody, kw_only=True):
     def items(self) -> list[Item]:
         return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
 
+    @property
+    def text_format(self) -> TextFormat:
+        return self.text.format or TextFormat("text")
+
+    @property
+    def offered_tools(self) -> ResponsesTools:
+        return [tool for tool in self.tools if not tool.is_hosted]
+
     def find_images(self, images: ImageCollector) -> None:
         as_messages(self.items, Media(images))
 
@@ -91,9 +99,28 @@ class ResponsesBody(SamplingBody, kw_only=True):
 
     @property
     def needs_grammar(self) -> bool:
-        constrained = self.text.format is not None and self.text.format.type != "text"
         has_tools = bool(self.tools) or any(item.tools for item in self.items)
-        return super().needs_grammar or constrained or has_tools
+        return super().needs_grammar or self.text_format.type != "text" or has_tools
+
+    def echoed(self) -> dict[str, Any]:
+        """Return the fields of the request that its response repeats."""
+        return {
+            "instructions": self.instructions,
+            "max_output_tokens": self.max_output_tokens,
+            "metadata": self.metadata,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "reasoning": self.reasoning,
+            "text": {"format": self.text_format, "verbosity": self.text.verbosity or "medium"},
+            "tool_choice": self.tool_choice,
+            "tools": [tool.echoed() for tool in self.offered_tools],
+            "top_logprobs": self.top_logprobs,
+        }
+
+    def refusal(self, error: ApiError, request_id: str, model: str) -> ApiError:
+        """Report an overflow as a failed stream, since Codex compacts after that, and not after a 400."""
+        if self.stream and error.code == CONTEXT_OVERFLOW:
+            return failed_stream(error, request_id, model, self.echoed())
+        return error
 
 
 def _functions(body: ResponsesBody) -> list[tuple[ClientTool, Tool]]:
@@ -110,10 +137,8 @@ def prepare_response(body: ResponsesBody, context: RequestContext) -> ResponsesR
         raise invalid(
             "return_token_ids", "return_token_ids is for chat and completions only.", "unsupported_parameter"
         )
-    text_format = body.text.format or TextFormat("text")
-    functions = _functions(body)
-    offered = [tool for tool in body.tools if not tool.is_hosted]
-    if body.tools and not (offered or functions) and body.tool_choice != "none":
+    text_format, functions = body.text_format, _functions(body)
+    if body.tools and not (body.offered_tools or functions) and body.tool_choice != "none":
         raise only_hosted_tools_error(body.tools[0].type)
     instructions = [Message("system", body.instructions)] if body.instructions else []
     conversation = Conversation(
@@ -132,24 +157,6 @@ def prepare_response(body: ResponsesBody, context: RequestContext) -> ResponsesR
         effort_param="reasoning.effort",
     )
     wants_logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
-    echoed = {
-        "instructions": body.instructions,
-        "max_output_tokens": body.max_output_tokens,
-        "metadata": body.metadata,
-        "parallel_tool_calls": body.parallel_tool_calls,
-        "reasoning": body.reasoning,
-        "text": {"format": text_format, "verbosity": body.text.verbosity or "medium"},
-        "tool_choice": body.tool_choice,
-        "tools": [tool.echoed() for tool in offered],
-        "top_logprobs": body.top_logprobs,
-    }
-    try:
-        turn = plan_turn(body, context, conversation, body.top_logprobs if wants_logprobs else None)
-    except ApiError as error:
-        if (
-            body.stream and error.code == CONTEXT_OVERFLOW
-        ):  # Codex compacts after this event, and not after a 400
-            raise failed_stream(error, context.request_id, context.model.name, echoed) from None
-        raise
+    turn = plan_turn(body, context, conversation, body.top_logprobs if wants_logprobs else None)
     client_tools = {tool.function_name: tool for tool, _ in functions}
-    return ResponsesReply(turn, client_tools, echoed)
+    return ResponsesReply(turn, client_tools, body.echoed())
