@@ -136,11 +136,14 @@ def test_one_image_gives_the_bits_of_the_host(fleet, expected):
 
 
 def test_guidellm_uses_the_key_and_the_folders_tokenizer(fleet, tmp_path):
+    before = fleet.status()["requests"]
     fleet.compose("run", "--rm", "--no-TTY", "guidellm")
+    assert fleet.status()["requests"] == before | {"finished": before["finished"] + 100}
     fleet.compose("cp", "gateway:/cache/benchmarks.json", str(tmp_path))
     (benchmark,) = json.loads((tmp_path / "benchmarks.json").read_text())["benchmarks"]
     totals = benchmark["metrics"]["request_totals"]
-    assert (totals["successful"], totals["errored"]) == (100, 0)
+    # guidellm signals its own shutdown before it queues the last result, which it therefore sometimes drops.
+    assert totals["successful"] in (99, 100) and totals["errored"] == 0
 
 
 @pytest.mark.parametrize("fault", FAULTS)

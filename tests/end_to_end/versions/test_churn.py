@@ -27,6 +27,9 @@ REQUESTS = [
     for model in (None, "policy")
     for length in (8, 300)
 ]
+# New weights get a new KV pool, whose pages become resident only as the worker uses them or idles. The pool
+# is small here, so that this does not look like a leak.
+SMALL_WORKER = [*WORKER, "--kv-cache-memory", "2MiB"]
 
 
 def footprint(fleet, cache):
@@ -66,7 +69,7 @@ def test_every_answer_is_that_of_a_fresh_server_on_the_version_that_it_names(
         f"--lora-modules=policy={write_adapter(tmp_path / 'adapter', base, -1)}",
     ]
     with (
-        Fleet(base, prefill=[WORKER], decode=[WORKER, WORKER], gateway=gateway) as fleet,
+        Fleet(base, prefill=[SMALL_WORKER], decode=[SMALL_WORKER] * 2, gateway=gateway) as fleet,
         ThreadPoolExecutor(len(REQUESTS) + 1) as threads,
     ):
         update(0)
@@ -106,7 +109,6 @@ def test_every_answer_is_that_of_a_fresh_server_on_the_version_that_it_names(
     early, late = footprints
     assert late["disk"] < 1.05 * early["disk"]
     if num_updates >= 100:
-        assert all(
-            after < 1.1 * before for before, after in zip(early["memory"], late["memory"], strict=True)
-        )
+        for before, after in zip(early["memory"], late["memory"], strict=True):
+            assert after < 1.1 * before
         assert all(after <= before + 8 for before, after in zip(early["files"], late["files"], strict=True))
